@@ -54,7 +54,7 @@ impl Embedding {
     /// Makes `name.weight`.
     #[track_caller]
     pub fn new(g: &mut GraphBuilder, name: &str, count: usize, width: usize) -> Result<Self> {
-        Ok(Self { weight: parameter(g, name, "weight", &[count, width], Init::Normal)? })
+        Ok(Self { weight: parameter(g, name, "weight", &[count, width], Init::Normal(1.0))? })
     }
 
     /// From integers `[..]` to `[.., width]`. A negative one refuses the run, as in PyTorch.
@@ -114,6 +114,21 @@ impl Conv {
             &[&[outputs, inputs], kernel].concat(),
             conv_init(inputs, kernel),
         )?;
+        Ok(Self { weight, bias: None, window })
+    }
+
+    /// Square and with no bias, as torchvision makes them: `kaiming_normal_` by the outputs.
+    #[track_caller]
+    pub(super) fn before_norm(
+        g: &mut GraphBuilder,
+        name: &str,
+        inputs: usize,
+        outputs: usize,
+        kernel: usize,
+        window: Window,
+    ) -> Result<Self> {
+        let init = Init::Normal((2.0 / (outputs * kernel * kernel) as f32).sqrt());
+        let weight = parameter(g, name, "weight", &[outputs, inputs, kernel, kernel], init)?;
         Ok(Self { weight, bias: None, window })
     }
 

@@ -14,6 +14,7 @@ mod network;
 mod norms;
 mod optimizer;
 mod recurrent;
+mod resnet;
 
 pub use attention::MultiheadAttention;
 pub use layers::{Conv, Embedding, Linear, dropout};
@@ -22,6 +23,7 @@ pub use network::Network;
 pub use norms::{BatchNorm, LayerNorm};
 pub use optimizer::Optimizer;
 pub use recurrent::{Recurrent, RecurrentShape};
+pub use resnet::ResNet;
 
 use crate::error::Result;
 use crate::graph::{GraphBuilder, Value, mix, uniform};
@@ -43,7 +45,8 @@ enum Init {
     All(f32),
     /// Within this distance of 0.
     Uniform(f32),
-    Normal,
+    /// With this deviation.
+    Normal(f32),
 }
 
 impl Init {
@@ -51,6 +54,10 @@ impl Init {
     fn by_inputs(inputs: usize) -> Self {
         Self::Uniform((inputs.max(1) as f32).sqrt().recip())
     }
+}
+
+fn within(layer: &str, part: &str) -> String {
+    if layer.is_empty() { part.into() } else { format!("{layer}.{part}") }
 }
 
 /// `layer.part`. Its values depend on the seed and that name, and not on the layers made before.
@@ -62,7 +69,7 @@ fn parameter(
     shape: &[usize],
     init: Init,
 ) -> Result<Value> {
-    let name = if layer.is_empty() { part.into() } else { format!("{layer}.{part}") };
+    let name = within(layer, part);
     let key = name.bytes().fold(mix(2, g.seed), |key, byte| mix(key, byte.into()));
     let initial = Tensor::filled(DType::F32, shape, |bytes| {
         for (value, at) in bytemuck::cast_slice_mut::<_, f32>(bytes).iter_mut().zip(0..) {
@@ -70,7 +77,9 @@ fn parameter(
             *value = match init {
                 Init::All(value) => value,
                 Init::Uniform(bound) => (2.0 * u - 1.0) * bound,
-                Init::Normal => (-2.0 * libm::logf(u)).sqrt() * libm::cosf(TAU * v),
+                Init::Normal(deviation) => {
+                    (-2.0 * libm::logf(u)).sqrt() * libm::cosf(TAU * v) * deviation
+                }
             };
         }
         Ok(())
