@@ -21,7 +21,7 @@ pub use layers::{Conv, Embedding, Linear, dropout};
 pub use losses::{cross_entropy, huber, mse};
 pub use network::Network;
 pub use norms::{BatchNorm, LayerNorm};
-pub use optimizer::Optimizer;
+pub use optimizer::{Accumulation, Optimizer};
 pub use recurrent::{Recurrent, RecurrentShape};
 pub use resnet::ResNet;
 

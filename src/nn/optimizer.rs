@@ -30,13 +30,34 @@ enum Method {
     AdamW,
 }
 
+/// The two parts of a step over several batches. See [`Optimizer::accumulate`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[must_use]
+pub struct Accumulation {
+    /// Adds a batch's gradients to the sums, and moves the batch norms' statistics. It is refused
+    /// if the loss or a gradient is not finite, and then the batches before it still count.
+    pub add: Updates,
+    /// Clips the mean over those batches, steps along it, and clears the sums. It reads only the
+    /// rate, and is refused if no batch was added.
+    pub step: Updates,
+}
+
+struct Trained {
+    name: String,
+    variable: Value,
+    gradient: Value,
+}
+
 /// What all variables' updates have in common.
 struct Shared {
     rate: Value,
     /// By which the gradients are multiplied.
-    clipping: Option<Value>,
+    factor: Option<Value>,
     /// Adam's corrections for its averages starting at 0, as factors.
     corrections: Option<[Value; 2]>,
+    /// Whether the gradients are sums, which start again from 0.
+    clears: bool,
 }
 
 impl Optimizer {
@@ -123,38 +144,101 @@ impl Optimizer {
     #[track_caller]
     pub fn minimize(&self, g: &mut GraphBuilder, loss: Value, rate: Value) -> Result<Updates> {
         self.check()?;
-        let rate = g.reshape(rate, &[])?;
-        let mut updates = g.require_finite(rate, "the learning rate")?.counted_as_step();
-        let root = g.sqrt(rate)?;
-        updates = updates.and(g.require_finite(root, "the learning rate is negative: its root")?);
+        let (rate, rate_guards) = checked_rate(g, rate)?;
         let trained = self.gradients(g, loss)?;
-        for (name, _, gradient) in &trained {
-            updates =
-                updates.and(g.require_finite(*gradient, &format!("the gradient of `{name}`"))?);
+        let guards = rate_guards.and(guards(g, loss, &trained)?);
+        Ok(guards.and(self.step(g, &trained, rate, None)?))
+    }
+
+    /// As [`minimize`](Self::minimize) in two parts, for two entries, so that a step can follow the
+    /// mean gradient of more samples than fit the memory at once. It keeps one more tensor for each
+    /// variable.
+    ///
+    /// ```
+    /// # use steadygraph::{DType, GraphBuilder, nn, shape};
+    /// # let mut g = GraphBuilder::new();
+    /// # let x = g.input("x", DType::F32, shape!["batch", 4])?;
+    /// # let labels = g.input("labels", DType::I64, shape!["batch"])?;
+    /// # let rate = g.input("rate", DType::F32, shape![])?;
+    /// # let logits = nn::Linear::new(&mut g, "head", 4, 3)?.forward(&mut g, x)?;
+    /// let loss = nn::cross_entropy(&mut g, logits, labels)?;
+    /// let parts = nn::Optimizer::adam().accumulate(&mut g, loss, rate)?;
+    /// g.training_entry("add", &[x, labels], &[("loss", loss)], parts.add)?;
+    /// g.training_entry("step", &[rate], &[], parts.step)?;
+    /// # Ok::<(), steadygraph::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn accumulate(
+        &self,
+        g: &mut GraphBuilder,
+        loss: Value,
+        rate: Value,
+    ) -> Result<Accumulation> {
+        self.check()?;
+        let mut trained = self.gradients(g, loss)?;
+        let batches = self.counter(g, "batches")?;
+        let mut add = guards(g, loss, &trained)?.and(g.count_up(batches)?.1);
+        for one in &mut trained {
+            let sum = self.state(g, one, "grad")?;
+            let next = g.add(sum, one.gradient)?;
+            add = add.and(g.assign(sum, next)?);
+            one.gradient = sum;
         }
-        // Nothing squares the loss, so it is scaled until any finite one passes.
-        let scaled = g.with_number(Mul, loss, 1e-20)?;
-        updates = updates.and(g.require_finite(scaled, "the loss")?);
-        let mut shared = Shared { rate, clipping: None, corrections: None };
+
+        let (rate, rate_guards) = checked_rate(g, rate)?;
+        let (count, none) = (g.cast(batches, DType::F32)?, g.scalar_like(batches, 0.0)?);
+        let one = g.scalar_like(count, 1.0)?;
+        let share = g.div(one, count)?;
+        let step = rate_guards
+            .and(g.require_finite(share, "no batch was added since the last step: their mean")?)
+            .and(g.assign(batches, none)?)
+            .and(self.step(g, &trained, rate, Some(share))?);
+        Ok(Accumulation { add, step })
+    }
+
+    /// With a `share`, the gradients are variables that hold sums, and it takes them to means.
+    #[track_caller]
+    fn step(
+        &self,
+        g: &mut GraphBuilder,
+        trained: &[Trained],
+        rate: Value,
+        share: Option<Value>,
+    ) -> Result<Updates> {
+        let mut updates = Updates::default().counted_as_step();
+        let mut shared = Shared { rate, factor: share, corrections: None, clears: share.is_some() };
         if let Some(largest) = self.largest_norm {
+            let norm = total_norm(g, trained.iter().map(|trained| trained.gradient))?;
+            let norm = share.map_or(Ok(norm), |share| g.mul(norm, share))?;
             // An infinite norm would scale every gradient to 0.
-            let norm = total_norm(g, trained.iter().map(|trained| trained.2))?;
             updates = updates.and(g.require_finite(norm, "the norm of the gradients")?);
-            shared.clipping = Some(clipping(g, norm, largest)?);
+            let factor = clipping(g, norm, largest)?;
+            shared.factor = Some(share.map_or(Ok(factor), |share| g.mul(factor, share))?);
         }
         if matches!(self.method, Method::Adam | Method::AdamW) {
-            let steps =
-                g.variable(&format!("{RESERVED}{}.step", self.name), Tensor::new(&[0i64], &[])?)?;
+            let steps = self.counter(g, "step")?;
             let (steps, counted) = g.count_up(steps)?;
             let corrections =
                 [correction(g, self.decays[0], steps)?, correction(g, self.decays[1], steps)?];
             (shared.corrections, updates) =
                 (Some([corrections[0], g.sqrt(corrections[1])?]), updates.and(counted));
         }
-        for (name, variable, gradient) in trained {
-            updates = updates.and(self.update(g, &name, variable, gradient, &shared)?);
+        for one in trained {
+            updates = updates.and(self.update(g, one, &shared)?);
         }
         Ok(updates)
+    }
+
+    #[track_caller]
+    fn counter(&self, g: &mut GraphBuilder, part: &str) -> Result<Value> {
+        g.variable(&format!("{RESERVED}{}.{part}", self.name), Tensor::new(&[0i64], &[])?)
+    }
+
+    /// Zeros in the shape of a variable.
+    #[track_caller]
+    fn state(&self, g: &mut GraphBuilder, of: &Trained, part: &str) -> Result<Value> {
+        let shape = fixed_extents(&g.shape(of.variable)?).unwrap_or_default();
+        parameter(g, &format!("{RESERVED}{}.{}", self.name, of.name), part, &shape, Init::All(0.0))
     }
 
     fn check(&self) -> Result<()> {
@@ -179,9 +263,8 @@ impl Optimizer {
         Ok(())
     }
 
-    /// Each variable to train, with its name and gradient.
     #[track_caller]
-    fn gradients(&self, g: &mut GraphBuilder, loss: Value) -> Result<Vec<(String, Value, Value)>> {
+    fn gradients(&self, g: &mut GraphBuilder, loss: Value) -> Result<Vec<Trained>> {
         let mut variables = g.variables();
         for name in &self.only {
             let exists = variables.iter().any(|variable| is_under(name, &variable.0));
@@ -198,10 +281,10 @@ impl Optimizer {
         });
         let gradients =
             g.gradients(loss, &variables.iter().map(|variable| variable.1).collect::<Vec<_>>())?;
-        let trained = variables
-            .into_iter()
-            .zip(gradients)
-            .filter_map(|((name, variable), gradient)| Some((name, variable, gradient?)));
+        let trained =
+            variables.into_iter().zip(gradients).filter_map(|((name, variable), gradient)| {
+                Some(Trained { name, variable, gradient: gradient? })
+            });
         let trained: Vec<_> = trained.collect();
         if trained.is_empty() {
             return Err(g.invalid("the loss depends on no variable that may be trained"));
@@ -210,19 +293,9 @@ impl Optimizer {
     }
 
     #[track_caller]
-    fn update(
-        &self,
-        g: &mut GraphBuilder,
-        name: &str,
-        variable: Value,
-        gradient: Value,
-        shared: &Shared,
-    ) -> Result<Updates> {
+    fn update(&self, g: &mut GraphBuilder, trained: &Trained, shared: &Shared) -> Result<Updates> {
         let [momentum, square_decay] = self.decays;
-        let (owner, shape) = (
-            format!("{RESERVED}{}.{name}", self.name),
-            fixed_extents(&g.shape(variable)?).unwrap_or_default(),
-        );
+        let Trained { variable, gradient, .. } = *trained;
         let (mut weight, mut writes) = (variable, Vec::new());
         // Makes a state, and gives its next value: `decay * state + share * term`.
         let mut average = |g: &mut GraphBuilder,
@@ -231,7 +304,7 @@ impl Optimizer {
                            term: Value,
                            share: f64|
          -> Result<Value> {
-            let state = parameter(g, &owner, part, &shape, Init::All(0.0))?;
+            let state = self.state(g, trained, part)?;
             let (kept, added) =
                 (g.with_number(Mul, state, decay)?, g.with_number(Mul, term, share)?);
             let next = g.add(kept, added)?;
@@ -240,7 +313,7 @@ impl Optimizer {
             Ok(next)
         };
 
-        let mut step = shared.clipping.map_or(Ok(gradient), |factor| g.mul(gradient, factor))?;
+        let mut step = shared.factor.map_or(Ok(gradient), |factor| g.mul(gradient, factor))?;
         if let Some(largest) = self.largest_value {
             step = g.with_number(Max, step, -largest)?;
             step = g.with_number(Min, step, largest)?;
@@ -274,8 +347,33 @@ impl Optimizer {
         }
         let change = g.mul(step, rate)?;
         writes.push((variable, g.sub(weight, change)?));
+        if shared.clears {
+            // In the kernel that reads the sum, or else it would have to be copied first.
+            writes.push((gradient, g.scalar_like(gradient, 0.0)?));
+        }
         g.assign_together(&writes)
     }
+}
+
+/// The rate with no axes, and the guards on it.
+#[track_caller]
+fn checked_rate(g: &mut GraphBuilder, rate: Value) -> Result<(Value, Updates)> {
+    let rate = g.reshape(rate, &[])?;
+    let finite = g.require_finite(rate, "the learning rate")?;
+    let root = g.sqrt(rate)?;
+    Ok((rate, finite.and(g.require_finite(root, "the learning rate is negative: its root")?)))
+}
+
+/// On the gradients and the loss.
+#[track_caller]
+fn guards(g: &mut GraphBuilder, loss: Value, trained: &[Trained]) -> Result<Updates> {
+    let mut guards = Updates::default();
+    for Trained { name, gradient, .. } in trained {
+        guards = guards.and(g.require_finite(*gradient, &format!("the gradient of `{name}`"))?);
+    }
+    // Nothing squares the loss, so it is scaled until any finite one passes.
+    let scaled = g.with_number(Mul, loss, 1e-20)?;
+    Ok(guards.and(g.require_finite(scaled, "the loss")?))
 }
 
 /// The average for a unit that has died decays for ever, and would get stuck among the subnormal
