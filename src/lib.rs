@@ -36,6 +36,8 @@ pub mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
 mod compile;
+#[cfg(feature = "data")]
+pub mod data;
 mod device;
 mod dot;
 mod error;

@@ -14,7 +14,7 @@ const LAYERS: [&[&str]; 11] = [
     &["backend"],
     &["checkpoint"],
     &["runtime"],
-    &["candle", "rollout", "monitor"],
+    &["candle", "data", "rollout", "monitor"],
 ];
 
 fn sources(path: &Path) -> Vec<PathBuf> {

@@ -4,6 +4,8 @@
 //! Wherever a path names a checkpoint or a folder of them, it may also be `s3://bucket/key`.
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "data")]
+pub(crate) mod arrays;
 mod background;
 mod binding;
 mod branch;

@@ -4,6 +4,7 @@
 mod arguments;
 mod bench;
 mod convert;
+mod dataset;
 mod devices;
 mod estimate;
 mod inspect;

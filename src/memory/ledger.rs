@@ -26,6 +26,8 @@ pub enum Purpose {
     State,
     /// The host's pinned memory, through which data passes to and from a GPU.
     Transfer,
+    /// The samples that a loader has read ahead, and the pictures that it is decoding.
+    Samples,
 }
 
 impl fmt::Display for Purpose {

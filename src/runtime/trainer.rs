@@ -19,6 +19,8 @@ use std::sync::Arc;
 
 /// The key of three `i64`s: the step, the seed, and the runs since the seed.
 const PROGRESS: &str = "steadygraph.trainer";
+/// What the keys of records start with.
+const RECORD: &str = "steadygraph.record.";
 
 /// Runs any entry of a graph, and is the only way to run those that write variables.
 ///
@@ -60,6 +62,8 @@ pub struct Trainer {
     /// Per entry.
     workspaces: Vec<Workspace>,
     progress: Progress,
+    /// By key.
+    records: BTreeMap<String, Tensor>,
     restore_policy: RestorePolicy,
 }
 
@@ -88,6 +92,7 @@ impl Trainer {
             owner,
             bank,
             progress: Progress { seed: graph.entries()[0].updates.seed, ..Progress::default() },
+            records: BTreeMap::new(),
             restore_policy: options.restore_policy,
         })
     }
@@ -143,6 +148,17 @@ impl Trainer {
     /// follow from the [builder's seed](crate::GraphBuilder::with_seed).
     pub fn seed(&mut self, seed: u64) {
         self.progress = Progress { step: self.progress.step, seed, ..Progress::default() };
+    }
+
+    /// Keeps a value, such as a position in the data, in each checkpoint from now on.
+    pub fn set_record(&mut self, name: &str, value: Tensor) {
+        self.records.insert(format!("{RECORD}{name}"), value);
+    }
+
+    /// What [`set_record`](Self::set_record) was given. A resume replaces all records with the
+    /// checkpoint's.
+    pub fn record(&self, name: &str) -> Option<&Tensor> {
+        self.records.get(&format!("{RECORD}{name}"))
     }
 
     /// Writes a checkpoint atomically. A [`Model`](crate::Model) of the same graph restores from it
@@ -235,6 +251,7 @@ impl Trainer {
         let Progress { step, seed, runs_since_seed, .. } = self.progress;
         let progress = [step, seed, runs_since_seed].map(u64::cast_signed);
         let named = variables.iter().map(|variable| variable.name()).zip(views);
+        let named = named.chain(self.records.iter().map(|(key, value)| (&key[..], value.view())));
         work(named.chain([(PROGRESS, TensorView::new(&progress, &[3])?)]).collect())
     }
 
@@ -248,6 +265,8 @@ impl Trainer {
         let progress =
             if resumes { read_progress(&mut reader, &catalog.tensors) } else { Ok(self.progress) };
         let progress = progress.or_else(|cause| reader.conclude(Err(cause)))?;
+        let records = resumes.then(|| read_records(&mut reader, &catalog.tensors)).transpose();
+        let records = records.or_else(|cause| reader.conclude(Err(cause)))?;
         let bound = if self.restore_policy == RestorePolicy::InPlace {
             let (bound, mut copies) =
                 reader.feed(catalog, (variables, binding), |bound, file| {
@@ -264,6 +283,9 @@ impl Trainer {
             bound
         };
         self.progress = progress;
+        if let Some(records) = records {
+            self.records = records;
+        }
         Ok(RestoreReport::new(Version::of_step(progress.step), variables, bound))
     }
 }
@@ -281,6 +303,13 @@ fn read_progress(file: &mut dyn ReadBytes, tensors: &[Stored]) -> Result<Progres
         numbers.as_slice().ok().and_then(|numbers| numbers.try_into().ok()).ok_or_else(missing)?;
     let [step, seed, runs_since_seed] = numbers.map(i64::cast_unsigned);
     Ok(Progress { step, seed, runs_since_seed, plain_runs: 0 })
+}
+
+fn read_records(file: &mut dyn ReadBytes, tensors: &[Stored]) -> Result<BTreeMap<String, Tensor>> {
+    let records = tensors.iter().enumerate().filter(|(_, stored)| stored.name.starts_with(RECORD));
+    records
+        .map(|(index, stored)| Ok((stored.name.clone(), stored.read_whole(index, file)?)))
+        .collect()
 }
 
 impl fmt::Debug for Trainer {

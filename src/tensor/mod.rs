@@ -10,7 +10,7 @@ pub use dim::Dim;
 pub(crate) use dim::Part;
 pub use dtype::{DType, Element};
 pub(crate) use host::Elements;
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", feature = "data"))]
 pub(crate) use host::byte_length;
 pub use host::{Tensor, TensorView};
 

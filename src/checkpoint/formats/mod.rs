@@ -6,7 +6,7 @@ mod archive;
 mod foreign;
 pub(super) mod integrity;
 #[cfg(feature = "formats")]
-mod numpy;
+pub(super) mod numpy;
 #[cfg(feature = "formats")]
 mod pickle;
 mod safetensors;
@@ -69,7 +69,7 @@ pub(super) fn parse(files: &mut Files<'_>, path: &Path) -> Result<Contents> {
 }
 
 /// A file that refers to no other.
-fn parse_single(files: &mut Files<'_>, file: usize) -> Result<Contents> {
+pub(super) fn parse_single(files: &mut Files<'_>, file: usize) -> Result<Contents> {
     match format_of(files, file)? {
         Format::Safetensors => safetensors::parse(files, file),
         #[cfg(feature = "formats")]

@@ -29,7 +29,11 @@ pub(super) fn parse(files: &mut Files<'_>, members: &Members) -> Result<Contents
 }
 
 /// Gives `None` for what is no array of numbers, such as text or pickled objects.
-fn array(files: &mut Files<'_>, name: &str, member: Extent) -> Result<Option<(Stored, Placement)>> {
+pub(in crate::checkpoint) fn array(
+    files: &mut Files<'_>,
+    name: &str,
+    member: Extent,
+) -> Result<Option<(Stored, Placement)>> {
     let mut extent = zip::without_header(files, member)?;
     let (header, text_start) = header(&mut zip::open(files, extent)?)?;
     let text = String::from_utf8_lossy(&header[text_start..]);

@@ -1,0 +1,169 @@
+//! The arguments that choose a data set, prepare its pictures and load it.
+
+use super::arguments::{count, size};
+use super::report::Progress;
+use crate::data::{self, Crop, Loading, Reading, Source};
+use crate::error::Result;
+use clap::Args;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+/// The rest of the skipped samples are only counted.
+const MOST_NAMED: usize = 20;
+const LONGEST_SIDE: u64 = 1 << 14;
+
+/// For every command that reads a data set.
+#[derive(Args)]
+#[command(next_help_heading = "Data")]
+pub(super) struct DataArgs {
+    /// A folder of pictures by class, a CSV of pictures and labels, or shards (.npy pairs, or
+    /// safetensors files with `x` and `y`)
+    #[arg(long, value_name = "PATH")]
+    pub(super) data: PathBuf,
+    /// A CSV that labels the pictures in --data
+    #[arg(long, value_name = "CSV")]
+    labels: Option<PathBuf>,
+    /// The heading of its column of labels, where several could be that
+    #[arg(long, value_name = "NAME")]
+    label_column: Option<String>,
+    /// The size that pictures are cropped to, as N or HEIGHTxWIDTH [default: the model's or 224;
+    /// shards keep theirs]
+    #[arg(long, value_name = "N", value_parser = sides)]
+    size: Option<[usize; 2]>,
+    /// Scale the shorter side to this before the crop [default: just enough for --size]
+    #[arg(long, value_name = "N", value_parser = count(LONGEST_SIDE))]
+    resize: Option<usize>,
+    /// Give pictures one channel instead of three [default: as the model has]
+    #[arg(long, alias = "gray")]
+    grey: bool,
+    /// Refuse a larger picture before decoding it [default: 64000000]
+    #[arg(long, value_name = "N")]
+    max_pixels: Option<u64>,
+    /// Count and pass over corrupt pictures and labels out of range, instead of stopping
+    #[arg(long)]
+    skip_bad: bool,
+    /// The threads that read and decode; results do not depend on it [default: one per core, 2 to 8]
+    #[arg(long, value_name = "N", value_parser = count(1024))]
+    loader_threads: Option<usize>,
+    /// Which share of the data to take, from 0
+    #[arg(long, value_name = "R", requires = "ranks")]
+    rank: Option<usize>,
+    /// The number of shares
+    #[arg(long, value_name = "N", requires = "rank", value_parser = count(1 << 20))]
+    ranks: Option<usize>,
+}
+
+/// For a command that trains.
+#[derive(Args)]
+#[command(next_help_heading = "Data")]
+pub(super) struct TrainingDataArgs {
+    #[command(flatten)]
+    pub(super) common: DataArgs,
+    /// The part of each picture to train on; `resized` is a random area, scaled to --size
+    #[arg(long, value_enum, default_value = "center")]
+    crop: CropName,
+    /// Mirror half of the pictures, left to right
+    #[arg(long)]
+    flip: bool,
+    /// The memory in which small samples are mixed [default: 64MiB]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    shuffle_memory: Option<usize>,
+    /// A data set to validate on
+    #[arg(long, value_name = "PATH")]
+    validation: Option<PathBuf>,
+    /// Validate on this share of --data, such as 0.1, and train on the rest
+    #[arg(long, value_name = "SHARE", conflicts_with = "validation", value_parser = share)]
+    holdout: Option<f64>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum CropName {
+    #[value(alias = "centre")]
+    Center,
+    Random,
+    Resized,
+}
+
+pub(super) struct Sets {
+    pub(super) training: Arc<dyn Source>,
+    pub(super) validation: Option<Arc<dyn Source>>,
+}
+
+impl DataArgs {
+    /// `input` is the shape of one sample as the model takes it, or empty if that is open.
+    pub(super) fn reading(&self, input: &[usize]) -> Reading {
+        let reading = Reading::default().for_input(input);
+        let reading = self.label_column.iter().fold(reading, Reading::label_column);
+        let reading = self.size.iter().fold(reading, |r, &[height, width]| r.size(height, width));
+        let reading = self.resize.into_iter().fold(reading, Reading::resize);
+        let reading = self.max_pixels.into_iter().fold(reading, Reading::max_pixels);
+        if self.grey { reading.grey() } else { reading }
+    }
+
+    /// Opens --data, with [`reading`](Self::reading) and whatever the command adds to it.
+    pub(super) fn open(&self, reading: Reading) -> Result<Arc<dyn Source>> {
+        data::open(&self.data, &self.labels.iter().fold(reading, Reading::labels))
+    }
+
+    /// It names the first skipped samples on stderr.
+    pub(super) fn loading(&self, batch: usize) -> Loading {
+        let loading =
+            Loading::batches_of(batch).rank(self.rank.unwrap_or(0), self.ranks.unwrap_or(1));
+        let loading = self.loader_threads.into_iter().fold(loading, Loading::threads);
+        if !self.skip_bad {
+            return loading;
+        }
+        let named = Mutex::new(Vec::new());
+        loading.skip_bad(move |cause| {
+            let mut named = crate::sync::lock(&named);
+            // Each epoch meets the same ones.
+            if named.len() < MOST_NAMED && !named.contains(&cause.to_string()) {
+                named.push(cause.to_string());
+                Progress::new().note(&format!("skipped {cause}"));
+            }
+        })
+    }
+}
+
+impl TrainingDataArgs {
+    /// `input` is as for [`DataArgs::reading`].
+    pub(super) fn open(&self, input: &[usize]) -> Result<Sets> {
+        let crop = match self.crop {
+            CropName::Center => Crop::Center,
+            CropName::Random => Crop::Random,
+            CropName::Resized => Crop::Resized,
+        };
+        let reading = self.common.reading(input);
+        let all = self.common.open(reading.clone().crop(crop).flip(self.flip))?;
+        if let Some(share) = self.holdout {
+            let (training, held) = data::hold_out(all, share)?;
+            return Ok(Sets { training, validation: Some(held) });
+        }
+        let reading = reading.class_names(all.class_names()).for_evaluation();
+        let validation = self.validation.as_ref().map(|path| data::open(path, &reading));
+        Ok(Sets { training: all, validation: validation.transpose()? })
+    }
+
+    pub(super) fn loading(&self, batch: usize, seed: u64) -> Loading {
+        let loading = self.common.loading(batch).seed(seed);
+        self.shuffle_memory.into_iter().fold(loading, Loading::shuffle_bytes)
+    }
+}
+
+fn sides(text: &str) -> Result<[usize; 2], &'static str> {
+    let (height, width) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
+    let side = |text: &str| {
+        text.trim().parse().ok().filter(|&side| (1..=LONGEST_SIDE as usize).contains(&side))
+    };
+    let sides = side(height).zip(side(width)).map(Into::into);
+    sides.ok_or("expected a number of pixels, such as 224, or two, such as 96x128")
+}
+
+pub(super) fn share(text: &str) -> Result<f64, &'static str> {
+    let share = match text.strip_suffix('%') {
+        Some(percent) => percent.trim().parse().map(|percent: f64| percent / 100.0),
+        None => text.parse(),
+    };
+    let share = share.ok().filter(|&share| 0.0 < share && share < 1.0);
+    share.ok_or("expected a share between 0 and 1, such as 0.1 or 10%")
+}

@@ -1,0 +1,103 @@
+//! Setting a part of a source aside for validation.
+
+use super::order::{below, fraction, stretch_of};
+use super::{Samples, Source};
+use crate::error::{Result, ensure};
+use crate::graph::mix;
+use crate::tensor::DType;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// Enough to reach every class of a sorted set, and few enough to leave reads long.
+const MOST_STRIPES: u64 = 8192;
+
+/// Splits a source into the part to train on and the `share` that is held out.
+///
+/// The held samples are spread evenly over the source, so a set in class order keeps its
+/// proportions. No seed has a say, so a later evaluation finds the same ones.
+pub fn hold_out(source: Arc<dyn Source>, share: f64) -> Result<(Arc<dyn Source>, Arc<dyn Source>)> {
+    let held = (source.samples() as f64 * share).round() as u64;
+    ensure!(
+        (1..source.samples()).contains(&held),
+        InvalidArgument,
+        "holding out {share} of {} samples leaves one part empty",
+        source.samples()
+    );
+    let kept = source.samples() - held;
+    let part = |is_held| Arc::new(Part { source: Arc::clone(&source), kept, held, is_held });
+    Ok((part(false), part(true)))
+}
+
+/// The source is cut into stripes, each with one run of held samples somewhere in it.
+struct Part {
+    source: Arc<dyn Source>,
+    kept: u64,
+    held: u64,
+    is_held: bool,
+}
+
+impl Part {
+    /// The source's number for a sample, and for those that follow it in both.
+    fn run_at(&self, index: u64) -> Range<u64> {
+        let stripes = self.held.min(self.kept).min(MOST_STRIPES);
+        let stripe = stretch_of(index, self.samples(), stripes);
+        let [kept, held] = [self.kept, self.held]
+            .map(|all| fraction(all, stripe, stripes)..fraction(all, stripe + 1, stripes));
+        // At a fixed place, the run could fall on one class of a set whose classes take turns.
+        let cut = kept.start + below(mix(3, stripe), kept.end - kept.start + 1);
+        match (self.is_held, index < cut) {
+            (true, _) => cut + index..cut + held.end,
+            (false, true) => held.start + index..held.start + cut,
+            (false, false) => held.end + index..held.end + kept.end,
+        }
+    }
+}
+
+impl Source for Part {
+    fn samples(&self) -> u64 {
+        if self.is_held { self.held } else { self.kept }
+    }
+
+    fn dtype(&self) -> DType {
+        self.source.dtype()
+    }
+
+    fn shape(&self) -> &[usize] {
+        self.source.shape()
+    }
+
+    fn classes(&self) -> Result<usize> {
+        self.source.classes()
+    }
+
+    fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()> {
+        let mut place = 0;
+        while place < to.labels.len() {
+            let run = self.run_at(first + place as u64);
+            let count = (to.labels.len() - place).min((run.end - run.start) as usize);
+            self.source.read(run.start, &mut to.part(place, count))?;
+            place += count;
+        }
+        Ok(())
+    }
+
+    fn class_names(&self) -> &[String] {
+        self.source.class_names()
+    }
+
+    fn name(&self, index: u64) -> String {
+        self.source.name(self.run_at(index).start)
+    }
+
+    fn prefers_runs(&self) -> bool {
+        self.source.prefers_runs()
+    }
+
+    fn identity(&self) -> u64 {
+        mix(mix(self.source.identity(), self.held), self.is_held.into())
+    }
+
+    fn revision(&self, index: u64) -> u64 {
+        self.source.revision(self.run_at(index).start)
+    }
+}

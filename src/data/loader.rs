@@ -1,0 +1,304 @@
+//! Batches, gathered from what the ring's threads have read.
+
+use super::order::Order;
+use super::position::{Position, Terms};
+use super::ring::{Ring, Work};
+use super::source::{digest, is_bad_sample};
+use super::{Loading, Source};
+use crate::error::{Error, Result, ensure, error};
+use crate::memory::{Owner, Purpose, Region, Usage};
+use crate::runtime::Trainer;
+use crate::tensor::{Extents, Tensor, TensorView, byte_length, describe};
+use std::fmt;
+use std::ops::Range;
+use std::panic::Location;
+use std::sync::Arc;
+
+/// The name of the trainer's record.
+const RECORD: &str = "loader";
+
+/// Streams a [`Source`] in batches.
+///
+/// What it gives does not depend on the number of threads, nor the order on the size of a batch.
+/// Its memory and threads are taken at the first batch. After that, a loader of shards allocates
+/// nothing.
+pub struct Loader {
+    work: Work,
+    loading: Loading,
+    trains: bool,
+    position: Position,
+    owner: Owner,
+    /// It is dropped whenever the position jumps.
+    ring: Option<Ring>,
+    /// The offsets in the epoch of the window that the ring holds.
+    window: Range<u64>,
+    /// For each of them, the place of its sample in the window.
+    places: Vec<u32>,
+    x: Region,
+    labels: Vec<i64>,
+}
+
+/// Samples and their labels, borrowed from a [`Loader`].
+#[derive(Clone, Debug)]
+pub struct Batch<'a> {
+    x: TensorView<'a>,
+    labels: TensorView<'a>,
+}
+
+impl<'a> Batch<'a> {
+    /// The samples, along a new first axis.
+    pub fn x(&self) -> TensorView<'a> {
+        self.x.clone()
+    }
+
+    /// An `i64` for each.
+    pub fn labels(&self) -> TensorView<'a> {
+        self.labels.clone()
+    }
+
+    /// The number of samples, which is never 0.
+    pub fn size(&self) -> usize {
+        self.labels.shape()[0]
+    }
+}
+
+impl Loader {
+    /// Shuffles and augments, epoch after epoch. Every batch is full: the samples that are left at
+    /// the end of an epoch go with the first of the next.
+    #[track_caller]
+    pub fn training(source: Arc<dyn Source>, loading: Loading) -> Result<Self> {
+        Self::new(source, loading, true)
+    }
+
+    /// Keeps the source's order, and does not augment. The last batch of a pass may be short.
+    #[track_caller]
+    pub fn evaluation(source: Arc<dyn Source>, loading: Loading) -> Result<Self> {
+        Self::new(source, loading, false)
+    }
+
+    #[track_caller]
+    fn new(source: Arc<dyn Source>, loading: Loading, trains: bool) -> Result<Self> {
+        let (samples, Loading { batch, threads, rank, ranks, .. }) = (source.samples(), &loading);
+        ensure!(*batch > 0, InvalidArgument, "a batch needs at least one sample");
+        ensure!((1..=1024).contains(threads), InvalidArgument, "a loader has 1 to 1024 threads");
+        ensure!(
+            rank < ranks,
+            InvalidArgument,
+            "there is no rank {rank} of {ranks}: they start at 0"
+        );
+        ensure!(samples > 0, InvalidArgument, "the data set has no samples");
+        ensure!(samples < 1 << 48, InvalidArgument, "{samples} samples are too many");
+        ensure!(
+            samples >= *ranks as u64,
+            InvalidArgument,
+            "{source:?} are too few for {ranks} ranks"
+        );
+        let fits = |bytes: &usize| *bytes > 0 && bytes.saturating_mul(*batch) < 1 << 48;
+        let sample_bytes = byte_length(source.dtype(), source.shape()).filter(fits);
+        let sample_bytes = sample_bytes
+            .ok_or_else(|| error!(InvalidArgument, "{source:?} make no batches of {batch}"))?;
+        let sizes = (samples, sample_bytes + size_of::<i64>(), source.prefers_runs());
+        let owner = Owner::new("loader", Location::caller());
+        Ok(Self {
+            work: Work { order: Order::new(sizes, &loading, trains), source, sample_bytes },
+            loading,
+            trains,
+            position: Position::default(),
+            ring: None,
+            window: 0..0,
+            places: Vec::new(),
+            x: owner.host_region(Purpose::Samples),
+            labels: Vec::new(),
+            owner,
+        })
+    }
+
+    /// Gives `None` at the end of a pass of evaluation, and then starts another. Training has no
+    /// end. An error names the sample, and leaves the position after the last batch.
+    pub fn next_batch(&mut self) -> Result<Option<Batch<'_>>> {
+        let before = self.position;
+        self.gather().inspect_err(|_| self.seek(before))?;
+        let (size, source) = (self.labels.len(), &self.work.source);
+        if size == 0 {
+            return Ok(None);
+        }
+        let shape: Extents = [size].iter().chain(source.shape()).copied().collect();
+        let bytes = &self.x.bytes()[..size * self.work.sample_bytes];
+        let x = TensorView::from_bytes(source.dtype(), bytes, &shape)?;
+        Ok(Some(Batch { x, labels: TensorView::new(&self.labels, &[size])? }))
+    }
+
+    /// The number of whole epochs so far.
+    pub fn epoch(&self) -> u64 {
+        self.position.epoch + self.position.offset / self.samples_per_epoch()
+    }
+
+    /// This rank's share of the source, bad samples included.
+    pub fn samples_per_epoch(&self) -> u64 {
+        self.work.order.length()
+    }
+
+    /// The most samples that were skipped in one epoch, so that each bad one counts once.
+    pub fn skipped(&self) -> u64 {
+        self.position.most_skipped
+    }
+
+    /// Puts the position after the last batch into the trainer's checkpoints. Call it before each
+    /// save.
+    pub fn record(&self, trainer: &mut Trainer) -> Result<()> {
+        let numbers = self.numbers().map(u64::cast_signed);
+        trainer.set_record(RECORD, Tensor::new(&numbers, &[numbers.len()])?);
+        Ok(())
+    }
+
+    /// Goes on from the position in a trainer that has resumed, reading nothing before it. It is
+    /// refused if the data, the seed, the rank or the shuffle's bound is another.
+    pub fn resume(&mut self, trainer: &Trainer) -> Result<()> {
+        let record = trainer.record(RECORD);
+        let record = record.ok_or_else(|| error!(Mismatch, "it has no position in a data set"));
+        record
+            .and_then(|record| self.go_to(bytemuck::cast_slice(record.as_slice::<i64>()?)))
+            .map_err(|cause| cause.context("the checkpoint cannot be resumed with this data"))
+    }
+
+    /// Every block of memory that the loader holds.
+    pub fn memory(&self) -> Usage {
+        self.owner.usage()
+    }
+
+    /// Ends the threads and gives the buffers back. The next batch takes them again.
+    pub fn trim(&mut self) {
+        self.seek(self.position);
+        self.x.trim();
+        self.places = Vec::new();
+    }
+
+    pub(super) fn numbers(&self) -> [u64; 12] {
+        self.terms().encode(self.position)
+    }
+
+    pub(super) fn go_to(&mut self, numbers: &[u64]) -> Result<()> {
+        self.terms().decode(numbers, self.samples_per_epoch()).map(|position| self.seek(position))
+    }
+
+    fn terms(&self) -> Terms {
+        let (Work { source, order, .. }, loading) = (&self.work, &self.loading);
+        Terms {
+            samples: source.samples(),
+            identity: digest(source.identity(), describe(source.dtype(), source.shape())),
+            seed: loading.seed,
+            rank: [loading.rank as u64, loading.ranks as u64],
+            shuffle: [order.run, order.windows],
+        }
+    }
+
+    fn seek(&mut self, position: Position) {
+        (self.position, self.ring, self.window) = (position, None, 0..0);
+    }
+
+    fn gather(&mut self) -> Result<()> {
+        self.x.grow_to(self.loading.batch * self.work.sample_bytes)?;
+        self.labels.clear();
+        self.labels.reserve_exact(self.loading.batch);
+        while self.labels.len() < self.loading.batch {
+            if self.position.offset < self.samples_per_epoch() {
+                self.take_from_window()?;
+            } else if self.trains {
+                self.end_epoch()?;
+            } else {
+                return if self.labels.is_empty() { self.end_epoch() } else { Ok(()) };
+            }
+        }
+        Ok(())
+    }
+
+    fn end_epoch(&mut self) -> Result<()> {
+        let Position { epoch, offset, skipped_in_epoch, most_skipped } = self.position;
+        ensure!(skipped_in_epoch < offset, InvalidInput, "all {offset} samples are bad");
+        self.position = Position { epoch: epoch + 1, most_skipped, ..Position::default() };
+        self.window = 0..0;
+        Ok(())
+    }
+
+    /// Until the batch is full or the window is spent.
+    fn take_from_window(&mut self) -> Result<()> {
+        let Self { work, loading, position, labels, .. } = self;
+        let (order, bytes) = (&work.order, work.sample_bytes);
+        let window = order.window_at(position.offset);
+        let ring = match &mut self.ring {
+            Some(ring) => ring,
+            none => {
+                let (first, crew) = (position.epoch * order.windows + window, crew(order, loading));
+                self.places.reserve_exact(order.chunk * order.chunks_per_window);
+                none.insert(Ring::start(work, first, crew, &self.owner)?)
+            }
+        };
+        if !self.window.contains(&position.offset) {
+            ring.turn();
+            order.deal(position.epoch, window, &mut self.places);
+            self.window = order.window(window);
+        }
+        let (x, classes) = (self.x.bytes_mut(), loading.classes.map_or(1 << 63, |n| n as u64));
+        for &place in &self.places[(position.offset - self.window.start) as usize..] {
+            if labels.len() == loading.batch {
+                break;
+            }
+            position.offset += 1;
+            let (chunk, within) = (place / order.chunk as u32, place % order.chunk as u32);
+            let (chunk, within) = (&ring.held[chunk as usize], within as usize);
+            let (sample, label) = chunk.sample(within, bytes);
+            let cause = match chunk.faults.binary_search_by_key(&within, |fault| fault.0) {
+                Ok(fault) => chunk.faults[fault].1.clone(),
+                Err(_) if label.cast_unsigned() >= classes => out_of_range(label, loading.classes),
+                Err(_) => {
+                    x[labels.len() * bytes..][..bytes].copy_from_slice(sample);
+                    labels.push(label);
+                    continue;
+                }
+            };
+            let index = order.run_at(position.epoch, self.window.start + u64::from(place)).start;
+            skip(cause.context(work.source.name(index)), loading, position)?;
+        }
+        Ok(())
+    }
+}
+
+/// The numbers of buffers and of threads: two windows, two batches, and work for every thread.
+fn crew(order: &Order, loading: &Loading) -> (usize, usize) {
+    let batch = loading.batch.min(order.length() as usize).div_ceil(order.chunk);
+    (2 * order.chunks_per_window.max(batch).max(loading.threads), loading.threads)
+}
+
+#[cold]
+fn out_of_range(label: i64, classes: Option<usize>) -> Error {
+    match classes {
+        Some(classes) => error!(
+            InvalidInput,
+            "its label {label} is out of range for {classes} classes, which start at 0"
+        ),
+        None => error!(InvalidInput, "its label {label} is out of range: classes start at 0"),
+    }
+}
+
+#[cold]
+fn skip(cause: Error, loading: &Loading, position: &mut Position) -> Result<()> {
+    if !is_bad_sample(&cause) {
+        return Err(cause);
+    }
+    let Some(on_skip) = &loading.on_skip else {
+        let cure = "`skip_bad` (--skip-bad) passes over such samples";
+        return Err(Error::new(cause.kind(), format!("{cause}; {cure}")));
+    };
+    on_skip(&cause);
+    position.skipped_in_epoch += 1;
+    position.most_skipped = position.most_skipped.max(position.skipped_in_epoch);
+    Ok(())
+}
+
+impl fmt::Debug for Loader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Loader");
+        fields.field("source", &self.work.source).field("epoch", &self.epoch());
+        fields.finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,73 @@
+//! Finding the files of shards, and pairing samples with labels.
+
+use crate::data::naming::{entries, has_extension, keep_part, keys_as_labels, keys_as_samples};
+use crate::error::{Result, ensure, error};
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+pub(in crate::data) const EXTENSIONS: [&str; 2] = ["npy", "safetensors"];
+
+/// The names of the files with `x` and with `y`, which may be one.
+pub(in crate::data) type Pair = [String; 2];
+
+/// All in a folder, by name.
+pub(in crate::data) fn in_folder(folder: &Path, is_for_evaluation: bool) -> Result<Vec<Pair>> {
+    let names = names(folder)?;
+    let mut pairs = pair(&names);
+    // A shard that lacks its other half is lost data, while `mean.npy` is just a stray file.
+    let pattern = |name: &str| name.replace(|c: char| c.is_ascii_digit(), "");
+    let paired: HashSet<&String> = pairs.iter().flatten().collect();
+    let patterns: HashSet<String> = paired.iter().map(|name| pattern(name)).collect();
+    let is_lone = |name: &&String| {
+        !paired.contains(name) && (paired.is_empty() || patterns.contains(&pattern(name)))
+    };
+    if let Some(lone) = names.iter().find(is_lone) {
+        return Err(unpaired(&folder.join(lone)));
+    }
+    ensure!(!pairs.is_empty(), NotFound, "{} has no shards", folder.display());
+    keep_part(&mut pairs, |pair| &pair[0], is_for_evaluation);
+    Ok(pairs)
+}
+
+/// The one that a file is, or is half of.
+pub(in crate::data) fn of_file(folder: &Path, name: &str) -> Result<Pair> {
+    if !has_extension(name, &["npy"]) {
+        return Ok([name.into(), name.into()]);
+    }
+    let found = pair(&names(folder)?).into_iter().find(|pair| pair.iter().any(|half| half == name));
+    found.ok_or_else(|| unpaired(&folder.join(name)))
+}
+
+fn unpaired(path: &Path) -> crate::error::Error {
+    error!(
+        NotFound,
+        "{} lacks its other half: samples and labels are paired by names that differ in just `x` and `y`, such as x_0.npy and y_0.npy",
+        path.display()
+    )
+}
+
+fn names(folder: &Path) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in entries(folder)? {
+        let name = entry?.file_name();
+        if has_extension(&name, &EXTENSIONS) {
+            let unreadable = |name| error!(Unsupported, "the name {name:?} is not UTF-8");
+            names.push(name.into_string().map_err(unreadable)?);
+        }
+    }
+    names.sort_unstable();
+    Ok(names)
+}
+
+fn pair(names: &[String]) -> Vec<Pair> {
+    let keyed = names.iter().flat_map(|name| keys_as_labels(name).map(move |key| (key, name)));
+    let labels: HashMap<String, &String> = keyed.collect();
+    let with_labels = |name: &String| {
+        let other = match has_extension(name, &["npy"]) {
+            true => *keys_as_samples(name).find_map(|key| labels.get(&key))?,
+            false => name,
+        };
+        Some([name.clone(), other.clone()])
+    };
+    names.iter().filter_map(with_labels).collect()
+}

@@ -1,0 +1,199 @@
+//! Shards of arrays: pairs of `.npy` files, or safetensors files that hold `x` and `y`.
+
+mod column;
+pub(super) mod files;
+
+use super::source::{Samples, Source, digest, is_bad_sample};
+use crate::checkpoint::StoredType;
+use crate::error::{Error, Result, ensure, error};
+use crate::graph::mix;
+use crate::tensor::{DType, Extents, describe};
+use column::{Column, LabelType, Layout};
+use std::path::Path;
+
+/// So many shards keep their files open. Reads fall on all alike, so no other choice would do better.
+const KEPT_OPEN: usize = 32;
+/// So much of the start of each array goes into the identity.
+const PROBE_BYTES: usize = 2048;
+
+struct Shard {
+    /// The numbers of its samples.
+    first: u64,
+    rows: u64,
+    x: Column,
+    y: Column,
+    label_type: LabelType,
+}
+
+pub(super) struct Shards {
+    shards: Vec<Shard>,
+    dtype: DType,
+    shape: Extents,
+    identity: u64,
+    class_names: Vec<String>,
+    /// Each stored class's name, with its number among `class_names`. Empty if all keep theirs.
+    renumbered: Vec<(String, Option<usize>)>,
+}
+
+impl Shard {
+    fn open(
+        folder: &Path,
+        [x, y]: &files::Pair,
+        first: u64,
+        stays_open: bool,
+    ) -> Result<(Self, Layout)> {
+        let (x, samples) = Column::open(&folder.join(x), "x", stays_open)?;
+        let (y, labels) = Column::open(&folder.join(y), "y", stays_open)?;
+        let label_type = LabelType::of(&labels).map_err(|cause| cause.context(y.path.display()))?;
+        ensure!(
+            samples.rows == labels.rows,
+            Mismatch,
+            "{} has {} samples, and {} has {} labels",
+            x.path.display(),
+            samples.rows,
+            y.path.display(),
+            labels.rows
+        );
+        Ok((Self { first, rows: samples.rows, x, y, label_type }, samples))
+    }
+
+    fn read_labels(&self, row: u64, labels: &mut [i64]) -> Result<()> {
+        let (width, count) = (self.label_type.width(), labels.len());
+        self.y.read(row * width as u64, &mut bytemuck::cast_slice_mut(labels)[..count * width])?;
+        self.label_type.widen(labels)
+    }
+
+    /// Neither its name nor its times count, so that a copy of the data can be resumed with.
+    fn digest(&self, so_far: u64, sample_bytes: usize) -> Result<u64> {
+        let mut sum = mix(so_far, self.rows);
+        for (column, width) in [(&self.x, sample_bytes), (&self.y, self.label_type.width())] {
+            let probe = &mut [0; PROBE_BYTES][..PROBE_BYTES.min(self.rows as usize * width)];
+            column.read(0, probe)?;
+            sum = digest(sum, probe);
+        }
+        Ok(sum)
+    }
+}
+
+impl Shards {
+    pub(super) fn open(folder: &Path, pairs: &[files::Pair]) -> Result<Self> {
+        let (mut shards, mut kind) = (Vec::with_capacity(pairs.len()), None);
+        let (mut samples, mut identity) = (0u64, 0);
+        for pair in pairs {
+            let (shard, layout) = Shard::open(folder, pair, samples, shards.len() < KEPT_OPEN)?;
+            if layout.rows == 0 {
+                continue;
+            }
+            let path = shard.x.path.display();
+            let StoredType::Ours(dtype) = layout.dtype else {
+                let dtype = layout.dtype;
+                return Err(error!(
+                    Unsupported,
+                    "{path} holds {dtype}; save it as uint8 or float32"
+                ));
+            };
+            let (wanted, shape) = kind.get_or_insert_with(|| (dtype, layout.shape.clone()));
+            ensure!(
+                (dtype, &layout.shape) == (*wanted, shape),
+                Mismatch,
+                "{path} has samples of {}, and the shards before it of {}",
+                describe(dtype, &layout.shape),
+                describe(*wanted, shape)
+            );
+            identity = shard.digest(identity, dtype.size() * shape.iter().product::<usize>())?;
+            samples += shard.rows;
+            shards.push(shard);
+        }
+        let (dtype, shape) = kind
+            .ok_or_else(|| error!(InvalidInput, "the shards in {} are empty", folder.display()))?;
+        Ok(Self { shards, dtype, shape, identity, class_names: Vec::new(), renumbered: Vec::new() })
+    }
+
+    /// Says what the stored labels stand for, and numbers them as `wanted` does, if it has any.
+    pub(super) fn name_classes(&mut self, stored: Vec<String>, wanted: &[String]) {
+        if wanted.is_empty() || wanted == stored {
+            self.class_names = stored;
+            return;
+        }
+        let number = |name: String| {
+            let number = wanted.iter().position(|other| *other == name);
+            (name, number)
+        };
+        self.renumbered = stored.into_iter().map(number).collect();
+        self.class_names = wanted.into();
+    }
+
+    fn shard_of(&self, index: u64) -> &Shard {
+        &self.shards[self.shards.partition_point(|shard| shard.first <= index) - 1]
+    }
+}
+
+pub(super) fn unknown_class(name: &str) -> Error {
+    error!(InvalidInput, "its class `{name}` is not among those that were trained on")
+}
+
+impl Source for Shards {
+    fn samples(&self) -> u64 {
+        self.shards.last().map_or(0, |last| last.first + last.rows)
+    }
+
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    fn classes(&self) -> Result<usize> {
+        if !self.class_names.is_empty() {
+            return Ok(self.class_names.len());
+        }
+        let (mut labels, mut highest) = (vec![0; 8192], -1);
+        for shard in &self.shards {
+            for row in (0..shard.rows).step_by(labels.len()) {
+                let count = labels.len().min((shard.rows - row) as usize);
+                let read = shard.read_labels(row, &mut labels[..count]);
+                read.or_else(|cause| if is_bad_sample(&cause) { Ok(()) } else { Err(cause) })?;
+                highest = labels[..count].iter().copied().fold(highest, i64::max);
+            }
+        }
+        Ok(highest.saturating_add(1) as usize)
+    }
+
+    fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()> {
+        let mut place = 0;
+        while place < to.labels.len() {
+            let shard = self.shard_of(first + place as u64);
+            let row = first + place as u64 - shard.first;
+            let count = (to.labels.len() - place).min((shard.rows - row) as usize);
+            let part = to.part(place, count);
+            shard.x.read(row * (part.x.len() / count) as u64, part.x)?;
+            shard.read_labels(row, part.labels)?;
+            place += count;
+        }
+        for label in to.labels.iter_mut() {
+            if let Some((name, number)) = self.renumbered.get(*label as usize) {
+                *label = number.ok_or_else(|| unknown_class(name))? as i64;
+            }
+        }
+        Ok(())
+    }
+
+    fn class_names(&self) -> &[String] {
+        &self.class_names
+    }
+
+    fn name(&self, index: u64) -> String {
+        let shard = self.shard_of(index);
+        format!("row {} of {}", index - shard.first, shard.x.path.display())
+    }
+
+    fn prefers_runs(&self) -> bool {
+        true
+    }
+
+    fn identity(&self) -> u64 {
+        self.class_names.iter().fold(self.identity, digest)
+    }
+}

@@ -1,0 +1,152 @@
+//! What a loader reads from.
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::graph::mix;
+use crate::memory::{Owner, Purpose, Region};
+use crate::tensor::{DType, describe};
+use std::fmt;
+
+/// Numbered samples of one type and shape, each with the number of its class.
+///
+/// ```
+/// use steadygraph::data::{Samples, Source};
+/// use steadygraph::{DType, Result};
+///
+/// struct Parity;
+///
+/// impl Source for Parity {
+///     fn samples(&self) -> u64 { 256 }
+///     fn dtype(&self) -> DType { DType::U8 }
+///     fn shape(&self) -> &[usize] { &[1] }
+///     fn classes(&self) -> Result<usize> { Ok(2) }
+///
+///     fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()> {
+///         for (place, index) in (first..).take(to.labels.len()).enumerate() {
+///             (to.x[place], to.labels[place]) = (index as u8, index as i64 % 2);
+///         }
+///         Ok(())
+///     }
+/// }
+/// ```
+pub trait Source: Send + Sync {
+    /// How many there are.
+    fn samples(&self) -> u64;
+
+    /// The type of their elements.
+    fn dtype(&self) -> DType;
+
+    /// The shape of one.
+    fn shape(&self) -> &[usize];
+
+    /// One more than the highest label. It may read all labels.
+    fn classes(&self) -> Result<usize>;
+
+    /// Fills `to` with the samples from number `first` on, the same way each time.
+    ///
+    /// An error of the kind `Corrupt`, `InvalidInput`, `NotFound` or `Unsupported` says that a
+    /// sample is bad. The loader then reads them singly, and names or skips the bad ones. Any other
+    /// kind stops it. [`Samples::bad`] and [`Samples::failed`] make such errors.
+    fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()>;
+
+    /// By label, or none if the classes are just numbers.
+    fn class_names(&self) -> &[String] {
+        &[]
+    }
+
+    /// How a message refers to a sample.
+    fn name(&self, index: u64) -> String {
+        format!("sample {index}")
+    }
+
+    /// Neighbours cost less together than apart, as in a file. If not, the shuffle is a full one.
+    fn prefers_runs(&self) -> bool {
+        false
+    }
+
+    /// Tells it from other data of the same size, so that a resume with those is refused.
+    fn identity(&self) -> u64 {
+        0
+    }
+
+    /// Changes when a sample is edited, so that a pack with the old one is known to be stale.
+    fn revision(&self, _index: u64) -> u64 {
+        0
+    }
+}
+
+impl fmt::Debug for dyn Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} samples of {}", self.samples(), describe(self.dtype(), self.shape()))
+    }
+}
+
+/// Room for consecutive samples.
+pub struct Samples<'a> {
+    /// Their elements: row-major, little-endian, and aligned for their type.
+    pub x: &'a mut [u8],
+    /// One each.
+    pub labels: &'a mut [i64],
+    /// That of the epoch, in training.
+    pub(super) key: Option<u64>,
+    pub(super) scratch: &'a mut Scratch,
+}
+
+impl Samples<'_> {
+    /// Random bits with which to augment sample `index`. They follow from the seed and the epoch,
+    /// and there are none in evaluation.
+    pub fn draw(&self, index: u64) -> Option<u64> {
+        self.key.map(|key| mix(key, index))
+    }
+
+    /// The error for a sample that can never be read, and so may be skipped.
+    pub fn bad(&self, why: impl fmt::Display) -> Error {
+        Error::new(ErrorKind::Corrupt, why.to_string())
+    }
+
+    /// The error for a failure that may pass, such as a network's. It is never skipped.
+    pub fn failed(&self, why: impl fmt::Display) -> Error {
+        Error::new(ErrorKind::Io, why.to_string())
+    }
+
+    /// The room for `count` of them, from the one at `place`.
+    pub(super) fn part(&mut self, place: usize, count: usize) -> Samples<'_> {
+        let bytes = self.x.len() / self.labels.len();
+        Samples {
+            x: &mut self.x[place * bytes..][..count * bytes],
+            labels: &mut self.labels[place..][..count],
+            key: self.key,
+            scratch: self.scratch,
+        }
+    }
+}
+
+impl fmt::Debug for Samples<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "room for {} samples", self.labels.len())
+    }
+}
+
+/// A thread's buffers for a picture on its way. Each step reads one and writes the other.
+pub(super) struct Scratch {
+    pub(super) pixels: Region,
+    pub(super) spare: Region,
+    pub(super) resizer: fast_image_resize::Resizer,
+}
+
+impl Scratch {
+    pub(super) fn new(owner: &Owner) -> Self {
+        let [pixels, spare] = [(); 2].map(|()| owner.host_region(Purpose::Samples));
+        Self { pixels, spare, resizer: fast_image_resize::Resizer::new() }
+    }
+}
+
+/// The fault is the sample's own, so it will be the same in a resumed run.
+pub(super) fn is_bad_sample(cause: &Error) -> bool {
+    use ErrorKind::{Corrupt, InvalidInput, NotFound, Unsupported};
+    matches!(cause.kind(), Corrupt | InvalidInput | NotFound | Unsupported)
+}
+
+/// Identities are stored, so this must stay as it is, which the standard hasher does not promise.
+pub(super) fn digest(so_far: u64, bytes: impl AsRef<[u8]>) -> u64 {
+    mix(so_far, crc32fast::hash(bytes.as_ref()).into())
+}
