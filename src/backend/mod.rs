@@ -78,6 +78,16 @@ pub(crate) trait Queue: Send + Sync {
     /// Runs the program that was prepared last. It allocates only to report why it refuses.
     fn run(&mut self, program: &Program, layout: &Layout, memory: Memory<'_>) -> Result<()>;
 
+    /// Repeats the last run one kernel at a time, and calls `lap` at the start and after each.
+    #[cfg(feature = "cli")]
+    fn step_through(
+        &mut self,
+        program: &Program,
+        layout: &Layout,
+        memory: Memory<'_>,
+        lap: &mut dyn FnMut(),
+    ) -> Result<()>;
+
     /// The last run's output at `position`, which its kernels left at `extent`.
     fn output<'a>(&'a self, position: usize, arena: &'a Region, extent: Extent) -> Elements<'a>;
 

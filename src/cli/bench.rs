@@ -1,4 +1,5 @@
 use super::arguments::{BindingArgs, ModelArgs, read_inputs, seconds};
+use super::profile;
 use super::regression::{regression, trained_output};
 use super::report::Report;
 use crate::monitor::timing::median_micros;
@@ -20,6 +21,12 @@ pub(super) struct Bench {
     /// Also time a step of Adam on the mean squared error of the first float output
     #[arg(long)]
     train: bool,
+    /// Also time each kernel of the run or, with --train, of the step
+    #[arg(long)]
+    profile: bool,
+    /// Write that profile as a trace, which ui.perfetto.dev opens
+    #[arg(long, value_name = "FILE.json", requires = "profile")]
+    trace: Option<PathBuf>,
     /// How long to spend on each measurement
     #[arg(long, value_name = "S", default_value = "1", value_parser = seconds)]
     seconds: Duration,
@@ -45,6 +52,7 @@ impl Bench {
         let (device, kernels) = (model.device(), model.instruction_set().to_string());
         let (peak_bytes, mut step_us, mut step_peak_bytes) =
             (model.memory().peak_bytes, None, None);
+        let timed;
         if self.train {
             let graph = self.model.graph()?;
             let output = session.run(&inputs)?.get(trained_output(&graph)?)?;
@@ -58,16 +66,25 @@ impl Bench {
             step_us =
                 Some(median_micros(self.seconds, || trainer.run("train", &inputs).map(drop))?);
             step_peak_bytes = Some(trainer.memory().peak_bytes);
+            timed = self.profile.then(|| trainer.profile("train", &inputs, self.seconds));
+        } else {
+            timed = self.profile.then(|| session.profile(&inputs, self.seconds));
+        }
+        let timed = timed.transpose()?;
+        if let Some((path, timed)) = self.trace.as_ref().zip(timed.as_ref()) {
+            profile::write_trace(path, timed)?;
         }
 
         let place = if device == Device::Cpu { kernels.clone() } else { device.to_string() };
         let mut text = format!("run      {run_us:>12.3} µs  ({place})");
         text.extend(restore_us.map(|restore_us| format!("\nrestore  {restore_us:>12.3} µs")));
         text.extend(step_us.map(|step_us| format!("\nstep     {step_us:>12.3} µs")));
+        text.extend(timed.as_deref().map(|timed| format!("\n\n{}", profile::table(timed))));
         Ok(Report::new(
             text,
             json!({"run_us": run_us, "restore_us": restore_us, "step_us": step_us,
                 "peak_bytes": peak_bytes, "step_peak_bytes": step_peak_bytes,
+                "profile": timed.as_deref().map(profile::listed),
                 "instruction_set": kernels, "device": device.to_string()}),
         ))
     }

@@ -8,6 +8,7 @@ mod dataset;
 mod devices;
 mod estimate;
 mod inspect;
+mod profile;
 mod regression;
 mod report;
 mod run;

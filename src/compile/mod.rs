@@ -19,6 +19,7 @@ mod program;
 pub(crate) mod registers;
 mod split;
 mod strided;
+mod work;
 
 pub(crate) use planner::Extent;
 pub(crate) use program::{Compiled, Home, Layout, Packing, Program, Space, StateBuffers};

@@ -3,6 +3,7 @@
 
 use super::kernel::{BufferId, Kernel, Size};
 use super::planner::{Extent, Plan};
+use crate::graph::Origin;
 use crate::tensor::{DType, Dim, Tensor};
 use std::sync::Arc;
 
@@ -79,6 +80,9 @@ pub(crate) struct Program {
     /// Per buffer.
     pub(crate) spaces: Vec<Space>,
     pub(super) buffer_bytes: Vec<Size>,
+    /// Per buffer, where the node that it was made for comes from.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    pub(crate) origins: Vec<Option<Origin>>,
     /// The sizes that depend on this program's inputs.
     pub(super) varying_sizes: Vec<(Size, Dim)>,
     pub(super) plan: Plan,
@@ -108,6 +112,20 @@ impl Program {
         self.all_kernels().any(|kernel| {
             matches!(kernel, Kernel::Gather(_) | Kernel::Scatter(_) | Kernel::Guard(_))
         })
+    }
+
+    /// Those of the buffers that a kernel reads or writes, each counted once and whole.
+    pub(crate) fn bytes_touched(&self, kernel: &Kernel, layout: &Layout) -> usize {
+        let mut buffers = kernel.reads();
+        buffers.extend(kernel.writes());
+        buffers.sort_unstable();
+        buffers.dedup();
+        if let Kernel::Update(update) = kernel {
+            buffers.extend(update.stores.iter().map(|store| store.0));
+            buffers.extend(update.stores[1..].iter().map(|store| store.0));
+        }
+        let bytes = buffers.into_iter().map(|buffer| layout.size(self.buffer_bytes[buffer]));
+        bytes.fold(0, usize::saturating_add)
     }
 
     /// A layout to [`bind`](Self::bind). That of the assign program is ready as it is.

@@ -147,6 +147,7 @@ impl<'a> Places<'a> {
         let mut program = Program {
             plan: Plan::new(&self.lifetimes(&kernels, &outputs, &spaces)),
             buffer_bytes: self.lowered.buffers.iter().map(|buffer| buffer.bytes).collect(),
+            origins: self.lowered.buffers.iter().map(|buffer| buffer.origin.clone()).collect(),
             varying_sizes: sizes_set_by(size_names, sizes),
             template: template.clone(),
             inputs: inputs.iter().map(|&input| self.lowered.buffers[input].bytes).collect(),

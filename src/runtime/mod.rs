@@ -9,6 +9,8 @@ mod loader;
 mod model;
 mod options;
 mod outputs;
+#[cfg(feature = "cli")]
+mod profile;
 mod report;
 mod session;
 mod sizes;
@@ -28,5 +30,7 @@ pub use session::{OnSwap, Session};
 pub use trainer::Trainer;
 pub use version::Version;
 
+#[cfg(feature = "cli")]
+pub(crate) use profile::TimedKernel;
 #[cfg(feature = "candle")]
 pub(crate) use tracker::Target;

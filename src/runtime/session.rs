@@ -97,6 +97,16 @@ impl Session {
         Ok(Outputs { workspace: &self.workspace, version: self.version })
     }
 
+    #[cfg(feature = "cli")]
+    pub(crate) fn profile(
+        &mut self,
+        inputs: &[TensorView<'_>],
+        budget: std::time::Duration,
+    ) -> Result<Vec<super::TimedKernel>> {
+        self.run(inputs)?;
+        self.workspace.profile(backend::Bank::Pinned(self.weights.read().whole()?), inputs, budget)
+    }
+
     /// Leaves the outputs of later runs on the model's GPU, where by default they are copied to the
     /// host. On the CPU it changes nothing.
     pub fn keep_outputs_on_device(&mut self, keep: bool) {

@@ -134,6 +134,19 @@ impl Trainer {
         Ok(Outputs { workspace, version })
     }
 
+    /// It takes steps that it does not count.
+    #[cfg(feature = "cli")]
+    pub(crate) fn profile(
+        &mut self,
+        entry: &str,
+        inputs: &[TensorView<'_>],
+        budget: std::time::Duration,
+    ) -> Result<Vec<super::TimedKernel>> {
+        self.run(entry, inputs)?;
+        let workspace = &mut self.workspaces[self.engine.entry_named(entry)?];
+        workspace.profile(backend::Bank::Writable(&mut self.bank.memory), inputs, budget)
+    }
+
     /// As [`Session::keep_outputs_on_device`](crate::Session::keep_outputs_on_device).
     pub fn keep_outputs_on_device(&mut self, keep: bool) {
         self.workspaces.iter_mut().for_each(|workspace| workspace.keep_outputs_on_device(keep));

@@ -84,6 +84,23 @@ impl Queue for Arc<Cpu> {
         Cpu::run(self, program, layout, memory)
     }
 
+    #[cfg(feature = "cli")]
+    fn step_through(
+        &mut self,
+        program: &Program,
+        layout: &Layout,
+        memory: Memory<'_>,
+        lap: &mut dyn FnMut(),
+    ) -> Result<()> {
+        let (mut frame, scratch) = super::Frame::new(program, layout, memory);
+        let mut crew = super::Crew::new(&self.pool, scratch);
+        lap();
+        program.kernels.chunks(1).try_for_each(|kernel| {
+            with_isa!(self.isa, isa => super::run_kernels(isa, kernel, &mut frame, &mut crew))
+                .map(|()| lap())
+        })
+    }
+
     fn output<'a>(&'a self, _: usize, arena: &'a Region, extent: Extent) -> Elements<'a> {
         Elements::Host(&arena.bytes()[extent.range()])
     }

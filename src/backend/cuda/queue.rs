@@ -165,6 +165,28 @@ impl Queue for GpuQueue {
         }
     }
 
+    /// The inputs are still on the GPU.
+    #[cfg(feature = "cli")]
+    fn step_through(
+        &mut self,
+        program: &Program,
+        layout: &Layout,
+        memory: Memory<'_>,
+        lap: &mut dyn FnMut(),
+    ) -> Result<()> {
+        let (stream, _current) = (&self.stream, self.stream.gpu.context.enter()?);
+        let frame = Frame::new(
+            (stream, self.blas.as_ref()),
+            (program, layout, self.prepared.tail),
+            &memory,
+        );
+        lap();
+        program
+            .kernels
+            .chunks(1)
+            .try_for_each(|kernel| frame.launch_each(kernel).and(stream.finish()).map(|()| lap()))
+    }
+
     fn output<'a>(&'a self, position: usize, arena: &'a Region, extent: Extent) -> Elements<'a> {
         match self.prepared.outputs.get(position) {
             Some(place) => Elements::Host(&self.pinned.bytes()[place.clone()]),

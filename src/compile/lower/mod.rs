@@ -19,7 +19,7 @@ use super::kernel::{Axis, BufferId, Code, Instruction, Kernel, Map, Size, View};
 use super::passes::Draft;
 use super::program::Packing;
 use super::strided::{Order, Strided};
-use crate::graph::{Fused, Node, NodeId, Op, Structure, TensorInfo};
+use crate::graph::{Fused, Node, NodeId, Op, Origin, Structure, TensorInfo};
 use crate::tensor::{DType, Dim, Tensor, element_count};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -36,6 +36,7 @@ pub(super) struct Buffer {
     pub(super) contents: Contents,
     pub(super) stage: Stage,
     pub(super) bytes: Size,
+    pub(super) origin: Option<Origin>,
 }
 
 #[derive(Default)]
@@ -64,6 +65,8 @@ struct Lowering<'a> {
     /// The concatenations that append to a state in place.
     appends: HashSet<NodeId>,
     scans: scan::Scans,
+    /// That of the node that is being lowered.
+    origin: Option<&'a Origin>,
     out: Lowered,
 }
 
@@ -80,6 +83,7 @@ pub(super) fn lower(draft: &Draft, graph: &Structure, target: Target) -> Lowered
         borders: window::Borders::new(&draft.nodes),
         appends: HashSet::new(),
         scans: scan::Scans::new(&draft.nodes),
+        origin: None,
         out: Lowered::default(),
     };
     lowering.place_state(draft, &graph.entries);
@@ -88,6 +92,7 @@ pub(super) fn lower(draft: &Draft, graph: &Structure, target: Target) -> Lowered
             lowering.values.insert(id, value);
         }
     }
+    lowering.origin = None;
     for (index, entry) in graph.entries.iter().enumerate() {
         let mut ends = lowering.ends(entry, &draft.inputs[index], &draft.outputs[index]);
         ends.commit = lowering.commit(&draft.effects[index]);
@@ -100,6 +105,7 @@ impl Lowering<'_> {
     /// Emits a node's kernels and says where its value is, if it has one.
     fn node(&mut self, id: NodeId) -> Option<Strided> {
         let node = &self.nodes[id];
+        self.origin = Some(&node.origin);
         match self.fusion.roles[id] {
             Role::Inside(_) => return None,
             Role::Chain(chain) => return Some(self.chain(id, chain)),
@@ -149,6 +155,7 @@ impl Lowering<'_> {
     }
 
     fn chain(&mut self, last: NodeId, chain: Chain) -> Strided {
+        self.origin = Some(&self.nodes[chain.head].origin);
         match &self.nodes[chain.head].op {
             Op::MatMul => self.product(last, chain),
             Op::Conv { strides, groups } => self.conv(last, chain, strides, *groups),
@@ -266,7 +273,7 @@ impl Lowering<'_> {
 
     fn buffer(&mut self, contents: Contents, stage: Stage, dtype: DType, shape: &[Dim]) -> Strided {
         let bytes = self.size(&(element_count(shape) * dtype.size()));
-        self.out.buffers.push(Buffer { contents, stage, bytes });
+        self.out.buffers.push(Buffer { contents, stage, bytes, origin: self.origin.cloned() });
         Strided::dense(self.out.buffers.len() - 1, dtype, shape)
     }
 

@@ -139,7 +139,7 @@ impl<'a> Frame<'a> {
         self.launch_each(&self.program.kernels)
     }
 
-    fn launch_each(&self, kernels: &[Kernel]) -> Result<()> {
+    pub(super) fn launch_each(&self, kernels: &[Kernel]) -> Result<()> {
         kernels.iter().try_for_each(|kernel| match kernel {
             Kernel::Map(kernel) => self.map(kernel),
             Kernel::Update(kernel) => self.update(kernel),

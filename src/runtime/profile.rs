@@ -1,0 +1,57 @@
+//! Where the time of a run goes, kernel by kernel.
+
+use super::workspace::Workspace;
+use crate::backend::{Bank, Memory};
+use crate::error::Result;
+use crate::tensor::TensorView;
+use std::time::{Duration, Instant};
+
+pub(crate) struct TimedKernel {
+    pub(crate) title: String,
+    /// The node's name in its file, or the source line that made it.
+    pub(crate) origin: String,
+    pub(crate) operations: f64,
+    /// Of the buffers that it reads or writes.
+    pub(crate) bytes: usize,
+    /// The median.
+    pub(crate) time: Duration,
+}
+
+impl Workspace {
+    /// Repeats the last run, which had these inputs, for about `budget`.
+    pub(super) fn profile(
+        &mut self,
+        mut bank: Bank<'_>,
+        inputs: &[TensorView<'_>],
+        budget: Duration,
+    ) -> Result<Vec<TimedKernel>> {
+        const RUNS: std::ops::Range<usize> = 3..1000;
+        let (program, layout) = (&self.engine.compiled.steps[self.entry], &self.layout);
+        let (mut runs, started) = (Vec::new(), Instant::now());
+        while runs.len() < RUNS.start || (runs.len() < RUNS.end && started.elapsed() < budget) {
+            let bank = match &mut bank {
+                Bank::Pinned(bank) => Bank::Pinned(bank),
+                Bank::Writable(bank) => Bank::Writable(bank),
+            };
+            let (arena, constants) = (&mut self.arena, &self.engine.constants);
+            let state = Some(&mut self.kept.memory);
+            let memory = Memory { arena, bank, constants, inputs, state, key: 0 };
+            let mut laps = Vec::with_capacity(program.kernels.len() + 1);
+            self.queue.step_through(program, layout, memory, &mut || laps.push(Instant::now()))?;
+            runs.push(laps);
+        }
+        let timed = program.kernels.iter().enumerate().map(|(index, kernel)| {
+            let mut times: Vec<_> = runs.iter().map(|laps| laps[index + 1] - laps[index]).collect();
+            times.sort_unstable();
+            let origin = program.origins[kernel.output()].as_ref();
+            TimedKernel {
+                title: kernel.title(layout),
+                origin: origin.map(ToString::to_string).unwrap_or_default(),
+                operations: kernel.operations(layout),
+                bytes: program.bytes_touched(kernel, layout),
+                time: times[times.len() / 2],
+            }
+        });
+        Ok(timed.collect())
+    }
+}
