@@ -29,10 +29,10 @@ pub(super) struct DataArgs {
     /// The size that pictures are cropped to, as N or HEIGHTxWIDTH [default: the model's or 224;
     /// shards keep theirs]
     #[arg(long, value_name = "N", value_parser = sides)]
-    size: Option<[usize; 2]>,
+    pub(super) size: Option<[usize; 2]>,
     /// Scale the shorter side to this before the crop [default: just enough for --size]
     #[arg(long, value_name = "N", value_parser = count(LONGEST_SIDE))]
-    resize: Option<usize>,
+    pub(super) resize: Option<usize>,
     /// Give pictures one channel instead of three [default: as the model has]
     #[arg(long, alias = "gray")]
     grey: bool,
