@@ -42,6 +42,8 @@ mod device;
 mod dot;
 mod error;
 mod files;
+#[cfg(feature = "cli")]
+mod fit;
 mod graph;
 pub mod memory;
 #[cfg(feature = "cli")]

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 /// A module may use those on earlier lines.
-const LAYERS: [&[&str]; 11] = [
+const LAYERS: [&[&str]; 12] = [
     &["dot", "error", "sync"],
     &["device", "files"],
     &["memory"],
@@ -15,6 +15,7 @@ const LAYERS: [&[&str]; 11] = [
     &["checkpoint"],
     &["runtime"],
     &["candle", "data", "rollout", "monitor"],
+    &["fit"],
 ];
 
 fn sources(path: &Path) -> Vec<PathBuf> {

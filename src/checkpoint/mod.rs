@@ -22,6 +22,8 @@ mod picks;
 mod publisher;
 mod reader;
 mod rearrange;
+#[cfg(feature = "rollout")]
+pub(crate) mod recovery;
 mod shelf;
 mod source;
 pub(crate) mod store;
@@ -43,12 +45,11 @@ pub(crate) use matching::Variable;
 pub(crate) use matching::{Bound, Feed, Variables};
 #[cfg(feature = "cli")]
 pub(crate) use picks::convert;
+#[cfg(any(feature = "candle", feature = "cli"))]
+pub(crate) use picks::with_picks;
 pub(crate) use reader::{Buffers, Reader, Writer};
 pub(crate) use source::{Catalog, InMemory, ReadBytes, Stamp, Stored};
 pub(crate) use store::Fingerprint;
 pub(crate) use values::{check_finite, convert_integers, widen};
 #[cfg(feature = "candle")]
-pub(crate) use {
-    binding::unwrapped,
-    picks::{Picks, with_picks},
-};
+pub(crate) use {binding::unwrapped, picks::Picks};

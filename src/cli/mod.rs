@@ -2,12 +2,16 @@
 #![forbid(unsafe_code)]
 
 mod arguments;
+mod bar;
 mod bench;
 mod convert;
 mod dataset;
 mod devices;
 mod estimate;
+mod eval;
+mod fit;
 mod inspect;
+mod learning;
 mod profile;
 mod regression;
 mod report;
@@ -52,6 +56,10 @@ enum Command {
     Worker(worker::Worker),
     /// Train a policy on experience from worker processes
     Train(train::Train),
+    /// Train a classifier on a data set of any size; the same command resumes
+    Fit(Box<fit::Fit>),
+    /// Measure a classifier's accuracy on a data set
+    Eval(Box<eval::Eval>),
     /// Follow the memory of any command or process, and say whether it leaks
     Watch(watch::Watch),
     /// Run a resumable job, and restart it when it nears a memory limit or crashes
@@ -72,6 +80,8 @@ pub fn main() -> ExitCode {
         Command::Convert(command) => command.execute(),
         Command::Worker(command) => command.execute(),
         Command::Train(command) => command.execute(),
+        Command::Fit(command) => command.execute(),
+        Command::Eval(command) => command.execute(),
         Command::Watch(command) => return wrapping::conclude(command.execute(), cli.json),
         Command::Supervise(command) => return wrapping::conclude(command.execute(), cli.json),
         Command::Devices => devices::execute(),

@@ -8,10 +8,9 @@ pub use progress::Progress;
 
 use super::worker::evaluate_while;
 use super::{Agent, Batch, Env};
-use crate::checkpoint::location::Location;
-use crate::checkpoint::{Publisher, store};
+use crate::checkpoint::{Publisher, recovery, store};
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::error::{ErrorKind, Result, ensure, error};
 use crate::onnx;
 use crate::runtime::{Model, Options, Trainer};
 use crew::Crew;
@@ -245,30 +244,19 @@ impl<E> fmt::Debug for Job<E> {
 
 /// Whether the folder had a checkpoint to go on from, and a note if a newer one was damaged.
 fn resume(trainer: &mut Trainer, folder: &Path) -> Result<(bool, Option<String>)> {
-    use ErrorKind::{Corrupt, Incomplete, Mismatch, NonFinite, NotFound};
     const RULE: &str = "each job needs a folder of its own";
-    let found = if folder.is_dir() { Location::new(folder).list(None)?.newer } else { Vec::new() };
-    let mut damage: Option<Error> = None;
-    for path in found.iter().map(|candidate| &candidate.path) {
-        let Err(cause) = trainer.resume(path) else {
-            let step = trainer.step();
-            return Ok((true, damage.map(|cause| format!("went back to step {step}: {cause}"))));
-        };
-        match cause.kind() {
-            Corrupt | Incomplete | NonFinite | NotFound => damage = damage.or(Some(cause)),
-            // The cause would advise rules for a binding, and a job takes none.
-            Mismatch => {
-                let path = path.display();
-                return Err(error!(
-                    Mismatch,
-                    "{path} does not fit this agent, and may be another job's; {RULE}"
-                ));
-            }
-            _ => return Err(cause.context("cannot resume")),
-        }
-    }
-    if let Some(cause) = damage {
-        return Err(cause.context("every checkpoint is damaged, so remove them to start afresh"));
+    let resumed = recovery::resume_newest(folder, |path| match trainer.resume(path) {
+        Ok(()) => Ok(trainer.step()),
+        // The cause would advise rules for a binding, and a job takes none.
+        Err(cause) if cause.kind() == ErrorKind::Mismatch => Err(error!(
+            Mismatch,
+            "{} does not fit this agent, and may be another job's; {RULE}",
+            path.display()
+        )),
+        Err(cause) => Err(cause),
+    })?;
+    if let Some(resumed) = resumed {
+        return Ok((true, resumed.note));
     }
     let policy = folder.join(POLICY_FILE);
     let is_free = policy.symlink_metadata().is_err();

@@ -1,0 +1,98 @@
+use super::arguments::{ComputeArgs, KeyArgs};
+use super::bar::{Bar, pace};
+use super::dataset::{DataArgs, share};
+use super::fit::FeedingArgs;
+use super::report::Report;
+use crate::data::{self, Loader, Source};
+use crate::error::Result;
+use crate::fit::{self, Architecture, Card, Score, Trained};
+use serde_json::json;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+#[derive(clap::Args)]
+pub(super) struct Eval {
+    /// A folder of `fit`, an ONNX classifier, resnet18 or resnet50
+    model: PathBuf,
+    /// Restore these first [default: a folder's newest checkpoint, or a file's own weights]
+    #[arg(long, value_name = "CKPT")]
+    weights: Option<PathBuf>,
+    /// Score just the share of --data that `fit --holdout` did not train on
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    holdout: Option<f64>,
+    #[command(flatten)]
+    feeding: FeedingArgs,
+    #[command(flatten)]
+    compute: ComputeArgs,
+    #[command(flatten)]
+    data: DataArgs,
+    #[command(flatten)]
+    keys: KeyArgs,
+}
+
+impl Eval {
+    pub(super) fn execute(mut self) -> Result<Report> {
+        let (options, binding) = (self.compute.options()?, self.keys.binding());
+        let Trained { architecture, weights, card } =
+            Trained::find(&self.model, self.weights.take())?;
+        let source = self.open(&architecture, card.as_ref())?;
+        let batch = self.feeding.batch(&architecture)?;
+        let usual =
+            card.and_then(|card| card.normalization).unwrap_or(architecture.normalization());
+        let classes = || fit::classes_of_head(weights.as_deref(), &binding);
+        let classifier = self.feeding.classifier(architecture, &*source, usual, classes, 0)?;
+        let normalization = classifier.normalization.clone();
+        let loading = self.data.loading(batch).classes(classifier.classes);
+        let mut loader = Loader::evaluation(source, loading)?;
+
+        let (samples, mut started) = (loader.samples_per_epoch(), None);
+        let mut bar = Bar::new(samples);
+        normalization.iter().for_each(|how| bar.note(&format!("with --normalize {how}")));
+        let weights = weights.as_deref().map(|checkpoint| (checkpoint, &binding));
+        let (score, step) = fit::evaluate(classifier, weights, options, &mut loader, |score| {
+            let (done, elapsed) =
+                (score.samples, started.get_or_insert_with(Instant::now).elapsed());
+            bar.update(done, || {
+                format!("{done}/{samples}  {}", pace(done, samples - done, elapsed))
+            });
+        })?;
+
+        let text = step.map_or(String::new(), |step| format!("step {step}: ")) + &summary(&score);
+        let json = json!({
+            "accuracy": score.accuracy(), "top5_accuracy": score.top5_accuracy(), "loss": score.loss(),
+            "samples": score.samples, "correct": score.correct, "skipped": score.skipped,
+            "step": step,
+        });
+        Ok(Report::new(text, json))
+    }
+
+    /// Pictures are prepared, and classes numbered, as they were for training.
+    fn open(
+        &mut self,
+        architecture: &Architecture,
+        card: Option<&Card>,
+    ) -> Result<Arc<dyn Source>> {
+        let data = &mut self.data;
+        let reading = match card {
+            Some(card) => {
+                (data.size, data.resize) = (data.size.or(card.size), data.resize.or(card.resize));
+                data.reading(&card.shape).class_names(&card.class_names)
+            }
+            None => data.reading(&architecture.picture_shape()),
+        };
+        match self.holdout {
+            Some(share) => Ok(data::hold_out(data.open(reading)?, share)?.1),
+            None => data.open(reading.for_evaluation()),
+        }
+    }
+}
+
+pub(super) fn summary(score: &Score) -> String {
+    let (Score { correct, samples, skipped, .. }, loss) = (*score, score.loss());
+    let percent = 100.0 * score.accuracy();
+    let mut text =
+        format!("{percent:.2}% right ({correct} of {samples}), with a loss of {loss:.4}");
+    text.extend((skipped > 0).then(|| format!("; {skipped} bad sample(s) were skipped")));
+    text
+}

@@ -1,0 +1,279 @@
+use super::arguments::{ComputeArgs, KeyArgs, count};
+use super::bar::{Bar, pace};
+use super::dataset::TrainingDataArgs;
+use super::learning::LearningArgs;
+use super::report::Report;
+use crate::Binding;
+use crate::data::{Loader, Source};
+use crate::error::{Result, ensure};
+use crate::fit::{
+    self, Architecture, Card, Classifier, MODEL_FILE, Normalization, Pretrained, Progress, Sample,
+    Watcher,
+};
+use crate::memory::human_bytes;
+use clap::value_parser;
+use serde_json::json;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+const MOST_CLASSES: usize = 1 << 20;
+
+#[derive(clap::Args)]
+pub(super) struct Fit {
+    /// An ONNX classifier, resnet18 or resnet50
+    model: PathBuf,
+    /// The folder for the model, checkpoints and metrics; it resumes from there
+    #[arg(long)]
+    dir: PathBuf,
+    /// Stop at this step of the optimizer; raise it later to go on
+    #[arg(long, value_name = "N")]
+    steps: u64,
+    /// Seeds the weights, the shuffle and the augmentation
+    #[arg(long, value_name = "S", default_value = "0")]
+    seed: u64,
+    /// Save after every N steps [default: once a minute]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    save_every: Option<u64>,
+    /// Validate after every N steps, and at the end [default: those of an epoch]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    validate_every: Option<u64>,
+    /// The classes of a ResNet [default: as the data has]
+    #[arg(long, value_name = "N", value_parser = count(MOST_CLASSES as u64))]
+    classes: Option<usize>,
+    /// Start from these weights; a ResNet gets a new head if theirs is for other classes
+    #[arg(long, value_name = "CKPT")]
+    weights: Option<PathBuf>,
+    /// Do not take this layer from --weights, such as a ResNet's `fc`; may be repeated
+    #[arg(long, value_name = "NAME", requires = "weights")]
+    new_head: Vec<String>,
+    #[command(flatten)]
+    feeding: FeedingArgs,
+    #[command(flatten)]
+    compute: ComputeArgs,
+    #[command(flatten)]
+    learning: LearningArgs,
+    #[command(flatten)]
+    data: TrainingDataArgs,
+    #[command(flatten)]
+    keys: KeyArgs,
+}
+
+/// How samples reach a classifier.
+#[derive(clap::Args)]
+pub(super) struct FeedingArgs {
+    /// The samples in a batch [default: 32, or what the model was exported for]
+    #[arg(long, value_name = "B", value_parser = count(1 << 24))]
+    batch: Option<usize>,
+    /// How bytes become floats: imagenet, unit (0 to 1), none (0 to 255), or MEANS/DEVIATIONS as in
+    /// 0.5/0.25 [default: imagenet for the ResNets, and unit for a file]
+    #[arg(long, value_name = "HOW", alias = "normalise", allow_hyphen_values = true)]
+    normalize: Option<Normalization>,
+}
+
+impl FeedingArgs {
+    pub(super) fn batch(&self, architecture: &Architecture) -> Result<usize> {
+        let fixed = architecture.fixed_batch();
+        let batch = self.batch.or(fixed).unwrap_or(32);
+        ensure!(
+            fixed.is_none_or(|fixed| fixed == batch),
+            InvalidArgument,
+            "the model takes batches of just {}; leave --batch out, or export it with a dynamic \
+             first axis, as `steadygraph.export` does",
+            fixed.unwrap_or(batch)
+        );
+        Ok(batch)
+    }
+
+    /// `usual` is the normalization if none was asked for.
+    pub(super) fn classifier(
+        &self,
+        architecture: Architecture,
+        source: &dyn Source,
+        usual: Normalization,
+        classes: impl FnOnce() -> Result<usize>,
+        seed: u64,
+    ) -> Result<Classifier> {
+        let sample = Sample { dtype: source.dtype(), shape: source.shape().into() };
+        let normalization = self.normalize.clone().unwrap_or(usual);
+        let classifier = Classifier::new(architecture, &sample, normalization, classes, seed)?;
+        ensure!(
+            classifier.normalization.is_some()
+                || self.normalize.as_ref().is_none_or(|how| *how == Normalization::None),
+            InvalidArgument,
+            "--normalize is for bytes and a model that takes floats; these {} go in as they are",
+            sample.dtype
+        );
+        Ok(classifier)
+    }
+}
+
+impl Fit {
+    pub(super) fn execute(self) -> Result<Report> {
+        let (stop, options) = (crate::rollout::stop_on_signals()?, self.compute.options()?);
+        let architecture = Architecture::open(&self.model)?;
+        let (model, batch) =
+            (architecture.identity(&self.model)?, self.feeding.batch(&architecture)?);
+        let (start, usual) = (self.pretrained(&architecture), architecture.normalization());
+        let sets = self.data.open(&architecture.picture_shape())?;
+        let source = &*sets.training;
+        let classes = || self.classes.map_or_else(|| classes_of(source), Ok);
+        let classifier =
+            self.feeding.classifier(architecture, source, usual, classes, self.seed)?;
+        let classes = classifier.classes;
+        ensure!(
+            self.classes.is_none_or(|wanted| wanted == classes),
+            InvalidArgument,
+            "the model has {classes} classes, and --classes changes only a ResNet's"
+        );
+        let card = Card {
+            model,
+            data: format!("{source:?}"),
+            shape: source.shape().into(),
+            classes,
+            class_names: source.class_names().into(),
+            size: self.data.common.size,
+            resize: self.data.common.resize,
+            normalization: classifier.normalization.clone(),
+            settings: self.settings(batch),
+        };
+
+        let loading = self.data.loading(batch, self.seed).classes(classes);
+        let validation = sets.validation.map(|held| {
+            let (own, trained) = ((held.dtype(), held.shape()), (source.dtype(), source.shape()));
+            ensure!(
+                own == trained,
+                InvalidInput,
+                "--validation has {held:?}, and --data {source:?}"
+            );
+            Loader::evaluation(held, loading.clone())
+        });
+        let (validation, training) =
+            (validation.transpose()?, Loader::training(sets.training, loading)?);
+        let accumulate = self.learning.accumulate;
+        let mut display = Display {
+            bar: Bar::new(self.steps),
+            steps: self.steps,
+            samples_per_step: (batch * accumulate) as u64,
+            opening: Some(opening(&card)),
+        };
+        let fit = fit::Fit {
+            folder: self.dir.clone(),
+            card,
+            steps: self.steps,
+            batch,
+            accumulate,
+            seed: self.seed,
+            optimizer: self.learning.optimizer(),
+            schedule: self.learning.schedule()?,
+            start,
+            save_every: self.save_every,
+            validate_every: self.validate_every,
+            options,
+            stop,
+        };
+        let end = fit.run(classifier, training, validation, &mut display)?;
+        Ok(self.report(&end, display.samples_per_step))
+    }
+
+    fn pretrained(&self, architecture: &Architecture) -> Option<Pretrained> {
+        let binding =
+            self.new_head.iter().map(String::as_str).fold(self.keys.binding(), Binding::freeze);
+        let head = matches!(architecture, Architecture::ResNet(_)).then_some(Architecture::HEAD);
+        self.weights.clone().map(|checkpoint| Pretrained { checkpoint, binding, head })
+    }
+
+    fn settings(&self, batch: usize) -> BTreeMap<String, String> {
+        let own = [
+            ("--batch", Some(batch.to_string())),
+            ("--seed", Some(self.seed.to_string())),
+            ("--weights", self.weights.as_ref().map(|path| path.display().to_string())),
+            ("--new-head", (!self.new_head.is_empty()).then(|| self.new_head.join(" "))),
+        ];
+        let all = own.into_iter().chain(self.learning.settings());
+        all.filter_map(|(flag, value)| Some((flag.into(), value?))).collect()
+    }
+
+    fn report(&self, end: &Progress, samples_per_step: u64) -> Report {
+        let (seconds, done) = (end.elapsed.as_secs_f64(), end.step - end.first_step);
+        let mut text = format!("step {} after {} whole epoch(s)", end.step, end.epoch);
+        text.extend(end.loss.map(|loss| format!(", with a loss of {loss:.4}")));
+        if let Some((step, score)) = end.validation {
+            text += &format!("\nvalidation at step {step}: {}", super::eval::summary(&score));
+        }
+        if end.skipped > 0 {
+            text += &format!("\n{} bad sample(s) were skipped in training", end.skipped);
+        }
+        text += &match (end.is_finished, done) {
+            (false, _) => "\nstopped and saved; the same command resumes".into(),
+            (true, 0) => "\nnothing was left to do; raise --steps to go on".into(),
+            (true, _) => format!("\n{done} step(s) took {seconds:.1} s; raise --steps to go on"),
+        };
+        text += &format!("\nthe model is {}", self.dir.join(MODEL_FILE).display());
+        let score = end.validation.map(|validation| validation.1);
+        let json = json!({
+            "step": end.step, "loss": end.loss, "epoch": end.epoch, "finished": end.is_finished,
+            "resumed_from": (end.first_step > 0).then_some(end.first_step),
+            "seconds": seconds, "samples_per_s": (done * samples_per_step) as f64 / seconds,
+            "skipped": end.skipped, "validation_step": end.validation.map(|validation| validation.0),
+            "validation_accuracy": score.map(|score| score.accuracy()),
+            "validation_loss": score.map(|score| score.loss()),
+            "validation_skipped": score.map(|score| score.skipped),
+        });
+        Report::new(text, json)
+    }
+}
+
+fn classes_of(source: &dyn Source) -> Result<usize> {
+    let classes = source.classes()?;
+    ensure!(
+        (2..=MOST_CLASSES).contains(&classes),
+        InvalidInput,
+        "the labels make {classes} class(es), and a classifier has 2 to {MOST_CLASSES}; give --classes"
+    );
+    Ok(classes)
+}
+
+fn opening(card: &Card) -> String {
+    let mut line = format!("{} for {} classes", card.data, card.classes);
+    line.extend(card.normalization.iter().map(|how| format!(", with --normalize {how}")));
+    line
+}
+
+struct Display {
+    bar: Bar,
+    steps: u64,
+    samples_per_step: u64,
+    /// It waits for the run to be accepted.
+    opening: Option<String>,
+}
+
+impl Watcher for Display {
+    fn progress(&mut self, progress: &Progress) {
+        match self.opening.take() {
+            Some(line) if progress.first_step == 0 => self.bar.note(&line),
+            Some(_) => self.bar.note(&format!("resuming from step {}", progress.first_step)),
+            None => {}
+        }
+        self.bar.update(progress.step, || summary(progress, self.steps, self.samples_per_step));
+    }
+
+    fn note(&mut self, note: &str) {
+        self.bar.note(note);
+    }
+}
+
+fn summary(progress: &Progress, steps: u64, samples_per_step: u64) -> String {
+    let Progress { step, first_step, elapsed, .. } = *progress;
+    let [done, left] = [step - first_step, steps.saturating_sub(step)]
+        .map(|steps| steps.saturating_mul(samples_per_step));
+    let pace = match progress.validating {
+        Some(share) => format!("validating {:.0}%", 100.0 * share),
+        None => pace(done, left, elapsed),
+    };
+    let mut line = format!("{step}/{steps}  {pace}");
+    line.extend(progress.recent_loss.map(|loss| format!("  loss {loss:.3}")));
+    let accuracy = progress.validation.map(|(_, score)| 100.0 * score.accuracy());
+    line.extend(accuracy.map(|accuracy| format!("  val {accuracy:.1}%")));
+    line.extend(progress.resident_bytes.map(|bytes| format!("  {}", human_bytes(bytes))));
+    line
+}

@@ -1,0 +1,109 @@
+//! `fit.json`: what a folder's checkpoints were made from.
+
+use super::Normalization;
+use crate::error::{Error, Result, ensure, error};
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use std::io::ErrorKind::{NotADirectory, NotFound};
+use std::path::Path;
+
+pub(super) const CARD_FILE: &str = "fit.json";
+const VERSION: u64 = 1;
+
+/// It keeps a run from resuming as another, and tells an evaluation how to read its data.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Card {
+    pub(crate) model: String,
+    /// The number and the type of the samples. The loader's position tells the rest.
+    pub(crate) data: String,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) classes: usize,
+    /// By label, or none.
+    pub(crate) class_names: Vec<String>,
+    pub(crate) size: Option<[usize; 2]>,
+    pub(crate) resize: Option<usize>,
+    pub(crate) normalization: Option<Normalization>,
+    /// The value of each flag that decides the weights, if it has one.
+    pub(crate) settings: BTreeMap<String, String>,
+}
+
+impl Card {
+    /// That of a folder, if it has one.
+    pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(CARD_FILE);
+        let bytes = match std::fs::read(&path) {
+            Err(cause) if matches!(cause.kind(), NotFound | NotADirectory) => return Ok(None),
+            other => other.map_err(|cause| Error::io("read", &path, &cause))?,
+        };
+        let card = serde_json::from_slice(&bytes).ok().and_then(|json| Self::parse(&json));
+        let path = path.display();
+        card.map(Some).ok_or_else(|| error!(Corrupt, "{path} is damaged, or of another release"))
+    }
+
+    fn parse(json: &Value) -> Option<Self> {
+        macro_rules! field {
+            ($key:literal) => {
+                serde_json::from_value(json.get($key)?.clone()).ok()?
+            };
+        }
+        let normalization: Option<String> = field!("normalization");
+        (json["version"] == VERSION).then_some(Self {
+            model: field!("model"),
+            data: field!("data"),
+            shape: field!("shape"),
+            classes: field!("classes"),
+            class_names: field!("class_names"),
+            size: field!("size"),
+            resize: field!("resize"),
+            normalization: normalization.map(|text| text.parse()).transpose().ok()?,
+            settings: field!("settings"),
+        })
+    }
+
+    pub(super) fn write(&self, folder: &Path) -> Result<()> {
+        let json = json!({
+            "version": VERSION, "model": self.model, "data": self.data, "shape": self.shape,
+            "classes": self.classes, "class_names": self.class_names,
+            "size": self.size, "resize": self.resize,
+            "normalization": self.normalization.as_ref().map(Normalization::to_string),
+            "settings": self.settings,
+        });
+        crate::files::replace(&folder.join(CARD_FILE), |file| writeln!(file, "{json:#}"))
+    }
+
+    /// Says how the run that began with `first` differs from this one.
+    pub(super) fn check_follows(&self, first: &Self) -> Result<()> {
+        for (kind, then, now) in
+            [("model", &first.model, &self.model), ("data set", &first.data, &self.data)]
+        {
+            ensure!(then == now, Mismatch, "it is of another {kind}: {then}, not {now}");
+        }
+        ensure!(
+            first.class_names == self.class_names,
+            Mismatch,
+            "it is of another data set, whose classes are {}",
+            crate::error::quoted(&first.class_names)
+        );
+        let (then, now) = (first.flags(), self.flags());
+        let shown = |flag: &str, value: Option<&String>| {
+            value.map_or(format!("no {flag}"), |value| format!("{flag} {value}"))
+        };
+        let mut flags = then.keys().chain(now.keys());
+        match flags.find(|&flag| then.get(flag) != now.get(flag)) {
+            Some(flag) => Err(error!(
+                Mismatch,
+                "it was started with {}, and this command has {}",
+                shown(flag, then.get(flag)),
+                shown(flag, now.get(flag))
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn flags(&self) -> BTreeMap<String, String> {
+        let mut flags = self.settings.clone();
+        flags.insert("--classes".into(), self.classes.to_string());
+        flags.extend(self.normalization.iter().map(|how| ("--normalize".into(), how.to_string())));
+        flags
+    }
+}

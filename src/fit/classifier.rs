@@ -1,0 +1,248 @@
+//! A network behind the preparation of its input, and the graphs that train and score it.
+
+use super::input::Wanted;
+use super::{Normalization, Sample};
+use crate::error::{Error, Result, ensure, error};
+use crate::graph::{Composite, Graph, GraphBuilder, Op, Structure, TensorInfo, Value, Weights};
+use crate::nn::{self, Mode, Network, Optimizer, ResNet};
+use crate::onnx;
+use crate::runtime::Trainer;
+use crate::tensor::{DType, Dim, fixed_extents};
+use std::path::Path;
+use std::sync::Arc;
+
+/// From samples to logits.
+pub(super) const SCORE: &str = "score";
+/// From samples, labels and the rate to the loss. If gradients accumulate, it takes no rate.
+pub(super) const LEARN: &str = "learn";
+/// Follows the accumulated gradients, at a rate.
+pub(super) const STEP: &str = "step";
+const SERVE: &str = "classify";
+
+type MakeResNet = fn(&mut GraphBuilder, &str, usize) -> Result<ResNet>;
+
+/// What a user names as the model.
+pub(crate) enum Architecture {
+    ResNet(MakeResNet),
+    Imported(Graph),
+}
+
+impl Architecture {
+    /// The ResNets' last layer.
+    pub(crate) const HEAD: &str = "fc";
+
+    pub(crate) fn open(name: &Path) -> Result<Self> {
+        match name.to_str() {
+            Some("resnet18") => return Ok(Self::ResNet(ResNet::resnet18)),
+            Some("resnet50") => return Ok(Self::ResNet(ResNet::resnet50)),
+            _ => ensure!(
+                name.exists(),
+                NotFound,
+                "there is no file {}, and the built-in models are resnet18 and resnet50",
+                name.display()
+            ),
+        }
+        let graph = onnx::load(name)?;
+        let entry = &graph.entries()[0];
+        ensure!(
+            matches!(entry.inputs(), [input] if !input.shape().is_empty()),
+            Unsupported,
+            "a classifier has one input, for a batch of samples, and {} is {entry}",
+            name.display()
+        );
+        Ok(Self::Imported(graph))
+    }
+
+    /// Tells it from other models. It does not depend on where the file is, or on the release.
+    pub(crate) fn identity(&self, name: &Path) -> Result<String> {
+        let Self::Imported(graph) = self else { return Ok(name.display().to_string()) };
+        let mut sum = crc32fast::Hasher::new();
+        sum.update(&std::fs::read(name).map_err(|cause| Error::io("read", name, &cause))?);
+        // They may lie in another file.
+        graph.initial.iter().for_each(|weight| sum.update(weight.bytes()));
+        Ok(format!("the ONNX model with the checksum {:08x}", sum.finalize()))
+    }
+
+    /// The `[channels, height, width]` that it demands of pictures, or nothing.
+    pub(crate) fn picture_shape(&self) -> Vec<usize> {
+        let mut shape = fixed_extents(&self.wanted().shape).unwrap_or_default().to_vec();
+        if matches!(shape[..], [height, _, channels] if channels < height) {
+            shape.rotate_right(1);
+        }
+        shape
+    }
+
+    /// The size of a batch, if the model was exported for just one.
+    pub(crate) fn fixed_batch(&self) -> Option<usize> {
+        self.wanted().batch.as_usize()
+    }
+
+    /// A file says nothing of what it was trained on, so it gets what `ToTensor` gives.
+    pub(crate) fn normalization(&self) -> Normalization {
+        match self {
+            Self::ResNet(_) => Normalization::imagenet(),
+            Self::Imported(_) => Normalization::Unit,
+        }
+    }
+
+    fn wanted(&self) -> Wanted {
+        let any = Dim::named("batch");
+        let Self::Imported(graph) = self else {
+            let shape = vec![3.into(), "height".into(), "width".into()];
+            return Wanted { name: "x".into(), dtype: DType::F32, batch: any, shape };
+        };
+        let input = &graph.entries()[0].inputs()[0];
+        let batch = input.shape()[0].as_usize().map_or(any, Dim::from);
+        let shape = input.shape()[1..].into();
+        Wanted { name: input.name().into(), dtype: input.dtype(), batch, shape }
+    }
+}
+
+/// It takes samples as their data set gives them.
+pub(crate) struct Classifier {
+    /// Its one entry has the network's own outputs.
+    graph: Graph,
+    /// The position of the output that scores the classes.
+    output: usize,
+    pub(crate) classes: usize,
+    /// `None` if the samples are no bytes, or the network takes bytes itself.
+    pub(crate) normalization: Option<Normalization>,
+}
+
+impl Classifier {
+    /// `classes` is asked only for a network that is built here.
+    pub(crate) fn new(
+        architecture: Architecture,
+        sample: &Sample,
+        normalization: Normalization,
+        classes: impl FnOnce() -> Result<usize>,
+        seed: u64,
+    ) -> Result<Self> {
+        let (mut builder, wanted) = (GraphBuilder::with_seed(seed), architecture.wanted());
+        let g = &mut builder;
+        let x = g.input(&wanted.name, sample.dtype, &wanted.batched(&sample.shape))?;
+        let prepared = wanted.prepare(g, x, sample, &normalization)?;
+        let outputs = match &architecture {
+            Architecture::ResNet(make) => {
+                vec![("logits", make(g, "", classes()?)?.forward(g, prepared, Mode::Eval)?)]
+            }
+            Architecture::Imported(graph) => {
+                let outputs = copy(g, graph)?.forward(g, &[prepared], Mode::Eval)?;
+                graph.entries()[0].outputs().iter().map(TensorInfo::name).zip(outputs).collect()
+            }
+        };
+        g.entry(SERVE, &[x], &outputs)?;
+        let graph = builder.seal()?;
+
+        let entry = &graph.entries()[0];
+        let scores = |(position, output)| Some((position, classes_of(output, &wanted.batch)?));
+        let (output, classes) =
+            entry.outputs().iter().enumerate().find_map(scores).ok_or_else(|| {
+                let rule = "a classifier gives a float for each of two or more classes";
+                error!(Unsupported, "{rule}, and this model is {entry}")
+            })?;
+        let normalization = wanted.normalizes(sample).then_some(normalization);
+        Ok(Self { graph, output, classes, normalization })
+    }
+
+    /// The graph of [`SCORE`] alone.
+    pub(super) fn scoring(self) -> Result<Graph> {
+        let mut g = GraphBuilder::new();
+        self.add_scoring(&mut g)?;
+        g.seal()
+    }
+
+    /// The graph of all entries. It has the only copy of the weights.
+    pub(super) fn training(
+        self,
+        optimizer: &Optimizer,
+        accumulates: bool,
+        seed: u64,
+    ) -> Result<(Graph, Servable)> {
+        if let Some(reason) = self.graph.why_not_restorable() {
+            return Err(error!(NotRestorable, "this model cannot be trained: {reason}"));
+        }
+        let mut builder = GraphBuilder::with_seed(seed);
+        let g = &mut builder;
+        let (network, x) = self.add_scoring(g)?;
+        let labels = g.input("steadygraph.labels", DType::I64, &g.shape(x)?[..1])?;
+        let logits = self.logits(g, &network, x, Mode::Train)?;
+        let loss = nn::cross_entropy(g, logits, labels)?;
+        let rate = g.input("steadygraph.rate", DType::F32, &[])?;
+        if accumulates {
+            let parts = optimizer.accumulate(g, loss, rate)?;
+            g.training_entry(LEARN, &[x, labels], &[("loss", loss)], parts.add)?;
+            g.training_entry(STEP, &[rate], &[], parts.step)?;
+        } else {
+            let step = optimizer.minimize(g, loss, rate)?;
+            g.training_entry(LEARN, &[x, labels, rate], &[("loss", loss)], step)?;
+        }
+        Ok((builder.seal()?, Servable(self.graph.structure)))
+    }
+
+    fn add_scoring(&self, g: &mut GraphBuilder) -> Result<(Network, Value)> {
+        let (network, input) = (copy(g, &self.graph)?, &self.graph.entries()[0].inputs()[0]);
+        let x = g.input(input.name(), input.dtype(), input.shape())?;
+        let logits = self.logits(g, &network, x, Mode::Eval)?;
+        g.entry(SCORE, &[x], &[("logits", logits)])?;
+        Ok((network, x))
+    }
+
+    fn logits(
+        &self,
+        g: &mut GraphBuilder,
+        network: &Network,
+        x: Value,
+        mode: Mode,
+    ) -> Result<Value> {
+        let output = network.forward(g, &[x], mode)?[self.output];
+        let logits = before_softmax(g, output).unwrap_or(output);
+        let logits = g.cast(logits, DType::F32)?;
+        g.reshape(logits, &[g.shape(x)?.remove(0), self.classes.into()])
+    }
+}
+
+/// A classifier without its weights.
+pub(super) struct Servable(Arc<Structure>);
+
+impl Servable {
+    /// Writes it as ONNX with a trainer's weights, and copies nothing of the optimizer's.
+    pub(super) fn save(&self, trainer: &Trainer, path: &Path) -> Result<()> {
+        let mut weights = trainer.weights()?;
+        let initial = self.0.variables.iter().map(|variable| {
+            let name = variable.name();
+            weights.remove(name).ok_or_else(|| error!(InvalidGraph, "`{name}` is a reserved name"))
+        });
+        let initial = Arc::new(Weights(initial.collect::<Result<_>>()?));
+        onnx::save(&Graph { structure: Arc::clone(&self.0), initial }, SERVE, path)
+    }
+}
+
+/// A model that cannot be trained can still be scored.
+fn copy(g: &mut GraphBuilder, graph: &Graph) -> Result<Network> {
+    match graph.why_not_restorable() {
+        None => Network::new(g, "", graph),
+        Some(_) => Network::frozen(g, "", graph),
+    }
+}
+
+/// Of `[batch, classes]`, or the same with axes of length 1, as a last convolution leaves.
+fn classes_of(output: &TensorInfo, batch: &Dim) -> Option<usize> {
+    let (first, rest) = output.shape().split_first()?;
+    let mut long = fixed_extents(rest)?.into_iter().filter(|&length| length != 1);
+    let classes = long.next().filter(|&classes| classes > 1 && long.next().is_none());
+    classes.filter(|_| first == batch && output.dtype().is_float())
+}
+
+/// The loss has a softmax of its own, and through two a network hardly learns.
+fn before_softmax(g: &GraphBuilder, output: Value) -> Option<Value> {
+    let node = g.node(output).ok()?;
+    match node.op {
+        Op::Composite(Composite::Softmax) => Some(g.value(node.operands[1])),
+        // The classes are the only long axis of a sample, so these move nothing.
+        Op::Assume(_) | Op::Reshape(_) | Op::Cast(_) => {
+            before_softmax(g, g.value(node.operands[0]))
+        }
+        _ => None,
+    }
+}
