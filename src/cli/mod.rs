@@ -12,6 +12,7 @@ mod eval;
 mod fit;
 mod inspect;
 mod learning;
+mod pack;
 mod profile;
 mod regression;
 mod report;
@@ -60,6 +61,8 @@ enum Command {
     Fit(Box<fit::Fit>),
     /// Measure a classifier's accuracy on a data set
     Eval(Box<eval::Eval>),
+    /// Decode and resize pictures once, into shards that later epochs read as they are
+    Pack(pack::Pack),
     /// Follow the memory of any command or process, and say whether it leaks
     Watch(watch::Watch),
     /// Run a resumable job, and restart it when it nears a memory limit or crashes
@@ -82,6 +85,7 @@ pub fn main() -> ExitCode {
         Command::Train(command) => command.execute(),
         Command::Fit(command) => command.execute(),
         Command::Eval(command) => command.execute(),
+        Command::Pack(command) => command.execute(),
         Command::Watch(command) => return wrapping::conclude(command.execute(), cli.json),
         Command::Supervise(command) => return wrapping::conclude(command.execute(), cli.json),
         Command::Devices => devices::execute(),

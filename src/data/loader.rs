@@ -27,6 +27,8 @@ pub struct Loader {
     loading: Loading,
     trains: bool,
     position: Position,
+    /// The end of a pass has been told, so the next batch starts another.
+    has_ended: bool,
     owner: Owner,
     /// It is dropped whenever the position jumps.
     ring: Option<Ring>,
@@ -104,6 +106,7 @@ impl Loader {
             loading,
             trains,
             position: Position::default(),
+            has_ended: false,
             ring: None,
             window: 0..0,
             places: Vec::new(),
@@ -119,7 +122,8 @@ impl Loader {
         let before = self.position;
         self.gather().inspect_err(|_| self.seek(before))?;
         let (size, source) = (self.labels.len(), &self.work.source);
-        if size == 0 {
+        self.has_ended = size == 0;
+        if self.has_ended {
             return Ok(None);
         }
         let shape: Extents = [size].iter().chain(source.shape()).copied().collect();
@@ -173,12 +177,20 @@ impl Loader {
         self.places = Vec::new();
     }
 
+    /// The samples that a pass of evaluation is done with.
+    pub(super) fn passed(&self) -> Range<u64> {
+        let first = self.work.order.run_at(0, 0).start;
+        first..first + self.position.offset
+    }
+
     pub(super) fn numbers(&self) -> [u64; 12] {
         self.terms().encode(self.position)
     }
 
     pub(super) fn go_to(&mut self, numbers: &[u64]) -> Result<()> {
-        self.terms().decode(numbers, self.samples_per_epoch()).map(|position| self.seek(position))
+        self.seek(self.terms().decode(numbers, self.samples_per_epoch())?);
+        self.has_ended = false;
+        Ok(())
     }
 
     fn terms(&self) -> Terms {
@@ -197,26 +209,26 @@ impl Loader {
     }
 
     fn gather(&mut self) -> Result<()> {
-        self.x.grow_to(self.loading.batch * self.work.sample_bytes)?;
+        let most = if self.trains { usize::MAX } else { self.samples_per_epoch() as usize };
+        let most = most.min(self.loading.batch);
+        self.x.grow_to(most * self.work.sample_bytes)?;
         self.labels.clear();
-        self.labels.reserve_exact(self.loading.batch);
+        self.labels.reserve_exact(most);
+        let mut may_turn = self.has_ended;
         while self.labels.len() < self.loading.batch {
-            if self.position.offset < self.samples_per_epoch() {
+            let Position { epoch, offset, skipped_in_epoch, most_skipped } = self.position;
+            if offset < self.samples_per_epoch() {
                 self.take_from_window()?;
-            } else if self.trains {
-                self.end_epoch()?;
-            } else {
-                return if self.labels.is_empty() { self.end_epoch() } else { Ok(()) };
+                may_turn = false;
+                continue;
             }
+            ensure!(skipped_in_epoch < offset, InvalidInput, "all {offset} samples are bad");
+            if !self.trains && !may_turn {
+                break;
+            }
+            self.position = Position { epoch: epoch + 1, most_skipped, ..Position::default() };
+            self.window = 0..0;
         }
-        Ok(())
-    }
-
-    fn end_epoch(&mut self) -> Result<()> {
-        let Position { epoch, offset, skipped_in_epoch, most_skipped } = self.position;
-        ensure!(skipped_in_epoch < offset, InvalidInput, "all {offset} samples are bad");
-        self.position = Position { epoch: epoch + 1, most_skipped, ..Position::default() };
-        self.window = 0..0;
         Ok(())
     }
 
@@ -228,7 +240,7 @@ impl Loader {
         let ring = match &mut self.ring {
             Some(ring) => ring,
             none => {
-                let (first, crew) = (position.epoch * order.windows + window, crew(order, loading));
+                let (first, crew) = (position.epoch * order.windows + window, crew(work, loading));
                 self.places.reserve_exact(order.chunk * order.chunks_per_window);
                 none.insert(Ring::start(work, first, crew, &self.owner)?)
             }
@@ -263,9 +275,11 @@ impl Loader {
     }
 }
 
-/// The numbers of buffers and of threads: two windows, two batches, and work for every thread.
-fn crew(order: &Order, loading: &Loading) -> (usize, usize) {
+/// The numbers of buffers and of threads: two windows, work for every thread, and two batches if
+/// the bound allows.
+fn crew(Work { order, sample_bytes, .. }: &Work, loading: &Loading) -> (usize, usize) {
     let batch = loading.batch.min(order.length() as usize).div_ceil(order.chunk);
+    let batch = batch.min(loading.shuffle_bytes / 2 / (order.chunk * sample_bytes));
     (2 * order.chunks_per_window.max(batch).max(loading.threads), loading.threads)
 }
 

@@ -24,12 +24,16 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod framing;
 mod holdout;
 mod loader;
 mod loading;
+mod manifest;
 mod naming;
 mod open;
 mod order;
+mod pack;
+mod pictures;
 mod position;
 mod reading;
 mod ring;
@@ -40,5 +44,6 @@ pub use holdout::hold_out;
 pub use loader::{Batch, Loader};
 pub use loading::Loading;
 pub use open::open;
+pub use pack::{Packed, pack};
 pub use reading::{Crop, Reading};
 pub use source::{Samples, Source};

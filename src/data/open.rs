@@ -1,21 +1,140 @@
 //! Telling what kind of data set a path holds.
 
+use super::framing::Framed;
+use super::manifest::Manifest;
+use super::naming::{entries, has_extension, is_part, keep_part};
+use super::pictures::table::{self, Table};
+use super::pictures::{Listing, Pictures, folder};
 use super::shards::{Shards, files};
 use super::{Reading, Source};
-use crate::error::Result;
-use std::path::Path;
+use crate::checkpoint::store::{folder_of, is_remote};
+use crate::error::{Error, Result, ensure, error, quoted};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-/// Opens a data set.
+/// Opens a data set, and reads none of its samples yet.
+///
+/// | `path` | holds |
+/// |---|---|
+/// | a folder of folders | JPEG and PNG pictures, with a folder for each class |
+/// | a CSV file, or a folder with one | the names of pictures, and their labels |
+/// | a folder of shards, or one shard | `.npy` pairs, or safetensors files with `x` and `y` |
+/// | a folder that [`pack`](super::pack) wrote | shards, with the names of their classes |
+///
+/// Pictures become `u8[3, height, width]`. Arrays keep their type and shape.
 pub fn open(path: impl AsRef<Path>, reading: &Reading) -> Result<Arc<dyn Source>> {
     let path = path.as_ref();
-    if path.is_dir() {
-        return Ok(Arc::new(Shards::open(
-            path,
-            &files::in_folder(path, reading.is_for_evaluation)?,
-        )?));
+    ensure!(
+        !is_remote(path),
+        Unsupported,
+        "{} is a URL, and data is read from files",
+        path.display()
+    );
+    let found = path.metadata().map_err(|cause| Error::io("find", path, &cause))?;
+    match (&reading.labels, found.is_dir()) {
+        (Some(labels), true) => from_table(labels, path, reading),
+        (Some(_), false) => Err(error!(
+            InvalidArgument,
+            "labels are for a folder of pictures, and {} is none",
+            path.display()
+        )),
+        (None, true) => from_folder(path, reading),
+        (None, false) if has_extension(path, &files::EXTENSIONS) => {
+            let (folder, name) = (folder_of(path), path.file_name().unwrap_or_default());
+            let pair = files::of_file(folder, &name.to_string_lossy())?;
+            Framed::wrap(Shards::open(folder, &[pair])?, reading)
+        }
+        (None, false) if has_extension(path, &["npz", "pt", "pth", "zip"]) => Err(error!(
+            Unsupported,
+            "{} is an archive; unpack it, or make a shard of it with `steadygraph convert`",
+            path.display()
+        )),
+        (None, false) => from_table(path, folder_of(path), reading),
     }
-    let folder = crate::checkpoint::store::folder_of(path);
-    let pair = files::of_file(folder, &path.file_name().unwrap_or_default().to_string_lossy())?;
-    Ok(Arc::new(Shards::open(folder, &[pair])?))
+}
+
+fn pictures(listing: Listing, reading: &Reading) -> Result<Arc<dyn Source>> {
+    Ok(Arc::new(Pictures::new(listing, reading)?))
+}
+
+fn from_table(path: &Path, folder: &Path, reading: &Reading) -> Result<Arc<dyn Source>> {
+    let table = Table::open(path, folder)?.ok_or_else(|| {
+        error!(
+            InvalidInput,
+            "the first rows of {} name no picture in {} with a label beside it; if they lie elsewhere, give the folder (--data) and the labels (--labels) apart",
+            path.display(),
+            folder.display()
+        )
+    })?;
+    pictures(table.list(reading.label_column.as_deref())?, reading)
+}
+
+fn from_folder(path: &Path, reading: &Reading) -> Result<Arc<dyn Source>> {
+    if let Some(manifest) = Manifest::read(path)? {
+        let mut shards = Shards::open(path, &manifest.shards(path)?)?;
+        shards.name_classes(manifest.class_names, &reading.class_names);
+        return Framed::wrap(shards, reading);
+    }
+    let classes = folder::classes(path)?;
+    let (has_arrays, tables) = files_in(path, reading)?;
+    let mut usable = Vec::new();
+    for file in &tables {
+        match Table::open(file, path) {
+            Ok(table) => usable.extend(table.map(|table| (file, table))),
+            // Beside folders of classes, it is just a stray file.
+            Err(_) if classes.len() > 1 && !classes.iter().any(|class| is_part(name_of(class))) => {
+            }
+            Err(cause) => return Err(cause),
+        }
+    }
+    ensure!(
+        usable.len() < 2,
+        InvalidInput,
+        "the labels could be in {}; name one (--labels)",
+        quoted(usable.iter().map(|(file, _)| file.to_string_lossy()))
+    );
+    if let Some((_, table)) = usable.pop() {
+        return pictures(table.list(reading.label_column.as_deref())?, reading);
+    }
+    if has_arrays && classes.len() < 2 {
+        let pairs = files::in_folder(path, reading.is_for_evaluation)?;
+        return Framed::wrap(Shards::open(path, &pairs)?, reading);
+    }
+    let mut parts = folder::subfolders(path)?;
+    parts.retain(|part| is_part(name_of(part)));
+    if classes.iter().all(|class| parts.contains(class)) {
+        keep_part(&mut parts, |part| name_of(part), reading.is_for_evaluation);
+        if let [part] = &parts[..] {
+            return from_folder(part, reading);
+        }
+    }
+    if let ([file], 0 | 1) = (&tables[..], classes.len()) {
+        return from_table(file, path, reading);
+    }
+    ensure!(
+        !classes.is_empty(),
+        NotFound,
+        "{} holds no data set: no folders of pictures by class, no CSV of labels, and no shards",
+        path.display()
+    );
+    pictures(folder::list(path, &classes)?, reading)
+}
+
+fn name_of(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+/// Whether there are any of arrays, and those that may be tables.
+fn files_in(folder: &Path, reading: &Reading) -> Result<(bool, Vec<PathBuf>)> {
+    let (mut has_arrays, mut tables) = (false, Vec::new());
+    for entry in entries(folder)? {
+        let path = entry?.path();
+        has_arrays |= has_extension(&path, &files::EXTENSIONS);
+        if has_extension(&path, &table::EXTENSIONS) && path.is_file() {
+            tables.push(path);
+        }
+    }
+    tables.sort_unstable();
+    keep_part(&mut tables, |table| name_of(table), reading.is_for_evaluation);
+    Ok((has_arrays, tables))
 }

@@ -1,6 +1,6 @@
 //! What a loader reads from.
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::mix;
 use crate::memory::{Owner, Purpose, Region};
 use crate::tensor::{DType, describe};
@@ -144,6 +144,10 @@ impl Scratch {
 pub(super) fn is_bad_sample(cause: &Error) -> bool {
     use ErrorKind::{Corrupt, InvalidInput, NotFound, Unsupported};
     matches!(cause.kind(), Corrupt | InvalidInput | NotFound | Unsupported)
+}
+
+pub(super) fn unknown_class(name: &str) -> Error {
+    error!(InvalidInput, "its class `{name}` is not among those that were trained on")
 }
 
 /// Identities are stored, so this must stay as it is, which the standard hasher does not promise.

@@ -3,9 +3,9 @@
 mod column;
 pub(super) mod files;
 
-use super::source::{Samples, Source, digest, is_bad_sample};
+use super::source::{Samples, Source, digest, is_bad_sample, unknown_class};
 use crate::checkpoint::StoredType;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Result, ensure, error};
 use crate::graph::mix;
 use crate::tensor::{DType, Extents, describe};
 use column::{Column, LabelType, Layout};
@@ -111,7 +111,7 @@ impl Shards {
 
     /// Says what the stored labels stand for, and numbers them as `wanted` does, if it has any.
     pub(super) fn name_classes(&mut self, stored: Vec<String>, wanted: &[String]) {
-        if wanted.is_empty() || wanted == stored {
+        if stored.is_empty() || wanted.is_empty() || wanted == stored {
             self.class_names = stored;
             return;
         }
@@ -123,13 +123,27 @@ impl Shards {
         self.class_names = wanted.into();
     }
 
+    pub(super) fn read_rows(&self, first: u64, x: &mut [u8], labels: &mut [i64]) -> Result<()> {
+        let (bytes, mut place) = (x.len() / labels.len(), 0);
+        while place < labels.len() {
+            let shard = self.shard_of(first + place as u64);
+            let row = first + place as u64 - shard.first;
+            let count = (labels.len() - place).min((shard.rows - row) as usize);
+            shard.x.read(row * bytes as u64, &mut x[place * bytes..][..count * bytes])?;
+            shard.read_labels(row, &mut labels[place..][..count])?;
+            place += count;
+        }
+        for label in labels {
+            if let Some((name, number)) = self.renumbered.get(*label as usize) {
+                *label = number.ok_or_else(|| unknown_class(name))? as i64;
+            }
+        }
+        Ok(())
+    }
+
     fn shard_of(&self, index: u64) -> &Shard {
         &self.shards[self.shards.partition_point(|shard| shard.first <= index) - 1]
     }
-}
-
-pub(super) fn unknown_class(name: &str) -> Error {
-    error!(InvalidInput, "its class `{name}` is not among those that were trained on")
 }
 
 impl Source for Shards {
@@ -162,22 +176,7 @@ impl Source for Shards {
     }
 
     fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()> {
-        let mut place = 0;
-        while place < to.labels.len() {
-            let shard = self.shard_of(first + place as u64);
-            let row = first + place as u64 - shard.first;
-            let count = (to.labels.len() - place).min((shard.rows - row) as usize);
-            let part = to.part(place, count);
-            shard.x.read(row * (part.x.len() / count) as u64, part.x)?;
-            shard.read_labels(row, part.labels)?;
-            place += count;
-        }
-        for label in to.labels.iter_mut() {
-            if let Some((name, number)) = self.renumbered.get(*label as usize) {
-                *label = number.ok_or_else(|| unknown_class(name))? as i64;
-            }
-        }
-        Ok(())
+        self.read_rows(first, to.x, to.labels)
     }
 
     fn class_names(&self) -> &[String] {

@@ -1,0 +1,212 @@
+//! Scaling, cropping and flipping a picture into a sample, with torchvision's geometry.
+
+use super::order::below;
+use super::shards::Shards;
+use super::source::{Samples, Scratch, Source, digest};
+use super::{Crop, Reading};
+use crate::error::{Result, ensure, error};
+use crate::graph::{mix, uniform};
+use crate::tensor::DType;
+use fast_image_resize::images::{TypedImage, TypedImageRef};
+use fast_image_resize::pixels::U8x3;
+use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions};
+use std::sync::Arc;
+
+const LONGEST_SIDE: usize = 1 << 14;
+
+/// Height and width.
+pub(super) type Sides = [usize; 2];
+
+pub(super) struct Framing {
+    /// Channels, height and width.
+    pub(super) shape: [usize; 3],
+    shorter_side: Option<usize>,
+    /// Without a shorter side, a picture that is large enough is cropped as it is.
+    keeps_scale: bool,
+    crop: Crop,
+    flip: bool,
+}
+
+impl Framing {
+    pub(super) fn new(reading: &Reading, shape: [usize; 3], keeps_scale: bool) -> Result<Self> {
+        let ([_, height, width], shorter_side) = (shape, reading.resize);
+        let sides = [height, width, shorter_side.unwrap_or(1)];
+        ensure!(
+            sides.iter().all(|side| (1..=LONGEST_SIDE).contains(side)),
+            InvalidArgument,
+            "a picture's sides must be from 1 to {LONGEST_SIDE} pixels"
+        );
+        if let Some(side) = shorter_side.filter(|&side| side < height.min(width)) {
+            return Err(error!(
+                InvalidArgument,
+                "a picture resized to {side} is too small to crop {height}x{width} from; give a smaller size (--size)"
+            ));
+        }
+        Ok(Self { shape, shorter_side, keeps_scale, crop: reading.crop, flip: reading.flip })
+    }
+
+    pub(super) fn digest(&self, so_far: u64) -> u64 {
+        let choices = [self.shorter_side.unwrap_or(0) as u64, self.crop as u64, self.flip.into()];
+        digest(so_far, bytemuck::bytes_of(&choices))
+    }
+
+    /// Makes the planes of sample `index` from the RGB picture in the scratch's `pixels`.
+    pub(super) fn frame(&self, sides: Sides, index: u64, to: &mut Samples<'_>) -> Result<()> {
+        let ([channels, height, width], draw) = (self.shape, to.draw(index));
+        let [[top, tall], [left, wide]] = self.part(sides, draw);
+        let Scratch { pixels, spare, resizer } = to.scratch;
+        spare.regrow_to(3 * height * width)?;
+        let framed = &mut spare.bytes_mut()[..3 * height * width];
+        let failed =
+            |cause: &dyn std::fmt::Display| error!(Unsupported, "it cannot be resized: {cause}");
+        let picture = &pixels.bytes()[..3 * sides[0] * sides[1]];
+        let picture = TypedImageRef::<U8x3>::from_buffer(sides[1] as u32, sides[0] as u32, picture);
+        let mut target = TypedImage::from_buffer(width as u32, height as u32, framed)
+            .map_err(|cause| failed(&cause))?;
+        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::Bilinear));
+        let options = options.crop(left, top, wide, tall);
+        resizer
+            .resize_typed(&picture.map_err(|cause| failed(&cause))?, &mut target, &options)
+            .map_err(|cause| failed(&cause))?;
+
+        let framed = framed.as_chunks::<3>().0;
+        for (channel, plane) in to.x.chunks_exact_mut(height * width).enumerate() {
+            let pairs = plane.iter_mut().zip(framed);
+            match channels {
+                1 => pairs.for_each(|(to, &pixel)| *to = luma(pixel)),
+                _ => pairs.for_each(|(to, pixel)| *to = pixel[channel]),
+            }
+        }
+        if self.flip && draw.is_some_and(|draw| draw & 1 == 1) {
+            to.x.chunks_exact_mut(width).for_each(<[u8]>::reverse);
+        }
+        Ok(())
+    }
+
+    /// Its start and length along each axis, in the picture's own pixels.
+    fn part(&self, sides: Sides, draw: Option<u64>) -> [[f64; 2]; 2] {
+        let (scaled, size) = match (self.crop, draw) {
+            (Crop::Resized, Some(draw)) => (sides, random_area(sides, mix(draw, 2))),
+            _ => (self.scaled(sides), [self.shape[1], self.shape[2]]),
+        };
+        [0, 1].map(|axis| {
+            let slack = scaled[axis] - size[axis];
+            let start = match draw.filter(|_| self.crop != Crop::Center) {
+                Some(draw) => below(mix(draw, axis as u64), slack as u64 + 1) as f64,
+                None => (slack as f64 / 2.0).round_ties_even(),
+            };
+            let side = sides[axis] as f64;
+            let [start, length] =
+                [start, size[axis] as f64].map(|n| n * side / scaled[axis] as f64);
+            [start, length.min(side - start)]
+        })
+    }
+
+    /// The sides of the whole picture at the scale of the crop, which it covers.
+    fn scaled(&self, [height, width]: Sides) -> Sides {
+        let [_, tall, wide] = self.shape;
+        let by = |new: usize, old: usize| [height * new / old, width * new / old];
+        let asked = self.shorter_side.map(|side| by(side, height.min(width)));
+        let asked = asked.or(self.keeps_scale.then_some([height, width]));
+        asked.filter(|sides| sides[0] >= tall && sides[1] >= wide).unwrap_or_else(|| {
+            if tall * width >= wide * height { by(tall, height) } else { by(wide, width) }
+        })
+    }
+}
+
+fn random_area([height, width]: Sides, key: u64) -> Sides {
+    const WIDEST: f64 = 4.0 / 3.0;
+    let attempt = |attempt: u64| {
+        let [share, shape] = [0, 1].map(|draw| f64::from(uniform(key, 2 * attempt + draw)));
+        let area = (height * width) as f64 * (0.08 + 0.92 * share);
+        let ratio = libm::pow(WIDEST, 2.0 * shape - 1.0);
+        let sides = [area / ratio, area * ratio].map(|square| square.sqrt().round() as usize);
+        ((1..=height).contains(&sides[0]) && (1..=width).contains(&sides[1])).then_some(sides)
+    };
+    let most = |other: usize| (other as f64 * WIDEST).round() as usize;
+    (0..10).find_map(attempt).unwrap_or([height.min(most(width)), width.min(most(height))])
+}
+
+/// By ITU-R 601, rounded as Pillow does.
+fn luma(pixel: [u8; 3]) -> u8 {
+    let [red, green, blue] = pixel.map(u32::from);
+    ((19595 * red + 38470 * green + 7471 * blue + 0x8000) >> 16) as u8
+}
+
+/// Arrays that are pictures, such as a pack's, cropped or flipped as they are read.
+pub(super) struct Framed {
+    arrays: Shards,
+    sides: Sides,
+    framing: Framing,
+}
+
+impl Framed {
+    /// Gives the arrays themselves if there is nothing to do.
+    pub(super) fn wrap(arrays: Shards, reading: &Reading) -> Result<Arc<dyn Source>> {
+        let keeps_size = reading.size.is_none_or(|size| arrays.shape().ends_with(&size));
+        if keeps_size && reading.resize.is_none() && reading.crop != Crop::Resized && !reading.flip
+        {
+            return Ok(Arc::new(arrays));
+        }
+        let (DType::U8, &[channels @ (1 | 3), height @ (1..), width @ (1..)]) =
+            (arrays.dtype(), arrays.shape())
+        else {
+            return Err(error!(
+                InvalidArgument,
+                "these are {:?}, and only u8[1 or 3, height, width] can be resized, cropped or flipped",
+                &arrays as &dyn Source
+            ));
+        };
+        let [tall, wide] = reading.size.unwrap_or([height, width]);
+        let framing = Framing::new(reading, [channels, tall, wide], true)?;
+        Ok(Arc::new(Self { arrays, sides: [height, width], framing }))
+    }
+}
+
+impl Source for Framed {
+    fn samples(&self) -> u64 {
+        self.arrays.samples()
+    }
+
+    fn dtype(&self) -> DType {
+        DType::U8
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.framing.shape
+    }
+
+    fn classes(&self) -> Result<usize> {
+        self.arrays.classes()
+    }
+
+    fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()> {
+        let (area, channels) = (self.sides[0] * self.sides[1], self.framing.shape[0]);
+        for (place, index) in (first..).take(to.labels.len()).enumerate() {
+            let one = &mut to.part(place, 1);
+            let Scratch { pixels, spare, .. } = one.scratch;
+            pixels.regrow_to(3 * area)?;
+            spare.regrow_to(channels * area)?;
+            let planes = &mut spare.bytes_mut()[..channels * area];
+            self.arrays.read_rows(index, planes, one.labels)?;
+            let pixels = pixels.bytes_mut().as_chunks_mut::<3>().0;
+            for (channel, plane) in planes.chunks_exact(area).cycle().take(3).enumerate() {
+                pixels.iter_mut().zip(plane).for_each(|(pixel, &value)| pixel[channel] = value);
+            }
+            self.framing.frame(self.sides, index, one)?;
+        }
+        Ok(())
+    }
+
+    fn class_names(&self) -> &[String] {
+        self.arrays.class_names()
+    }
+
+    fn name(&self, index: u64) -> String {
+        self.arrays.name(index)
+    }
+
+    fn identity(&self) -> u64 {
+        self.framing.digest(self.arrays.identity())
+    }
+}
