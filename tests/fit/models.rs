@@ -144,3 +144,25 @@ fn a_resnet_has_the_classes_of_its_data_and_gets_a_new_head_for_others() {
         bench.report("eval resnet18 --weights second --data data.safetensors --holdout 0.04");
     assert!(score["samples"] == 2 && score["step"] == 1);
 }
+
+#[test]
+fn pictures_are_scored_as_they_were_trained_on_and_their_classes_by_name() {
+    let bench = Bench::new();
+    bench.save_model("any.onnx", shape!["batch", 3, "height", "width"], |g, x| {
+        cnn(g, x, Mode::Eval)
+    });
+    for (class, form) in [("all/cat", "grey.png"), ("all/dog", "rgb.png"), ("dogs/dog", "rgb.png")]
+    {
+        std::fs::create_dir_all(bench.path(class)).unwrap();
+        copy_into(&bench.path(class), &PathBuf::from("tests/fixtures/pictures/forms").join(form));
+    }
+    let end = bench.report(
+        "fit any.onnx --data all --validation dogs --dir run --steps 60 --batch 2 --rate 0.02 \
+         --size 8 --resize 10 --crop random --flip --validate-every 100",
+    );
+    for model in ["run", "any.onnx --weights run"] {
+        let score = bench.report(&format!("eval {model} --data dogs"));
+        assert!(score["samples"] == 1 && score["correct"] == 1, "{score}");
+        assert_close(&score["loss"], &end["validation_loss"]);
+    }
+}
