@@ -16,6 +16,8 @@ use std::sync::Arc;
 
 /// The name of the trainer's record.
 const RECORD: &str = "loader";
+/// In samples.
+const LOOK_AHEAD: usize = 4;
 
 /// Streams a [`Source`] in batches.
 ///
@@ -251,14 +253,17 @@ impl Loader {
             self.window = order.window(window);
         }
         let (x, classes) = (self.x.bytes_mut(), loading.classes.map_or(1 << 63, |n| n as u64));
-        for &place in &self.places[(position.offset - self.window.start) as usize..] {
+        let places = &self.places[(position.offset - self.window.start) as usize..];
+        for (turn, &place) in places.iter().enumerate() {
             if labels.len() == loading.batch {
                 break;
             }
             position.offset += 1;
-            let (chunk, within) = (place / order.chunk as u32, place % order.chunk as u32);
-            let (chunk, within) = (&ring.held[chunk as usize], within as usize);
-            let (sample, label) = chunk.sample(within, bytes);
+            if let Some(&soon) = places.get(turn + LOOK_AHEAD) {
+                ring.prefetch(soon, bytes);
+            }
+            let (chunk, within) = ring.find(place);
+            let (sample, &label) = chunk.sample(within, bytes);
             let cause = match chunk.faults.binary_search_by_key(&within, |fault| fault.0) {
                 Ok(fault) => chunk.faults[fault].1.clone(),
                 Err(_) if label.cast_unsigned() >= classes => out_of_range(label, loading.classes),

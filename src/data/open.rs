@@ -77,14 +77,17 @@ fn from_folder(path: &Path, reading: &Reading) -> Result<Arc<dyn Source>> {
     }
     let classes = folder::classes(path)?;
     let (has_arrays, tables) = files_in(path, reading)?;
+    // Beside folders of classes, a table may be a stray one, such as a list of mistakes.
+    let may_be_stray = classes.len() > 1 && !classes.iter().any(|class| is_part(name_of(class)));
     let mut usable = Vec::new();
     for file in &tables {
-        match Table::open(file, path) {
-            Ok(table) => usable.extend(table.map(|table| (file, table))),
-            // Beside folders of classes, it is just a stray file.
-            Err(_) if classes.len() > 1 && !classes.iter().any(|class| is_part(name_of(class))) => {
-            }
-            Err(cause) => return Err(cause),
+        let table = Table::open(file, path);
+        let Some(table) = (if may_be_stray { table.ok().flatten() } else { table? }) else {
+            continue;
+        };
+        let listing = table.list(reading.label_column.as_deref())?;
+        if !may_be_stray || 2 * listing.length >= folder::count(&classes)? {
+            usable.push((file, listing));
         }
     }
     ensure!(
@@ -93,8 +96,8 @@ fn from_folder(path: &Path, reading: &Reading) -> Result<Arc<dyn Source>> {
         "the labels could be in {}; name one (--labels)",
         quoted(usable.iter().map(|(file, _)| file.to_string_lossy()))
     );
-    if let Some((_, table)) = usable.pop() {
-        return pictures(table.list(reading.label_column.as_deref())?, reading);
+    if let Some((_, listing)) = usable.pop() {
+        return pictures(listing, reading);
     }
     if has_arrays && classes.len() < 2 {
         let pairs = files::in_folder(path, reading.is_for_evaluation)?;

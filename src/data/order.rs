@@ -12,6 +12,8 @@ use std::ops::Range;
 const RUNS_PER_WINDOW: usize = 512;
 /// About what a thread reads in one go.
 const CHUNK_BYTES: usize = 1 << 20;
+/// The same for a window that is shuffled, where small pages would each miss the TLB.
+pub(super) const HUGE_PAGE: usize = 2 << 20;
 /// The same in samples, where each is work of its own.
 const CHUNK_OF_SINGLES: usize = 8;
 
@@ -49,12 +51,13 @@ impl Order {
         let edge = |rank| fraction(samples, rank as u64, loading.ranks as u64);
         let share = edge(loading.rank)..edge(loading.rank + 1);
         let length = (share.end - share.start).max(1) as usize;
-        let chunk = (CHUNK_BYTES / bytes).clamp(1, length);
-        let chunk = if prefers_runs { chunk } else { chunk.min(CHUNK_OF_SINGLES) };
         // One window is read while the other is given out.
         let window = (loading.shuffle_bytes / 2 / bytes).min(u32::MAX as usize);
         let run = if shuffles && prefers_runs { (window / RUNS_PER_WINDOW).max(1) } else { 1 };
-        let window = if run > 1 { window.min(length) } else { chunk };
+        let chunk = (if run > 1 { HUGE_PAGE } else { CHUNK_BYTES } / bytes).clamp(1, length);
+        let chunk = if prefers_runs { chunk } else { chunk.min(CHUNK_OF_SINGLES) };
+        let window =
+            if run > 1 { (window - window % chunk.min(window)).min(length) } else { chunk };
         let chunks_per_window = window.div_ceil(chunk);
         Self {
             samples,

@@ -3,10 +3,11 @@
 //! Job number `n` is the `n`th chunk since the start of the first epoch, and goes to buffer `n`
 //! modulo their number. What it holds follows from `n` alone, whichever thread does it.
 
-use super::order::Order;
+use super::order::{HUGE_PAGE, Order};
 use super::source::{Samples, Scratch, Source, is_bad_sample};
+use crate::backend::cpu::prefetch;
 use crate::error::{Error, Result, error};
-use crate::memory::{Owner, Purpose, Region};
+use crate::memory::{ALIGNMENT, Owner, Purpose, Region};
 use crate::sync::lock;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -24,14 +25,16 @@ pub(super) struct Chunk {
 impl Chunk {
     fn new(owner: &Owner, capacity: usize, sample_bytes: usize) -> Result<Self> {
         let mut memory = owner.host_region(Purpose::Samples);
-        memory.grow_to(capacity * (sample_bytes + size_of::<i64>()))?;
+        let bytes = capacity * (sample_bytes + size_of::<i64>());
+        memory.grow_to(if bytes > HUGE_PAGE / 10 * 9 { bytes.max(HUGE_PAGE) } else { bytes })?;
         Ok(Self { memory, capacity, faults: Vec::new() })
     }
 
+    /// Its elements and its label.
     #[inline]
-    pub(super) fn sample(&self, place: usize, sample_bytes: usize) -> (&[u8], i64) {
+    pub(super) fn sample(&self, place: usize, sample_bytes: usize) -> (&[u8], &i64) {
         let (labels, x) = self.memory.bytes().split_at(self.capacity * size_of::<i64>());
-        (&x[place * sample_bytes..][..sample_bytes], bytemuck::cast_slice(labels)[place])
+        (&x[place * sample_bytes..][..sample_bytes], &bytemuck::cast_slice(labels)[place])
     }
 }
 
@@ -147,7 +150,8 @@ pub(super) struct Ring {
     /// The job after those that are held.
     next_job: u64,
     /// The window that is being given out.
-    pub(super) held: Vec<Chunk>,
+    held: Vec<Chunk>,
+    per_chunk: u32,
     per_window: usize,
 }
 
@@ -166,7 +170,14 @@ impl Ring {
         let board = Mutex::new(Board { slots, next_job, is_closed: false });
         let shared = Arc::new(Shared { board, emptied: Condvar::new(), filled: Condvar::new() });
         let held = Vec::with_capacity(per_window);
-        let mut ring = Self { shared, threads: Vec::new(), next_job, held, per_window };
+        let mut ring = Self {
+            shared,
+            threads: Vec::new(),
+            next_job,
+            held,
+            per_chunk: work.order.chunk as u32,
+            per_window,
+        };
         for _ in 0..threads {
             let (shared, work, scratch) = (ring.shared.clone(), work.clone(), Scratch::new(owner));
             let thread = thread::Builder::new().name("steadygraph-data".into());
@@ -175,6 +186,21 @@ impl Ring {
                 .push(thread.map_err(|cause| error!(Io, "cannot start a thread: {cause}"))?);
         }
         Ok(ring)
+    }
+
+    /// The chunk with a place of the held window, and the place in that.
+    #[inline]
+    pub(super) fn find(&self, place: u32) -> (&Chunk, usize) {
+        (&self.held[(place / self.per_chunk) as usize], (place % self.per_chunk) as usize)
+    }
+
+    /// Starts to bring a sample into the cache. In a shuffled window, no processor can guess which.
+    #[inline]
+    pub(super) fn prefetch(&self, place: u32, sample_bytes: usize) {
+        let (chunk, place) = self.find(place);
+        let (sample, label) = chunk.sample(place, sample_bytes);
+        prefetch(std::ptr::from_ref(label).cast());
+        sample.chunks(ALIGNMENT).take(32).for_each(|line| prefetch(line.as_ptr().cast()));
     }
 
     /// Gives the held window back, and waits for the next.

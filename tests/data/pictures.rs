@@ -81,6 +81,7 @@ fn stray_files_change_nothing() {
     strays.split_whitespace().for_each(|stray| put(folder.path().join(stray), "a,b\n1,2\n"));
     std::fs::rename(folder.path().join("cat/b.png"), folder.path().join("cat/B.PNG")).unwrap();
     std::fs::remove_file(folder.path().join("cat/a.png")).unwrap();
+    put(folder.path().join("mistakes.csv"), "file,predicted\ndog/c.jpg,cat\n");
     put(folder.path().join("cat/A/a.Jpeg"), form("rgb16.png"));
     let source = data::open(&folder, &small()).unwrap();
     assert_eq!(source.class_names(), ["cat", "dog"]);

@@ -38,6 +38,7 @@ fn every_way_to_write_a_table_gives_what_the_folders_give() {
         each_line(&|line| format!("7,{line},\"a note,\nin two lines\"\n")),
         CLEAN.lines().rev().take(4).collect::<Vec<_>>().join("\n"),
         numbered.replace(",1", ",1.0"),
+        numbered.replace(",1", ",1.000e+00") + "Total,2\n",
         numbered,
     ];
     let utf16 = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -85,7 +86,8 @@ fn bad_rows_are_named_and_counted() {
 #[test]
 fn what_could_be_misread_is_refused() {
     let two = "file,kind,age\ncat/a.png,cat,3\ndog/c.jpg,dog,1\n";
-    let cases: [(&[u8], _); 5] = [
+    let cases: [(&[u8], _); 6] = [
+        (b"cat/a.png,cat\ncat/b.png,Cat\n", "`Cat` and `cat`"),
         (two.as_bytes(), "--label-column"),
         (b"cat/a.png,\"cat\ndog/c.jpg,dog\n", "not closed"),
         (b"cat/a.png,caf\xe9\n", "not UTF-8"),

@@ -24,6 +24,8 @@ mod window;
 pub use isa::InstructionSet;
 #[cfg(feature = "cuda")]
 pub(super) use pack::unpack;
+#[cfg(feature = "data")]
+pub(crate) use tile::prefetch;
 
 use super::Memory;
 use crate::compile::kernel::{Kernel, Loop, Map, Update};

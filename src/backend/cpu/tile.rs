@@ -144,7 +144,7 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
 
 /// Asks for a cache line that will be needed soon. Any address will do.
 #[inline(always)]
-pub(super) fn prefetch(_address: *const f32) {
+pub(crate) fn prefetch(_address: *const f32) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults.
     unsafe {

@@ -52,6 +52,17 @@ pub(in crate::data) fn classes(root: &Path) -> Result<Vec<PathBuf>> {
     Ok(classes)
 }
 
+pub(in crate::data) fn count(classes: &[PathBuf]) -> Result<u64> {
+    let mut pictures = 0;
+    for folder in classes {
+        _ = walk(folder, 0, &mut |_| {
+            pictures += 1;
+            Ok(ControlFlow::Continue(()))
+        })?;
+    }
+    Ok(pictures)
+}
+
 pub(in crate::data) fn list(root: &Path, classes: &[PathBuf]) -> Result<Listing> {
     let mut listing = Listing::new(root, None);
     for folder in classes {

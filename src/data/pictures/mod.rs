@@ -31,8 +31,11 @@ fn is_picture(path: impl AsRef<Path>) -> bool {
     )
 }
 
-/// Spreadsheets and pandas write 3 as `3.0`, or as `3,00`.
+/// Spreadsheets, pandas and NumPy write 3 as `3.0`, `3,00` or `3.000e+00`.
 fn number(label: &str) -> Option<i64> {
+    if label.contains("e+") || label.contains("E+") {
+        return label.parse().ok().filter(|float: &f64| float.fract() == 0.0).map(|f| f as i64);
+    }
     let (whole, decimals) = label.split_once(['.', ',']).unwrap_or((label, ""));
     // Three zeros could be a thousand.
     whole
@@ -46,6 +49,7 @@ pub(super) struct Listing {
     root: PathBuf,
     table: Option<PathBuf>,
     records: Sorter,
+    pub(super) length: u64,
     classes: BTreeSet<String>,
     /// How many more labels are numbers than are not.
     lead_of_numbers: i64,
@@ -58,6 +62,7 @@ impl Listing {
             root,
             table,
             records: Sorter::default(),
+            length: 0,
             classes: BTreeSet::new(),
             lead_of_numbers: 0,
         }
@@ -72,8 +77,25 @@ impl Listing {
         }
         let is_few = self.classes.len() <= MOST_CLASSES;
         ensure!(is_few, InvalidInput, "there are more than {MOST_CLASSES} different labels");
+        self.length += 1;
         self.records.push([class.as_bytes(), path.as_os_str().as_bytes()].join(&0))
     }
+}
+
+/// Labels that are typed get spelled in several ways, which must not become several classes. A
+/// single letter may well be a class in each case.
+fn check_spelling(names: &[String], table: &Path) -> Result<()> {
+    let mut spellings = HashMap::new();
+    for name in names.iter().filter(|name| name.chars().count() > 1) {
+        if let Some(other) = spellings.insert(name.trim_end_matches('.').to_lowercase(), name) {
+            let table = table.display();
+            return Err(error!(
+                InvalidInput,
+                "{table} has the labels `{other}` and `{name}`; spell them alike, or further apart"
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn split(record: &[u8]) -> (&str, &Path) {
@@ -98,12 +120,13 @@ impl Pictures {
         let [height, width] = reading.size.unwrap_or(reading.default_size);
         let framing =
             Framing::new(reading, [if reading.grey { 1 } else { 3 }, height, width], false)?;
-        let Listing { root, table, records, classes, lead_of_numbers } = listing;
+        let Listing { root, table, records, classes, lead_of_numbers, .. } = listing;
         // A few words among numbers are slips, which must not turn all labels into names.
         let are_numbers = table.is_some() && lead_of_numbers > 0;
         let mut class_names = reading.class_names.clone();
         if class_names.is_empty() && !are_numbers {
             class_names.extend(classes.iter().cloned());
+            table.iter().try_for_each(|table| check_spelling(&class_names, table))?;
             if class_names.iter().all(|name| number(name).is_some()) {
                 class_names.sort_by_key(|name| number(name));
             }

@@ -189,9 +189,10 @@ impl Table {
             );
             let file =
                 if is_picture(name) { Some(relative(name).into()) } else { find(&self.root, name) };
-            // Blank rows, notes, and the header again where files were joined.
+            // Blank rows, notes, a total, and the header again where files were joined.
             let is_note = filled(&row) < 2 && !row.iter().any(|cell| self.is_row(cell));
-            if file.is_some() || !(is_note || Some(&row) == self.header()) {
+            let is_total = name.trim_end_matches(':').eq_ignore_ascii_case("total");
+            if file.is_some() || !(is_note || is_total || Some(&row) == self.header()) {
                 listing.add(label, &file.unwrap_or_else(|| relative(name).into()))?;
             }
         }
