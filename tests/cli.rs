@@ -224,3 +224,27 @@ fn estimate_agrees_with_bench_and_with_the_limit() {
     assert_fails(&format!("estimate {POLICY} --dim size=1"), 1, "`batch`");
     assert_fails(&format!("estimate {POLICY} --dim batch=-1"), 2, "whole number");
 }
+
+#[test]
+fn a_profile_counts_each_layer_and_its_trace_has_the_same_kernels() {
+    let (batch, trace) = (
+        read(POLICY_INPUT).into_values().next().unwrap().shape()[0],
+        tempfile::NamedTempFile::new().unwrap(),
+    );
+    let command = format!("bench {POLICY} --input {POLICY_INPUT} --seconds 0.01 --profile");
+    let run = json(&format!("{command} --trace {}", trace.path().display()), 0);
+    let kernels = run["profile"].as_array().unwrap();
+    let flops: Vec<_> = kernels.iter().map(|kernel| kernel["flops"].as_f64().unwrap()).collect();
+    assert_eq!(flops, [4 * 64, 64 * 64, 64 * 2].map(|weights| (2 * batch * weights) as f64));
+    let trace: Value = serde_json::from_slice(&std::fs::read(trace.path()).unwrap()).unwrap();
+    let events = trace["traceEvents"].as_array().unwrap();
+    assert!(
+        events
+            .iter()
+            .map(|event| &event["name"])
+            .eq(kernels.iter().map(|kernel| &kernel["kernel"]))
+    );
+    let step = json(&format!("{command} --train"), 0);
+    let last = step["profile"].as_array().unwrap().last().unwrap();
+    assert!(last["kernel"].as_str().unwrap().starts_with("update"), "{last}");
+}

@@ -21,7 +21,9 @@ pub(super) fn gradient(
     let share = match (&node.op, position) {
         (Op::StopGradient | Op::Unary(UnaryOp::Floor | UnaryOp::Round), _) => return Ok(None),
         (Op::Composite(_), 0) | (Op::BatchNorm { .. }, 1..) => return Ok(None),
-        (Op::Cast(_) | Op::Assume(_) | Op::BatchNorm { .. }, _) => Ok(dy),
+        (Op::TrainedNorm, 0 | 4..) | (Op::Unpool { .. }, 1..) => return Ok(None),
+        (Op::Cast(_) | Op::Assume(_) | Op::BatchNorm { .. } | Op::Unpool { .. }, _) => Ok(dy),
+        (Op::TrainedNorm, _) => trained_norm(g, position, &operands, dy),
         (Op::Unary(op), _) => unary(g, *op, x, y, dy),
         (Op::Binary(op), _) => binary(g, *op, position, [operands[0], operands[1]], y, dy),
         (Op::Select, _) => {
@@ -231,6 +233,34 @@ fn composite(
             g.div(across, deviation)
         }
     }
+}
+
+/// The gradient of `x`, the weight or the bias. All three come from the same two sums.
+fn trained_norm(
+    g: &mut GraphBuilder,
+    position: usize,
+    operands: &[Value],
+    dy: Value,
+) -> Result<Value> {
+    let [x, weight, mean, deviation] = [1, 2, 4, 5].map(|position| operands[position]);
+    let mut shape = g.shape(x)?;
+    let axes: Vec<isize> = (0..shape.len() as isize).filter(|&axis| axis != 1).collect();
+    let total = g.reduce(ReduceOp::Sum, dy, &axes, true)?;
+    let centred = g.sub(x, mean)?;
+    let products = g.mul(dy, centred)?;
+    let moment = g.reduce(ReduceOp::Sum, products, &axes, true)?;
+    let of_weight = g.div(moment, deviation)?;
+    if position > 1 {
+        let sums = if position == 2 { of_weight } else { total };
+        return g.reshape(sums, &g.shape(operands[position])?);
+    }
+    shape.remove(1);
+    let count = g.float_size(element_count(&shape))?;
+    let (shift, spread) = (g.div(total, count)?, g.mul(deviation, count)?);
+    let (stretch, scale) = (g.div(of_weight, spread)?, g.div(weight, deviation)?);
+    let (unshifted, along) = (g.sub(dy, shift)?, g.mul(centred, stretch)?);
+    let across = g.sub(unshifted, along)?;
+    g.mul(across, scale)
 }
 
 fn swap_last_two(g: &mut GraphBuilder, x: Value) -> Result<Value> {

@@ -36,6 +36,13 @@ pub(super) fn conv_weight(
     dy: Value,
 ) -> Result<Value> {
     let (shape, kernel) = (g.shape(x)?, g.shape(weight)?);
+    let is_unpadded = |stride: &Stride| stride.padding.iter().all(|side| side.is(0));
+    if groups == 1
+        && kernel[2..].iter().all(|length| length.is(1))
+        && strides.iter().all(is_unpadded)
+    {
+        return pointwise_weight(g, x, &kernel, strides, dy);
+    }
     let x = g.reshape(
         x,
         &[&[shape[0].clone(), groups.into(), kernel[1].clone()], &shape[2..]].concat(),
@@ -58,6 +65,25 @@ pub(super) fn conv_weight(
     g.move_axis(sums, 1, 0)
 }
 
+/// Here `x` can be the kernel instead, which gives the sums in the order of the weight.
+fn pointwise_weight(
+    g: &mut GraphBuilder,
+    mut x: Value,
+    kernel: &[Dim],
+    strides: &[Stride],
+    dy: Value,
+) -> Result<Value> {
+    let lengths = g.shape(dy)?.split_off(2);
+    for (axis, (stride, length)) in (2..).zip(strides.iter().zip(lengths)) {
+        x =
+            g.apply(Op::Slice { axis, start: Dim::ZERO, length, step: stride.step as i64 }, &[x])?;
+    }
+    let plain = Stride { step: 1, dilation: 1, padding: [Dim::ZERO, Dim::ZERO] };
+    let operands = [g.move_axis(dy, 1, 0)?, g.move_axis(x, 1, 0)?];
+    let sums = g.apply(Op::Conv { strides: vec![plain; strides.len()], groups: 1 }, &operands)?;
+    g.reshape(sums, kernel)
+}
+
 pub(super) fn sum_pool(
     g: &mut GraphBuilder,
     x: Value,
@@ -77,6 +103,19 @@ pub(super) fn sum_pool(
 
 /// Each window's gradient goes to the first of its elements that equals its result.
 pub(super) fn max_pool(
+    g: &mut GraphBuilder,
+    x: Value,
+    y: Value,
+    kernel: &[Dim],
+    strides: &[Stride],
+    dy: Value,
+) -> Result<Value> {
+    let definition = to_first_equal(g, x, y, kernel, strides, dy)?;
+    let definition = g.broadcast(definition, &g.shape(x)?)?;
+    g.apply(Op::Unpool { kernel: kernel.into(), strides: strides.into() }, &[definition, x, y, dy])
+}
+
+fn to_first_equal(
     g: &mut GraphBuilder,
     x: Value,
     y: Value,

@@ -39,7 +39,8 @@ impl Estimate {
         let limit = compute
             .memory_limit
             .or_else(|| (compute.device == Device::Cpu).then(memory::available));
-        let fits = limit.map(|limit| estimate.least_limit_bytes <= limit);
+        let fits = limit.map(|limit| estimate.fits(limit));
+        let recomputes = fits == Some(true) && limit < Some(estimate.least_limit_bytes);
         let largest = batch
             .zip(limit)
             .map(|(batch, limit)| estimate.largest(batch, limit))
@@ -52,16 +53,22 @@ impl Estimate {
                 if fits { "fits" } else { "does not fit" },
                 human_bytes(limit)
             );
+            let (how, otherwise) = if recomputes {
+                (", by recomputing activations", "without that, ")
+            } else {
+                ("", "")
+            };
+            text += how;
             text.extend(
                 batch
                     .zip(largest)
-                    .map(|(batch, largest)| format!("; {batch} may be up to {largest}")),
+                    .map(|(batch, largest)| format!("; {otherwise}{batch} may be up to {largest}")),
             );
         }
         let mut json = json!({
             "total_bytes": estimate.total_bytes, "resume_bytes": estimate.resume_bytes,
             "least_limit_bytes": estimate.least_limit_bytes, "dims": sizes,
-            "limit_bytes": limit, "fits": fits, "largest_batch": largest,
+            "limit_bytes": limit, "fits": fits, "recomputes": recomputes, "largest_batch": largest,
         });
         estimate
             .kinds()

@@ -11,6 +11,8 @@ pub(super) fn choose_kernels(draft: &mut Draft) {
         if let Op::Composite(kind) = node.op {
             node.op = Op::Fused(Fused::Lines(kind));
             node.operands.remove(0);
+        } else if let Op::Unpool { .. } = node.op {
+            node.operands.remove(0);
         } else if let Some((fused, operands)) = attention(node, nodes) {
             (node.op, node.operands) = (Op::Fused(fused), operands);
         }

@@ -2,10 +2,10 @@
 
 use super::kernel::{MOST_AXES, MOST_INSTRUCTIONS};
 use super::passes::Draft;
-use crate::graph::{BinaryOp, Fused, Node, NodeId, Op, ScanOp, UnaryOp};
-use crate::tensor::{element_count, fixed_extents};
+use crate::graph::{BinaryOp, Fused, Node, NodeId, Op, ReduceOp, ScanOp, UnaryOp};
+use crate::tensor::{DType, element_count, fixed_extents};
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 /// When a value is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -43,6 +43,8 @@ pub(super) enum Role {
 pub(super) struct Fusion {
     pub(super) stages: Vec<Stage>,
     pub(super) roles: Vec<Role>,
+    /// The sum that is all that becomes of an elementwise node, directly or after a reshape.
+    pub(super) sums: HashMap<NodeId, NodeId>,
 }
 
 pub(super) fn fuse(draft: &Draft) -> Fusion {
@@ -65,7 +67,7 @@ pub(super) fn fuse(draft: &Draft) -> Fusion {
     }
     draft.outputs.iter().flatten().for_each(|&output| users[output].push(None));
 
-    let mut fusion = Fusion { stages, roles: vec![Role::Own; nodes.len()] };
+    let mut fusion = Fusion { stages, roles: vec![Role::Own; nodes.len()], sums: HashMap::new() };
     for (head, node) in nodes.iter().enumerate() {
         let columns = match node.op {
             Op::MatMul | Op::Fused(Fused::Lines(_)) => node.ty.shape.len() - 1,
@@ -75,6 +77,7 @@ pub(super) fn fuse(draft: &Draft) -> Fusion {
         fusion.extend_chain(Chain { head, columns, ..Chain::default() }, nodes, &users);
     }
     fusion.group_elementwise(nodes, &users);
+    fusion.find_sums(nodes, &users);
     fusion
 }
 
@@ -99,6 +102,27 @@ impl Fusion {
         }
         members.iter().for_each(|&member| self.roles[member] = Role::Inside(last));
         self.roles[last] = Role::Chain(chain);
+    }
+
+    fn find_sums(&mut self, nodes: &[Node], users: &[Vec<Option<NodeId>>]) {
+        for (sum, node) in nodes.iter().enumerate() {
+            let (Op::Reduce { op: ReduceOp::Sum, .. }, DType::F32) = (&node.op, node.ty.dtype)
+            else {
+                continue;
+            };
+            let operand = node.operands[0];
+            let terms = match nodes[operand].op {
+                Op::Reshape(_) => nodes[operand].operands[0],
+                _ => operand,
+            };
+            if nodes[terms].op.is_elementwise()
+                && matches!(self.roles[terms], Role::Own)
+                && self.stages[terms] == Stage::Step
+                && [terms, operand].iter().all(|&id| users[id].len() == 1)
+            {
+                self.sums.insert(terms, sum);
+            }
+        }
     }
 
     /// From the outputs back, a node joins the kernel that all its users are in.

@@ -45,9 +45,11 @@ pub(crate) struct View {
 #[derive(Clone, Debug)]
 pub(crate) enum Kernel {
     Map(Map),
+    Sums(Sums),
     Pack(Pack),
     MatMul(MatMul),
     Pool(Pool),
+    Unpool(Unpool),
     Lines(Lines),
     Attention(Attention),
     Reduce(Reduce),
@@ -66,6 +68,15 @@ pub(crate) struct Map {
     pub(crate) code: Code,
     pub(crate) registers: Registers,
     pub(crate) output: View,
+}
+
+/// The sums along the middle axis of what elementwise code gives as `[outer, length, inner]`.
+#[derive(Clone, Debug)]
+pub(crate) struct Sums {
+    pub(crate) code: Code,
+    pub(crate) registers: Registers,
+    pub(crate) lengths: [Size; 3],
+    pub(crate) output: BufferId,
 }
 
 /// Operands are the positions of earlier instructions.
@@ -145,6 +156,8 @@ pub(crate) struct MatMul {
     /// From there, the `k` elements of a row.
     pub(crate) depth: View,
     pub(crate) b: BufferId,
+    /// Set if `b` is not packed.
+    pub(crate) unpacked: Option<Unpacked>,
     pub(crate) epilogue: Epilogue,
     /// How far the epilogue's columns move from one product to the next: `n` for groups, else 0.
     pub(crate) column_step: Size,
@@ -154,8 +167,18 @@ pub(crate) struct MatMul {
     pub(crate) n: Size,
     /// The start of each row.
     pub(crate) output: View,
-    /// The depth is dense, and the output is densely all of its buffer.
+    /// The depth is dense, `b` is packed, and the output is densely all of its buffer.
     pub(crate) is_plain: bool,
+}
+
+/// A right operand that the kernel packs itself, a block at a time.
+#[derive(Clone, Debug)]
+pub(crate) struct Unpacked {
+    /// The first element of each matrix.
+    pub(crate) matrices: View,
+    /// From there, the start of each row.
+    pub(crate) rows: View,
+    pub(crate) column_stride: Size,
 }
 
 /// Windows of each channel by itself, from and to dense `[images, .., channels]`.
@@ -167,6 +190,17 @@ pub(crate) struct Pool {
     pub(crate) axes: [WindowAxis; 3],
     pub(crate) channels: Size,
     pub(crate) epilogue: Epilogue,
+    pub(crate) output: BufferId,
+}
+
+/// See [`Op::Unpool`](crate::graph::Op::Unpool). All is dense, as for a [`Pool`].
+#[derive(Clone, Debug)]
+pub(crate) struct Unpool {
+    /// The pool's input, its result, and the gradient of that.
+    pub(crate) operands: [View; 3],
+    pub(crate) images: Size,
+    pub(crate) axes: [WindowAxis; 3],
+    pub(crate) channels: Size,
     pub(crate) output: BufferId,
 }
 
@@ -303,7 +337,9 @@ impl Kernel {
         };
         match self {
             Self::Guard(guard) => smallvec![guard.values.buffer],
-            Self::Map(Map { code, .. }) | Self::Update(Update { code, .. }) => {
+            Self::Map(Map { code, .. })
+            | Self::Sums(Sums { code, .. })
+            | Self::Update(Update { code, .. }) => {
                 let loads = code.iter().filter_map(|(instruction, _)| match instruction {
                     Instruction::Load(view) => Some(view.buffer),
                     _ => None,
@@ -316,6 +352,7 @@ impl Kernel {
                 PoolOp::Weighted(weights) => with(&pool.epilogue, &[pool.input.buffer, weights]),
                 PoolOp::Max | PoolOp::Sum => with(&pool.epilogue, &[pool.input.buffer]),
             },
+            Self::Unpool(unpool) => unpool.operands.iter().map(|view| view.buffer).collect(),
             Self::Lines(lines) => with(&lines.epilogue, &[lines.input.buffer]),
             Self::Attention(Attention { queries, keys, values, mask, .. }) => {
                 [queries, keys, values].into_iter().chain(mask).map(|x| x.starts.buffer).collect()
@@ -350,7 +387,9 @@ impl Kernel {
             Self::Update(update) => update.stores[0].0,
             Self::Guard(Guard { output, .. })
             | Self::Pack(Pack { output, .. })
+            | Self::Sums(Sums { output, .. })
             | Self::Pool(Pool { output, .. })
+            | Self::Unpool(Unpool { output, .. })
             | Self::Lines(Lines { output, .. })
             | Self::Reduce(Reduce { output, .. })
             | Self::Gather(Gather { output, .. }) => *output,

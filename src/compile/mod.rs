@@ -7,6 +7,7 @@
 //! 4. [`split`] sends what depends on weights alone to the assign program, and the rest to one
 //!    step program per entry.
 //! 5. [`planner`] lets buffers that are never live together share an arena.
+//! 6. If that arena does not fit a training step's budget, [`recompute`] trades time for it.
 #![forbid(unsafe_code)]
 
 mod choice;
@@ -16,6 +17,7 @@ mod lower;
 mod passes;
 mod planner;
 mod program;
+mod recompute;
 pub(crate) mod registers;
 mod split;
 mod strided;
@@ -34,8 +36,11 @@ pub(crate) struct Target {
     pub(crate) panel_width: usize,
     /// The panels lie side by side, as one row-major matrix whose rows are padded to whole panels.
     pub(crate) joins_panels: bool,
-    /// Elementwise code runs many times in the same registers, so some are worth keeping.
-    pub(crate) keeps_registers: bool,
+    /// If elementwise code runs many times in the same registers: the elements in each. A load
+    /// that repeats within that many is worth keeping.
+    pub(crate) register_length: Option<usize>,
+    /// It has the kernel [`Sums`](kernel::Sums), and takes [`Unpacked`](kernel::Unpacked) operands.
+    pub(crate) works_in_cache: bool,
 }
 
 pub(crate) fn compile(graph: &Structure, target: Target) -> Result<Compiled> {

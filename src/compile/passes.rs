@@ -5,19 +5,21 @@ use crate::graph::evaluate::fold;
 use crate::graph::{BinaryOp, Node, NodeId, Op, Scalar, Structure, TensorInfo, Type};
 use crate::graph::{reachable, verify_nodes};
 use crate::tensor::{Shape, Tensor};
-use smallvec::smallvec;
+use smallvec::{SmallVec, smallvec};
 use std::collections::HashMap;
 use std::sync::Arc;
 
 type Pass = fn(&mut Draft);
 
-const PASSES: [(&str, Pass); 7] = [
+const PASSES: [(&str, Pass); 9] = [
     ("dead-code removal", remove_dead_code),
     ("narrowing", narrow_elementwise),
     ("constant folding", fold_constants),
     ("simplification", simplify),
     ("common subexpressions", merge_common_subexpressions),
     ("the choice of fused kernels", super::choice::choose_kernels),
+    ("dead-code removal", remove_dead_code),
+    ("unsharing", unshare_shifts),
     ("dead-code removal", remove_dead_code),
 ];
 
@@ -149,7 +151,7 @@ fn simplify(draft: &mut Draft) {
         let source = node.operands[0];
         let changes_nothing = match &node.op {
             Op::Reshape(_) | Op::Broadcast(_) | Op::Cast(_) | Op::Concat { .. } => true,
-            Op::StopGradient | Op::Assume(_) | Op::BatchNorm { .. } => true,
+            Op::StopGradient | Op::Assume(_) | Op::BatchNorm { .. } | Op::TrainedNorm => true,
             Op::Slice { start, step, .. } => start.is(0) && *step == 1,
             Op::Transpose(order) => order.is_sorted(),
             Op::Binary(BinaryOp::Mul | BinaryOp::Div | BinaryOp::Pow) => {
@@ -185,5 +187,48 @@ fn merge_common_subexpressions(draft: &mut Draft) {
             earlier if earlier < nodes.len() => Verdict::ReplaceWith(earlier),
             _ => Verdict::Keep,
         }
+    });
+}
+
+/// `x - mean` is as quick to compute as to load, so each elementwise user gets one of its own to
+/// fuse with, as long as `x` is stored anyway. That spares a pass, and a tensor kept for gradients.
+fn unshare_shifts(draft: &mut Draft) {
+    let nodes = &draft.nodes;
+    let (mut uses, mut is_stored) = (vec![0; nodes.len()], vec![false; nodes.len()]);
+    let mut varies = Vec::with_capacity(nodes.len());
+    draft.outputs.iter().flatten().for_each(|&output| is_stored[output] = true);
+    for node in nodes {
+        for &operand in &node.operands {
+            uses[operand] += 1;
+            is_stored[operand] |= !node.op.is_elementwise();
+        }
+        let inherits = node.operands.iter().any(|&operand| varies[operand]);
+        varies.push(inherits || matches!(node.op, Op::Input(_)));
+    }
+    let is_unshared = |id: NodeId| match (&nodes[id].op, &nodes[id].operands[..]) {
+        (Op::Binary(BinaryOp::Sub), &[x, shift]) => {
+            let is_repeated = matches!(nodes[shift].op, Op::Broadcast(_));
+            is_repeated && is_stored[x] && varies[x] && !is_stored[id] && uses[id] > 1
+        }
+        _ => false,
+    };
+    let shared_operands = |node: &Node| {
+        let positions = 0..node.operands.len();
+        positions.filter(|&at| is_unshared(node.operands[at])).collect::<SmallVec<[_; 2]>>()
+    };
+    let positions: Vec<_> = nodes.iter().map(shared_operands).collect();
+    draft.rewrite(|id, node, nodes| {
+        let shared = node.operands.clone();
+        for &position in &positions[id] {
+            let first = shared.iter().position(|&other| other == shared[position]);
+            node.operands[position] = match first.filter(|&first| first < position) {
+                Some(first) => node.operands[first],
+                None => {
+                    nodes.push(nodes[shared[position]].clone());
+                    nodes.len() - 1
+                }
+            };
+        }
+        Verdict::Keep
     });
 }

@@ -11,13 +11,12 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-/// A buffer that is live from kernel `first` to kernel `last`, both included.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Request {
     pub(super) buffer: usize,
     pub(super) nominal_bytes: usize,
-    pub(super) first: usize,
-    pub(super) last: usize,
+    /// Each is from a first kernel to a last, both included. A recomputed buffer has two.
+    pub(super) lives: SmallVec<[[usize; 2]; 1]>,
 }
 
 /// Where a buffer starts, and how long it is without its padding.
@@ -40,7 +39,7 @@ impl Extent {
 }
 
 /// Buffers from the bottom of the arena up, each with those that it lies directly on.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Plan(Vec<(usize, SmallVec<[usize; 2]>)>);
 
 impl Plan {
@@ -84,9 +83,11 @@ impl Plan {
 
 /// `(request, whether it begins)` in order of time. Within a kernel, beginnings come first.
 fn events(requests: &[Request]) -> impl Iterator<Item = (usize, bool)> {
-    let indexed = requests.iter().enumerate();
-    let mut events: Vec<_> =
-        indexed.flat_map(|(index, r)| [(r.first, false, index), (r.last, true, index)]).collect();
+    let mut events = Vec::new();
+    for (index, request) in requests.iter().enumerate() {
+        events
+            .extend(request.lives.iter().flat_map(|&[a, b]| [(a, false, index), (b, true, index)]));
+    }
     events.sort_unstable();
     events.into_iter().map(|(_, ends, index)| (index, !ends))
 }
@@ -140,9 +141,14 @@ mod tests {
         for _ in 0..300 {
             let requests: Vec<Request> = (0..rng.usize(1..40))
                 .map(|buffer| {
-                    let first = rng.usize(..20);
-                    let last = first + rng.usize(..8);
-                    Request { buffer, nominal_bytes: rng.usize(..5000), first, last }
+                    let (count, mut now) = (rng.usize(1..3), rng.usize(..20));
+                    let life = |_| {
+                        let first = now + rng.usize(1..6);
+                        now = first + rng.usize(..8);
+                        [first, now]
+                    };
+                    let lives = (0..count).map(life).collect();
+                    Request { buffer, nominal_bytes: rng.usize(..5000), lives }
                 })
                 .collect();
             let plan = Plan::new(&requests);
@@ -153,7 +159,8 @@ mod tests {
             {
                 let (x, y) = (extents[a.buffer].start, extents[b.buffer].start);
                 let apart = x + sizes[a.buffer] <= y || y + sizes[b.buffer] <= x;
-                assert!(apart || a.last < b.first || b.last < a.first, "{a:?} meets {b:?}");
+                let meets = |x: &[usize; 2]| b.lives.iter().any(|y| x[1] >= y[0] && y[1] >= x[0]);
+                assert!(apart || !a.lives.iter().any(meets), "{a:?} meets {b:?}");
             }
             assert!(extents.iter().all(|e| e.start % ALIGNMENT == 0 && e.start + e.bytes <= total));
             let smaller: Vec<usize> = sizes.iter().map(|&size| rng.usize(..=size)).collect();
@@ -163,7 +170,8 @@ mod tests {
 
     #[test]
     fn a_chain_needs_room_for_two() {
-        let link = |buffer| Request { buffer, nominal_bytes: 640, first: buffer, last: buffer + 1 };
+        let link =
+            |buffer| Request { buffer, nominal_bytes: 640, lives: [[buffer, buffer + 1]].into() };
         let plan = Plan::new(&(0..100).map(link).collect::<Vec<_>>());
         assert_eq!(placed(&plan, &[6400; 100]).1, 2 * 6400);
     }

@@ -64,12 +64,14 @@ pub(crate) struct StateBuffers {
     pub(crate) bytes: Size,
 }
 
+#[derive(Clone)]
 pub(crate) struct Output {
     pub(crate) buffer: BufferId,
     pub(crate) dtype: DType,
     pub(crate) shape: Vec<Size>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Program {
     pub(crate) kernels: Vec<Kernel>,
     /// The bytes of each input.

@@ -170,8 +170,8 @@ impl<'a> Places<'a> {
         for (time, buffer) in by_kernels.chain(by_caller) {
             if spaces[buffer] == Space::Arena {
                 let nominal_bytes = self.nominal_bytes(buffer);
-                let request = Request { buffer, nominal_bytes, first: time, last: time };
-                requests.entry(buffer).or_insert(request).last = time;
+                let request = Request { buffer, nominal_bytes, lives: [[time; 2]].into() };
+                requests.entry(buffer).or_insert(request).lives[0][1] = time;
             }
         }
         requests.into_values().collect()

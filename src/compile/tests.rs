@@ -4,16 +4,19 @@ use super::kernel::Kernel;
 use super::{Compiled, Program, Target, compile};
 use crate::{DType, GraphBuilder, Result, Tensor, Value, Window, shape};
 
+const TARGET: Target = Target {
+    panel_width: 16,
+    joins_panels: false,
+    register_length: Some(256),
+    works_in_cache: true,
+};
+
 fn compiled(build: impl FnOnce(&mut GraphBuilder, Value) -> Result<Value>) -> Compiled {
     let mut builder = GraphBuilder::new();
     let x = builder.input("x", DType::F32, shape!["batch", 16]).unwrap();
     let y = build(&mut builder, x).unwrap();
     builder.entry("main", &[x], &[("y", y)]).unwrap();
-    compile(
-        &builder.seal().unwrap().structure,
-        Target { panel_width: 16, joins_panels: false, keeps_registers: true },
-    )
-    .unwrap()
+    compile(&builder.seal().unwrap().structure, TARGET).unwrap()
 }
 
 fn ones(shape: &[usize]) -> Tensor {
@@ -116,10 +119,7 @@ fn exported_attention_is_fused_and_a_cache_is_never_copied() {
             .fold(crate::State::new(), |state, past| {
                 state.carry(past, &past.replace("past", "present")).capacity("past", 32)
             });
-        let compiled = compile(
-            &graph.with_state(&state).unwrap().structure,
-            Target { panel_width: 16, joins_panels: false, keeps_registers: true },
-        );
+        let compiled = compile(&graph.with_state(&state).unwrap().structure, TARGET);
         let step = &compiled.unwrap().steps[0];
         let kinds = kinds(step);
         assert!(
@@ -147,11 +147,7 @@ fn adam_writes_a_weight_and_its_averages_in_one_kernel_after_all_guards() {
     let loss = crate::nn::mse(&mut g, y, x).unwrap();
     let step = crate::nn::Optimizer::adamw().clip_value(1.0).minimize(&mut g, loss, rate).unwrap();
     g.training_entry("train", &[x, rate], &[], step).unwrap();
-    let compiled = compile(
-        &g.seal().unwrap().structure,
-        Target { panel_width: 16, joins_panels: false, keeps_registers: true },
-    )
-    .unwrap();
+    let compiled = compile(&g.seal().unwrap().structure, TARGET).unwrap();
     let (step, kinds) = (&compiled.steps[0], kinds(&compiled.steps[0]));
     assert_eq!(kinds[kinds.len() - 4..], ["Guard", "Guard", "Update", "Update"]);
     let Some(Kernel::Update(update)) = step.kernels.last() else { panic!() };
@@ -159,9 +155,42 @@ fn adam_writes_a_weight_and_its_averages_in_one_kernel_after_all_guards() {
     step.bind(&mut layout, &|_| Some(1)).unwrap();
     let is_whole = |kernel: &&Kernel| layout.extent(kernel.output()).bytes == 16 * 16 * 4;
     let whole: Vec<_> = step.kernels.iter().filter(is_whole).collect();
-    assert!(
-        matches!(whole[..], [Kernel::Pack(_), Kernel::MatMul(_), Kernel::Update(_)]),
-        "{whole:?}"
-    );
+    assert!(matches!(whole[..], [Kernel::MatMul(_), Kernel::Update(_)]), "{whole:?}");
     assert_eq!(update.stores.len(), 3);
+}
+
+#[test]
+fn training_a_block_keeps_two_activations_a_layer_and_copies_none() {
+    use crate::nn::{BatchNorm, Conv, Mode, Optimizer, mse};
+    let build = |g: &mut GraphBuilder, layers: usize| {
+        let pixels = g.input("x", DType::F32, shape!["batch", 6, 6, 16])?;
+        let (first, rate) = (g.transpose(pixels, &[0, 3, 1, 2])?, g.scalar_like(pixels, 0.1)?);
+        let mut x = first;
+        for layer in 0..layers {
+            let window = Window::new().padding(&[1]);
+            x = Conv::without_bias(g, &format!("c{layer}"), 16, 16, &[3, 3], window)?
+                .forward(g, x)?;
+            x = BatchNorm::new(g, &format!("n{layer}"), 16)?.forward(g, x, Mode::Train)?;
+            x = g.relu(x)?;
+        }
+        let loss = mse(g, x, first)?;
+        let step = Optimizer::sgd().minimize(g, loss, rate)?;
+        g.training_entry("train", &[pixels], &[], step)
+    };
+    let (plain, bordered) = (1000 * 6 * 6 * 16 * 4, 1000 * 8 * 8 * 16 * 4);
+    let [few, many] = [2, 10].map(|layers| {
+        let mut g = GraphBuilder::new();
+        build(&mut g, layers).unwrap();
+        let step = &compile(&g.seal().unwrap().structure, TARGET).unwrap().steps[0];
+        let mut layout = step.layout();
+        step.bind(&mut layout, &|_| Some(1000)).unwrap();
+        let is_copy = |kernel: &&Kernel| match kernel {
+            Kernel::Map(map) => map.code.len() == 1 && layout.size(map.count) * 4 >= plain,
+            other => {
+                matches!(other, Kernel::Pack(_)) && layout.extent(other.output()).bytes >= plain
+            }
+        };
+        (layout.arena_bytes(), step.kernels.iter().filter(is_copy).count())
+    });
+    assert!(many.0 - few.0 < 9 * (plain + bordered) && many.1 == few.1, "{few:?} {many:?}");
 }

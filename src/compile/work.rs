@@ -1,6 +1,6 @@
 //! How much a kernel has to do at a run's sizes.
 
-use super::kernel::{AroundAxis, Instruction, Kernel, Map, Size, Update};
+use super::kernel::{AroundAxis, Code, Instruction, Kernel, Map, Pool, Size, Unpool, Update};
 use super::program::Layout;
 
 impl Kernel {
@@ -8,15 +8,20 @@ impl Kernel {
     pub(crate) fn operations(&self, layout: &Layout) -> f64 {
         let product =
             |sizes: &[Size]| sizes.iter().map(|&x| layout.size(x) as f64).product::<f64>();
+        let steps = |code: &Code| {
+            let computes = |step: &&(Instruction, _)| step.0.operands().next().is_some();
+            code.iter().filter(computes).count() as f64
+        };
         match self {
             Self::Map(Map { count, code, .. }) | Self::Update(Update { count, code, .. }) => {
-                let computes = |step: &&(Instruction, _)| step.0.operands().next().is_some();
-                product(&[*count]) * code.iter().filter(computes).count() as f64
+                product(&[*count]) * steps(code)
             }
+            Self::Sums(x) => product(&x.lengths) * (steps(&x.code) + 1.0),
             Self::MatMul(x) => 2.0 * product(&[x.batch, x.m, x.k, x.n]),
-            Self::Pool(x) => {
-                let axes = x.axes.iter().map(|axis| product(&[axis.output, axis.kernel]));
-                product(&[x.images, x.channels]) * axes.product::<f64>()
+            Self::Pool(Pool { images, axes, channels, .. })
+            | Self::Unpool(Unpool { images, axes, channels, .. }) => {
+                let axes = axes.iter().map(|axis| product(&[axis.output, axis.kernel]));
+                product(&[*images, *channels]) * axes.product::<f64>()
             }
             Self::Lines(x) => 5.0 * product(&[x.count, x.length]),
             Self::Attention(x) => {
@@ -52,6 +57,10 @@ impl Kernel {
             Self::Pool(x) => {
                 titled("pool", &[x.images, x.axes[1].output, x.axes[2].output, x.channels])
             }
+            Self::Unpool(x) => {
+                titled("unpool", &[x.images, x.axes[1].output, x.axes[2].output, x.channels])
+            }
+            Self::Sums(x) => titled("sums", &x.lengths),
             Self::Lines(x) => titled("lines", &[x.count, x.length]),
             Self::Attention(x) => {
                 titled("attention", &[x.batch, x.queries.rows.length, x.keys.rows.length])

@@ -131,8 +131,9 @@ impl GraphBuilder {
         let padded = self.with_number(Add, variance, epsilon.into())?;
         let (deviation, weight) = (self.sqrt(padded)?, self.per_channel(weight, x)?);
         let scale = self.div(weight, deviation)?;
-        let scaled = self.mul(centred, scale)?;
-        let y = self.add_to_channels(scaled, Some(bias))?;
+        let (scaled, bias) = (self.mul(centred, scale)?, self.per_channel(bias, x)?);
+        let definition = self.add(scaled, bias)?;
+        let y = self.apply(Op::TrainedNorm, &[definition, x, weight, bias, mean, deviation])?;
 
         // The running variance is the unbiased one, as in PyTorch.
         let (count, fewer) = (self.float_size(count.clone())?, self.float_size(count - 1)?);

@@ -84,6 +84,8 @@ impl Evaluator<'_> {
             | Op::Reshape(_)
             | Op::Composite(_)
             | Op::BatchNorm { .. }
+            | Op::TrainedNorm
+            | Op::Unpool { .. }
             | Op::StopGradient
             | Op::Assume(_) => same(0),
             Op::Reduce { op, axis } => self.reduce(*op, *axis, at),

@@ -18,6 +18,7 @@ mod scalar;
 mod scan;
 mod sealed;
 mod state;
+mod transposed;
 mod updates;
 mod verify;
 mod weights;

@@ -105,6 +105,15 @@ pub(crate) enum Op {
         epsilon: Number,
         momentum: Number,
     },
+    /// `(definition, x, weight, bias, mean, deviation)`: the value of its definition, a batch norm
+    /// with the batch's own statistics. As a whole it has a gradient of few passes.
+    TrainedNorm,
+    /// `(definition, x, y, dy)`: the value of its definition, the gradient of the max pool from `x`
+    /// to `y`. It has a kernel, so the compiler drops the definition.
+    Unpool {
+        kernel: Shape,
+        strides: Vec<Stride>,
+    },
     /// What the compiler makes of composites. It is never in a sealed graph.
     Fused(Fused),
 }
@@ -223,7 +232,7 @@ impl Op {
             | Self::Slice { start: dim, .. }
             | Self::Scan(ScanOp::Loop { length: dim, .. }) => vec![dim],
             Self::Conv { strides, .. } => strides.iter().flat_map(|axis| &axis.padding).collect(),
-            Self::Pool { kernel, strides, .. } => {
+            Self::Pool { kernel, strides, .. } | Self::Unpool { kernel, strides } => {
                 strides.iter().flat_map(|axis| &axis.padding).chain(kernel).collect()
             }
             _ => Vec::new(),
@@ -247,7 +256,7 @@ impl Op {
             Self::Conv { strides, .. } => {
                 strides.iter_mut().flat_map(|axis| &mut axis.padding).collect()
             }
-            Self::Pool { kernel, strides, .. } => {
+            Self::Pool { kernel, strides, .. } | Self::Unpool { kernel, strides } => {
                 strides.iter_mut().flat_map(|axis| &mut axis.padding).chain(kernel).collect()
             }
             _ => Vec::new(),

@@ -63,6 +63,10 @@ impl fmt::Display for Op {
             }
             Self::Scan(ScanOp::Last) => f.write_str("last"),
             Self::Scan(ScanOp::Stacked { .. }) => f.write_str("stacked"),
+            Self::TrainedNorm => f.write_str("is batch norm in training"),
+            Self::Unpool { kernel, strides } => {
+                write!(f, "is the gradient of max pool {} {}", bracketed(kernel), moving(strides))
+            }
             Self::Composite(kind) => write!(f, "is {}", lower(kind)),
             Self::Fused(kind) => write!(f, "fused {}", lower(kind)),
         }

@@ -115,6 +115,7 @@ impl Op {
             (Self::StopGradient, [x]) | (Self::BatchNorm { .. }, [x, _, _, _, _, _]) => {
                 Ok((*x).clone())
             }
+            (Self::TrainedNorm | Self::Unpool { .. }, [x, _, _, ..]) => Ok((*x).clone()),
             (Self::Unary(_) | Self::Guard(_), [x]) => floats(x).map(|()| (*x).clone()),
             (Self::Binary(op), [a, b]) => binary(*op, a, b),
             (Self::Select, [condition, a, b]) => {

@@ -2,6 +2,7 @@
 
 use super::engine::largest_piece;
 use super::sizes::NamedSizes;
+use super::squeeze::squeeze;
 use super::{Options, RestorePolicy};
 use crate::backend::Sizing;
 use crate::checkpoint::Buffers;
@@ -100,7 +101,7 @@ impl Estimate {
         for entry in plan.entries() {
             named_sizes(entry, sizes)?.check(entry)?;
         }
-        plan.estimate(sizes)
+        plan.estimate(sizes, 0)
     }
 
     /// The largest value of one named size, such as `batch`, at which the work fits a limit on its
@@ -115,7 +116,7 @@ impl Estimate {
             .map(|other| (other.0.as_str(), other.1));
         let fits = |value| {
             let estimate =
-                self.plan.estimate(&Vec::from_iter(others.clone().chain([(size, value)])));
+                self.plan.estimate(&Vec::from_iter(others.clone().chain([(size, value)])), 0);
             estimate.is_ok_and(|estimate| estimate.least_limit_bytes <= limit_bytes)
         };
         // A smaller run never needs more.
@@ -125,6 +126,20 @@ impl Estimate {
             *(if fits(middle) { &mut fitting } else { &mut too_large }) = middle;
         }
         Ok((fitting > 0).then_some(fitting))
+    }
+
+    /// Whether the work fits a limit on its device, if need be by a trainer's recomputing
+    /// activations, which it does by itself. [`least_limit_bytes`](Self::least_limit_bytes) and
+    /// [`largest`](Self::largest) are without that.
+    pub fn fits(&self, limit_bytes: usize) -> bool {
+        let sizes = self.sizes.iter().map(|(name, value)| (name.as_str(), *value));
+        let sizes = Vec::from_iter(sizes);
+        let fits = |estimate: &Self| estimate.least_limit_bytes <= limit_bytes;
+        let lean = || {
+            let shortfall = self.least_limit_bytes - limit_bytes;
+            self.plan.estimate(&sizes, shortfall).is_ok_and(|estimate| fits(&estimate))
+        };
+        fits(self) || (self.plan.trains && lean())
     }
 
     pub(crate) fn kinds(&self) -> [(&'static str, usize); 8] {
@@ -199,8 +214,9 @@ impl Plan {
         Blocks::new(&[copies.sum(), former], &[])
     }
 
-    /// The arenas, the states, and the buffers for transfers.
-    fn workspaces(&self, sizes: &[(&str, usize)]) -> Result<[Blocks; 3]> {
+    /// The arenas, the states, and the buffers for transfers. Training steps try to do with
+    /// `shortfall` fewer bytes.
+    fn workspaces(&self, sizes: &[(&str, usize)], shortfall: usize) -> Result<[Blocks; 3]> {
         let mut all: [Blocks; 3] = Default::default();
         for (entry, program) in self.entries().iter().zip(&self.compiled.steps) {
             let (sizes, mut layout) = (named_sizes(entry, sizes)?, program.layout());
@@ -210,8 +226,14 @@ impl Plan {
             })?;
             let state = program.place_state(&mut layout, false);
             let [pinned, landing] = if state > 0 { self.sizing.edit_bytes(1) } else { [0; 2] };
+            let mut arena = self.sizing.arena_bytes(program, &layout);
+            if entry.trains() && (1..arena).contains(&shortfall) {
+                let lean =
+                    squeeze(program, &|name| sizes.get(name), &*self.sizing, arena - shortfall);
+                arena = lean.map_or(arena, |lean| lean.2);
+            }
             let own = [
-                Blocks::new(&[], &[self.sizing.arena_bytes(program, &layout)]),
+                Blocks::new(&[], &[arena]),
                 Blocks::new(&[], &[state]),
                 Blocks::new(&[self.sizing.transfer_bytes(program, &layout), pinned], &[landing]),
             ];
@@ -240,10 +262,10 @@ impl Plan {
         written.filter(|variable| !variable.name().starts_with(RESERVED)).map(bytes_of).sum()
     }
 
-    fn estimate(self: &Arc<Self>, sizes: &[(&str, usize)]) -> Result<Estimate> {
+    fn estimate(self: &Arc<Self>, sizes: &[(&str, usize)], shortfall: usize) -> Result<Estimate> {
         let Compiled { bank_bytes, constant_bytes, .. } = self.compiled;
         let (kept, [arenas, states, transfers]) =
-            (Blocks::new(&[], &[bank_bytes, constant_bytes]), self.workspaces(sizes)?);
+            (Blocks::new(&[], &[bank_bytes, constant_bytes]), self.workspaces(sizes, shortfall)?);
         let (loader, second_copy) = (self.loader(), self.second_copy());
         let running = kept.clone().and(&arenas).and(&states).and(&transfers);
         let restoring =

@@ -14,6 +14,7 @@ mod profile;
 mod report;
 mod session;
 mod sizes;
+mod squeeze;
 mod state;
 mod tracker;
 mod trainer;

@@ -26,7 +26,8 @@ impl Workspace {
         budget: Duration,
     ) -> Result<Vec<TimedKernel>> {
         const RUNS: std::ops::Range<usize> = 3..1000;
-        let (program, layout) = (&self.engine.compiled.steps[self.entry], &self.layout);
+        let program = self.lean.as_deref().unwrap_or(&self.engine.compiled.steps[self.entry]);
+        let layout = &self.layout;
         let (mut runs, started) = (Vec::new(), Instant::now());
         while runs.len() < RUNS.start || (runs.len() < RUNS.end && started.elapsed() < budget) {
             let bank = match &mut bank {

@@ -2,19 +2,22 @@
 
 use super::engine::Engine;
 use super::sizes::NamedSizes;
+use super::squeeze::squeeze;
 use super::state::Kept;
 use crate::backend::{Bank, Memory, Queue, Transfers};
 use crate::compile::{Layout, Program};
 use crate::device::Device;
-use crate::error::{Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::Entry;
-use crate::memory::{Owner, Purpose, Region};
+use crate::memory::{self, Owner, Purpose, Region, human_bytes};
 use crate::tensor::{DType, Extents, TensorView};
 use std::sync::Arc;
 
 pub(super) struct Workspace {
     pub(super) engine: Arc<Engine>,
     pub(super) entry: usize,
+    /// The entry's step with recomputation, once its own arena has not fit.
+    pub(super) lean: Option<Box<Program>>,
     pub(super) queue: Box<dyn Queue>,
     transfers: Transfers,
     pub(super) arena: Region,
@@ -34,6 +37,7 @@ impl Workspace {
         Ok(Self {
             engine: Arc::clone(engine),
             entry,
+            lean: None,
             queue: engine.queue(owner)?,
             transfers: Transfers { inputs: true, outputs: true },
             arena: region(Purpose::Arena),
@@ -68,7 +72,8 @@ impl Workspace {
         if !self.is_bound_to(inputs) {
             self.bind_to(inputs)?;
         }
-        let (engine, program) = (&*self.engine, &self.engine.compiled.steps[self.entry]);
+        let engine = &*self.engine;
+        let program = self.lean.as_deref().unwrap_or(&engine.compiled.steps[self.entry]);
         let memory = Memory {
             arena: &mut self.arena,
             bank,
@@ -149,14 +154,45 @@ impl Workspace {
     }
 
     fn lay_out(&mut self) -> Result<()> {
-        let (program, sizes) = (&self.engine.compiled.steps[self.entry], &self.sizes);
+        let (own, sizes) = (&self.engine.compiled.steps[self.entry], &self.sizes);
+        let program = self.lean.as_deref().unwrap_or(own);
         let bound = program.bind(&mut self.layout, &|name| sizes.get(name));
         bound
             .ok_or_else(|| error!(InvalidInput, "with {sizes} a size overflows or is undefined"))?;
-        let grown =
-            self.arena.regrow_to(self.engine.backend.sizing().arena_bytes(program, &self.layout));
+        let bytes = self.engine.backend.sizing().arena_bytes(program, &self.layout);
+        let grown = self.arena.regrow_to(bytes).or_else(|cause| self.recompute(cause));
+        let program = self.lean.as_deref().unwrap_or(&self.engine.compiled.steps[self.entry]);
         let prepared =
             grown.and_then(|()| self.queue.prepare(program, &self.layout, self.transfers));
-        prepared.map_err(|cause| cause.context(format_args!("with {sizes}")))
+        prepared.map_err(|cause| cause.context(format_args!("with {}", self.sizes)))
+    }
+
+    /// Overcomes the refusal of a training step's arena, if computing activations twice will do.
+    #[cold]
+    fn recompute(&mut self, refusal: Error) -> Result<()> {
+        if refusal.kind() != ErrorKind::OutOfMemory || !self.entry().trains() {
+            return Err(refusal);
+        }
+        let backend = &self.engine.backend;
+        let free = backend.usage().map_or_else(memory::available, |usage| {
+            usage.limit_bytes.saturating_sub(usage.reserved_bytes)
+        });
+        let (room, size) =
+            (free.saturating_add(self.arena.len()), |name: &str| self.sizes.get(name));
+        let Some((lean, layout, bytes)) = squeeze(self.program(), &size, backend.sizing(), room)
+        else {
+            return Err(refusal);
+        };
+        if bytes <= room {
+            // Whatever a GPU has captured of the other program goes with these.
+            self.queue.trim();
+            self.arena.trim();
+        }
+        if bytes > room || self.arena.grow_to(bytes).is_err() {
+            let least = human_bytes(bytes);
+            return Err(refusal.context(format_args!("even recomputing, a step takes {least}")));
+        }
+        (self.lean, self.layout) = (Some(Box::new(lean)), layout);
+        Ok(())
     }
 }

@@ -358,3 +358,63 @@ pub fn has_its_own_process() -> bool {
     assert!(output.status.success() && text.contains("1 passed"), "{text}");
     false
 }
+
+/// A residual network with all that recomputation must leave as it is: draws, statistics, a pool's
+/// ties, a scan and a gather. Its entry `train` takes `[batch, 3, side, side]`.
+pub fn deep_trainable(blocks: usize, side: usize) -> Graph {
+    use steadygraph::Window;
+    use steadygraph::nn::{self, BatchNorm, Conv, Mode, Recurrent};
+    let build = |g: &mut GraphBuilder| {
+        let pixels = g.input("x", DType::F32, shape!["batch", 3, side, side])?;
+        let layer = |g: &mut GraphBuilder, x, name: String, inputs| {
+            let conv = Conv::new(g, &name, inputs, 16, &[3, 3], Window::new().padding(&[1]))?;
+            let sums = conv.forward(g, x)?;
+            BatchNorm::new(g, &format!("{name}.norm"), 16)?.forward(g, sums, Mode::Train)
+        };
+        let mut x = layer(g, pixels, "stem".into(), 3)?;
+        for block in 0..blocks {
+            let inner = layer(g, x, format!("{block}.a"), 16)?;
+            let inner = g.relu(inner)?;
+            let inner = nn::dropout(g, inner, 0.2, Mode::Train)?;
+            let branch = layer(g, inner, format!("{block}.b"), 16)?;
+            let sum = g.add(branch, x)?;
+            x = g.relu(sum)?;
+        }
+        let pooled = g.max_pool(x, &[3], &Window::new().stride(&[2]))?;
+        let rows = g.mean(pooled, &[3])?;
+        let rows = g.transpose(rows, &[0, 2, 1])?;
+        let (states, _) =
+            Recurrent::gru(g, "gru", nn::RecurrentShape::new(16, 4))?.forward(g, rows, &[])?;
+        let (logits, labels) = (g.mean(states, &[1])?, g.mean(pixels, &[1, 2, 3])?);
+        let labels = g.cast(labels, DType::I64)?;
+        let (loss, rate) = (nn::cross_entropy(g, logits, labels)?, g.scalar_like(x, 0.01)?);
+        let step = nn::Optimizer::adam().clip_norm(0.5).minimize(g, loss, rate)?;
+        g.training_entry("train", &[pixels], &[("loss", loss)], step)
+    };
+    let mut g = GraphBuilder::with_seed(5);
+    build(&mut g).unwrap();
+    g.seal().unwrap()
+}
+
+/// The losses of two steps and the checkpoint after them, and the ledger's peak.
+pub fn two_steps(
+    graph: &Graph,
+    options: Options,
+    shape: &[usize],
+) -> Result<(Tensors, usize), Error> {
+    let (mut trainer, mut rng) =
+        (steadygraph::Trainer::new(graph, options)?, fastrand::Rng::with_seed(1));
+    let mut losses = Tensors::new();
+    for step in 0..2 {
+        let values: Vec<f32> = (0..shape.iter().product()).map(|_| rng.f32()).collect();
+        let x = Tensor::new(&values, shape)?;
+        losses.insert(
+            format!("loss {step}"),
+            trainer.run("train", &[x.view()])?.get(0)?.to_tensor()?,
+        );
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    trainer.save(file.path())?;
+    losses.extend(read(file.path()));
+    Ok((losses, trainer.memory().peak_bytes))
+}

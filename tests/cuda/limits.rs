@@ -193,3 +193,29 @@ fn an_estimate_is_the_ledgers_peak_and_its_largest_batch_fits_the_limit() {
     assert_eq!(estimate(batch).total_bytes, usage.peak_bytes);
     assert!(usage.gpu.unwrap().live_bytes > 12 * MIB, "{usage}");
 }
+
+#[test]
+#[ignore = "needs a GPU or the stand-in driver"]
+fn a_trainer_recomputes_under_a_limit_with_the_same_bits() {
+    if !is_alone() {
+        return;
+    }
+    // Wide and shallow arithmetic, since the stand-in is slow.
+    let graph = crate::networks::sealed(|g| {
+        let first = g.input("x", steadygraph::DType::F32, steadygraph::shape!["batch", 64])?;
+        let mut x = first;
+        for layer in 0..24 {
+            let scale = g.variable(&format!("scale{layer}"), random(layer, &[64]))?;
+            let scaled = g.mul(x, scale)?;
+            x = g.tanh(scaled)?;
+        }
+        let (loss, rate) = (steadygraph::nn::mse(g, x, first)?, g.scalar_like(x, 0.1)?);
+        let step = steadygraph::nn::Optimizer::sgd().minimize(g, loss, rate)?;
+        g.training_entry("train", &[first], &[("loss", loss)], step)
+    });
+    let steps = || crate::common::two_steps(&graph, on_gpu(), &[2048, 64]).unwrap();
+    let (wanted, peak) = steps();
+    assert!(peak > 12 * MIB);
+    cuda::set_memory_policy(0, MemoryPolicy::Limit(10 * MIB)).unwrap();
+    assert!(steps().0 == wanted);
+}

@@ -11,7 +11,8 @@ method:
   A peer restores by loading a checkpoint if it can, and otherwise a new frozen model.
   JAX and candle sit out resnet50, which would have to be written for them by hand.
   Each side enters once per thread count (1 and 2) and calling convention, as a
-  long-lived process pinned to that many cores, and its best entry counts.
+  long-lived process pinned to that many cores, and its best entry counts. For training
+  resnet50, where a step takes seconds, only 2 threads enter.
   Every entry's outputs must match PyTorch's in f64 before anything is timed.
   In each round every entry times itself for one slice, in shuffled order, and the next
   one starts only when its threads have gone to sleep. A slice is stretched, by up to a

@@ -31,6 +31,7 @@ def measure(row: SpeedRow, sides: list[Side], rounds: int, seconds: float) -> Re
         for side in sides
         for threads in THREAD_COUNTS
         if threads <= len(machine.cores())
+        if not row.takes_seconds or threads == min(THREAD_COUNTS[-1], len(machine.cores()))
         for convention in side.conventions(row)
     ]
     with ExitStack() as stack:

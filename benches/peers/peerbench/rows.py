@@ -32,6 +32,11 @@ class SpeedRow:
         return f"{job} {self.network}{batch}"
 
     @property
+    def takes_seconds(self) -> bool:
+        """Whether a call is so long that fewer threads could only lose."""
+        return self.job == "train" and self.network == "resnet50"
+
+    @property
     def folder(self) -> Path:
         """Where its models, checkpoints and input are. A restore shares those of batch 1."""
         if self.job == "train":
@@ -83,6 +88,7 @@ ROWS: list[Row] = [
     SpeedRow("train", "cartpole", batch=64, target=4),
     SpeedRow("train", "humanoid", batch=256, target=2),
     SpeedRow("train", "nature", batch=32, target=2),
+    SpeedRow("train", "resnet50", batch=8, target=1.2),
     SolveRow(target=10),
     MemoryRow("cartpole", target=10),
 ]

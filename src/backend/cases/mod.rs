@@ -1,5 +1,6 @@
 //! One table of small graphs that every back end must compute as the reference evaluator does.
 
+mod gradients;
 #[cfg(feature = "cuda")]
 mod large;
 mod layers;
@@ -27,6 +28,7 @@ pub(super) fn all() -> Vec<Case> {
     for seed in 0..400 {
         cases.add(format!("random graph {seed}"), |sketch| random::graph(sketch, seed));
     }
+    gradients::add_all(&mut cases);
     cases.all
 }
 

@@ -239,8 +239,18 @@ unsafe fn multiply<I: Isa>(
     resumes: bool,
 ) {
     let stretches = &[[0, depth as isize]];
-    let block =
-        Block { a, rows, stretches, stride: 1, b, depth, output, columns, resumes, finish: None };
+    let block = Block {
+        a,
+        rows,
+        stretches,
+        stride: 1,
+        b,
+        depth,
+        output,
+        columns: 0..columns,
+        resumes,
+        finish: None,
+    };
     // SAFETY: passed on from the caller.
     unsafe { block.run(isa) };
 }

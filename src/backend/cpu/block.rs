@@ -26,10 +26,11 @@ pub(super) struct Block<'a> {
     pub(super) b: Panels,
     pub(super) depth: usize,
     pub(super) output: *mut f32,
-    pub(super) columns: usize,
+    /// From the starts of the rows.
+    pub(super) columns: std::ops::Range<usize>,
     /// Adds to what the output holds.
     pub(super) resumes: bool,
-    /// With the block's first column in its buffers.
+    /// With the column in its buffers at which the rows start.
     pub(super) finish: Option<(&'a Finish<'a>, usize)>,
 }
 
@@ -39,14 +40,14 @@ impl Block<'_> {
     /// else touches those of the output.
     pub(super) unsafe fn run<I: Isa>(&self, isa: I) {
         let tile_columns = if I::LANES == 16 { 2 * I::PANEL } else { I::PANEL };
-        for column in (0..self.columns).step_by(tile_columns) {
-            let width = tile_columns.min(self.columns - column);
-            let b = Panels {
-                start: self.b.start.wrapping_add(column / I::PANEL * self.b.stride),
-                ..self.b
-            };
+        for column in self.columns.clone().step_by(tile_columns) {
+            let (width, panel) = (
+                tile_columns.min(self.columns.end - column),
+                (column - self.columns.start) / I::PANEL,
+            );
+            let b = Panels { start: self.b.start.wrapping_add(panel * self.b.stride), ..self.b };
             // After the last strip comes the first again, deeper down.
-            let next = match column + width < self.columns {
+            let next = match column + width < self.columns.end {
                 true => b.start.wrapping_add(tile_columns / I::PANEL * b.stride),
                 false => self.b.start.wrapping_add(self.depth * I::PANEL),
             };

@@ -1,8 +1,7 @@
 //! A run's memory, handed to each kernel as slices that end where their buffers do.
 #![allow(unsafe_code)]
 
-use super::SCRATCH_BYTES;
-use super::threads::Scratch;
+use super::threads::{Scratch, ScratchRow};
 use crate::backend::{Bank, Memory};
 use crate::compile::kernel::{BufferId, View};
 use crate::compile::{Layout, Program, Space};
@@ -58,7 +57,8 @@ impl<'a> Frame<'a> {
             also_written: SmallVec::new(),
             inputs: memory.inputs,
         };
-        (frame, bytemuck::from_bytes_mut(&mut rest[..SCRATCH_BYTES]))
+        let whole_rows = rest.len() - rest.len() % size_of::<ScratchRow>();
+        (frame, bytemuck::cast_slice_mut(&mut rest[..whole_rows]))
     }
 
     /// What a kernel may read, and the buffer that it writes.

@@ -3,12 +3,14 @@
 //! Each instruction fills a register of [`BLOCK`] elements, so decoding costs little per element
 //! and nothing between the loads and the store leaves the first-level cache. Floats are held as
 //! `f32` and everything else as `i64`.
+#![allow(unsafe_code)]
 
+use super::floats::{self, Floats, Machine};
 use super::frame::Frame;
 use super::isa::Isa;
 use super::math;
 use super::strided::for_each_run;
-use super::threads::{Crew, Scratch};
+use super::threads::{Crew, Scratch, SharedOutput};
 use crate::compile::Layout;
 use crate::compile::kernel::{Code, Instruction, Map, Size, View};
 use crate::compile::registers::Registers;
@@ -16,7 +18,6 @@ use crate::graph::{BinaryOp, Scalar, mix, round_to, uniform, wrap_to};
 use crate::tensor::DType;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
-use std::cell::Cell;
 
 pub(super) const BLOCK: usize = 256;
 
@@ -42,38 +43,6 @@ impl Routine<'_> {
         let row = self.registers[position].index;
         &mut scratch[row][start_in_row(row, self.code[position].1)..]
     }
-
-    /// Does the instruction for a whole block if it is plain arithmetic on floats. Most are, and
-    /// they take so few cycles that decoding them in general would take as many again.
-    #[inline(always)]
-    fn try_arithmetic(self, position: usize, scratch: &mut Scratch) -> bool {
-        type Group = [f32; 16];
-        const GROUPS: usize = BLOCK * size_of::<f32>() / size_of::<Group>();
-        #[inline(always)]
-        fn each([result, a, b]: [&[Cell<Group>; GROUPS]; 3], function: impl Fn(f32, f32) -> f32) {
-            for group in 0..GROUPS {
-                let (mut a, b) = (a[group].get(), b[group].get());
-                a.iter_mut().zip(b).for_each(|(a, b)| *a = function(*a, b));
-                result[group].set(a);
-            }
-        }
-        let (Instruction::Binary(op, a, b), DType::F32) = self.code[position] else { return false };
-        let groups: &mut [Group] = cast_slice_mut(scratch.as_flattened_mut());
-        let halves = Cell::from_mut(groups).as_slice_of_cells().as_chunks().0;
-        let register = |position: usize| {
-            let row = self.registers[position].index;
-            &halves[2 * row + usize::from(start_in_row(row, DType::F32) > 0)]
-        };
-        let operands = [register(position), register(a), register(b)];
-        match op {
-            BinaryOp::Add => each(operands, |a, b| a + b),
-            BinaryOp::Sub => each(operands, |a, b| a - b),
-            BinaryOp::Mul => each(operands, |a, b| a * b),
-            BinaryOp::Div => each(operands, |a, b| a / b),
-            _ => return false,
-        }
-        true
-    }
 }
 
 pub(super) fn cost(count: Size, code: &Code, layout: &Layout) -> usize {
@@ -82,63 +51,31 @@ pub(super) fn cost(count: Size, code: &Code, layout: &Layout) -> usize {
 
 #[inline(never)]
 pub(super) fn run<I: Isa>(isa: I, map: &Map, frame: &Frame, output: &mut [u8], crew: &mut Crew) {
-    let (count, width) = (frame.size(map.count), map.output.dtype.size());
-    if count == 0 {
-        return;
-    }
-    let is_dense = matches!(&map.output.axes[..], [axis] if frame.size(axis.stride) == 1);
-    if !is_dense {
-        return crew.each_part(0, output, 1, |_, output, scratch| {
-            run_blocks(
-                isa,
-                map,
-                frame,
-                0..count,
-                Destination { bytes: output, skipped: 0 },
-                scratch,
-            );
-        });
-    }
-    let offset = frame.size(map.output.offset);
-    let output = &mut output[offset * width..][..count * width];
-    crew.each_part(
-        cost(map.count, &map.code, frame),
-        output,
-        BLOCK * width,
-        |start, part, scratch| {
-            let range = start / width..(start + part.len()) / width;
-            let destination = Destination { skipped: offset + range.start, bytes: part };
-            run_blocks(isa, map, frame, range, destination, scratch);
-        },
-    );
-}
-
-/// The output buffer without its first `skipped` elements.
-struct Destination<'a> {
-    bytes: &'a mut [u8],
-    skipped: usize,
-}
-
-#[inline(never)]
-fn run_blocks<I: Isa>(
-    isa: I,
-    map: &Map,
-    frame: &Frame,
-    range: std::ops::Range<usize>,
-    mut destination: Destination,
-    scratch: &mut Scratch,
-) {
+    let (count, output) = (frame.size(map.count), SharedOutput::new(output));
     let routine = Routine { code: &map.code, registers: &map.registers };
-    for first in range.clone().step_by(BLOCK) {
-        let block = Block { frame, first, count: BLOCK.min(range.end - first) };
-        block.compute(isa, routine, first == range.start, scratch);
-        let result = routine.result(map.code.len() - 1, scratch);
-        isa.enter(
-            #[inline(always)]
-            || block.store(&map.output, result, &mut destination),
-        );
-    }
+    crew.each_range(cost(map.count, &map.code, frame), count, BLOCK, |mut range, scratch| {
+        if range.len() >= BLOCK && map.output.dtype == DType::F32 && floats::suits(&map.code) {
+            let mut machine = Machine::new(isa, routine, frame, scratch);
+            while range.len() >= BLOCK {
+                let block = Block { frame, first: range.start, count: BLOCK };
+                block.compute_floats(isa, &mut machine, map, &output);
+                range.start += BLOCK;
+            }
+        }
+        for first in range.clone().step_by(BLOCK) {
+            let block = Block { frame, first, count: BLOCK.min(range.end - first) };
+            block.compute(isa, routine, first == range.start, scratch);
+            let result = routine.result(map.code.len() - 1, scratch);
+            isa.enter(
+                #[inline(always)]
+                || block.store(&map.output, result, &output),
+            );
+        }
+    });
 }
+
+/// Of a map. Its view has no element twice, so no two blocks write the same.
+type Destination<'a> = SharedOutput<'a, u8>;
 
 #[derive(Clone, Copy)]
 pub(super) struct Block<'a> {
@@ -148,6 +85,27 @@ pub(super) struct Block<'a> {
 }
 
 impl Block<'_> {
+    #[inline(always)]
+    fn compute_floats<I: Isa>(self, isa: I, machine: &mut Machine<I>, map: &Map, to: &Destination) {
+        let mut place = None;
+        for_each_run(&map.output, self.frame, self.first, BLOCK, |_, run| {
+            if run.stride == 1 && run.length == BLOCK {
+                // SAFETY: see `Destination`.
+                let bytes = unsafe { to.part(run.start * size_of::<f32>(), size_of::<Floats>()) };
+                place = Some(std::ptr::from_mut(bytemuck::from_bytes_mut::<Floats>(bytes)));
+            }
+        });
+        // SAFETY: see `Destination`.
+        unsafe { machine.compute(self.first, &[], place) };
+        let result = machine.result(map.code.len() - 1);
+        if !place.is_some_and(|place| std::ptr::eq(place, result)) {
+            isa.enter(
+                #[inline(always)]
+                || self.store_as(&map.output, result, to, |x: f32| x),
+            );
+        }
+    }
+
     /// Fills each instruction's register. Those of [`Instruction::Current`] are the caller's to fill.
     #[inline(never)]
     pub(super) fn compute<I: Isa>(
@@ -161,9 +119,7 @@ impl Block<'_> {
             #[inline(always)]
             || {
                 for (position, register) in routine.registers.iter().enumerate() {
-                    let is_done = (register.is_kept && !is_first)
-                        || (self.count == BLOCK && routine.try_arithmetic(position, scratch));
-                    if !is_done {
+                    if is_first || !register.is_kept {
                         self.execute(isa, routine, position, scratch);
                     }
                 }
@@ -265,15 +221,16 @@ impl Block<'_> {
     }
 
     #[inline(always)]
-    fn store(self, view: &View, register: &Register, to: &mut Destination) {
+    fn store(self, view: &View, register: &Register, to: &Destination) {
+        let (ints, floats): (&[i64], &[f32]) = (cast_slice(register), cast_slice(register));
         match view.dtype {
-            DType::Bool | DType::U8 => self.store_as(view, register, to, |x: i64| x as u8),
-            DType::I32 => self.store_as(view, register, to, |x: i64| x as i32),
-            DType::I64 => self.store_as(view, register, to, |x: i64| x),
-            DType::F16 => self.store_as(view, register, to, f16::from_f32),
-            DType::BF16 => self.store_as(view, register, to, bf16::from_f32),
-            DType::F32 => self.store_as(view, register, to, |x: f32| x),
-            DType::F64 => self.store_as(view, register, to, |x: f32| f64::from(x)),
+            DType::Bool | DType::U8 => self.store_as(view, ints, to, |x| x as u8),
+            DType::I32 => self.store_as(view, ints, to, |x| x as i32),
+            DType::I64 => self.store_as(view, ints, to, |x| x),
+            DType::F16 => self.store_as(view, floats, to, f16::from_f32),
+            DType::BF16 => self.store_as(view, floats, to, bf16::from_f32),
+            DType::F32 => self.store_as(view, floats, to, |x| x),
+            DType::F64 => self.store_as(view, floats, to, f64::from),
         }
     }
 
@@ -281,23 +238,27 @@ impl Block<'_> {
     fn store_as<R: Pod, T: Pod>(
         self,
         view: &View,
-        register: &Register,
-        to: &mut Destination,
+        register: &[R],
+        to: &Destination,
         narrow: impl Fn(R) -> T,
     ) {
-        let (register, output): (&[R], &mut [T]) = (cast_slice(register), cast_slice_mut(to.bytes));
+        let part = |start: usize, length: usize| -> &mut [T] {
+            // SAFETY: see `Destination`.
+            cast_slice_mut(unsafe { to.part(start * size_of::<T>(), length * size_of::<T>()) })
+        };
         for_each_run(
             view,
             self.frame,
             self.first,
             self.count,
             #[inline(always)]
-            |done, mut run| {
+            |done, run| {
                 let lanes = &register[done..][..run.length];
-                run.start -= to.skipped;
                 match run.stride {
-                    1 => convert(lanes, &mut output[run.start..][..run.length], &narrow),
-                    _ => (0..).zip(lanes).for_each(|(i, &x)| output[run.position(i)] = narrow(x)),
+                    1 => convert(lanes, part(run.start, run.length), &narrow),
+                    _ => {
+                        (0..).zip(lanes).for_each(|(i, &x)| part(run.position(i), 1)[0] = narrow(x))
+                    }
                 }
             },
         );
@@ -329,6 +290,8 @@ macro_rules! specialise {
         }
     };
 }
+
+pub(super) use specialise;
 
 #[inline(always)]
 fn float_binary(op: BinaryOp, a: &[f32], b: &[f32], result: &mut Register) {

@@ -11,7 +11,7 @@ use super::isa::Isa;
 use super::strided::{assert_within, for_each_position, for_each_run};
 use super::threads::{Crew, PARTS_PER_THREAD, Scratch, SharedOutput, carve};
 use super::tile::Panels;
-use super::{math, row};
+use super::{math, row, staging};
 use crate::compile::Layout;
 use crate::compile::kernel::MatMul;
 use std::ops::Range;
@@ -21,6 +21,9 @@ use std::ops::Range;
 const BLOCK_ROWS: usize = 36 * TILE_ROWS;
 const BLOCK_COLUMNS: usize = 512;
 const BLOCK_DEPTH: usize = 320;
+/// The same for operands that are [staged](staging), which have to fit the scratch.
+const STAGED_COLUMNS: usize = 128;
+const STAGED_DEPTH: usize = 192;
 
 pub(super) fn cost(product: &MatMul, layout: &Layout) -> usize {
     // With few rows, reading the right operand takes longer than the arithmetic.
@@ -49,7 +52,9 @@ struct Job<'a> {
     product: &'a MatMul,
     frame: &'a Frame<'a>,
     a: &'a [f32],
+    /// Empty unless it is packed.
     b: &'a [f32],
+    stages_left: bool,
     finish: Finish<'a>,
     output: SharedOutput<'a, f32>,
 }
@@ -80,12 +85,19 @@ fn share_blocks<I: Isa>(
     assert!(
         [finish.bias, finish.scale, finish.shift].iter().flatten().all(|row| row.len() >= columns)
     );
-    let b = &frame.buffer(product.b)[..batch * k * n.next_multiple_of(I::PANEL)];
-    let job = Job { product, frame, a, b, finish, output: SharedOutput::new(output) };
+    let packed_length = batch * k * n.next_multiple_of(I::PANEL);
+    let b = &frame.buffer(product.b)[..if product.unpacked.is_none() { packed_length } else { 0 }];
+    // With a cache line for each step along the depth, a tile's lines would evict each other.
+    let stages_left = product.unpacked.is_some()
+        && n > I::PANEL
+        && product.depth.axes.last().is_some_and(|axis| frame.signed(axis.stride).abs() >= 16);
+    let job = Job { product, frame, a, b, stages_left, finish, output: SharedOutput::new(output) };
 
     let cost = cost(product, frame);
     let threads = crew.threads_for(cost);
-    let wanted = if threads > 1 { (PARTS_PER_THREAD * threads).div_ceil(batch) } else { 1 };
+    // Each block stages its own operands, so there are few of them.
+    let each = if product.unpacked.is_some() { 1 } else { PARTS_PER_THREAD };
+    let wanted = if threads > 1 { (each * threads).div_ceil(batch) } else { 1 };
     let (mut row_parts, mut column_parts) = (m.div_ceil(BLOCK_ROWS), n.div_ceil(BLOCK_COLUMNS));
     // Each block reads its rows and its columns, and the columns are weights from memory. So
     // blocks about twice as tall as wide read the least.
@@ -94,6 +106,9 @@ fn share_blocks<I: Isa>(
             true => column_parts *= 2,
             false => row_parts *= 2,
         }
+    }
+    if !(batch * column_parts).is_multiple_of(threads) {
+        row_parts = row_parts.next_multiple_of(threads);
     }
     let rows = m.div_ceil(row_parts).next_multiple_of(TILE_ROWS);
     let columns = n.div_ceil(column_parts).next_multiple_of(WIDEST_TILE);
@@ -124,35 +139,75 @@ impl Job<'_> {
             (frame.size(product.k), frame.size(product.n), scratch.as_flattened_mut());
         let rows = self.row_starts(rows, columns.start, carve(&mut scratch, BLOCK_ROWS));
         let stretches: &mut [Stretch] = carve(&mut scratch, BLOCK_DEPTH);
-        let panels = &self.b[(matrix * n.next_multiple_of(I::PANEL) + columns.start) * k..];
-        let first_column = matrix * frame.size(product.column_step) + columns.start;
-        let passes = k.div_ceil(BLOCK_DEPTH).max(1);
+        let first_column = matrix * frame.size(product.column_step);
+        let is_staged = product.unpacked.is_some();
+        let (most_depth, most_columns) =
+            if is_staged { (STAGED_DEPTH, STAGED_COLUMNS) } else { (BLOCK_DEPTH, BLOCK_COLUMNS) };
+        let (panels, tiles, staged_rows): (&mut [f32], &mut [[f32; TILE_ROWS]], &mut [Row]) = (
+            carve(&mut scratch, usize::from(is_staged) * STAGED_DEPTH * STAGED_COLUMNS),
+            carve(
+                &mut scratch,
+                usize::from(self.stages_left) * STAGED_DEPTH * BLOCK_ROWS / TILE_ROWS,
+            ),
+            carve(&mut scratch, usize::from(self.stages_left) * rows.len()),
+        );
+        let passes = k.div_ceil(most_depth).max(1);
         for pass in 0..passes {
             let depths = k * pass / passes..k * (pass + 1) / passes;
-            let (mut count, mut stride) = (0, 0);
+            let (mut count, mut stride, depth) = (0, 0, depths.len());
             if k > 0 {
-                for_each_run(&product.depth, frame, depths.start, depths.len(), |_, run| {
+                for_each_run(&product.depth, frame, depths.start, depth, |_, run| {
                     stretches[count] = [run.start as isize, run.length as isize];
                     (count, stride) = (count + 1, run.stride);
                 });
             }
-            let block = Block {
-                a: self.a.as_ptr(),
-                rows,
-                stretches: &stretches[..count],
-                stride,
-                b: Panels {
-                    start: panels[depths.start * I::PANEL..].as_ptr(),
-                    stride: k * I::PANEL,
-                },
-                depth: depths.len(),
-                output: self.output.as_ptr(),
-                columns: columns.len(),
-                resumes: pass > 0,
-                finish: (depths.end == k).then_some((finish, first_column)),
-            };
-            // SAFETY: the views were checked, and the caller vouches for the ranges.
-            unsafe { block.run(isa) };
+            let (mut a, mut rows) = (self.a.as_ptr(), rows);
+            if self.stages_left && k > 0 {
+                let tiles = &mut tiles[..rows.len().div_ceil(TILE_ROWS) * depth];
+                staging::left(isa, self.a, rows, (&stretches[..count], stride), tiles);
+                for (index, (staged, row)) in staged_rows.iter_mut().zip(rows).enumerate() {
+                    let tile = index - index % TILE_ROWS;
+                    *staged = [tile * depth + index % TILE_ROWS, row[1], row[2]];
+                }
+                (a, rows) = (tiles.as_ptr().cast(), &*staged_rows);
+                (stretches[0], count, stride) = ([0, depth as isize], 1, TILE_ROWS as isize);
+            }
+            for start in columns.clone().step_by(most_columns) {
+                let part = start..columns.end.min(start + most_columns);
+                let b = match &product.unpacked {
+                    None => {
+                        let panel = (matrix * n.next_multiple_of(I::PANEL) + start) * k;
+                        let start = self.b[panel + depths.start * I::PANEL..].as_ptr();
+                        Panels { start, stride: k * I::PANEL }
+                    }
+                    Some(unpacked) => {
+                        if k > 0 {
+                            staging::right(
+                                isa,
+                                (unpacked, frame),
+                                matrix,
+                                [&depths, &part],
+                                panels,
+                            );
+                        }
+                        Panels { start: panels.as_ptr(), stride: depth * I::PANEL }
+                    }
+                };
+                let block = Block {
+                    a,
+                    rows,
+                    stretches: &stretches[..count],
+                    stride,
+                    b,
+                    depth,
+                    output: self.output.as_ptr(),
+                    columns: part.start - columns.start..part.end - columns.start,
+                    resumes: pass > 0,
+                    finish: (depths.end == k).then_some((finish, first_column + columns.start)),
+                };
+                // SAFETY: the views were checked, and the caller vouches for the ranges.
+                unsafe { block.run(isa) };
+            }
         }
         let Some(op) = finish.other_activation else { return };
         for joined in rows.chunk_by(|row, next| row[1] + columns.len() == next[1]) {

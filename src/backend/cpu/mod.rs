@@ -4,6 +4,7 @@
 mod attention;
 mod block;
 mod epilogue;
+mod floats;
 mod frame;
 mod gather;
 mod isa;
@@ -15,9 +16,12 @@ mod pack;
 mod queue;
 mod reduce;
 mod row;
+mod staging;
 mod strided;
+mod sums;
 mod threads;
 mod tile;
+mod unpool;
 mod update;
 mod window;
 
@@ -33,10 +37,7 @@ use crate::compile::{Layout, Program};
 use crate::error::Result;
 use frame::Frame;
 use isa::{Chosen, Isa, with_isa};
-use threads::{Crew, Pool, Scratch};
-
-/// What a caller's arena needs beyond the program's buffers.
-const SCRATCH_BYTES: usize = size_of::<Scratch>();
+use threads::{Crew, FEWEST_SCRATCH_ROWS, MOST_SCRATCH_ROWS, Pool, ScratchRow};
 
 /// An instruction set and a pool of threads.
 pub(crate) struct Cpu {
@@ -66,6 +67,14 @@ impl Cpu {
     }
 }
 
+/// What a caller's arena needs beyond the program's buffers.
+fn scratch_bytes(program: &Program) -> usize {
+    let packs = |kernel: &Kernel| matches!(kernel, Kernel::MatMul(x) if x.unpacked.is_some());
+    let rows =
+        if program.all_kernels().any(packs) { MOST_SCRATCH_ROWS } else { FEWEST_SCRATCH_ROWS };
+    rows * size_of::<ScratchRow>()
+}
+
 fn largest_cost(kernels: &[Kernel], layout: &Layout) -> usize {
     let cost = |kernel: &Kernel| match kernel {
         Kernel::Map(Map { count, code, .. }) | Kernel::Update(Update { count, code, .. }) => {
@@ -73,11 +82,14 @@ fn largest_cost(kernels: &[Kernel], layout: &Layout) -> usize {
         }
         Kernel::MatMul(kernel) => matmul::cost(kernel, layout),
         Kernel::Pool(kernel) => window::cost(kernel, layout),
+        Kernel::Sums(kernel) => sums::cost(kernel, layout),
+        Kernel::Unpool(kernel) => unpool::cost(kernel, layout),
         Kernel::Lines(kernel) => lines::cost(kernel, layout),
         Kernel::Attention(kernel) => attention::cost(kernel, layout),
         Kernel::Reduce(kernel) => reduce::cost(kernel, layout),
         Kernel::Loop(kernel) => largest_cost(&kernel.body, layout),
-        Kernel::Pack(_) | Kernel::Gather(_) | Kernel::Scatter(_) | Kernel::Guard(_) => 0,
+        Kernel::Pack(kernel) => pack::cost(kernel, layout),
+        Kernel::Gather(_) | Kernel::Scatter(_) | Kernel::Guard(_) => 0,
     };
     kernels.iter().map(cost).max().unwrap_or(0)
 }
@@ -93,15 +105,17 @@ fn run_kernels<I: Isa>(
         let (inputs, output) = frame.open(kernel.output());
         match kernel {
             Kernel::Map(kernel) => map::run(isa, kernel, inputs, output, crew),
-            Kernel::Pack(kernel) => pack::run(isa, kernel, inputs, output),
+            Kernel::Pack(kernel) => pack::run(isa, kernel, inputs, output, crew),
             Kernel::MatMul(kernel) => matmul::run(isa, kernel, inputs, output, crew),
             Kernel::Pool(kernel) => window::run(isa, kernel, inputs, output, crew),
+            Kernel::Sums(kernel) => sums::run(isa, kernel, inputs, output, crew),
+            Kernel::Unpool(kernel) => unpool::run(isa, kernel, inputs, output, crew),
             Kernel::Lines(kernel) => lines::run(isa, kernel, inputs, output, crew),
             Kernel::Attention(kernel) => attention::run(isa, kernel, inputs, output, crew),
             Kernel::Reduce(kernel) => reduce::run(isa, kernel, inputs, output, crew),
             Kernel::Gather(kernel) => gather::gather(kernel, inputs, output)?,
             Kernel::Scatter(kernel) => gather::scatter(kernel, inputs, output)?,
-            Kernel::Guard(kernel) => update::guard(isa, kernel, inputs)?,
+            Kernel::Guard(kernel) => update::guard(isa, kernel, inputs, crew)?,
             Kernel::Update(kernel) => update::run(isa, kernel, frame, crew),
             Kernel::Loop(kernel) => run_loop(isa, kernel, frame, crew)?,
         }

@@ -4,8 +4,9 @@
 use super::frame::Frame;
 use super::isa::Isa;
 use super::strided::position;
-use crate::compile::Packing;
+use super::threads::Crew;
 use crate::compile::kernel::Pack;
+use crate::compile::{Layout, Packing};
 use fearless_simd::{SimdBase, f32x4};
 use std::ops::Range;
 
@@ -35,27 +36,37 @@ fn destinations(depth: usize, taps: usize) -> impl Iterator<Item = usize> {
     })
 }
 
+pub(super) fn cost(pack: &Pack, layout: &Layout) -> usize {
+    let sizes = [pack.batch, pack.k.length, pack.n.length];
+    sizes.into_iter().fold(8, |cost, size| cost.saturating_mul(layout.size(size)))
+}
+
 #[inline(never)]
-pub(super) fn run<I: Isa>(isa: I, pack: &Pack, frame: &Frame, output: &mut [u8]) {
+pub(super) fn run<I: Isa>(isa: I, pack: &Pack, frame: &Frame, output: &mut [u8], crew: &mut Crew) {
     let (k, n) = (frame.size(pack.k.length), frame.size(pack.n.length));
-    let packed_length = k * n.next_multiple_of(I::PANEL);
-    if packed_length == 0 {
+    let (panel_length, across) = (k * I::PANEL, n.div_ceil(I::PANEL));
+    if panel_length * across == 0 {
         return;
     }
-    let matrices = bytemuck::cast_slice_mut(output).chunks_exact_mut(packed_length);
-    for (index, panels) in matrices.take(frame.size(pack.batch)).enumerate() {
-        let source = Source {
-            elements: frame.buffer(pack.matrices.buffer),
-            start: position(&pack.matrices, frame, index),
-            row_stride: frame.signed(pack.k.stride),
-            column_stride: frame.signed(pack.n.stride),
-            rows: 0..k,
-            columns: 0..n,
-            k,
-            taps: frame.size(pack.taps),
-        };
-        source.pack(isa, panels);
-    }
+    let output =
+        &mut bytemuck::cast_slice_mut(output)[..frame.size(pack.batch) * across * panel_length];
+    crew.each_part(cost(pack, frame), output, panel_length, |start, part, _| {
+        for (panel, index) in part.chunks_exact_mut(panel_length).zip(start / panel_length..) {
+            let (column, column_stride) = (index % across * I::PANEL, frame.signed(pack.n.stride));
+            let source = Source {
+                elements: frame.buffer(pack.matrices.buffer),
+                start: position(&pack.matrices, frame, index / across)
+                    .wrapping_add_signed(column as isize * column_stride),
+                row_stride: frame.signed(pack.k.stride),
+                column_stride,
+                rows: 0..k,
+                columns: 0..I::PANEL.min(n - column),
+                k,
+                taps: frame.size(pack.taps),
+            };
+            source.pack(isa, panel);
+        }
+    });
 }
 
 /// If the variable is stored by columns, the element `first` must begin a panel.

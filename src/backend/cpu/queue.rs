@@ -1,7 +1,7 @@
 //! The CPU as a [`Backend`]. Its work is done on the spot, in memory that the caller can read.
 
 use super::isa::{Isa, with_isa};
-use super::{Cpu, SCRATCH_BYTES, largest_cost, pack};
+use super::{Cpu, largest_cost, pack, scratch_bytes};
 use crate::backend::{Backend, Bank, Editor, Memory, Queue, Sizing, Transfers};
 use crate::compile::{Extent, Home, Layout, Packing, Program, Target};
 use crate::device::Device;
@@ -17,7 +17,8 @@ impl Sizing for Cpu {
         Target {
             panel_width: with_isa!(self.isa, isa => isa.panel_width()),
             joins_panels: false,
-            keeps_registers: true,
+            register_length: Some(super::map::BLOCK),
+            works_in_cache: true,
         }
     }
 
@@ -26,8 +27,8 @@ impl Sizing for Cpu {
         32 << 10
     }
 
-    fn arena_bytes(&self, _: &Program, layout: &Layout) -> usize {
-        layout.arena_bytes().saturating_add(SCRATCH_BYTES)
+    fn arena_bytes(&self, program: &Program, layout: &Layout) -> usize {
+        layout.arena_bytes().saturating_add(scratch_bytes(program))
     }
 }
 

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 use crate::memory::ALIGNMENT;
+use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
@@ -24,7 +25,12 @@ pub(super) const PARTS_PER_THREAD: usize = 4;
 const SPIN: Duration = Duration::from_micros(50);
 
 /// A thread's own working memory. An elementwise kernel has a register in each row.
-pub(super) type Scratch = [[u64; 256]; 48];
+pub(super) type Scratch = [ScratchRow];
+pub(super) type ScratchRow = [u64; 256];
+
+/// What any kernel has, and what a product has that packs its operands as it goes.
+pub(super) const FEWEST_SCRATCH_ROWS: usize = 48;
+pub(super) const MOST_SCRATCH_ROWS: usize = 144;
 
 /// Takes `count` values from the front of scratch memory.
 #[inline(always)]
@@ -125,7 +131,7 @@ impl Pool {
 impl Board {
     fn serve(&self) {
         #[repr(align(64))]
-        struct Aligned(Scratch);
+        struct Aligned([ScratchRow; MOST_SCRATCH_ROWS]);
         /// A caller would wait for ever on a worker that unwound, or go on with a wrong result.
         struct AbortOnPanic;
         impl Drop for AbortOnPanic {
@@ -136,7 +142,7 @@ impl Board {
             }
         }
         let (_guard, mut scratch, mut seen) =
-            (AbortOnPanic, Aligned(bytemuck::Zeroable::zeroed()), 0);
+            (AbortOnPanic, Aligned([[0; 256]; MOST_SCRATCH_ROWS]), 0);
         self.started.fetch_add(1, SeqCst);
         loop {
             if !spin_until(|| self.offers.load(Acquire) != seen) {
@@ -223,7 +229,26 @@ impl<'a> Crew<'a> {
         (0..count).for_each(|index| task(index, self.scratch));
     }
 
-    /// Cuts `output` at multiples of `unit`, and calls `task` with the start and slice of each part.
+    /// Cuts `0..length` at multiples of `unit`, and calls `task` with each part.
+    #[inline(always)]
+    pub(super) fn each_range(
+        &mut self,
+        cost: usize,
+        length: usize,
+        unit: usize,
+        task: impl Fn(Range<usize>, &mut Scratch) + Sync,
+    ) {
+        let threads = self.threads_for(cost);
+        if threads == 1 || length == 0 {
+            return task(0..length, self.scratch);
+        }
+        let part = length.div_ceil(threads * PARTS_PER_THREAD).next_multiple_of(unit);
+        self.each(cost, length.div_ceil(part), |index, scratch| {
+            task(index * part..length.min((index + 1) * part), scratch)
+        });
+    }
+
+    /// The same for a slice. `task` gets the start and the elements of each part.
     #[inline(always)]
     pub(super) fn each_part<T: Send>(
         &mut self,
@@ -232,17 +257,17 @@ impl<'a> Crew<'a> {
         unit: usize,
         task: impl Fn(usize, &mut [T], &mut Scratch) + Sync,
     ) {
-        let (length, threads) = (output.len(), self.threads_for(cost));
-        if threads == 1 || length == 0 {
-            return task(0, output, self.scratch);
-        }
-        let part = length.div_ceil(threads * PARTS_PER_THREAD).next_multiple_of(unit);
-        let output = SharedOutput::new(output);
-        self.each(cost, length.div_ceil(part), |index, scratch| {
-            let start = index * part;
-            // SAFETY: each index comes once, and the parts do not overlap.
-            task(start, unsafe { output.part(start, part.min(length - start)) }, scratch);
-        });
+        let (length, output) = (output.len(), SharedOutput::new(output));
+        self.each_range(
+            cost,
+            length,
+            unit,
+            #[inline(always)]
+            |range, scratch| {
+                // SAFETY: the parts do not overlap.
+                task(range.start, unsafe { output.part(range.start, range.len()) }, scratch)
+            },
+        );
     }
 }
 

@@ -93,17 +93,23 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
         length: usize,
     ) {
         const UNROLL: usize = 4;
-        let groups = if stride == 1 { length / UNROLL } else { 0 };
+        let (mut at, mut b) = (first, b);
         // SAFETY: passed on from the caller.
         unsafe {
-            for group in 0..groups {
+            for _ in 0..length / UNROLL {
                 for k in 0..UNROLL {
-                    let k = group * UNROLL + k;
-                    self.step(rows, first + k as isize, b, k);
+                    self.step(rows, at, b, k);
+                    at = at.wrapping_add(stride);
                 }
+                b.start = b.start.wrapping_add(UNROLL * I::PANEL);
             }
-            for k in groups * UNROLL..length {
-                self.step(rows, first + k as isize * stride, b, k);
+            // As a loop of its own, the rest makes the compiler store the sums at each step.
+            for k in 0..UNROLL - 1 {
+                if k == length % UNROLL {
+                    break;
+                }
+                self.step(rows, at, b, k);
+                at = at.wrapping_add(stride);
             }
         }
     }

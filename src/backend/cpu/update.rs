@@ -1,21 +1,29 @@
 //! The end of a training step: guards, and updates in place.
 #![allow(unsafe_code)]
 
+use super::floats::{self, Floats, Machine};
 use super::frame::Frame;
 use super::isa::Isa;
 use super::map::{self, BLOCK, Block, Routine};
 use super::math;
-use super::threads::{Crew, PARTS_PER_THREAD, SharedOutput};
+use super::threads::{Crew, SharedOutput};
 use crate::backend::refusal::{TOO_LARGE, not_finite};
 use crate::compile::kernel::{Guard, Instruction, Update};
 use crate::error::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
 use smallvec::SmallVec;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 #[inline(never)]
-pub(super) fn guard<I: Isa>(isa: I, guard: &Guard, frame: &Frame) -> Result<()> {
+pub(super) fn guard<I: Isa>(isa: I, guard: &Guard, frame: &Frame, crew: &mut Crew) -> Result<()> {
     let values: &[f32] = &frame.elements(&guard.values)[..frame.size(guard.count)];
-    if math::all_below(isa, values, TOO_LARGE) {
+    let passes = AtomicBool::new(true);
+    crew.each_range(values.len().saturating_mul(4), values.len(), BLOCK, |range, _| {
+        if !math::all_below(isa, &values[range], TOO_LARGE) {
+            passes.store(false, Relaxed);
+        }
+    });
+    if passes.into_inner() {
         return Ok(());
     }
     let worst = values.iter().find(|value| value.is_nan() || value.abs() >= TOO_LARGE);
@@ -27,13 +35,22 @@ pub(super) fn run<I: Isa>(isa: I, update: &Update, frame: &mut Frame, crew: &mut
     let (frame, variables) = frame.open_all(update.stores.iter().map(|store| store.0));
     let variables: SmallVec<[_; 4]> = variables.into_iter().map(SharedOutput::new).collect();
     let (count, cost) = (frame.size(update.count), map::cost(update.count, &update.code, frame));
-    let parts =
-        if crew.threads_for(cost) > 1 { crew.threads_for(cost) * PARTS_PER_THREAD } else { 1 };
-    let share = count.div_ceil(parts).next_multiple_of(BLOCK);
+    let is_computed =
+        |store: &(_, usize)| !matches!(update.code[store.1].0, Instruction::Current(_));
+    let is_quick =
+        count >= BLOCK && floats::suits(&update.code) && update.stores.iter().all(is_computed);
     let routine = Routine { code: &update.code, registers: &update.registers };
-    crew.each(cost, parts, |part, scratch| {
-        for first in (part * share..count.min((part + 1) * share)).step_by(BLOCK) {
-            let block = Block { frame, first, count: BLOCK.min(count - first) };
+    crew.each_range(cost, count, BLOCK, |mut range, scratch| {
+        if is_quick {
+            let mut machine = Machine::new(isa, routine, frame, scratch);
+            while range.len() >= BLOCK {
+                // SAFETY: no other task has this block.
+                unsafe { update_floats(&mut machine, update, &variables, range.start) };
+                range.start += BLOCK;
+            }
+        }
+        for first in range.clone().step_by(BLOCK) {
+            let block = Block { frame, first, count: BLOCK.min(range.end - first) };
             let elements = |store: usize| {
                 let width = update.code[update.stores[store].1].1.size();
                 // SAFETY: no other task has this block, and each slice is dropped before the next.
@@ -48,11 +65,35 @@ pub(super) fn run<I: Isa>(isa: I, update: &Update, frame: &mut Frame, crew: &mut
                     register[current.len()..current.len().next_multiple_of(4 * I::LANES)].fill(0);
                 }
             }
-            block.compute(isa, routine, first == part * share, scratch);
+            block.compute(isa, routine, first == range.start, scratch);
             for (store, &(_, result)) in update.stores.iter().enumerate() {
                 let next = elements(store);
                 next.copy_from_slice(&cast_slice(routine.result(result, scratch))[..next.len()]);
             }
         }
     });
+}
+
+/// # Safety
+/// Nothing else touches this block of the variables.
+#[inline(always)]
+unsafe fn update_floats<I: Isa>(
+    machine: &mut Machine<I>,
+    update: &Update,
+    variables: &[SharedOutput<u8>],
+    first: usize,
+) {
+    let place = |variable: &SharedOutput<u8>| {
+        // SAFETY: passed on from the caller.
+        let bytes = unsafe { variable.part(first * size_of::<f32>(), size_of::<Floats>()) };
+        std::ptr::from_mut(bytemuck::from_bytes_mut::<Floats>(bytes)).cast_const()
+    };
+    let places: SmallVec<[_; 4]> = variables.iter().map(place).collect();
+    // SAFETY: passed on from the caller. No result is a variable itself, which could be written first.
+    unsafe {
+        machine.compute(first, &places, None);
+        for (&place, &(_, result)) in places.iter().zip(&update.stores) {
+            *place.cast_mut() = *machine.result(result);
+        }
+    }
 }

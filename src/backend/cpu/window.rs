@@ -16,9 +16,9 @@ pub(super) fn cost(pool: &Pool, layout: &Layout) -> usize {
 }
 
 #[derive(Clone, Copy)]
-struct Axis {
-    input: usize,
-    output: usize,
+pub(super) struct Axis {
+    pub(super) input: usize,
+    pub(super) output: usize,
     kernel: usize,
     padding: usize,
     step: usize,
@@ -26,7 +26,7 @@ struct Axis {
 }
 
 impl Axis {
-    fn new(axis: WindowAxis, layout: &Layout) -> Self {
+    pub(super) fn new(axis: WindowAxis, layout: &Layout) -> Self {
         let WindowAxis { input, output, kernel, padding, step, dilation } = axis;
         let [input, output, kernel, padding] =
             [input, output, kernel, padding].map(|size| layout.size(size));
@@ -44,6 +44,13 @@ impl Axis {
         let taps =
             taps_before(self.padding)..taps_before(self.padding + self.input).min(self.kernel);
         (taps, start.wrapping_sub(self.padding))
+    }
+
+    /// The places of those taps, after a place along the earlier axes.
+    #[inline(always)]
+    pub(super) fn places(self, outer: usize, at: usize) -> impl Iterator<Item = usize> {
+        let (taps, first) = self.taps(at);
+        taps.map(move |tap| outer * self.input + first.wrapping_add(tap * self.dilation))
     }
 }
 

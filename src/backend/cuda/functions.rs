@@ -3,7 +3,9 @@
 
 use super::context::{Context, Handle};
 use super::driver::{get, insist, sys};
-use super::params::{Attention, Check, Copies, Lines, Map, Pack, Picks, Pool, Product, Reduce};
+use super::params::{
+    Attention, Check, Copies, Lines, Map, Pack, Picks, Pool, Product, Reduce, Unpool,
+};
 use crate::error::Result;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -81,6 +83,7 @@ functions! {
         product_128x64: Product, product_128x128: Product, finish_product: Product
     }
     reduce { reduce_floats: Reduce, reduce_ints: Reduce, find_position: Reduce }
+    unpool { unpool: Unpool }
 }
 
 /// `name` ends in a zero.

@@ -51,7 +51,12 @@ pub(super) struct AnyGpu;
 
 impl Sizing for AnyGpu {
     fn target(&self) -> Target {
-        Target { panel_width: QUAD, joins_panels: true, keeps_registers: false }
+        Target {
+            panel_width: QUAD,
+            joins_panels: true,
+            register_length: None,
+            works_in_cache: false,
+        }
     }
 
     /// Each piece costs a copy and a launch, so they are large. The size is not tuned.

@@ -225,6 +225,26 @@ pub(super) struct Pool {
     pub(super) takes_maximum: u32,
 }
 
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct UnpoolAxis {
+    pub(super) input: Divisor,
+    pub(super) output: u32,
+    pub(super) kernel: u32,
+    pub(super) padding: u32,
+    pub(super) step: u32,
+    pub(super) dilation: u32,
+}
+
+#[repr(C)]
+pub(super) struct Unpool {
+    pub(super) operands: [u64; 3],
+    pub(super) output: u64,
+    pub(super) axes: [UnpoolAxis; 3],
+    pub(super) channels: Divisor,
+    pub(super) count: u32,
+}
+
 #[repr(C)]
 pub(super) struct Picks {
     pub(super) status: u64,

@@ -2,13 +2,50 @@
 
 use super::Lowering;
 use crate::compile::fusion::Role;
-use crate::compile::kernel::{Code, Instruction};
+use crate::compile::kernel::{Code, Instruction, Kernel, Size, Sums};
 use crate::compile::registers::{Registers, allocate};
-use crate::compile::strided::Strided;
+use crate::compile::strided::{Order, Strided};
 use crate::graph::{NodeId, Op};
+use crate::tensor::{DType, element_count};
 
 impl Lowering<'_> {
     pub(super) fn map(&mut self, root: NodeId) -> Strided {
+        let (code, order) = self.code(root);
+        let output = self.result_in_order(root, &order);
+        self.emit_map(code, &output.transposed(&order));
+        output
+    }
+
+    /// Emits the elementwise node together with its sum, if it has one whose columns lie side by
+    /// side. The nodes after it, up to that sum, then need nothing more.
+    pub(super) fn try_sums(&mut self, id: NodeId) -> bool {
+        /// Fewer columns are no faster this way.
+        const NARROWEST: usize = 8;
+        let Some(&sum) = self.fusion.sums.get(&id) else { return false };
+        let (node, (code, order)) = (&self.nodes[sum], self.code(id));
+        let terms = Strided::in_order(0, DType::F32, &self.nodes[id].ty.shape, &order);
+        let terms = terms.reshaped(&self.nodes[node.operands[0]].ty.shape);
+        let (Op::Reduce { axis, .. }, Some(terms)) = (&node.op, terms) else { return false };
+        let order = self.order_among(sum, std::slice::from_ref(&terms));
+        let (stored, at) = (terms.transposed(&order), order.iter().position(|other| other == axis));
+        let Some(at) = at.filter(|_| stored.is_dense()) else { return false };
+        let lengths = [0..at, at..at + 1, at + 1..order.len()];
+        let lengths = lengths.map(|axes| element_count(&stored.shape[axes]));
+        if lengths[2].as_usize().is_none_or(|inner| inner < NARROWEST) {
+            return false;
+        }
+        let output = self.buffer_in_order(sum, &order);
+        let (registers, lengths) =
+            (self.registers(&code, [code.len() - 1]), lengths.map(|length| self.size(&length)));
+        self.emit(Kernel::Sums(Sums { code, registers, lengths, output: output.buffer }));
+        self.values.insert(sum, output);
+        self.fusion.roles[sum] = Role::Inside(id);
+        self.fusion.roles[node.operands[0]] = Role::Inside(id);
+        true
+    }
+
+    /// That of a group, and the order in which it visits the axes.
+    fn code(&mut self, root: NodeId) -> (Code, Order) {
         let mut listed = Vec::new();
         self.list(root, root, &mut listed);
         let loaded = listed.iter().filter_map(|id| self.values.get(id).cloned());
@@ -21,24 +58,28 @@ impl Lowering<'_> {
             };
             code.push((instruction, self.nodes[id].ty.dtype));
         }
-        let output = self.buffer_in_order(root, &order);
-        self.emit_map(code, &output.transposed(&order));
-        output
+        (code, order)
     }
 
-    /// A repeated number keeps its register, so that it is loaded once, and so does a variable's
-    /// current value.
+    /// A number or a short row that repeats keeps its register, so that it is loaded once, and so
+    /// does a variable's current value.
     pub(super) fn registers(
         &self,
         code: &Code,
         results: impl IntoIterator<Item = usize>,
     ) -> Registers {
-        allocate(code, results, |instruction| match instruction {
-            _ if !self.target.keeps_registers => false,
-            Instruction::Load(view) => {
-                matches!(&view.axes[..], [axis] if self.out.sizes[axis.stride.0].is(0))
-            }
-            other => matches!(other, Instruction::Zero | Instruction::Current(_)),
+        let size = |size: Size| self.out.sizes[size.0].as_usize();
+        allocate(code, results, |instruction| match (self.target.register_length, instruction) {
+            (None, _) => false,
+            (Some(length), Instruction::Load(view)) => match &view.axes[..] {
+                [axis] => size(axis.stride) == Some(0),
+                [axis, row] => {
+                    size(axis.stride) == Some(0)
+                        && size(row.length).is_some_and(|row| length.is_multiple_of(row))
+                }
+                _ => false,
+            },
+            (_, other) => matches!(other, Instruction::Zero | Instruction::Current(_)),
         })
     }
 
@@ -47,7 +88,7 @@ impl Lowering<'_> {
         if listed.contains(&id) {
             return;
         }
-        if id == root || matches!(self.fusion.roles[id], Role::Inside(_)) {
+        if id == root || !self.values.contains_key(&id) {
             self.nodes[id].operands.iter().for_each(|&operand| self.list(operand, root, listed));
         }
         listed.push(id);

@@ -2,6 +2,7 @@
 //! decided afterwards, by the split.
 
 mod attention;
+mod border;
 mod ends;
 mod epilogue;
 mod map;
@@ -61,7 +62,7 @@ struct Lowering<'a> {
     size_ids: HashMap<Dim, Size>,
     dense_copies: HashMap<(Strided, Stage), Strided>,
     packed_copies: HashMap<(Strided, Dim), BufferId>,
-    borders: window::Borders,
+    borders: border::Borders,
     /// The concatenations that append to a state in place.
     appends: HashSet<NodeId>,
     scans: scan::Scans,
@@ -80,7 +81,7 @@ pub(super) fn lower(draft: &Draft, graph: &Structure, target: Target) -> Lowered
         size_ids: HashMap::new(),
         dense_copies: HashMap::new(),
         packed_copies: HashMap::new(),
-        borders: window::Borders::new(&draft.nodes),
+        borders: border::Borders::new(&draft.nodes),
         appends: HashSet::new(),
         scans: scan::Scans::new(&draft.nodes),
         origin: None,
@@ -111,6 +112,9 @@ impl Lowering<'_> {
             Role::Chain(chain) => return Some(self.chain(id, chain)),
             Role::Own => {}
         }
+        if self.target.works_in_cache && self.try_sums(id) {
+            return None;
+        }
         Some(match &node.op {
             Op::Input(_) if self.values.contains_key(&id) => return None,
             Op::Input(_) => self.buffer_for(id, Contents::Input),
@@ -131,12 +135,17 @@ impl Lowering<'_> {
             Op::MatMul | Op::Conv { .. } | Op::Pool { .. } | Op::Fused(Fused::Lines(_)) => {
                 unreachable!("fusion makes it the head of a chain")
             }
-            Op::Composite(_) | Op::BatchNorm { .. } | Op::StopGradient | Op::Assume(_) => {
+            Op::Composite(_)
+            | Op::BatchNorm { .. }
+            | Op::TrainedNorm
+            | Op::StopGradient
+            | Op::Assume(_) => {
                 unreachable!("the passes remove it")
             }
             Op::Fused(Fused::Attention { scale, keys_are_transposed, zeroes_nan }) => {
                 self.attention(id, scale.get(), *keys_are_transposed, *zeroes_nan)
             }
+            Op::Unpool { kernel, strides } => self.unpool(id, kernel, strides),
             Op::Reduce { op, axis } => self.reduce(id, *op, *axis),
             Op::Gather { axis } => self.gather(id, *axis, false),
             Op::GatherElements { axis } => self.gather(id, *axis, true),
@@ -215,10 +224,18 @@ impl Lowering<'_> {
         own.max(self.out.buffers[value.buffer].stage)
     }
 
+    /// If it has to be copied, it keeps the order of its axes where that will do.
     fn reshaped(&mut self, value: &Strided, shape: &[Dim]) -> Strided {
-        value.reshaped(shape).unwrap_or_else(|| {
-            Strided::dense(self.dense_copy(value, Stage::Assign).buffer, value.dtype, shape)
-        })
+        if let Some(view) = value.reshaped(shape) {
+            return view;
+        }
+        let closed_up = value.order().and_then(|order| {
+            let view = Strided::in_order(0, value.dtype, &value.shape, &order).reshaped(shape)?;
+            Some((value.transposed(&order), view))
+        });
+        let (source, view) =
+            closed_up.unwrap_or_else(|| (value.clone(), Strided::dense(0, value.dtype, shape)));
+        Strided { buffer: self.dense_copy(&source, Stage::Assign).buffer, ..view }
     }
 
     fn dense(&mut self, value: Strided) -> Strided {

@@ -2,8 +2,8 @@
 
 use super::{Contents, Lowering};
 use crate::compile::fusion::Chain;
-use crate::compile::kernel::{BufferId, Kernel, MatMul, Pack};
-use crate::compile::program::Packing;
+use crate::compile::kernel::{BufferId, Kernel, MatMul, Pack, Unpacked};
+use crate::compile::program::{Packing, nominal};
 use crate::compile::strided::Strided;
 use crate::graph::NodeId;
 use crate::tensor::{DType, Dim, element_count};
@@ -12,8 +12,10 @@ use crate::tensor::{DType, Dim, element_count};
 pub(super) struct Factors {
     pub(super) rows: Strided,
     pub(super) depth: Strided,
-    /// `[.., k, n]`
+    /// `[.., k, n]`, in which `k` may be several axes.
     pub(super) matrices: Strided,
+    /// The axes before `k`.
+    pub(super) batch_rank: usize,
     /// As for [`Pack`].
     pub(super) taps: Dim,
 }
@@ -25,6 +27,7 @@ impl Lowering<'_> {
         let factors = Factors {
             rows: a.leading(inner),
             depth: a.axes(inner..inner + 1),
+            batch_rank: matrices.shape.len() - 2,
             matrices,
             taps: Dim::ONE,
         };
@@ -35,27 +38,59 @@ impl Lowering<'_> {
 
     pub(super) fn emit_product(
         &mut self,
-        Factors { rows, depth, matrices, taps }: Factors,
+        Factors { rows, depth, matrices, batch_rank, taps }: Factors,
         chain: Chain,
         output: &Strided,
         column_step: Dim,
         row_starts: impl Fn(&Strided) -> Strided,
     ) {
-        let batch_rank = matrices.shape.len() - 2;
+        let (m, last) = (element_count(&rows.shape[batch_rank..]), matrices.shape.len() - 1);
+        let (k, n) =
+            (element_count(&matrices.shape[batch_rank..last]), matrices.shape[last].clone());
+        let (matrix_shape, batch) = ([k.clone(), n.clone()], matrices.shape[..batch_rank].to_vec());
+        let mut matrices = matrices;
+        if !(self.target.works_in_cache && matrices.is_dense_along(last)) {
+            matrices = self.reshaped(&matrices, &[&batch[..], &matrix_shape].concat());
+        }
+        let is_used_once = self.stage_of(&matrices) == self.out.buffers[output.buffer].stage;
+        let unpacked =
+            (is_used_once && taps.is(1)).then(|| self.unpacked(&matrices, batch_rank, &m));
+        let unpacked = unpacked.flatten();
+        let b = match unpacked {
+            Some(_) => matrices.buffer,
+            None => {
+                let matrices = self.reshaped(&matrices, &[&batch[..], &matrix_shape].concat());
+                self.packed(&matrices, taps)
+            }
+        };
         let kernel = MatMul {
             a: self.view(&rows),
             depth: self.view(&Strided { offset: Dim::ZERO, ..depth.clone() }),
-            b: self.packed(&matrices, taps),
+            b,
             epilogue: self.epilogue(chain, &row_starts),
             column_step: self.size(&column_step),
-            batch: self.size(&element_count(&matrices.shape[..batch_rank])),
-            m: self.size(&element_count(&rows.shape[batch_rank..])),
-            k: self.size(&matrices.shape[batch_rank]),
-            n: self.size(&matrices.shape[batch_rank + 1]),
+            batch: self.size(&element_count(&batch)),
+            m: self.size(&m),
+            k: self.size(&k),
+            n: self.size(&n),
             output: self.view(&row_starts(output)),
-            is_plain: depth.is_dense() && self.spans_buffer(output),
+            is_plain: depth.is_dense() && self.spans_buffer(output) && unpacked.is_none(),
+            unpacked,
         };
         self.emit(Kernel::MatMul(kernel));
+    }
+
+    /// An operand that is new in each run need not go through memory once more. It is packed again
+    /// for each block of the `m` rows, which pays only for few of them if that is a transpose.
+    fn unpacked(&mut self, matrices: &Strided, batch_rank: usize, m: &Dim) -> Option<Unpacked> {
+        const MOST_ROWS_TO_TRANSPOSE: i64 = 512;
+        let last = matrices.shape.len() - 1;
+        let is_quick = matrices.is_dense_along(last) || nominal(m) <= MOST_ROWS_TO_TRANSPOSE;
+        (self.target.works_in_cache && is_quick).then(|| Unpacked {
+            matrices: self.view(&matrices.leading(batch_rank)),
+            rows: self.view(&Strided { offset: Dim::ZERO, ..matrices.axes(batch_rank..last) }),
+            column_stride: self.size(&matrices.strides[last]),
+        })
     }
 
     fn packed(&mut self, matrices: &Strided, taps: Dim) -> BufferId {

@@ -21,7 +21,7 @@ pub(super) fn export(w: &mut Writer, node: &Node, x: &[&str], types: &[&Type]) -
             let like = filled(w, 0.0, shape)?;
             w.emit("RandomUniformLike", &[&like], vec![float("low", f32::MIN_POSITIVE)])
         }
-        Op::StopGradient | Op::Assume(_) => x[0].into(),
+        Op::StopGradient | Op::Assume(_) | Op::TrainedNorm | Op::Unpool { .. } => x[0].into(),
         Op::Unary(UnaryOp::Log1p) => {
             let one = w.scalar(1f32)?;
             let sum = w.emit("Add", &[x[0], &one], Vec::new());

@@ -9,6 +9,7 @@ mod pick;
 mod product;
 mod reduce;
 mod status;
+mod unpool;
 mod window;
 
 pub(super) use layout::pack_piece;
@@ -148,6 +149,8 @@ impl<'a> Frame<'a> {
             Kernel::Loop(kernel) => self.repeat(kernel),
             Kernel::MatMul(kernel) => self.product(kernel),
             Kernel::Pool(kernel) => self.pool(kernel),
+            Kernel::Unpool(kernel) => self.unpool(kernel),
+            Kernel::Sums(_) => unreachable!("the target asks for none"),
             Kernel::Attention(kernel) => self.attention(kernel),
             Kernel::Lines(kernel) => self.lines(kernel),
             Kernel::Reduce(kernel) => self.reduce(kernel),
