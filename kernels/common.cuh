@@ -26,6 +26,7 @@ constexpr u32 WARP = 1 << WARP_BITS;
 constexpr u32 ALL_LANES = 0xffffffff;
 
 INLINE float infinity() { return __uint_as_float(0x7f800000); }
+INLINE float4 repeated(float x) { return make_float4(x, x, x, x); }
 
 INLINE u32 thread_in_grid() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
@@ -56,6 +57,27 @@ INLINE i32 offset_along(const Axis* axes, u32 rank, u32 position) {
   return offset + (i32)position * axes[rank - 1].stride;
 }
 
+// The same for COUNT positions that are `step` apart. Those past `last` are taken as that one.
+template <u32 COUNT>
+INLINE void offsets_along(const Axis* axes, u32 rank, u32 first, u32 step, u32 last, i32* offsets) {
+  u32 positions[COUNT];
+#pragma unroll
+  for (u32 i = 0; i < COUNT; i++) {
+    positions[i] = min(first + i * step, last);
+    offsets[i] = 0;
+  }
+#pragma unroll 1
+  for (u32 axis = 0; axis + 1 < rank; axis++) {
+    const Axis along = axes[axis];
+#pragma unroll
+    for (u32 i = 0; i < COUNT; i++) {
+      offsets[i] += (i32)split_off(positions[i], along.length) * along.stride;
+    }
+  }
+#pragma unroll
+  for (u32 i = 0; i < COUNT; i++) offsets[i] += (i32)positions[i] * axes[rank - 1].stride;
+}
+
 struct View {
   float* start;
   u32 rank;
@@ -78,6 +100,9 @@ struct Status {
   u32 position;
   i64 value;
 };
+
+// In `refused_by`. The upper half of `value` is then the complement of what would stand there.
+constexpr u32 SOME_GUARD = 0xffffffff;
 
 INLINE void refuse(Status* status, u32 kernel, u32 position, i64 value) {
   if (atomicCAS(&status->refused_by, 0u, kernel) == 0) {

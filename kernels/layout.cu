@@ -11,25 +11,37 @@ struct Pack {
   i32 row_stride, column_stride;
 };
 
+constexpr u32 SIDE = 32;
+
+INLINE void fill_tile(const Pack& p, u32 dtype, i32 start, u32 first_row, u32 first_column,
+                      float (*tile)[SIDE + 1]) {
+#pragma unroll
+  for (u32 turn = 0; turn < SIDE * SIDE / THREADS; turn++) {
+    u32 lane = threadIdx.x % SIDE, line = threadIdx.x / SIDE + turn * (THREADS / SIDE);
+    u32 i = p.row_stride == 1 ? lane : line, j = p.row_stride == 1 ? line : lane;
+    i32 row = first_row + i, column = first_column + j;
+    float x = 0;
+    if (row < (i32)p.rows && column < (i32)p.columns) {
+      i32 offset = start + row * p.row_stride + column * p.column_stride;
+      x = float_of(load_word(p.matrices.start, dtype, offset));
+    }
+    tile[i][j] = x;
+  }
+}
+
 // Through a tile in shared memory, so that a transpose both reads and writes whole lines.
 KERNEL(pack, THREADS, 4)(const Pack p) {
-  constexpr u32 SIDE = 32;
   __shared__ float tile[SIDE][SIDE + 1];
   u32 matrix = blockIdx.x;
   u32 first_column = split_off(matrix, p.column_tiles) * SIDE;
   u32 first_row = split_off(matrix, p.row_tiles) * SIDE;
   u32 lane = threadIdx.x % SIDE;
   i32 start = offset_of(p.matrices, matrix);
-#pragma unroll
-  for (u32 line = threadIdx.x / SIDE; line < SIDE; line += THREADS / SIDE) {
-    u32 i = p.row_stride == 1 ? lane : line, j = p.row_stride == 1 ? line : lane;
-    i32 row = first_row + i, column = first_column + j;
-    float x = 0;
-    if (row < (i32)p.rows && column < (i32)p.columns) {
-      i32 offset = start + row * p.row_stride + column * p.column_stride;
-      x = float_of(load_word(p.matrices.start, p.dtype, offset));
-    }
-    tile[i][j] = x;
+  // With no branch on the type between them, a thread's loads overlap.
+  if (p.dtype == F32) {
+    fill_tile(p, F32, start, first_row, first_column, tile);
+  } else {
+    fill_tile(p, p.dtype, start, first_row, first_column, tile);
   }
   __syncthreads();
   u32 column = first_column + lane;
@@ -51,17 +63,21 @@ struct Copies {
   Copy each[8];
 };
 
+// Whole units, and then the bytes that are left.
 template <class Unit>
 INLINE void copy_as(Copy copy) {
-  for (u64 at = thread_in_grid(); at < copy.bytes / sizeof(Unit); at += gridDim.x * THREADS) {
+  u64 units = copy.bytes / sizeof(Unit), rest = units * sizeof(Unit) + thread_in_grid();
+  u8 odd = rest < copy.bytes ? copy.from[rest] : 0;
+  for (u64 at = thread_in_grid(); at < units; at += gridDim.x * THREADS) {
     ((Unit*)copy.to)[at] = ((const Unit*)copy.from)[at];
   }
+  if (rest < copy.bytes) copy.to[rest] = odd;
 }
 
-// The grid's second dimension counts the copies.
+// The grid's second dimension counts the copies. Either end may be the host's pinned memory.
 KERNEL(copy_each, THREADS, 4)(const Copies p) {
   Copy copy = p.each[blockIdx.y];
-  u64 bits = (u64)copy.from | (u64)copy.to | copy.bytes;
+  u64 bits = (u64)copy.from | (u64)copy.to;
   if (bits % 16 == 0) return copy_as<float4>(copy);
   if (bits % 4 == 0) return copy_as<u32>(copy);
   copy_as<u8>(copy);

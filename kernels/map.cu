@@ -1,12 +1,13 @@
 // Fused elementwise code, an optimizer's whole update included, in one pass over memory.
 //
 // The code is interpreted, since compiling it would need a toolkit. All threads take the same
-// branches, each for four neighbouring elements, and their registers lie in shared memory.
+// branches, each for quads of neighbouring elements, and their registers lie in shared memory.
+// A launch costs more than a small job, so it takes several.
 #include "scalar.cuh"
 
 enum Kind { LOAD, STORE, NUMBER, POSITION, RANDOM, UNARY, BINARY, SELECT, CAST };
 
-// How the four elements of a thread lie in memory.
+// How the four elements of a quad lie in memory.
 enum Access { SCATTERED, ALIGNED_QUAD, REPEATED };
 
 struct Step {
@@ -17,21 +18,32 @@ struct Step {
   u8 result, a, b, c;
 };
 
-struct Map {
-  Status* status;
-  u32 count, step_count, register_count;
-  // It writes variables, which a refused run must leave alone.
-  u32 commits;
-  Step steps[56];
-  Axis axes[128];
+union Cell {
+  Step step;
+  Axis axis;
 };
 
-// One thread's. The upper halves of 64-bit words follow all the lower ones, if there are any.
+// Jobs that have the same block run in order.
+struct Job {
+  u32 count, first_block, blocks;
+  u16 first_step, end_step;
+};
+
+struct Map {
+  Status* status;
+  u32 job_count, register_count;
+  // It writes variables, which a refused run must leave alone.
+  u32 commits;
+  Job jobs[16];
+  Cell cells[238];
+};
+
+// Those of one quad. The upper halves of 64-bit words follow all the lower ones, if there are any.
 struct Registers {
   float4* first;
-  u32 count;
+  u32 stride, count;
 
-  INLINE float4& quad(u32 index) const { return first[index * blockDim.x]; }
+  INLINE float4& quad(u32 index) const { return first[index * stride]; }
   INLINE i32& half(u32 index, u32 lane) const { return ((i32*)&quad(index))[lane]; }
 
   INLINE i64 get(u32 index, u32 dtype, u32 lane) const {
@@ -57,7 +69,7 @@ INLINE float uniform(u64 key, u32 position) {
 }
 
 INLINE i32 offset_in(const Map& p, const Step& step, u32 position) {
-  return offset_along(p.axes + step.b, step.c, position);
+  return offset_along(&p.cells[step.b].axis, step.c, position);
 }
 
 // Any step, for one element.
@@ -89,85 +101,204 @@ INLINE float4 on_quads(float4 a, float4 b) {
                      float_of(on_floats(OP, a.z, b.z)), float_of(on_floats(OP, a.w, b.w)));
 }
 
-INLINE bool combine_quads(u32 op, float4 a, float4 b, float4& result) {
-  switch (op) {
-    case ADD: result = on_quads<ADD>(a, b); return true;
-    case SUB: result = on_quads<SUB>(a, b); return true;
-    case MUL: result = on_quads<MUL>(a, b); return true;
-    case DIV: result = on_quads<DIV>(a, b); return true;
-    case MAX: result = on_quads<MAX>(a, b); return true;
-    case MIN: result = on_quads<MIN>(a, b); return true;
-    case EQUAL: result = on_quads<EQUAL>(a, b); return true;
-    case LESS: result = on_quads<LESS>(a, b); return true;
-    case LESS_EQUAL: result = on_quads<LESS_EQUAL>(a, b); return true;
-    default: return false;
-  }
-}
+// One thread's quads of a job, which lie a block's width apart. Past the end they repeat the last
+// element, and are not stored.
+template <u32 QUADS>
+struct Share {
+  const Map& p;
+  float4* shared;
+  u32 first, count;
 
-INLINE float4 load_quad(const Map& p, const Step& step, u32 first) {
-  const float* start = (const float*)step.datum;
-  const float* place = start + offset_in(p, step, first);
-  if (step.op == ALIGNED_QUAD) return *(const float4*)place;
-  if (step.op == REPEATED) return make_float4(*place, *place, *place, *place);
-  return make_float4(*place, start[offset_in(p, step, first + 1)],
-                     start[offset_in(p, step, first + 2)], start[offset_in(p, step, first + 3)]);
-}
+  INLINE u32 position(u32 quad) const { return first + quad * 4 * blockDim.x; }
 
-// The common steps on floats, for four elements at once. False if this is none of them.
-INLINE bool step_together(const Map& p, const Step& step, Registers r, u32 first) {
-  if (step.kind == BINARY) {
-    return is_float(step.operand_dtype) &&
-           combine_quads(step.op, r.quad(step.a), r.quad(step.b), r.quad(step.result));
+  INLINE float4& at(u32 index, u32 quad) const {
+    return shared[(index * QUADS + quad) * blockDim.x];
   }
-  if (step.dtype != F32) return false;
-  if (step.kind == LOAD) {
-    r.quad(step.result) = load_quad(p, step, first);
-  } else if (step.kind == STORE && step.op == ALIGNED_QUAD) {
-    *(float4*)((float*)step.datum + offset_in(p, step, first)) = r.quad(step.a);
-  } else if (step.kind == UNARY) {
-    float4 x = r.quad(step.a);
-    r.quad(step.result) = make_float4(activate(step.op, x.x), activate(step.op, x.y),
-                                      activate(step.op, x.z), activate(step.op, x.w));
-  } else if (step.kind == SELECT) {
-    float4 flags = r.quad(step.a), b = r.quad(step.b), c = r.quad(step.c);
-    r.quad(step.result) = make_float4(word_of(flags.x) ? b.x : c.x, word_of(flags.y) ? b.y : c.y,
-                                      word_of(flags.z) ? b.z : c.z, word_of(flags.w) ? b.w : c.w);
-  } else {
-    return false;
-  }
-  return true;
-}
 
-KERNEL(map, THREADS, 4)(const Map p) {
+  INLINE bool takes_whole_quads(const Step& step) const {
+    return step.op != SCATTERED && (count % 4 == 0 || position(QUADS - 1) + 4 <= count);
+  }
+
+  INLINE void find_quads(const Step& step, i32* offsets) const {
+    offsets_along<QUADS>(&p.cells[step.b].axis, step.c, first, 4 * blockDim.x, count - 4, offsets);
+  }
+
+  INLINE void find_lanes(const Step& step, u32 quad, i32* offsets) const {
+    offsets_along<4>(&p.cells[step.b].axis, step.c, position(quad), 1, count - 1, offsets);
+  }
+
+  // All are computed before one is written, so that their loads overlap.
+  template <class Compute>
+  INLINE bool fill(const Step& step, Compute compute) const {
+    float4 results[QUADS];
+#pragma unroll
+    for (u32 quad = 0; quad < QUADS; quad++) results[quad] = compute(quad);
+#pragma unroll
+    for (u32 quad = 0; quad < QUADS; quad++) at(step.result, quad) = results[quad];
+    return true;
+  }
+
+  INLINE bool load(const Step& step) const {
+    const float* start = (const float*)step.datum;
+    if (takes_whole_quads(step)) {
+      i32 offsets[QUADS];
+      find_quads(step, offsets);
+      if (step.op == REPEATED) return fill(step, [&](u32 quad) { return repeated(start[offsets[quad]]); });
+      return fill(step, [&](u32 quad) { return *(const float4*)(start + offsets[quad]); });
+    }
+#pragma unroll 1
+    for (u32 quad = 0; quad < QUADS && position(quad) < count; quad++) {
+      i32 lanes[4];
+      find_lanes(step, quad, lanes);
+      at(step.result, quad) =
+          make_float4(start[lanes[0]], start[lanes[1]], start[lanes[2]], start[lanes[3]]);
+    }
+    return true;
+  }
+
+  INLINE bool store(const Step& step) const {
+    float* start = (float*)step.datum;
+    if (takes_whole_quads(step) && step.op == ALIGNED_QUAD) {
+      i32 offsets[QUADS];
+      find_quads(step, offsets);
+#pragma unroll
+      for (u32 quad = 0; quad < QUADS; quad++) {
+        if (position(quad) < count) *(float4*)(start + offsets[quad]) = at(step.a, quad);
+      }
+      return true;
+    }
+#pragma unroll 1
+    for (u32 quad = 0; quad < QUADS && position(quad) < count; quad++) {
+      i32 lanes[4];
+      find_lanes(step, quad, lanes);
+      float4 x = at(step.a, quad);
+      start[lanes[0]] = x.x;
+      if (position(quad) + 1 < count) start[lanes[1]] = x.y;
+      if (position(quad) + 2 < count) start[lanes[2]] = x.z;
+      if (position(quad) + 3 < count) start[lanes[3]] = x.w;
+    }
+    return true;
+  }
+
+  template <u32 OP>
+  INLINE bool combine(const Step& step) const {
+    return fill(step, [&](u32 quad) { return on_quads<OP>(at(step.a, quad), at(step.b, quad)); });
+  }
+
+  INLINE bool select(const Step& step) const {
+    return fill(step, [&](u32 quad) {
+      float4 flags = at(step.a, quad), b = at(step.b, quad), c = at(step.c, quad);
+      return make_float4(word_of(flags.x) ? b.x : c.x, word_of(flags.y) ? b.y : c.y,
+                         word_of(flags.z) ? b.z : c.z, word_of(flags.w) ? b.w : c.w);
+    });
+  }
+
+  // The common steps on floats, for whole quads. False if this is none of them.
+  INLINE bool step_together(const Step& step) const {
+    if (step.kind == BINARY && is_float(step.operand_dtype)) {
+      switch (step.op) {
+        case ADD: return combine<ADD>(step);
+        case SUB: return combine<SUB>(step);
+        case MUL: return combine<MUL>(step);
+        case DIV: return combine<DIV>(step);
+        case MAX: return combine<MAX>(step);
+        case MIN: return combine<MIN>(step);
+        case EQUAL: return combine<EQUAL>(step);
+        case LESS: return combine<LESS>(step);
+        case LESS_EQUAL: return combine<LESS_EQUAL>(step);
+        default: return false;
+      }
+    }
+    if (step.dtype != F32) return false;
+    switch (step.kind) {
+      case LOAD: return load(step);
+      case STORE: return store(step);
+      case NUMBER: return fill(step, [&](u32) { return repeated(float_of(step.datum)); });
+      case UNARY: return fill(step, [&](u32 quad) { return activate(step.op, at(step.a, quad)); });
+      case SELECT: return select(step);
+      default: return false;
+    }
+  }
+
+  INLINE void take(const Step& step) const {
+    if (step_together(step)) return;
+#pragma unroll 1
+    for (u32 lane = 0; lane < 4 * QUADS && position(lane / 4) + lane % 4 < count; lane++) {
+      Registers registers = {&at(0, lane / 4), QUADS * blockDim.x, p.register_count};
+      step_alone(p, step, registers, position(lane / 4) + lane % 4, lane % 4);
+    }
+  }
+};
+
+template <u32 QUADS>
+INLINE void interpret(const Map& p) {
   DYNAMIC_SHARED(float4, shared);
-  u32 first = thread_in_grid() * 4;
-  if (first >= p.count || (p.commits && p.status->refused_by)) return;
-  u32 lanes = min(p.count - first, 4u);
-  Registers registers = {shared + threadIdx.x, p.register_count};
+  if (p.commits && p.status->refused_by) return;
 #pragma unroll 1
-  for (u32 index = 0; index < p.step_count; index++) {
-    const Step step = p.steps[index];
-    if (lanes == 4 && step_together(p, step, registers, first)) continue;
+  for (u32 index = 0; index < p.job_count; index++) {
+    const Job job = p.jobs[index];
+    u32 block = blockIdx.x - job.first_block, width = 4 * QUADS * blockDim.x;
+    if (block >= job.blocks) continue;
+    if (index > 0) __syncthreads();
+    Share<QUADS> share = {p, shared + threadIdx.x, block * width + 4 * threadIdx.x, job.count};
 #pragma unroll 1
-    for (u32 lane = 0; lane < lanes; lane++) step_alone(p, step, registers, first + lane, lane);
+    for (; share.first < job.count; share.first += job.blocks * width) {
+#pragma unroll 1
+      for (u32 step = job.first_step; step < job.end_step; step++) share.take(Step(p.cells[step].step));
+    }
+  }
+}
+
+KERNEL(map, THREADS, 4)(const Map p) { interpret<1>(p); }
+KERNEL(map_wide, THREADS, 3)(const Map p) { interpret<4>(p); }
+
+struct Guarded {
+  const float* values;
+  u32 count, kernel, first_block;
+};
+
+struct Guards {
+  Status* status;
+  u32 count;
+  // A value must be smaller than this.
+  float limit;
+  Guarded each[64];
+};
+
+// The guards run at once, and the first of those that refuse is the one that is named.
+KERNEL(guard, THREADS, 4)(const Guards p) {
+  constexpr u32 BATCH = 16;
+  u32 index = 0;
+  for (u32 step = 32; step > 0; step /= 2) {
+    if (index + step < p.count && p.each[index + step].first_block <= blockIdx.x) index += step;
+  }
+  const Guarded own = p.each[index];
+  u32 first = (blockIdx.x - own.first_block) * BATCH * THREADS + threadIdx.x;
+  float refused = 0;
+#pragma unroll
+  for (u32 i = 0; i < BATCH; i++) {
+    float x = __ldg(own.values + min(first + i * THREADS, own.count - 1));
+    if (!(fabsf(x) < p.limit)) refused = x;
+  }
+  if (refused == 0) return;
+  u32 earlier = atomicCAS(&p.status->refused_by, 0u, SOME_GUARD);
+  if (earlier == 0 || earlier == SOME_GUARD) {
+    atomicMax((u64*)&p.status->value, (u64)~own.kernel << 32 | word_of(refused));
   }
 }
 
 struct Check {
   Status* status;
   const void* values;
-  u32 dtype, count, kernel;
-  // A value must be smaller than this, unless infinities are allowed.
-  float limit;
-  u32 allows_infinite;
+  u32 dtype, count, allows_infinite;
 };
 
 KERNEL(check, THREADS, 4)(const Check p) {
 #pragma unroll 4
   for (u32 position = thread_in_grid(); position < p.count; position += gridDim.x * THREADS) {
     float x = float_of(load_word(p.values, p.dtype, position));
-    if (x != x || (fabsf(x) >= p.limit && !p.allows_infinite)) {
-      return refuse(p.status, p.kernel, position, word_of(x));
+    if (x != x || (fabsf(x) == infinity() && !p.allows_infinite)) {
+      return refuse(p.status, 1, position, word_of(x));
     }
   }
 }

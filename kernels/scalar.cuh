@@ -114,6 +114,11 @@ static __device__ __noinline__ float on_float(u32 op, float x) {
 
 INLINE float activate(u32 op, float x) { return op == RELU ? larger(0, x) : on_float(op, x); }
 
+INLINE float4 activate(u32 op, float4 x) {
+  if (op == RELU) return make_float4(larger(0, x.x), larger(0, x.y), larger(0, x.z), larger(0, x.w));
+  return make_float4(on_float(op, x.x), on_float(op, x.y), on_float(op, x.z), on_float(op, x.w));
+}
+
 INLINE i64 power_of(i64 base, i64 exponent) {
   if (exponent < 0 || exponent > 0xffffffff) {
     return base != 1 && base != -1 ? 0 : exponent & 1 ? base : 1;

@@ -154,7 +154,8 @@ fn a_capture_that_is_spoilt_or_finds_no_memory_falls_back_to_launches() {
     if !is_alone() {
         return;
     }
-    let (graph, x) = (autoencoder(&[2, 2]), random(0, &[1, 2]));
+    // The input is too large for a kernel to copy.
+    let (graph, x) = (autoencoder(&[2, 2]), random(0, &[8200, 2]));
     let learn = |trainer: &mut Trainer| trainer.run("train", &[x.view()]).map(drop).unwrap();
     let mut undisturbed = Trainer::new(&graph, on_gpu()).unwrap();
     (0..3).for_each(|_| learn(&mut undisturbed));

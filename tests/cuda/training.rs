@@ -192,3 +192,47 @@ fn a_gradient_that_is_not_finite_is_refused_by_name() {
     }
     assert!(everything(&gpu) == before);
 }
+
+#[test]
+#[ignore = "needs a GPU or the stand-in driver"]
+fn more_variables_than_a_launch_takes_are_all_guarded_and_updated() {
+    const VARIABLES: usize = 70;
+    if !is_alone() {
+        return;
+    }
+    let length = |index: usize| if index == 20 { 530_001 } else { 1 + index * index };
+    let graph = sealed(|g| {
+        let mut loss = g.input("base", DType::F32, shape![])?;
+        let mut inputs = vec![loss];
+        for index in 0..VARIABLES {
+            let x = g.input(&format!("x{index}"), DType::F32, shape![length(index)])?;
+            let weight = g.variable(&format!("w{index}"), filled(0.0, &[length(index)]))?;
+            let terms = g.mul(x, weight)?;
+            let sum = g.sum(terms, &[0])?;
+            loss = g.add(loss, sum)?;
+            inputs.push(x);
+        }
+        let rate = g.scalar_like(loss, 0.01)?;
+        let step = Optimizer::sgd().momentum(0.9).minimize(g, loss, rate)?;
+        g.training_entry("train", &inputs, &[], step)
+    });
+    let [mut gpu, mut cpu] =
+        [on_gpu(), Options::default()].map(|options| Trainer::new(&graph, options).unwrap());
+    let learn = |trainer: &mut Trainer, bad: &[usize]| {
+        let gradients = (0..VARIABLES).map(|index| {
+            let mut x = random(index as u64, &[length(index)]).as_slice::<f32>().unwrap().to_vec();
+            x[length(index) - 1] = if bad.contains(&index) { 1e30 } else { 1.0 };
+            Tensor::new(&x, &[x.len()]).unwrap()
+        });
+        let inputs = Vec::from_iter([filled(0.0, &[])].into_iter().chain(gradients));
+        trainer.run("train", &Vec::from_iter(inputs.iter().map(Tensor::view))).map(drop)
+    };
+    for bad in [&[69][..], &[20], &[3, 4, 68], &[65, 66]] {
+        let wanted = learn(&mut cpu, bad).unwrap_err();
+        assert_refused(learn(&mut gpu, bad), wanted.kind(), &[&wanted.to_string(), "gradient"]);
+    }
+    for trainer in [&mut gpu, &mut cpu] {
+        (0..2).for_each(|_| learn(trainer, &[]).unwrap());
+    }
+    assert_all_close(&everything(&gpu), &everything(&cpu), TOLERANCE, "two steps");
+}

@@ -36,6 +36,24 @@ fn products(cases: &mut Cases) {
             Ok(vec![plain, s.tanh(sum)?])
         });
     }
+    let small_tiles = [(4, 300, 20), (12, 132, 36), (100, 132, 50)];
+    let tiles = [(300, 20, 1018), (16_772, 20, 20), (1412, 20, 1400), (8196, 20, 508)];
+    for (m, k, n) in small_tiles.into_iter().chain(tiles) {
+        cases.add(
+            format!("{m} x {k} x {n}, with vectors along the depth, the rows, and neither"),
+            |s| {
+                let (x, turned) = (damped(s, shape![m, k], k)?, damped(s, shape![k, m], k)?);
+                let (turned, shifted) = (s.transpose(turned, &[1, 0])?, s.slice(x, 1, 1, k - 1)?);
+                let [first, second, third] = [k, k, k - 1].map(|depth| s.weight(&[depth, n]));
+                let mut sum = s.matmul(x, first)?;
+                for (left, right) in [(turned, second), (shifted, third)] {
+                    let product = s.matmul(left, right)?;
+                    sum = s.add(product, sum)?;
+                }
+                Ok(vec![sum])
+            },
+        );
+    }
     cases.add("a batch of products whose matrices lie apart", |s| {
         let (a, b) = (damped(s, shape![200, 3, 400], 400)?, s.floats(shape![3, 400, 300]));
         let a = s.transpose(a, &[1, 0, 2])?;
@@ -140,6 +158,26 @@ fn elementwise(cases: &mut Cases) {
             let (scaled, weight) = (s.mul(part, row)?, s.weight(&[length, 8]));
             let tall = s.concat(&[part, scaled, part], 0)?;
             outputs.extend([s.concat(&[row, scaled, part], 1)?, s.matmul(tall, weight)?]);
+        }
+        Ok(outputs)
+    });
+    for (rows, columns) in [(4100, 128), (4099, 129)] {
+        cases.add(format!("every kind of step on {rows} x {columns} elements"), |s| {
+            let [x, row, column, turned] =
+                [[rows, columns], [1, columns], [rows, 1], [columns, rows]]
+                    .map(|[rows, columns]| s.floats(shape![rows, columns]));
+            let (counts, turned) =
+                (s.typed(DType::I64, shape![rows, columns], 9), s.transpose(turned, &[1, 0])?);
+            let (counts, scaled) = (s.cast(counts, DType::F32)?, s.mul(x, row)?);
+            let (is_less, bent) = (s.less(scaled, column)?, s.tanh(turned)?);
+            Ok(vec![s.select(is_less, bent, counts)?])
+        });
+    }
+    cases.add("more small steps than a launch takes, each reading what others wrote", |s| {
+        let mut outputs = vec![s.floats(shape![31, 31])];
+        for last in 0..40 {
+            let turned = s.transpose(outputs[last], &[1, 0])?;
+            outputs.push(s.add(outputs[0], turned)?);
         }
         Ok(outputs)
     });

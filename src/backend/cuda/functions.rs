@@ -4,7 +4,7 @@
 use super::context::{Context, Handle};
 use super::driver::{get, insist, sys};
 use super::params::{
-    Attention, Check, Copies, Lines, Map, Pack, Picks, Pool, Product, Reduce, Unpool,
+    Attention, Check, Copies, Guards, Lines, Map, Pack, Picks, Pool, Product, Reduce, Unpool,
 };
 use crate::error::Result;
 use std::marker::PhantomData;
@@ -75,12 +75,12 @@ functions! {
     attention { attend_one: Attention, attend_64: Attention, attend_128: Attention, attend_256: Attention }
     layout { pack: Pack, copy_each: Copies }
     lines { lines: Lines }
-    map { map: Map, check: Check }
+    map { map: Map, map_wide: Map, guard: Guards, check: Check }
     pick { gather: Picks, scatter: Picks }
     pool { pool: Pool }
     product {
-        product_1x32: Product, product_4x32: Product, product_128x32: Product, product_64x64: Product,
-        product_128x64: Product, product_128x128: Product, finish_product: Product
+        product_1x32: Product, product_4x32: Product, product_32x32: Product, product_128x32: Product,
+        product_64x64: Product, product_128x64: Product, product_128x128: Product, finish_product: Product
     }
     reduce { reduce_floats: Reduce, reduce_ints: Reduce, find_position: Reduce }
     unpool { unpool: Unpool }

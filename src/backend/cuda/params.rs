@@ -2,14 +2,17 @@
 //! An address is a `u64`, and 0 is null.
 #![forbid(unsafe_code)]
 
-use crate::compile::kernel::MOST_AXES;
 use crate::tensor::MAX_RANK;
 
 /// In a block, for every kernel but [`Map`]'s.
 pub(super) const THREADS: usize = 256;
 pub(super) const NO_OP: u32 = 255;
 
-pub(super) const MOST_STEPS: usize = 56;
+pub(super) const MOST_JOBS: usize = 16;
+/// As many as fit the 4 KiB of a kernel's argument.
+pub(super) const CELLS: usize = 238;
+pub(super) const MOST_GUARDS: usize = 64;
+pub(super) const SOME_GUARD: u32 = u32::MAX;
 pub(super) const MOST_COPIES: usize = 8;
 
 #[derive(Clone, Copy, Default)]
@@ -112,15 +115,48 @@ pub(super) struct Step {
     pub(super) operands: [u8; 3],
 }
 
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) union Cell {
+    pub(super) step: Step,
+    pub(super) axis: Axis,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Job {
+    pub(super) count: u32,
+    pub(super) first_block: u32,
+    pub(super) blocks: u32,
+    pub(super) first_step: u16,
+    pub(super) end_step: u16,
+}
+
 #[repr(C)]
 pub(super) struct Map {
     pub(super) status: u64,
-    pub(super) count: u32,
-    pub(super) step_count: u32,
+    pub(super) job_count: u32,
     pub(super) register_count: u32,
     pub(super) commits: u32,
-    pub(super) steps: [Step; MOST_STEPS],
-    pub(super) axes: [Axis; MOST_AXES],
+    pub(super) jobs: [Job; MOST_JOBS],
+    pub(super) cells: [Cell; CELLS],
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Guarded {
+    pub(super) values: u64,
+    pub(super) count: u32,
+    pub(super) kernel: u32,
+    pub(super) first_block: u32,
+}
+
+#[repr(C)]
+pub(super) struct Guards {
+    pub(super) status: u64,
+    pub(super) count: u32,
+    pub(super) limit: f32,
+    pub(super) each: [Guarded; MOST_GUARDS],
 }
 
 #[repr(C)]
@@ -129,9 +165,15 @@ pub(super) struct Check {
     pub(super) values: u64,
     pub(super) dtype: u32,
     pub(super) count: u32,
-    pub(super) kernel: u32,
-    pub(super) limit: f32,
     pub(super) allows_infinite: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(u32)]
+pub(super) enum Quads {
+    None,
+    AlongDepth,
+    AlongRows,
 }
 
 #[repr(C)]
@@ -146,13 +188,14 @@ pub(super) struct Product {
     pub(super) quads_in_row: Divisor,
     pub(super) row_tiles: Divisor,
     pub(super) column_tiles: Divisor,
+    pub(super) team: Team,
     pub(super) batch: u32,
     pub(super) k: u32,
     pub(super) n: u32,
     pub(super) column_step: u32,
     pub(super) parts: u32,
     pub(super) depth_per_part: u32,
-    pub(super) loads_quads: u32,
+    pub(super) left_quads: Quads,
     pub(super) stores_quads: u32,
 }
 

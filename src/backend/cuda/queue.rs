@@ -21,6 +21,10 @@ use std::sync::Arc;
 /// A graph takes the driver's memory for each launch, so a long loop is not captured.
 const MOST_CAPTURED_LAUNCHES: usize = 8192;
 
+/// Up to this size a kernel copies from or to pinned memory, since handing over to the copy engine
+/// and back takes longer.
+const MOST_BYTES_BY_KERNEL: usize = 64 << 10;
+
 /// The fields drop in this order, with the stream last.
 pub(super) struct GpuQueue {
     replays: Replays,
@@ -73,8 +77,16 @@ impl GpuQueue {
             }
         }
         let launch = || {
+            let is_small = |place: &Range<usize>| place.len() <= MOST_BYTES_BY_KERNEL;
+            let on_host = |place: &Range<usize>| address_in(pinned, place.clone());
             let upload = |stretch: Range<usize>| {
-                stream.upload(pinned, stretch.clone(), frame.status + stretch.start as u64)
+                let to = frame.status + stretch.start as u64;
+                match is_small(&stretch) {
+                    true => {
+                        frame.copy_each([[on_host(&stretch), to, stretch.len() as u64]].into_iter())
+                    }
+                    false => stream.upload(pinned, stretch, to),
+                }
             };
             let mut stretch = 0..Status::BYTES;
             for (input, place) in inputs() {
@@ -86,11 +98,15 @@ impl GpuQueue {
             }
             upload(stretch)?;
             frame.launch_all()?;
-            stream.download(frame.status, pinned, prepared.status.clone())?;
-            let mut outputs = program.outputs.iter().zip(&prepared.outputs);
-            outputs.try_for_each(|(output, place)| {
-                stream.download(frame.buffer(output.buffer), pinned, place.clone())
-            })
+            let outputs = program.outputs.iter().map(|output| frame.buffer(output.buffer));
+            let downloads = [(frame.status, &prepared.status)]
+                .into_iter()
+                .chain(outputs.zip(&prepared.outputs));
+            let small = downloads.clone().filter(|(_, place)| is_small(place));
+            frame
+                .copy_each(small.map(|(from, place)| [from, on_host(place), place.len() as u64]))?;
+            let mut large = downloads.filter(|(_, place)| !is_small(place));
+            large.try_for_each(|(from, place)| stream.download(from, pinned, place.clone()))
         };
 
         let states = program.state.iter().map(|state| layout.extent(state.current).start as i64);
@@ -105,7 +121,7 @@ impl GpuQueue {
         let Some(graph) = replays.sight(key, bank_of(memory).epoch(), epochs) else {
             return launch();
         };
-        if graph.is_none() && most_launches(&program.kernels, layout) <= MOST_CAPTURED_LAUNCHES {
+        if graph.is_none() && most_launches(program, layout) <= MOST_CAPTURED_LAUNCHES {
             let captured = stream.capture(launch)?;
             // Whatever spoils a capture fails cuBLAS too, so only a plain launch can condemn it.
             let has_blas_failed = blas.as_ref().is_some_and(Blas::take_failure);

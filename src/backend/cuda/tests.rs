@@ -1,11 +1,13 @@
 //! The tests that are ignored need a GPU, or the stand-in driver: `scripts/test cuda`.
 
 use super::functions::CATALOGUE;
+use super::params::Quads;
 use super::{Cuda, Gpu, blas};
 use crate::backend::cases::{self, Case};
 use crate::backend::cpu::Cpu;
 use crate::{Model, Options};
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::panic::Location;
 use std::process::Command;
 use std::sync::Arc;
@@ -18,6 +20,8 @@ pub(super) struct Tally {
     pub(super) blas_products: usize,
     pub(super) launches: usize,
     pub(super) most_launches: usize,
+    /// The rows and columns of each tile, with each way in which it loaded its left operand.
+    pub(super) tiles: BTreeSet<(usize, usize, Quads)>,
 }
 
 thread_local!(static TALLY: RefCell<Tally> = RefCell::default());
@@ -56,8 +60,8 @@ fn is_alone() -> bool {
     false
 }
 
-/// Runs it that many times, of which all but the first must be replays, and counts cuBLAS's products.
-fn check(case: &Case, gpu: &Arc<Gpu>, uses_blas: bool, times: usize) -> usize {
+/// Runs it that many times, of which all but the first must be replays.
+fn check(case: &Case, gpu: &Arc<Gpu>, uses_blas: bool, times: usize) -> Tally {
     let backend = Cuda { gpu: Arc::clone(gpu), host: Cpu::new(None, 1).unwrap(), uses_blas };
     let model =
         Model::on(&case.graph, Arc::new(backend), Options::default(), Location::caller()).unwrap();
@@ -67,7 +71,7 @@ fn check(case: &Case, gpu: &Arc<Gpu>, uses_blas: bool, times: usize) -> usize {
     assert_eq!(tally.replays, times - 1, "{name} was not captured and replayed");
     assert!(tally.launches + tally.blas_products <= tally.most_launches, "{name}: {tally:?}");
     case.check_weights(&model, "cuda");
-    tally.blas_products
+    tally
 }
 
 #[test]
@@ -90,10 +94,21 @@ fn every_large_case_agrees_with_the_cpu_with_and_without_cublas() {
     if !is_alone() {
         return;
     }
-    let (gpu, mut products) = (Gpu::open(0).unwrap(), 0);
+    let (gpu, mut products, mut tiles) = (Gpu::open(0).unwrap(), 0, BTreeSet::new());
     for case in cases::large() {
-        assert_eq!(check(&case, &gpu, false, 1), 0);
-        products += check(&case, &gpu, true, 2);
+        let without = check(&case, &gpu, false, 1);
+        assert_eq!(without.blas_products, 0);
+        tiles.extend(without.tiles);
+        products += check(&case, &gpu, true, 2).blas_products;
+    }
+    let kernels = CATALOGUE.iter().flat_map(|(_, kernels)| *kernels);
+    for (rows, columns) in
+        kernels.filter_map(|(name, _)| name.strip_prefix("product_")?.split_once('x'))
+    {
+        for quads in [Quads::None, Quads::AlongDepth, Quads::AlongRows] {
+            let way = (rows.parse().unwrap(), columns.parse().unwrap(), quads);
+            assert!(tiles.contains(&way), "no case takes {way:?}, only {tiles:?}");
+        }
     }
     assert_eq!(
         products,

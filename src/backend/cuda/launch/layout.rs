@@ -123,7 +123,11 @@ impl Frame<'_> {
         self.copy_each(carrying(|carry| [carry.current, carry.last]))
     }
 
-    fn copy_each(&self, copies: impl Iterator<Item = [u64; 3]>) -> Result<()> {
+    /// Each is from, to, and the bytes. They run at once.
+    pub(in crate::backend::cuda) fn copy_each(
+        &self,
+        copies: impl Iterator<Item = [u64; 3]>,
+    ) -> Result<()> {
         let mut copies = copies.filter(|&[_, _, bytes]| bytes > 0).peekable();
         while copies.peek().is_some() {
             let mut params = Copies([[0; 3]; MOST_COPIES]);

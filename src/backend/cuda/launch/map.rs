@@ -3,51 +3,98 @@
 use super::status::signature;
 use super::{Frame, MANY_BLOCKS, grid, total};
 use crate::backend::cuda::params::{
-    self, Access, Axis, Check, Divisor, Kind, MOST_STEPS, Step, THREADS,
+    self, Access, Axis, CELLS, Cell, Check, Divisor, Guarded, Guards, Job, Kind, MOST_GUARDS,
+    MOST_JOBS, Step, THREADS,
 };
 use crate::backend::cuda::stream::{Grid, Stream};
 use crate::backend::refusal::TOO_LARGE;
-use crate::compile::kernel::{BufferId, Code, Guard, Instruction, MOST_AXES, Map, Update};
+use crate::compile::kernel::{BufferId, Code, Guard, Instruction, Map, Update, View};
 use crate::compile::registers::Registers;
 use crate::error::{Result, ensure};
 use crate::tensor::DType;
 
 /// What a block may have without asking for more.
 const SHARED_BYTES: usize = 48 << 10;
-/// The elements of one thread.
+/// The elements of a quad.
 const LANES: usize = 4;
+/// From this many elements on, a thread takes [`WIDE_QUADS`], and so has more loads under way.
+const FEWEST_WIDE: usize = 1 << 19;
+const WIDE_QUADS: usize = 4;
+/// What a block of `guard` takes.
+const GUARDED_PER_BLOCK: usize = 16 * THREADS;
 
-/// The steps of one launch, as they are added.
+/// How the jobs of one launch run.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    /// None reads what another writes.
+    AtOnce,
+    /// In one block.
+    InTurn,
+}
+
+/// The jobs of one launch, as they are added. Steps fill the cells from the front, and axes from
+/// the back, where the last two serve every access with one axis and a stride of 0 or 1.
 struct Assembly {
     params: params::Map,
-    axis_count: usize,
+    order: Order,
+    step_count: usize,
+    first_axis: usize,
     has_wide_words: bool,
 }
 
 impl Assembly {
-    fn new(count: usize, status: u64) -> Result<Self> {
-        let params = params::Map {
-            status,
+    fn new(order: Order, status: u64) -> Self {
+        let mut cells = [Cell { axis: Axis::default() }; CELLS];
+        cells[CELLS - 2] = Cell { axis: Axis { stride: 1, ..Axis::default() } };
+        let jobs = [Job::default(); MOST_JOBS];
+        let params =
+            params::Map { status, job_count: 0, register_count: 1, commits: 0, jobs, cells };
+        Self { params, order, step_count: 0, first_axis: CELLS - 2, has_wide_words: false }
+    }
+
+    /// Launches the jobs so far, if one more of that many cells might not fit.
+    fn make_room(&mut self, cells: usize, stream: &Stream) -> Result<()> {
+        if self.params.job_count as usize == MOST_JOBS || self.step_count + cells > self.first_axis
+        {
+            self.launch(stream)?;
+            let commits = self.params.commits;
+            *self = Self::new(self.order, self.params.status);
+            self.params.commits = commits;
+        }
+        Ok(())
+    }
+
+    /// Makes a job of the steps since the last one.
+    fn end_job(&mut self, count: usize) -> Result<()> {
+        let index = self.params.job_count as usize;
+        self.params.jobs[index] = Job {
             count: total([count])? as u32,
-            step_count: 0,
-            register_count: 1,
-            commits: 0,
-            steps: [Step::default(); MOST_STEPS],
-            axes: [Axis::default(); MOST_AXES],
+            first_step: self.params.jobs[..index].last().map_or(0, |job| job.end_step),
+            end_step: self.step_count as u16,
+            ..Job::default()
         };
-        Ok(Self { params, axis_count: 0, has_wide_words: false })
+        self.params.job_count += 1;
+        Ok(())
+    }
+
+    fn check_room(&self, cells: usize) -> Result<()> {
+        let fits = self.step_count + cells <= self.first_axis;
+        ensure!(fits, Unsupported, "an elementwise chain or an update is too long for a GPU");
+        Ok(())
     }
 
     /// A load or a store, without its register.
     fn access(&mut self, kind: Kind, view: &params::View) -> Result<Step> {
-        let (first, axes) = (self.axis_count, view.axes());
-        self.axis_count += axes.len();
-        ensure!(
-            self.axis_count <= MOST_AXES,
-            Unsupported,
-            "an elementwise chain has too many axes for a GPU"
-        );
-        self.params.axes[first..self.axis_count].copy_from_slice(axes);
+        let axes = view.axes();
+        let first = if let [Axis { stride: stride @ (0 | 1), .. }] = *axes {
+            CELLS - 1 - stride as usize
+        } else {
+            self.check_room(axes.len())?;
+            self.first_axis -= axes.len();
+            let cells = self.params.cells[self.first_axis..].iter_mut();
+            cells.zip(axes).for_each(|(cell, &axis)| *cell = Cell { axis });
+            self.first_axis
+        };
         let has_whole_quads = axes.len() == 1 || axes[0].length.value.is_multiple_of(LANES as u32);
         let access = match axes[0].stride {
             0 if has_whole_quads => Access::Repeated,
@@ -59,14 +106,10 @@ impl Assembly {
     }
 
     fn push(&mut self, step: Step, dtype: DType) -> Result<()> {
+        self.check_room(1)?;
         let params = &mut self.params;
-        ensure!(
-            (params.step_count as usize) < MOST_STEPS,
-            Unsupported,
-            "an update is too long for a GPU"
-        );
-        params.steps[params.step_count as usize] = Step { dtype: dtype as u8, ..step };
-        params.step_count += 1;
+        params.cells[self.step_count] = Cell { step: Step { dtype: dtype as u8, ..step } };
+        self.step_count += 1;
         params.register_count = params.register_count.max(u32::from(step.result) + 1);
         self.has_wide_words |= dtype == DType::I64;
         Ok(())
@@ -78,13 +121,26 @@ impl Assembly {
         self.push(step, dtype)
     }
 
-    fn launch(&self, stream: &Stream) -> Result<()> {
-        let halves = self.params.register_count as usize * (1 + usize::from(self.has_wide_words));
-        let bytes_per_thread = halves * LANES * size_of::<u32>();
-        let threads = THREADS.min(1 << (SHARED_BYTES / bytes_per_thread).ilog2());
-        let blocks = [(self.params.count as usize).div_ceil(threads * LANES), 1];
-        let grid = Grid { blocks, threads, shared_bytes: threads * bytes_per_thread };
-        stream.launch(&stream.gpu.functions.map, grid, &self.params)
+    fn launch(&mut self, stream: &Stream) -> Result<()> {
+        let (all, params) = (&stream.gpu.functions, &mut self.params);
+        let halves = params.register_count as usize * (1 + usize::from(self.has_wide_words));
+        let threads_for = |quads: usize| SHARED_BYTES / (halves * quads * LANES * size_of::<u32>());
+        let jobs = &mut params.jobs[..params.job_count as usize];
+        let elements: usize = jobs.iter().map(|job| job.count as usize).sum();
+        let (function, quads) = match elements >= FEWEST_WIDE && threads_for(WIDE_QUADS) >= 64 {
+            true => (&all.map_wide, WIDE_QUADS),
+            false => (&all.map, 1),
+        };
+        let (threads, mut end) = (THREADS.min(1 << threads_for(quads).ilog2()), 0);
+        for job in jobs {
+            (job.first_block, job.blocks) = match self.order {
+                Order::AtOnce => (end, job.count.div_ceil((threads * quads * LANES) as u32)),
+                Order::InTurn => (0, job.count.min(1)),
+            };
+            end = end.max(job.first_block + job.blocks);
+        }
+        let shared_bytes = threads * halves * quads * LANES * size_of::<u32>();
+        stream.launch(function, Grid { blocks: [end as usize, 1], threads, shared_bytes }, params)
     }
 }
 
@@ -94,25 +150,50 @@ fn dense(start: u64, count: usize) -> params::View {
     view
 }
 
+/// No fewer than the code's steps and axes take.
+fn cells_of(code: &Code) -> usize {
+    let axes = |(instruction, _): &(Instruction, DType)| match instruction {
+        Instruction::Load(View { axes, .. }) => axes.len(),
+        _ => 0,
+    };
+    code.len() + code.iter().map(axes).sum::<usize>()
+}
+
 impl Frame<'_> {
-    pub(super) fn map(&self, Map { count, code, registers, output }: &Map) -> Result<()> {
-        let mut assembly = Assembly::new(self.layout.size(*count), self.status)?;
-        self.assemble(&mut assembly, code, registers, &[])?;
-        assembly.store(registers[code.len() - 1].index, output.dtype, &self.view(output)?)?;
+    /// Whether one block does it sooner than a launch of its own would.
+    pub(super) fn is_small(&self, map: &Map) -> bool {
+        self.layout.size(map.count) <= THREADS * LANES
+    }
+
+    /// One map, or several that are [small](Self::is_small).
+    pub(super) fn maps<'k>(&self, maps: impl Iterator<Item = &'k Map>) -> Result<()> {
+        let mut assembly = Assembly::new(Order::InTurn, self.status);
+        for map @ Map { count, code, registers, output } in maps {
+            if !self.is_small(map) {
+                assembly.order = Order::AtOnce;
+            }
+            let count = self.layout.size(*count);
+            assembly.make_room(cells_of(code) + 1 + output.axes.len(), self.stream)?;
+            self.assemble(&mut assembly, count, code, registers, &[])?;
+            assembly.store(registers[code.len() - 1].index, output.dtype, &self.view(output)?)?;
+            assembly.end_job(count)?;
+        }
         assembly.launch(self.stream)
     }
 
-    pub(super) fn update(&self, Update { count, code, registers, stores }: &Update) -> Result<()> {
-        let count = self.layout.size(*count);
-        let mut assembly = Assembly::new(count, self.status)?;
+    /// An update reads no variable that another writes.
+    pub(super) fn updates<'k>(&self, updates: impl Iterator<Item = &'k Update>) -> Result<()> {
+        let mut assembly = Assembly::new(Order::AtOnce, self.status);
         assembly.params.commits = 1;
-        self.assemble(&mut assembly, code, registers, stores)?;
-        for &(variable, result) in stores {
-            assembly.store(
-                registers[result].index,
-                code[result].1,
-                &dense(self.buffer(variable), count),
-            )?;
+        for Update { count, code, registers, stores } in updates {
+            let count = self.layout.size(*count);
+            assembly.make_room(cells_of(code) + stores.len(), self.stream)?;
+            self.assemble(&mut assembly, count, code, registers, stores)?;
+            for &(variable, result) in stores {
+                let variable = dense(self.buffer(variable), count);
+                assembly.store(registers[result].index, code[result].1, &variable)?;
+            }
+            assembly.end_job(count)?;
         }
         assembly.launch(self.stream)
     }
@@ -120,6 +201,7 @@ impl Frame<'_> {
     fn assemble(
         &self,
         assembly: &mut Assembly,
+        count: usize,
         code: &Code,
         registers: &Registers,
         stores: &[(BufferId, usize)],
@@ -129,9 +211,7 @@ impl Frame<'_> {
             let mut step = match *instruction {
                 Instruction::Load(ref view) => assembly.access(Kind::Load, &self.view(view)?)?,
                 Instruction::Current(store) => {
-                    let variable =
-                        dense(self.buffer(stores[store].0), assembly.params.count as usize);
-                    assembly.access(Kind::Load, &variable)?
+                    assembly.access(Kind::Load, &dense(self.buffer(stores[store].0), count))?
                 }
                 Instruction::Size(size) => step(Kind::Number, 0, self.layout.signed(size) as u64),
                 Instruction::Zero => step(Kind::Number, 0, 0),
@@ -151,17 +231,26 @@ impl Frame<'_> {
         Ok(())
     }
 
-    pub(super) fn guard(&self, guard: &Guard) -> Result<()> {
-        let params = Check {
-            status: self.status,
-            values: self.view(&guard.values)?.start,
-            dtype: DType::F32 as u32,
-            count: self.count(guard.count)? as u32,
-            kernel: signature(guard.output),
-            limit: TOO_LARGE,
-            allows_infinite: 0,
-        };
-        launch_check(self.stream, &params)
+    pub(super) fn guards<'k>(&self, guards: impl Iterator<Item = &'k Guard>) -> Result<()> {
+        let mut guards = guards.filter(|guard| self.layout.size(guard.count) > 0).peekable();
+        while guards.peek().is_some() {
+            let each = [Guarded::default(); MOST_GUARDS];
+            let mut params = Guards { status: self.status, count: 0, limit: TOO_LARGE, each };
+            let mut blocks = 0;
+            for (slot, guard) in params.each.iter_mut().zip(&mut guards) {
+                let count = self.count(guard.count)?;
+                *slot = Guarded {
+                    values: self.view(&guard.values)?.start,
+                    count: count as u32,
+                    kernel: signature(guard.output),
+                    first_block: blocks as u32,
+                };
+                blocks += count.div_ceil(GUARDED_PER_BLOCK);
+                params.count += 1;
+            }
+            self.launch(&self.functions().guard, [blocks, 1], &params)?;
+        }
+        Ok(())
     }
 }
 
@@ -172,16 +261,10 @@ pub(in crate::backend::cuda) fn check(
     allows_infinite: bool,
     status: u64,
 ) -> Result<()> {
-    let (dtype, count, allows_infinite) =
-        (dtype as u32, total([count])? as u32, allows_infinite.into());
-    let params =
-        Check { status, values, dtype, count, kernel: 1, limit: f32::INFINITY, allows_infinite };
-    launch_check(stream, &params)
-}
-
-fn launch_check(stream: &Stream, params: &Check) -> Result<()> {
-    let blocks = (params.count as usize).div_ceil(THREADS * LANES).min(8 * MANY_BLOCKS);
-    stream.launch(&stream.gpu.functions.check, grid([blocks, 1]), params)
+    let blocks = total([count])?.div_ceil(THREADS * LANES).min(8 * MANY_BLOCKS);
+    let (dtype, count, allows_infinite) = (dtype as u32, count as u32, allows_infinite.into());
+    let params = Check { status, values, dtype, count, allows_infinite };
+    stream.launch(&stream.gpu.functions.check, grid([blocks, 1]), &params)
 }
 
 /// Copies floats of any width as `f32`.
@@ -190,9 +273,10 @@ pub(in crate::backend::cuda) fn convert(
     (from, dtype, count): (u64, DType, usize),
     to: u64,
 ) -> Result<()> {
-    let mut assembly = Assembly::new(count, 0)?;
+    let mut assembly = Assembly::new(Order::AtOnce, 0);
     let load = assembly.access(Kind::Load, &dense(from, count))?;
     assembly.push(load, dtype)?;
     assembly.store(0, DType::F32, &dense(to, count))?;
+    assembly.end_job(count)?;
     assembly.launch(stream)
 }

@@ -69,13 +69,18 @@ fn scratch_bytes(kernel: &Kernel, layout: &Layout) -> usize {
     }
 }
 
-/// No fewer than these kernels make. A call to cuBLAS counts as one.
-pub(super) fn most_launches(kernels: &[Kernel], layout: &Layout) -> usize {
+/// No fewer than a run makes, with its copies from and to the host. A call to cuBLAS counts as one.
+pub(super) fn most_launches(program: &Program, layout: &Layout) -> usize {
+    let copies = 1 + program.inputs.len() + (1 + program.outputs.len()).div_ceil(MOST_COPIES);
+    most_launches_of(&program.kernels, layout).saturating_add(copies)
+}
+
+fn most_launches_of(kernels: &[Kernel], layout: &Layout) -> usize {
     let count = |kernel: &Kernel| match kernel {
         Kernel::Loop(Loop { turns, items, carries, body, stacks, .. }) => {
             let [items, carries, stacks] = [items.len(), carries.len(), stacks.len()]
                 .map(|copies| copies.div_ceil(MOST_COPIES));
-            let turn = most_launches(body, layout) + items + carries + stacks;
+            let turn = most_launches_of(body, layout) + items + carries + stacks;
             layout.size(*turns).saturating_mul(turn).saturating_add(2 * carries)
         }
         // Only what has scratch can need a second launch to finish.
@@ -134,17 +139,33 @@ impl<'a> Frame<'a> {
 
     pub(super) fn launch_all(&self) -> Result<()> {
         #[cfg(test)]
-        super::tests::note(|tally| {
-            tally.most_launches += most_launches(&self.program.kernels, self.layout)
-        });
+        super::tests::note(|tally| tally.most_launches += most_launches(self.program, self.layout));
         self.launch_each(&self.program.kernels)
     }
 
+    /// Whether one launch can take both.
+    fn are_joined(&self, first: &Kernel, next: &Kernel) -> bool {
+        match (first, next) {
+            (Kernel::Map(first), Kernel::Map(next)) => self.is_small(first) && self.is_small(next),
+            (Kernel::Update(_), Kernel::Update(_)) | (Kernel::Guard(_), Kernel::Guard(_)) => true,
+            _ => false,
+        }
+    }
+
     pub(super) fn launch_each(&self, kernels: &[Kernel]) -> Result<()> {
-        kernels.iter().try_for_each(|kernel| match kernel {
-            Kernel::Map(kernel) => self.map(kernel),
-            Kernel::Update(kernel) => self.update(kernel),
-            Kernel::Guard(kernel) => self.guard(kernel),
+        macro_rules! each {
+            ($kind:ident in $kernels:ident) => {
+                $kernels.iter().filter_map(|kernel| match kernel {
+                    Kernel::$kind(kernel) => Some(kernel),
+                    _ => None,
+                })
+            };
+        }
+        let mut lots = kernels.chunk_by(|first, next| self.are_joined(first, next));
+        lots.try_for_each(|lot| match &lot[0] {
+            Kernel::Map(_) => self.maps(each!(Map in lot)),
+            Kernel::Update(_) => self.updates(each!(Update in lot)),
+            Kernel::Guard(_) => self.guards(each!(Guard in lot)),
             Kernel::Pack(kernel) => self.pack(kernel),
             Kernel::Loop(kernel) => self.repeat(kernel),
             Kernel::MatMul(kernel) => self.product(kernel),

@@ -1,20 +1,84 @@
 //! Products and convolutions: which tile, how many parts of the depth, or else cuBLAS.
 
-use super::{Frame, MANY_BLOCKS, total};
+use super::reduce::{blocks_for, team_for};
+use super::{Frame, total};
 use crate::backend::cuda::QUAD;
 use crate::backend::cuda::blas::{Gemm, Stack, WORKSPACE_BYTES};
-use crate::backend::cuda::functions::Function;
-use crate::backend::cuda::params::{Divisor, NO_OP, Product, THREADS, View};
+use crate::backend::cuda::functions::{Function, Functions};
+use crate::backend::cuda::params::{Divisor, NO_OP, Product, Quads, View};
 use crate::compile::Layout;
 use crate::compile::kernel::MatMul;
 use crate::error::Result;
 
 /// A shorter depth is not worth a second launch.
-const SHORTEST_CUT_DEPTH: usize = 1024;
-const SHORTEST_PART: usize = 256;
-const MOST_PARTIAL_SUMS: usize = 1 << 20;
-/// The depth that a tile takes at a time.
-const SLAB: usize = 16;
+const SHORTEST_CUT_DEPTH: usize = 256;
+const SHORTEST_PART: usize = 64;
+const MOST_PARTIAL_SUMS: usize = 1 << 22;
+/// Those of an H100. Work is cut up alike on every GPU.
+const MULTIPROCESSORS: usize = 132;
+
+/// A kernel, and estimates of what its blocks cost.
+struct Tile {
+    function: fn(&Functions) -> &Function<Product>,
+    rows: usize,
+    columns: usize,
+    /// The depth that it takes at a time.
+    slab: usize,
+    /// The nanoseconds of a slab: on a multiprocessor that is full, and for a block that is alone.
+    busy: usize,
+    alone: usize,
+    /// Those that each block adds on a multiprocessor that is full.
+    ends: usize,
+}
+
+#[rustfmt::skip]
+const TILES: [Tile; 7] = [
+    Tile { function: |all| &all.product_1x32, rows: 1, columns: 32, slab: 256, busy: 700, alone: 900, ends: 300 },
+    Tile { function: |all| &all.product_4x32, rows: 4, columns: 32, slab: 128, busy: 400, alone: 700, ends: 500 },
+    Tile { function: |all| &all.product_32x32, rows: 32, columns: 32, slab: 64, busy: 800, alone: 1000, ends: 400 },
+    Tile { function: |all| &all.product_128x32, rows: 128, columns: 32, slab: 16, busy: 640, alone: 900, ends: 700 },
+    Tile { function: |all| &all.product_64x64, rows: 64, columns: 64, slab: 16, busy: 600, alone: 850, ends: 700 },
+    Tile { function: |all| &all.product_128x64, rows: 128, columns: 64, slab: 16, busy: 940, alone: 1200, ends: 1400 },
+    Tile { function: |all| &all.product_128x128, rows: 128, columns: 128, slab: 16, busy: 1620, alone: 1950, ends: 2800 },
+];
+
+impl Tile {
+    fn count(&self, [batch, m, _, n]: [usize; 4]) -> usize {
+        batch * m.div_ceil(self.rows) * n.div_ceil(self.columns)
+    }
+
+    fn depth_per_part(&self, k: usize, parts: usize) -> usize {
+        k.div_ceil(parts).next_multiple_of(self.slab.min(SHORTEST_PART))
+    }
+
+    fn nanoseconds(&self, sizes @ [batch, m, k, n]: [usize; 4], parts: usize) -> usize {
+        const LAUNCH: usize = 3000;
+        const PARTIAL_SUMS_PER_NANOSECOND: usize = 400;
+        let turns = (self.count(sizes) * parts).div_ceil(MULTIPROCESSORS);
+        let slabs = self.depth_per_part(k, parts).div_ceil(self.slab);
+        let adding = LAUNCH + batch * m * n * parts / PARTIAL_SUMS_PER_NANOSECOND;
+        slabs * self.alone.max(turns * self.busy)
+            + turns * self.ends
+            + usize::from(parts > 1) * adding
+    }
+}
+
+/// The tile and the number of parts that should be the fastest.
+fn choose(sizes @ [_, m, k, _]: [usize; 4], sums: usize) -> (&'static Tile, usize) {
+    let most_parts = most_parts(k).min(MOST_PARTIAL_SUMS / sums).max(1);
+    // Those of few rows read the right operand again for each tile.
+    let suits = |tile: &&Tile| tile.rows > QUAD || m <= QUAD * tile.rows;
+    let ways = TILES.iter().filter(suits).flat_map(|tile| {
+        let filling =
+            move |turns: usize| (turns * MULTIPROCESSORS / tile.count(sizes)).clamp(1, most_parts);
+        [0, 1, 2, 3, 4, 6].map(|turns| (tile, filling(turns)))
+    });
+    ways.min_by_key(|&(tile, parts)| tile.nanoseconds(sizes, parts)).unwrap_or((&TILES[0], 1))
+}
+
+fn most_parts(k: usize) -> usize {
+    if k < SHORTEST_CUT_DEPTH { 0 } else { k / SHORTEST_PART }
+}
 
 fn sizes(product: &MatMul, layout: &Layout) -> [usize; 4] {
     [product.batch, product.m, product.k, product.n].map(|size| layout.size(size))
@@ -30,7 +94,7 @@ pub(in crate::backend::cuda) fn suits_blas(product: &MatMul, layout: &Layout) ->
 
 pub(super) fn scratch_bytes(product: &MatMul, layout: &Layout) -> usize {
     let [batch, m, k, n] = sizes(product, layout);
-    let parts = if k < SHORTEST_CUT_DEPTH { 0 } else { k / SHORTEST_PART };
+    let parts = most_parts(k);
     let sums = [batch, m, n.next_multiple_of(QUAD)].into_iter().fold(parts, usize::saturating_mul);
     let workspace = if suits_blas(product, layout) { WORKSPACE_BYTES } else { 0 };
     workspace.max(sums.min(MOST_PARTIAL_SUMS) * size_of::<f32>())
@@ -45,33 +109,41 @@ impl Frame<'_> {
             return Ok(());
         }
         total([batch, k, pitch])?;
-        let (function, [row_tiles, column_tiles]) = self.tiles(sizes);
-        let blocks = batch * row_tiles * column_tiles;
-        let wanted = if k < SHORTEST_CUT_DEPTH { 1 } else { MANY_BLOCKS / blocks };
-        let parts = wanted.min(k / SHORTEST_PART).min(MOST_PARTIAL_SUMS / sums).max(1);
+        let (tile, parts) = choose(sizes, sums);
+        let depth_per_part = tile.depth_per_part(k, parts).max(1);
+        let parts = k.div_ceil(depth_per_part).max(1);
         let (a, depth, output) =
             (self.view(&product.a)?, self.view(&product.depth)?, self.view(&product.output)?);
-        let (depth, along) = (View { start: 0, ..depth }, depth.axes[0]);
-        let has_quads = along.stride == 1 && along.length.value.is_multiple_of(QUAD as u32);
+        let (depth, epilogue) = (View { start: 0, ..depth }, self.epilogue(&product.epilogue)?);
+        let left_quads = if has_quads(&depth) && a.is_aligned_from(0) {
+            Quads::AlongDepth
+        } else if has_quads(&a) && depth.is_aligned_from(0) && m.is_multiple_of(QUAD) {
+            Quads::AlongRows
+        } else {
+            Quads::None
+        };
+        let stores_quads =
+            n == pitch && output.is_aligned_from(0) && epilogue.addend.is_aligned_from(0);
         let mut params = Product {
             a,
             depth,
             b: self.buffer(product.b),
             output,
-            epilogue: self.epilogue(&product.epilogue)?,
+            epilogue,
             partial_sums: 0,
             m: Divisor::new(m),
             quads_in_row: Divisor::new(pitch / QUAD),
-            row_tiles: Divisor::new(row_tiles),
-            column_tiles: Divisor::new(column_tiles),
+            row_tiles: Divisor::new(m.div_ceil(tile.rows)),
+            column_tiles: Divisor::new(n.div_ceil(tile.columns)),
+            team: team_for(1, sums / QUAD),
             batch: batch as u32,
             k: k as u32,
             n: n as u32,
             column_step: self.count(product.column_step)? as u32,
             parts: parts as u32,
-            depth_per_part: k.div_ceil(parts).next_multiple_of(SLAB) as u32,
-            loads_quads: (has_quads && depth.is_aligned_from(1) && a.is_aligned_from(0)).into(),
-            stores_quads: (n == pitch && output.is_aligned_from(0)).into(),
+            depth_per_part: depth_per_part as u32,
+            left_quads,
+            stores_quads: stores_quads.into(),
         };
         let blas = self.blas.filter(|_| suits_blas(product, self.layout));
         let needs_finish = match blas.zip(as_gemm(&params)) {
@@ -82,33 +154,28 @@ impl Frame<'_> {
             }
             _ => {
                 params.partial_sums = if parts > 1 { self.scratch } else { 0 };
-                self.launch(function, [blocks, parts], &params)?;
+                #[cfg(test)]
+                crate::backend::cuda::tests::note(|tally| {
+                    tally.tiles.insert((tile.rows, tile.columns, left_quads));
+                });
+                params.team = team_for(parts, sums / QUAD);
+                self.launch(
+                    (tile.function)(self.functions()),
+                    [tile.count(sizes), parts],
+                    &params,
+                )?;
                 parts > 1
             }
         };
-        let blocks = if needs_finish { (sums / QUAD).div_ceil(THREADS) } else { 0 };
+        let blocks = if needs_finish { blocks_for(sums / QUAD, params.team) } else { 0 };
         self.launch(&self.functions().finish_product, [blocks, 1], &params)
     }
+}
 
-    /// The kernel with the largest tile that still fills the GPU, and how many tiles a product has
-    /// down and across.
-    fn tiles(&self, [batch, m, _, n]: [usize; 4]) -> (&Function<Product>, [usize; 2]) {
-        let all = self.functions();
-        let tiled = |function, rows: usize, columns: usize| {
-            (function, [m.div_ceil(rows), n.div_ceil(columns)])
-        };
-        let fills = |rows: usize, columns: usize| {
-            batch * m.div_ceil(rows) * n.div_ceil(columns) >= MANY_BLOCKS
-        };
-        match (m, n) {
-            (1, _) => tiled(&all.product_1x32, 1, 32),
-            (..=16, _) => tiled(&all.product_4x32, 4, 32),
-            (_, ..=32) => tiled(&all.product_128x32, 128, 32),
-            (65.., 65..) if fills(128, 128) => tiled(&all.product_128x128, 128, 128),
-            (65.., _) if fills(128, 64) => tiled(&all.product_128x64, 128, 64),
-            _ => tiled(&all.product_64x64, 64, 64),
-        }
-    }
+/// Whether every four positions in a row are an aligned vector.
+fn has_quads(view: &View) -> bool {
+    let along = view.axes[0];
+    along.stride == 1 && along.length.value.is_multiple_of(QUAD as u32) && view.is_aligned_from(1)
 }
 
 /// The product in cuBLAS's terms, if its rows lie at equal distances.

@@ -21,7 +21,7 @@ fn bits_for(count: usize) -> u32 {
 }
 
 /// Neighbouring threads always read neighbouring elements: along the axis, or else across it.
-fn team_for(length: usize, inner: usize) -> Team {
+pub(super) fn team_for(length: usize, inner: usize) -> Team {
     let bits =
         bits_for(length / ELEMENTS_PER_MEMBER).min(THREAD_BITS - bits_for(inner).min(WARP_BITS));
     match inner {
@@ -34,7 +34,7 @@ fn size_of_team(team: Team) -> usize {
     1 << (team.high - team.low)
 }
 
-fn blocks_for(results: usize, team: Team) -> usize {
+pub(super) fn blocks_for(results: usize, team: Team) -> usize {
     results.div_ceil(THREADS / size_of_team(team))
 }
 

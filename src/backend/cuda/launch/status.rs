@@ -1,5 +1,6 @@
 //! What a run tells its kernels, and what they tell it.
 
+use crate::backend::cuda::params::SOME_GUARD;
 use crate::backend::refusal::{not_finite, out_of_range};
 use crate::compile::kernel::{BufferId, Gather, Kernel, Scatter};
 use crate::compile::{Layout, Program};
@@ -42,6 +43,7 @@ impl Status {
     ) -> Result<()> {
         let Some((position, float)) = self.refused_float() else { return Ok(()) };
         let (refused_by, index) = (self.0[1] as u32, self.0[2].cast_signed());
+        let refused_by = if refused_by == SOME_GUARD { !(index >> 32) as u32 } else { refused_by };
         let mut suspects =
             program.all_kernels().filter(|kernel| signature(kernel.output()) == refused_by);
         let reason = suspects.find_map(|kernel| match kernel {

@@ -88,6 +88,12 @@ inline unsigned atomicCAS(unsigned* address, unsigned expected, unsigned value) 
     return old;
 }
 
+inline unsigned long long atomicMax(unsigned long long* address, unsigned long long value) {
+    const unsigned long long old = *address;
+    if (value > old) *address = value;
+    return old;
+}
+
 template <class T>
 T __ldg(const T* address) {
     return *address;

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "device/grid.h"
+#include "driver/counters.h"
 #include "driver/ptx.h"
 #include "driver/settings.h"
 #include "driver/stream.h"
@@ -56,6 +57,20 @@ void require_within_limits(const Launch& launch, size_t static_shared) {
             static_shared, launch.shared_bytes);
     REQUIRE(kernel.argument_size <= MOST_ARGUMENT_BYTES, "the argument of %s is over 4096 bytes",
             kernel.name);
+}
+
+// `copy_each` may have the host's pinned memory at either end, and counts as the copies do.
+void count_transfers(const Launch& launch, const void* argument, int device) {
+    struct Copy {
+        Address from, to, bytes;
+    };
+    if (std::strcmp(launch.kernel->name, "copy_each")) return;
+    for (unsigned index = 0; index < launch.grid.y; index++) {
+        Copy copy;
+        std::memcpy(&copy, static_cast<const char*>(argument) + index * sizeof copy, sizeof copy);
+        if (region_at(copy.from)->pinned) tally("host_to_device_bytes", device, copy.bytes);
+        if (region_at(copy.to)->pinned) tally("device_to_host_bytes", device, copy.bytes);
+    }
 }
 
 }  // namespace
@@ -117,8 +132,9 @@ Status cuLaunchKernel(Handle function, unsigned grid_x, unsigned grid_y, unsigne
     Work work;
     work.footprint.add(module);
     work.footprint.add_pointers_in(argument.data(), kernel->argument_size);
-    work.run = [launch, argument = std::move(argument)] {
+    work.run = [launch, argument = std::move(argument), device = current_device()] {
         run_grid(launch, argument.data(), settings().backward);
+        count_transfers(launch, argument.data(), device);
     };
     return get_stream(stream)->submit(std::move(work));
 }
