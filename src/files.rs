@@ -1,4 +1,4 @@
-//! Writing a file so that no reader ever sees a part of it, and how fine the times of files are.
+//! What the standard library lacks for files: writing one whole, reading ahead, and their clock.
 
 use crate::error::{Error, Result};
 use std::fs::{self, File};
@@ -51,4 +51,19 @@ pub(crate) fn clock_tick() -> Duration {
         }
     }
     Duration::from_millis(11)
+}
+
+/// Starts to bring a part of a file into the page cache, where the system can.
+#[cfg(feature = "data")]
+pub(crate) fn read_soon(_file: &File, _bytes: std::ops::Range<u64>) {
+    #[cfg(target_os = "linux")]
+    {
+        let (start, length) = (_bytes.start as _, (_bytes.end - _bytes.start) as _);
+        let descriptor = std::os::fd::AsRawFd::as_raw_fd(_file);
+        #[expect(unsafe_code)]
+        // SAFETY: It takes an open descriptor and no address.
+        unsafe {
+            libc::posix_fadvise(descriptor, start, length, libc::POSIX_FADV_WILLNEED)
+        };
+    }
 }

@@ -198,6 +198,10 @@ impl Source for Framed {
         Ok(())
     }
 
+    fn prefetch(&self, samples: std::ops::Range<u64>) {
+        self.arrays.prefetch(samples);
+    }
+
     fn class_names(&self) -> &[String] {
         self.arrays.class_names()
     }

@@ -81,6 +81,15 @@ impl Source for Part {
         Ok(())
     }
 
+    fn prefetch(&self, mut samples: Range<u64>) {
+        while !samples.is_empty() {
+            let run = self.run_at(samples.start);
+            let count = (samples.end - samples.start).min(run.end - run.start);
+            self.source.prefetch(run.start..run.start + count);
+            samples.start += count;
+        }
+    }
+
     fn class_names(&self) -> &[String] {
         self.source.class_names()
     }

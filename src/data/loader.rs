@@ -1,8 +1,9 @@
 //! Batches, gathered from what the ring's threads have read.
 
+use super::chunk::Work;
 use super::order::Order;
 use super::position::{Position, Terms};
-use super::ring::{Ring, Work};
+use super::ring::Ring;
 use super::source::{digest, is_bad_sample};
 use super::{Loading, Source};
 use crate::error::{Error, Result, ensure, error};
@@ -16,8 +17,6 @@ use std::sync::Arc;
 
 /// The name of the trainer's record.
 const RECORD: &str = "loader";
-/// In samples.
-const LOOK_AHEAD: usize = 4;
 
 /// Streams a [`Source`] in batches.
 ///
@@ -34,10 +33,8 @@ pub struct Loader {
     owner: Owner,
     /// It is dropped whenever the position jumps.
     ring: Option<Ring>,
-    /// The offsets in the epoch of the window that the ring holds.
-    window: Range<u64>,
-    /// For each of them, the place of its sample in the window.
-    places: Vec<u32>,
+    /// The places of the batch in the ring's held chunk, if all of it lies there. If not, it is in `x`.
+    lent: Option<Range<usize>>,
     x: Region,
     labels: Vec<i64>,
 }
@@ -103,15 +100,15 @@ impl Loader {
             .ok_or_else(|| error!(InvalidArgument, "{source:?} make no batches of {batch}"))?;
         let sizes = (samples, sample_bytes + size_of::<i64>(), source.prefers_runs());
         let owner = Owner::new("loader", Location::caller());
+        let order = Order::new(sizes, &loading, trains);
         Ok(Self {
-            work: Work { order: Order::new(sizes, &loading, trains), source, sample_bytes },
+            work: Work { order, source, sample_bytes, classes: loading.classes },
             loading,
             trains,
             position: Position::default(),
             has_ended: false,
             ring: None,
-            window: 0..0,
-            places: Vec::new(),
+            lent: None,
             x: owner.host_region(Purpose::Samples),
             labels: Vec::new(),
             owner,
@@ -129,7 +126,10 @@ impl Loader {
             return Ok(None);
         }
         let shape: Extents = [size].iter().chain(source.shape()).copied().collect();
-        let bytes = &self.x.bytes()[..size * self.work.sample_bytes];
+        let bytes = match self.lent.clone().zip(self.ring.as_ref().and_then(Ring::held)) {
+            Some((places, chunk)) => chunk.samples(places, self.work.sample_bytes).0,
+            None => &self.x.bytes()[..size * self.work.sample_bytes],
+        };
         let x = TensorView::from_bytes(source.dtype(), bytes, &shape)?;
         Ok(Some(Batch { x, labels: TensorView::new(&self.labels, &[size])? }))
     }
@@ -176,7 +176,6 @@ impl Loader {
     pub fn trim(&mut self) {
         self.seek(self.position);
         self.x.trim();
-        self.places = Vec::new();
     }
 
     /// The samples that a pass of evaluation is done with.
@@ -207,7 +206,7 @@ impl Loader {
     }
 
     fn seek(&mut self, position: Position) {
-        (self.position, self.ring, self.window) = (position, None, 0..0);
+        (self.position, self.ring) = (position, None);
     }
 
     fn gather(&mut self) -> Result<()> {
@@ -220,7 +219,7 @@ impl Loader {
         while self.labels.len() < self.loading.batch {
             let Position { epoch, offset, skipped_in_epoch, most_skipped } = self.position;
             if offset < self.samples_per_epoch() {
-                self.take_from_window()?;
+                self.take_from_chunk()?;
                 may_turn = false;
                 continue;
             }
@@ -229,73 +228,36 @@ impl Loader {
                 break;
             }
             self.position = Position { epoch: epoch + 1, most_skipped, ..Position::default() };
-            self.window = 0..0;
         }
         Ok(())
     }
 
-    /// Until the batch is full or the window is spent.
-    fn take_from_window(&mut self) -> Result<()> {
+    /// Up to the end of the batch or of the chunk, or past the next bad sample.
+    fn take_from_chunk(&mut self) -> Result<()> {
         let Self { work, loading, position, labels, .. } = self;
-        let (order, bytes) = (&work.order, work.sample_bytes);
-        let window = order.window_at(position.offset);
         let ring = match &mut self.ring {
             Some(ring) => ring,
             none => {
-                let (first, crew) = (position.epoch * order.windows + window, crew(work, loading));
-                self.places.reserve_exact(order.chunk * order.chunks_per_window);
-                none.insert(Ring::start(work, first, crew, &self.owner)?)
+                let first = work.order.span_at(position.epoch, position.offset);
+                none.insert(Ring::start(work, first, loading.threads, &self.owner)?)
             }
         };
-        if !self.window.contains(&position.offset) {
-            ring.turn();
-            order.deal(position.epoch, window, &mut self.places);
-            self.window = order.window(window);
-        }
-        let (x, classes) = (self.x.bytes_mut(), loading.classes.map_or(1 << 63, |n| n as u64));
-        let places = &self.places[(position.offset - self.window.start) as usize..];
-        for (turn, &place) in places.iter().enumerate() {
-            if labels.len() == loading.batch {
-                break;
-            }
-            position.offset += 1;
-            if let Some(&soon) = places.get(turn + LOOK_AHEAD) {
-                ring.prefetch(soon, bytes);
-            }
-            let (chunk, within) = ring.find(place);
-            let (sample, &label) = chunk.sample(within, bytes);
-            let cause = match chunk.faults.binary_search_by_key(&within, |fault| fault.0) {
-                Ok(fault) => chunk.faults[fault].1.clone(),
-                Err(_) if label.cast_unsigned() >= classes => out_of_range(label, loading.classes),
-                Err(_) => {
-                    x[labels.len() * bytes..][..bytes].copy_from_slice(sample);
-                    labels.push(label);
-                    continue;
-                }
-            };
-            let index = order.run_at(position.epoch, self.window.start + u64::from(place)).start;
-            skip(cause.context(work.source.name(index)), loading, position)?;
-        }
-        Ok(())
-    }
-}
+        let (chunk, bytes) = (ring.reach(position.epoch, position.offset), work.sample_bytes);
+        let [first, end] = [position.offset, chunk.span.offsets.end]
+            .map(|offset| (offset - chunk.span.offsets.start) as usize);
+        let end = end.min(first.saturating_add(loading.batch - labels.len()));
+        let faults = &chunk.faults[chunk.faults.partition_point(|fault| fault.0 < first)..];
+        let fault = faults.first().filter(|fault| fault.0 < end);
+        let places = first..fault.map_or(end, |fault| fault.0);
 
-/// The numbers of buffers and of threads: two windows, work for every thread, and two batches if
-/// the bound allows.
-fn crew(Work { order, sample_bytes, .. }: &Work, loading: &Loading) -> (usize, usize) {
-    let batch = loading.batch.min(order.length() as usize).div_ceil(order.chunk);
-    let batch = batch.min(loading.shuffle_bytes / 2 / (order.chunk * sample_bytes));
-    (2 * order.chunks_per_window.max(batch).max(loading.threads), loading.threads)
-}
-
-#[cold]
-fn out_of_range(label: i64, classes: Option<usize>) -> Error {
-    match classes {
-        Some(classes) => error!(
-            InvalidInput,
-            "its label {label} is out of range for {classes} classes, which start at 0"
-        ),
-        None => error!(InvalidInput, "its label {label} is out of range: classes start at 0"),
+        let (x, own_labels) = chunk.samples(places.clone(), bytes);
+        position.offset += (places.len() + usize::from(fault.is_some())) as u64;
+        self.lent = Some(places).filter(|places| places.len() == loading.batch);
+        if self.lent.is_none() {
+            self.x.bytes_mut()[labels.len() * bytes..][..x.len()].copy_from_slice(x);
+        }
+        labels.extend_from_slice(own_labels);
+        fault.map_or(Ok(()), |fault| skip(fault.1.clone(), loading, position))
     }
 }
 

@@ -24,6 +24,7 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod chunk;
 mod framing;
 mod holdout;
 mod loader;

@@ -10,10 +10,10 @@ use std::ops::Range;
 
 /// So many places of the data set meet in a window.
 const RUNS_PER_WINDOW: usize = 512;
-/// About what a thread reads in one go.
+/// Two are read while one is given out.
+const WINDOWS: usize = 3;
+/// About what a thread reads in one go, if samples are shuffled singly.
 const CHUNK_BYTES: usize = 1 << 20;
-/// The same for a window that is shuffled, where small pages would each miss the TLB.
-pub(super) const HUGE_PAGE: usize = 2 << 20;
 /// The same in samples, where each is work of its own.
 const CHUNK_OF_SINGLES: usize = 8;
 
@@ -26,9 +26,19 @@ pub(super) struct Order {
     share: Range<u64>,
     pub(super) run: u64,
     pub(super) windows: u64,
-    /// The most samples that one buffer of the ring holds.
+    /// The most samples that one buffer of the ring holds, and the number of those.
     pub(super) chunk: usize,
-    pub(super) chunks_per_window: usize,
+    pub(super) buffers: usize,
+}
+
+/// What one buffer of the ring holds.
+#[derive(Clone, Default)]
+pub(super) struct Span {
+    pub(super) epoch: u64,
+    pub(super) offsets: Range<u64>,
+    /// By how much the end of the epoch has cut it short. The next span makes up for that, so that
+    /// batches go on starting where buffers do.
+    lack: u64,
 }
 
 /// `part / parts` of `whole`, rounded down.
@@ -51,23 +61,22 @@ impl Order {
         let edge = |rank| fraction(samples, rank as u64, loading.ranks as u64);
         let share = edge(loading.rank)..edge(loading.rank + 1);
         let length = (share.end - share.start).max(1) as usize;
-        // One window is read while the other is given out.
-        let window = (loading.shuffle_bytes / 2 / bytes).min(u32::MAX as usize);
+        let fitting = loading.shuffle_bytes / bytes;
+        let window = (fitting / WINDOWS).min(u32::MAX as usize);
         let run = if shuffles && prefers_runs { (window / RUNS_PER_WINDOW).max(1) } else { 1 };
-        let chunk = (if run > 1 { HUGE_PAGE } else { CHUNK_BYTES } / bytes).clamp(1, length);
-        let chunk = if prefers_runs { chunk } else { chunk.min(CHUNK_OF_SINGLES) };
-        let window =
-            if run > 1 { (window - window % chunk.min(window)).min(length) } else { chunk };
-        let chunks_per_window = window.div_ceil(chunk);
-        Self {
-            samples,
-            seed: shuffles.then_some(loading.seed),
-            share,
-            run: run as u64,
-            windows: length.div_ceil(window) as u64,
-            chunk: window.div_ceil(chunks_per_window),
-            chunks_per_window,
-        }
+        let (batch, few) = (loading.batch.min(length), (CHUNK_BYTES / bytes).clamp(1, length));
+        let (windows, chunk, buffers) = if run > 1 {
+            let windows = length.div_ceil(window);
+            (windows, length.div_ceil(windows), WINDOWS)
+        } else if prefers_runs && batch <= window {
+            let chunk = (few / batch).max(1) * batch;
+            (1, chunk, (fitting / chunk).clamp(WINDOWS, loading.threads + 2))
+        } else {
+            let chunk = if prefers_runs { few } else { few.min(CHUNK_OF_SINGLES) };
+            (1, chunk, 2 * batch.min(fitting / 2).div_ceil(chunk).max(loading.threads))
+        };
+        let (seed, run, windows) = (shuffles.then_some(loading.seed), run as u64, windows as u64);
+        Self { samples, seed, share, run, windows, chunk, buffers }
     }
 
     /// The samples that this rank has in an epoch.
@@ -75,14 +84,28 @@ impl Order {
         self.share.end - self.share.start
     }
 
-    /// Its offsets in the epoch. All are as large as each other, since a small one would mix badly.
-    pub(super) fn window(&self, window: u64) -> Range<u64> {
-        let edge = |window| fraction(self.length(), window, self.windows);
-        edge(window)..edge(window + 1)
+    /// The one to start with for a position, which lies before the end of its epoch.
+    pub(super) fn span_at(&self, epoch: u64, offset: u64) -> Span {
+        self.cut(epoch, offset, self.chunk as u64)
     }
 
-    pub(super) fn window_at(&self, offset: u64) -> u64 {
-        stretch_of(offset, self.length(), self.windows)
+    pub(super) fn span_after(&self, span: &Span) -> Span {
+        match span.lack {
+            _ if span.offsets.end < self.length() => self.span_at(span.epoch, span.offsets.end),
+            1.. if self.seed.is_some() => self.cut(span.epoch + 1, 0, span.lack),
+            _ => self.span_at(span.epoch + 1, 0),
+        }
+    }
+
+    fn cut(&self, epoch: u64, offset: u64, wanted: u64) -> Span {
+        if self.run == 1 {
+            let end = self.length().min(offset + wanted);
+            return Span { epoch, offsets: offset..end, lack: offset + wanted - end };
+        }
+        // All windows are as large as each other, since a small one would mix badly.
+        let window = stretch_of(offset, self.length(), self.windows);
+        let edge = |window| fraction(self.length(), window, self.windows);
+        Span { epoch, offsets: edge(window)..edge(window + 1), lack: 0 }
     }
 
     /// Each use has a stream of its own.
@@ -107,12 +130,22 @@ impl Order {
         first..self.samples.min(first + self.run - within)
     }
 
-    /// The places in a window, in the order in which they are given out.
-    pub(super) fn deal(&self, epoch: u64, window: u64, places: &mut Vec<u32>) {
-        let offsets = self.window(window);
+    /// The source's numbers for the samples of a span, in the order of reading.
+    pub(super) fn runs(&self, span: &Span) -> impl Iterator<Item = Range<u64>> {
+        let Span { epoch, mut offsets, .. } = span.clone();
+        std::iter::from_fn(move || {
+            let run = (!offsets.is_empty()).then(|| self.run_at(epoch, offsets.start))?;
+            let length = (run.end - run.start).min(offsets.end - offsets.start);
+            offsets.start += length;
+            Some(run.start..run.start + length)
+        })
+    }
+
+    /// For each sample of a window, in the order of reading, the place at which it is given out.
+    pub(super) fn deal(&self, Span { epoch, offsets, .. }: &Span, places: &mut Vec<u32>) {
         places.clear();
+        let Some(key) = self.key(*epoch, 2).filter(|_| self.run > 1) else { return };
         places.extend(0..(offsets.end - offsets.start) as u32);
-        let Some(key) = self.key(epoch, 2).filter(|_| self.run > 1) else { return };
         let key = mix(key, self.share.start + offsets.start);
         for last in 1..places.len() {
             places.swap(last, below(mix(key, last as u64), last as u64 + 1) as usize);

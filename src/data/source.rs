@@ -5,6 +5,7 @@ use crate::graph::mix;
 use crate::memory::{Owner, Purpose, Region};
 use crate::tensor::{DType, describe};
 use std::fmt;
+use std::ops::Range;
 
 /// Numbered samples of one type and shape, each with the number of its class.
 ///
@@ -47,6 +48,10 @@ pub trait Source: Send + Sync {
     /// sample is bad. The loader then reads them singly, and names or skips the bad ones. Any other
     /// kind stops it. [`Samples::bad`] and [`Samples::failed`] make such errors.
     fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()>;
+
+    /// Says that these samples will be read soon, so that a disk or a network can start on them. It
+    /// should not wait.
+    fn prefetch(&self, _samples: Range<u64>) {}
 
     /// By label, or none if the classes are just numbers.
     fn class_names(&self) -> &[String] {

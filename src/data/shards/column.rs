@@ -5,8 +5,10 @@
 use crate::checkpoint::StoredType;
 use crate::checkpoint::arrays::{self, Array};
 use crate::error::{Error, Result, ensure, error, quoted};
+use crate::files::read_soon;
 use crate::tensor::{DType, Extents};
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -35,18 +37,25 @@ impl Column {
 
     /// No failure is a bad sample's, since the file was whole when it was opened.
     pub(super) fn read(&self, offset: u64, to: &mut [u8]) -> Result<()> {
-        let read = match &self.file {
-            Some(file) => file.read_exact_at(to, self.start + offset),
-            None => {
-                File::open(&self.path).and_then(|file| file.read_exact_at(to, self.start + offset))
-            }
-        };
+        let read = self.with_file(|file| file.read_exact_at(to, self.start + offset)).flatten();
         read.map_err(|cause| match cause.kind() {
             std::io::ErrorKind::UnexpectedEof => {
                 error!(Incomplete, "{} has shrunk since it was opened", self.path.display())
             }
             _ => error!(Io, "cannot read {}: {cause}", self.path.display()),
         })
+    }
+
+    pub(super) fn prefetch(&self, bytes: Range<u64>) {
+        let bytes = self.start + bytes.start..self.start + bytes.end;
+        self.with_file(|file| read_soon(file, bytes)).ok();
+    }
+
+    fn with_file<T>(&self, work: impl FnOnce(&File) -> T) -> std::io::Result<T> {
+        match &self.file {
+            Some(file) => Ok(work(file)),
+            None => File::open(&self.path).map(|file| work(&file)),
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use crate::error::{Result, ensure, error};
 use crate::graph::mix;
 use crate::tensor::{DType, Extents, describe};
 use column::{Column, LabelType, Layout};
+use std::ops::Range;
 use std::path::Path;
 
 /// So many shards keep their files open. Reads fall on all alike, so no other choice would do better.
@@ -177,6 +178,18 @@ impl Source for Shards {
 
     fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()> {
         self.read_rows(first, to.x, to.labels)
+    }
+
+    fn prefetch(&self, mut samples: Range<u64>) {
+        let bytes = self.dtype.size() * self.shape.iter().product::<usize>();
+        while !samples.is_empty() {
+            let shard = self.shard_of(samples.start);
+            let rows = samples.start - shard.first..shard.rows.min(samples.end - shard.first);
+            for (column, width) in [(&shard.x, bytes), (&shard.y, shard.label_type.width())] {
+                column.prefetch(rows.start * width as u64..rows.end * width as u64);
+            }
+            samples.start = shard.first + rows.end;
+        }
     }
 
     fn class_names(&self) -> &[String] {
