@@ -1,7 +1,8 @@
 //! Which nodes are computed once per version, and which share a kernel.
 
-use super::kernel::{MOST_AXES, MOST_INSTRUCTIONS};
-use super::passes::Draft;
+use super::Target;
+use super::kernel::{Bounds, MOST_AXES, MOST_INSTRUCTIONS};
+use super::passes::{Draft, filling};
 use crate::graph::{BinaryOp, Fused, Node, NodeId, Op, ReduceOp, ScanOp, UnaryOp};
 use crate::tensor::{DType, element_count, fixed_extents};
 
@@ -28,6 +29,8 @@ pub(super) struct Chain {
     pub(super) rows: [Option<NodeId>; 3],
     pub(super) addend: Option<NodeId>,
     pub(super) activation: Option<UnaryOp>,
+    pub(super) bounds: Bounds,
+    may_bound: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -47,7 +50,7 @@ pub(super) struct Fusion {
     pub(super) sums: HashMap<NodeId, NodeId>,
 }
 
-pub(super) fn fuse(draft: &Draft) -> Fusion {
+pub(super) fn fuse(draft: &Draft, target: Target) -> Fusion {
     let nodes = &draft.nodes;
     // `None` stands for the caller, who reads the outputs.
     let mut users: Vec<Vec<Option<NodeId>>> = vec![Vec::new(); nodes.len()];
@@ -74,7 +77,8 @@ pub(super) fn fuse(draft: &Draft) -> Fusion {
             Op::Conv { .. } | Op::Pool { .. } => 1,
             _ => continue,
         };
-        fusion.extend_chain(Chain { head, columns, ..Chain::default() }, nodes, &users);
+        let chain = Chain { head, columns, may_bound: target.works_in_cache, ..Chain::default() };
+        fusion.extend_chain(chain, nodes, &users);
     }
     fusion.group_elementwise(nodes, &users);
     fusion.find_sums(nodes, &users);
@@ -167,6 +171,17 @@ impl Chain {
         }
         let other = user.operands.iter().copied().find(|&operand| operand != last);
         let other = other.filter(|_| matches!(user.op, Op::Binary(_)));
+        let number = other.and_then(|other| filling(nodes, other));
+        match (&user.op, number.filter(|x| self.may_bound && !x.is_nan()), self.bounds) {
+            (Op::Binary(BinaryOp::Max), low @ Some(_), [None, None]) => self.bounds[0] = low,
+            (Op::Binary(BinaryOp::Min), high @ Some(_), [_, None]) => self.bounds[1] = high,
+            (.., [None, None]) => return self.take_unbounded(other, user, nodes),
+            _ => return false,
+        }
+        true
+    }
+
+    fn take_unbounded(&mut self, other: Option<NodeId>, user: &Node, nodes: &[Node]) -> bool {
         let row = other.and_then(|other| as_row(nodes, other, self.columns));
         let is_open = self.addend.is_none();
         match (&user.op, row, self.rows) {

@@ -134,7 +134,8 @@ pub(crate) struct Pack {
 }
 
 /// What a kernel does to each row of its result before it stores it:
-/// `activation((row + bias) * scale + shift + addend)`. The first three have a value per column.
+/// `(row + bias) * scale + shift + addend`, and then its activation or its bounds. The first three
+/// have a value per column.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Epilogue {
     pub(crate) bias: Option<BufferId>,
@@ -143,7 +144,11 @@ pub(crate) struct Epilogue {
     /// The start of each row.
     pub(crate) addend: Option<View>,
     pub(crate) activation: Option<UnaryOp>,
+    pub(crate) bounds: Bounds,
 }
+
+/// The lowest and the highest result, neither of them NaN.
+pub(crate) type Bounds = [Option<f32>; 2];
 
 /// `batch` products of `[m, k]` and packed `[k, n]`.
 ///
@@ -169,6 +174,9 @@ pub(crate) struct MatMul {
     pub(crate) output: View,
     /// The depth is dense, `b` is packed, and the output is densely all of its buffer.
     pub(crate) is_plain: bool,
+    /// The height and width of its result, if it is one convolution by 3×3 with no steps or gaps.
+    /// The channels then lie side by side, in multiples of 16, and `b` is packed.
+    pub(crate) three_by_three: Option<[Size; 2]>,
 }
 
 /// A right operand that the kernel packs itself, a block at a time.

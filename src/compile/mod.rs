@@ -39,7 +39,8 @@ pub(crate) struct Target {
     /// If elementwise code runs many times in the same registers: the elements in each. A load
     /// that repeats within that many is worth keeping.
     pub(crate) register_length: Option<usize>,
-    /// It has the kernel [`Sums`](kernel::Sums), and takes [`Unpacked`](kernel::Unpacked) operands.
+    /// It has the kernel [`Sums`](kernel::Sums), and takes [`Unpacked`](kernel::Unpacked) operands
+    /// and [`Bounds`](kernel::Bounds).
     pub(crate) works_in_cache: bool,
 }
 

@@ -131,7 +131,7 @@ fn fold_constants(draft: &mut Draft) {
     });
 }
 
-/// Only identities that hold bit for bit.
+/// Only identities that hold bit for bit, but for a cube, which rounds twice as it does in PyTorch.
 fn simplify(draft: &mut Draft) {
     draft.rewrite(|_, node, nodes| {
         let Some(&first) = node.operands.first() else { return Verdict::Keep };
@@ -145,6 +145,11 @@ fn simplify(draft: &mut Draft) {
             }
             (Op::Binary(BinaryOp::Pow), _) if filling(nodes, node.operands[1]) == Some(2.0) => {
                 (node.op, node.operands) = (Op::Binary(BinaryOp::Mul), smallvec![first, first]);
+            }
+            (Op::Binary(BinaryOp::Pow), _) if filling(nodes, node.operands[1]) == Some(3.0) => {
+                (node.op, node.operands) = (Op::Binary(BinaryOp::Mul), smallvec![first, first]);
+                nodes.push(node.clone());
+                node.operands[0] = nodes.len() - 1;
             }
             _ => {}
         }

@@ -6,7 +6,10 @@ mod large;
 mod layers;
 mod random;
 mod reference;
+mod shortcuts;
 mod table;
+
+pub(super) use shortcuts::THREE_BY_THREE;
 
 use crate::graph::Scalar;
 use crate::{DType, Dim, Graph, GraphBuilder, Model, Result, Tensor, Value};
@@ -29,6 +32,7 @@ pub(super) fn all() -> Vec<Case> {
         cases.add(format!("random graph {seed}"), |sketch| random::graph(sketch, seed));
     }
     gradients::add_all(&mut cases);
+    shortcuts::add_all(&mut cases);
     cases.all
 }
 

@@ -3,29 +3,35 @@
 
 use super::epilogue::Finish;
 use super::isa::Isa;
-use super::tile::{Panels, Tile, prefetch};
+use super::lanes::{LINE, prefetch};
+use super::tile::{Fetch, Panels, Tile};
 
 /// With two vectors to a row that fills 16 registers, and with four it fills 32.
 pub(super) const TILE_ROWS: usize = 6;
 pub(super) const WIDEST_TILE: usize = 64;
-/// Floats in a cache line.
-const LINE: usize = 16;
 
 /// Where a row starts in the left operand, the output and the addend.
 pub(super) type Row = [usize; 3];
-/// From the start of a row of the left operand, where some of its elements start, and how many.
-pub(super) type Stretch = [isize; 2];
+
+/// The deepest block.
+pub(super) const BLOCK_DEPTH: usize = 320;
+
+/// The strides of a row that has no gaps.
+pub(super) static DENSE: [isize; BLOCK_DEPTH] = [1; BLOCK_DEPTH];
 
 pub(super) struct Block<'a> {
     pub(super) a: *const f32,
     pub(super) rows: &'a [Row],
-    pub(super) stretches: &'a [Stretch],
-    /// Between the elements of a stretch.
-    pub(super) stride: isize,
-    /// At the block's first column, with a row for each element of the stretches.
+    /// From each element of a row to the next. The last one leads nowhere.
+    pub(super) strides: &'a [isize],
+    /// At the block's first column, with a row for each stride.
     pub(super) b: Panels,
-    pub(super) depth: usize,
+    /// Between its rows.
+    pub(super) pitch: isize,
+    pub(super) upcoming: Upcoming,
     pub(super) output: *mut f32,
+    /// It and the addend are worth asking for ahead.
+    pub(super) is_output_cold: bool,
     /// From the starts of the rows.
     pub(super) columns: std::ops::Range<usize>,
     /// Adds to what the output holds.
@@ -34,23 +40,41 @@ pub(super) struct Block<'a> {
     pub(super) finish: Option<(&'a Finish<'a>, usize)>,
 }
 
+/// Weights come from memory, so while one strip is computed, those that follow are fetched.
+#[derive(Clone, Copy)]
+pub(super) struct Upcoming {
+    /// Those that the block's first strip fetches.
+    pub(super) panels: Panels,
+    /// The floats of each panel.
+    pub(super) length: usize,
+    /// What its last strip fetches instead, if that is something else than the next panels.
+    pub(super) last: Option<*const f32>,
+}
+
+impl Upcoming {
+    pub(super) const NOTHING: Self =
+        Self { panels: Panels { start: std::ptr::null(), stride: 0 }, length: 0, last: None };
+}
+
+pub(super) const fn tile_columns<I: Isa>() -> usize {
+    if I::LANES == 16 { 2 * I::PANEL } else { I::PANEL }
+}
+
 impl Block<'_> {
     /// # Safety
     /// Every place that the fields describe is valid, the panels for whole vectors, and nothing
     /// else touches those of the output.
     pub(super) unsafe fn run<I: Isa>(&self, isa: I) {
-        let tile_columns = if I::LANES == 16 { 2 * I::PANEL } else { I::PANEL };
+        let tile_columns = tile_columns::<I>();
         for column in self.columns.clone().step_by(tile_columns) {
             let (width, panel) = (
                 tile_columns.min(self.columns.end - column),
                 (column - self.columns.start) / I::PANEL,
             );
             let b = Panels { start: self.b.start.wrapping_add(panel * self.b.stride), ..self.b };
-            // After the last strip comes the first again, deeper down.
-            let next = match column + width < self.columns.end {
-                true => b.start.wrapping_add(tile_columns / I::PANEL * b.stride),
-                false => self.b.start.wrapping_add(self.depth * I::PANEL),
-            };
+            let Upcoming { panels, last, .. } = self.upcoming;
+            let next = last.filter(|_| column + width == self.columns.end);
+            let next = next.unwrap_or(panels.start.wrapping_add(panel * panels.stride));
             let strip = Strip { block: self, b, next, column, width };
             // SAFETY: passed on from the caller.
             unsafe {
@@ -69,7 +93,7 @@ impl Block<'_> {
 struct Strip<'a> {
     block: &'a Block<'a>,
     b: Panels,
-    /// Where the next strip's part of the right operand starts.
+    /// Where the weights start that it fetches.
     next: *const f32,
     column: usize,
     width: usize,
@@ -84,23 +108,32 @@ impl Strip<'_> {
             #[inline(always)]
             || {
                 let tiles = self.block.rows.chunks(TILE_ROWS);
-                // Weights come from memory. Each tile fetches a share of the next strip's meanwhile.
-                let share = (self.block.depth * I::PANEL / LINE).div_ceil(tiles.len()).min(32);
+                let Upcoming { panels, length, .. } = self.block.upcoming;
+                // The tiles take turns at the panels.
+                let (across, depth) = (tile_columns::<I>() / I::PANEL, self.block.strides.len());
+                let pace = if length > 0 {
+                    length.div_ceil((tiles.len() / across).max(1) * depth)
+                } else {
+                    0
+                };
                 for (index, rows) in tiles.enumerate() {
-                    for line in index * share..(index + 1) * share {
-                        for panel in 0..VECTORS.div_ceil(2) {
-                            prefetch(self.next.wrapping_add(panel * self.b.stride + line * LINE));
-                        }
-                    }
+                    let done = index / across * depth * pace;
+                    let fetch = match done < length {
+                        true => Fetch {
+                            start: self.next.wrapping_add(index % across * panels.stride + done),
+                            pace,
+                        },
+                        false => Fetch { start: self.b.start, pace: 0 },
+                    };
                     // SAFETY: passed on from the caller.
                     unsafe {
                         match rows.len() {
-                            1 => self.tile::<I, 1, VECTORS>(isa, rows),
-                            2 => self.tile::<I, 2, VECTORS>(isa, rows),
-                            3 => self.tile::<I, 3, VECTORS>(isa, rows),
-                            4 => self.tile::<I, 4, VECTORS>(isa, rows),
-                            5 => self.tile::<I, 5, VECTORS>(isa, rows),
-                            _ => self.tile::<I, TILE_ROWS, VECTORS>(isa, rows),
+                            1 => self.tile::<I, 1, VECTORS>(isa, rows, fetch),
+                            2 => self.tile::<I, 2, VECTORS>(isa, rows, fetch),
+                            3 => self.tile::<I, 3, VECTORS>(isa, rows, fetch),
+                            4 => self.tile::<I, 4, VECTORS>(isa, rows, fetch),
+                            5 => self.tile::<I, 5, VECTORS>(isa, rows, fetch),
+                            _ => self.tile::<I, TILE_ROWS, VECTORS>(isa, rows, fetch),
                         }
                     }
                 }
@@ -111,7 +144,12 @@ impl Strip<'_> {
     /// # Safety
     /// As for [`run`](Self::run), with `ROWS` rows.
     #[inline(always)]
-    unsafe fn tile<I: Isa, const ROWS: usize, const VECTORS: usize>(&self, isa: I, rows: &[Row]) {
+    unsafe fn tile<I: Isa, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        isa: I,
+        rows: &[Row],
+        fetch: Fetch,
+    ) {
         let (block, rows) = (self.block, &rows[..ROWS]);
         let starts = |base: *const f32, which: usize| -> [*const f32; ROWS] {
             std::array::from_fn(
@@ -122,27 +160,19 @@ impl Strip<'_> {
         let output = block.output.wrapping_add(self.column);
         let addend = block.finish.and_then(|(finish, _)| finish.addend);
         let addend = addend.map(|(addend, _)| addend.as_ptr().wrapping_add(self.column));
-        for vector in (0..VECTORS * I::LANES).step_by(LINE) {
-            starts(output, 1).iter().for_each(|row| prefetch(row.wrapping_add(vector)));
-            if let Some(addend) = addend {
-                starts(addend, 2).iter().for_each(|row| prefetch(row.wrapping_add(vector)));
+        let fetch_rows = |rows: [*const f32; ROWS]| {
+            for vector in (0..VECTORS * I::LANES).step_by(LINE) {
+                rows.iter().for_each(|row| prefetch(row.wrapping_add(vector)));
             }
+        };
+        if block.is_output_cold {
+            fetch_rows(starts(output, 1));
+            addend.into_iter().for_each(|addend| fetch_rows(starts(addend, 2)));
         }
-        let mut tile = Tile::<I, ROWS, VECTORS>::zeros(isa);
-        let (a, mut b) = (starts(block.a, 0), self.b);
-        // SAFETY: the caller vouches for the operands, and a tile that would overhang the last
-        // column goes through the spare, of which only `width` columns reach the output.
+        let mut tile = Tile::<I, ROWS, VECTORS>::zeros(isa, self.width);
+        // SAFETY: the caller vouches for the operands.
         unsafe {
-            for &[first, length] in block.stretches {
-                tile.accumulate(&a, first, block.stride, b, length as usize);
-                b.start = b.start.wrapping_add(length as usize * I::PANEL);
-            }
-            if self.width < VECTORS * I::LANES {
-                let mut spare = std::mem::MaybeUninit::<[[f32; WIDEST_TILE]; ROWS]>::uninit();
-                let spare = spare.as_mut_ptr().cast::<f32>();
-                tile.store(std::array::from_fn(|row| spare.add(row * WIDEST_TILE)));
-                return self.store_narrow(spare, rows);
-            }
+            tile.accumulate((&starts(block.a, 0), block.strides), (self.b, block.pitch), fetch);
             if block.resumes {
                 tile.combine(
                     starts(output, 1),
@@ -181,33 +211,9 @@ impl Strip<'_> {
                         |a, b| a + b,
                     );
                 }
-                if finish.relu {
-                    tile.relu();
-                }
+                tile.clamp(finish.bounds);
             }
             tile.store(starts(output, 1).map(<*const f32>::cast_mut));
-        }
-    }
-
-    /// # Safety
-    /// As for [`run`](Self::run). `sums` has `width` values for each row, [`WIDEST_TILE`] apart.
-    #[inline(never)]
-    unsafe fn store_narrow(&self, sums: *const f32, rows: &[Row]) {
-        let Self { block, column, width, .. } = *self;
-        for (index, &[_, output, addend]) in rows.iter().enumerate() {
-            // SAFETY: passed on from the caller.
-            let (sums, output) = unsafe {
-                (
-                    std::slice::from_raw_parts(sums.add(index * WIDEST_TILE), width),
-                    std::slice::from_raw_parts_mut(block.output.add(output + column), width),
-                )
-            };
-            for (output, &sum) in output.iter_mut().zip(sums) {
-                *output = if block.resumes { sum + *output } else { sum };
-            }
-            if let Some((finish, first_column)) = block.finish {
-                finish.up_to_relu(output, first_column + column, addend + column);
-            }
         }
     }
 }

@@ -5,7 +5,7 @@
 //! `f32` and everything else as `i64`.
 #![allow(unsafe_code)]
 
-use super::floats::{self, Floats, Machine};
+use super::floats::{self, Floats, Machine, Spare};
 use super::frame::Frame;
 use super::isa::Isa;
 use super::math;
@@ -55,10 +55,11 @@ pub(super) fn run<I: Isa>(isa: I, map: &Map, frame: &Frame, output: &mut [u8], c
     let routine = Routine { code: &map.code, registers: &map.registers };
     crew.each_range(cost(map.count, &map.code, frame), count, BLOCK, |mut range, scratch| {
         if range.len() >= BLOCK && map.output.dtype == DType::F32 && floats::suits(&map.code) {
-            let mut machine = Machine::new(isa, routine, frame, scratch);
+            let (results, mut spare) = ([map.code.len() - 1], Spare([0.0; BLOCK]));
+            let mut machine = Machine::new(isa, (routine, &results), frame, &range, scratch);
             while range.len() >= BLOCK {
                 let block = Block { frame, first: range.start, count: BLOCK };
-                block.compute_floats(isa, &mut machine, map, &output);
+                block.compute_floats(isa, &mut machine, (&map.output, &output), &mut spare);
                 range.start += BLOCK;
             }
         }
@@ -86,9 +87,15 @@ pub(super) struct Block<'a> {
 
 impl Block<'_> {
     #[inline(always)]
-    fn compute_floats<I: Isa>(self, isa: I, machine: &mut Machine<I>, map: &Map, to: &Destination) {
+    fn compute_floats<I: Isa>(
+        self,
+        isa: I,
+        machine: &mut Machine<I>,
+        (view, to): (&View, &Destination),
+        spare: &mut Spare,
+    ) {
         let mut place = None;
-        for_each_run(&map.output, self.frame, self.first, BLOCK, |_, run| {
+        for_each_run(view, self.frame, self.first, BLOCK, |_, run| {
             if run.stride == 1 && run.length == BLOCK {
                 // SAFETY: see `Destination`.
                 let bytes = unsafe { to.part(run.start * size_of::<f32>(), size_of::<Floats>()) };
@@ -96,12 +103,11 @@ impl Block<'_> {
             }
         });
         // SAFETY: see `Destination`.
-        unsafe { machine.compute(self.first, &[], place) };
-        let result = machine.result(map.code.len() - 1);
-        if !place.is_some_and(|place| std::ptr::eq(place, result)) {
+        unsafe { machine.compute(self.first, &[place.unwrap_or(&raw mut spare.0)]) };
+        if place.is_none() {
             isa.enter(
                 #[inline(always)]
-                || self.store_as(&map.output, result, to, |x: f32| x),
+                || self.store_as(view, &spare.0, to, |x: f32| x),
             );
         }
     }
@@ -290,8 +296,6 @@ macro_rules! specialise {
         }
     };
 }
-
-pub(super) use specialise;
 
 #[inline(always)]
 fn float_binary(op: BinaryOp, a: &[f32], b: &[f32], result: &mut Register) {

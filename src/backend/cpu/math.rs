@@ -28,7 +28,34 @@ fn polynomial<I: Isa, const N: usize>(isa: I, x: I::Floats, coefficients: [f32; 
 
 #[inline(always)]
 pub(super) fn relu<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
-    x.simd_lt(isa.splat(0.0)).select(isa.splat(0.0), x)
+    at_least(isa, 0.0, x)
+}
+
+/// There the one instruction passes on a NaN in its second operand.
+const HAS_QUICK_BOUNDS: bool = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
+
+/// Passes NaN on. The bound is none.
+#[inline(always)]
+pub(super) fn at_least<I: Isa>(isa: I, bound: f32, x: I::Floats) -> I::Floats {
+    let bound = isa.splat(bound);
+    if HAS_QUICK_BOUNDS { bound.max(x) } else { x.simd_lt(bound).select(bound, x) }
+}
+
+#[inline(always)]
+pub(super) fn at_most<I: Isa>(isa: I, bound: f32, x: I::Floats) -> I::Floats {
+    let bound = isa.splat(bound);
+    if HAS_QUICK_BOUNDS { bound.min(x) } else { x.simd_gt(bound).select(bound, x) }
+}
+
+/// As [`BinaryOp::Max`](crate::graph::BinaryOp::Max), which passes NaN on.
+#[inline(always)]
+pub(super) fn max<I: Isa>(a: I::Floats, b: I::Floats) -> I::Floats {
+    (a.simd_gt(b) | a.simd_ne(a)).select(a, b)
+}
+
+#[inline(always)]
+pub(super) fn min<I: Isa>(a: I::Floats, b: I::Floats) -> I::Floats {
+    (a.simd_lt(b) | a.simd_ne(a)).select(a, b)
 }
 
 /// With `x = n ln 2 + r`, this is `2^n` times a polynomial in `r`.
@@ -59,7 +86,7 @@ pub(super) fn sigmoid<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
     isa.splat(1.0) / (isa.splat(1.0) + exp(isa, -x))
 }
 
-/// An odd function that rounds to ±1 from `limit` on: `x P(x²) / Q(x²)` below that.
+/// An odd function that tends to ±1, as `x P(x²) / Q(x²)`. At `limit` that is well above 1.
 #[inline(always)]
 fn saturating_ratio<I: Isa, const N: usize>(
     isa: I,
@@ -67,16 +94,16 @@ fn saturating_ratio<I: Isa, const N: usize>(
     limit: f32,
     [p, q]: [[f32; N]; 2],
 ) -> I::Floats {
-    let (size, square, one) = (x.abs(), x * x, isa.splat(1.0));
-    let ratio = size * polynomial(isa, square, p) / polynomial(isa, square, q);
-    (size.simd_ge(isa.splat(limit)) | ratio.simd_gt(one)).select(one, ratio).copysign(x)
+    let x = at_most(isa, limit, at_least(isa, -limit, x));
+    let ratio = x * polynomial(isa, x * x, p) / polynomial(isa, x * x, q);
+    at_most(isa, 1.0, at_least(isa, -1.0, ratio))
 }
 
 #[inline(always)]
 pub(super) fn tanh<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
     let p = [1.0, 0.133_826_87, 0.003_497_457_8, 2.063_582_4e-5, 1.338_429_3e-8];
     let q = [1.0, 0.467_160_08, 0.025_884_362, 0.000_328_851_75, 7.790_25e-7];
-    saturating_ratio(isa, x, 9.0, [p, q])
+    saturating_ratio(isa, x, 10.0, [p, q])
 }
 
 #[inline(always)]
@@ -90,7 +117,7 @@ fn erf<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
         2.045_693_5e-6,
     ];
     let q = [1.0, 0.501_934_2, 0.114_035_14, 0.014_951_186, 0.001_159_457, 3.801_260_4e-5];
-    saturating_ratio(isa, x, 3.92, [p, q])
+    saturating_ratio(isa, x, 4.5, [p, q])
 }
 
 /// The normal distribution's tail beyond `|x|` is `exp(-x² / 2)` times a polynomial in `t`. Taking

@@ -4,32 +4,47 @@
 //! work is shared out, so results do not depend on the number of threads.
 #![allow(unsafe_code)]
 
-use super::block::{Block, Row, Stretch, TILE_ROWS, WIDEST_TILE};
+use super::block::{
+    BLOCK_DEPTH, Block, DENSE, Row, TILE_ROWS, Upcoming, WIDEST_TILE, tile_columns,
+};
 use super::epilogue::Finish;
 use super::frame::Frame;
 use super::isa::Isa;
-use super::strided::{assert_within, for_each_position, for_each_run};
+use super::strided::{assert_within, for_each_run, position};
 use super::threads::{Crew, PARTS_PER_THREAD, Scratch, SharedOutput, carve};
 use super::tile::Panels;
-use super::{math, row, staging};
+use super::{math, row, staging, winograd};
 use crate::compile::Layout;
 use crate::compile::kernel::MatMul;
+use crate::graph::UnaryOp;
 use std::ops::Range;
 
 /// The left operand of a block stays in the second-level cache, and a strip of the right one in the
 /// first.
 const BLOCK_ROWS: usize = 36 * TILE_ROWS;
 const BLOCK_COLUMNS: usize = 512;
-const BLOCK_DEPTH: usize = 320;
 /// The same for operands that are [staged](staging), which have to fit the scratch.
 const STAGED_COLUMNS: usize = 128;
 const STAGED_DEPTH: usize = 192;
 
+/// So many floats are taken to be in the second-level cache already.
+const MOST_CACHED: usize = 32 << 10;
+
+pub(super) fn scratch_rows(product: &MatMul) -> usize {
+    match product {
+        MatMul { three_by_three: Some(_), .. } => winograd::SCRATCH_ROWS,
+        MatMul { unpacked: Some(_), .. } => 144,
+        _ => 0,
+    }
+}
+
 pub(super) fn cost(product: &MatMul, layout: &Layout) -> usize {
     // With few rows, reading the right operand takes longer than the arithmetic.
     let rows = layout.size(product.m).max(4);
-    let others = [product.batch, product.k, product.n];
-    others.into_iter().fold(rows, |cost, size| cost.saturating_mul(layout.size(size)))
+    let is_transcendental = product.epilogue.activation.is_some_and(|op| op != UnaryOp::Relu);
+    let each = layout.size(product.k).saturating_add(if is_transcendental { 24 } else { 4 });
+    let columns = layout.size(product.n).next_multiple_of(16);
+    [layout.size(product.batch), each, columns].into_iter().fold(rows, usize::saturating_mul)
 }
 
 #[inline(always)]
@@ -48,15 +63,17 @@ pub(super) fn run<I: Isa>(
 }
 
 /// A product whose views have been checked against their buffers.
-struct Job<'a> {
-    product: &'a MatMul,
-    frame: &'a Frame<'a>,
-    a: &'a [f32],
+pub(super) struct Job<'a> {
+    pub(super) product: &'a MatMul,
+    pub(super) frame: &'a Frame<'a>,
+    pub(super) a: &'a [f32],
     /// Empty unless it is packed.
-    b: &'a [f32],
+    pub(super) b: &'a [f32],
     stages_left: bool,
-    finish: Finish<'a>,
-    output: SharedOutput<'a, f32>,
+    /// Between the rows of an unpacked right operand, if tiles read it where it lies.
+    pitch: Option<isize>,
+    pub(super) finish: Finish<'a>,
+    pub(super) output: SharedOutput<'a, f32>,
 }
 
 /// Cuts the products into blocks of rows and columns, and finer if those are too few for the threads.
@@ -89,9 +106,23 @@ fn share_blocks<I: Isa>(
     let b = &frame.buffer(product.b)[..if product.unpacked.is_none() { packed_length } else { 0 }];
     // With a cache line for each step along the depth, a tile's lines would evict each other.
     let stages_left = product.unpacked.is_some()
-        && n > I::PANEL
+        && n > tile_columns::<I>()
         && product.depth.axes.last().is_some_and(|axis| frame.signed(axis.stride).abs() >= 16);
-    let job = Job { product, frame, a, b, stages_left, finish, output: SharedOutput::new(output) };
+    let pitch = product.unpacked.as_ref().filter(|_| k > 0).and_then(|unpacked| {
+        let ([rows], 1) = (&unpacked.rows.axes[..], frame.signed(unpacked.column_stride)) else {
+            return None;
+        };
+        let (pitch, length) = (frame.signed(rows.stride), frame.buffer::<f32>(product.b).len());
+        assert_within(&[&unpacked.matrices, &unpacked.rows], frame, n - 1, length);
+        // Packing pays only if many tiles would each gather the rows from afar.
+        let is_near = pitch.unsigned_abs() <= WIDEST_TILE || m <= 16 * TILE_ROWS;
+        (is_near && n.is_multiple_of(I::LANES)).then_some(pitch)
+    });
+    let job =
+        Job { product, frame, a, b, stages_left, pitch, finish, output: SharedOutput::new(output) };
+    if winograd::try_run(isa, &job, crew) {
+        return;
+    }
 
     let cost = cost(product, frame);
     let threads = crew.threads_for(cost);
@@ -138,7 +169,7 @@ impl Job<'_> {
         let (k, n, mut scratch) =
             (frame.size(product.k), frame.size(product.n), scratch.as_flattened_mut());
         let rows = self.row_starts(rows, columns.start, carve(&mut scratch, BLOCK_ROWS));
-        let stretches: &mut [Stretch] = carve(&mut scratch, BLOCK_DEPTH);
+        let table: &mut [isize] = carve(&mut scratch, BLOCK_DEPTH);
         let first_column = matrix * frame.size(product.column_step);
         let is_staged = product.unpacked.is_some();
         let (most_depth, most_columns) =
@@ -151,36 +182,40 @@ impl Job<'_> {
             ),
             carve(&mut scratch, usize::from(self.stages_left) * rows.len()),
         );
+        let is_cached = k * n <= MOST_CACHED;
         let passes = k.div_ceil(most_depth).max(1);
         for pass in 0..passes {
             let depths = k * pass / passes..k * (pass + 1) / passes;
-            let (mut count, mut stride, depth) = (0, 0, depths.len());
-            if k > 0 {
-                for_each_run(&product.depth, frame, depths.start, depth, |_, run| {
-                    stretches[count] = [run.start as isize, run.length as isize];
-                    (count, stride) = (count + 1, run.stride);
-                });
-            }
-            let (mut a, mut rows) = (self.a.as_ptr(), rows);
+            let (first, mut strides) = self.strides(&depths, table);
+            let (depth, mut a, mut rows) =
+                (depths.len(), self.a.as_ptr().wrapping_offset(first), rows);
             if self.stages_left && k > 0 {
                 let tiles = &mut tiles[..rows.len().div_ceil(TILE_ROWS) * depth];
-                staging::left(isa, self.a, rows, (&stretches[..count], stride), tiles);
+                staging::left(isa, self.a, rows, (first, strides), tiles);
                 for (index, (staged, row)) in staged_rows.iter_mut().zip(rows).enumerate() {
                     let tile = index - index % TILE_ROWS;
                     *staged = [tile * depth + index % TILE_ROWS, row[1], row[2]];
                 }
                 (a, rows) = (tiles.as_ptr().cast(), &*staged_rows);
-                (stretches[0], count, stride) = ([0, depth as isize], 1, TILE_ROWS as isize);
+                table[..depth].fill(TILE_ROWS as isize);
+                strides = &table[..depth];
             }
             for start in columns.clone().step_by(most_columns) {
                 let part = start..columns.end.min(start + most_columns);
-                let b = match &product.unpacked {
-                    None => {
+                let b = match (&product.unpacked, self.pitch) {
+                    (None, _) => {
                         let panel = (matrix * n.next_multiple_of(I::PANEL) + start) * k;
                         let start = self.b[panel + depths.start * I::PANEL..].as_ptr();
                         Panels { start, stride: k * I::PANEL }
                     }
-                    Some(unpacked) => {
+                    (Some(unpacked), Some(_)) => {
+                        let corner = position(&unpacked.matrices, frame, matrix)
+                            .wrapping_add(position(&unpacked.rows, frame, depths.start))
+                            .wrapping_add(start);
+                        let start = frame.buffer::<f32>(product.b).as_ptr().wrapping_add(corner);
+                        Panels { start, stride: I::PANEL }
+                    }
+                    (Some(unpacked), None) => {
                         if k > 0 {
                             staging::right(
                                 isa,
@@ -193,13 +228,23 @@ impl Job<'_> {
                         Panels { start: panels.as_ptr(), stride: depth * I::PANEL }
                     }
                 };
+                let upcoming = Upcoming {
+                    panels: Panels {
+                        start: b.start.wrapping_add(tile_columns::<I>() / I::PANEL * b.stride),
+                        ..b
+                    },
+                    length: if is_staged || is_cached { 0 } else { depth * I::PANEL },
+                    // After the last strip comes the first again, deeper down, or the next block's.
+                    last: (depths.end < k).then(|| b.start.wrapping_add(depth * I::PANEL)),
+                };
                 let block = Block {
                     a,
                     rows,
-                    stretches: &stretches[..count],
-                    stride,
+                    strides,
                     b,
-                    depth,
+                    pitch: self.pitch.unwrap_or(I::PANEL as isize),
+                    upcoming,
+                    is_output_cold: frame.size(product.m) * n > MOST_CACHED,
                     output: self.output.as_ptr(),
                     columns: part.start - columns.start..part.end - columns.start,
                     resumes: pass > 0,
@@ -218,6 +263,23 @@ impl Job<'_> {
         }
     }
 
+    /// Where in a row these elements start, and the way from each to the next.
+    fn strides<'a>(&self, depths: &Range<usize>, table: &'a mut [isize]) -> (isize, &'a [isize]) {
+        if depths.is_empty() || self.product.is_plain {
+            return (depths.start as isize, &DENSE[..depths.len()]);
+        }
+        let (mut first, mut last) = (0, 0usize);
+        for_each_run(&self.product.depth, self.frame, depths.start, depths.len(), |done, run| {
+            match done.checked_sub(1) {
+                Some(before) => table[before] = run.start.wrapping_sub(last) as isize,
+                None => first = run.start as isize,
+            }
+            table[done..][..run.length].fill(run.stride);
+            last = run.position(run.length - 1);
+        });
+        (first, &table[..depths.len()])
+    }
+
     fn row_starts<'a>(
         &self,
         rows: Range<usize>,
@@ -230,12 +292,12 @@ impl Job<'_> {
         for (which, (view, shift)) in
             views.into_iter().chain(addend.map(|view| (view, column))).enumerate()
         {
-            for_each_position(view, self.frame, rows.start, rows.len(), |row, at| {
-                starts[row][which] = at.wrapping_add(shift)
+            for_each_run(view, self.frame, rows.start, rows.len(), |done, run| {
+                let mut at = run.start.wrapping_add(shift);
+                for start in &mut starts[done..][..run.length] {
+                    (start[which], at) = (at, at.wrapping_add_signed(run.stride));
+                }
             });
-        }
-        if addend.is_none() {
-            starts.iter_mut().for_each(|row| row[2] = 0);
         }
         starts
     }

@@ -8,28 +8,34 @@ mod floats;
 mod frame;
 mod gather;
 mod isa;
+mod lanes;
 mod lines;
 mod map;
 mod math;
 mod matmul;
 mod pack;
+#[cfg(target_arch = "x86_64")]
+mod pinned;
 mod queue;
 mod reduce;
 mod row;
 mod staging;
+mod steps;
 mod strided;
 mod sums;
 mod threads;
 mod tile;
+mod transpose;
 mod unpool;
 mod update;
 mod window;
+mod winograd;
 
 pub use isa::InstructionSet;
+#[cfg(feature = "data")]
+pub(crate) use lanes::prefetch;
 #[cfg(feature = "cuda")]
 pub(super) use pack::unpack;
-#[cfg(feature = "data")]
-pub(crate) use tile::prefetch;
 
 use super::Memory;
 use crate::compile::kernel::{Kernel, Loop, Map, Update};
@@ -37,7 +43,7 @@ use crate::compile::{Layout, Program};
 use crate::error::Result;
 use frame::Frame;
 use isa::{Chosen, Isa, with_isa};
-use threads::{Crew, FEWEST_SCRATCH_ROWS, MOST_SCRATCH_ROWS, Pool, ScratchRow};
+use threads::{Crew, FEWEST_SCRATCH_ROWS, Pool, ScratchRow};
 
 /// An instruction set and a pool of threads.
 pub(crate) struct Cpu {
@@ -69,10 +75,11 @@ impl Cpu {
 
 /// What a caller's arena needs beyond the program's buffers.
 fn scratch_bytes(program: &Program) -> usize {
-    let packs = |kernel: &Kernel| matches!(kernel, Kernel::MatMul(x) if x.unpacked.is_some());
-    let rows =
-        if program.all_kernels().any(packs) { MOST_SCRATCH_ROWS } else { FEWEST_SCRATCH_ROWS };
-    rows * size_of::<ScratchRow>()
+    let rows = program.all_kernels().map(|kernel| match kernel {
+        Kernel::MatMul(product) => matmul::scratch_rows(product),
+        _ => 0,
+    });
+    rows.fold(FEWEST_SCRATCH_ROWS, usize::max) * size_of::<ScratchRow>()
 }
 
 fn largest_cost(kernels: &[Kernel], layout: &Layout) -> usize {

@@ -3,11 +3,12 @@
 
 use super::frame::Frame;
 use super::isa::Isa;
+use super::lanes::{LINE, prefetch};
 use super::strided::position;
 use super::threads::Crew;
+use super::transpose::transpose;
 use crate::compile::kernel::Pack;
 use crate::compile::{Layout, Packing};
-use fearless_simd::{SimdBase, f32x4};
 use std::ops::Range;
 
 /// A block of a matrix that has `k` rows in all.
@@ -141,38 +142,29 @@ impl Source<'_> {
             }
             return;
         }
-        let mut row = 0;
-        while self.row_stride == 1 && width == I::PANEL && row + 4 <= depth {
-            let places = std::array::from_fn(|_| places.next().unwrap_or(0));
-            self.transpose_four_rows(isa, self.position(row, first), places, panel);
-            row += 4;
+        if self.row_stride == 1 {
+            for row in (0..depth).step_by(I::LANES) {
+                let (count, mut own) = (I::LANES.min(depth - row), [0; LINE]);
+                own[..count].iter_mut().zip(&mut places).for_each(|(own, place)| *own = place);
+                // The rows that are written soon. A store that misses holds up all behind it.
+                let ahead = if self.taps == 1 { 2 * I::LANES } else { 2 } * I::PANEL;
+                for place in &own[..count] {
+                    for line in (0..I::PANEL).step_by(LINE) {
+                        prefetch(panel.as_ptr().wrapping_add(place + ahead + line));
+                    }
+                }
+                for lane in (0..width).step_by(I::LANES) {
+                    let sides = [I::LANES.min(width - lane), count];
+                    let from =
+                        (self.elements, self.position(row, first + lane), self.column_stride);
+                    transpose(isa, from, sides, &mut panel[lane..], &own);
+                }
+            }
+            return;
         }
-        for (row, place) in (row..).zip(places) {
+        for (row, place) in places.enumerate() {
             for (lane, to) in panel[place..][..width].iter_mut().enumerate() {
                 *to = self.elements[self.position(row, first + lane)];
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn transpose_four_rows<I: Isa>(
-        &self,
-        isa: I,
-        start: usize,
-        places: [usize; 4],
-        panel: &mut [f32],
-    ) {
-        for lane in (0..I::PANEL).step_by(4) {
-            let column = |index: usize| {
-                let at = start.wrapping_add_signed((lane + index) as isize * self.column_stride);
-                f32x4::from_slice(isa.token(), &self.elements[at..at + 4])
-            };
-            let (ac_low, ac_high) = column(0).interleave(column(2));
-            let (bd_low, bd_high) = column(1).interleave(column(3));
-            let ((first, second), (third, fourth)) =
-                (ac_low.interleave(bd_low), ac_high.interleave(bd_high));
-            for (place, quad) in places.into_iter().zip([first, second, third, fourth]) {
-                quad.store_slice(&mut panel[place..][..I::PANEL][lane..lane + 4]);
             }
         }
     }

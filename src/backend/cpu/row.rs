@@ -1,7 +1,7 @@
 //! One row times a packed matrix, as in every layer of a policy that acts on one observation.
 #![allow(unsafe_code)]
 
-use super::epilogue::Finish;
+use super::epilogue::{Finish, RELU};
 use super::frame::Frame;
 use super::isa::Isa;
 use super::math;
@@ -19,7 +19,8 @@ struct Operands<'a> {
     b: &'a [f32],
     /// Padded to whole vectors.
     bias: Option<&'a [f32]>,
-    relu: bool,
+    /// Those of small policies, which are done in the registers: ReLU and tanh.
+    activation: Option<UnaryOp>,
 }
 
 /// For a plain product of one row.
@@ -33,13 +34,14 @@ pub(super) fn run<I: Isa>(
 ) {
     let (k, n) = (frame.size(product.k), frame.size(product.n));
     let padded_n = n.next_multiple_of(I::LANES);
-    let Epilogue { bias, scale, shift, addend, activation } = &product.epilogue;
-    let has_more = scale.is_some() || shift.is_some() || addend.is_some();
+    let Epilogue { bias, scale, shift, addend, activation, bounds } = &product.epilogue;
+    let has_more = scale.is_some() || shift.is_some() || addend.is_some() || *bounds != [None; 2];
     let operands = Operands {
         a: &frame.elements(&product.a)[..k],
         b: &frame.buffer(product.b)[..k * n.next_multiple_of(I::PANEL)],
         bias: bias.map(|bias| &frame.buffer(bias)[..padded_n]),
-        relu: !has_more && *activation == Some(UnaryOp::Relu),
+        activation: activation
+            .filter(|op| !has_more && matches!(op, UnaryOp::Relu | UnaryOp::Tanh)),
     };
     crew.each_part(4 * k * n, &mut output[..padded_n], CHAINS * I::LANES, |first, part, _| {
         isa.enter(
@@ -48,7 +50,7 @@ pub(super) fn run<I: Isa>(
                 operands.multiply(isa, first, part);
                 if has_more {
                     finish(isa, &product.epilogue, frame, first, &mut part[..], n);
-                } else if let Some(op) = activation.filter(|_| !operands.relu) {
+                } else if let Some(op) = activation.filter(|_| operands.activation.is_none()) {
                     math::apply_in_place(isa, op, part);
                 }
             },
@@ -103,7 +105,7 @@ impl Operands<'_> {
         let (k, rows, output) =
             (self.a.len(), [self.a.as_ptr()], &mut output[..VECTORS * I::LANES]);
         let b = Panels { start: self.b[column * k..].as_ptr(), stride: k * I::PANEL };
-        let mut sets = [Tile::<I, 1, VECTORS>::zeros(isa); TURNS];
+        let mut sets = [Tile::<I, 1, VECTORS>::zeros(isa, VECTORS * I::LANES); TURNS];
         // SAFETY: `a` has `k` elements, and the bias and the panels span every vector of the output.
         unsafe {
             if let Some(bias) = self.bias {
@@ -128,8 +130,13 @@ impl Operands<'_> {
                     sets[turn].add(&other);
                 }
             }
-            if self.relu {
-                sets[0].relu();
+            match self.activation {
+                Some(UnaryOp::Relu) => sets[0].clamp(RELU),
+                Some(_) => sets[0].map(
+                    #[inline(always)]
+                    |x| math::tanh(isa, x),
+                ),
+                None => {}
             }
             sets[0].store([output.as_mut_ptr()]);
         }

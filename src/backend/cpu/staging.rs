@@ -1,18 +1,17 @@
 //! Copying a block of a product's operands into a thread's scratch, in the order in which tiles
 //! read them. Gradients need it: their operands are new in each run, and lie the wrong way round.
 
-use super::block::{Row, Stretch, TILE_ROWS};
+use super::block::{Row, TILE_ROWS};
 use super::frame::Frame;
 use super::isa::Isa;
+use super::lanes::{LINE, prefetch};
 use super::pack::Source;
 use super::strided::{for_each_run, position};
-use super::tile::prefetch;
 use crate::compile::kernel::Unpacked;
 use std::ops::Range;
 
 /// How many rows ahead memory is asked for, since no prefetcher follows their stride.
 const AHEAD: isize = 6;
-const LINE: usize = 16;
 
 /// Lays the left operand out as `[tiles, depth, TILE_ROWS]`.
 #[inline(never)]
@@ -20,13 +19,10 @@ pub(super) fn left<I: Isa>(
     isa: I,
     a: &[f32],
     rows: &[Row],
-    (stretches, stride): (&[Stretch], isize),
+    (mut offset, strides): (isize, &[isize]),
     to: &mut [[f32; TILE_ROWS]],
 ) {
-    let depth = to.len() / rows.len().div_ceil(TILE_ROWS);
-    let offsets = stretches
-        .iter()
-        .flat_map(|&[first, length]| (0..length).map(move |at| first + at * stride));
+    let depth = strides.len();
     let is_joined = |tile: &[Row]| {
         tile.len() == TILE_ROWS && tile.windows(2).all(|pair| pair[0][0] + 1 == pair[1][0])
     };
@@ -37,7 +33,7 @@ pub(super) fn left<I: Isa>(
     isa.enter(
         #[inline(always)]
         || {
-            for (at, offset) in offsets.enumerate() {
+            for (at, &stride) in strides.iter().enumerate() {
                 for (index, tile) in rows.chunks(TILE_ROWS).enumerate() {
                     let (to, start) =
                         (&mut to[index * depth + at], tile[0][0].wrapping_add_signed(offset));
@@ -52,6 +48,7 @@ pub(super) fn left<I: Isa>(
                             .for_each(|(to, row)| *to = a[row[0].wrapping_add_signed(offset)]);
                     }
                 }
+                offset = offset.wrapping_add(stride);
             }
         },
     );

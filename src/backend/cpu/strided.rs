@@ -63,27 +63,6 @@ pub(super) fn for_each_run(
     }
 }
 
-/// Calls `visit` with the count and the place in the buffer of the elements `first..first + count`.
-#[inline(always)]
-pub(super) fn for_each_position(
-    view: &View,
-    layout: &Layout,
-    first: usize,
-    count: usize,
-    mut visit: impl FnMut(usize, usize),
-) {
-    for_each_run(
-        view,
-        layout,
-        first,
-        count,
-        #[inline(always)]
-        |done, run| {
-            (0..run.length).for_each(|index| visit(done + index, run.position(index)));
-        },
-    );
-}
-
 /// Panics unless every place that is the sum of one from each view, and `extra` elements after it,
 /// is below `length`. No view may be empty.
 #[inline]

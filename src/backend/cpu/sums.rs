@@ -1,7 +1,7 @@
 //! Sums of columns whose terms are computed on the way. Each is added row by row.
 #![allow(unsafe_code)]
 
-use super::floats::{self, Machine};
+use super::floats::{self, Machine, Spare};
 use super::frame::Frame;
 use super::isa::Isa;
 use super::map::{BLOCK, Block, Routine};
@@ -26,11 +26,12 @@ pub(super) fn run<I: Isa>(isa: I, sums: &Sums, frame: &Frame, output: &mut [u8],
         let mut range = start * length..(start + totals.len()) * length;
         let mut totals = Totals { rest: totals, length, inner, row: 0, column: 0 };
         if range.len() >= BLOCK && floats::suits(&sums.code) {
-            let mut machine = Machine::new(isa, routine, frame, scratch);
+            let mut machine = Machine::new(isa, (routine, &[last]), frame, &range, scratch);
+            let mut terms = Spare([0.0; BLOCK]);
             while range.len() >= BLOCK {
-                // SAFETY: it is given no address.
-                unsafe { machine.compute(range.start, &[], None) };
-                totals.add(isa, machine.result(last));
+                // SAFETY: the place is its own.
+                unsafe { machine.compute(range.start, &[&raw mut terms.0]) };
+                totals.add(isa, &terms.0);
                 range.start += BLOCK;
             }
         }

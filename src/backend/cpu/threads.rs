@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 use crate::memory::ALIGNMENT;
+use smallvec::SmallVec;
 use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -15,8 +16,10 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 /// Work below this cost stays on the caller's thread. The unit is one multiply-add of the matrix
-/// kernel, so this is some tens of microseconds.
+/// kernel, so this is ten microseconds or more.
 const LEAST_SHARED_COST: usize = 1 << 20;
+/// The same while a worker is awake, and costs no system call.
+const LEAST_COST_WHILE_AWAKE: usize = 1 << 18;
 
 /// More parts than threads even out a thread that is late or slow.
 pub(super) const PARTS_PER_THREAD: usize = 4;
@@ -28,9 +31,9 @@ const SPIN: Duration = Duration::from_micros(50);
 pub(super) type Scratch = [ScratchRow];
 pub(super) type ScratchRow = [u64; 256];
 
-/// What any kernel has, and what a product has that packs its operands as it goes.
+/// What any kernel has, and what the most demanding one needs.
 pub(super) const FEWEST_SCRATCH_ROWS: usize = 48;
-pub(super) const MOST_SCRATCH_ROWS: usize = 144;
+pub(super) const MOST_SCRATCH_ROWS: usize = super::winograd::SCRATCH_ROWS;
 
 /// Takes `count` values from the front of scratch memory.
 #[inline(always)]
@@ -45,18 +48,37 @@ pub(super) fn carve<'a, T: bytemuck::Pod>(rest: &mut &'a mut [u64], count: usize
 
 type Task<'a> = &'a (dyn Fn(usize, &mut Scratch) + Sync);
 
+/// With more threads than this, neighbours have a share together.
+const MOST_SHARES: usize = 16;
+
+/// How many tasks of a share have been claimed, on a cache line of its own.
+#[repr(align(64))]
+struct Claimed(AtomicUsize);
+
+/// Each thread starts on its own stretch of the tasks, and then helps with the others. So from one
+/// kernel to the next it mostly gets the same rows, which are still in its cache.
 struct Job<'a> {
     task: Task<'a>,
     count: usize,
-    next: AtomicUsize,
+    threads: usize,
+    shares: SmallVec<[Claimed; MOST_SHARES]>,
 }
 
-impl Job<'_> {
-    fn work(&self, scratch: &mut Scratch) {
-        let claims = std::iter::repeat_with(|| self.next.fetch_add(1, Relaxed));
-        claims
-            .take_while(|&index| index < self.count)
-            .for_each(|index| (self.task)(index, scratch));
+impl<'a> Job<'a> {
+    fn new(task: Task<'a>, count: usize, threads: usize) -> Self {
+        let shares = (0..threads.min(count).min(MOST_SHARES)).map(|_| Claimed(AtomicUsize::new(0)));
+        Self { task, count, threads: threads.min(count), shares: shares.collect() }
+    }
+
+    fn work(&self, thread: usize, scratch: &mut Scratch) {
+        let shares = self.shares.len();
+        let own = thread * shares / self.threads;
+        for share in (own..own + shares).map(|share| share % shares) {
+            let [first, end] = [share, share + 1].map(|share| self.count * share / shares);
+            let claims =
+                std::iter::repeat_with(|| first + self.shares[share].0.fetch_add(1, Relaxed));
+            claims.take_while(|&index| index < end).for_each(|index| (self.task)(index, scratch));
+        }
     }
 }
 
@@ -69,6 +91,7 @@ struct Board {
     /// Workers that may be looking at the job.
     visitors: AtomicUsize,
     started: AtomicUsize,
+    asleep: AtomicUsize,
     closed: AtomicBool,
 }
 
@@ -96,7 +119,8 @@ impl Pool {
         let spawn = |index| {
             let board = Arc::clone(&self.board);
             let builder = thread::Builder::new().name(format!("steadygraph-{index}"));
-            builder.spawn(move || board.serve()).ok()
+            let builder = builder.stack_size(4 * MOST_SCRATCH_ROWS * size_of::<ScratchRow>());
+            builder.spawn(move || board.serve(index)).ok()
         };
         let workers: Vec<_> = (1..self.threads).map_while(spawn).collect();
         // A starting thread allocates, and that must not spill into the next, warm run.
@@ -124,12 +148,12 @@ impl Pool {
             workers.iter().take(job.count - 1).for_each(|worker| worker.thread().unpark());
             Offer(&self.board)
         });
-        job.work(scratch);
+        job.work(0, scratch);
     }
 }
 
 impl Board {
-    fn serve(&self) {
+    fn serve(&self, thread: usize) {
         #[repr(align(64))]
         struct Aligned([ScratchRow; MOST_SCRATCH_ROWS]);
         /// A caller would wait for ever on a worker that unwound, or go on with a wrong result.
@@ -146,9 +170,11 @@ impl Board {
         self.started.fetch_add(1, SeqCst);
         loop {
             if !spin_until(|| self.offers.load(Acquire) != seen) {
+                self.asleep.fetch_add(1, Relaxed);
                 while self.offers.load(Acquire) == seen {
                     thread::park();
                 }
+                self.asleep.fetch_sub(1, Relaxed);
             }
             seen = self.offers.load(Acquire);
             if self.closed.load(Relaxed) {
@@ -157,7 +183,7 @@ impl Board {
             self.visitors.fetch_add(1, SeqCst);
             // SAFETY: a job outlives its `Offer`, which withdraws it and then waits for visitors.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
-                job.work(&mut scratch.0);
+                job.work(thread, &mut scratch.0);
             }
             self.visitors.fetch_sub(1, Release);
         }
@@ -208,7 +234,10 @@ impl<'a> Crew<'a> {
     /// How many threads work of this cost would get.
     #[inline(always)]
     pub(super) fn threads_for(&self, cost: usize) -> usize {
-        if cost < LEAST_SHARED_COST { 1 } else { self.pool.threads }
+        let Board { started, asleep, .. } = &*self.pool.board;
+        let is_worth = cost >= LEAST_COST_WHILE_AWAKE
+            && (cost >= LEAST_SHARED_COST || asleep.load(Relaxed) < started.load(Relaxed));
+        if is_worth { self.pool.threads } else { 1 }
     }
 
     /// Calls `task` once for each index below `count`, in any order.
@@ -223,7 +252,7 @@ impl<'a> Crew<'a> {
             && self.threads_for(cost) > 1
             && let Some((_, workers)) = self.pool.workers.get()
         {
-            let job = Job { task: &task, count, next: AtomicUsize::new(0) };
+            let job = Job::new(&task, count, self.pool.threads);
             return self.pool.run(workers, &job, self.scratch);
         }
         (0..count).for_each(|index| task(index, self.scratch));

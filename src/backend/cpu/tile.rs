@@ -2,37 +2,46 @@
 #![allow(unsafe_code)]
 
 use super::isa::Isa;
+use super::lanes::{load, load_first, prefetch, store, store_first};
 use super::math;
-use fearless_simd::{SimdBase, SimdFloat};
+#[cfg(target_arch = "x86_64")]
+use super::pinned::try_add_row;
+use crate::compile::kernel::Bounds;
+use fearless_simd::SimdFloat;
 
 /// `ROWS` rows of the result, each `VECTORS` vectors wide.
 #[derive(Clone, Copy)]
 pub(super) struct Tile<I: Isa, const ROWS: usize, const VECTORS: usize> {
     isa: I,
     sums: [[I::Floats; VECTORS]; ROWS],
+    /// The lanes of each row's last vector that are part of the result.
+    last: usize,
 }
 
-/// A place in a packed matrix: a row of one panel, and the distance to the next panel.
+/// A place in a matrix: a row of one panel, and the distance to the next panel.
 #[derive(Clone, Copy)]
 pub(super) struct Panels {
     pub(super) start: *const f32,
     pub(super) stride: usize,
 }
 
-/// # Safety
-/// `LANES` floats are readable at `from`.
-#[inline(always)]
-unsafe fn load<I: Isa>(isa: I, from: *const f32) -> I::Floats {
-    // SAFETY: passed on from the caller.
-    isa.load(unsafe { std::slice::from_raw_parts(from, I::LANES) })
+/// Memory that is asked for a little at each step, so that it arrives during the arithmetic.
+pub(super) struct Fetch {
+    pub(super) start: *const f32,
+    /// In floats.
+    pub(super) pace: usize,
 }
 
 // Indexing by constants is what lets the compiler keep the arrays in registers.
 #[allow(clippy::needless_range_loop)]
 impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     #[inline(always)]
-    pub(super) fn zeros(isa: I) -> Self {
-        Self { isa, sums: [[isa.splat(0.0); VECTORS]; ROWS] }
+    pub(super) fn zeros(isa: I, width: usize) -> Self {
+        Self {
+            isa,
+            sums: [[isa.splat(0.0); VECTORS]; ROWS],
+            last: width - (VECTORS - 1) * I::LANES,
+        }
     }
 
     /// # Safety
@@ -45,8 +54,14 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     ) {
         for row in 0..ROWS {
             for vector in 0..VECTORS {
+                let from = rows[row].wrapping_add(vector * I::LANES);
                 // SAFETY: passed on from the caller.
-                let other = unsafe { load(self.isa, rows[row].add(vector * I::LANES)) };
+                let other = unsafe {
+                    match vector + 1 < VECTORS {
+                        true => load(self.isa, from),
+                        false => load_first(self.isa, from, self.last),
+                    }
+                };
                 self.sums[row][vector] = op(self.sums[row][vector], other);
             }
         }
@@ -71,6 +86,13 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
             columns[vector] = unsafe { load(self.isa, b.start.add(place)) };
         }
         for row in 0..ROWS {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: passed on from the caller.
+            if ROWS > 4
+                && unsafe { try_add_row(self.isa, &mut self.sums[row], &columns, (rows[row], at)) }
+            {
+                continue;
+            }
             // SAFETY: passed on from the caller.
             let a = self.isa.splat(unsafe { *rows[row].wrapping_offset(at) });
             for vector in 0..VECTORS {
@@ -79,38 +101,28 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
         }
     }
 
-    /// [`step`](Self::step) for `length` elements that lie `stride` apart, from `first` on.
+    /// [`step`](Self::step) for the first elements and those that the strides lead on to, with rows of
+    /// `b` that are `pitch` apart.
+    ///
+    /// It is one plain loop. Unrolled, the compiler keeps a pointer for each row and turn in memory,
+    /// and nested, it may store the sums at each step.
     ///
     /// # Safety
     /// As for `step`, for each of them.
     #[inline(always)]
     pub(super) unsafe fn accumulate(
         &mut self,
-        rows: &[*const f32; ROWS],
-        first: isize,
-        stride: isize,
-        b: Panels,
-        length: usize,
+        (rows, strides): (&[*const f32; ROWS], &[isize]),
+        (mut b, pitch): (Panels, isize),
+        mut fetch: Fetch,
     ) {
-        const UNROLL: usize = 4;
-        let (mut at, mut b) = (first, b);
-        // SAFETY: passed on from the caller.
-        unsafe {
-            for _ in 0..length / UNROLL {
-                for k in 0..UNROLL {
-                    self.step(rows, at, b, k);
-                    at = at.wrapping_add(stride);
-                }
-                b.start = b.start.wrapping_add(UNROLL * I::PANEL);
-            }
-            // As a loop of its own, the rest makes the compiler store the sums at each step.
-            for k in 0..UNROLL - 1 {
-                if k == length % UNROLL {
-                    break;
-                }
-                self.step(rows, at, b, k);
-                at = at.wrapping_add(stride);
-            }
+        let mut at = 0isize;
+        for &stride in strides {
+            prefetch(fetch.start);
+            fetch.start = fetch.start.wrapping_add(fetch.pace);
+            // SAFETY: passed on from the caller.
+            unsafe { self.step(rows, at, b, 0) };
+            (at, b.start) = (at.wrapping_add(stride), b.start.wrapping_offset(pitch));
         }
     }
 
@@ -124,11 +136,28 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     }
 
     #[inline(always)]
-    pub(super) fn relu(&mut self) {
+    pub(super) fn map(&mut self, function: impl Fn(I::Floats) -> I::Floats) {
         for row in 0..ROWS {
             for vector in 0..VECTORS {
-                self.sums[row][vector] = math::relu(self.isa, self.sums[row][vector]);
+                self.sums[row][vector] = function(self.sums[row][vector]);
             }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn clamp(&mut self, [low, high]: Bounds) {
+        let isa = self.isa;
+        if let Some(low) = low {
+            self.map(
+                #[inline(always)]
+                |x| math::at_least(isa, low, x),
+            );
+        }
+        if let Some(high) = high {
+            self.map(
+                #[inline(always)]
+                |x| math::at_most(isa, high, x),
+            );
         }
     }
 
@@ -138,22 +167,16 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     pub(super) unsafe fn store(&self, rows: [*mut f32; ROWS]) {
         for row in 0..ROWS {
             for vector in 0..VECTORS {
+                let (sums, to) =
+                    (self.sums[row][vector], rows[row].wrapping_add(vector * I::LANES));
                 // SAFETY: passed on from the caller.
-                let lanes = unsafe {
-                    std::slice::from_raw_parts_mut(rows[row].add(vector * I::LANES), I::LANES)
-                };
-                self.sums[row][vector].store_slice(lanes);
+                unsafe {
+                    match vector + 1 < VECTORS {
+                        true => store::<I>(sums, to),
+                        false => store_first(self.isa, sums, to, self.last),
+                    }
+                }
             }
         }
-    }
-}
-
-/// Asks for a cache line that will be needed soon. Any address will do.
-#[inline(always)]
-pub(crate) fn prefetch(_address: *const f32) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
     }
 }

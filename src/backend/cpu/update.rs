@@ -1,7 +1,7 @@
 //! The end of a training step: guards, and updates in place.
 #![allow(unsafe_code)]
 
-use super::floats::{self, Floats, Machine};
+use super::floats::{self, Floats, MOST_RESULTS, Machine};
 use super::frame::Frame;
 use super::isa::Isa;
 use super::map::{self, BLOCK, Block, Routine};
@@ -37,15 +37,18 @@ pub(super) fn run<I: Isa>(isa: I, update: &Update, frame: &mut Frame, crew: &mut
     let (count, cost) = (frame.size(update.count), map::cost(update.count, &update.code, frame));
     let is_computed =
         |store: &(_, usize)| !matches!(update.code[store.1].0, Instruction::Current(_));
-    let is_quick =
-        count >= BLOCK && floats::suits(&update.code) && update.stores.iter().all(is_computed);
+    let results: SmallVec<[_; MOST_RESULTS]> = update.stores.iter().map(|store| store.1).collect();
+    let is_quick = count >= BLOCK
+        && results.len() <= MOST_RESULTS
+        && floats::suits(&update.code)
+        && update.stores.iter().all(is_computed);
     let routine = Routine { code: &update.code, registers: &update.registers };
     crew.each_range(cost, count, BLOCK, |mut range, scratch| {
         if is_quick {
-            let mut machine = Machine::new(isa, routine, frame, scratch);
+            let mut machine = Machine::new(isa, (routine, &results), frame, &range, scratch);
             while range.len() >= BLOCK {
                 // SAFETY: no other task has this block.
-                unsafe { update_floats(&mut machine, update, &variables, range.start) };
+                unsafe { update_floats(&mut machine, &variables, range.start) };
                 range.start += BLOCK;
             }
         }
@@ -79,21 +82,15 @@ pub(super) fn run<I: Isa>(isa: I, update: &Update, frame: &mut Frame, crew: &mut
 #[inline(always)]
 unsafe fn update_floats<I: Isa>(
     machine: &mut Machine<I>,
-    update: &Update,
     variables: &[SharedOutput<u8>],
     first: usize,
 ) {
     let place = |variable: &SharedOutput<u8>| {
         // SAFETY: passed on from the caller.
         let bytes = unsafe { variable.part(first * size_of::<f32>(), size_of::<Floats>()) };
-        std::ptr::from_mut(bytemuck::from_bytes_mut::<Floats>(bytes)).cast_const()
+        std::ptr::from_mut(bytemuck::from_bytes_mut::<Floats>(bytes))
     };
     let places: SmallVec<[_; 4]> = variables.iter().map(place).collect();
     // SAFETY: passed on from the caller. No result is a variable itself, which could be written first.
-    unsafe {
-        machine.compute(first, &places, None);
-        for (&place, &(_, result)) in places.iter().zip(&update.stores) {
-            *place.cast_mut() = *machine.result(result);
-        }
-    }
+    unsafe { machine.compute(first, &places) };
 }

@@ -1,12 +1,16 @@
-//! Pools and depthwise convolutions, a vector of channels at a time.
+//! Pools and depthwise convolutions, a few vectors of channels at a time.
+#![allow(unsafe_code)]
 
 use super::epilogue::Finish;
 use super::frame::Frame;
 use super::isa::Isa;
+use super::lanes::{load_first, store_first};
+use super::math;
+use super::strided::position;
 use super::threads::Crew;
 use crate::compile::Layout;
 use crate::compile::kernel::{Pool, PoolOp, WindowAxis};
-use crate::graph::BinaryOp;
+use fearless_simd::SimdFloat;
 use std::ops::Range;
 
 pub(super) fn cost(pool: &Pool, layout: &Layout) -> usize {
@@ -56,116 +60,145 @@ impl Axis {
 
 #[inline(never)]
 pub(super) fn run<I: Isa>(isa: I, pool: &Pool, frame: &Frame, output: &mut [u8], crew: &mut Crew) {
-    let job = Job { isa, pool, frame, axes: pool.axes.map(|axis| Axis::new(axis, frame)) };
-    let output = bytemuck::cast_slice_mut(output);
-    match pool.op {
-        PoolOp::Max => job.run(output, crew, None, f32::NEG_INFINITY, |best, x, _| {
-            BinaryOp::Max.on_floats(best, x)
-        }),
-        PoolOp::Sum => job.run(output, crew, None, 0.0, |sum, x, _| sum + x),
-        PoolOp::Weighted(weights) => {
-            job.run(output, crew, Some(frame.buffer(weights)), 0.0, |sum, x, weight| {
-                sum + x * weight
-            });
-        }
+    let axes = pool.axes.map(|axis| Axis::new(axis, frame));
+    let [images, channels] = [pool.images, pool.channels].map(|size| frame.size(size));
+    let over_axes =
+        |length: fn(&Axis) -> usize| axes.iter().map(length).product::<usize>() * channels;
+    let output = &mut bytemuck::cast_slice_mut(output)[..images * over_axes(|axis| axis.output)];
+    if output.is_empty() {
+        return;
     }
+    let job = Job {
+        axes,
+        channels,
+        op: pool.op,
+        input: &frame.elements(&pool.input)[..images * over_axes(|axis| axis.input)],
+        weights: match pool.op {
+            PoolOp::Weighted(weights) => &frame.buffer(weights)[..over_axes(|axis| axis.kernel)],
+            PoolOp::Max | PoolOp::Sum => &[],
+        },
+        finish: Finish::new(&pool.epilogue, frame),
+        frame,
+    };
+    let length = axes[2].output * channels;
+    crew.each_part(cost(pool, frame), output, length, |first, part, _| {
+        for (pixels, line) in part.chunks_exact_mut(length).zip(first / length..) {
+            let mut channel = 0;
+            while channel < channels {
+                channel += match (channels - channel) / I::LANES {
+                    4.. => job.line::<I, 4>(isa, line, channel, pixels),
+                    2.. => job.line::<I, 2>(isa, line, channel, pixels),
+                    _ => job.line::<I, 1>(isa, line, channel, pixels),
+                };
+            }
+            if let Some(op) = job.finish.other_activation {
+                math::apply_in_place(isa, op, pixels);
+            }
+        }
+    });
 }
 
-struct Job<'a, I> {
-    isa: I,
-    pool: &'a Pool,
-    frame: &'a Frame<'a>,
+/// Its input and its weights are as long as the sizes say.
+struct Job<'a> {
     axes: [Axis; 3],
-}
-
-impl<I: Isa> Job<'_, I> {
-    fn run(
-        &self,
-        output: &mut [f32],
-        crew: &mut Crew,
-        weights: Option<&[f32]>,
-        start: f32,
-        fold: impl Fn(f32, f32, f32) -> f32 + Sync,
-    ) {
-        let Self { isa, pool, frame, axes } = *self;
-        let (channels, [depth, height, width]) =
-            (frame.size(pool.channels), axes.map(|axis| axis.output));
-        let output = &mut output[..frame.size(pool.images) * depth * height * width * channels];
-        if output.is_empty() {
-            return;
-        }
-        let (input, finish) = (frame.elements(&pool.input), Finish::new(&pool.epilogue, frame));
-        crew.each_part(cost(pool, frame), output, width * channels, |first, part, _| {
-            isa.enter(
-                #[inline(always)]
-                || {
-                    let lines =
-                        part.chunks_exact_mut(width * channels).zip(first / (width * channels)..);
-                    for (pixels, line) in lines {
-                        let (image, z, y) =
-                            (line / height / depth, line / height % depth, line % height);
-                        let (along_z, along_y) = (axes[0].taps(z), axes[1].taps(y));
-                        for (x, pixel) in pixels.chunks_exact_mut(channels).enumerate() {
-                            let taps = [along_z.clone(), along_y.clone(), axes[2].taps(x)];
-                            let window =
-                                Window { axes: &axes, image, taps, channels, input, weights };
-                            let done = window.fold::<32>(0, pixel, start, &fold);
-                            let done = window.fold::<8>(done, pixel, start, &fold);
-                            window.fold::<1>(done, pixel, start, &fold);
-                            finish.row(isa, frame, line * width + x, 0, pixel);
-                        }
-                    }
-                },
-            );
-        });
-    }
-}
-
-struct Window<'a> {
-    axes: &'a [Axis; 3],
-    image: usize,
-    taps: [(Range<usize>, usize); 3],
     channels: usize,
+    op: PoolOp,
     input: &'a [f32],
-    weights: Option<&'a [f32]>,
+    weights: &'a [f32],
+    finish: Finish<'a>,
+    frame: &'a Frame<'a>,
 }
 
-impl Window<'_> {
-    /// Computes `N` channels at a time from `channel` on, and says how far that came.
-    #[inline(always)]
-    fn fold<const N: usize>(
+// Indexing by constants is what lets the compiler keep the arrays in registers.
+#[allow(clippy::needless_range_loop)]
+impl Job<'_> {
+    /// Computes `VECTORS` from `channel` on for a line of pixels, and says how many channels that
+    /// is. Only a single vector may be cut short.
+    #[inline(never)]
+    fn line<I: Isa, const VECTORS: usize>(
         &self,
-        mut channel: usize,
-        pixel: &mut [f32],
-        start: f32,
-        fold: &impl Fn(f32, f32, f32) -> f32,
+        isa: I,
+        line: usize,
+        channel: usize,
+        pixels: &mut [f32],
     ) -> usize {
+        let count = if VECTORS > 1 { I::LANES } else { I::LANES.min(self.channels - channel) };
+        assert!(channel + VECTORS * count <= self.channels);
+        isa.enter(
+            #[inline(always)]
+            || {
+                let [depth, height, width] = self.axes.map(|axis| axis.output);
+                let (image, z, y) = (line / height / depth, line / height % depth, line % height);
+                let (along_z, along_y) = (self.axes[0].taps(z), self.axes[1].taps(y));
+                let mut finishes = [self.finish.lanes(isa, channel, count); VECTORS];
+                for vector in 1..VECTORS {
+                    finishes[vector] = self.finish.lanes(isa, channel + vector * count, count);
+                }
+                for (x, pixel) in pixels.chunks_exact_mut(self.channels).enumerate() {
+                    let taps = [along_z.clone(), along_y.clone(), self.axes[2].taps(x)];
+                    let (place, lanes) = ((image, taps), [channel, count]);
+                    // Each arm has a loop of its own.
+                    let totals: [_; VECTORS] = match self.op {
+                        PoolOp::Max => self.window(isa, PoolOp::Max, place, lanes),
+                        PoolOp::Sum => self.window(isa, PoolOp::Sum, place, lanes),
+                        op @ PoolOp::Weighted(_) => self.window(isa, op, place, lanes),
+                    };
+                    let addend = self.finish.addend.map(|addend| addend.1);
+                    let addend =
+                        addend.map_or(0, |view| position(view, self.frame, line * width + x));
+                    for vector in 0..VECTORS {
+                        let own = channel + vector * count;
+                        let values = finishes[vector].apply(totals[vector], addend + own);
+                        // SAFETY: the pixel has these channels.
+                        unsafe { store_first(isa, values, pixel.as_mut_ptr().add(own), count) };
+                    }
+                }
+            },
+        );
+        VECTORS * count
+    }
+
+    /// The channels are among those that there are.
+    #[inline(always)]
+    fn window<I: Isa, const VECTORS: usize>(
+        &self,
+        isa: I,
+        op: PoolOp,
+        (image, taps): (usize, [(Range<usize>, usize); 3]),
+        [channel, count]: [usize; 2],
+    ) -> [I::Floats; VECTORS] {
         // From a place in the input and in the kernel over the earlier axes, to those over this one too.
         let along = |axis: usize, (place, tap): (usize, usize)| {
             let (Axis { input, kernel, dilation, .. }, (taps, first)) =
-                (self.axes[axis], self.taps[axis].clone());
+                (self.axes[axis], taps[axis].clone());
             taps.map(move |own| {
                 (place * input + first.wrapping_add(own * dilation), tap * kernel + own)
             })
         };
-        while channel + N <= self.channels {
-            let mut totals = [start; N];
-            for plane in along(0, (self.image, 0)) {
-                for line in along(1, plane) {
-                    for (place, tap) in along(2, line) {
-                        let values = &self.input[place * self.channels + channel..][..N];
-                        let weights = self
-                            .weights
-                            .map_or(values, |all| &all[tap * self.channels + channel..][..N]);
-                        for lane in 0..N {
-                            totals[lane] = fold(totals[lane], values[lane], weights[lane]);
-                        }
+        let start = if matches!(op, PoolOp::Max) { f32::NEG_INFINITY } else { 0.0 };
+        let mut totals = [isa.splat(start); VECTORS];
+        for plane in along(0, (image, 0)) {
+            for line in along(1, plane) {
+                for (place, tap) in along(2, line) {
+                    let [values, weights] = [(self.input, place), (self.weights, tap)]
+                        .map(|(all, at)| all.as_ptr().wrapping_add(at * self.channels + channel));
+                    for vector in 0..VECTORS {
+                        let (total, own) = (totals[vector], vector * I::LANES);
+                        // SAFETY: the taps leave the padding out, and there are weights if they are used.
+                        totals[vector] = unsafe {
+                            let x = load_first(isa, values.add(own), count);
+                            match op {
+                                PoolOp::Max => math::max::<I>(total, x),
+                                PoolOp::Sum => total + x,
+                                PoolOp::Weighted(_) => {
+                                    x.mul_add(load_first(isa, weights.add(own), count), total)
+                                }
+                            }
+                        };
                     }
                 }
             }
-            pixel[channel..][..N].copy_from_slice(&totals);
-            channel += N;
         }
-        channel
+        totals
     }
 }

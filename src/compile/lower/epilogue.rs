@@ -20,7 +20,7 @@ impl Lowering<'_> {
             let addend = self.dense_along(self.values[&addend].clone(), chain.columns);
             self.view(&row_starts(&addend))
         });
-        Epilogue { bias, scale, shift, addend, activation: chain.activation }
+        Epilogue { bias, scale, shift, addend, activation: chain.activation, bounds: chain.bounds }
     }
 
     /// The value, or a copy of it, with no gaps along the axis.

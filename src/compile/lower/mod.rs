@@ -75,7 +75,7 @@ pub(super) fn lower(draft: &Draft, graph: &Structure, target: Target) -> Lowered
     let mut lowering = Lowering {
         nodes: &draft.nodes,
         variables: &graph.variables,
-        fusion: fuse(draft),
+        fusion: fuse(draft, target),
         target,
         values: HashMap::new(),
         size_ids: HashMap::new(),

@@ -1,11 +1,11 @@
 //! Matrix products: the right operand is packed, and the left one is read where it lies.
 
 use super::{Contents, Lowering};
-use crate::compile::fusion::Chain;
-use crate::compile::kernel::{BufferId, Kernel, MatMul, Pack, Unpacked};
+use crate::compile::fusion::{Chain, Stage};
+use crate::compile::kernel::{BufferId, Kernel, MatMul, Pack, Size, Unpacked};
 use crate::compile::program::{Packing, nominal};
-use crate::compile::strided::Strided;
-use crate::graph::NodeId;
+use crate::compile::strided::{Strided, with_last};
+use crate::graph::{NodeId, Op};
 use crate::tensor::{DType, Dim, element_count};
 
 /// The operands of a [`MatMul`].
@@ -18,27 +18,47 @@ pub(super) struct Factors {
     pub(super) batch_rank: usize,
     /// As for [`Pack`].
     pub(super) taps: Dim,
+    pub(super) three_by_three: Option<[Size; 2]>,
 }
 
 impl Lowering<'_> {
     pub(super) fn product(&mut self, last: NodeId, chain: Chain) -> Strided {
         let (a, matrices, inner) =
             (self.operand(chain.head, 0), self.operand(chain.head, 1), chain.columns);
+        let (a, taps) = self.before_flattening(chain.head, &matrices).unwrap_or((a, Dim::ONE));
         let factors = Factors {
             rows: a.leading(inner),
             depth: a.axes(inner..inner + 1),
             batch_rank: matrices.shape.len() - 2,
             matrices,
-            taps: Dim::ONE,
+            taps,
+            three_by_three: None,
         };
         let output = self.buffer_for(last, Contents::Computed);
         self.emit_product(factors, chain, &output, Dim::ZERO, |value| value.leading(inner));
         output
     }
 
+    /// Flattening what lies with its channels last would move every element in each run. The
+    /// weights are packed in that order instead, with the pixels as their taps.
+    fn before_flattening(&self, product: NodeId, weights: &Strided) -> Option<(Strided, Dim)> {
+        let flat = &self.nodes[self.nodes[product].operands[0]];
+        let (Op::Reshape(_), [rows, depth], [_, _]) =
+            (&flat.op, &flat.ty.shape[..], &weights.shape[..])
+        else {
+            return None;
+        };
+        let x = self.values.get(&flat.operands[0]).filter(|x| x.shape.len() > 2)?;
+        let (stored, taps) = (x.transposed(&with_last(1, x.shape.len())), &x.shape[2..]);
+        let suits = x.shape[0] == *rows
+            && (stored.is_dense() && !x.is_dense() && depth.as_usize().is_some_and(|k| k > 0))
+            && (self.stage_of(weights) == Stage::Assign && weights.is_dense_along(0));
+        Some((stored.reshaped(&flat.ty.shape).filter(|_| suits)?, element_count(taps)))
+    }
+
     pub(super) fn emit_product(
         &mut self,
-        Factors { rows, depth, matrices, batch_rank, taps }: Factors,
+        Factors { rows, depth, matrices, batch_rank, taps, three_by_three }: Factors,
         chain: Chain,
         output: &Strided,
         column_step: Dim,
@@ -53,8 +73,8 @@ impl Lowering<'_> {
             matrices = self.reshaped(&matrices, &[&batch[..], &matrix_shape].concat());
         }
         let is_used_once = self.stage_of(&matrices) == self.out.buffers[output.buffer].stage;
-        let unpacked =
-            (is_used_once && taps.is(1)).then(|| self.unpacked(&matrices, batch_rank, &m));
+        let unpacked = (is_used_once && taps.is(1) && three_by_three.is_none())
+            .then(|| self.unpacked(&matrices, batch_rank, &m));
         let unpacked = unpacked.flatten();
         let b = match unpacked {
             Some(_) => matrices.buffer,
@@ -76,6 +96,7 @@ impl Lowering<'_> {
             output: self.view(&row_starts(output)),
             is_plain: depth.is_dense() && self.spans_buffer(output) && unpacked.is_none(),
             unpacked,
+            three_by_three,
         };
         self.emit(Kernel::MatMul(kernel));
     }

@@ -64,7 +64,16 @@ impl Lowering<'_> {
             }
         };
         let rows = row_starts(&starts, inputs);
-        let factors = Factors { rows, depth: window, matrices, batch_rank: 1, taps };
+        let is_wide = |channels: &Dim| channels.as_usize().is_some_and(|n| n >= 32 && n % 16 == 0);
+        let is_three_by_three = self.target.works_in_cache
+            && matches!(kernel, [height, width] if height.is(3) && width.is(3))
+            && strides.iter().all(|stride| stride.step == 1 && stride.dilation == 1)
+            && (groups.is(1) && x.strides[1].is(1) && !x.strides[0].is(1))
+            && (is_wide(inputs) && is_wide(&outputs));
+        let three_by_three =
+            is_three_by_three.then(|| [2, 3].map(|axis| self.size(&output.shape[axis])));
+        let factors =
+            Factors { rows, depth: window, matrices, batch_rank: 1, taps, three_by_three };
         self.emit_product(factors, chain, &output, outputs.clone(), |value| {
             row_starts(value, &outputs)
         });

@@ -1,0 +1,96 @@
+//! Moving vectors, and the first lanes of vectors, from and to raw addresses.
+#![allow(unsafe_code)]
+
+use super::isa::Isa;
+use fearless_simd::SimdBase;
+#[cfg(target_arch = "x86_64")]
+use {fearless_simd::Simd, std::arch::x86_64 as x86};
+
+/// Floats in a cache line.
+pub(super) const LINE: usize = 16;
+
+/// # Safety
+/// `LANES` floats are readable at `from`.
+#[inline(always)]
+pub(super) unsafe fn load<I: Isa>(isa: I, from: *const f32) -> I::Floats {
+    // SAFETY: passed on from the caller.
+    isa.load(unsafe { std::slice::from_raw_parts(from, I::LANES) })
+}
+
+/// # Safety
+/// `LANES` floats are writable at `to`.
+#[inline(always)]
+pub(super) unsafe fn store<I: Isa>(vector: I::Floats, to: *mut f32) {
+    // SAFETY: passed on from the caller.
+    vector.store_slice(unsafe { std::slice::from_raw_parts_mut(to, I::LANES) });
+}
+
+/// The other lanes are 0.
+///
+/// # Safety
+/// `count` floats are readable at `from`, and they are 1 to `LANES`.
+#[inline(always)]
+pub(super) unsafe fn load_first<I: Isa>(isa: I, from: *const f32, count: usize) -> I::Floats {
+    let mut vector = isa.splat(0.0);
+    let to = vector.as_mut_slice().as_mut_ptr();
+    // SAFETY: passed on from the caller, and the token proves the instructions.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if isa.token().level().as_avx512().is_some() {
+            x86::_mm512_storeu_ps(to, x86::_mm512_maskz_loadu_ps(first_bits(count), from));
+            return vector;
+        } else if count < I::LANES && isa.token().level().as_avx2().is_some() {
+            x86::_mm256_storeu_ps(to, x86::_mm256_maskload_ps(from, first_of_eight(count)));
+            return vector;
+        }
+        if count == I::LANES {
+            return load(isa, from);
+        }
+        to.copy_from_nonoverlapping(from, count);
+    }
+    vector
+}
+
+/// # Safety
+/// `count` floats are writable at `to`, and they are 1 to `LANES`.
+#[inline(always)]
+pub(super) unsafe fn store_first<I: Isa>(_isa: I, vector: I::Floats, to: *mut f32, count: usize) {
+    let from = vector.as_slice().as_ptr();
+    // SAFETY: passed on from the caller, and the token proves the instructions.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if _isa.token().level().as_avx512().is_some() {
+            return x86::_mm512_mask_storeu_ps(to, first_bits(count), x86::_mm512_loadu_ps(from));
+        } else if count < I::LANES && _isa.token().level().as_avx2().is_some() {
+            return x86::_mm256_maskstore_ps(to, first_of_eight(count), x86::_mm256_loadu_ps(from));
+        }
+        if count == I::LANES {
+            store::<I>(vector, to)
+        } else {
+            to.copy_from_nonoverlapping(from, count)
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn first_bits(count: usize) -> u16 {
+    ((1u32 << count) - 1) as u16
+}
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn first_of_eight(count: usize) -> x86::__m256i {
+    static STEP: [i32; 16] = [-1, -1, -1, -1, -1, -1, -1, -1, 0, 0, 0, 0, 0, 0, 0, 0];
+    bytemuck::pod_read_unaligned(bytemuck::cast_slice(&STEP[8 - count..][..8]))
+}
+
+/// Asks for a cache line that will be needed soon. Any address will do.
+#[inline(always)]
+pub(crate) fn prefetch(_address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        x86::_mm_prefetch::<{ x86::_MM_HINT_T1 }>(_address.cast());
+    }
+}
