@@ -2,8 +2,7 @@
 
 Needs Linux, cargo and Python 3.11 or later (set PYTHON to choose one). The first run
 installs the pinned peers, about 7 GB, and compiles for some 20 CPU-minutes. They are
-kept in target/peers/, as are the exported models and a JSON file with every sample of
-each run.
+kept in target/peers/, as are the exported models, and each run's samples and chart.
 
 method:
   Peers get a frozen, optimised model of fixed shape. steadygraph gets the reloadable
@@ -13,6 +12,7 @@ method:
   Each side enters once per thread count (1 and 2) and calling convention, as a
   long-lived process pinned to that many cores, and its best entry counts. For training
   resnet50, where a step takes seconds, only 2 threads enter.
+  PyTorch also enters compiled, on 1 thread in the small rows and on 2 in the others.
   Every entry's outputs must match PyTorch's in f64 before anything is timed.
   In each round every entry times itself for one slice, in shuffled order, and the next
   one starts only when its threads have gone to sleep. A slice is stretched, by up to a
@@ -20,6 +20,17 @@ method:
   Figures are medians over the rounds. The ratio is the best peer's figure over ours,
   taken round by round; its spread is the 10th to the 90th percentile.
   A row is marked as disturbed if other processes were busy while it was timed.
+  The share of the peak counts the operations of direct products and convolutions, against
+  what our best entry's cores reach with multiply-adds in registers.
+  minilm encodes 128 tokens. distilgpt2 decodes one after 127, and gives the longer cache.
+  A rollout call is 64 greedy steps of every environment, on one core. The peer steps
+  Gymnasium's CartPole, or for a batch its NumPy vector version.
+
+controls:
+  The first times runs of cartpole at batch 256 on one thread, for 3 s with the other core
+  idle and for 3 s while that restores resnet50 each second. The second lets eight
+  `worker` processes with 1,024 environments each share two cores, with their default
+  threads and with one each.
 
 training:
   A step is the forward pass, the mean squared error, its gradients and Adam. PyTorch
@@ -45,9 +56,9 @@ import argparse
 import sys
 from fnmatch import fnmatch
 
-from . import BenchmarkError, install, machine, memory, race, report, solve
+from . import BenchmarkError, chart, controls, install, machine, memory, race, report, solve
 from .results import Result
-from .rows import ROWS, MemoryRow, Row, SolveRow, SpeedRow
+from .rows import CROWDED, DISTURBED, ROWS, ControlRow, MemoryRow, Row, SolveRow, SpeedRow
 from .sides import OURS, PEERS, Side
 
 
@@ -80,7 +91,7 @@ def parse_arguments() -> argparse.Namespace:
         type=int,
         default=15,
         metavar="N",
-        help=f"rounds per row (default: 15; at most {solve.MAX_ROUNDS} for solving"
+        help=f"rounds per row (default: 15; at most {solve.MAX_ROUNDS} for solving and controls"
         f" and {memory.MAX_ROUNDS} for memory)",
     )
     parser.add_argument(
@@ -113,11 +124,11 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
 
     install.python_peers()
     for side in sides:
-        if side.language == "rust" and any(side in s for s in entered.values()):
+        if side == OURS or (side.language == "rust" and any(side in s for s in entered.values())):
             install.rust_side(side)
-    if any(isinstance(row, SolveRow | MemoryRow) for row in rows):
+    if any(isinstance(row, SolveRow | MemoryRow) or row == CROWDED for row in rows):
         install.command_line()
-    install.fixtures(entered.keys())
+    install.fixtures([*entered, *[controls.RESTORED] * (DISTURBED in rows)])
 
     results = []
     for each in rows:
@@ -126,6 +137,8 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
             results.append(race.measure(each, entered[each], rounds, seconds))
         elif isinstance(each, SolveRow):
             results.append(solve.measure(each, rounds))
+        elif isinstance(each, ControlRow):
+            results.append(controls.measure(each, rounds))
         else:
             results.append(memory.measure(each, rounds))
     return results
@@ -145,7 +158,9 @@ def main() -> None:
         "rounds": f"{args.rounds}, in slices of {args.slice:g} s",
     }
     print(report.markdown(results, setting))
-    print(f"Samples are in {report.write_json(results, setting)}", file=sys.stderr)
+    samples = report.write_json(results, setting)
+    samples.with_suffix(".svg").write_text(chart.svg(results))
+    print(f"Samples are in {samples}, with a chart beside them", file=sys.stderr)
 
 
 if __name__ == "__main__":

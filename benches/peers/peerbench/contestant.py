@@ -73,6 +73,7 @@ def start(row: SpeedRow, side: Side, threads: int, convention: str) -> Iterator[
         "folder": str(row.folder),
         "threads": threads,
         "convention": convention,
+        "avx2": row.avx2,
     }
     # Pinning holds even a side that has no setting for it to its number of cores.
     with machine.pinned(threads):
@@ -80,7 +81,7 @@ def start(row: SpeedRow, side: Side, threads: int, convention: str) -> Iterator[
             [*side.command(), json.dumps(task)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=environment(threads),
+            env=environment(threads, row.avx2),
         )
     with process:
         try:

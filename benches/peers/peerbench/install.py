@@ -25,8 +25,8 @@ def python_peers() -> None:
 
 
 def rust_side(side: Side) -> None:
-    """Build one contestant of the Rust crate."""
-    selection = ["--bin", side.name, "--features", side.name]
+    """Build one contestant of the Rust crate, with the programs that need no more than it does."""
+    selection = ["--bins", "--features", side.name]
     _cargo_build(paths.CRATE, paths.CARGO_TARGET, selection)
 
 
@@ -46,7 +46,8 @@ def fixtures(rows: Iterable[SpeedRow]) -> None:
         print(f"Exporting for {row.title}", file=sys.stderr)
         # The stamp goes first and comes back last, so that an interrupted export is redone.
         stamp.unlink(missing_ok=True)
-        _call(*guest("fixtures"), row.job, row.network, str(row.batch or 1), row.folder)
+        job = "train" if row.job == "train" else "run"
+        _call(*guest("fixtures"), job, row.network, str(row.batch or 1), row.folder)
         stamp.write_text(digest)
 
 

@@ -7,6 +7,7 @@ import subprocess
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from . import paths
@@ -47,6 +48,12 @@ def foreign_cpu_seconds(children: list[int]) -> float:
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
+@cache
+def peak_flops(avx2: bool) -> float:
+    """What one core reaches with nothing but multiply-adds in registers."""
+    return float(subprocess.check_output([paths.PEAK, *["avx2"] * avx2]))
+
+
 def hardware() -> str:
     """The processor and the kernel."""
     info = Path("/proc/cpuinfo").read_text()
@@ -54,7 +61,8 @@ def hardware() -> str:
     extensions = [name for name in VECTOR_EXTENSIONS if name in info.split()]
     return (
         f"{model[1] if model else platform.machine()}, {len(cores())} cores"
-        f" ({', '.join(extensions)}), Linux {platform.release()}"
+        f" ({', '.join(extensions)}) of {peak_flops(False) / 1e9:.0f} GFLOP/s each,"
+        f" Linux {platform.release()}"
     )
 
 

@@ -19,7 +19,7 @@ THREAD_COUNTS = (1, 2)
 TOLERANCE = 1e-4
 
 # By job, the item of expected.json that each of the three checked calls must give.
-EXPECTED = {"run": (0, 0, 0), "restore": (0, 1, 0), "train": (0, 1, 2)}
+EXPECTED = {"run": (0, 0, 0), "restore": (0, 1, 0), "train": (0, 1, 2), "rollout": (0, 0, 0)}
 
 
 def measure(row: SpeedRow, sides: list[Side], rounds: int, seconds: float) -> Result:
@@ -32,7 +32,8 @@ def measure(row: SpeedRow, sides: list[Side], rounds: int, seconds: float) -> Re
         for threads in THREAD_COUNTS
         if threads <= len(machine.cores())
         if not row.takes_seconds or threads == min(THREAD_COUNTS[-1], len(machine.cores()))
-        for convention in side.conventions(row)
+        if row.job != "rollout" or threads == 1
+        for convention in side.conventions(row, threads)
     ]
     with ExitStack() as stack:
         field = [stack.enter_context(contestant.start(row, *each)) for each in lineup]
@@ -46,7 +47,12 @@ def measure(row: SpeedRow, sides: list[Side], rounds: int, seconds: float) -> Re
             for each in order.sample(field, len(field)):
                 each.time_slice(seconds)
         load = (machine.foreign_cpu_seconds(pids) - foreign) / (time.monotonic() - began)
-    return Result(row, [each.entry for each in field], foreign_load=max(load, 0))
+    result = Result(row, [each.entry for each in field], foreign_load=max(load, 0))
+    if row.job in ("run", "train"):
+        operations = json.loads((row.folder / "case.json").read_text())["operations"]
+        peak = machine.peak_flops(row.avx2) * (result.ours.threads or 1)
+        result.share_of_peak = operations / (result.ours.median * 1e-6) / peak
+    return result
 
 
 def _check(subject: Contestant, expected: list[list[float]]) -> None:

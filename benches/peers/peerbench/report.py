@@ -18,12 +18,13 @@ NOTABLE_LOAD = 0.05
 
 def markdown(results: list[Result], setting: dict[str, str]) -> str:
     """The verdicts, every side's best figure, and the setting."""
-    header = ["row", OURS.title, "best peer", "ratio", "spread", "target", "met"]
+    header = ["row", OURS.title, "best peer", "ratio", "spread", "target", "met", "of peak"]
     verdicts = _table(header, [_verdict(result) for result in results])
 
-    measured = {side for result in results for side in result.best}
+    compared = [result for result in results if len(result.best) > 2]
+    measured = {side for result in compared for side in result.best}
     sides = [side.title for side in (OURS, *PEERS, SB3) if side.title in measured]
-    figures = _table(["row", *sides], [_figures(result, sides) for result in results])
+    figures = _table(["row", *sides], [_figures(result, sides) for result in compared])
 
     notes = "\n".join(f"- {key.capitalize()}: {text}" for key, text in setting.items())
     for result in results:
@@ -46,6 +47,7 @@ def write_json(results: list[Result], setting: dict[str, str]) -> Path:
             "spread": result.spread,
             "target": result.row.target,
             "met": result.met,
+            "share_of_peak": result.share_of_peak,
             "foreign_load": result.foreign_load,
             "entries": [asdict(entry) for entry in result.entries],
         }
@@ -65,21 +67,23 @@ def _verdict(result: Result) -> list[str]:
         f"{peer.side} {_number(peer.median)} {unit}{peer.setup}",
         f"{_number(result.ratio)}{TIMES}",
         f"{_number(low)} to {_number(high)}",
-        f"{row.target:g} {unit}" if isinstance(row, MemoryRow) else f"{row.target:g}{TIMES}",
+        f"{row.target:g} {unit}" if isinstance(row, MemoryRow) else f"{row.target:.3g}{TIMES}",
         "yes" if result.met else "**no**",
+        f"{result.share_of_peak:.0%}" if result.share_of_peak else "",
     ]
 
 
 def _figures(result: Result, sides: list[str]) -> list[str]:
     best = result.best
-    cells = [_number(best[side].median) if side in best else "not entered" for side in sides]
+    cells = [_number(best[side].median) if side in best else "" for side in sides]
     return [f"{result.row.title}, {result.unit}", *cells]
 
 
 def _absent(row: Row) -> str:
     if not isinstance(row, SpeedRow):
         return ""
-    return " and ".join(peer.title for peer in PEERS if peer.does(row.job) and not peer.enters(row))
+    invited = [peer for peer in PEERS if peer.is_invited(row)]
+    return " and ".join(peer.title for peer in invited if not peer.enters(row))
 
 
 def _number(value: float) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from statistics import median, quantiles
 
-from .rows import MemoryRow, Row, SolveRow, SpeedRow
+from .rows import ControlRow, MemoryRow, Row, SolveRow, SpeedRow
 from .sides import OURS, PLAIN
 
 
@@ -42,11 +42,12 @@ class Result:
     row: Row
     entries: list[Entry]
     foreign_load: float | None = None
+    share_of_peak: float | None = None
 
     @property
     def unit(self) -> str:
         """The unit of the samples."""
-        return {SpeedRow: "µs", SolveRow: "s", MemoryRow: "MiB"}[type(self.row)]
+        return {SpeedRow: "µs", ControlRow: "µs", SolveRow: "s", MemoryRow: "MiB"}[type(self.row)]
 
     @property
     def best(self) -> dict[str, Entry]:

@@ -5,31 +5,42 @@ from pathlib import Path
 
 from . import paths
 
-CONVOLUTIONAL = {"nature", "resnet50"}
+CONVOLUTIONAL = {"nature", "resnet50", "mobilenet"}
 # Not a plain list of layers, so a side that reads no ONNX would need it written by hand.
-BRANCHING = {"resnet50"}
+BRANCHING = {"resnet50", "mobilenet", "minilm", "distilgpt2"}
+VERBS = {"train": "train step"}
 
 
 @dataclass(frozen=True)
 class SpeedRow:
-    """A job on a network. The target is the least ratio of a peer's time to ours."""
+    """A job on a network. The target is the least ratio of a peer's time to ours.
+
+    With `rivals`, only those peers enter. With `avx2`, every side is held to that.
+    """
 
     job: str
     network: str
     batch: int | None
     target: float
+    rivals: tuple[str, ...] = ()
+    avx2: bool = False
 
     @property
     def name(self) -> str:
         """What `--rows` matches."""
-        return f"{self.job}-{self.network}" + (f"-{self.batch}" if self.batch else "")
+        batch = f"-{self.batch}" if self.batch else ""
+        return f"{'avx2' if self.avx2 else self.job}-{self.network}{batch}"
 
     @property
     def title(self) -> str:
         """What the table shows."""
         batch = f", batch {self.batch}" if self.batch else ""
-        job = "train step" if self.job == "train" else self.job
-        return f"{job} {self.network}{batch}"
+        return f"{VERBS.get(self.job, self.job)} {self.network}{batch}{', AVX2' * self.avx2}"
+
+    @property
+    def is_small(self) -> bool:
+        """Whether a call is too short to gain from a second thread."""
+        return self.network in ("cartpole", "taxi") or (self.network, self.batch) == ("humanoid", 1)
 
     @property
     def takes_seconds(self) -> bool:
@@ -71,7 +82,25 @@ class SolveRow:
     title: str = "PPO solves CartPole-v1, median of seeds"
 
 
-Row = SpeedRow | SolveRow | MemoryRow
+@dataclass(frozen=True)
+class ControlRow:
+    """We against ourselves. The target is the least ratio of the control's figure to ours."""
+
+    name: str
+    title: str
+    control: str
+    target: float
+
+
+Row = SpeedRow | SolveRow | MemoryRow | ControlRow
+
+ORT_ALONE = ("ort",)
+# ONNX Runtime has no setting that holds it to an instruction set.
+HELD_TO_AVX2 = ("openvino", "pytorch")
+DISTURBED = ControlRow(
+    "control-restores", "p99 of a run while resnet50 is restored each second", "idle", 1 / 1.2
+)
+CROWDED = ControlRow("control-crowd", "eight workers on two cores", "one thread each", 0.95)
 
 ROWS: list[Row] = [
     SpeedRow("run", "cartpole", batch=1, target=10),
@@ -82,6 +111,8 @@ ROWS: list[Row] = [
     SpeedRow("run", "nature", batch=1, target=1.2),
     SpeedRow("run", "nature", batch=32, target=1.2),
     SpeedRow("run", "resnet50", batch=1, target=1.1),
+    SpeedRow("run", "minilm", batch=1, target=1.1, rivals=ORT_ALONE),
+    SpeedRow("run", "distilgpt2", batch=1, target=1.1, rivals=ORT_ALONE),
     SpeedRow("restore", "cartpole", batch=None, target=10),
     SpeedRow("restore", "nature", batch=None, target=1),
     SpeedRow("restore", "resnet50", batch=None, target=1),
@@ -89,6 +120,24 @@ ROWS: list[Row] = [
     SpeedRow("train", "humanoid", batch=256, target=2),
     SpeedRow("train", "nature", batch=32, target=2),
     SpeedRow("train", "resnet50", batch=8, target=1.2),
+    SpeedRow("rollout", "cartpole", batch=1, target=100, rivals=ORT_ALONE),
+    SpeedRow("rollout", "cartpole", batch=256, target=4, rivals=ORT_ALONE),
     SolveRow(target=10),
+    *(
+        SpeedRow("run", network, batch, target=1, rivals=ORT_ALONE)
+        for network, batches in [
+            ("width100", [3, 17, 1000]),
+            ("width400", [3, 17, 1000]),
+            ("nature", [3]),
+            ("mobilenet", [1]),
+        ]
+        for batch in batches
+    ),
+    *(
+        SpeedRow("run", network, batch, target=1, rivals=HELD_TO_AVX2, avx2=True)
+        for network, batch in [("humanoid", 256), ("nature", 32), ("resnet50", 1)]
+    ),
+    DISTURBED,
+    CROWDED,
     MemoryRow("cartpole", target=10),
 ]

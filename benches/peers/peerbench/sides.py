@@ -10,6 +10,12 @@ from .rows import BRANCHING, CONVOLUTIONAL, SpeedRow
 
 PLAIN = "plain"
 CHANNELS_LAST = "channels_last"
+COMPILED = "compiled"
+AVX2_LIMITS = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
 @dataclass(frozen=True)
@@ -30,12 +36,19 @@ class Side:
 
     def enters(self, row: SpeedRow) -> bool:
         """Whether it does the row's job, without a network written for it by hand."""
-        return self.does(row.job) and not (self.builds_from_layers and row.network in BRANCHING)
+        return self.is_invited(row) and not (self.builds_from_layers and row.network in BRANCHING)
 
-    def conventions(self, row: SpeedRow) -> list[str]:
+    def is_invited(self, row: SpeedRow) -> bool:
+        """Whether it does the row's job, and the row is not kept to other peers."""
+        return self.does(row.job) and (not row.rivals or self.name in (OURS.name, *row.rivals))
+
+    def conventions(self, row: SpeedRow, threads: int) -> list[str]:
         """The ways in which it does the row's job."""
         ways = [PLAIN, *self.variants.get(row.job, [])]
-        return [way for way in ways if CHANNELS_LAST not in way or row.network in CONVOLUTIONAL]
+        ways = [way for way in ways if CHANNELS_LAST not in way or row.network in CONVOLUTIONAL]
+        # Compiling takes up to minutes, and is done anew for each number of threads.
+        compiles = not row.avx2 and row.is_small == (threads == 1)
+        return [way for way in ways if way != COMPILED or compiles]
 
     def command(self) -> list[str | Path]:
         """The program that takes this side's tasks."""
@@ -54,7 +67,10 @@ PEERS = [
         "PyTorch",
         "python",
         "torch",
-        {"run": [CHANNELS_LAST], "train": ["foreach", "fused", f"fused {CHANNELS_LAST}"]},
+        {
+            "run": [CHANNELS_LAST, COMPILED],
+            "train": ["foreach", "fused", f"fused {CHANNELS_LAST}", COMPILED],
+        },
         trains=True,
     ),
     Side(
@@ -81,7 +97,12 @@ def guest(module: str) -> list[str | Path]:
     return [paths.PYTHON, "-m", f"peerbench.guests.{module}"]
 
 
-def environment(threads: int) -> dict[str, str]:
-    """A child's environment, for the libraries that size their pools from it."""
+def environment(threads: int, avx2: bool = False) -> dict[str, str]:
+    """A child's environment, for the libraries that take their settings from it."""
     libraries = ["OMP", "MKL", "OPENBLAS", "RAYON", "CANDLE", "RTEN"]
-    return os.environ | {f"{name}_NUM_THREADS": str(threads) for name in libraries}
+    pools = {f"{name}_NUM_THREADS": str(threads) for name in libraries}
+    own = {
+        "TORCHINDUCTOR_CACHE_DIR": str(paths.PRODUCTS / "inductor"),
+        "ORT_DISABLE_TELEMETRY": "1",
+    }
+    return os.environ | pools | own | (AVX2_LIMITS if avx2 else {})

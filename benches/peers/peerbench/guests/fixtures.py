@@ -1,10 +1,12 @@
 """Writes the files that every side of a row reads. Usage: JOB NETWORK BATCH FOLDER.
 
 reloadable.onnx            unoptimised, with a dynamic batch and weights of its own
-weights-{0,1}.safetensors  two checkpoints
+weights-{0,1}.safetensors  a checkpoint, and a second one where restores are timed
 frozen-{0,1}.onnx          each checkpoint as an optimised model of fixed shape
 input.bin                  the input's elements, row-major and little-endian
-case.json                  its shape and type, and the layers for sides that read no ONNX
+input-N.bin                any further inputs, which are floats
+case.json                  their shapes and type, the operations in a call, and the layers
+                           for sides that read no ONNX
 expected.json              each checkpoint's output, computed in f64
 
 For training there is one checkpoint and no frozen model, and instead:
@@ -19,13 +21,17 @@ import sys
 import warnings
 from pathlib import Path
 
+import onnx
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from .networks import NETWORKS, Network
 from .serve import CHECKED_CALLS
 
+RESTORED = {"cartpole", "nature", "resnet50"}
 CALIBRATION_BATCH = 4
 # Large enough that a wrong step moves the next loss by far more than the tolerance.
 RATE = 1e-3
@@ -36,14 +42,18 @@ def write(job: str, name: str, batch: int, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     network = NETWORKS[name]
-    x = network.sample(batch)
+    x, more = network.sample(batch), network.more(batch)
 
     module = _instance(network)
+    # The exporter would take a batch of 1 for a constant.
+    example, axes = (network.sample(2), *network.more(2)), torch.export.ShapesCollection()
+    for each in example:
+        axes[each] = {0: torch.export.Dim("batch")}
     torch.onnx.export(
         module,
-        (network.sample(2),),  # The exporter would take a batch of 1 for a constant.
+        example,
         folder / "reloadable.onnx",
-        dynamic_shapes=({0: torch.export.Dim("batch")},),
+        dynamic_shapes=axes.dynamic_shapes(module, example),
         optimize=False,
         verbose=False,
     )
@@ -52,23 +62,51 @@ def write(job: str, name: str, batch: int, folder: Path) -> None:
         "layers": list(map(_describe, module)) if isinstance(module, nn.Sequential) else [],
         "shape": x.shape,
         "dtype": str(x.numpy().dtype),
+        "more": [each.shape for each in more],
+        "operations": _operations(module, (x, *more), trains=job == "train"),
     }
+    for index, each in enumerate(more, 1):
+        each.numpy().tofile(folder / f"input-{index}.bin")
     x.numpy().tofile(folder / "input.bin")
     (folder / "case.json").write_text(json.dumps(case))
 
-    expected = (_write_training if job == "train" else _write_inference)(network, x, folder)
+    if job == "train":
+        expected = _write_training(network, x, folder)
+    else:
+        checkpoints = 2 if batch == 1 and name in RESTORED else 1
+        expected = _write_inference(network, (x, *more), folder, checkpoints)
     (folder / "expected.json").write_text(json.dumps(expected))
 
 
-def _write_inference(network: Network, x: torch.Tensor, folder: Path) -> list[list[float]]:
+def _operations(module: nn.Module, inputs: tuple[torch.Tensor, ...], trains: bool) -> int:
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        y = module(*inputs)
+        if trains:
+            y.sum().backward()
+    return int(counter.get_total_flops())
+
+
+def _write_inference(
+    network: Network, inputs: tuple[torch.Tensor, ...], folder: Path, checkpoints: int
+) -> list[list[float]]:
     expected = []
-    for index in range(2):
+    graph = onnx.load(folder / "reloadable.onnx", load_external_data=False).graph
+    exported = {tensor.name for tensor in graph.initializer}
+    for index in range(checkpoints):
         module = _instance(network)
-        save_file(module.state_dict(), folder / f"weights-{index}.safetensors")
+        # Of tied weights, a file holds one: that which the exporter has kept.
+        buffers = {name: each for name, each in module.named_buffers() if name in exported}
+        weights = sorted(
+            (module.state_dict() | buffers).items(), key=lambda item: item[0] in exported
+        )
+        distinct = dict(
+            {weight.data_ptr(): (name, weight.contiguous()) for name, weight in weights}.values()
+        )
+        save_file(distinct, folder / f"weights-{index}.safetensors")
         frozen = folder / f"frozen-{index}.onnx"
-        torch.onnx.export(module, (x,), frozen, external_data=False, verbose=False)
-        y = module.double()(x.double() if x.is_floating_point() else x)
-        expected.append(y.flatten().tolist())
+        torch.onnx.export(module, inputs, frozen, external_data=False, verbose=False)
+        y = module.double()(*(x.double() if x.is_floating_point() else x for x in inputs))
+        expected.append((y[0] if isinstance(y, tuple) else y).flatten().tolist())
     return expected
 
 

@@ -15,6 +15,8 @@ class Network:
 
     build: Callable[[], nn.Module]
     sample: Callable[[int], torch.Tensor]
+    # The inputs after the first.
+    more: Callable[[int], list[torch.Tensor]] = lambda batch: []
 
 
 def _mlp(widths: list[int], activation: Callable[[], nn.Module]) -> list[nn.Module]:
@@ -29,6 +31,33 @@ def _nature() -> nn.Module:
     for inputs, outputs, size, stride in [(4, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)]:
         layers += [nn.Conv2d(inputs, outputs, size, stride), nn.ReLU()]
     return nn.Sequential(*layers, nn.Flatten(), *_mlp([64 * 7 * 7, 512, 6], nn.ReLU))
+
+
+class _MiniLm(nn.Module):
+    def __init__(self) -> None:
+        from transformers import BertConfig, BertModel
+
+        super().__init__()
+        sizes = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+        self.model = BertModel(BertConfig(**sizes), add_pooling_layer=False)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.model(ids).last_hidden_state
+
+
+class _DistilGpt2(nn.Module):
+    def __init__(self) -> None:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        super().__init__()
+        self.model = GPT2LMHeadModel(GPT2Config(n_layer=6))
+
+    def forward(self, ids: torch.Tensor, *past: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        from transformers import DynamicCache
+
+        cache = DynamicCache(list(zip(past[::2], past[1::2], strict=True)))
+        logits = self.model(ids, cache, use_cache=True).logits
+        return logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
 
 
 NETWORKS = {
@@ -46,4 +75,21 @@ NETWORKS = {
     ),
     "nature": Network(_nature, lambda batch: torch.rand(batch, 4, 84, 84)),
     "resnet50": Network(torchvision.models.resnet50, lambda batch: torch.randn(batch, 3, 224, 224)),
+    "minilm": Network(_MiniLm, lambda batch: torch.randint(30522, (batch, 128))),
+    "distilgpt2": Network(
+        _DistilGpt2,
+        lambda batch: torch.randint(50257, (batch, 1)),
+        lambda batch: [torch.randn(batch, 12, 127, 64) for _ in range(12)],
+    ),
+    "width100": Network(
+        lambda: nn.Sequential(*_mlp([37, 100, 100, 9], nn.Tanh)),
+        lambda batch: torch.randn(batch, 37),
+    ),
+    "width400": Network(
+        lambda: nn.Sequential(*_mlp([111, 400, 300, 8], nn.ReLU)),
+        lambda batch: torch.randn(batch, 111),
+    ),
+    "mobilenet": Network(
+        torchvision.models.mobilenet_v2, lambda batch: torch.randn(batch, 3, 224, 224)
+    ),
 }

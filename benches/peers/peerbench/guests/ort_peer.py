@@ -2,11 +2,14 @@
 
 from functools import partial
 from itertools import cycle
+from typing import Any
 
 import onnxruntime as ort
 
 from .serve import Work, serve
 from .task import Task
+
+ROLLOUT_STEPS = 64
 
 
 def _options(task: Task) -> ort.SessionOptions:
@@ -23,16 +26,46 @@ def _open(path: str, options: ort.SessionOptions) -> ort.InferenceSession:
 def run(task: Task) -> Work:
     """Run plainly, or with the input and a preallocated output bound once."""
     session = _open(task.frozen[0], _options(task))
-    source, result = session.get_inputs()[0].name, session.get_outputs()[0].name
-    plain = partial(session.run, [result], {source: task.input})
+    names = [[each.name for each in ends] for ends in (session.get_inputs(), session.get_outputs())]
+    feed = dict(zip(names[0], [task.input, *task.more], strict=True))
+    plain = partial(session.run, names[1], feed)
     if task.convention == "plain":
-        return Work(plain)
+        return Work(plain, lambda outputs: outputs[0])
 
-    output = ort.OrtValue.ortvalue_from_numpy(plain()[0] * 0)
+    outputs = [ort.OrtValue.ortvalue_from_numpy(output * 0) for output in plain()]
     binding = session.io_binding()
-    binding.bind_cpu_input(source, task.input)
-    binding.bind_ortvalue_output(result, output)
-    return Work(partial(session.run_with_iobinding, binding), lambda _: output.numpy())
+    for name, array in feed.items():
+        binding.bind_cpu_input(name, array)
+    for name, output in zip(names[1], outputs, strict=True):
+        binding.bind_ortvalue_output(name, output)
+    return Work(partial(session.run_with_iobinding, binding), lambda _: outputs[0].numpy())
+
+
+def rollout(task: Task) -> Work:
+    """Act greedily in Gymnasium's CartPole, or in its NumPy vector version."""
+    import gymnasium
+
+    session, count = _open(task.frozen[0], _options(task)), len(task.input)
+    name = session.get_inputs()[0].name
+    env: Any = (
+        gymnasium.make_vec("CartPole-v1", count) if count > 1 else gymnasium.make("CartPole-v1")
+    )
+    observation = env.reset(seed=0)[0]
+
+    def together() -> None:
+        nonlocal observation
+        for _ in range(ROLLOUT_STEPS):
+            observation = env.step(session.run(None, {name: observation})[0].argmax(1))[0]
+
+    def alone() -> None:
+        nonlocal observation
+        for _ in range(ROLLOUT_STEPS):
+            action = session.run(None, {name: observation[None]})[0].argmax()
+            observation, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                observation = env.reset()[0]
+
+    return Work(together if count > 1 else alone, lambda _: session.run(None, {name: task.input}))
 
 
 def restore(task: Task) -> Work:
@@ -45,4 +78,4 @@ def restore(task: Task) -> Work:
 
 
 if __name__ == "__main__":
-    serve(run=run, restore=restore)
+    serve(run=run, restore=restore, rollout=rollout)

@@ -1,4 +1,4 @@
-"""PyTorch, eager."""
+"""PyTorch, eager and compiled."""
 
 import sys
 from collections.abc import Callable
@@ -25,6 +25,10 @@ def _load(task: Task) -> tuple[torch.nn.Module, torch.Tensor]:
     if "channels_last" in task.convention:
         module.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
         x = x.contiguous(memory_format=torch.channels_last)
+    if task.convention == "compiled":
+        # Freezing folds and packs the weights, as the other peers do.
+        options = {"freezing": task.job == "run", "compile_threads": 1}
+        module = torch.compile(module, options=options)
     return module, x
 
 
@@ -45,7 +49,8 @@ def restore(task: Task) -> Work:
 
 def _stepper(task: Task, target: torch.Tensor, rate: float) -> Callable[[], torch.Tensor]:
     module, x = _load(task)
-    foreach, fused = (way in task.convention for way in ("foreach", "fused"))
+    foreach = "foreach" in task.convention
+    fused = "fused" in task.convention or task.convention == "compiled"
     optimizer = torch.optim.Adam(module.train().parameters(), rate, foreach=foreach, fused=fused)
 
     def step() -> torch.Tensor:
@@ -66,5 +71,11 @@ def train(task: Task) -> Work:
 
 
 if __name__ == "__main__":
-    with torch.inference_mode(Task.parse(sys.argv[1]).job != "train"):
+    own = Task.parse(sys.argv[1])
+    infers = own.job != "train"
+    # Freezing does not work in inference mode.
+    with (
+        torch.inference_mode(infers and own.convention != "compiled"),
+        torch.set_grad_enabled(not infers),
+    ):
         serve(run=run, restore=restore, train=train)

@@ -19,9 +19,11 @@ class Task:
     network: str
     layers: list[dict[str, Any]]
     input: NDArray[Any]
+    more: list[NDArray[np.float32]]
     frozen: list[str]
     weights: list[str]
     folder: Path
+    avx2: bool = False
 
     @classmethod
     def parse(cls, argument: str) -> Self:
@@ -34,6 +36,10 @@ class Task:
             network=case["network"],
             layers=case["layers"],
             input=np.fromfile(folder / "input.bin", case["dtype"]).reshape(case["shape"]),
+            more=[
+                np.fromfile(folder / f"input-{index}.bin", np.float32).reshape(shape)
+                for index, shape in enumerate(case["more"], 1)
+            ],
             frozen=[str(folder / f"frozen-{i}.onnx") for i in range(2)],
             weights=[str(folder / f"weights-{i}.safetensors") for i in range(2)],
             folder=folder,

@@ -13,6 +13,8 @@ pub struct Task {
     pub threads: usize,
     /// Which of the side's ways to do the job, as named in `sides.py`.
     pub convention: String,
+    /// Whether to do without wider vectors.
+    pub avx2: bool,
     folder: PathBuf,
 }
 
@@ -26,6 +28,8 @@ pub enum Job {
     Restore,
     /// Takes a step of Adam on the mean squared error, starting from checkpoint 0.
     Train,
+    /// Takes 64 greedy steps in as many CartPoles as the input has rows.
+    Rollout,
 }
 
 /// The contents of `training.json`.
@@ -42,6 +46,8 @@ pub struct Case {
     pub layers: Vec<Layer>,
     pub shape: Vec<usize>,
     pub values: Values,
+    /// Any further inputs, with their shapes.
+    pub more: Vec<(Vec<f32>, Vec<usize>)>,
 }
 
 /// The contents of `case.json`.
@@ -50,6 +56,7 @@ struct Description {
     layers: Vec<Layer>,
     shape: Vec<usize>,
     dtype: String,
+    more: Vec<Vec<usize>>,
 }
 
 /// A child of a `torch.nn.Sequential`. Its position is the prefix of its weights' names.
@@ -79,7 +86,7 @@ impl Task {
 
     /// Reads the input and the list of layers.
     pub fn case(&self) -> Result<Case> {
-        let Description { layers, shape, dtype } =
+        let Description { layers, shape, dtype, more } =
             serde_json::from_slice(&fs::read(self.folder.join("case.json"))?)?;
         let bytes = fs::read(self.folder.join("input.bin"))?;
         let values = match dtype.as_str() {
@@ -87,7 +94,12 @@ impl Task {
             "int64" => Values::Int64(decode(&bytes, i64::from_le_bytes)),
             other => bail!("an input of type {other} is not supported"),
         };
-        Ok(Case { layers, shape, values })
+        let read = |(shape, index)| {
+            let bytes = fs::read(self.folder.join(format!("input-{index}.bin")))?;
+            Ok((decode(&bytes, f32::from_le_bytes), shape))
+        };
+        let more = more.into_iter().zip(1u32..).map(read).collect::<Result<_>>()?;
+        Ok(Case { layers, shape, values, more })
     }
 
     /// Reads what only a training job has.

@@ -3,8 +3,9 @@
 use anyhow::Result;
 use peers::{Job, Task, Training, Values, serve};
 use steadygraph::nn::{self, Mode, Network, Optimizer};
+use steadygraph::rollout::{Batch, CartPole, Exploration, Worker};
 use steadygraph::{
-    Binding, DType, Graph, GraphBuilder, Model, Options, TensorView, Trainer, shape,
+    Binding, DType, Graph, GraphBuilder, InstructionSet, Model, Options, TensorView, Trainer, shape,
 };
 
 fn main() -> Result<()> {
@@ -15,25 +16,41 @@ fn main() -> Result<()> {
         Values::Int64(values) => TensorView::new(values.as_slice(), &case.shape)?,
     };
     let graph = steadygraph::onnx::load(task.reloadable())?;
-    let job = match task.job {
-        Job::Run => run,
-        Job::Restore => restore,
-        Job::Train => train,
-    };
-    job(&task, &graph, input)
+    let more = case.more.iter().map(|(values, shape)| TensorView::new(values.as_slice(), shape));
+    let more = more.collect::<steadygraph::Result<Vec<_>>>()?;
+    match task.job {
+        Job::Run => run(&task, &graph, &[vec![input], more].concat()),
+        Job::Restore => restore(&task, &graph, input),
+        Job::Train => train(&task, &graph, input),
+        Job::Rollout => rollout(&task, &graph, input),
+    }
 }
 
 fn options(task: &Task) -> Options {
-    Options::default().threads(task.threads)
+    let options = Options::default().threads(task.threads);
+    if task.avx2 { options.instruction_set(InstructionSet::Avx2) } else { options }
 }
 
-fn run(task: &Task, graph: &Graph, input: TensorView<'_>) -> Result<()> {
+fn run(task: &Task, graph: &Graph, inputs: &[TensorView<'_>]) -> Result<()> {
     let model = Model::new(graph, options(task))?;
-    let (mut session, inputs) = (model.session()?, [input]);
+    let mut session = model.session()?;
     model.restore(&task.weights()[0])?;
     serve(|probe| {
-        let outputs = session.run(&inputs)?;
+        let outputs = session.run(inputs)?;
         probe.record(|| Ok(outputs.get(0)?.as_slice::<f32>()?.to_vec()))
+    })
+}
+
+fn rollout(task: &Task, graph: &Graph, input: TensorView<'_>) -> Result<()> {
+    const STEPS: usize = 64;
+    let model = Model::new(graph, options(task))?;
+    model.restore(&task.weights()[0])?;
+    let mut worker = Worker::new(&model, vec![CartPole::default(); input.shape()[0]], 0)?;
+    let (mut session, mut batch) = (model.session()?, Batch::new(&CartPole::default()));
+    let inputs = [input];
+    serve(|probe| {
+        worker.collect(STEPS, Exploration::Greedy, &mut batch)?;
+        probe.record(|| Ok(session.run(&inputs)?.get(0)?.as_slice::<f32>()?.to_vec()))
     })
 }
 
