@@ -40,10 +40,14 @@ mod compile;
 pub mod data;
 mod device;
 mod dot;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod embedding;
 mod error;
 mod files;
 #[cfg(feature = "cli")]
 mod fit;
+mod fork;
 mod graph;
 pub mod memory;
 #[cfg(feature = "cli")]

@@ -188,7 +188,7 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 }
 
 /// A bare letter is a power of 1024, as for Docker, and with a `B` it is one of 1000.
-pub(super) fn size(text: &str) -> Result<usize, &'static str> {
+pub(crate) fn size(text: &str) -> Result<usize, &'static str> {
     let text = text.trim().to_ascii_lowercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let power = |prefix: &str| ["", "k", "m", "g", "t"].iter().position(|&known| known == prefix);

@@ -24,7 +24,10 @@ mod watch;
 mod worker;
 mod wrapping;
 
+pub(crate) use arguments::size as parse_size;
+
 use clap::{Parser, Subcommand};
+use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -73,7 +76,11 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    run(std::env::args_os().collect())
+}
+
+pub(crate) fn run(arguments: Vec<OsString>) -> ExitCode {
+    let cli = Cli::parse_from(arguments);
     let report = match cli.command {
         Command::Run(command) => command.execute(),
         Command::Bench(command) => command.execute(),

@@ -12,6 +12,8 @@ mod import;
 mod known;
 mod manifest;
 mod ops;
+#[cfg(feature = "cli")]
+pub(crate) mod outline;
 mod proto;
 mod provenance;
 mod tensors;
@@ -27,15 +29,21 @@ use std::path::Path;
 /// Reads a model, and any external data beside it, as a sealed graph with one entry, `main`.
 #[track_caller]
 pub fn load(path: impl AsRef<Path>) -> Result<Graph> {
-    let (path, line) = (path.as_ref(), Location::caller());
+    Ok(read(path.as_ref())?.1)
+}
+
+#[track_caller]
+fn read(path: &Path) -> Result<(proto::Model, Graph)> {
+    let line = Location::caller();
     let length = std::fs::metadata(path).map_or(0, |file| file.len() as usize);
     check_room(length).map_err(|cause| cause.context(path.display()))?;
     let bytes = std::fs::read(path).map_err(|cause| Error::io("read", path, &cause))?;
     let model = proto::Model::decode(Bytes::from(bytes)).map_err(|cause| {
         error!(InvalidGraph, "it is not an ONNX model, or is truncated ({cause})")
     });
-    let graph = model.and_then(|model| import::import(&model, path, line));
-    graph.map_err(|cause| cause.context(path.display()))
+    let both =
+        model.and_then(|model| import::import(&model, path, line).map(|graph| (model, graph)));
+    both.map_err(|cause| cause.context(path.display()))
 }
 
 /// Writes an entry as a model of opset 20, which other runtimes can run, with the graph's initial

@@ -27,4 +27,6 @@ pub use replay::Replay;
 pub use taxi::Taxi;
 pub use worker::{Worker, evaluate};
 
+#[cfg(feature = "cli")]
+pub(crate) use job::start_workers_with;
 pub(crate) use recent::RecentReturns;

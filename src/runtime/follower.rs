@@ -5,6 +5,7 @@ use super::tracker::{Target, Tracker};
 use crate::checkpoint::location::Location;
 use crate::checkpoint::{Binding, store};
 use crate::error::{Error, Result};
+use crate::fork::Pass;
 use crate::sync::lock;
 use std::fmt;
 use std::path::Path;
@@ -154,6 +155,8 @@ impl Board {
             if self.wait(tracker.rest(interval), |state| state.is_closed).is_closed {
                 return;
             }
+            // Not waited for, since the thread that forks may be about to close this follower.
+            let Some(_pass) = Pass::try_take() else { continue };
             lock(&self.state).round_started = Some(Instant::now());
             tracker.round();
             let mut state = lock(&self.state);

@@ -63,6 +63,15 @@ impl Model {
         Self::assemble(Arc::new(engine), options, owner, live)
     }
 
+    /// [`new`](Self::new), with the initial weights as this version.
+    #[cfg(feature = "cli")]
+    #[track_caller]
+    pub(crate) fn at(graph: &Graph, options: Options, version: Version) -> Result<Self> {
+        let owner = Owner::new("model", Location::caller());
+        let (engine, live) = Engine::start(graph, options.backend()?, &owner)?;
+        Self::assemble(Arc::new(engine), options, owner, Bank { version, ..live })
+    }
+
     fn assemble(engine: Arc<Engine>, options: Options, owner: Owner, live: Bank) -> Result<Self> {
         let (version, loader) =
             (Mutex::new(live.version), Mutex::new(Loader::new(&engine, &owner)?));
@@ -163,7 +172,18 @@ impl Model {
         tensors: impl IntoIterator<Item = (N, T)>,
         binding: &Binding,
     ) -> Result<RestoreReport> {
+        self.assign_at(tensors, binding, None)
+    }
+
+    /// [`assign_with`](Self::assign_with), whose version also tells the training step.
+    pub fn assign_at<'a, N: AsRef<str>, T: Into<TensorView<'a>>>(
+        &self,
+        tensors: impl IntoIterator<Item = (N, T)>,
+        binding: &Binding,
+        step: Option<u64>,
+    ) -> Result<RestoreReport> {
         self.0.engine.check_restorable()?;
+        let stamp = Stamp { generation: None, step };
         let ((mut source, catalog), variables) = (InMemory::new(tensors), &self.0.engine.variables);
         let (mut bound, mut loader) = (binding.bind(variables, catalog)?, lock(&self.0.loader));
         let (buffers, mut loading) = loader.open(&self.0.engine)?;
@@ -171,10 +191,10 @@ impl Model {
             let mut supply = Supply { bound, bytes };
             if self.0.options.restore_policy == RestorePolicy::InPlace {
                 loading.check(&mut supply)?;
-                return self.overwrite(loading, supply, Stamp::default());
+                return self.overwrite(loading, supply, stamp);
             }
             let fill = |standby: &mut _, live: &_| {
-                loading.fill(standby, live, supply).map(|()| (Stamp::default(), ()))
+                loading.fill(standby, live, supply).map(|()| (stamp, ()))
             };
             Ok(self.swap_in(fill)?.0)
         })?;
@@ -216,12 +236,17 @@ impl Model {
     /// A copy of the live weights by name, all of one version.
     #[track_caller]
     pub fn weights(&self) -> Result<BTreeMap<String, Tensor>> {
+        Ok(self.versioned_weights()?.0)
+    }
+
+    #[track_caller]
+    pub(crate) fn versioned_weights(&self) -> Result<(BTreeMap<String, Tensor>, Version)> {
         let mut reader = self.reader(&self.0.owner.part("copy of the weights", Location::caller()));
         let live = reader.read();
         let read = |(index, variable): (usize, &TensorInfo)| {
             Ok((variable.name().into(), self.0.engine.read_back(live.whole()?, index)?))
         };
-        self.variables().iter().enumerate().map(read).collect()
+        Ok((self.variables().iter().enumerate().map(read).collect::<Result<_>>()?, live.version))
     }
 
     /// Gives back the staging buffers and, unless a session still uses it, the standby bank. The

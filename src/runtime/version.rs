@@ -11,8 +11,12 @@ pub struct Version {
 }
 
 impl Version {
+    pub(crate) fn new(sequence: u64, stamp: Stamp) -> Self {
+        Self { sequence, stamp }
+    }
+
     pub(crate) fn next(self, stamp: Stamp) -> Self {
-        Self { sequence: self.sequence + 1, stamp }
+        Self::new(self.sequence + 1, stamp)
     }
 
     /// That of a trainer's weights after this many steps.

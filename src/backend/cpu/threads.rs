@@ -72,11 +72,13 @@ struct Board {
     closed: AtomicBool,
 }
 
+/// With the id of the process that started them.
+type Workers = (u32, Vec<JoinHandle<()>>);
+
 pub(super) struct Pool {
     threads: usize,
     board: Arc<Board>,
-    /// With the id of the process that started them.
-    workers: OnceLock<(u32, Vec<JoinHandle<()>>)>,
+    workers: OnceLock<Workers>,
 }
 
 impl Pool {
@@ -107,12 +109,16 @@ impl Pool {
     }
 
     /// Runs the job with the workers' help, or alone if another caller has them.
-    fn run(&self, workers: &[JoinHandle<()>], job: &Job<'_>, scratch: &mut Scratch) {
-        struct Offer<'a>(&'a Board);
+    fn run(&self, (process, workers): &Workers, job: &Job<'_>, scratch: &mut Scratch) {
+        struct Offer<'a>(&'a Board, u32);
         impl Drop for Offer<'_> {
             fn drop(&mut self) {
                 self.0.job.store(ptr::null_mut(), SeqCst);
                 while !spin_until(|| self.0.visitors.load(SeqCst) == 0) {
+                    // A visitor that a fork left behind never leaves, so the board stays taken.
+                    if self.1 != std::process::id() {
+                        return;
+                    }
                     thread::yield_now();
                 }
                 self.0.taken.store(false, Release);
@@ -122,7 +128,7 @@ impl Pool {
             self.board.job.store(ptr::from_ref(job).cast_mut().cast(), SeqCst);
             self.board.offers.fetch_add(1, Release);
             workers.iter().take(job.count - 1).for_each(|worker| worker.thread().unpark());
-            Offer(&self.board)
+            Offer(&self.board, *process)
         });
         job.work(scratch);
     }
@@ -221,7 +227,7 @@ impl<'a> Crew<'a> {
     ) {
         if count > 1
             && self.threads_for(cost) > 1
-            && let Some((_, workers)) = self.pool.workers.get()
+            && let Some(workers) = self.pool.workers.get()
         {
             let job = Job { task: &task, count, next: AtomicUsize::new(0) };
             return self.pool.run(workers, &job, self.scratch);

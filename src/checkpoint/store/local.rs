@@ -12,9 +12,9 @@ const LOCK_FILE: &str = ".publisher.lock";
 
 pub(super) struct Local;
 
-/// Holds a folder's lock, if it has one.
+/// Holds a folder's lock, if it has one, for the process with this id.
 #[derive(Default)]
-pub(crate) struct Claim(Option<File>);
+pub(crate) struct Claim(Option<(u32, File)>);
 
 struct Opened {
     file: File,
@@ -75,14 +75,15 @@ impl Store for Local {
         // A file system without locks gives another error, and is trusted to have one publisher.
         let taken = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
         ensure!(!taken, Busy, "another publisher is writing to {}", folder.display());
-        Ok(Claim(Some(file)))
+        Ok(Claim(Some((std::process::id(), file))))
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        // Closing is not enough: a child process may hold a copy of the descriptor.
-        self.0.as_ref().map(File::unlock);
+        // Closing is not enough: a child process may hold a copy of the descriptor. But a
+        // forked child that unlocked it would do so for its parent.
+        self.0.as_ref().filter(|own| own.0 == std::process::id()).map(|own| own.1.unlock());
     }
 }
 

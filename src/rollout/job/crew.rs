@@ -17,6 +17,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -28,6 +29,29 @@ const MOST_FAILURES: u32 = 8;
 const NOTABLE_SILENCE: Duration = Duration::from_secs(2);
 /// Tells a process that it is a worker: `number,seed,environments,folder`.
 const ASSIGNMENT: &str = "STEADYGRAPH_WORKER";
+
+/// The program and its arguments, where an interpreter knows them better than the system.
+static RESTART: OnceLock<Vec<OsString>> = OnceLock::new();
+
+#[cfg(feature = "cli")]
+pub(crate) fn start_workers_with(command: Vec<OsString>) {
+    RESTART.get_or_init(|| command);
+}
+
+/// What starts this program again.
+fn own_command() -> Command {
+    let (program, arguments) = match RESTART.get().and_then(|given| given.split_first()) {
+        Some((program, arguments)) => (program.into(), arguments.to_vec()),
+        None => {
+            // The file may have been replaced since, by a build or an upgrade.
+            let program = std::env::current_exe().ok().filter(|path| path.exists());
+            (program.unwrap_or("/proc/self/exe".into()), std::env::args_os().skip(1).collect())
+        }
+    };
+    let mut command = Command::new(program);
+    command.args(arguments);
+    command
+}
 
 pub(super) struct Crew<'a, E: Env> {
     job: &'a Job<E>,
@@ -155,12 +179,10 @@ impl<'a, E: Env> Crew<'a, E> {
         ));
         assignment.push(&self.job.folder);
         self.started += 1;
-        // The file may have been replaced since, by a build or an upgrade.
-        let program = std::env::current_exe().ok().filter(|path| path.exists());
         let (ours, theirs) = UnixStream::pair().map_err(failed)?;
         let channel = Channel::new(ours).map_err(failed)?;
-        let mut command = Command::new(program.unwrap_or("/proc/self/exe".into()));
-        command.args(std::env::args_os().skip(1)).env(ASSIGNMENT, assignment);
+        let mut command = own_command();
+        command.env(ASSIGNMENT, assignment);
         // In a group of its own, Ctrl-C does not reach it. It ends when its socket closes.
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).process_group(0);
         let child = command.spawn().map_err(failed)?;

@@ -6,6 +6,9 @@ mod progress;
 
 pub use progress::Progress;
 
+#[cfg(feature = "cli")]
+pub(crate) use crew::start_workers_with;
+
 use super::worker::evaluate_while;
 use super::{Agent, Batch, Env};
 use crate::checkpoint::{Publisher, recovery, store};

@@ -1,0 +1,46 @@
+//! What the Python binding needs beyond the public interface. It is public only for that to call.
+
+pub use crate::fork::hooks::{
+    after_fork_in_child, after_fork_in_parent, before_fork, between_forks,
+};
+pub use crate::onnx::outline::{fill_outline, load_with_outline};
+
+use crate::checkpoint::Stamp;
+use crate::{Graph, Model, Options, Result, Tensor, Version};
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+/// A copy of the live weights, with their version.
+pub fn versioned_weights(model: &Model) -> Result<(BTreeMap<String, Tensor>, Version)> {
+    model.versioned_weights()
+}
+
+/// A model whose initial weights count as another model's version.
+#[track_caller]
+pub fn model_at(
+    graph: &Graph,
+    options: Options,
+    (sequence, step, generation): (u64, Option<u64>, Option<u64>),
+) -> Result<Model> {
+    Model::at(graph, options, Version::new(sequence, Stamp { generation, step }))
+}
+
+/// Runs the command line inside an interpreter. `restart` is the program and arguments that would
+/// do the same in a new process.
+pub fn command(arguments: Vec<OsString>, restart: Vec<OsString>) -> u8 {
+    crate::rollout::start_workers_with(restart);
+    let code = crate::cli::run(arguments);
+    // An `ExitCode` does not tell its number.
+    (0..=u8::MAX).find(|&number| ExitCode::from(number) == code).unwrap_or(1)
+}
+
+/// All the memory that the machine has.
+pub fn host_bytes() -> usize {
+    crate::memory::host_bytes()
+}
+
+/// Reads a size as `--memory-limit` does.
+pub fn parse_size(text: &str) -> Result<usize, &'static str> {
+    crate::cli::parse_size(text)
+}

@@ -1,0 +1,79 @@
+//! Keeping threads out of the runtime while the process forks.
+//!
+//! A child has only the thread that forked, so a lock that another one held would stay taken for
+//! ever. Threads therefore work under a [`Pass`], and a fork waits until none is out. The gate is
+//! made of atomics, which a child can reset.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+static PASSES: AtomicUsize = AtomicUsize::new(0);
+/// Those that are waiting or under way.
+static FORKS: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    static IS_FORKING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Holds up forks until it is dropped. A thread takes one at a time.
+#[must_use]
+pub(crate) struct Pass(PhantomData<*const ()>);
+
+impl Pass {
+    /// There is none while another thread forks.
+    pub(crate) fn try_take() -> Option<Self> {
+        PASSES.fetch_add(1, SeqCst);
+        Some(Self(PhantomData)).filter(|_| FORKS.load(SeqCst) == 0 || IS_FORKING.get())
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        PASSES.fetch_sub(1, SeqCst);
+    }
+}
+
+/// What the program that forks has to call.
+#[cfg(feature = "cli")]
+pub(crate) mod hooks {
+    use super::{FORKS, IS_FORKING, PASSES, Pass, SeqCst};
+    use std::thread::sleep;
+    use std::time::Duration;
+
+    const NAP: Duration = Duration::from_micros(100);
+
+    /// Does work that no fork may interrupt.
+    pub fn between_forks<T>(work: impl FnOnce() -> T) -> T {
+        loop {
+            match Pass::try_take() {
+                Some(_pass) => return work(),
+                None => sleep(NAP),
+            }
+        }
+    }
+
+    /// Waits for such work and for the followers' rounds, and lets no more begin.
+    pub fn before_fork() {
+        if !IS_FORKING.replace(true) {
+            FORKS.fetch_add(1, SeqCst);
+        }
+        while PASSES.load(SeqCst) > 0 {
+            sleep(NAP);
+        }
+    }
+
+    /// Lets the other threads go on.
+    pub fn after_fork_in_parent() {
+        if IS_FORKING.replace(false) {
+            FORKS.fetch_sub(1, SeqCst);
+        }
+    }
+
+    /// Forgets the other threads, which may have been asking for a pass or about to fork.
+    pub fn after_fork_in_child() {
+        IS_FORKING.set(false);
+        PASSES.store(0, SeqCst);
+        FORKS.store(0, SeqCst);
+    }
+}
