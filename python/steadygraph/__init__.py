@@ -1,6 +1,70 @@
-"""Exports PyTorch modules to ONNX files whose weights can be replaced by name."""
+"""A static-graph runtime whose memory stays flat however often its weights are replaced.
 
-from steadygraph._errors import ExportError
+    model = steadygraph.load("policy.onnx")
+    model.follow("checkpoints")
+    outputs = model.run({"obs": observations})
+
+Importing it starts no thread, touches no GPU and loads no framework, not even NumPy.
+"""
+
+import os as _os
+
+from steadygraph import _native, memory
+from steadygraph._devices import Device, devices, set_graph_capture
+from steadygraph._errors import (
+    ArgumentError,
+    DeviceError,
+    Error,
+    ExportError,
+    InputError,
+    ModelError,
+    NonFiniteError,
+    NotFoundError,
+    OutOfMemoryError,
+    RestoreError,
+)
 from steadygraph._export import export
+from steadygraph._follower import Follower
+from steadygraph._model import Model, estimate, load
+from steadygraph._native import Session
+from steadygraph._publisher import Publisher
+from steadygraph._records import FollowStatus, Outputs, RestoreReport, TensorInfo, Version
+from steadygraph._trainer import Trainer
 
-__all__ = ["ExportError", "export"]
+__version__ = _native.VERSION
+
+__all__ = [
+    "ArgumentError",
+    "Device",
+    "DeviceError",
+    "Error",
+    "ExportError",
+    "FollowStatus",
+    "Follower",
+    "InputError",
+    "Model",
+    "ModelError",
+    "NonFiniteError",
+    "NotFoundError",
+    "OutOfMemoryError",
+    "Outputs",
+    "Publisher",
+    "RestoreError",
+    "RestoreReport",
+    "Session",
+    "TensorInfo",
+    "Trainer",
+    "Version",
+    "devices",
+    "estimate",
+    "export",
+    "load",
+    "memory",
+    "set_graph_capture",
+]
+
+_os.register_at_fork(
+    before=_native.before_fork,
+    after_in_parent=_native.after_fork_in_parent,
+    after_in_child=_native.after_fork_in_child,
+)

@@ -1,0 +1,142 @@
+//! What a model or a trainer is made from, and what it would take.
+
+use crate::failure::{Outcome, refusal};
+use crate::fork::released;
+use crate::loan::{Loan, Named, named};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+use steadygraph::{Binding, Device, ErrorKind, RestorePolicy, State, embedding};
+
+pub type Sizes = Vec<(String, usize)>;
+
+pub fn borrowed(sizes: &Sizes) -> Vec<(&str, usize)> {
+    sizes.iter().map(|(name, size)| (name.as_str(), *size)).collect()
+}
+
+/// Each is a method of [`Binding`] with its one or two names.
+pub type Rules = Vec<(String, String, String)>;
+
+pub fn binding(rules: &Rules) -> Outcome<Binding> {
+    rules.iter().try_fold(Binding::new(), |binding, (rule, name, other)| match rule.as_str() {
+        "select" => Ok(binding.select(name)),
+        "rename" => Ok(binding.rename(name, other)),
+        "tie" => Ok(binding.tie(name, other)),
+        "only" => Ok(binding.only(name)),
+        "ignore" => Ok(binding.ignore(name)),
+        "freeze" => Ok(binding.freeze(name)),
+        "transpose" => Ok(binding.transpose(name)),
+        "allow_infinite" => Ok(binding.allow_infinite(name)),
+        _ => Err(refusal(ErrorKind::InvalidArgument, format_args!("there is no rule `{rule}`"))),
+    })
+}
+
+/// Infinity is for ever.
+pub fn duration(name: &str, seconds: f64) -> Outcome<Duration> {
+    if seconds >= 0.0 {
+        return Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+    }
+    Err(refusal(ErrorKind::InvalidArgument, format_args!("`{name}` cannot be {seconds} seconds")))
+}
+
+#[pyclass(frozen, module = "steadygraph._native")]
+pub struct Options {
+    pub inner: steadygraph::Options,
+    pub device: Device,
+    pub is_in_place: bool,
+}
+
+#[pymethods]
+impl Options {
+    #[new]
+    fn new(
+        device: &str,
+        threads: Option<usize>,
+        in_place: bool,
+        restore_timeout: f64,
+        poll_interval: Option<f64>,
+    ) -> Outcome<Self> {
+        let device = device.parse()?;
+        let inner = steadygraph::Options::default()
+            .device(device)
+            .restore_policy(if in_place { RestorePolicy::InPlace } else { RestorePolicy::Swap })
+            .restore_timeout(duration("restore_timeout", restore_timeout)?);
+        let interval = poll_interval.map(|it| duration("poll_interval", it)).transpose()?;
+        let inner = interval.into_iter().fold(inner, steadygraph::Options::poll_interval);
+        let inner = threads.into_iter().fold(inner, steadygraph::Options::threads);
+        Ok(Self { inner, device, is_in_place: in_place })
+    }
+}
+
+#[pyclass(frozen, module = "steadygraph._native")]
+pub struct Graph(pub steadygraph::Graph);
+
+#[pymethods]
+impl Graph {
+    /// Also gives the file without its weights.
+    #[staticmethod]
+    fn load(py: Python<'_>, path: PathBuf) -> Outcome<(Self, Bound<'_, PyBytes>)> {
+        let (graph, outline) = released(py, || embedding::load_with_outline(&path))?;
+        Ok((Self(graph), PyBytes::new(py, &outline)))
+    }
+
+    #[staticmethod]
+    fn fill(py: Python<'_>, outline: &[u8], weights: Named<'_>) -> Outcome<Self> {
+        let loan = Loan::of_all(&weights, Device::Cpu)?;
+        let views = named(&weights, &loan);
+        Ok(Self(released(py, || {
+            let copies = views.iter().map(|(name, view)| Ok(((*name).into(), view.to_tensor()?)));
+            embedding::fill_outline(outline, copies.collect::<steadygraph::Result<_>>()?)
+        })?))
+    }
+
+    fn with_state(&self, carried: Vec<(String, String)>, capacities: Sizes) -> Outcome<Self> {
+        let state = carried.iter().fold(State::new(), |state, pair| state.carry(&pair.0, &pair.1));
+        let state = capacities.iter().fold(state, |state, pair| state.capacity(&pair.0, pair.1));
+        Ok(Self(self.0.with_state(&state)?))
+    }
+
+    fn why_not_restorable(&self) -> Option<&str> {
+        self.0.why_not_restorable()
+    }
+
+    fn estimate(&self, py: Python<'_>, options: &Options, sizes: Sizes) -> Outcome<Estimate> {
+        let trains = self.0.entries().iter().any(steadygraph::Entry::trains);
+        let estimate =
+            if trains { steadygraph::Trainer::estimate } else { steadygraph::Model::estimate };
+        Ok(Estimate(released(py, || estimate(&self.0, &options.inner, &borrowed(&sizes)))?))
+    }
+}
+
+#[pyclass(frozen, module = "steadygraph._native")]
+pub struct Estimate(steadygraph::Estimate);
+
+#[pymethods]
+impl Estimate {
+    fn figures(&self) -> BTreeMap<&str, usize> {
+        let of = &self.0;
+        BTreeMap::from([
+            ("weights_bytes", of.weights_bytes),
+            ("packed_bytes", of.packed_bytes),
+            ("standby_bytes", of.standby_bytes),
+            ("arena_bytes", of.arena_bytes),
+            ("state_bytes", of.state_bytes),
+            ("gradients_bytes", of.gradients_bytes),
+            ("optimizer_bytes", of.optimizer_bytes),
+            ("buffers_bytes", of.buffers_bytes),
+            ("total_bytes", of.total_bytes),
+            ("resume_bytes", of.resume_bytes),
+            ("least_limit_bytes", of.least_limit_bytes),
+        ])
+    }
+
+    fn largest(&self, size: &str, limit: usize) -> Outcome<Option<usize>> {
+        Ok(self.0.largest(size, limit)?)
+    }
+
+    fn __str__(&self) -> String {
+        self.0.to_string()
+    }
+}

@@ -1,0 +1,43 @@
+//! `steadygraph._native`. A run stays in here from its inputs to its outputs. All that is not hot,
+//! such as options, records and exceptions, is left to the Python beside it.
+
+mod arrays;
+mod dlpack;
+mod failure;
+mod follower;
+mod fork;
+mod graph;
+mod loan;
+mod model;
+mod process;
+mod publisher;
+mod records;
+mod run;
+mod session;
+mod trainer;
+
+use steadygraph::memory::CountingAllocator;
+
+/// `soak` and the memory snapshots read it.
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
+
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        follower::Follower,
+        fork::{after_fork_in_child, after_fork_in_parent, before_fork},
+        graph::{Estimate, Graph, Options},
+        model::Core,
+        process::{
+            Snapshot, available, command, cpu, gpus, parse_size, set_graph_capture, set_limit,
+        },
+        publisher::Publisher,
+        session::{Runner, Session},
+        trainer::Trainer,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,104 @@
+//! Views of the caller's arrays, with the objects that keep them alive.
+#![allow(unsafe_code)]
+
+use crate::arrays::{self, Array};
+use crate::dlpack;
+use crate::failure::Outcome;
+use numpy::{PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyCapsule;
+use smallvec::SmallVec;
+use steadygraph::{DType, Device, TensorView};
+
+/// Tensors with their names, as `_arrays.flatten` lists them.
+pub type Named<'py> = Vec<(String, Bound<'py, PyAny>)>;
+
+pub struct Loan<'py> {
+    /// Where they may lie besides the host.
+    device: Device,
+    /// They live as long as the owners, whatever their type says.
+    views: SmallVec<[TensorView<'py>; 4]>,
+    owners: SmallVec<[Bound<'py, PyAny>; 4]>,
+}
+
+impl<'py> Loan<'py> {
+    #[inline]
+    pub fn new(device: Device) -> Self {
+        Self { device, views: SmallVec::new(), owners: SmallVec::new() }
+    }
+
+    /// Borrows each in its own type.
+    pub fn of_all(tensors: &Named<'py>, device: Device) -> Outcome<Self> {
+        let mut loan = Self::new(device);
+        tensors.iter().try_for_each(|(name, value)| loan.add(name, value, None))?;
+        Ok(loan)
+    }
+
+    #[inline]
+    pub fn views(&self) -> &[TensorView<'_>] {
+        &self.views
+    }
+
+    /// Borrows a value, or a copy of it if its type or layout does not fit.
+    #[inline]
+    pub fn add(
+        &mut self,
+        name: &str,
+        value: &Bound<'py, PyAny>,
+        wanted: Option<DType>,
+    ) -> Outcome<()> {
+        if let Ok(array) = value.cast::<PyUntypedArray>()
+            && let Some(own) = arrays::type_of(array)
+        {
+            let wanted = wanted.unwrap_or(own);
+            if own == wanted && arrays::is_dense(array) {
+                return self.add_dense(array.clone(), own);
+            }
+            // Integers may not fit, so they are narrowed in Python, with a check.
+            if own == wanted || wanted == DType::F32 {
+                return self.add_dense(arrays::converted(array, wanted)?, wanted);
+            }
+        }
+        self.add_adapted(name, value, wanted)
+    }
+
+    #[cold]
+    fn add_adapted(
+        &mut self,
+        name: &str,
+        value: &Bound<'py, PyAny>,
+        wanted: Option<DType>,
+    ) -> Outcome<()> {
+        static ADAPT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let adapt = ADAPT.import(value.py(), "steadygraph._arrays", "adapt")?;
+        let adapted =
+            adapt.call1((name, value, wanted.map(arrays::type_name), self.device.to_string()))?;
+        if let Ok(capsule) = adapted.cast::<PyCapsule>() {
+            // SAFETY: the capsule is kept beside its view.
+            self.views.push(unsafe { dlpack::view(capsule, name) }?);
+            self.owners.push(adapted);
+            return Ok(());
+        }
+        let array = adapted.cast_into::<PyUntypedArray>().map_err(PyErr::from)?;
+        assert!(arrays::is_dense(&array));
+        // The one other type that `adapt` gives holds the bits of bfloat16.
+        let dtype = arrays::type_of(&array).unwrap_or(DType::BF16);
+        self.add_dense(array, dtype)
+    }
+
+    #[inline]
+    fn add_dense(&mut self, array: Array<'py>, dtype: DType) -> Outcome<()> {
+        // SAFETY: the array is dense, and is kept beside its view. As with any function of NumPy,
+        // it is for the caller not to write it from another thread meanwhile.
+        let bytes = unsafe { &*arrays::memory(&array) };
+        self.views.push(TensorView::from_bytes(dtype, bytes, array.shape())?);
+        self.owners.push(array.into_any());
+        Ok(())
+    }
+}
+
+/// Pairs the names of a loan's tensors with its views.
+pub fn named<'a>(tensors: &'a Named<'_>, loan: &'a Loan<'_>) -> Vec<(&'a str, TensorView<'a>)> {
+    tensors.iter().map(|pair| pair.0.as_str()).zip(loan.views().iter().cloned()).collect()
+}

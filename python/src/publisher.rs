@@ -1,0 +1,67 @@
+//! Writing the checkpoints that workers follow.
+
+use crate::failure::{Outcome, claim, refusal};
+use crate::fork::released;
+use crate::loan::{Loan, Named, named};
+use pyo3::prelude::*;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use steadygraph::{Device, ErrorKind};
+
+#[pyclass(frozen, module = "steadygraph._native")]
+pub struct Publisher {
+    /// `None` once it is closed.
+    inner: Mutex<Option<steadygraph::Publisher>>,
+    #[pyo3(get)]
+    generation: u64,
+}
+
+impl Publisher {
+    pub fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut steadygraph::Publisher) -> steadygraph::Result<T> + Send,
+    ) -> Outcome<T> {
+        match &mut *claim(&self.inner, "publisher")? {
+            Some(publisher) => Ok(released(py, || work(publisher))?),
+            None => Err(refusal(ErrorKind::InvalidArgument, "the publisher is closed")),
+        }
+    }
+}
+
+#[pymethods]
+impl Publisher {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        location: PathBuf,
+        keep: usize,
+        background: bool,
+        allow_infinite: Vec<String>,
+    ) -> Outcome<Self> {
+        let inner = released(py, || steadygraph::Publisher::new(location))?.keep(keep);
+        let inner = allow_infinite.iter().fold(inner, |inner, name| inner.allow_infinite(name));
+        let inner = if background { inner.in_background() } else { inner };
+        Ok(Self { generation: inner.generation(), inner: Mutex::new(Some(inner)) })
+    }
+
+    fn publish(
+        &self,
+        py: Python<'_>,
+        tensors: Named<'_>,
+        step: u64,
+    ) -> Outcome<std::ffi::OsString> {
+        let loan = Loan::of_all(&tensors, Device::Cpu)?;
+        let views = named(&tensors, &loan);
+        Ok(self.with(py, |publisher| publisher.publish(views, step))?.into())
+    }
+
+    fn flush(&self, py: Python<'_>) -> Outcome<()> {
+        self.with(py, steadygraph::Publisher::flush)
+    }
+
+    fn close(&self, py: Python<'_>, finish: bool) -> Outcome<()> {
+        let Some(mut publisher) = claim(&self.inner, "publisher")?.take() else { return Ok(()) };
+        Ok(released(py, move || if finish { publisher.finish() } else { publisher.flush() })?)
+    }
+}

@@ -1,0 +1,77 @@
+//! The runtime's descriptions as the dataclasses of `_records`, whose fields are in this order.
+
+use crate::arrays::type_name;
+use pyo3::IntoPyObjectExt;
+use pyo3::call::PyCallArgs;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use steadygraph::memory::{Block, Usage};
+use steadygraph::{Dim, RestoreReport, TensorInfo, Version};
+
+pub const MODULE: &str = "steadygraph._records";
+
+type Record<'py> = PyResult<Bound<'py, PyAny>>;
+
+pub fn make<'py>(py: Python<'py>, class: &str, fields: impl PyCallArgs<'py>) -> Record<'py> {
+    static RECORDS: pyo3::sync::PyOnceLock<Py<PyModule>> = pyo3::sync::PyOnceLock::new();
+    let module = RECORDS.get_or_try_init(py, || py.import(MODULE).map(Bound::unbind))?;
+    // Interned, since Python's cache of attributes would keep thousands of copies of the name.
+    module.bind(py).getattr(pyo3::types::PyString::intern(py, class))?.call1(fields)
+}
+
+pub fn version(py: Python<'_>, version: Version) -> Record<'_> {
+    make(py, "Version", (version.sequence(), version.step(), version.generation()))
+}
+
+pub fn tensor<'py>(py: Python<'py>, info: &TensorInfo) -> Record<'py> {
+    let length = |dim: &Dim| match dim.fixed() {
+        Some(length) => length.into_py_any(py),
+        None => dim.to_string().into_py_any(py),
+    };
+    let shape = PyTuple::new(py, info.shape().iter().map(length).collect::<PyResult<Vec<_>>>()?)?;
+    make(py, "tensor_info", (info.name(), type_name(info.dtype()), shape))
+}
+
+pub fn report<'py>(py: Python<'py>, report: &RestoreReport) -> Record<'py> {
+    use pyo3::types::IntoPyDict;
+    let keys = |keys: Vec<&str>| PyTuple::new(py, keys);
+    let converted: Bound<'_, PyDict> = report.converted().into_py_dict(py)?;
+    let fields = (
+        version(py, report.version())?,
+        report.path().map(std::path::Path::as_os_str),
+        report.branch(),
+        report.bound().into_py_dict(py)?,
+        report.tied().into_py_dict(py)?,
+        converted,
+        keys(report.transposed().collect())?,
+        keys(report.ignored().collect())?,
+        keys(report.kept().collect())?,
+        report.to_string(),
+    );
+    make(py, "RestoreReport", fields)
+}
+
+pub fn block<'py>(py: Python<'py>, block: &Block) -> Record<'py> {
+    let Block { purpose, device, committed_bytes, owner, pinned_by, .. } = block;
+    make(
+        py,
+        "Block",
+        (purpose.to_string(), device.to_string(), committed_bytes, owner.kind, pinned_by.len()),
+    )
+}
+
+pub fn blocks<'py>(py: Python<'py>, blocks: &[Block]) -> PyResult<Bound<'py, PyTuple>> {
+    PyTuple::new(py, blocks.iter().map(|one| block(py, one)).collect::<PyResult<Vec<_>>>()?)
+}
+
+pub fn usage<'py>(py: Python<'py>, usage: &Usage) -> Record<'py> {
+    let gpu = usage.gpu.map(|gpu| {
+        make(py, "GpuUsage", (gpu.live_bytes, gpu.reserved_bytes, gpu.peak_bytes, gpu.limit_bytes))
+    });
+    let (blocks, gpu) = (blocks(py, &usage.blocks)?, gpu.transpose()?);
+    make(
+        py,
+        "Usage",
+        (usage.committed_bytes, usage.peak_bytes, usage.growths, blocks, gpu, usage.to_string()),
+    )
+}

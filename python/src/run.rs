@@ -1,0 +1,184 @@
+//! The way of a run: from a mapping to views, and from the outputs to a mapping.
+
+use crate::arrays::{self, Array};
+use crate::failure::{Failure, Outcome, refusal};
+use crate::loan::Loan;
+use crate::{fork, records};
+use numpy::{PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyMapping, PyString};
+use smallvec::SmallVec;
+use std::time::{Duration, Instant};
+use steadygraph::{DType, Device, ErrorKind, Outputs, TensorInfo, TensorView, Version};
+
+/// Getting the GIL back from a busy thread takes 5 ms, so a run that is shorter than this keeps it.
+const QUICK: Duration = Duration::from_micros(200);
+
+struct Port {
+    name: String,
+    key: Py<PyString>,
+    dtype: DType,
+}
+
+/// The tensors that a mapping holds, in the runtime's order.
+pub struct Ports(Vec<Port>);
+
+/// The arrays that the caller gave for outputs, with their positions.
+pub type Targets<'py> = SmallVec<[(usize, Array<'py>); 4]>;
+
+/// What a run gave, in a form that can pass between threads.
+pub type Results<'a> = (SmallVec<[TensorView<'a>; 4]>, Version);
+
+#[inline]
+pub fn results(outputs: Outputs<'_>) -> Results<'_> {
+    (outputs.iter().map(|output| output.1).collect(), outputs.version())
+}
+
+impl Ports {
+    pub fn new(py: Python<'_>, tensors: &[TensorInfo]) -> Self {
+        let port = |info: &TensorInfo| Port {
+            name: info.name().into(),
+            key: PyString::intern(py, info.name()).unbind(),
+            dtype: info.dtype(),
+        };
+        Self(tensors.iter().map(port).collect())
+    }
+
+    /// Borrows each from a mapping that has no other keys. If there is only one, it may come bare.
+    #[inline]
+    pub fn borrow<'py>(&self, given: &Bound<'py, PyAny>, loan: &mut Loan<'py>) -> Outcome<()> {
+        let is_mapping = given.is_instance_of::<PyDict>()
+            || (!given.is_instance_of::<PyUntypedArray>() && given.is_instance_of::<PyMapping>());
+        match &self.0[..] {
+            [only] if !is_mapping => loan.add(&only.name, given, Some(only.dtype)),
+            ports if is_mapping && given.len()? == ports.len() => {
+                ports.iter().try_for_each(|port| {
+                    let value = given
+                        .get_item(&port.key)
+                        .map_err(|cause| self.mismatch(given, Some(cause)))?;
+                    loan.add(&port.name, &value, Some(port.dtype))
+                })
+            }
+            _ => Err(self.mismatch(given, None)),
+        }
+    }
+
+    #[cold]
+    fn mismatch(&self, given: &Bound<'_, PyAny>, cause: Option<PyErr>) -> Failure {
+        let py = given.py();
+        match cause.filter(|cause| !cause.is_instance_of::<pyo3::exceptions::PyKeyError>(py)) {
+            Some(other) => other.into(),
+            None => {
+                let arrays = py.import("steadygraph._arrays");
+                let made =
+                    arrays.and_then(|it| it.call_method1("wrong_keys", (given, self.names())));
+                made.map_or_else(|error| error, PyErr::from_value).into()
+            }
+        }
+    }
+
+    fn names(&self) -> Vec<&str> {
+        self.0.iter().map(|port| port.name.as_str()).collect()
+    }
+
+    /// Checks all of `out` that can be checked before the run.
+    #[inline]
+    pub fn targets<'py>(&self, out: Option<&Bound<'py, PyMapping>>) -> Outcome<Targets<'py>> {
+        let mut targets = Targets::new();
+        let Some(out) = out else { return Ok(targets) };
+        for (position, port) in self.0.iter().enumerate() {
+            if !out.contains(&port.key)? {
+                continue;
+            }
+            let dtype = arrays::shown_as(port.dtype);
+            let array = out.get_item(&port.key)?.cast_into::<PyUntypedArray>().ok();
+            match array.filter(|it| arrays::type_of(it) == Some(dtype) && arrays::is_writable(it)) {
+                Some(array) => targets.push((position, array)),
+                None => {
+                    let (name, dtype) = (&port.name, arrays::type_name(dtype));
+                    return Err(unfit(format!(
+                        "`{name}` must be a writable NumPy array of {dtype}"
+                    )));
+                }
+            }
+        }
+        if targets.len() < out.len()? {
+            return Err(unfit(format!("a key is not among the outputs, {:?}", self.names())));
+        }
+        Ok(targets)
+    }
+
+    /// Copies the outputs out of the arena, which the next run overwrites.
+    #[inline]
+    pub fn deliver<'py>(
+        &self,
+        views: &[TensorView<'_>],
+        targets: Targets<'py>,
+        version: &Bound<'py, PyAny>,
+    ) -> Outcome<Bound<'py, PyAny>> {
+        static OUTPUTS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let py = version.py();
+        for (position, array) in &targets {
+            let (name, given, shape) =
+                (&self.0[*position].name, array.shape(), views[*position].shape());
+            if given != shape {
+                return Err(unfit(format!(
+                    "`{name}` must have the shape {shape:?}, not {given:?}"
+                )));
+            }
+        }
+        let outputs = OUTPUTS.import(py, records::MODULE, "Outputs")?.call0()?;
+        let mut targets = targets.into_iter().peekable();
+        for (position, (port, view)) in self.0.iter().zip(views).enumerate() {
+            let array = match targets.next_if(|target| target.0 == position) {
+                Some((_, array)) => arrays::fill(&array, view).map(|()| array)?,
+                None => arrays::copy_of(py, view)?,
+            };
+            outputs.set_item(&port.key, array)?;
+        }
+        outputs.setattr(intern!(py, "version"), version)?;
+        Ok(outputs)
+    }
+}
+
+#[cold]
+fn unfit(why: String) -> Failure {
+    refusal(ErrorKind::InvalidInput, format_args!("in `out`, {why}"))
+}
+
+/// Learns from the time that runs take which of them should release the GIL.
+pub struct Pace {
+    may_wait: bool,
+    /// Runs with fewer input elements than this have been quick.
+    quick_below: usize,
+}
+
+impl Pace {
+    /// A run may wait for a GPU, or for a restore that is in place.
+    pub fn new(device: Device, is_in_place: bool) -> Self {
+        Self { may_wait: device != Device::Cpu || is_in_place, quick_below: 0 }
+    }
+
+    #[inline]
+    pub fn run<T: Send>(
+        &mut self,
+        py: Python<'_>,
+        inputs: &[TensorView<'_>],
+        work: impl FnOnce() -> steadygraph::Result<T> + Send,
+    ) -> Outcome<T> {
+        let size: usize = inputs.iter().map(|input| input.shape().iter().product::<usize>()).sum();
+        let timed = || {
+            let start = Instant::now();
+            work().map(|done| (done, start.elapsed()))
+        };
+        let (done, time) =
+            if size < self.quick_below { timed() } else { fork::released(py, timed) }?;
+        self.quick_below = match time < QUICK && !self.may_wait {
+            true => self.quick_below.max(size + 1),
+            false => self.quick_below.min(size),
+        };
+        Ok(done)
+    }
+}

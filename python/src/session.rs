@@ -1,0 +1,215 @@
+//! The two classes whose `run` Python calls directly.
+
+use crate::failure::{Outcome, claim, lock, refusal};
+use crate::loan::Loan;
+use crate::model::Core;
+use crate::run::{Pace, Ports, results};
+use crate::{arrays, fork, graph, records};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyMapping};
+use std::sync::Mutex;
+use steadygraph::{ErrorKind, OnSwap, Version};
+
+/// A session with what its last runs have taught.
+struct Lane {
+    session: steadygraph::Session,
+    pace: Pace,
+    /// Versions change seldom, so one record serves many runs.
+    version: Option<(Version, Py<PyAny>)>,
+}
+
+/// The part of `Model` that runs.
+#[pyclass(frozen, subclass, module = "steadygraph._native")]
+pub struct Runner {
+    core: Core,
+    inputs: Ports,
+    outputs: Ports,
+    /// The sessions that no thread is using. There are as many as have been at work at once.
+    #[expect(clippy::vec_box, reason = "each run moves one out and back, and they are large")]
+    idle: Mutex<Vec<Box<Lane>>>,
+}
+
+impl Runner {
+    fn lane(&self, py: Python<'_>) -> Outcome<Box<Lane>> {
+        let Core { model, is_in_place } = &self.core;
+        let session = fork::released(py, || model.session())?;
+        Ok(Box::new(Lane { session, pace: Pace::new(model.device(), *is_in_place), version: None }))
+    }
+
+    #[inline]
+    fn run_on<'py>(
+        &self,
+        lane: &mut Lane,
+        inputs: &Bound<'py, PyAny>,
+        out: Option<&Bound<'py, PyMapping>>,
+    ) -> Outcome<Bound<'py, PyAny>> {
+        let (py, Lane { session, pace, version }) = (inputs.py(), lane);
+        fork::resume_following(py)?;
+        let (mut loan, targets) = (Loan::new(self.core.model.device()), self.outputs.targets(out)?);
+        self.inputs.borrow(inputs, &mut loan)?;
+        let views = loan.views();
+        let (outputs, used) = pace.run(py, views, || session.run(views).map(results))?;
+        let record = match version {
+            Some((known, record)) if *known == used => record,
+            _ => &version.insert((used, records::version(py, used)?.unbind())).1,
+        };
+        self.outputs.deliver(&outputs, targets, record.bind(py))
+    }
+}
+
+#[pymethods]
+impl Runner {
+    #[new]
+    fn new(py: Python<'_>, core: &Core) -> Self {
+        let entry = &core.model.entries()[0];
+        let (inputs, outputs) = (Ports::new(py, entry.inputs()), Ports::new(py, entry.outputs()));
+        Self { core: core.clone(), inputs, outputs, idle: Mutex::default() }
+    }
+
+    /// Runs the model on its live weights. Any number of threads may call it at once.
+    ///
+    /// `inputs` maps names to arrays or tensors; a model's only input may also come bare. The
+    /// outputs are new NumPy arrays, except those for which `out` has an array to fill.
+    #[pyo3(signature = (inputs, *, out=None))]
+    fn run<'py>(
+        &self,
+        inputs: &Bound<'py, PyAny>,
+        out: Option<&Bound<'py, PyMapping>>,
+    ) -> Outcome<Bound<'py, PyAny>> {
+        if !self.core.model.entries()[0].state().is_empty() {
+            let cure = "this model has state, which a session keeps: use `model.session().run`";
+            return Err(refusal(ErrorKind::InvalidArgument, cure));
+        }
+        let idle = lock(&self.idle).pop();
+        let mut lane = idle.map_or_else(|| self.lane(inputs.py()), Ok)?;
+        let outcome = self.run_on(&mut lane, inputs, out);
+        lock(&self.idle).push(lane);
+        outcome
+    }
+
+    /// A session, which keeps state, a seed and a pin. It is for one thread at a time.
+    fn session(this: Bound<'_, Self>) -> Outcome<Session> {
+        Ok(Session { lane: Mutex::new(this.get().lane(this.py())?), model: this.unbind() })
+    }
+
+    fn _trim_sessions(&self) {
+        lock(&self.idle).iter_mut().for_each(|lane| lane.session.trim());
+    }
+}
+
+/// One thread's means of running a model, with its own arena, state and random draws.
+#[pyclass(frozen, weakref, module = "steadygraph")]
+pub struct Session {
+    lane: Mutex<Box<Lane>>,
+    /// It keeps the model's followers going.
+    model: Py<Runner>,
+}
+
+impl Session {
+    fn with<T>(&self, work: impl FnOnce(&mut steadygraph::Session) -> T) -> Outcome<T> {
+        Ok(work(&mut claim(&self.lane, "session")?.session))
+    }
+
+    /// For what may take long, or wait.
+    fn released<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut steadygraph::Session) -> steadygraph::Result<T> + Send,
+    ) -> Outcome<T> {
+        Ok(self.with(|session| fork::released(py, || work(session)))??)
+    }
+
+    fn state_infos(&self) -> &[steadygraph::TensorInfo] {
+        self.model.get().core.model.entries()[0].state()
+    }
+}
+
+#[pymethods]
+impl Session {
+    /// As `Model.run`, going on from the session's state. A refused run leaves that as it was.
+    #[pyo3(signature = (inputs, *, out=None))]
+    fn run<'py>(
+        &self,
+        inputs: &Bound<'py, PyAny>,
+        out: Option<&Bound<'py, PyMapping>>,
+    ) -> Outcome<Bound<'py, PyAny>> {
+        self.model.get().run_on(&mut **claim(&self.lane, "session")?, inputs, out)
+    }
+
+    /// Restarts the random draws. Give each worker process a seed of its own.
+    fn seed(&self, seed: u64) -> Outcome<()> {
+        self.with(|session| session.seed(seed))
+    }
+
+    /// Starts the state again, or zeroes the part of one environment.
+    #[pyo3(signature = (env=None))]
+    fn reset_state(&self, env: Option<usize>) -> Outcome<()> {
+        match env {
+            Some(env) => Ok(self.with(|session| session.reset_state_of(env))??),
+            None => self.with(steadygraph::Session::reset_state),
+        }
+    }
+
+    /// A copy of the state by its inputs' names, or None before the first run after a reset.
+    fn state<'py>(&self, py: Python<'py>) -> Outcome<Option<Bound<'py, PyDict>>> {
+        let names = self.state_infos().iter().map(|info| info.name().to_owned());
+        let state = self.released(py, |session| session.state())?;
+        state.map(|tensors| arrays::dict_of(py, names.zip(tensors))).transpose()
+    }
+
+    /// Replaces the state with what `state` gave.
+    fn set_state(&self, py: Python<'_>, state: Option<&Bound<'_, PyAny>>) -> Outcome<()> {
+        let Some(state) = state else { return self.reset_state(None) };
+        let mut loan = Loan::new(self.model.get().core.model.device());
+        Ports::new(py, self.state_infos()).borrow(state, &mut loan)?;
+        let views = loan.views();
+        self.released(py, |session| session.set_state(views))
+    }
+
+    /// Chooses what a restore does to the state: "keep" it, "reset" it, or "pin" the session to its
+    /// weights until the state is reset or it has made `runs` runs.
+    #[pyo3(signature = (policy, *, runs=None))]
+    fn on_swap(&self, policy: &str, runs: Option<u64>) -> Outcome<()> {
+        let policy = match (policy, runs) {
+            ("keep", None) => OnSwap::Keep,
+            ("reset", None) => OnSwap::Reset,
+            ("pin", None | Some(1..)) => OnSwap::Pin(runs.unwrap_or(u64::MAX)),
+            _ => {
+                let cure = r#"the policy is "keep", "reset" or "pin", and only "pin" takes `runs`, from 1 up"#;
+                return Err(refusal(ErrorKind::InvalidArgument, cure));
+            }
+        };
+        self.with(|session| session.on_swap(policy))
+    }
+
+    /// Stays on the live version until `unpin`, and gives it. The second restore meanwhile times out.
+    fn pin<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyAny>> {
+        fork::resume_following(py)?;
+        Ok(records::version(py, self.released(py, |session| Ok(session.pin()))?)?)
+    }
+
+    /// Lets runs use the live version again.
+    fn unpin(&self) -> Outcome<()> {
+        self.with(steadygraph::Session::unpin)
+    }
+
+    /// Takes the memory for runs up to these named sizes now, as in `reserve(batch=256)`.
+    #[pyo3(signature = (sizes=None, /, **more))]
+    fn reserve(
+        &self,
+        py: Python<'_>,
+        sizes: Option<&Bound<'_, PyMapping>>,
+        more: Option<&Bound<'_, PyDict>>,
+    ) -> Outcome<()> {
+        let mut all = graph::Sizes::new();
+        for mapping in sizes.into_iter().chain(more.map(|more| more.as_mapping())) {
+            all.extend(mapping.items()?.extract::<graph::Sizes>()?);
+        }
+        self.released(py, |session| session.reserve(&graph::borrowed(&all)))
+    }
+
+    /// Gives the arena back. The next run takes what it needs.
+    fn trim(&self) -> Outcome<()> {
+        self.with(steadygraph::Session::trim)
+    }
+}

@@ -1,0 +1,197 @@
+//! Training one output of a loaded model towards a target.
+
+use crate::failure::{Outcome, claim, refusal};
+use crate::fork::released;
+use crate::graph::{Graph, Options, Rules, binding};
+use crate::loan::Loan;
+use crate::publisher::Publisher;
+use crate::run::{Pace, Ports, Targets, results};
+use crate::{arrays, records};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use steadygraph::nn::{self, Mode, Network, Optimizer};
+use steadygraph::{DType, Device, ErrorKind, GraphBuilder, Result};
+
+const PREDICT: &str = "predict";
+const TRAIN: &str = "train";
+
+/// The attributes of `_trainer.Recipe`, which has checked the names.
+#[derive(FromPyObject)]
+struct Recipe {
+    loss: String,
+    output: usize,
+    optimizer: String,
+    momentum: Option<f64>,
+    square_decay: Option<f64>,
+    epsilon: Option<f64>,
+    weight_decay: Option<f64>,
+    clip_norm: Option<f64>,
+    only: Vec<String>,
+}
+
+impl Recipe {
+    fn optimizer(&self) -> Optimizer {
+        let optimizer = match self.optimizer.as_str() {
+            "sgd" => Optimizer::sgd(),
+            "rmsprop" => Optimizer::rmsprop(),
+            "adamw" => Optimizer::adamw(),
+            _ => Optimizer::adam(),
+        };
+        let optimizer = self.momentum.into_iter().fold(optimizer, Optimizer::momentum);
+        let optimizer = self.square_decay.into_iter().fold(optimizer, Optimizer::square_decay);
+        let optimizer = self.epsilon.into_iter().fold(optimizer, Optimizer::epsilon);
+        let optimizer = self.weight_decay.into_iter().fold(optimizer, Optimizer::weight_decay);
+        let optimizer = self.clip_norm.into_iter().fold(optimizer, Optimizer::clip_norm);
+        self.only.iter().fold(optimizer, |optimizer, name| optimizer.only(name))
+    }
+
+    /// The network as it is, and a step that takes the target and the rate after its inputs.
+    fn graph(&self, network: &steadygraph::Graph) -> Result<steadygraph::Graph> {
+        let (mut builder, entry) = (GraphBuilder::new(), &network.entries()[0]);
+        let g = &mut builder;
+        let declared = entry.inputs().iter().map(|it| g.input(it.name(), it.dtype(), it.shape()));
+        let mut inputs = declared.collect::<Result<Vec<_>>>()?;
+        let layer = Network::new(g, "", network)?;
+        let names = entry.outputs().iter().map(|output| output.name());
+        let outputs: Vec<_> = names.zip(layer.forward(g, &inputs, Mode::Eval)?).collect();
+        g.entry(PREDICT, &inputs, &outputs)?;
+
+        let prediction = layer.forward(g, &inputs, Mode::Train)?[self.output];
+        let prediction = g.cast(prediction, DType::F32)?;
+        let (mut shape, has_labels) = (g.shape(prediction)?, self.loss == "cross_entropy");
+        shape.truncate(shape.len().saturating_sub(has_labels.into()));
+        let dtype = if has_labels { DType::I64 } else { DType::F32 };
+        let target = g.input("steadygraph.target", dtype, &shape)?;
+        let loss = match self.loss.as_str() {
+            "cross_entropy" => nn::cross_entropy(g, prediction, target),
+            "huber" => nn::huber(g, prediction, target, 1.0),
+            _ => nn::mse(g, prediction, target),
+        }?;
+        let rate = g.input("steadygraph.rate", DType::F32, &[])?;
+        let updates = self.optimizer().minimize(g, loss, rate)?;
+        inputs.extend([target, rate]);
+        g.training_entry(TRAIN, &inputs, &[("loss", loss)], updates)?;
+        builder.seal()
+    }
+}
+
+#[pyclass(frozen, module = "steadygraph._native")]
+pub struct Trainer {
+    /// With the pace of predictions, and of steps.
+    inner: Mutex<(steadygraph::Trainer, [Pace; 2])>,
+    inputs: Ports,
+    outputs: Ports,
+    target: DType,
+    device: Device,
+}
+
+impl Trainer {
+    fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut steadygraph::Trainer) -> Result<T> + Send,
+    ) -> Outcome<T> {
+        let trainer = &mut claim(&self.inner, "trainer")?.0;
+        Ok(released(py, || work(trainer))?)
+    }
+}
+
+#[pymethods]
+impl Trainer {
+    #[staticmethod]
+    fn graph(py: Python<'_>, network: &Graph, recipe: Recipe) -> Outcome<Graph> {
+        if recipe.output >= network.0.entries()[0].outputs().len() {
+            return Err(refusal(ErrorKind::InvalidArgument, "the model has no such output"));
+        }
+        Ok(Graph(released(py, || recipe.graph(&network.0))?))
+    }
+
+    #[new]
+    fn new(py: Python<'_>, graph: &Graph, options: &Options) -> Outcome<Self> {
+        let [predict, train] = graph.0.entries() else {
+            return Err(refusal(ErrorKind::InvalidArgument, "the graph is not a trainer's"));
+        };
+        let trainer = released(py, || steadygraph::Trainer::new(&graph.0, options.inner.clone()))?;
+        Ok(Self {
+            inner: Mutex::new((trainer, [(); 2].map(|()| Pace::new(options.device, false)))),
+            inputs: Ports::new(py, predict.inputs()),
+            outputs: Ports::new(py, predict.outputs()),
+            target: train.inputs()[predict.inputs().len()].dtype(),
+            device: options.device,
+        })
+    }
+
+    fn step<'py>(
+        &self,
+        inputs: &Bound<'py, PyAny>,
+        target: &Bound<'py, PyAny>,
+        rate: f32,
+    ) -> Outcome<f32> {
+        let (mut loan, rate) = (Loan::new(self.device), [rate]);
+        self.inputs.borrow(inputs, &mut loan)?;
+        loan.add("target", target, Some(self.target))?;
+        let mut views = smallvec::SmallVec::<[_; 6]>::from(loan.views());
+        views.push(steadygraph::TensorView::new(&rate, &[])?);
+        let (trainer, [_, pace]) = &mut *claim(&self.inner, "trainer")?;
+        pace.run(inputs.py(), &views, || Ok(trainer.run(TRAIN, &views)?.get(0)?.as_slice()?[0]))
+    }
+
+    fn run<'py>(&self, inputs: &Bound<'py, PyAny>) -> Outcome<Bound<'py, PyAny>> {
+        let (py, mut loan) = (inputs.py(), Loan::new(self.device));
+        self.inputs.borrow(inputs, &mut loan)?;
+        let (trainer, [pace, _]) = &mut *claim(&self.inner, "trainer")?;
+        let views = loan.views();
+        let (outputs, version) =
+            pace.run(py, views, || trainer.run(PREDICT, views).map(results))?;
+        self.outputs.deliver(&outputs, Targets::new(), &records::version(py, version)?)
+    }
+
+    fn steps(&self) -> Outcome<u64> {
+        Ok(claim(&self.inner, "trainer")?.0.step())
+    }
+
+    fn seed(&self, seed: u64) -> Outcome<()> {
+        claim(&self.inner, "trainer").map(|mut inner| inner.0.seed(seed))
+    }
+
+    fn weights<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyDict>> {
+        arrays::dict_of(py, self.with(py, |trainer| trainer.weights())?)
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> Outcome<()> {
+        self.with(py, |trainer| trainer.save(path))
+    }
+
+    fn resume(&self, py: Python<'_>, path: PathBuf) -> Outcome<()> {
+        self.with(py, |trainer| trainer.resume(path))
+    }
+
+    fn restore<'py>(
+        &self,
+        py: Python<'py>,
+        path: PathBuf,
+        rules: Rules,
+    ) -> Outcome<Bound<'py, PyAny>> {
+        let binding = binding(&rules)?;
+        Ok(records::report(py, &self.with(py, |trainer| trainer.restore(path, &binding))?)?)
+    }
+
+    fn publish(&self, py: Python<'_>, publisher: &Publisher) -> Outcome<OsString> {
+        let trainer = &mut claim(&self.inner, "trainer")?.0;
+        Ok(publisher
+            .with(py, move |publisher| steadygraph::Trainer::publish(trainer, publisher))?
+            .into())
+    }
+
+    fn memory<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyAny>> {
+        let usage = claim(&self.inner, "trainer")?.0.memory();
+        Ok(records::usage(py, &usage)?)
+    }
+
+    fn trim(&self) -> Outcome<()> {
+        claim(&self.inner, "trainer").map(|mut inner| inner.0.trim())
+    }
+}

@@ -1,0 +1,284 @@
+"""A compiled graph with its weights."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from steadygraph import _native
+from steadygraph._devices import Device
+from steadygraph._errors import ArgumentError, Error, of_restore
+from steadygraph._follower import Follower
+from steadygraph._records import RestoreReport, TensorInfo, Usage, Version
+from steadygraph._rules import Location, Rule, Rules, listed, whole_number
+from steadygraph.memory import Estimate
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Weights = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `load`."""
+
+    device: str
+    state: dict[str, str]
+    capacity: dict[str, int]
+    in_place: bool
+    threads: int | None = None
+    restore_timeout: float = 10.0
+    poll_interval: float | None = None
+
+    def options(self) -> _native.Options:
+        threads = None if self.threads is None else whole_number("threads", self.threads, 1)
+        return _native.Options(
+            self.device, threads, self.in_place, self.restore_timeout, self.poll_interval
+        )
+
+    def with_state(self, graph: _native.Graph) -> _native.Graph:
+        if not (self.state or self.capacity):
+            return graph
+        return graph.with_state(list(self.state.items()), sizes_of(self.capacity))
+
+
+def sizes_of(sizes: Mapping[str, int] | None) -> list[tuple[str, int]]:
+    return [(name, whole_number(name, size)) for name, size in (sizes or {}).items()]
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that makes a model again, given its weights."""
+
+    outline: bytes
+    settings: Settings
+    why_not_restorable: str | None
+
+    def start(self, graph: _native.Graph, version: Version) -> Model:
+        graph, options = self.settings.with_state(graph), self.settings.options()
+        return Model._of(_native.Core(graph, options, astuple(version)), self)
+
+    def graph(self, weights: Weights) -> _native.Graph:
+        return _native.Graph.fill(self.outline, list(weights.items()))
+
+
+def load(
+    path: Location,
+    *,
+    threads: int | None = None,
+    device: str | Device = "cpu",
+    state: Mapping[str, str] | None = None,
+    capacity: Mapping[str, int] | None = None,
+    in_place: bool = False,
+    restore_timeout: float = 10.0,
+    poll_interval: float | None = None,
+) -> Model:
+    """Compiles an ONNX file, with its own weights as version 0.
+
+    Args:
+        path: The file. It is not read again.
+        threads: The most that one run uses. The default is one per core; small work uses one.
+        device: "cpu", "cuda" or "cuda:N".
+        state: Maps an input to the output that is its next value. Sessions keep such pairs.
+        capacity: The most that each growing size of the state may reach, as in `{"past": 1024}`.
+        in_place: Holds the weights once and not twice. Runs then pause while a restore writes.
+        restore_timeout: The seconds that a restore waits for a pinned session.
+        poll_interval: The seconds between a follower's looks. The default is 0.02, and 1 on S3.
+    """
+    carried, capacities = dict(state or {}), dict(capacity or {})
+    settings = Settings(
+        str(device), carried, capacities, in_place, threads, restore_timeout, poll_interval
+    )
+    settings.options()
+    graph, outline = _native.Graph.load(path)
+    return Source(outline, settings, graph.why_not_restorable()).start(graph, Version(0))
+
+
+def estimate(
+    path: Location,
+    sizes: Mapping[str, int] | None = None,
+    *,
+    train: bool = False,
+    device: str | Device = "cpu",
+    state: Mapping[str, str] | None = None,
+    capacity: Mapping[str, int] | None = None,
+    in_place: bool = False,
+) -> Estimate:
+    """The memory that `load` would take, with restores and runs at sizes such as `{"batch": 256}`.
+
+    With `train`, it is that of a `Trainer` with its defaults. It takes none, and needs no GPU.
+    """
+    settings = Settings(str(device), dict(state or {}), dict(capacity or {}), in_place)
+    graph = _native.Graph.load(path)[0]
+    if train:
+        from steadygraph._trainer import Recipe
+
+        graph = _native.Trainer.graph(graph, Recipe())
+    else:
+        graph = settings.with_state(graph)
+    return Estimate._of(graph.estimate(settings.options(), sizes_of(sizes)))
+
+
+class Model(_native.Runner):
+    """A graph, compiled once, whose weights can be replaced for ever at no cost in memory.
+
+    `load` makes one. Runs never wait for a restore, and each output comes from exactly one version.
+    It may be shared between threads, inherited by a forked child, and pickled with its live weights.
+    """
+
+    __slots__ = ("__weakref__", "_core", "_followers", "_source", "_tensors")
+
+    _core: _native.Core
+    _followers: list[Follower]
+    _source: Source
+    _tensors: list[tuple[TensorInfo, ...]]
+
+    def __new__(cls, *arguments: object, **keywords: object) -> Self:
+        raise TypeError("`steadygraph.load` makes a Model")
+
+    @classmethod
+    def _of(cls, core: _native.Core, source: Source) -> Self:
+        model = super().__new__(cls, core)
+        model._core, model._source, model._followers = core, source, []
+        model._tensors = [tuple(tensors) for tensors in core.tensors()]
+        return model
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """What a run takes."""
+        return self._tensors[0]
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        """What a run gives."""
+        return self._tensors[1]
+
+    @property
+    def state(self) -> tuple[TensorInfo, ...]:
+        """What a session keeps between runs, under the names that it had as inputs."""
+        return self._tensors[2]
+
+    @property
+    def variables(self) -> tuple[TensorInfo, ...]:
+        """The weights, under the names by which checkpoints feed them."""
+        return self._tensors[3]
+
+    @property
+    def version(self) -> Version:
+        """The version that a run which starts now will use."""
+        return self._core.version()
+
+    @property
+    def device(self) -> str:
+        """Where the weights live and the graph runs."""
+        return self._core.device()
+
+    @property
+    def node_count(self) -> int:
+        """The number of nodes in the graph. No restore changes it."""
+        return self._core.node_count()
+
+    @property
+    def why_not_restorable(self) -> str | None:
+        """Why restores of this file are refused, and the cure, if they are."""
+        return self._source.why_not_restorable
+
+    def restore(
+        self,
+        checkpoint: Location | Mapping[str, Any],
+        *,
+        step: int | None = None,
+        **rules: Unpack[Rules],
+    ) -> RestoreReport:
+        """Replaces the weights, as one new version. They are copied, and nothing is kept.
+
+        Args:
+            checkpoint: A file, a folder (its newest) or an `s3://` URL; or a mapping of arrays or
+                tensors, such as a `state_dict()`.
+            step: The step of a mapping's version. A file tells its own.
+            rules: Every variable must be fed and every key used, except as `select`, `rename`,
+                `tie`, `only`, `ignore`, `freeze`, `transpose` and `allow_infinite` declare.
+
+        Raises:
+            RestoreError: It was refused, and the old weights serve on.
+        """
+        declared = listed(rules)
+        if step is not None:
+            step = whole_number("step", step)
+            if not isinstance(checkpoint, Mapping):
+                raise ArgumentError("`step` is for a mapping; a file tells its own")
+        try:
+            if not isinstance(checkpoint, Mapping):
+                return self._core.restore(checkpoint, declared)
+            from steadygraph._arrays import flatten
+
+            return self._core.assign(list(flatten(checkpoint)), declared, step)
+        except Error as cause:
+            raise of_restore(cause) from cause.__cause__
+
+    def follow(self, location: Location, **rules: Unpack[Rules]) -> Follower:
+        """Restores the newest checkpoint of a location, and keeps doing so in the background.
+
+        It may be a folder, one file that is rewritten, or an `s3://` URL, and need not exist yet.
+        The rules are those of `restore`. The model keeps the follower, so a bare call is enough.
+        """
+        return self._follow(location, listed(rules))
+
+    def _follow(self, location: Location, rules: list[Rule]) -> Follower:
+        try:
+            follower = Follower(self._core, location, rules)
+        except Error as cause:
+            raise of_restore(cause) from None
+        self._followers = [*(other for other in self._followers if not other.closed), follower]
+        return follower
+
+    def weights(self) -> Weights:
+        """A copy of the live weights by name, all of one version."""
+        return self._core.weights()[0]
+
+    def snapshot(self) -> Self:
+        """An independent model with a copy of the live weights, such as an opponent for self-play.
+
+        It follows nothing, and shares the compiled programs. `copy.deepcopy` does the same.
+        """
+        return self._of(self._core.snapshot(), self._source)
+
+    def memory(self) -> Usage:
+        """Every block of memory that the model and its sessions hold."""
+        return self._core.memory()
+
+    def trim(self) -> None:
+        """Gives back the standby weights, the buffers of restores, and the arenas of `run`."""
+        self._trim_sessions()
+        self._core.trim()
+
+    def __copy__(self) -> Self:
+        return self.snapshot()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.snapshot()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A child that multiprocessing starts goes on following, as it would if it were forked. Any
+        # other pickle may be a saved opponent, which must stay as it is.
+        context = sys.modules.get("multiprocessing.context")
+        is_for_child = context is not None and context.get_spawning_popen() is not None
+        followers = self._followers if is_for_child else []
+        followed = [(one._location, one._rules) for one in followers if not one.closed]
+        return unpickle, (self._source, *self._core.weights(), followed)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(one.name for one in side) for side in self._tensors[:2])
+        return f"<steadygraph.Model ({inputs}) -> ({outputs}), version {self.version}>"
+
+
+def unpickle(
+    source: Source, weights: Weights, version: Version, followed: list[tuple[str, list[Rule]]]
+) -> Model:
+    model = source.start(source.graph(weights), version)
+    for location, rules in followed:
+        model._follow(location, rules)
+    return model

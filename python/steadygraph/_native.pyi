@@ -1,0 +1,193 @@
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self, final
+
+from numpy.typing import NDArray
+from typing_extensions import disjoint_base
+
+from steadygraph._records import (
+    Block,
+    Difference,
+    FollowStatus,
+    Outputs,
+    RestoreReport,
+    TensorInfo,
+    Usage,
+    Version,
+)
+from steadygraph._rules import Location, Rule
+from steadygraph._trainer import Recipe
+
+__all__ = [
+    "VERSION",
+    "Core",
+    "Estimate",
+    "Follower",
+    "Graph",
+    "Options",
+    "Publisher",
+    "Runner",
+    "Session",
+    "Snapshot",
+    "Trainer",
+    "after_fork_in_child",
+    "after_fork_in_parent",
+    "available",
+    "before_fork",
+    "command",
+    "cpu",
+    "gpus",
+    "parse_size",
+    "set_graph_capture",
+    "set_limit",
+]
+
+_Arrays = dict[str, NDArray[Any]]
+_Named = Sequence[tuple[str, object]]
+_Sizes = Sequence[tuple[str, int]]
+
+VERSION: str
+
+@disjoint_base
+class Runner:
+    def __new__(cls, core: Core) -> Self: ...
+    def run(self, inputs: object, *, out: Mapping[str, NDArray[Any]] | None = None) -> Outputs:
+        """Runs the model on its live weights. Any number of threads may call it at once.
+
+        `inputs` maps names to arrays or tensors; a model's only input may also come bare. The
+        outputs are new NumPy arrays, except those for which `out` has an array to fill.
+        """
+
+    def session(self) -> Session:
+        """A session, which keeps state, a seed and a pin. It is for one thread at a time."""
+
+    def _trim_sessions(self) -> None: ...
+
+@final
+class Session:
+    """One thread's means of running a model, with its own arena, state and random draws."""
+
+    def run(self, inputs: object, *, out: Mapping[str, NDArray[Any]] | None = None) -> Outputs:
+        """As `Model.run`, going on from the session's state."""
+
+    def seed(self, seed: int) -> None:
+        """Restarts the random draws."""
+
+    def reset_state(self, env: int | None = None) -> None:
+        """Starts the state again, or zeroes the part of one environment."""
+
+    def state(self) -> _Arrays | None:
+        """A copy of the state, or None before the first run after a reset."""
+
+    def set_state(self, state: Mapping[str, object] | None) -> None:
+        """Replaces the state with what `state` gave."""
+
+    def on_swap(self, policy: Literal["keep", "reset", "pin"], *, runs: int | None = None) -> None:
+        """Chooses what a restore does to the state."""
+
+    def pin(self) -> Version:
+        """Stays on the live version until `unpin`, and gives it."""
+
+    def unpin(self) -> None:
+        """Lets runs use the live version again."""
+
+    def reserve(self, sizes: Mapping[str, int] | None = None, /, **more: int) -> None:
+        """Takes the memory for runs up to these named sizes now."""
+
+    def trim(self) -> None:
+        """Gives the arena back."""
+
+@final
+class Options:
+    def __new__(
+        cls,
+        device: str,
+        threads: int | None,
+        in_place: bool,
+        restore_timeout: float,
+        poll_interval: float | None,
+    ) -> Self: ...
+
+@final
+class Graph:
+    @staticmethod
+    def load(path: Location) -> tuple[Graph, bytes]: ...
+    @staticmethod
+    def fill(outline: bytes, weights: _Named) -> Graph: ...
+    def with_state(self, carried: Sequence[tuple[str, str]], capacities: _Sizes) -> Graph: ...
+    def why_not_restorable(self) -> str | None: ...
+    def estimate(self, options: Options, sizes: _Sizes) -> Estimate: ...
+
+@final
+class Estimate:
+    def figures(self) -> dict[str, int]: ...
+    def largest(self, size: str, limit: int) -> int | None: ...
+
+@final
+class Core:
+    def __new__(
+        cls, graph: Graph, options: Options, version: tuple[int, int | None, int | None]
+    ) -> Self: ...
+    def tensors(self) -> list[list[TensorInfo]]: ...
+    def device(self) -> str: ...
+    def node_count(self) -> int: ...
+    def version(self) -> Version: ...
+    def restore(self, path: Location, rules: Sequence[Rule]) -> RestoreReport: ...
+    def assign(self, tensors: _Named, rules: Sequence[Rule], step: int | None) -> RestoreReport: ...
+    def follow(self, location: Location, rules: Sequence[Rule]) -> Follower: ...
+    def weights(self) -> tuple[_Arrays, Version]: ...
+    def snapshot(self) -> Core: ...
+    def memory(self) -> Usage: ...
+    def trim(self) -> None: ...
+
+@final
+class Follower:
+    def status(self) -> FollowStatus | None: ...
+    def wait(self, sequence: int, seconds: float) -> None: ...
+    def close(self) -> None: ...
+
+@final
+class Publisher:
+    def __new__(
+        cls, location: Location, keep: int, background: bool, allow_infinite: Sequence[str]
+    ) -> Self: ...
+    @property
+    def generation(self) -> int: ...
+    def publish(self, tensors: _Named, step: int) -> str: ...
+    def flush(self) -> None: ...
+    def close(self, finish: bool) -> None: ...
+
+@final
+class Trainer:
+    @staticmethod
+    def graph(network: Graph, recipe: Recipe) -> Graph: ...
+    def __new__(cls, graph: Graph, options: Options) -> Self: ...
+    def step(self, inputs: object, target: object, rate: float) -> float: ...
+    def run(self, inputs: object) -> Outputs: ...
+    def steps(self) -> int: ...
+    def seed(self, seed: int) -> None: ...
+    def weights(self) -> _Arrays: ...
+    def save(self, path: Location) -> None: ...
+    def resume(self, path: Location) -> None: ...
+    def restore(self, path: Location, rules: Sequence[Rule]) -> RestoreReport: ...
+    def publish(self, publisher: Publisher) -> str: ...
+    def memory(self) -> Usage: ...
+    def trim(self) -> None: ...
+
+@final
+class Snapshot:
+    def __new__(cls) -> Self: ...
+    def bytes(self) -> tuple[int, int | None, int | None]: ...
+    def blocks(self) -> tuple[Block, ...]: ...
+    def since(self, earlier: Snapshot) -> Difference: ...
+    def to_dot(self) -> str: ...
+
+def before_fork() -> None: ...
+def after_fork_in_parent() -> None: ...
+def after_fork_in_child() -> None: ...
+def cpu() -> tuple[str, int]: ...
+def gpus() -> list[tuple[str, str, int, tuple[int, int]]]: ...
+def set_limit(device: str, bytes: int | None) -> None: ...
+def set_graph_capture(device: str, is_on: bool) -> None: ...
+def available() -> int: ...
+def parse_size(text: str) -> int: ...
+def command(arguments: Sequence[str], restart: Sequence[str]) -> int: ...

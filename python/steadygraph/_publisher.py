@@ -1,0 +1,80 @@
+"""Writing the checkpoints that workers follow."""
+
+import os
+import weakref
+from collections.abc import Mapping
+from typing import Any, Self
+
+from steadygraph import _native
+from steadygraph._rules import Location, Names, names, whole_number
+
+
+class Publisher:
+    """Writes checkpoints to a folder or under an `s3://` prefix: atomically, with checksums.
+
+    A location has one publisher at a time. Each takes a higher generation, so a trainer that
+    resumes from an earlier step strands no worker. Leaving a `with` block closes it, and only
+    `finish` tells the followers that no more will come.
+
+    Args:
+        location: It is made if need be.
+        keep: How many of the newest checkpoints to keep.
+        background: `publish` returns once it has checked and copied the tensors. A step whose
+            writing has not begun when the next one comes is skipped.
+        allow_infinite: Tensors that may hold infinities, as masks do. NaN is always refused.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        keep: int = 3,
+        *,
+        background: bool = False,
+        allow_infinite: Names = None,
+    ) -> None:
+        keep = whole_number("keep", keep, 1)
+        self._inner = _native.Publisher(location, keep, background, names(allow_infinite))
+        if background:
+            # The interpreter need not free its objects as it ends, and the last step would be lost.
+            weakref.finalize(self, close_in, os.getpid(), self._inner)
+
+    @property
+    def generation(self) -> int:
+        """That of this publisher's checkpoints."""
+        return self._inner.generation
+
+    def publish(self, state_dict: Mapping[str, Any], step: int) -> str:
+        """Publishes arrays or tensors as `step`, which must rise, and gives the file's path.
+
+        Raises:
+            NonFiniteError: A weight is not finite. It pushes out no healthy checkpoint.
+        """
+        from steadygraph._arrays import flatten
+
+        if not isinstance(state_dict, Mapping):
+            kind = type(state_dict).__name__
+            raise TypeError(f"expected a mapping such as a `state_dict()`, and not {kind}")
+        return self._inner.publish(list(flatten(state_dict)), whole_number("step", step))
+
+    def flush(self) -> None:
+        """Waits until the last step that was given to `publish` is in the store."""
+        self._inner.flush()
+
+    def finish(self) -> None:
+        """Tells the followers that no further checkpoint will come, and closes."""
+        self._inner.close(True)
+
+    def close(self) -> None:
+        """Flushes, and leaves the location to another publisher. Followers keep waiting."""
+        self._inner.close(False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def close_in(process: int, publisher: _native.Publisher) -> None:
+    if process == os.getpid():
+        publisher.close(False)
