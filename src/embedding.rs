@@ -6,6 +6,7 @@ pub use crate::fork::hooks::{
 pub use crate::onnx::outline::{fill_outline, load_with_outline};
 
 use crate::checkpoint::Stamp;
+use crate::memory::SCRIPT_LINE;
 use crate::{Graph, Model, Options, Result, Tensor, Version};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -24,6 +25,14 @@ pub fn model_at(
     (sequence, step, generation): (u64, Option<u64>, Option<u64>),
 ) -> Result<Model> {
     Model::at(graph, options, Version::new(sequence, Stamp { generation, step }))
+}
+
+/// Enters what `work` makes in the ledger under a line of the script.
+pub fn on_behalf_of<T>(line: &'static str, work: impl FnOnce() -> T) -> T {
+    let former = SCRIPT_LINE.replace(Some(line));
+    let made = work();
+    SCRIPT_LINE.set(former);
+    made
 }
 
 /// Runs the command line inside an interpreter. `restart` is the program and arguments that would

@@ -2,6 +2,7 @@
 //! such as options, records and exceptions, is left to the Python beside it.
 
 mod arrays;
+mod caller;
 mod dlpack;
 mod failure;
 mod follower;

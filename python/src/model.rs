@@ -5,7 +5,7 @@ use crate::follower::Follower;
 use crate::fork::{released, resume_following};
 use crate::graph::{Graph, Options, Rules, binding};
 use crate::loan::{Loan, Named, named};
-use crate::{arrays, records};
+use crate::{arrays, caller, records};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use std::path::PathBuf;
@@ -29,7 +29,8 @@ impl Core {
         options: &Options,
         version: (u64, Option<u64>, Option<u64>),
     ) -> Outcome<Self> {
-        let model = released(py, || embedding::model_at(&graph.0, options.inner.clone(), version))?;
+        let model =
+            caller::make(py, || embedding::model_at(&graph.0, options.inner.clone(), version))?;
         Ok(Self { model, is_in_place: options.is_in_place })
     }
 
@@ -85,7 +86,7 @@ impl Core {
 
     fn snapshot(&self, py: Python<'_>) -> Outcome<Self> {
         resume_following(py)?;
-        Ok(Self { model: released(py, || self.model.snapshot())?, ..*self })
+        Ok(Self { model: caller::make(py, || self.model.snapshot())?, ..*self })
     }
 
     fn memory<'py>(&self, py: Python<'py>) -> PyResult<Record<'py>> {

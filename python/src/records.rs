@@ -4,7 +4,8 @@ use crate::arrays::type_name;
 use pyo3::IntoPyObjectExt;
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{IntoPyDict, PyString, PyTuple};
 use steadygraph::memory::{Block, Usage};
 use steadygraph::{Dim, RestoreReport, TensorInfo, Version};
 
@@ -13,10 +14,10 @@ pub const MODULE: &str = "steadygraph._records";
 type Record<'py> = PyResult<Bound<'py, PyAny>>;
 
 pub fn make<'py>(py: Python<'py>, class: &str, fields: impl PyCallArgs<'py>) -> Record<'py> {
-    static RECORDS: pyo3::sync::PyOnceLock<Py<PyModule>> = pyo3::sync::PyOnceLock::new();
+    static RECORDS: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
     let module = RECORDS.get_or_try_init(py, || py.import(MODULE).map(Bound::unbind))?;
     // Interned, since Python's cache of attributes would keep thousands of copies of the name.
-    module.bind(py).getattr(pyo3::types::PyString::intern(py, class))?.call1(fields)
+    module.bind(py).getattr(PyString::intern(py, class))?.call1(fields)
 }
 
 pub fn version(py: Python<'_>, version: Version) -> Record<'_> {
@@ -33,16 +34,14 @@ pub fn tensor<'py>(py: Python<'py>, info: &TensorInfo) -> Record<'py> {
 }
 
 pub fn report<'py>(py: Python<'py>, report: &RestoreReport) -> Record<'py> {
-    use pyo3::types::IntoPyDict;
     let keys = |keys: Vec<&str>| PyTuple::new(py, keys);
-    let converted: Bound<'_, PyDict> = report.converted().into_py_dict(py)?;
     let fields = (
         version(py, report.version())?,
         report.path().map(std::path::Path::as_os_str),
         report.branch(),
         report.bound().into_py_dict(py)?,
         report.tied().into_py_dict(py)?,
-        converted,
+        report.converted().into_py_dict(py)?,
         keys(report.transposed().collect())?,
         keys(report.ignored().collect())?,
         keys(report.kept().collect())?,
@@ -53,11 +52,10 @@ pub fn report<'py>(py: Python<'py>, report: &RestoreReport) -> Record<'py> {
 
 pub fn block<'py>(py: Python<'py>, block: &Block) -> Record<'py> {
     let Block { purpose, device, committed_bytes, owner, pinned_by, .. } = block;
-    make(
-        py,
-        "Block",
-        (purpose.to_string(), device.to_string(), committed_bytes, owner.kind, pinned_by.len()),
-    )
+    let pins = PyTuple::new(py, pinned_by.iter().map(ToString::to_string))?;
+    let fields =
+        (purpose.to_string(), device.to_string(), committed_bytes, owner.to_string(), pins);
+    make(py, "Block", fields)
 }
 
 pub fn blocks<'py>(py: Python<'py>, blocks: &[Block]) -> PyResult<Bound<'py, PyTuple>> {

@@ -4,7 +4,7 @@ use crate::failure::{Outcome, claim, lock, refusal};
 use crate::loan::Loan;
 use crate::model::Core;
 use crate::run::{Pace, Ports, results};
-use crate::{arrays, fork, graph, records};
+use crate::{arrays, caller, fork, graph, records};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping};
 use std::sync::Mutex;
@@ -32,7 +32,7 @@ pub struct Runner {
 impl Runner {
     fn lane(&self, py: Python<'_>) -> Outcome<Box<Lane>> {
         let Core { model, is_in_place } = &self.core;
-        let session = fork::released(py, || model.session())?;
+        let session = caller::make(py, || model.session())?;
         Ok(Box::new(Lane { session, pace: Pace::new(model.device(), *is_in_place), version: None }))
     }
 

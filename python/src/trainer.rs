@@ -6,7 +6,7 @@ use crate::graph::{Graph, Options, Rules, binding};
 use crate::loan::Loan;
 use crate::publisher::Publisher;
 use crate::run::{Pace, Ports, Targets, results};
-use crate::{arrays, records};
+use crate::{arrays, caller, records};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use std::ffi::OsString;
@@ -114,7 +114,8 @@ impl Trainer {
         let [predict, train] = graph.0.entries() else {
             return Err(refusal(ErrorKind::InvalidArgument, "the graph is not a trainer's"));
         };
-        let trainer = released(py, || steadygraph::Trainer::new(&graph.0, options.inner.clone()))?;
+        let trainer =
+            caller::make(py, || steadygraph::Trainer::new(&graph.0, options.inner.clone()))?;
         Ok(Self {
             inner: Mutex::new((trainer, [(); 2].map(|()| Pace::new(options.device, false)))),
             inputs: Ports::new(py, predict.inputs()),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, field
 from functools import total_ordering
 from typing import TYPE_CHECKING, Any
@@ -121,9 +122,17 @@ class Block:
     device: str
     committed_bytes: int
     owner: str
-    """Such as "model", "session" or "trainer"."""
-    pins: int
-    """How many sessions have pinned it, and so hold up the next restore into it."""
+    """Such as "the session made at worker.py:12"."""
+    pinned_by: tuple[str, ...]
+    """The sessions that have pinned it, and so hold up the next restore into it."""
+
+
+def calling_line() -> str:
+    """The innermost line outside this package, under which the ledger enters an owner."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}".encode(errors="replace").decode()
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ use super::beacon::Beacon;
 use super::{HostPages, PageSource, Region, alarm, budget, growth, human_bytes};
 use crate::device::Device;
 use crate::sync::lock;
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::Location;
@@ -73,11 +74,27 @@ pub struct Holder {
     pub kind: &'static str,
     /// The source line that made it.
     pub made_at: &'static Location<'static>,
+    /// The line of a script on whose behalf that was, which is then shown instead.
+    script_line: Option<&'static str>,
+}
+
+thread_local! {
+    pub(crate) static SCRIPT_LINE: Cell<Option<&'static str>> = const { Cell::new(None) };
+}
+
+impl Holder {
+    fn new(kind: &'static str, made_at: &'static Location<'static>) -> Self {
+        Self { id: next_id(), kind, made_at, script_line: SCRIPT_LINE.get() }
+    }
+
+    pub(super) fn line(&self) -> String {
+        self.script_line.map_or_else(|| self.made_at.to_string(), Into::into)
+    }
 }
 
 impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the {} made at {}", self.kind, self.made_at)
+        write!(f, "the {} made at {}", self.kind, self.line())
     }
 }
 
@@ -207,7 +224,7 @@ pub(crate) struct Owner {
 impl Owner {
     /// With a new ledger.
     pub(crate) fn new(kind: &'static str, line: &'static Location<'static>) -> Self {
-        let holder = Holder { id: next_id(), kind, made_at: line };
+        let holder = Holder::new(kind, line);
         let ledger =
             Arc::new(Ledger { root: holder, books: Mutex::default(), find_pins: OnceLock::new() });
         lock(&LEDGERS).insert(holder.id, Arc::downgrade(&ledger));
@@ -216,10 +233,7 @@ impl Owner {
 
     /// Another owner in the same ledger.
     pub(crate) fn part(&self, kind: &'static str, line: &'static Location<'static>) -> Self {
-        Self {
-            ledger: Arc::clone(&self.ledger),
-            holder: Holder { id: next_id(), kind, made_at: line },
-        }
+        Self { ledger: Arc::clone(&self.ledger), holder: Holder::new(kind, line) }
     }
 
     /// `find` must not keep the blocks alive, since they keep the ledger alive.

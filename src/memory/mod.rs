@@ -38,6 +38,8 @@ pub(crate) use budget::check_room;
 pub(crate) use host::unmap_idle_code;
 pub(crate) use host::{HostPages, page_bytes, return_free_heap};
 pub(crate) use ledger::Owner;
+#[cfg(feature = "cli")]
+pub(crate) use ledger::SCRIPT_LINE;
 #[cfg(feature = "rollout")]
 pub(crate) use process::resident_bytes_of;
 #[cfg(feature = "cuda")]

@@ -106,8 +106,9 @@ impl Snapshot {
             block.pinned_by.iter().chain([&block.owner]).map(|&user| [user, block.root])
         });
         let users: BTreeSet<[Holder; 2]> = users.collect();
-        for Holder { id, kind, made_at } in BTreeSet::from_iter(users.iter().flatten()) {
-            line(format_args!("n{id} [label={}]", quoted(&format!("{kind}\n{made_at}"))));
+        for holder in BTreeSet::from_iter(users.iter().flatten()) {
+            let label = quoted(&format!("{}\n{}", holder.kind, holder.line()));
+            line(format_args!("n{} [label={label}]", holder.id));
         }
         for [user, root] in users.iter().filter(|[user, root]| user != root) {
             line(format_args!("n{} -> n{} [style=dashed, label=uses]", user.id, root.id));
@@ -143,7 +144,7 @@ struct Owned<'a> {
 fn by_owner(blocks: &[Block]) -> Vec<Owned<'_>> {
     let mut groups: BTreeMap<_, Vec<&Block>> = BTreeMap::new();
     blocks.iter().for_each(|block| {
-        groups.entry((block.owner.kind, block.owner.made_at)).or_default().push(block)
+        groups.entry((block.owner.kind, block.owner.line())).or_default().push(block)
     });
     let sum = |blocks: &[&Block]| blocks.iter().map(|block| block.committed_bytes).sum();
     let mut owned: Vec<_> =
@@ -157,7 +158,7 @@ impl fmt::Display for Owned<'_> {
         let (owner, bytes) = (self.blocks[0].owner, human_bytes(self.bytes));
         match BTreeSet::from_iter(self.blocks.iter().map(|block| block.owner.id)).len() {
             1 => write!(f, "{bytes:>10}  {owner}"),
-            count => write!(f, "{bytes:>10}  {count} {}s made at {}", owner.kind, owner.made_at),
+            count => write!(f, "{bytes:>10}  {count} {}s made at {}", owner.kind, owner.line()),
         }
     }
 }
