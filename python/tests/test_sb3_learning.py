@@ -1,0 +1,103 @@
+"""A worker in another process follows Stable-Baselines3 while it learns."""
+
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+import steadygraph as sg
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+from steadygraph.sb3 import PublishCallback, export
+
+WORKER = """
+import pickle, sys, gymnasium as gym, steadygraph as sg
+from steadygraph.rollout import Worker
+path, location, env = sys.argv[1:]
+model = sg.load(path, threads=1)
+worker = Worker(model, gym.make_vec(env, 4), 64, seed=0)
+seen = model.version
+follower = model.follow(location)
+while seen := follower.wait_newer(seen):
+    pickle.dump(worker.collect(), sys.stdout.buffer)
+    sys.stdout.flush()
+assert "torch" not in sys.modules
+"""
+
+
+class Compare(BaseCallback):
+    """Holds training after each publication until the worker has sent a batch of that version."""
+
+    def __init__(self, worker, location):
+        super().__init__()
+        self.worker, self.location = worker, location
+        self.steps = []
+
+    def _on_step(self):
+        return True
+
+    def _on_rollout_start(self):
+        step = self.model.num_timesteps
+        if step in self.steps or not any(self.location.glob(f"*step{step}.safetensors")):
+            return
+        batch = pickle.load(self.worker.stdout)
+        assert batch.version.step == step
+        raw = np.concatenate(batch.observations)
+        wrapper = self.model.get_vec_normalize_env()
+        obs = wrapper.normalize_obs(raw) if wrapper else raw
+        theirs, _ = self.model.predict(obs, deterministic=True)
+        np.testing.assert_allclose(np.concatenate(batch.actions), theirs, atol=1e-5, strict=True)
+        self.steps.append(step)
+
+    _on_training_end = _on_rollout_start
+
+
+ON_POLICY = {"n_steps": 64, "n_epochs": 2, "learning_rate": 3e-3}
+OFF_POLICY = {"train_freq": 8, "batch_size": 32, "buffer_size": 2000, "learning_rate": 3e-3}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "wrap", "options"),
+    [
+        (sb3.PPO, "CartPole-v1", lambda envs: envs, ON_POLICY),
+        (sb3.PPO, "Pendulum-v1", VecNormalize, ON_POLICY),
+        (sb3.SAC, "Pendulum-v1", VecNormalize, OFF_POLICY),
+    ],
+    ids=["ppo-cartpole", "ppo-pendulum", "sac-pendulum"],
+)
+def test_a_worker_gives_predicts_actions_at_each_version(path, algorithm, env, wrap, options):
+    model = algorithm("MlpPolicy", wrap(make_vec_env(env, 2)), seed=0, device="cpu", **options)
+    export(model, path, deterministic=True)
+    location = path.with_name("run")
+    command = [sys.executable, "-c", WORKER, path, location, env]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[1]) as worker:
+        try:
+            compare = Compare(worker, location)
+            model.learn(1280, callback=[PublishCallback(location, every=128), compare])
+            assert compare.steps == list(range(0, 1281, 128))
+            assert worker.wait() == 0
+        finally:
+            worker.kill()
+
+
+def test_each_learn_is_a_generation_and_ends_with_its_last_weights(path):
+    model = sb3.A2C("MlpPolicy", "CartPole-v1", seed=0, device="cpu")
+    export(model, path)
+    ours, location = sg.load(path), path.with_name("run")
+    callback = PublishCallback(location, finish=False)
+    versions = []
+    for steps in (20, 10):
+        model.learn(steps, callback=callback)
+        versions.append(ours.restore(location).version)
+    assert [version.step for version in versions] == [20, 10]
+    assert versions[0].generation < versions[1].generation
+    assert not (location / ".finished").exists()
+    np.testing.assert_array_equal(
+        ours.weights()["policy.action_net.bias"], model.policy.action_net.bias.detach()
+    )
+    with pytest.raises(ValueError, match="`every`"):
+        PublishCallback(location, every=0)
