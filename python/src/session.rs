@@ -126,7 +126,7 @@ impl Session {
 
 #[pymethods]
 impl Session {
-    /// As `Model.run`, going on from the session's state. A refused run leaves that as it was.
+    /// As `Model.run`, going on from the session's state. A refused input leaves that as it was.
     #[pyo3(signature = (inputs, *, out=None))]
     fn run<'py>(
         &self,

@@ -1,5 +1,8 @@
 """Values that the extension cannot read as they are. It imports this at the first of them."""
 
+# The values are of libraries that may not be installed.
+# ruff: noqa: ANN401
+
 import ctypes
 import sys
 from collections.abc import Iterator, Mapping

@@ -48,7 +48,9 @@ class Follower:
         """Whether `close` has been called."""
         return self._core is None
 
-    def wait_newer(self, than: Version | None = None, timeout: float | None = None) -> Version | None:
+    def wait_newer(
+        self, than: Version | None = None, timeout: float | None = None
+    ) -> Version | None:
         """Waits until a version newer than `than` has been restored, and gives it.
 
         By default that is newer than the model's at this call. It gives None if `timeout` seconds
@@ -76,7 +78,10 @@ class Follower:
 
     def _restart_if_forked(self) -> None:
         if self._core is not None and self._process != os.getpid():
-            self._thread, self._process = self._core.follow(self._location, self._rules), os.getpid()
+            self._thread, self._process = (
+                self._core.follow(self._location, self._rules),
+                os.getpid(),
+            )
 
     def __enter__(self) -> Self:
         return self

@@ -126,7 +126,7 @@ class Model(_native.Runner):
     """A graph, compiled once, whose weights can be replaced for ever at no cost in memory.
 
     `load` makes one. Runs never wait for a restore, and each output comes from exactly one version.
-    It may be shared between threads, inherited by a forked child, and pickled with its live weights.
+    Threads may share it, a forked child inherits it, and it pickles with its live weights.
     """
 
     __slots__ = ("__weakref__", "_core", "_followers", "_source", "_tensors")

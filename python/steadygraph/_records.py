@@ -32,7 +32,9 @@ class Version:
         return self._rank() < other._rank()
 
     def _rank(self) -> list[int]:
-        return [-1 if part is None else part for part in (self.sequence, self.generation, self.step)]
+        return [
+            -1 if part is None else part for part in (self.sequence, self.generation, self.step)
+        ]
 
     def __str__(self) -> str:
         return str(self.sequence) if self.step is None else f"{self.sequence} (step {self.step})"

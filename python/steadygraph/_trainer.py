@@ -132,7 +132,7 @@ class Trainer:
         return self._inner.publish(publisher._inner)
 
     def resume(self, checkpoint: Location) -> None:
-        """Goes on bit for bit from a trainer's checkpoint or a folder's newest. `lr` is not in it."""
+        """Goes on bit for bit from a trainer's checkpoint or a folder's newest. `lr` is kept."""
         try:
             self._inner.resume(checkpoint)
         except Error as cause:

@@ -100,7 +100,7 @@ class Estimate:
         return cls(inner, **inner.figures())
 
     def largest(self, size: str, limit: int | str) -> int | None:
-        """The largest value of a named size, such as "batch", that fits. None if not even 1 does."""
+        """The largest value of a named size, such as "batch", that fits, if any does."""
         return self._inner.largest(size, _bytes(limit))
 
     def __str__(self) -> str:

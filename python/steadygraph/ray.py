@@ -154,26 +154,31 @@ class _Order(NamedTuple):
 
 class _Actor:
     def __init__(self) -> None:
+        self._envs: VectorEnv[Any, Any, Any] | None = None
         self._worker: Worker | None = None
         self._version: sg.Version | None = None
 
     def collect(self, order: _Order) -> Batch:
-        if self._worker is None:
-            self._model, make_envs, steps, act = ray.get(order.setup)
-            self._envs, self._version = make_envs(), self._model.version
-            self._worker = Worker(self._model, self._envs, steps, act=act, seed=order.seed)
-        if order.version != self._version:
-            self._model.restore(ray.get(order.weights))
-            self._version = order.version
         try:
-            # Sequence numbers are local, so only the driver's compare across actors.
-            return dataclasses.replace(self._worker.collect(), version=order.version)
+            return self._collect(order)
         except Exception:
             # The environments may have stopped in mid-step. The next order makes new ones.
             self.close()
             raise
 
+    def _collect(self, order: _Order) -> Batch:
+        if self._worker is None:
+            self._model, make_envs, steps, act = ray.get(order.setup)
+            self._envs, self._version = make_envs(), self._model.version
+            self._worker = Worker(self._model, self._envs, steps, act=act, seed=order.seed)
+        if order.version != self._version:
+            # The driver's model has judged them, by rules that are not known here.
+            self._model.restore(ray.get(order.weights), allow_infinite="*")
+            self._version = order.version
+        # Sequence numbers are local, so only the driver's compare across actors.
+        return dataclasses.replace(self._worker.collect(), version=order.version)
+
     def close(self) -> None:
-        if self._worker is not None:
-            self._worker = None
-            self._envs.close()
+        envs, self._envs, self._worker = self._envs, None, None
+        if envs is not None:
+            envs.close()

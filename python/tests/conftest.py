@@ -1,7 +1,6 @@
 import json
 import os
 
-import onnx
 import pytest
 import steadygraph as sg
 import torch
@@ -14,6 +13,9 @@ class Exported:
     """A written file, read without the exporter's own code."""
 
     def __init__(self, path):
+        # Late, so that the GPU's tests run where only PyTorch is installed.
+        import onnx
+
         self.path = path
         self.model = onnx.load(path)
         self.graph = self.model.graph

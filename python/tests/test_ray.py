@@ -26,7 +26,7 @@ PATIENCE = 600
 def cluster():
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(TESTS.parents[1] / "examples/ray_ppo")
-        patch.setenv("PYTHONPATH", f"{TESTS.parent}{os.pathsep}{TESTS}", prepend=os.pathsep)
+        patch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
         import loopback
 
         others = set(family(psutil.Process()))
@@ -124,6 +124,14 @@ def assert_on_loopback():
         for connection in process.net_connections() if is_alive(process) else []:
             for end in filter(None, (connection.laddr, connection.raddr)):
                 assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback
+
+
+def test_actors_take_whatever_the_drivers_model_has_taken(cluster, path):
+    model = toys.echo(path)
+    with Workers(model, counters(), 2, count=1) as workers:
+        mask = {"head.mask": np.float64([-np.inf]), "critic": np.zeros(1)}
+        model.restore(mask, rename={"head.mask": "w"}, ignore="critic", allow_infinite="w")
+        assert set(workers.collect(timeout=PATIENCE)[0].actions.flat) == {-np.inf}
 
 
 def test_an_actor_that_dies_in_a_batch_catches_up(cluster, path):

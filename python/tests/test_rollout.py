@@ -14,8 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from numpy.testing import assert_array_equal
 from steadygraph.rollout import Worker
 
-PACKAGE = Path(__file__).parents[1]
-CARTPOLE = PACKAGE.parent / "examples/cartpole"
+CARTPOLE = Path(__file__).parents[2] / "examples/cartpole"
 LENGTHS = (1, 3, 4, 11)
 
 every_mode = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
@@ -75,6 +74,15 @@ def test_state_starts_anew_with_each_episode(path, mode):
 
     with pytest.raises(ValueError, match=r"nothing feeds `count`.*`state=`"):
         Worker(sg.load(path), counters(mode), 5)
+
+
+@every_mode
+def test_the_mode_is_not_taken_from_another_environments_metadata(path, mode):
+    envs = counters(mode)
+    envs.metadata["autoreset_mode"] = next(other for other in AutoresetMode if other != mode)
+    ours, wanted = (Worker(toys.echo(path), each, 9).collect() for each in (envs, counters(mode)))
+    assert_array_equal(ours.valid, wanted.valid)
+    assert_array_equal(ours.next_observations(), wanted.next_observations())
 
 
 def nested(length):
@@ -144,7 +152,7 @@ batch = Worker(model, gym.make_vec("CartPole-v1", 4), 500, act=act, seed=0).coll
 assert list(batch.episode_returns) == [500] * 4 and batch.truncated[-1].all()
 assert "torch" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=PACKAGE)
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_mistakes_are_named(path):

@@ -3,7 +3,6 @@
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,7 +73,7 @@ def test_a_worker_gives_predicts_actions_at_each_version(path, algorithm, env, w
     export(model, path, deterministic=True)
     location = path.with_name("run")
     command = [sys.executable, "-c", WORKER, path, location, env]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[1]) as worker:
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as worker:
         try:
             compare = Compare(worker, location)
             model.learn(1280, callback=[PublishCallback(location, every=128), compare])

@@ -21,6 +21,11 @@ method:
   taken round by round; its spread is the 10th to the 90th percentile.
   A row is marked as disturbed if other processes were busy while it was timed.
 
+from Python:
+  The `python-` rows put our Python package beside ONNX Runtime's, in the same venv. Each
+  enters with a plain call, and with its output bound to an array. For memory both call the
+  model in a loop, and ours also follows a folder.
+
 training:
   A step is the forward pass, the mean squared error, its gradients and Adam. PyTorch
   enters with each of its three Adams; JAX compiles the whole step and donates its buffers.
@@ -47,8 +52,8 @@ from fnmatch import fnmatch
 
 from . import BenchmarkError, install, machine, memory, race, report, solve
 from .results import Result
-from .rows import ROWS, MemoryRow, Row, SolveRow, SpeedRow
-from .sides import OURS, PEERS, Side
+from .rows import ROWS, MemoryRow, PythonMemoryRow, Row, SolveRow, SpeedRow
+from .sides import OURS, OURS_IN_PYTHON, PEERS, Side
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -108,7 +113,7 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
         if isinstance(row, SpeedRow)
     }
     for row, rivals in entered.items():
-        if rivals == [OURS]:
+        if len(rivals) < 2:
             raise BenchmarkError(f"none of the chosen peers enters {row.name}")
 
     install.python_peers()
@@ -117,6 +122,8 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
             install.rust_side(side)
     if any(isinstance(row, SolveRow | MemoryRow) for row in rows):
         install.command_line()
+    if any(isinstance(row, PythonMemoryRow) for row in rows) or any(r.from_python for r in entered):
+        install.python_package()
     install.fixtures(entered.keys())
 
     results = []
@@ -134,7 +141,7 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
 def main() -> None:
     """Run the benchmark."""
     args = parse_arguments()
-    sides = [OURS, *(peer for peer in PEERS if peer.name in args.peers)]
+    sides = [OURS, OURS_IN_PYTHON, *(peer for peer in PEERS if peer.name in args.peers)]
     try:
         results = measure(args.rows, sides, args.rounds, args.slice)
     except BenchmarkError as error:

@@ -35,6 +35,11 @@ def command_line() -> None:
     _cargo_build(paths.ROOT, paths.COMMAND_LINE.parents[1], ["--bin", "steadygraph"])
 
 
+def python_package() -> None:
+    """Build our package and install it beside the peers, as a user would."""
+    _call(paths.PYTHON, "-m", "pip", "install", "--no-deps", "--force-reinstall", paths.ROOT)
+
+
 def fixtures(rows: Iterable[SpeedRow]) -> None:
     """Write each row's models, checkpoints, input and expected outputs, unless current."""
     sources = [paths.REQUIREMENTS, paths.GUESTS / "fixtures.py", paths.GUESTS / "networks.py"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import BenchmarkError, paths
 from .results import Entry, Result
-from .rows import MemoryRow
+from .rows import MemoryRow, PythonMemoryRow
 from .sides import ORT, OURS, environment, guest
 
 # Peaks hardly vary, and each round takes seconds.
@@ -17,13 +17,16 @@ SECONDS = "2"
 POLL_SECONDS = 0.002
 
 
-def measure(row: MemoryRow, rounds: int) -> Result:
+def measure(row: MemoryRow | PythonMemoryRow, rounds: int) -> Result:
     """Run our worker, and the same model file under ONNX Runtime in Python."""
     example = paths.ROOT / "examples" / row.example
     model = example / "policy.onnx"
-    worker: list[str | Path] = [paths.COMMAND_LINE, "worker", model, "--json"]
-    worker += ["--env", row.example, "--follow", example / "checkpoints"]
-    worker += ["--seconds", SECONDS]
+    if isinstance(row, PythonMemoryRow):
+        worker = [*guest("steadygraph_worker"), model, example / "checkpoints", SECONDS]
+    else:
+        worker = [paths.COMMAND_LINE, "worker", model, "--json"]
+        worker += ["--env", row.example, "--follow", example / "checkpoints"]
+        worker += ["--seconds", SECONDS]
     peer = [*guest("ort_worker"), model, SECONDS]
 
     ours, theirs = Entry(OURS.title), Entry(ORT.title)

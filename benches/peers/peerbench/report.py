@@ -77,7 +77,7 @@ def _figures(result: Result, sides: list[str]) -> list[str]:
 
 
 def _absent(row: Row) -> str:
-    if not isinstance(row, SpeedRow):
+    if not isinstance(row, SpeedRow) or row.from_python:
         return ""
     return " and ".join(peer.title for peer in PEERS if peer.does(row.job) and not peer.enters(row))
 

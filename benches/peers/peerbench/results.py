@@ -46,7 +46,7 @@ class Result:
     @property
     def unit(self) -> str:
         """The unit of the samples."""
-        return {SpeedRow: "µs", SolveRow: "s", MemoryRow: "MiB"}[type(self.row)]
+        return {SpeedRow: "µs", SolveRow: "s"}.get(type(self.row), "MiB")
 
     @property
     def best(self) -> dict[str, Entry]:

@@ -18,18 +18,20 @@ class SpeedRow:
     network: str
     batch: int | None
     target: float
+    from_python: bool = False
 
     @property
     def name(self) -> str:
         """What `--rows` matches."""
-        return f"{self.job}-{self.network}" + (f"-{self.batch}" if self.batch else "")
+        batch = f"-{self.batch}" if self.batch else ""
+        return f"{'python-' * self.from_python}{self.job}-{self.network}{batch}"
 
     @property
     def title(self) -> str:
         """What the table shows."""
         batch = f", batch {self.batch}" if self.batch else ""
         job = "train step" if self.job == "train" else self.job
-        return f"{job} {self.network}{batch}"
+        return f"{job} {self.network}{batch}{', from Python' * self.from_python}"
 
     @property
     def takes_seconds(self) -> bool:
@@ -63,6 +65,24 @@ class MemoryRow:
 
 
 @dataclass(frozen=True)
+class PythonMemoryRow:
+    """The least Python worker. The target is the least ratio of the peer's size to ours."""
+
+    example: str
+    target: float
+
+    @property
+    def name(self) -> str:
+        """What `--rows` matches."""
+        return f"python-memory-{self.example}"
+
+    @property
+    def title(self) -> str:
+        """What the table shows."""
+        return f"resident memory of a {self.example} worker in Python"
+
+
+@dataclass(frozen=True)
 class SolveRow:
     """PPO from scratch. The target is the least ratio of the peer's median time to ours."""
 
@@ -71,7 +91,7 @@ class SolveRow:
     title: str = "PPO solves CartPole-v1, median of seeds"
 
 
-Row = SpeedRow | SolveRow | MemoryRow
+Row = SpeedRow | SolveRow | MemoryRow | PythonMemoryRow
 
 ROWS: list[Row] = [
     SpeedRow("run", "cartpole", batch=1, target=10),
@@ -91,4 +111,6 @@ ROWS: list[Row] = [
     SpeedRow("train", "resnet50", batch=8, target=1.2),
     SolveRow(target=10),
     MemoryRow("cartpole", target=10),
+    SpeedRow("run", "cartpole", batch=1, target=5, from_python=True),
+    PythonMemoryRow("cartpole", target=1),
 ]

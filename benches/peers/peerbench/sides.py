@@ -30,6 +30,10 @@ class Side:
 
     def enters(self, row: SpeedRow) -> bool:
         """Whether it does the row's job, without a network written for it by hand."""
+        if row.from_python:
+            return self in (OURS_IN_PYTHON, ORT)
+        if self == OURS_IN_PYTHON:
+            return False
         return self.does(row.job) and not (self.builds_from_layers and row.network in BRANCHING)
 
     def conventions(self, row: SpeedRow) -> list[str]:
@@ -45,6 +49,7 @@ class Side:
 
 
 OURS = Side("steadygraph", "steadygraph", "rust", "steadygraph", trains=True)
+OURS_IN_PYTHON = Side("steadygraph", OURS.title, "python", "steadygraph", {"run": ["bound"]})
 ORT = Side("ort", "ONNX Runtime", "python", "onnxruntime", {"run": ["bound"]})
 PEERS = [
     ORT,

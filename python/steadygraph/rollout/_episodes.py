@@ -17,8 +17,9 @@ class Ending(NamedTuple):
 class Episodes:
     def __init__(self, envs: VectorEnv[Any, Any, Any], seed: int) -> None:
         self._envs = envs
-        # Gymnasium 1.0 had only this mode, and did not name it.
-        self._mode = AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        named = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        # The attribute comes first, since vector environments of one class may share the metadata.
+        self._mode = AutoresetMode(getattr(envs.unwrapped, "autoreset_mode", named))
         observations, self.info = envs.reset(seed=seed)
         self.observations = split(observations)
         self.starts = np.ones(envs.num_envs, np.bool_)
@@ -39,7 +40,8 @@ class Episodes:
         # A wrapper may turn the zero reward of a reset step into another.
         self._returns += np.where(self._valid, rewards, 0.0)
         ended = outcome["terminated"] | outcome["truncated"]
-        endings = [Ending(self._final(env), self._returns[env]) for env in ended.nonzero()[0]]
+        which = ended.nonzero()[0].tolist()
+        endings = [Ending(self._final(env), self._returns[env]) for env in which]
         self._returns[ended] = 0.0
         if self._mode is AutoresetMode.NEXT_STEP:
             self.starts, self._valid = ~self._valid, ~ended

@@ -5,7 +5,6 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import steadygraph as sg
 
@@ -44,6 +43,7 @@ def constant(model):
 @pytest.fixture
 def parsed(tmp_path):
     """Loads a graph in ONNX's text."""
+    import onnx
 
     def load(text, **options):
         whole = f'<ir_version: 9, opset_import: ["" : 20]> g {text}'
@@ -54,13 +54,7 @@ def parsed(tmp_path):
 
 
 @pytest.fixture
-def environment():
-    """For a process that imports the package that is being tested."""
-    return os.environ | {"PYTHONPATH": str(Path(sg.__file__).parents[1])}
-
-
-@pytest.fixture
-def script(tmp_path, environment):
+def script(tmp_path):
     """Runs a program that has `sg`, `np` and `POLICY`, so that a deadlock is only a failure."""
 
     def run(text, **variables):
@@ -69,7 +63,7 @@ def script(tmp_path, environment):
         done = subprocess.run(
             [sys.executable, "script.py"],
             cwd=tmp_path,
-            env=environment | variables,
+            env=os.environ | variables,
             capture_output=True,
             text=True,
             timeout=300,

@@ -14,11 +14,9 @@ COMMAND = [sys.executable, "-m", "steadygraph"]
 
 
 @pytest.fixture
-def command(tmp_path, environment):
+def command(tmp_path):
     def run(*arguments, status=0):
-        done = subprocess.run(
-            [*COMMAND, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
+        done = subprocess.run([*COMMAND, *arguments], cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == status, done.stderr
         return done.stdout + done.stderr if status else json.loads(done.stdout.splitlines()[-1])
 
@@ -44,12 +42,11 @@ def test_train_starts_workers_through_the_interpreter(command):
     assert report["solved"] and report["restores"] > 0
 
 
-def test_ctrl_c_ends_a_command(environment, policy, obs, tmp_path):
+def test_ctrl_c_ends_a_command(policy, obs, tmp_path):
     save_file({"obs": obs}, tmp_path / "in")
     soak = ["soak", policy, "--input", tmp_path / "in", "--restores", "1000000000"]
     with subprocess.Popen(
         [*COMMAND, *soak, "--weights", policy.parent / "checkpoints"],
-        env=environment,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         threads = Path(f"/proc/{process.pid}/task")

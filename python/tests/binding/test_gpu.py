@@ -1,7 +1,9 @@
-"""GPUs, on the stand-in driver that `scripts/test cuda` builds."""
+"""GPUs: a real one if there is any, and else the stand-in driver that `scripts/test cuda` builds.
+
+Each test has a process of its own, since CUDA does not survive the forks of other tests.
+"""
 
 import pytest
-import steadygraph as sg
 
 # What CuPy or JAX would hand over: NumPy's own capsule, pointed at memory of the driver's.
 PRODUCER = """
@@ -34,7 +36,21 @@ PRODUCER = """
 
 
 @pytest.fixture
-def on_stand_in(script, root, tmp_path):
+def has_gpu(script):
+    return int(script("print(len(sg.devices()))")) > 1
+
+
+@pytest.fixture
+def with_pytorch(script, has_gpu):
+    if not has_gpu:
+        pytest.skip("PyTorch needs a real GPU")
+    return script
+
+
+@pytest.fixture
+def on_gpu(script, has_gpu, root, tmp_path):
+    if has_gpu:
+        return script
     folder = root / "target/standin"
     if not (folder / "libcuda.so").exists():
         pytest.skip("run `tests/cuda/standin/build target/standin` first")
@@ -42,15 +58,15 @@ def on_stand_in(script, root, tmp_path):
     return lambda text: script(text, LD_LIBRARY_PATH=f"{folder}:{tmp_path}")
 
 
-def test_the_processor_is_always_a_device(policy):
-    cpu = sg.devices()[0]
-    assert sg.load(policy, device=cpu).device == "cpu"
-    with pytest.raises(sg.DeviceError):
-        sg.load(policy, device="cuda:99")
+def test_the_processor_is_always_a_device(script):
+    script("""
+    assert sg.load(POLICY, device=sg.devices()[0]).device == "cpu"
+    np.testing.assert_raises(sg.DeviceError, sg.load, POLICY, device="cuda:99")
+    """)
 
 
-def test_tensors_on_the_gpu_go_in_as_they_are(on_stand_in):
-    on_stand_in(f"""{PRODUCER}
+def test_tensors_on_the_gpu_go_in_as_they_are(on_gpu):
+    on_gpu(f"""{PRODUCER}
     gpu, cpu = sg.load(POLICY, device=sg.devices()[1]), sg.load(POLICY)
     weights = {{name: weight / 2 for name, weight in cpu.weights().items()}}
     cpu.restore(weights)
@@ -64,8 +80,8 @@ def test_tensors_on_the_gpu_go_in_as_they_are(on_stand_in):
     """)
 
 
-def test_a_forked_child_gets_an_error_for_the_gpu_and_has_the_processor(on_stand_in):
-    on_stand_in("""
+def test_a_forked_child_gets_an_error_for_the_gpu_and_has_the_processor(on_gpu):
+    on_gpu("""
     import os
 
     gpu, obs = sg.load(POLICY, device="cuda"), np.zeros((1, 4))
@@ -75,4 +91,65 @@ def test_a_forked_child_gets_an_error_for_the_gpu_and_has_the_processor(on_stand
         sg.load(POLICY).run(obs)
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_a_model_on_the_gpu_pickles_and_trains(on_gpu):
+    on_gpu("""
+    import pickle
+
+    gpu, cpu = pickle.loads(pickle.dumps(sg.load(POLICY, device="cuda"))), sg.load(POLICY)
+    assert gpu.device == "cuda:0"
+    obs = np.linspace(-1, 1, 8).reshape(2, 4)
+    trainers = [sg.Trainer(model, optimizer="sgd", lr=0.01) for model in (gpu, cpu)]
+    losses = [[trainer.step(obs, obs[:, :2]) for _ in range(3)] for trainer in trainers]
+    np.testing.assert_allclose(*losses, rtol=1e-4)
+    """)
+
+
+MODULE = """
+    import torch
+    from torch import nn
+
+    layers = [nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2)]
+    module, obs = nn.Sequential(*layers).cuda().requires_grad_(False), torch.randn(5, 4).cuda()
+"""
+
+
+def test_pytorchs_tensors_on_the_gpu_go_anywhere(with_pytorch):
+    with_pytorch(f"""{MODULE}
+    wanted = module(obs).cpu()
+    sg.Publisher("out").publish(module.state_dict(), step=1)
+    for device in ("cuda", "cpu"):
+        for checkpoint in (module.state_dict(), "out"):
+            model = sg.load(POLICY, device=device)
+            model.restore(checkpoint)
+            for given in (obs, obs.double(), obs.T.contiguous().T, obs.repeat(2, 1)[5:], obs.cpu()):
+                np.testing.assert_allclose(model.run(given)["logits"], wanted, atol=1e-5)
+    """)
+
+
+def test_pytorchs_pending_work_is_waited_for(with_pytorch):
+    with_pytorch(f"""{MODULE}
+    model = sg.load(POLICY, device="cuda")
+    for stream in [torch.cuda.default_stream(), torch.cuda.Stream()] * 3:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)
+            module[4].bias.add_(1)
+            model.restore(module.state_dict())
+            torch.cuda._sleep(50_000_000)
+            logits = model.run(obs.neg_())["logits"]
+            np.testing.assert_allclose(logits, module(obs).cpu(), atol=1e-5)
+    """)
+
+
+def test_restores_from_pytorch_leave_the_gpu_flat(with_pytorch):
+    with_pytorch(f"""{MODULE}
+    model, readings = sg.load(POLICY, device="cuda"), []
+    for _ in range(2):
+        for _ in range(500):
+            model.restore(module.state_dict())
+            model.run(obs.clone())
+        readings.append((model.memory(), torch.cuda.memory_allocated()))
+    assert readings[0] == readings[1]
     """)

@@ -39,10 +39,8 @@ def test_a_snapshot_names_the_line_that_leaks(model, obs):
     assert grown == ["arena"] * 3
 
 
-def test_calls_and_restores_from_several_threads_leave_the_process_flat(root, environment):
+def test_calls_and_restores_from_several_threads_leave_the_process_flat(root):
     command = [sys.executable, root / "scripts/check-python-soak", "--restores", "1000"]
-    done = subprocess.run(
-        [*command, "--calls", "20000"], env=environment, capture_output=True, text=True
-    )
+    done = subprocess.run([*command, "--calls", "20000"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads(done.stdout)["calls"] >= 20000

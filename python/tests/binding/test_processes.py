@@ -11,14 +11,14 @@ from numpy.testing import assert_array_equal
 from safetensors.numpy import load_file
 
 
-def test_importing_starts_and_loads_nothing(environment):
+def test_importing_starts_and_loads_nothing():
     program = """if True:
         import os, sys, steadygraph
         assert len(os.listdir("/proc/self/task")) == 1
         assert not {"numpy", "torch", "onnx"} & set(sys.modules)
         assert "libcuda" not in open("/proc/self/maps").read()
     """
-    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,10 @@ def test_a_pickle_needs_no_file(root, tmp_path, file):
     shutil.rmtree(tmp_path / "copy")
     if model.why_not_restorable is None:
         model.restore({name: weight / 2 for name, weight in model.weights().items()}, step=3)
-    again, inputs = pickle.loads(pickle.dumps(model)), load_file(original.parent / "input.safetensors")
+    again, inputs = (
+        pickle.loads(pickle.dumps(model)),
+        load_file(original.parent / "input.safetensors"),
+    )
     assert (again.version, again.why_not_restorable) == (model.version, model.why_not_restorable)
     for name, output in model.run(inputs).items():
         assert_array_equal(again.run(inputs)[name], output, strict=True)
