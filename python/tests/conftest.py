@@ -36,6 +36,12 @@ class Exported:
         return [torch.from_numpy(array) for array in arrays]
 
 
+@pytest.fixture
+def full():
+    """Whether the long tests take their full sizes, as under `scripts/check-python-jobs`."""
+    return "FULL_SIZE" in os.environ
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

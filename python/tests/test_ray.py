@@ -89,8 +89,8 @@ def test_the_example_solves_cartpole_although_an_actor_is_killed(cluster):
     assert sorted(actor["NumRestarts"] for actor in actors) == [0, 1]
 
 
-def test_actors_and_the_object_store_are_flat_over_2000_versions(cluster, path):
-    # 256 KiB, so that keeping one version in a hundred would show.
+def test_actors_and_the_object_store_are_flat_over_many_versions(cluster, path, full):
+    # 256 KiB, so that keeping one version in twenty would show, and at full size one in a hundred.
     model = toys.echo(path, width=1 << 16)
 
     def private_memory():
@@ -101,11 +101,12 @@ def test_actors_and_the_object_store_are_flat_over_2000_versions(cluster, path):
 
     with Workers(model, counters(), 2, count=2) as workers:
         assert len(set(in_each(workers, lambda: ray.get_runtime_context().get_node_id()))) == 2
-        readings = []
-        for step in range(1, 2501):
+        # The first stride warms up.
+        readings, stride = [], 500 if full else 100
+        for step in range(1, 5 * stride + 1):
             version = publish(model, step).version
             assert_all_of(workers.collect(timeout=PATIENCE), version)
-            if step % 500 == 0:
+            if step % stride == 0:
                 # The model and the newest version, on each node.
                 until(lambda: stored()[0] == 4)
                 readings.append((stored()[1], in_each(workers, private_memory)))

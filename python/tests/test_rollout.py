@@ -30,7 +30,7 @@ def greedy(outputs):
 
 
 @every_mode
-@pytest.mark.parametrize("kind", [SyncVectorEnv, partial(AsyncVectorEnv, context="spawn")])
+@pytest.mark.parametrize("kind", [SyncVectorEnv, partial(AsyncVectorEnv, context="fork")])
 def test_the_valid_steps_are_those_of_each_environment_alone(path, mode, kind):
     envs = counters(mode, kind)
     batches = list(islice(Worker(toys.echo(path), envs, 5), 8))

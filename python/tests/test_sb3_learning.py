@@ -31,17 +31,18 @@ assert "torch" not in sys.modules
 class Compare(BaseCallback):
     """Holds training after each publication until the worker has sent a batch of that version."""
 
-    def __init__(self, worker, location):
+    def __init__(self, worker, path, location):
         super().__init__()
         self.worker, self.location = worker, location
-        self.steps = []
+        self.untrained, self.probe = sg.load(path), sg.load(path)
+        self.steps, self.has_learned = [], False
 
     def _on_step(self):
         return True
 
     def _on_rollout_start(self):
         step = self.model.num_timesteps
-        if step in self.steps or not any(self.location.glob(f"*step{step}.safetensors")):
+        if step in self.steps or self.probe.restore(self.location).version.step != step:
             return
         batch = pickle.load(self.worker.stdout)
         assert batch.version.step == step
@@ -51,6 +52,7 @@ class Compare(BaseCallback):
         theirs, _ = self.model.predict(obs, deterministic=True)
         np.testing.assert_allclose(np.concatenate(batch.actions), theirs, atol=1e-5, strict=True)
         self.steps.append(step)
+        self.has_learned |= not np.allclose(self.untrained.run(raw)["actions"], theirs, atol=0.01)
 
     _on_training_end = _on_rollout_start
 
@@ -68,16 +70,17 @@ OFF_POLICY = {"train_freq": 8, "batch_size": 32, "buffer_size": 2000, "learning_
     ],
     ids=["ppo-cartpole", "ppo-pendulum", "sac-pendulum"],
 )
-def test_a_worker_gives_predicts_actions_at_each_version(path, algorithm, env, wrap, options):
+def test_a_worker_gives_predicts_actions_at_each_version(path, full, algorithm, env, wrap, options):
     model = algorithm("MlpPolicy", wrap(make_vec_env(env, 2)), seed=0, device="cpu", **options)
     export(model, path, deterministic=True)
     location = path.with_name("run")
     command = [sys.executable, "-c", WORKER, path, location, env]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as worker:
         try:
-            compare = Compare(worker, location)
-            model.learn(1280, callback=[PublishCallback(location, every=128), compare])
-            assert compare.steps == list(range(0, 1281, 128))
+            compare = Compare(worker, path, location)
+            total = 128 * (100 if full else 10)
+            model.learn(total, callback=[PublishCallback(location, every=128), compare])
+            assert compare.steps == list(range(0, total + 1, 128)) and compare.has_learned
             assert worker.wait() == 0
         finally:
             worker.kill()
