@@ -34,6 +34,7 @@ pub fn type_name(dtype: DType) -> String {
 }
 
 /// `None` for a type that the runtime lacks, and for the other byte order.
+#[inline]
 pub fn type_of(array: &Array<'_>) -> Option<DType> {
     let descr = array.dtype();
     let own = (descr.kind(), descr.itemsize());
@@ -46,6 +47,7 @@ pub fn shown_as(dtype: DType) -> DType {
     if dtype == DType::BF16 { DType::F32 } else { dtype }
 }
 
+#[inline]
 pub fn is_dense(array: &Array<'_>) -> bool {
     array.is_c_contiguous() && array.is_aligned()
 }
@@ -60,12 +62,14 @@ fn fields<'a>(array: &'a Array<'_>) -> &'a PyArrayObject_fields {
 }
 
 /// Where the elements of a dense array lie.
+#[inline]
 pub fn memory(array: &Array<'_>) -> *mut [u8] {
     let length = array.len() * array.dtype().itemsize();
     let start = if length == 0 { ptr::dangling_mut() } else { fields(array).data.cast() };
     ptr::slice_from_raw_parts_mut(start, length)
 }
 
+#[inline]
 fn empty<'py>(py: Python<'py>, dtype: DType, shape: &[usize]) -> Outcome<Array<'py>> {
     let Some(known) = TYPES.iter().find(|known| known.0 == dtype) else {
         return Err(refusal(ErrorKind::Unsupported, format_args!("NumPy has no {dtype}")));
@@ -105,6 +109,7 @@ pub fn converted<'py>(array: &Array<'py>, dtype: DType) -> Outcome<Array<'py>> {
     assign(&copy, array).map(|()| copy)
 }
 
+#[inline]
 pub fn copy_of<'py>(py: Python<'py>, view: &TensorView<'_>) -> Outcome<Array<'py>> {
     let array = empty(py, shown_as(view.dtype()), view.shape())?;
     fill(&array, view).map(|()| array)

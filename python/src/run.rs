@@ -15,6 +15,8 @@ use steadygraph::{DType, Device, ErrorKind, Outputs, TensorInfo, TensorView, Ver
 
 /// Getting the GIL back from a busy thread takes 5 ms, so a run that is shorter than this keeps it.
 const QUICK: Duration = Duration::from_micros(200);
+/// Reading the clock costs a twentieth of a small run, so only one quick run in this many is timed.
+const SAMPLE: u8 = 16;
 
 struct Port {
     name: String,
@@ -28,12 +30,13 @@ pub struct Ports(Vec<Port>);
 /// The arrays that the caller gave for outputs, with their positions.
 pub type Targets<'py> = SmallVec<[(usize, Array<'py>); 4]>;
 
-/// What a run gave, in a form that can pass between threads.
-pub type Results<'a> = (SmallVec<[TensorView<'a>; 4]>, Version);
+/// What a run gave, in a form that can pass between threads. It is too large to move about.
+pub type Results<'a> = SmallVec<[TensorView<'a>; 4]>;
 
 #[inline]
-pub fn results(outputs: Outputs<'_>) -> Results<'_> {
-    (outputs.iter().map(|output| output.1).collect(), outputs.version())
+pub fn gather<'a>(outputs: Outputs<'a>, results: &mut Results<'a>) -> Version {
+    outputs.iter().for_each(|output| results.push(output.1));
+    outputs.version()
 }
 
 impl Ports {
@@ -49,7 +52,8 @@ impl Ports {
     /// Borrows each from a mapping that has no other keys. If there is only one, it may come bare.
     #[inline]
     pub fn borrow<'py>(&self, given: &Bound<'py, PyAny>, loan: &mut Loan<'py>) -> Outcome<()> {
-        let is_mapping = given.is_instance_of::<PyDict>()
+        // The exact type is the one that can be told without a call.
+        let is_mapping = given.is_exact_instance_of::<PyDict>()
             || (!given.is_instance_of::<PyUntypedArray>() && given.is_instance_of::<PyMapping>());
         match &self.0[..] {
             [only] if !is_mapping => loan.add(&only.name, given, Some(only.dtype)),
@@ -115,12 +119,12 @@ impl Ports {
     pub fn deliver<'py>(
         &self,
         views: &[TensorView<'_>],
-        targets: Targets<'py>,
+        targets: &[(usize, Array<'py>)],
         version: &Bound<'py, PyAny>,
     ) -> Outcome<Bound<'py, PyAny>> {
         static OUTPUTS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let py = version.py();
-        for (position, array) in &targets {
+        for (position, array) in targets {
             let (name, given, shape) =
                 (&self.0[*position].name, array.shape(), views[*position].shape());
             if given != shape {
@@ -130,10 +134,9 @@ impl Ports {
             }
         }
         let outputs = OUTPUTS.import(py, records::MODULE, "Outputs")?.call0()?;
-        let mut targets = targets.into_iter().peekable();
         for (position, (port, view)) in self.0.iter().zip(views).enumerate() {
-            let array = match targets.next_if(|target| target.0 == position) {
-                Some((_, array)) => arrays::fill(&array, view).map(|()| array)?,
+            let array = match targets.iter().find(|target| target.0 == position) {
+                Some((_, array)) => arrays::fill(array, view).map(|()| array.clone())?,
                 None => arrays::copy_of(py, view)?,
             };
             outputs.set_item(&port.key, array)?;
@@ -153,12 +156,14 @@ pub struct Pace {
     may_wait: bool,
     /// Runs with fewer input elements than this have been quick.
     quick_below: usize,
+    /// The quick runs that are left until one is timed.
+    untimed: u8,
 }
 
 impl Pace {
     /// A run may wait for a GPU, or for a restore that is in place.
     pub fn new(device: Device, is_in_place: bool) -> Self {
-        Self { may_wait: device != Device::Cpu || is_in_place, quick_below: 0 }
+        Self { may_wait: device != Device::Cpu || is_in_place, quick_below: 0, untimed: 0 }
     }
 
     #[inline]
@@ -169,6 +174,11 @@ impl Pace {
         work: impl FnOnce() -> steadygraph::Result<T> + Send,
     ) -> Outcome<T> {
         let size: usize = inputs.iter().map(|input| input.shape().iter().product::<usize>()).sum();
+        if size < self.quick_below && self.untimed > 0 {
+            self.untimed -= 1;
+            return Ok(work()?);
+        }
+        self.untimed = SAMPLE - 1;
         let timed = || {
             let start = Instant::now();
             work().map(|done| (done, start.elapsed()))

@@ -3,7 +3,7 @@
 use crate::failure::{Outcome, claim, lock, refusal};
 use crate::loan::Loan;
 use crate::model::Core;
-use crate::run::{Pace, Ports, results};
+use crate::run::{Pace, Ports, Results, gather};
 use crate::{arrays, caller, fork, graph, records};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping};
@@ -45,15 +45,17 @@ impl Runner {
     ) -> Outcome<Bound<'py, PyAny>> {
         let (py, Lane { session, pace, version }) = (inputs.py(), lane);
         fork::resume_following(py)?;
-        let (mut loan, targets) = (Loan::new(self.core.model.device()), self.outputs.targets(out)?);
+        let targets = self.outputs.targets(out)?;
+        let mut loan = Loan::new(self.core.model.device());
         self.inputs.borrow(inputs, &mut loan)?;
         let views = loan.views();
-        let (outputs, used) = pace.run(py, views, || session.run(views).map(results))?;
+        let mut outputs = Results::new();
+        let used = pace.run(py, views, || Ok(gather(session.run(views)?, &mut outputs)))?;
         let record = match version {
             Some((known, record)) if *known == used => record,
             _ => &version.insert((used, records::version(py, used)?.unbind())).1,
         };
-        self.outputs.deliver(&outputs, targets, record.bind(py))
+        self.outputs.deliver(&outputs, &targets, record.bind(py))
     }
 }
 

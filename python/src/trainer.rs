@@ -5,7 +5,7 @@ use crate::fork::released;
 use crate::graph::{Graph, Options, Rules, binding};
 use crate::loan::Loan;
 use crate::publisher::Publisher;
-use crate::run::{Pace, Ports, Targets, results};
+use crate::run::{Pace, Ports, Results, gather};
 use crate::{arrays, caller, records};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -145,9 +145,10 @@ impl Trainer {
         self.inputs.borrow(inputs, &mut loan)?;
         let (trainer, [pace, _]) = &mut *claim(&self.inner, "trainer")?;
         let views = loan.views();
-        let (outputs, version) =
-            pace.run(py, views, || trainer.run(PREDICT, views).map(results))?;
-        self.outputs.deliver(&outputs, Targets::new(), &records::version(py, version)?)
+        let mut outputs = Results::new();
+        let version =
+            pace.run(py, views, || Ok(gather(trainer.run(PREDICT, views)?, &mut outputs)))?;
+        self.outputs.deliver(&outputs, &[], &records::version(py, version)?)
     }
 
     fn steps(&self) -> Outcome<u64> {
