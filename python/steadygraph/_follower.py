@@ -56,6 +56,8 @@ class Follower:
         By default that is newer than the model's at this call. It gives None if `timeout` seconds
         pass first, if the publisher has finished (see `status.finished`), or if it is closed.
         """
+        if not isinstance(than, Version | None):
+            raise TypeError(f"`than` must be a Version, not {than!r}; seconds go in `timeout=`")
         if timeout is not None and math.isnan(timeout):
             raise ArgumentError("`timeout` is not a number")
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)

@@ -85,6 +85,9 @@ def test_a_refusal_changes_nothing(model, constant, tmp_path):
 def test_a_follower_sees_each_publication_until_the_end(model, constant, tmp_path):
     with model.follow(tmp_path) as follower, sg.Publisher(tmp_path, keep=2) as publisher:
         assert follower.wait_newer(timeout=0.01) is None
+        for mistake in (0.01, 0, "step"):
+            with pytest.raises(TypeError, match="`timeout=`"):
+                follower.wait_newer(mistake)
         for step in (1, 2, 3):
             before = model.version
             publisher.publish(constant(step), step=step)
