@@ -80,7 +80,7 @@ def _figures(result: Result, sides: list[str]) -> list[str]:
 
 
 def _absent(row: Row) -> str:
-    if not isinstance(row, SpeedRow):
+    if not isinstance(row, SpeedRow) or row.from_python:
         return ""
     invited = [peer for peer in PEERS if peer.is_invited(row)]
     return " and ".join(peer.title for peer in invited if not peer.enters(row))

@@ -24,18 +24,21 @@ class SpeedRow:
     target: float
     rivals: tuple[str, ...] = ()
     avx2: bool = False
+    from_python: bool = False
 
     @property
     def name(self) -> str:
         """What `--rows` matches."""
         batch = f"-{self.batch}" if self.batch else ""
-        return f"{'avx2' if self.avx2 else self.job}-{self.network}{batch}"
+        job = "avx2" if self.avx2 else f"{'python-' * self.from_python}{self.job}"
+        return f"{job}-{self.network}{batch}"
 
     @property
     def title(self) -> str:
         """What the table shows."""
         batch = f", batch {self.batch}" if self.batch else ""
-        return f"{VERBS.get(self.job, self.job)} {self.network}{batch}{', AVX2' * self.avx2}"
+        manner = ", AVX2" * self.avx2 + ", from Python" * self.from_python
+        return f"{VERBS.get(self.job, self.job)} {self.network}{batch}{manner}"
 
     @property
     def is_small(self) -> bool:
@@ -74,6 +77,24 @@ class MemoryRow:
 
 
 @dataclass(frozen=True)
+class PythonMemoryRow:
+    """The least Python worker. The target is the least ratio of the peer's size to ours."""
+
+    example: str
+    target: float
+
+    @property
+    def name(self) -> str:
+        """What `--rows` matches."""
+        return f"python-memory-{self.example}"
+
+    @property
+    def title(self) -> str:
+        """What the table shows."""
+        return f"resident memory of a {self.example} worker in Python"
+
+
+@dataclass(frozen=True)
 class SolveRow:
     """PPO from scratch. The target is the least ratio of the peer's median time to ours."""
 
@@ -92,7 +113,7 @@ class ControlRow:
     target: float
 
 
-Row = SpeedRow | SolveRow | MemoryRow | ControlRow
+Row = SpeedRow | SolveRow | MemoryRow | PythonMemoryRow | ControlRow
 
 ORT_ALONE = ("ort",)
 # ONNX Runtime has no setting that holds it to an instruction set.
@@ -140,4 +161,6 @@ ROWS: list[Row] = [
     DISTURBED,
     CROWDED,
     MemoryRow("cartpole", target=10),
+    SpeedRow("run", "cartpole", batch=1, target=5, from_python=True),
+    PythonMemoryRow("cartpole", target=1),
 ]

@@ -40,6 +40,8 @@ class Side:
 
     def is_invited(self, row: SpeedRow) -> bool:
         """Whether it does the row's job, and the row is not kept to other peers."""
+        if row.from_python or self == OURS_IN_PYTHON:
+            return row.from_python and self in (OURS_IN_PYTHON, ORT)
         return self.does(row.job) and (not row.rivals or self.name in (OURS.name, *row.rivals))
 
     def conventions(self, row: SpeedRow, threads: int) -> list[str]:
@@ -58,6 +60,7 @@ class Side:
 
 
 OURS = Side("steadygraph", "steadygraph", "rust", "steadygraph", trains=True)
+OURS_IN_PYTHON = Side("steadygraph", OURS.title, "python", "steadygraph", {"run": ["bound"]})
 ORT = Side("ort", "ONNX Runtime", "python", "onnxruntime", {"run": ["bound"]})
 PEERS = [
     ORT,

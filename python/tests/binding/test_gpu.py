@@ -1,0 +1,155 @@
+"""GPUs: a real one if there is any, and else the stand-in driver that `scripts/test cuda` builds.
+
+Each test has a process of its own, since CUDA does not survive the forks of other tests.
+"""
+
+import pytest
+
+# What CuPy or JAX would hand over: NumPy's own capsule, pointed at memory of the driver's.
+PRODUCER = """
+    import ctypes as c
+
+    driver, context = c.CDLL("libcuda.so.1"), c.c_void_p()
+    pointer_in = c.PYFUNCTYPE(c.c_void_p, c.py_object, c.c_char_p)(
+        ("PyCapsule_GetPointer", c.pythonapi)
+    )
+
+    class OnGpu:
+        def __init__(self, array):
+            self.array, self.address = array, c.c_uint64()
+            size = c.c_size_t(array.nbytes)
+            assert not driver.cuDevicePrimaryCtxRetain(c.byref(context), 0)
+            assert not driver.cuCtxPushCurrent_v2(context)
+            assert not driver.cuMemAlloc_v2(c.byref(self.address), size)
+            assert not driver.cuMemcpyHtoD_v2(self.address, c.c_void_p(array.ctypes.data), size)
+            assert not driver.cuCtxPopCurrent_v2(c.byref(context))
+
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, stream):
+            capsule = self.array.__dlpack__()
+            header = (c.c_uint64 * 2).from_address(pointer_in(capsule, b"dltensor"))
+            header[:] = self.address.value, 2
+            return capsule
+"""
+
+
+@pytest.fixture
+def has_gpu(script):
+    return int(script("print(len(sg.devices()))")) > 1
+
+
+@pytest.fixture
+def with_pytorch(script, has_gpu):
+    if not has_gpu:
+        pytest.skip("PyTorch needs a real GPU")
+    return script
+
+
+@pytest.fixture
+def on_gpu(script, has_gpu, root, tmp_path):
+    if has_gpu:
+        return script
+    folder = root / "target/standin"
+    if not (folder / "libcuda.so").exists():
+        pytest.skip("run `tests/cuda/standin/build target/standin` first")
+    (tmp_path / "libcuda.so.1").symlink_to(folder / "libcuda.so")
+    return lambda text: script(text, LD_LIBRARY_PATH=f"{folder}:{tmp_path}")
+
+
+def test_the_processor_is_always_a_device(script):
+    script("""
+    assert sg.load(POLICY, device=sg.devices()[0]).device == "cpu"
+    np.testing.assert_raises(sg.DeviceError, sg.load, POLICY, device="cuda:99")
+    """)
+
+
+def test_tensors_on_the_gpu_go_in_as_they_are(on_gpu):
+    on_gpu(f"""{PRODUCER}
+    gpu, cpu = sg.load(POLICY, device=sg.devices()[1]), sg.load(POLICY)
+    weights = {{name: weight / 2 for name, weight in cpu.weights().items()}}
+    cpu.restore(weights)
+    gpu.restore({{name: OnGpu(weight) for name, weight in weights.items()}})
+    obs = np.linspace(-1, 1, 8, dtype=np.float32).reshape(2, 4)
+    for given in (obs, OnGpu(obs)):
+        np.testing.assert_allclose(gpu.run(given)["logits"], cpu.run(obs)["logits"], atol=1e-5)
+    assert gpu.memory().gpu.live_bytes > 0
+    for model, given, why in [(cpu, obs, "copy it to cpu"), (gpu, obs.T.copy().T, "contiguous")]:
+        np.testing.assert_raises_regex(sg.InputError, why, model.run, OnGpu(given))
+    """)
+
+
+def test_a_forked_child_gets_an_error_for_the_gpu_and_has_the_processor(on_gpu):
+    on_gpu("""
+    import os
+
+    gpu, obs = sg.load(POLICY, device="cuda"), np.zeros((1, 4))
+    gpu.run(obs)
+    if not (child := os.fork()):
+        np.testing.assert_raises_regex(sg.DeviceError, "forked", gpu.run, obs)
+        sg.load(POLICY).run(obs)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_a_model_on_the_gpu_pickles_and_trains(on_gpu):
+    on_gpu("""
+    import pickle
+
+    gpu, cpu = pickle.loads(pickle.dumps(sg.load(POLICY, device="cuda"))), sg.load(POLICY)
+    assert gpu.device == "cuda:0"
+    obs = np.linspace(-1, 1, 8).reshape(2, 4)
+    trainers = [sg.Trainer(model, optimizer="sgd", lr=0.01) for model in (gpu, cpu)]
+    losses = [[trainer.step(obs, obs[:, :2]) for _ in range(3)] for trainer in trainers]
+    np.testing.assert_allclose(*losses, rtol=1e-4)
+    """)
+
+
+MODULE = """
+    import torch
+    from torch import nn
+
+    layers = [nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 2)]
+    module, obs = nn.Sequential(*layers).cuda().requires_grad_(False), torch.randn(5, 4).cuda()
+"""
+
+
+def test_pytorchs_tensors_on_the_gpu_go_anywhere(with_pytorch):
+    with_pytorch(f"""{MODULE}
+    wanted = module(obs).cpu()
+    sg.Publisher("out").publish(module.state_dict(), step=1)
+    for device in ("cuda", "cpu"):
+        for checkpoint in (module.state_dict(), "out"):
+            model = sg.load(POLICY, device=device)
+            model.restore(checkpoint)
+            for given in (obs, obs.double(), obs.T.contiguous().T, obs.repeat(2, 1)[5:], obs.cpu()):
+                np.testing.assert_allclose(model.run(given)["logits"], wanted, atol=1e-5)
+    """)
+
+
+def test_pytorchs_pending_work_is_waited_for(with_pytorch):
+    with_pytorch(f"""{MODULE}
+    model = sg.load(POLICY, device="cuda")
+    for stream in [torch.cuda.default_stream(), torch.cuda.Stream()] * 3:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)
+            module[4].bias.add_(1)
+            model.restore(module.state_dict())
+            torch.cuda._sleep(50_000_000)
+            logits = model.run(obs.neg_())["logits"]
+            np.testing.assert_allclose(logits, module(obs).cpu(), atol=1e-5)
+    """)
+
+
+def test_restores_from_pytorch_leave_the_gpu_flat(with_pytorch):
+    with_pytorch(f"""{MODULE}
+    model, readings = sg.load(POLICY, device="cuda"), []
+    for _ in range(2):
+        for _ in range(500):
+            model.restore(module.state_dict())
+            model.run(obs.clone())
+        readings.append((model.memory(), torch.cuda.memory_allocated()))
+    assert readings[0] == readings[1]
+    """)
