@@ -42,12 +42,16 @@ def cluster(nodes: int, cpus: int) -> Iterator[Cluster]:
 
 def add_node(started: Cluster, cpus: int, tries: int = 3) -> None:
     """Tries again, since Ray gives a node a fixed time to start, which a busy machine can miss."""
+    start = node.Node.start_ray_processes
     try:
-        started.add_node(
-            num_cpus=cpus, node_ip_address="127.0.0.1", include_dashboard=False, no_monitor=True
-        )
+        with patch.object(node.Node, start.__name__, autospec=True, side_effect=start) as spy:
+            started.add_node(
+                num_cpus=cpus, node_ip_address="127.0.0.1", include_dashboard=False, no_monitor=True
+            )
     except Exception as error:
-        # What the failed node did start ends with this process.
+        # Ray neither ends what the failed node did start, nor hands the node over.
+        for call in spy.call_args_list:
+            call.args[0].kill_all_processes(check_alive=False, wait=True)
         if tries == 1 or "timed out during startup" not in str(error):
             raise
         add_node(started, cpus, tries - 1)

@@ -80,6 +80,20 @@ def assert_all_of(batches, version):
         assert batch.version == version and set(batch.actions.flat) == {version.step}
 
 
+def test_a_node_that_fails_to_start_leaves_no_process(monkeypatch):
+    monkeypatch.syspath_prepend(TESTS.parents[1] / "examples/ray_ppo")
+    import loopback
+
+    def start_ray_processes(node):
+        raise TimeoutError("The current node timed out during startup.")
+
+    monkeypatch.setattr(loopback.node.Node, "start_ray_processes", start_ray_processes)
+    others = set(family(psutil.Process()))
+    with pytest.raises(TimeoutError, match="startup"), loopback.cluster(nodes=1, cpus=1):
+        pass
+    assert not any(map(is_alive, set(family(psutil.Process())) - others))
+
+
 def test_the_example_solves_cartpole_although_an_actor_is_killed(cluster):
     import train
 
