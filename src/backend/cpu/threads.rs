@@ -2,7 +2,7 @@
 //!
 //! The caller offers a job and works on it too, so a job never waits for a worker to wake, and
 //! finishes even with no workers at all, as in a forked child. Workers spin for a moment between
-//! jobs and then sleep.
+//! jobs and then sleep, and stand back while the cores are crowded.
 #![allow(unsafe_code)]
 
 use crate::memory::ALIGNMENT;
@@ -26,6 +26,7 @@ pub(super) const PARTS_PER_THREAD: usize = 4;
 
 /// Long enough to bridge the gap between two kernels of a run.
 const SPIN: Duration = Duration::from_micros(50);
+const LONGEST_ABSENCE: Duration = Duration::from_millis(50);
 
 /// A thread's own working memory. An elementwise kernel has a register in each row.
 pub(super) type Scratch = [ScratchRow];
@@ -138,7 +139,7 @@ impl Pool {
         impl Drop for Offer<'_> {
             fn drop(&mut self) {
                 self.0.job.store(ptr::null_mut(), SeqCst);
-                while !spin_until(|| self.0.visitors.load(SeqCst) == 0) {
+                while !spin_until(SPIN, || self.0.visitors.load(SeqCst) == 0) {
                     // A visitor that a fork left behind never leaves, so the board stays taken.
                     if self.1 != std::process::id() {
                         return;
@@ -175,7 +176,7 @@ impl Board {
             (AbortOnPanic, Aligned([[0; 256]; MOST_SCRATCH_ROWS]), 0);
         self.started.fetch_add(1, SeqCst);
         loop {
-            if !spin_until(|| self.offers.load(Acquire) != seen) {
+            if !linger_until(|| self.offers.load(Acquire) != seen) {
                 self.asleep.fetch_add(1, Relaxed);
                 while self.offers.load(Acquire) == seen {
                     thread::park();
@@ -196,8 +197,26 @@ impl Board {
     }
 }
 
-/// Whether the condition came true within [`SPIN`].
-fn spin_until(condition: impl Fn() -> bool) -> bool {
+/// Spins as long as nothing else wants the core. If something does, sharing work only adds to the
+/// switching, so the worker stays away for as long again.
+fn linger_until(condition: impl Fn() -> bool) -> bool {
+    const TURNS: u32 = 10;
+    for _ in 0..TURNS {
+        if spin_until(SPIN / TURNS, &condition) {
+            return true;
+        }
+        let start = Instant::now();
+        thread::yield_now();
+        if start.elapsed() > 10 * SPIN {
+            thread::sleep(start.elapsed().min(LONGEST_ABSENCE));
+            break;
+        }
+    }
+    false
+}
+
+/// Whether the condition came true in time.
+fn spin_until(time: Duration, condition: impl Fn() -> bool) -> bool {
     let mut since = None;
     loop {
         for _ in 0..32 {
@@ -206,7 +225,7 @@ fn spin_until(condition: impl Fn() -> bool) -> bool {
             }
             std::hint::spin_loop();
         }
-        if since.get_or_insert_with(Instant::now).elapsed() > SPIN {
+        if since.get_or_insert_with(Instant::now).elapsed() > time {
             return false;
         }
     }
