@@ -214,8 +214,9 @@ fn small_work_starts_no_thread_and_an_idle_pool_sleeps() {
             tasks.map(|task| std::fs::read_to_string(task.unwrap().path().join("stat")).unwrap());
         states.filter(|stat| stat.contains("(steadygraph-") && stat.contains(") S ")).count()
     };
-    eventually(|| asleep() == 2);
-    assert!((0..100).all(|_| asleep() == 2));
+    // On crowded cores a worker first stands back, for up to 50 ms, and wakes once more.
+    let pause = || std::thread::sleep(std::time::Duration::from_millis(1));
+    eventually(|| std::iter::repeat_with(pause).take(100).all(|()| asleep() == 2));
 }
 
 #[test]

@@ -128,7 +128,8 @@ impl Session {
 
 #[pymethods]
 impl Session {
-    /// As `Model.run`, going on from the session's state. A refused input leaves that as it was.
+    /// As `Model.run`, going on from the session's state. A refused input leaves that as it was,
+    /// but a wrong shape in `out` is found only after the state has moved on.
     #[pyo3(signature = (inputs, *, out=None))]
     fn run<'py>(
         &self,

@@ -73,7 +73,7 @@ pub(super) struct TrainingDataArgs {
     validation: Option<PathBuf>,
     /// Validate on this share of --data, such as 0.1, and train on the rest
     #[arg(long, value_name = "SHARE", conflicts_with = "validation", value_parser = share)]
-    holdout: Option<f64>,
+    pub(super) holdout: Option<f64>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -4,7 +4,7 @@ use super::dataset::{DataArgs, share};
 use super::fit::FeedingArgs;
 use super::report::Report;
 use crate::data::{self, Loader, Source};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::fit::{self, Architecture, Card, Score, Trained};
 use serde_json::json;
 use std::path::PathBuf;
@@ -73,6 +73,15 @@ impl Eval {
         architecture: &Architecture,
         card: Option<&Card>,
     ) -> Result<Arc<dyn Source>> {
+        if let (Some(share), Some(card)) = (self.holdout, card) {
+            let held = card.settings.get("--holdout");
+            ensure!(
+                held == Some(&share.to_string()),
+                Mismatch,
+                "the run was started with {}, so --holdout {share} is not what it set aside",
+                held.map_or("no --holdout".into(), |held| format!("--holdout {held}"))
+            );
+        }
         let data = &mut self.data;
         let reading = match card {
             Some(card) => {

@@ -186,6 +186,7 @@ impl Fit {
         let own = [
             ("--batch", Some(batch.to_string())),
             ("--seed", Some(self.seed.to_string())),
+            ("--holdout", self.data.holdout.map(|share| share.to_string())),
             ("--weights", self.weights.as_ref().map(|path| path.display().to_string())),
             ("--new-head", (!self.new_head.is_empty()).then(|| self.new_head.join(" "))),
         ];

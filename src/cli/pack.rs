@@ -48,6 +48,10 @@ impl Pack {
         if skipped > 0 {
             text += &format!("; {skipped} bad samples were skipped");
         }
+        if data::has_evaluation_part(&self.data.data) {
+            let cure = "name the part for validation as --data, with another --out";
+            progress.note(&format!("only the part for training was packed; {cure}"));
+        }
         let json = json!({
             "samples": samples,
             "skipped": skipped,

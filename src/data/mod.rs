@@ -44,6 +44,8 @@ mod source;
 pub use holdout::hold_out;
 pub use loader::{Batch, Loader};
 pub use loading::Loading;
+#[cfg(feature = "cli")]
+pub(crate) use open::has_evaluation_part;
 pub use open::open;
 pub use pack::{Packed, pack};
 pub use reading::{Crop, Reading};

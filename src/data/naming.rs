@@ -64,6 +64,19 @@ pub(super) fn keys_as_labels(name: &str) -> impl Iterator<Item = String> {
     without(name, &LABELS)
 }
 
+/// Spreadsheets, pandas and NumPy write 3 as `3.0`, `3,00` or `3.000e+00`.
+pub(super) fn number(label: &str) -> Option<i64> {
+    if label.contains("e+") || label.contains("E+") {
+        return label.parse().ok().filter(|float: &f64| float.fract() == 0.0).map(|f| f as i64);
+    }
+    let (whole, decimals) = label.split_once(['.', ',']).unwrap_or((label, ""));
+    // Three zeros could be a thousand.
+    whole
+        .parse()
+        .ok()
+        .filter(|_| decimals.len() != 3 && decimals.bytes().all(|digit| digit == b'0'))
+}
+
 pub(super) fn is_part(name: &str) -> bool {
     TRAINING.iter().chain(&EVALUATION).any(|part| name.eq_ignore_ascii_case(part))
 }

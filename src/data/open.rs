@@ -53,6 +53,16 @@ pub fn open(path: impl AsRef<Path>, reading: &Reading) -> Result<Arc<dyn Source>
     }
 }
 
+/// Whether a folder has a part for evaluation, which is left out unless it is asked for.
+#[cfg(feature = "cli")]
+pub(crate) fn has_evaluation_part(folder: &Path) -> bool {
+    let found = entries(folder).into_iter().flatten().flatten();
+    let mut paths: Vec<_> = found.map(|entry| entry.path()).collect();
+    let all = paths.len();
+    keep_part(&mut paths, |path| name_of(path), false);
+    paths.len() < all
+}
+
 fn pictures(listing: Listing, reading: &Reading) -> Result<Arc<dyn Source>> {
     Ok(Arc::new(Pictures::new(listing, reading)?))
 }
@@ -72,7 +82,7 @@ fn from_table(path: &Path, folder: &Path, reading: &Reading) -> Result<Arc<dyn S
 fn from_folder(path: &Path, reading: &Reading) -> Result<Arc<dyn Source>> {
     if let Some(manifest) = Manifest::read(path)? {
         let mut shards = Shards::open(path, &manifest.shards(path)?)?;
-        shards.name_classes(manifest.class_names, &reading.class_names);
+        shards.name_classes(manifest.class_names, reading);
         return Framed::wrap(shards, reading);
     }
     let classes = folder::classes(path)?;

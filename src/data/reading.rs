@@ -23,6 +23,8 @@ pub struct Reading {
     pub(super) labels: Option<PathBuf>,
     pub(super) label_column: Option<String>,
     pub(super) class_names: Vec<String>,
+    /// The other data set had no names, so a class that is named by a number has that number.
+    pub(super) keeps_numbers: bool,
     pub(super) is_for_evaluation: bool,
     pub(super) size: Option<[usize; 2]>,
     /// For picture files, which need one.
@@ -40,6 +42,7 @@ impl Default for Reading {
             labels: None,
             label_column: None,
             class_names: Vec::new(),
+            keeps_numbers: false,
             is_for_evaluation: false,
             size: None,
             default_size: [224; 2],
@@ -64,9 +67,9 @@ impl Reading {
     }
 
     /// Numbers the classes as another data set does, such as the one that was trained on. A sample
-    /// of any other class is bad.
+    /// of any other class is bad. If that set has no names, folders named by numbers keep those.
     pub fn class_names(self, names: &[String]) -> Self {
-        Self { class_names: names.into(), ..self }
+        Self { class_names: names.into(), keeps_numbers: names.is_empty(), ..self }
     }
 
     /// Of a folder with parts named `train` and `val` or `test`, takes the latter, not `train`.

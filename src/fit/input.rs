@@ -41,7 +41,9 @@ impl Wanted {
         let misfit = || {
             let (given, wanted) = (&sample.shape, describe(self.dtype, &self.shape));
             let given = describe(sample.dtype, given);
-            error!(InvalidInput, "each sample is {given}, and the model takes {wanted}")
+            let is_picture = sample.dtype == DType::U8 && matches!(sample.shape[..], [1 | 3, _, _]);
+            let cure = if is_picture { "; --size crops pictures" } else { "" };
+            error!(InvalidInput, "each sample is {given}, and the model takes {wanted}{cure}")
         };
         // Rounding floats, or wrapping integers into bytes, would hide a wrong data set.
         let is_safe = self.dtype.is_float()

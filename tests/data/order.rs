@@ -63,7 +63,7 @@ fn indices(samples: &[Sample]) -> Vec<u64> {
 
 /// Its windows hold about 2,000 samples, in runs of 4.
 fn tight(batch: usize) -> Loading {
-    Loading::batches_of(batch).shuffle_bytes(100_000).skip_bad(|_| ())
+    Loading::batches_of(batch).shuffle_bytes(150_000).skip_bad(|_| ())
 }
 
 #[test]
@@ -160,7 +160,7 @@ fn a_resumed_stream_is_the_unbroken_one_for_any_threads_and_batch() {
 
 #[test]
 fn a_set_in_class_order_is_mixed_and_still_read_in_runs() {
-    // The first is 240,000 times the shuffle's bound.
+    // The first is 160,000 times the shuffle's bound.
     for samples in [1_000_000_000, 20_000, 2_100] {
         let source = Arc::new(numbers(samples, true));
         let mut loader = Loader::training(source.clone(), tight(256)).unwrap();

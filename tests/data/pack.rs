@@ -90,3 +90,18 @@ fn a_pack_goes_on_after_a_repair_and_refuses_any_other_change() {
     std::fs::remove_file(to.join("shard-000001.safetensors")).unwrap();
     assert_refused(read(to, &small()), ErrorKind::NotFound, &["lost shard-000001"]);
 }
+
+#[test]
+fn a_part_that_is_left_out_is_mentioned() {
+    let (set, packs) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    for name in ["train/cat/a.png", "train/dog/b.png", "val/cat/c.png", "val/dog/d.png"] {
+        put(set.path().join(name), form("rgb.png"));
+    }
+    for (part, is_mentioned) in [("", true), ("val", false)] {
+        let to = packs.path().join(format!("pack{part}"));
+        let output = command(&set.path().join(part), &to, "--size 8").output().unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{said}");
+        assert_eq!(said.contains("only the part for training"), is_mentioned);
+    }
+}

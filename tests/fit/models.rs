@@ -38,6 +38,7 @@ fn what_was_learned_is_scored_alike_from_the_folder_the_file_and_the_checkpoint(
         assert!(score["samples"] == 10 && score["accuracy"] == end["validation_accuracy"]);
         assert_close(&score["loss"], &end["validation_loss"]);
     }
+    bench.assert_refuses("eval run --data data.safetensors --holdout 0.3", "with --holdout 0.2");
 }
 
 #[test]
@@ -126,7 +127,8 @@ fn fine_tuning_takes_all_but_the_head_and_trains_just_that() {
 #[test]
 fn a_resnet_has_the_classes_of_its_data_and_gets_a_new_head_for_others() {
     let bench = Bench::new();
-    let flags = "--data data.safetensors --steps 1 --batch 2 --optimizer sgd --momentum 0 --rate 0";
+    let flags = "--data data.safetensors --holdout 0.04 --steps 1 --batch 2 --optimizer sgd \
+                 --momentum 0 --rate 0";
     bench.report(&format!("fit resnet18 --dir first {flags}"));
     bench
         .report(&format!("fit resnet18 --dir second --weights first --classes 5 --seed 1 {flags}"));
@@ -165,4 +167,24 @@ fn pictures_are_scored_as_they_were_trained_on_and_their_classes_by_name() {
         assert!(score["samples"] == 1 && score["correct"] == 1, "{score}");
         assert_close(&score["loss"], &end["validation_loss"]);
     }
+}
+
+#[test]
+fn labels_that_were_numbers_in_training_stay_so_in_folders_and_packs() {
+    let bench = Bench::new();
+    for (class, form) in [("all/1", "grey.png"), ("all/2", "rgb.png")] {
+        std::fs::create_dir_all(bench.path(class)).unwrap();
+        copy_into(&bench.path(class), &PathBuf::from("tests/fixtures/pictures/forms").join(form));
+    }
+    std::fs::write(bench.path("labels.csv"), "1/grey.png,1\n2/rgb.png,2\n").unwrap();
+    bench.report("pack --data all --out packed --size 6");
+    let end = bench.report(
+        "fit model.onnx --data all --labels labels.csv --validation all --dir run --steps 20 \
+         --batch 2 --rate 0.02",
+    );
+    for data in ["all --labels labels.csv", "all", "packed"] {
+        let score = bench.report(&format!("eval run --data {data}"));
+        assert_close(&score["loss"], &end["validation_loss"]);
+    }
+    bench.assert_refuses("eval run --data all --holdout 0.5", "with no --holdout");
 }

@@ -25,7 +25,8 @@ class Worker:
     name. An environment's part of the model's state is zeroed when its episode starts.
 
     Args:
-        model: Restore it or let it follow a location, at any time and from any thread.
+        model: Restore it or let it follow a location, from any thread. A second restore
+            within one batch waits for its end, for up to the model's `restore_timeout`.
         envs: In any autoreset mode. They are reset here, and are the caller's to close.
         steps: The steps of each environment in a batch.
         act: Makes the actions from the model's outputs. By default they are the output `actions`.

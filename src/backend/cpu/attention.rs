@@ -123,11 +123,11 @@ struct Head<'a> {
     output_stride: usize,
 }
 
-impl Head<'_> {
+impl<'a> Head<'a> {
     /// # Safety
     /// Nothing else touches this row of the output.
     #[inline(always)]
-    unsafe fn output_row(&self, row: usize) -> &mut [f32] {
+    unsafe fn output_row(&self, row: usize) -> &'a mut [f32] {
         // SAFETY: passed on from the caller.
         unsafe { self.output.part(self.output_start + row * self.output_stride, self.values.width) }
     }

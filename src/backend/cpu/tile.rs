@@ -87,8 +87,8 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
         }
         for row in 0..ROWS {
             #[cfg(target_arch = "x86_64")]
-            // SAFETY: passed on from the caller.
             if ROWS > 4
+                // SAFETY: passed on from the caller.
                 && unsafe { try_add_row(self.isa, &mut self.sums[row], &columns, (rows[row], at)) }
             {
                 continue;

@@ -86,7 +86,11 @@ impl<'de> Visitor<'de> for Header {
             let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &axis| bits.checked_mul(axis));
             let room = end.checked_sub(*start).and_then(|bytes| bytes.checked_mul(8));
             if *start as u64 != self.data_length || bits.is_none() || bits != room {
-                return Err(A::Error::custom(format_args!("the offsets of `{name}` do not fit")));
+                return Err(A::Error::custom(format_args!(
+                    "`{name}` is {dtype:?} of {shape:?} and should start at byte {}, but its \
+                     offsets are {start} and {end}, in the header that ends",
+                    self.data_length
+                )));
             }
             self.data_length = *end as u64;
         }

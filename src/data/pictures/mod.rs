@@ -7,7 +7,7 @@ pub(super) mod table;
 
 use super::Reading;
 use super::framing::Framing;
-use super::naming::has_extension;
+use super::naming::{has_extension, number};
 use super::source::{Samples, Source, digest, unknown_class};
 use crate::error::{Result, ensure, error};
 use crate::graph::mix;
@@ -25,23 +25,8 @@ const MOST_CLASSES: usize = 1 << 18;
 /// Some are formats that are not decoded. Those are named as bad, since passing over them would
 /// lose data in silence.
 fn is_picture(path: impl AsRef<Path>) -> bool {
-    has_extension(
-        path,
-        &["jpg", "jpeg", "jpe", "jfif", "png", "bmp", "tif", "tiff", "webp", "heic"],
-    )
-}
-
-/// Spreadsheets, pandas and NumPy write 3 as `3.0`, `3,00` or `3.000e+00`.
-fn number(label: &str) -> Option<i64> {
-    if label.contains("e+") || label.contains("E+") {
-        return label.parse().ok().filter(|float: &f64| float.fract() == 0.0).map(|f| f as i64);
-    }
-    let (whole, decimals) = label.split_once(['.', ',']).unwrap_or((label, ""));
-    // Three zeros could be a thousand.
-    whole
-        .parse()
-        .ok()
-        .filter(|_| decimals.len() != 3 && decimals.bytes().all(|digit| digit == b'0'))
+    let refused = ["avif", "bmp", "gif", "heic", "pgm", "ppm", "tif", "tiff", "webp"];
+    has_extension(&path, &["jpg", "jpeg", "jpe", "jfif", "png"]) || has_extension(&path, &refused)
 }
 
 /// The pictures that have been found so far. A record is a class, a zero byte and a path.
@@ -122,7 +107,7 @@ impl Pictures {
             Framing::new(reading, [if reading.grey { 1 } else { 3 }, height, width], false)?;
         let Listing { root, table, records, classes, lead_of_numbers, .. } = listing;
         // A few words among numbers are slips, which must not turn all labels into names.
-        let are_numbers = table.is_some() && lead_of_numbers > 0;
+        let are_numbers = (table.is_some() || reading.keeps_numbers) && lead_of_numbers > 0;
         let mut class_names = reading.class_names.clone();
         if class_names.is_empty() && !are_numbers {
             class_names.extend(classes.iter().cloned());

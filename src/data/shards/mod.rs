@@ -3,6 +3,8 @@
 mod column;
 pub(super) mod files;
 
+use super::Reading;
+use super::naming::number;
 use super::source::{Samples, Source, digest, is_bad_sample, unknown_class};
 use crate::checkpoint::StoredType;
 use crate::error::{Result, ensure, error};
@@ -111,17 +113,21 @@ impl Shards {
     }
 
     /// Says what the stored labels stand for, and numbers them as `wanted` does, if it has any.
-    pub(super) fn name_classes(&mut self, stored: Vec<String>, wanted: &[String]) {
-        if stored.is_empty() || wanted.is_empty() || wanted == stored {
+    pub(super) fn name_classes(&mut self, stored: Vec<String>, reading: &Reading) {
+        let wanted = &reading.class_names;
+        let own = |name: &str| usize::try_from(number(name)?).ok();
+        let are_numbers = reading.keeps_numbers && stored.iter().all(|name| own(name).is_some());
+        if stored.is_empty() || (wanted.is_empty() && !are_numbers) || *wanted == stored {
             self.class_names = stored;
             return;
         }
-        let number = |name: String| {
-            let number = wanted.iter().position(|other| *other == name);
+        let renumber = |name: String| {
+            let position = wanted.iter().position(|other| *other == name);
+            let number = if are_numbers { own(&name) } else { position };
             (name, number)
         };
-        self.renumbered = stored.into_iter().map(number).collect();
-        self.class_names = wanted.into();
+        self.renumbered = stored.into_iter().map(renumber).collect();
+        self.class_names = wanted.clone();
     }
 
     pub(super) fn read_rows(&self, first: u64, x: &mut [u8], labels: &mut [i64]) -> Result<()> {
@@ -163,6 +169,9 @@ impl Source for Shards {
     fn classes(&self) -> Result<usize> {
         if !self.class_names.is_empty() {
             return Ok(self.class_names.len());
+        }
+        if let Some(highest) = self.renumbered.iter().filter_map(|class| class.1).max() {
+            return Ok(highest + 1);
         }
         let (mut labels, mut highest) = (vec![0; 8192], -1);
         for shard in &self.shards {
