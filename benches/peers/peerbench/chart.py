@@ -26,9 +26,9 @@ def svg(results: list[Result]) -> str:
     for place, (colour, meaning) in enumerate(
         [(MET, "target met"), (AHEAD, "faster, but short of it"), (BEHIND, "slower")]
     ):
-        left = 10 + 170 * place
-        parts.append(f'<rect x="{left}" y="29" width="10" height="10" fill="{colour}"/>')
-        parts.append(_text(left + 15, 38, meaning))
+        key = 10 + 170 * place
+        parts.append(f'<rect x="{key}" y="29" width="10" height="10" fill="{colour}"/>')
+        parts.append(_text(key + 15, 38, meaning))
     for tick in (tick for tick in TICKS if low <= tick <= high):
         parts.append(_line(x(tick), TOP, bottom, "#444" if tick == 1 else "#ddd"))
         parts.append(_text(x(tick), bottom + 16, f"{tick:g}", "middle"))
