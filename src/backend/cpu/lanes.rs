@@ -43,7 +43,8 @@ pub(super) unsafe fn load_first<I: Isa>(isa: I, from: *const f32, count: usize) 
             x86::_mm256_storeu_ps(to, x86::_mm256_maskload_ps(from, first_of_eight(count)));
             return vector;
         }
-        if count == I::LANES {
+        // Not `==`, which would leave a call of `memcpy` in AVX2's code, and registers spilled for it.
+        if count >= I::LANES {
             return load(isa, from);
         }
         to.copy_from_nonoverlapping(from, count);
@@ -64,7 +65,7 @@ pub(super) unsafe fn store_first<I: Isa>(_isa: I, vector: I::Floats, to: *mut f3
         } else if count < I::LANES && _isa.token().level().as_avx2().is_some() {
             return x86::_mm256_maskstore_ps(to, first_of_eight(count), x86::_mm256_loadu_ps(from));
         }
-        if count == I::LANES {
+        if count >= I::LANES {
             store::<I>(vector, to)
         } else {
             to.copy_from_nonoverlapping(from, count)

@@ -145,12 +145,15 @@ impl Source<'_> {
         if self.row_stride == 1 {
             for row in (0..depth).step_by(I::LANES) {
                 let (count, mut own) = (I::LANES.min(depth - row), [0; LINE]);
-                own[..count].iter_mut().zip(&mut places).for_each(|(own, place)| *own = place);
-                // The rows that are written soon. A store that misses holds up all behind it.
-                let ahead = if self.taps == 1 { 2 * I::LANES } else { 2 } * I::PANEL;
-                for place in &own[..count] {
+                for (index, own) in own[..I::LANES].iter_mut().enumerate() {
+                    // The rows that are written soon. A store that misses holds up all behind it.
+                    let (place, ahead) = match self.taps {
+                        1 => ((row + index) * I::PANEL, 2 * I::LANES),
+                        _ => (places.next().unwrap_or(0), 2),
+                    };
+                    *own = place;
                     for line in (0..I::PANEL).step_by(LINE) {
-                        prefetch(panel.as_ptr().wrapping_add(place + ahead + line));
+                        prefetch(panel.as_ptr().wrapping_add(place + ahead * I::PANEL + line));
                     }
                 }
                 for lane in (0..width).step_by(I::LANES) {

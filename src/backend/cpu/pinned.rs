@@ -1,10 +1,12 @@
-//! One row's step of the largest tiles, as instructions that the compiler cannot take apart.
+//! The steps of the largest tiles, as instructions that the compiler cannot take apart.
 //!
 //! Those tiles have one register to spare. Left to itself, the compiler may load all rows' elements
 //! first and keep sums in memory, at half the speed, and small changes elsewhere decide whether it does.
 #![allow(unsafe_code)]
 
 use super::isa::Isa;
+use super::lanes::LINE;
+use super::tile::Progress;
 use fearless_simd::Simd;
 use std::arch::asm;
 use std::arch::x86_64::{__m256, __m512};
@@ -76,6 +78,91 @@ unsafe fn narrow(mut sums: [__m256; 2], b: [__m256; 2], row: *const f32, at: isi
             inout(ymm_reg) sums[0], inout(ymm_reg) sums[1], in(ymm_reg) b[0], in(ymm_reg) b[1],
             a = out(ymm_reg) _element, row = in(reg) row, at = in(reg) at,
             options(nostack, preserves_flags, readonly, pure),
+        );
+    }
+    sums
+}
+
+/// Steps in a turn of [`narrow_turns`].
+const TURN: usize = 4;
+
+/// If this is AVX2's largest tile, takes all steps but the last few, with a quarter fewer
+/// instructions than the plain loop. That one has more than some cores decode in the time.
+///
+/// # Safety
+/// As for [`Tile::accumulate`](super::tile::Tile::accumulate).
+#[inline(always)]
+pub(super) unsafe fn take_turns<I: Isa, const ROWS: usize, const VECTORS: usize>(
+    isa: I,
+    sums: &mut [[I::Floats; VECTORS]; ROWS],
+    (rows, pitch): (&[*const f32; ROWS], isize),
+    progress: &mut Progress<'_>,
+) {
+    if (I::LANES, ROWS, VECTORS) == (8, 6, 2)
+        && isa.token().level().as_avx2().is_some()
+        && progress.strides.len() >= TURN
+        && progress.fetch.pace * TURN <= LINE
+    {
+        // SAFETY: the token proves the instructions, the sizes are the same, and the caller vouches
+        // for the operands.
+        unsafe {
+            let (own, rows) = (transmute_copy(sums), transmute_copy(rows));
+            *sums = transmute_copy(&narrow_turns(own, rows, pitch, progress));
+        }
+    }
+}
+
+/// # Safety
+/// There are steps for a turn, and their operands are readable.
+#[inline]
+#[target_feature(enable = "avx2,fma")]
+unsafe fn narrow_turns(
+    mut sums: [__m256; 12],
+    rows: [*const f32; 6],
+    pitch: isize,
+    Progress { at, strides, b, fetch }: &mut Progress<'_>,
+) -> [__m256; 12] {
+    macro_rules! step {
+        ($stride:literal) => {
+            step!($stride, 0 1 12, 2 3 13, 4 5 14, 6 7 15, 8 9 16, 10 11 17)
+        };
+        ($stride:literal, $($left:literal $right:literal $row:literal),*) => {
+            concat!(
+                "vmovups {b0}, [{b}]\n vmovups {b1}, [{b} + 32]\n add {b}, {pitch}\n",
+                $(
+                    "vbroadcastss {a}, dword ptr [{", $row, "} + 4 * {at}]\n",
+                    "vfmadd231ps {", $left, "}, {a}, {b0}\n",
+                    "vfmadd231ps {", $right, "}, {a}, {b1}\n",
+                )*
+                "add {at}, [{strides} + 8 * ", $stride, "]",
+            )
+        };
+    }
+    let (taken, left) = strides.split_at(strides.len() / TURN * TURN);
+    *strides = left;
+    let (_a, _b0, _b1): (__m256, __m256, __m256);
+    // SAFETY: passed on from the caller.
+    unsafe {
+        asm!(
+            ".p2align 5",
+            "2:",
+            "prefetcht1 [{fetch}]",
+            "add {fetch}, {pace}",
+            step!(0), step!(1), step!(2), step!(3),
+            "add {strides}, 32",
+            "cmp {strides}, {end}",
+            "jne 2b",
+            inout(ymm_reg) sums[0], inout(ymm_reg) sums[1], inout(ymm_reg) sums[2],
+            inout(ymm_reg) sums[3], inout(ymm_reg) sums[4], inout(ymm_reg) sums[5],
+            inout(ymm_reg) sums[6], inout(ymm_reg) sums[7], inout(ymm_reg) sums[8],
+            inout(ymm_reg) sums[9], inout(ymm_reg) sums[10], inout(ymm_reg) sums[11],
+            in(reg) rows[0], in(reg) rows[1], in(reg) rows[2],
+            in(reg) rows[3], in(reg) rows[4], in(reg) rows[5],
+            a = out(ymm_reg) _a, b0 = out(ymm_reg) _b0, b1 = out(ymm_reg) _b1,
+            at = inout(reg) *at, b = inout(reg) *b, pitch = in(reg) pitch.wrapping_mul(4),
+            strides = inout(reg) taken.as_ptr() => _, end = in(reg) left.as_ptr(),
+            fetch = inout(reg) fetch.start, pace = in(reg) fetch.pace * TURN * 4,
+            options(nostack, readonly, pure),
         );
     }
     sums

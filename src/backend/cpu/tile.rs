@@ -5,7 +5,7 @@ use super::isa::Isa;
 use super::lanes::{load, load_first, prefetch, store, store_first};
 use super::math;
 #[cfg(target_arch = "x86_64")]
-use super::pinned::try_add_row;
+use super::pinned::{take_turns, try_add_row};
 use crate::compile::kernel::Bounds;
 use fearless_simd::SimdFloat;
 
@@ -30,6 +30,16 @@ pub(super) struct Fetch {
     pub(super) start: *const f32,
     /// In floats.
     pub(super) pace: usize,
+}
+
+/// Where a tile's loop stands.
+pub(super) struct Progress<'a> {
+    /// In each row.
+    pub(super) at: isize,
+    /// Of the steps that are left.
+    pub(super) strides: &'a [isize],
+    pub(super) b: *const f32,
+    pub(super) fetch: Fetch,
 }
 
 // Indexing by constants is what lets the compiler keep the arrays in registers.
@@ -104,8 +114,8 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     /// [`step`](Self::step) for the first elements and those that the strides lead on to, with rows of
     /// `b` that are `pitch` apart.
     ///
-    /// It is one plain loop. Unrolled, the compiler keeps a pointer for each row and turn in memory,
-    /// and nested, it may store the sums at each step.
+    /// The loop is plain. Unrolled, the compiler keeps a pointer for each row and turn in memory, and
+    /// nested, it may store the sums at each step.
     ///
     /// # Safety
     /// As for `step`, for each of them.
@@ -114,9 +124,17 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
         &mut self,
         (rows, strides): (&[*const f32; ROWS], &[isize]),
         (mut b, pitch): (Panels, isize),
-        mut fetch: Fetch,
+        fetch: Fetch,
     ) {
-        let mut at = 0isize;
+        #[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
+        let mut progress = Progress { at: 0, strides, b: b.start, fetch };
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: passed on from the caller.
+        unsafe {
+            take_turns(self.isa, &mut self.sums, (rows, pitch), &mut progress);
+        }
+        let Progress { mut at, strides, b: start, mut fetch } = progress;
+        b.start = start;
         for &stride in strides {
             prefetch(fetch.start);
             fetch.start = fetch.start.wrapping_add(fetch.pace);

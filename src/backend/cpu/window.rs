@@ -4,7 +4,7 @@
 use super::epilogue::Finish;
 use super::frame::Frame;
 use super::isa::Isa;
-use super::lanes::{load_first, store_first};
+use super::lanes::{LINE, load_first, prefetch, store_first};
 use super::math;
 use super::strided::position;
 use super::threads::Crew;
@@ -122,11 +122,13 @@ impl Job<'_> {
         channel: usize,
         pixels: &mut [f32],
     ) -> usize {
-        let count = if VECTORS > 1 { I::LANES } else { I::LANES.min(self.channels - channel) };
-        assert!(channel + VECTORS * count <= self.channels);
         isa.enter(
             #[inline(always)]
             || {
+                // In here it is a constant, which a captured value is not.
+                let count =
+                    if VECTORS > 1 { I::LANES } else { I::LANES.min(self.channels - channel) };
+                assert!(channel + VECTORS * count <= self.channels);
                 let [depth, height, width] = self.axes.map(|axis| axis.output);
                 let (image, z, y) = (line / height / depth, line / height % depth, line % height);
                 let (along_z, along_y) = (self.axes[0].taps(z), self.axes[1].taps(y));
@@ -134,7 +136,24 @@ impl Job<'_> {
                 for vector in 1..VECTORS {
                     finishes[vector] = self.finish.lanes(isa, channel + vector * count, count);
                 }
+                // Passes over a few channels of each pixel are too scattered for a prefetcher, so
+                // together they ask for the next line's new input, and its output, front to back.
+                let [deep, tall, wide] = self.axes;
+                let (input_row, pace) =
+                    (wide.input * self.channels, tall.step.saturating_mul(wide.step));
+                let plane = (image * deep.input).wrapping_add(along_z.1);
+                let below =
+                    along_y.1.wrapping_add(tall.kernel.saturating_sub(1) * tall.dilation + 1);
+                let row = plane.wrapping_mul(tall.input).wrapping_add(below);
+                let next_input = self.input.as_ptr().wrapping_add(row.wrapping_mul(input_row));
+                let next_output = pixels.as_ptr_range().end;
                 for (x, pixel) in pixels.chunks_exact_mut(self.channels).enumerate() {
+                    let done = channel * width + x * VECTORS * count;
+                    for own in (0..VECTORS * I::LANES).step_by(LINE) {
+                        prefetch(next_output.wrapping_add(done + own));
+                        let first = next_input.wrapping_add((done + own).wrapping_mul(pace));
+                        (0..pace.min(4)).for_each(|at| prefetch(first.wrapping_add(at * LINE)));
+                    }
                     let taps = [along_z.clone(), along_y.clone(), self.axes[2].taps(x)];
                     let (place, lanes) = ((image, taps), [channel, count]);
                     // Each arm has a loop of its own.
@@ -153,9 +172,9 @@ impl Job<'_> {
                         unsafe { store_first(isa, values, pixel.as_mut_ptr().add(own), count) };
                     }
                 }
+                VECTORS * count
             },
-        );
-        VECTORS * count
+        )
     }
 
     /// The channels are among those that there are.
@@ -179,26 +198,59 @@ impl Job<'_> {
         let mut totals = [isa.splat(start); VECTORS];
         for plane in along(0, (image, 0)) {
             for line in along(1, plane) {
-                for (place, tap) in along(2, line) {
-                    let [values, weights] = [(self.input, place), (self.weights, tap)]
-                        .map(|(all, at)| all.as_ptr().wrapping_add(at * self.channels + channel));
-                    for vector in 0..VECTORS {
-                        let (total, own) = (totals[vector], vector * I::LANES);
-                        // SAFETY: the taps leave the padding out, and there are weights if they are used.
-                        totals[vector] = unsafe {
-                            let x = load_first(isa, values.add(own), count);
-                            match op {
-                                PoolOp::Max => math::max::<I>(total, x),
-                                PoolOp::Sum => total + x,
-                                PoolOp::Weighted(_) => {
-                                    x.mul_add(load_first(isa, weights.add(own), count), total)
-                                }
-                            }
-                        };
+                let (across, (own, first)) = (self.axes[2], taps[2].clone());
+                let first = first.wrapping_add(own.start * across.dilation);
+                let (place, tap) = (
+                    (line.0 * across.input).wrapping_add(first),
+                    line.1 * across.kernel + own.start,
+                );
+                let [values, weights] =
+                    [(self.input, place), (self.weights, tap)].map(|(all, at)| {
+                        all.as_ptr()
+                            .wrapping_add(at.wrapping_mul(self.channels).wrapping_add(channel))
+                    });
+                let starts = (values, weights, count);
+                // The usual width is unrolled.
+                // SAFETY: the taps leave the padding out.
+                unsafe {
+                    match own.len() {
+                        3 => self.add_taps(isa, op, &mut totals, starts, 3),
+                        taps => self.add_taps(isa, op, &mut totals, starts, taps),
                     }
                 }
             }
         }
         totals
+    }
+
+    /// # Safety
+    /// So many taps along the last axis are no padding, and there are weights if they are used.
+    #[inline(always)]
+    unsafe fn add_taps<I: Isa, const VECTORS: usize>(
+        &self,
+        isa: I,
+        op: PoolOp,
+        totals: &mut [I::Floats; VECTORS],
+        (values, weights, count): (*const f32, *const f32, usize),
+        taps: usize,
+    ) {
+        for tap in 0..taps {
+            let values = values.wrapping_add(tap * self.axes[2].dilation * self.channels);
+            let weights = weights.wrapping_add(tap * self.channels);
+            for vector in 0..VECTORS {
+                let (total, own) = (totals[vector], vector * I::LANES);
+                // SAFETY: passed on from the caller.
+                totals[vector] = unsafe {
+                    let x = load_first(isa, values.add(own), count);
+                    match op {
+                        PoolOp::Max => math::max::<I>(total, x),
+                        PoolOp::Sum => total + x,
+                        PoolOp::Weighted(_) => {
+                            x.mul_add(load_first(isa, weights.add(own), count), total)
+                        }
+                    }
+                };
+            }
+        }
     }
 }
