@@ -181,25 +181,24 @@ impl Strip<'_> {
                 );
             }
             if let Some((finish, first_column)) = block.finish {
-                let each_row =
-                    |values: &[f32]| [values.as_ptr().add(first_column + self.column); ROWS];
+                let own = |values: &[f32]| values.as_ptr().add(first_column + self.column);
                 if let Some(bias) = finish.bias {
-                    tile.combine(
-                        each_row(bias),
+                    tile.combine_all(
+                        own(bias),
                         #[inline(always)]
                         |a, b| a + b,
                     );
                 }
                 if let Some(scale) = finish.scale {
-                    tile.combine(
-                        each_row(scale),
+                    tile.combine_all(
+                        own(scale),
                         #[inline(always)]
                         |a, b| a * b,
                     );
                 }
                 if let Some(shift) = finish.shift {
-                    tile.combine(
-                        each_row(shift),
+                    tile.combine_all(
+                        own(shift),
                         #[inline(always)]
                         |a, b| a + b,
                     );

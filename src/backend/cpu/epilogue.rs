@@ -37,17 +37,45 @@ impl<'a> Finish<'a> {
         }
     }
 
-    /// For `count` columns, at most a vector of them, from `column` on.
+    /// All but the `other_activation` for neighbouring vectors of `count` values each. `column` and
+    /// `addend` are where they start in those buffers.
     #[inline(always)]
-    pub(super) fn lanes<I: Isa>(&self, isa: I, column: usize, count: usize) -> Lanes<'_, I> {
-        let mut rows = [None; 3];
-        for (vector, row) in rows.iter_mut().zip([self.bias, self.scale, self.shift]) {
-            if let Some(row) = row {
-                // SAFETY: the slice has that many.
-                *vector = Some(unsafe { load_first(isa, row[column..][..count].as_ptr(), count) });
+    // Indexing by constants is what lets the compiler keep the array in registers.
+    #[allow(clippy::needless_range_loop)]
+    pub(super) fn vectors<I: Isa, const VECTORS: usize>(
+        &self,
+        isa: I,
+        values: &mut [I::Floats; VECTORS],
+        [column, addend]: [usize; 2],
+        count: usize,
+    ) {
+        macro_rules! combine {
+            ($with:expr, $start:expr, $op:tt) => {
+                if let Some(with) = $with {
+                    let with = with[$start..][..VECTORS * count].as_ptr();
+                    for vector in 0..VECTORS {
+                        // SAFETY: the slice has that many.
+                        values[vector] $op unsafe { load_first(isa, with.add(vector * count), count) };
+                    }
+                }
+            };
+        }
+        combine!(self.bias, column, +=);
+        combine!(self.scale, column, *=);
+        combine!(self.shift, column, +=);
+        if let Some((all, _)) = self.addend {
+            combine!(Some(all), addend, +=);
+        }
+        if let Some(low) = self.bounds[0] {
+            for vector in 0..VECTORS {
+                values[vector] = math::at_least(isa, low, values[vector]);
             }
         }
-        Lanes { isa, finish: self, rows, count }
+        if let Some(high) = self.bounds[1] {
+            for vector in 0..VECTORS {
+                values[vector] = math::at_most(isa, high, values[vector]);
+            }
+        }
     }
 
     /// Finishes a part of row number `row`, from `column` on.
@@ -91,43 +119,5 @@ impl<'a> Finish<'a> {
         if let Some(high) = self.bounds[1] {
             values.iter_mut().for_each(|value| *value = if *value > high { high } else { *value });
         }
-    }
-}
-
-/// What [`Finish`] does to one vector of each row, short of its `other_activation`.
-#[derive(Clone, Copy)]
-pub(super) struct Lanes<'a, I: Isa> {
-    isa: I,
-    finish: &'a Finish<'a>,
-    /// Bias, scale and shift.
-    rows: [Option<I::Floats>; 3],
-    count: usize,
-}
-
-impl<I: Isa> Lanes<'_, I> {
-    /// `addend` is where the values' own start in that buffer.
-    #[inline(always)]
-    pub(super) fn apply(&self, mut values: I::Floats, addend: usize) -> I::Floats {
-        if let Some(bias) = self.rows[0] {
-            values += bias;
-        }
-        if let Some(scale) = self.rows[1] {
-            values *= scale;
-        }
-        if let Some(shift) = self.rows[2] {
-            values += shift;
-        }
-        if let Some((all, _)) = self.finish.addend {
-            // SAFETY: the slice has that many.
-            values +=
-                unsafe { load_first(self.isa, all[addend..][..self.count].as_ptr(), self.count) };
-        }
-        if let Some(low) = self.finish.bounds[0] {
-            values = math::at_least(self.isa, low, values);
-        }
-        if let Some(high) = self.finish.bounds[1] {
-            values = math::at_most(self.isa, high, values);
-        }
-        values
     }
 }

@@ -64,15 +64,42 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     ) {
         for row in 0..ROWS {
             for vector in 0..VECTORS {
-                let from = rows[row].wrapping_add(vector * I::LANES);
                 // SAFETY: passed on from the caller.
-                let other = unsafe {
-                    match vector + 1 < VECTORS {
-                        true => load(self.isa, from),
-                        false => load_first(self.isa, from, self.last),
-                    }
-                };
+                let other = unsafe { self.vector_of(rows[row], vector) };
                 self.sums[row][vector] = op(self.sums[row][vector], other);
+            }
+        }
+    }
+
+    /// [`combine`](Self::combine) with the same values for each row.
+    ///
+    /// # Safety
+    /// They are readable for the tile's width.
+    #[inline(always)]
+    pub(super) unsafe fn combine_all(
+        &mut self,
+        values: *const f32,
+        op: impl Fn(I::Floats, I::Floats) -> I::Floats,
+    ) {
+        for vector in 0..VECTORS {
+            // SAFETY: passed on from the caller.
+            let other = unsafe { self.vector_of(values, vector) };
+            for row in 0..ROWS {
+                self.sums[row][vector] = op(self.sums[row][vector], other);
+            }
+        }
+    }
+
+    /// # Safety
+    /// The row is readable for the tile's width.
+    #[inline(always)]
+    unsafe fn vector_of(&self, row: *const f32, vector: usize) -> I::Floats {
+        let from = row.wrapping_add(vector * I::LANES);
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match vector + 1 < VECTORS {
+                true => load(self.isa, from),
+                false => load_first(self.isa, from, self.last),
             }
         }
     }

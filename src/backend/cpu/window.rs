@@ -68,8 +68,15 @@ pub(super) fn run<I: Isa>(isa: I, pool: &Pool, frame: &Frame, output: &mut [u8],
     if output.is_empty() {
         return;
     }
+    let units: [_; 3] = std::array::from_fn(|axis| {
+        let later = axes[axis + 1..].iter().map(|axis| [axis.input, axis.kernel]);
+        later.fold([channels; 2], |unit, own| [0, 1].map(|at| unit[at].wrapping_mul(own[at])))
+    });
+    let strides = [0, 1, 2].map(|at| [units[at][0].wrapping_mul(axes[at].dilation), units[at][1]]);
     let job = Job {
         axes,
+        units,
+        strides,
         channels,
         op: pool.op,
         input: &frame.elements(&pool.input)[..images * over_axes(|axis| axis.input)],
@@ -101,6 +108,10 @@ pub(super) fn run<I: Isa>(isa: I, pool: &Pool, frame: &Frame, output: &mut [u8],
 /// Its input and its weights are as long as the sizes say.
 struct Job<'a> {
     axes: [Axis; 3],
+    /// Between neighbours along each axis, in the input and in the weights.
+    units: [[usize; 2]; 3],
+    /// From one [`Tap`] to the next, along each axis.
+    strides: [[usize; 2]; 3],
     channels: usize,
     op: PoolOp,
     input: &'a [f32],
@@ -131,22 +142,16 @@ impl Job<'_> {
                 assert!(channel + VECTORS * count <= self.channels);
                 let [depth, height, width] = self.axes.map(|axis| axis.output);
                 let (image, z, y) = (line / height / depth, line / height % depth, line % height);
-                let (along_z, along_y) = (self.axes[0].taps(z), self.axes[1].taps(y));
-                let mut finishes = [self.finish.lanes(isa, channel, count); VECTORS];
-                for vector in 1..VECTORS {
-                    finishes[vector] = self.finish.lanes(isa, channel + vector * count, count);
-                }
+                let image = &self.input[image * self.axes[0].input * self.units[0][0]..];
+                let (plane, planes) = self.enter(0, z, [image.as_ptr(), self.weights.as_ptr()]);
+                let (top, lines) = self.enter(1, y, plane);
+
                 // Passes over a few channels of each pixel are too scattered for a prefetcher, so
                 // together they ask for the next line's new input, and its output, front to back.
-                let [deep, tall, wide] = self.axes;
-                let (input_row, pace) =
-                    (wide.input * self.channels, tall.step.saturating_mul(wide.step));
-                let plane = (image * deep.input).wrapping_add(along_z.1);
-                let below =
-                    along_y.1.wrapping_add(tall.kernel.saturating_sub(1) * tall.dilation + 1);
-                let row = plane.wrapping_mul(tall.input).wrapping_add(below);
-                let next_input = self.input.as_ptr().wrapping_add(row.wrapping_mul(input_row));
+                let next_input = top[0].wrapping_add(lines.wrapping_mul(self.strides[1][0]));
                 let next_output = pixels.as_ptr_range().end;
+                let pace = self.axes[1].step.saturating_mul(self.axes[2].step);
+
                 for (x, pixel) in pixels.chunks_exact_mut(self.channels).enumerate() {
                     let done = channel * width + x * VECTORS * count;
                     for own in (0..VECTORS * I::LANES).step_by(LINE) {
@@ -154,22 +159,25 @@ impl Job<'_> {
                         let first = next_input.wrapping_add((done + own).wrapping_mul(pace));
                         (0..pace.min(4)).for_each(|at| prefetch(first.wrapping_add(at * LINE)));
                     }
-                    let taps = [along_z.clone(), along_y.clone(), self.axes[2].taps(x)];
-                    let (place, lanes) = ((image, taps), [channel, count]);
-                    // Each arm has a loop of its own.
-                    let totals: [_; VECTORS] = match self.op {
-                        PoolOp::Max => self.window(isa, PoolOp::Max, place, lanes),
-                        PoolOp::Sum => self.window(isa, PoolOp::Sum, place, lanes),
-                        op @ PoolOp::Weighted(_) => self.window(isa, op, place, lanes),
+                    let (corner, across) = self.enter(2, x, advance(top, [channel; 2]));
+                    let window = Window { corner, taps: [planes, lines, across], count };
+                    // SAFETY: the taps leave the padding out. Each arm has a loop of its own.
+                    let mut totals: [_; VECTORS] = unsafe {
+                        match self.op {
+                            PoolOp::Max => self.total(isa, PoolOp::Max, window),
+                            PoolOp::Sum => self.total(isa, PoolOp::Sum, window),
+                            op @ PoolOp::Weighted(_) => self.total(isa, op, window),
+                        }
                     };
-                    let addend = self.finish.addend.map(|addend| addend.1);
-                    let addend =
-                        addend.map_or(0, |view| position(view, self.frame, line * width + x));
+                    let addend = match self.finish.addend {
+                        Some((_, view)) => position(view, self.frame, line * width + x),
+                        None => 0,
+                    };
+                    self.finish.vectors(isa, &mut totals, [channel, addend + channel], count);
                     for vector in 0..VECTORS {
-                        let own = channel + vector * count;
-                        let values = finishes[vector].apply(totals[vector], addend + own);
+                        let to = pixel.as_mut_ptr().wrapping_add(channel + vector * count);
                         // SAFETY: the pixel has these channels.
-                        unsafe { store_first(isa, values, pixel.as_mut_ptr().add(own), count) };
+                        unsafe { store_first(isa, totals[vector], to, count) };
                     }
                 }
                 VECTORS * count
@@ -177,66 +185,56 @@ impl Job<'_> {
         )
     }
 
-    /// The channels are among those that there are.
+    /// Goes along an axis to the first tap of window `at` that is no padding, and counts those.
     #[inline(always)]
-    fn window<I: Isa, const VECTORS: usize>(
+    fn enter(&self, axis: usize, at: usize, from: Tap) -> (Tap, usize) {
+        let ((taps, zeroth), units) = (self.axes[axis].taps(at), self.units[axis]);
+        let place = zeroth.wrapping_add(taps.start.wrapping_mul(self.axes[axis].dilation));
+        let by = [place.wrapping_mul(units[0]), taps.start.wrapping_mul(units[1])];
+        (advance(from, by), taps.len())
+    }
+
+    /// # Safety
+    /// The window lies in the input, and in the weights if they are used.
+    #[inline(always)]
+    unsafe fn total<I: Isa, const VECTORS: usize>(
         &self,
         isa: I,
         op: PoolOp,
-        (image, taps): (usize, [(Range<usize>, usize); 3]),
-        [channel, count]: [usize; 2],
+        Window { corner: mut plane, taps, count }: Window,
     ) -> [I::Floats; VECTORS] {
-        // From a place in the input and in the kernel over the earlier axes, to those over this one too.
-        let along = |axis: usize, (place, tap): (usize, usize)| {
-            let (Axis { input, kernel, dilation, .. }, (taps, first)) =
-                (self.axes[axis], taps[axis].clone());
-            taps.map(move |own| {
-                (place * input + first.wrapping_add(own * dilation), tap * kernel + own)
-            })
-        };
         let start = if matches!(op, PoolOp::Max) { f32::NEG_INFINITY } else { 0.0 };
         let mut totals = [isa.splat(start); VECTORS];
-        for plane in along(0, (image, 0)) {
-            for line in along(1, plane) {
-                let (across, (own, first)) = (self.axes[2], taps[2].clone());
-                let first = first.wrapping_add(own.start * across.dilation);
-                let (place, tap) = (
-                    (line.0 * across.input).wrapping_add(first),
-                    line.1 * across.kernel + own.start,
-                );
-                let [values, weights] =
-                    [(self.input, place), (self.weights, tap)].map(|(all, at)| {
-                        all.as_ptr()
-                            .wrapping_add(at.wrapping_mul(self.channels).wrapping_add(channel))
-                    });
-                let starts = (values, weights, count);
-                // The usual width is unrolled.
-                // SAFETY: the taps leave the padding out.
+        for _ in 0..taps[0] {
+            let mut line = plane;
+            for _ in 0..taps[1] {
+                // SAFETY: passed on from the caller. The usual width is unrolled.
                 unsafe {
-                    match own.len() {
-                        3 => self.add_taps(isa, op, &mut totals, starts, 3),
-                        taps => self.add_taps(isa, op, &mut totals, starts, taps),
+                    match taps[2] {
+                        3 => self.add_taps(isa, op, &mut totals, (line, count), 3),
+                        taps => self.add_taps(isa, op, &mut totals, (line, count), taps),
                     }
                 }
+                line = advance(line, self.strides[1]);
             }
+            plane = advance(plane, self.strides[0]);
         }
         totals
     }
 
     /// # Safety
-    /// So many taps along the last axis are no padding, and there are weights if they are used.
+    /// As for [`total`](Self::total), for so many taps along the last axis.
     #[inline(always)]
     unsafe fn add_taps<I: Isa, const VECTORS: usize>(
         &self,
         isa: I,
         op: PoolOp,
         totals: &mut [I::Floats; VECTORS],
-        (values, weights, count): (*const f32, *const f32, usize),
+        (mut tap, count): (Tap, usize),
         taps: usize,
     ) {
-        for tap in 0..taps {
-            let values = values.wrapping_add(tap * self.axes[2].dilation * self.channels);
-            let weights = weights.wrapping_add(tap * self.channels);
+        for _ in 0..taps {
+            let [values, weights] = tap;
             for vector in 0..VECTORS {
                 let (total, own) = (totals[vector], vector * I::LANES);
                 // SAFETY: passed on from the caller.
@@ -251,6 +249,24 @@ impl Job<'_> {
                     }
                 };
             }
+            tap = advance(tap, self.strides[2]);
         }
     }
+}
+
+/// A place in the input, and one in the weights.
+type Tap = [*const f32; 2];
+
+#[inline(always)]
+fn advance([values, weights]: Tap, by: [usize; 2]) -> Tap {
+    [values.wrapping_add(by[0]), weights.wrapping_add(by[1])]
+}
+
+/// The part of one that is no padding.
+#[derive(Clone, Copy)]
+struct Window {
+    corner: Tap,
+    taps: [usize; 3],
+    /// The channels in each vector.
+    count: usize,
 }

@@ -303,16 +303,21 @@ impl Plan<'_> {
                             }
                             *line = interpolate(isa, points);
                         }
-                        let lanes = finish.lanes(isa, column, I::LANES);
                         for x in 0..pixels {
                             let values = interpolate(isa, column_of::<I>(&grid, x));
                             for (y, value) in values.into_iter().enumerate().take(lines) {
                                 let addend = addend.wrapping_add_signed(self.steps[2].to(y, x));
+                                let mut value = [value];
+                                finish.vectors(
+                                    isa,
+                                    &mut value,
+                                    [column, addend + column],
+                                    I::LANES,
+                                );
                                 // SAFETY: the views were checked, and the columns are whole vectors.
                                 unsafe {
-                                    let value = lanes.apply(value, addend + column);
-                                    store::<I>(value, output.as_ptr().add(place(y, x) + column));
-                                }
+                                    store::<I>(value[0], output.as_ptr().add(place(y, x) + column))
+                                };
                             }
                         }
                     }
