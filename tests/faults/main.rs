@@ -53,6 +53,10 @@ fn publish_with(fault: Fault) -> Option<&'static str> {
 
 #[test]
 fn each_call_of_publishing_fails_in_turn() {
+    // When unlocking fails, a child that another test is starting would keep the lock for a moment.
+    if !has_its_own_process() {
+        return;
+    }
     for fault in [Fault::Once, Fault::From] {
         let failed: BTreeSet<_> = (0..).map(fault).map_while(publish_with).collect();
         let all = [
