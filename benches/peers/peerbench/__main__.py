@@ -54,10 +54,12 @@ solving:
   over 100 episodes. The ratio is of the medians, and its spread is over all pairs of seeds.
 
 The exit status is 1 if a side fails, computes a wrong output or does not solve its
-environment. A missed target is only reported.
+environment. The other rows are still printed, as they are after Ctrl-C. A missed target is
+only reported.
 """
 
 import argparse
+import subprocess
 import sys
 from fnmatch import fnmatch
 
@@ -127,7 +129,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> list[Result]:
-    """Build all that the rows need, and only then measure them."""
+    """Build all that the rows need, and only then measure them. Those that fail are left out."""
     entered = {
         row: [side for side in sides if side.enters(row)]
         for row in rows
@@ -150,14 +152,21 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
     results = []
     for each in rows:
         print(f"Measuring {each.title}", file=sys.stderr)
-        if isinstance(each, SpeedRow):
-            results.append(race.measure(each, entered[each], rounds, seconds))
-        elif isinstance(each, SolveRow):
-            results.append(solve.measure(each, rounds))
-        elif isinstance(each, ControlRow):
-            results.append(controls.measure(each, rounds))
+        try:
+            if isinstance(each, SpeedRow):
+                results.append(race.measure(each, entered[each], rounds, seconds))
+            elif isinstance(each, SolveRow):
+                results.append(solve.measure(each, rounds))
+            elif isinstance(each, ControlRow):
+                results.append(controls.measure(each, rounds))
+            else:
+                results.append(memory.measure(each, rounds))
+        except (BenchmarkError, subprocess.CalledProcessError) as error:
+            print(f"error: {error}", file=sys.stderr)
+        except KeyboardInterrupt:
+            break
         else:
-            results.append(memory.measure(each, rounds))
+            print(f"  a ratio of {results[-1].ratio:.3g}", file=sys.stderr)
     return results
 
 
@@ -178,6 +187,8 @@ def main() -> None:
     samples = report.write_json(results, setting)
     samples.with_suffix(".svg").write_text(chart.svg(results))
     print(f"Samples are in {samples}, with a chart beside them", file=sys.stderr)
+    if missing := [row.name for row in args.rows if all(done.row != row for done in results)]:
+        sys.exit(f"error: not measured: {', '.join(missing)}")
 
 
 if __name__ == "__main__":

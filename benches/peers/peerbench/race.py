@@ -10,13 +10,16 @@ from . import BenchmarkError, contestant, machine
 from .contestant import Contestant
 from .results import Result
 from .rows import SpeedRow
-from .sides import Side
+from .sides import OURS, Side
 
 THREAD_COUNTS = (1, 2)
 
 # Of the largest output. It allows any order of summation in f32 through 50 layers, but not
 # f16 or bf16.
 TOLERANCE = 1e-4
+# Through ResNet-50 Adam amplifies rounding, so that PyTorch's own third loss can be off by 2e-4.
+# We are still held to the above.
+PEERS_DEEP_TOLERANCE = 1e-3
 
 # By job, the item of expected.json that each of the three checked calls must give.
 EXPECTED = {"run": (0, 0, 0), "restore": (0, 1, 0), "train": (0, 1, 2), "rollout": (0, 0, 0)}
@@ -38,7 +41,8 @@ def measure(row: SpeedRow, sides: list[Side], rounds: int, seconds: float) -> Re
     with ExitStack() as stack:
         field = [stack.enter_context(contestant.start(row, *each)) for each in lineup]
         for each in field:
-            _check(each, expected)
+            is_eased = row.takes_seconds and each.entry.side != OURS.title
+            _check(each, expected, PEERS_DEEP_TOLERANCE if is_eased else TOLERANCE)
         pids = [each.process.pid for each in field]
         began, foreign = time.monotonic(), machine.foreign_cpu_seconds(pids)
         # Shuffled, so that nobody always inherits the same neighbour's caches.
@@ -55,12 +59,12 @@ def measure(row: SpeedRow, sides: list[Side], rounds: int, seconds: float) -> Re
     return result
 
 
-def _check(subject: Contestant, expected: list[list[float]]) -> None:
+def _check(subject: Contestant, expected: list[list[float]], tolerance: float) -> None:
     for call, (got, want) in enumerate(zip(subject.outputs(), expected, strict=True)):
         culprit = f"{subject.entry}, call {call + 1}"
         if len(got) != len(want):
             raise BenchmarkError(f"{culprit}: {len(got)} outputs, not {len(want)}")
-        limit = TOLERANCE * max(map(abs, want))
+        limit = tolerance * max(map(abs, want))
         for index, (x, y) in enumerate(zip(got, want, strict=True)):
             if not math.isclose(x, y, rel_tol=0, abs_tol=limit):
                 raise BenchmarkError(f"{culprit}: output {index} is {x}, not {y}")
