@@ -49,10 +49,10 @@ fn main() -> Result<()> {
         let observations = Tensor::from_slice(&batch.observations, (batch.len(), 4), &Device::Cpu)?;
         let actions = Tensor::from_slice(&batch.actions, (batch.len(), 1), &Device::Cpu)?;
         let logits = head.forward(&hidden.forward(&observations)?.tanh()?)?;
-        let log_chances = ops::log_softmax(&logits, 1)?.gather(&actions, 1)?.squeeze(1)?;
+        let log_probs = ops::log_softmax(&logits, 1)?.gather(&actions, 1)?.squeeze(1)?;
         let returns = Tensor::new(discounted_returns(&batch), &Device::Cpu)?;
         let advantages = returns.broadcast_sub(&returns.mean_all()?)?;
-        optimizer.backward_step(&(log_chances * advantages)?.mean_all()?.neg()?)?;
+        optimizer.backward_step(&(log_probs * advantages)?.mean_all()?.neg()?)?;
     }
     Err("it has not reached a return of 475".into())
 }

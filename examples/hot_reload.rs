@@ -33,8 +33,7 @@ fn main() -> Result<()> {
         let (mean_return, steps) = act(&model)?;
         let rate = steps as f64 / started.elapsed().as_secs_f64() / 1e6;
         let bar = "#".repeat((mean_return / 25.0).ceil() as usize);
-        let resident =
-            ProcessUsage::now().map_or(f64::NAN, |now| now.resident_bytes as f64 / 1048576.0);
+        let resident = ProcessUsage::now().map_or(f64::NAN, |now| now.rss_bytes as f64 / 1048576.0);
         let nodes = model.node_count();
         println!(
             "{version:<16} {mean_return:>6.1} {bar:<20} {rate:>7.1} M {nodes:>6} {resident:>5.2} MiB"
@@ -55,8 +54,8 @@ fn act(model: &Model) -> Result<(f32, usize)> {
     let (started, mut total, mut episodes, mut steps) = (Instant::now(), 0.0, 0, 0);
     while started.elapsed() < TIME_PER_VERSION || episodes < ENVS {
         worker.collect(10, Exploration::Greedy, &mut batch)?;
-        total += batch.returns.iter().sum::<f32>();
-        episodes += batch.returns.len();
+        total += batch.episode_returns.iter().sum::<f32>();
+        episodes += batch.episode_returns.len();
         steps += batch.len();
     }
     Ok((total / episodes as f32, steps))

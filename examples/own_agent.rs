@@ -90,7 +90,7 @@ impl Agent<Point> for Reinforce {
     }
 
     fn request(&self) -> Request {
-        Request { transitions: 2000, exploration: Exploration::Greedy }
+        Request::new(2000, Exploration::Greedy)
     }
 
     fn learn(&mut self, batches: &[Batch<Point>]) -> Result<Option<f32>> {
@@ -108,8 +108,8 @@ impl Agent<Point> for Reinforce {
 fn main() -> Result<()> {
     let folder = std::env::args_os().nth(1).unwrap_or("runs/own_agent".into());
     // The noise alone costs 0.4.
-    let goal = Goal { envs: vec![Point::default(); 200], mean_return: -0.45, every: 10 };
-    let job = Job::new(folder, Point::default).workers(2).envs(100).goal(goal).most_steps(5000);
+    let goal = Goal::new(vec![Point::default(); 200], -0.45).every(10);
+    let job = Job::new(folder, Point::default).workers(2).envs(100).goal(goal).max_steps(5000);
     let end = job.stop_on(rollout::stop_on_signals()?).run(Reinforce::new, |progress| {
         println!(
             "step {:>4}: mean return {:.2}",

@@ -46,8 +46,16 @@ pub enum ErrorKind {
 pub struct Error(Box<(ErrorKind, String)>);
 
 impl Error {
+    /// For code that steadygraph calls, such as an environment or a source of samples.
+    ///
+    /// ```
+    /// use steadygraph::{Error, ErrorKind};
+    ///
+    /// let error = Error::new(ErrorKind::Io, "the simulator has gone");
+    /// assert_eq!((error.kind(), error.to_string()), (ErrorKind::Io, "the simulator has gone".into()));
+    /// ```
     #[cold]
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Box::new((kind, message.into())))
     }
 

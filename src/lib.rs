@@ -23,10 +23,18 @@
 //!
 //! To build a graph in Rust, see [`GraphBuilder`]. To write the checkpoints that workers follow,
 //! see [`Publisher`]. To train, see [`Trainer`] and [`nn`].
+//!
+//! What is documented here keeps working in later releases. Items that are hidden from these
+//! pages serve the command and the Python package, and may change.
 
 #[cfg(not(all(unix, target_endian = "little", target_pointer_width = "64")))]
 compile_error!("steadygraph needs a 64-bit little-endian Unix");
 
+// Public only for the Python binding, which is released with this crate.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+#[path = "python.rs"]
+pub mod __python;
 mod autodiff;
 mod backend;
 #[cfg(feature = "candle")]
@@ -40,9 +48,6 @@ mod compile;
 pub mod data;
 mod device;
 mod dot;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod embedding;
 mod error;
 mod files;
 #[cfg(feature = "cli")]
@@ -58,13 +63,14 @@ pub mod onnx;
 #[cfg(feature = "rollout")]
 pub mod rollout;
 mod runtime;
+mod stored;
 mod sync;
 mod tensor;
 
 pub use backend::cpu::InstructionSet;
 #[cfg(feature = "cuda")]
 pub use backend::cuda::api as cuda;
-pub use checkpoint::{Binding, Publisher};
+pub use checkpoint::{binding::Binding, publisher::Publisher};
 pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Entry, Graph, GraphBuilder, State, TensorInfo, Updates, Value, Window};

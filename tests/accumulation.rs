@@ -74,7 +74,7 @@ fn any_number_of_batches_step_as_one_that_holds_them_all() -> Result<()> {
             }
             step(&mut in_parts, 0.01)?;
         }
-        assert_eq!(in_parts.step(), 4);
+        assert_eq!(in_parts.steps(), 4);
         assert!(distance(&whole.weights()?, &start) > 1e-4, "{optimizer:?}");
         assert!(distance(&in_parts.weights()?, &whole.weights()?) < 1e-6, "{optimizer:?}");
     }

@@ -248,3 +248,26 @@ fn a_profile_counts_each_layer_and_its_trace_has_the_same_kernels() {
     let last = step["profile"].as_array().unwrap().last().unwrap();
     assert!(last["kernel"].as_str().unwrap().starts_with("update"), "{last}");
 }
+
+#[test]
+fn bash_completes_commands_flags_and_values() {
+    let script = String::from_utf8(command("completions bash").output().unwrap().stdout).unwrap();
+    for (typed, wanted) in
+        [("wor", "worker"), ("run --mem", "--memory-limit"), ("worker --env t", "taxi")]
+    {
+        let press_tab = format!(
+            "COMP_WORDS=(steadygraph {typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+            _steadygraph steadygraph ${{COMP_WORDS[COMP_CWORD]}} ${{COMP_WORDS[COMP_CWORD - 1]}}
+            echo ${{COMPREPLY[@]}}"
+        );
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, format!("{script}\n{press_tab}")).unwrap();
+        let offered = Command::new("bash").arg(file.path()).output().unwrap().stdout;
+        assert_eq!(String::from_utf8_lossy(&offered).trim(), wanted);
+    }
+    for shell in ["bash", "zsh", "fish", "elvish", "powershell"] {
+        let script = command(&format!("completions {shell}")).output().unwrap().stdout;
+        let unchanged = json(&format!("completions {shell}"), 0)["script"].take();
+        assert_eq!(String::from_utf8_lossy(&script).trim(), unchanged.as_str().unwrap().trim());
+    }
+}

@@ -169,5 +169,5 @@ fn a_trainer_resumes_in_place_or_not_at_all() {
     assert_refused(behind.resume(folder.path().join("bad")), NonFinite, &["`norm.weight`"]);
     assert!(saved(&behind, "behind") == before);
     behind.resume(folder.path().join("ahead")).unwrap();
-    assert!(saved(&behind, "behind") == saved(&ahead, "ahead") && behind.step() == 1);
+    assert!(saved(&behind, "behind") == saved(&ahead, "ahead") && behind.steps() == 1);
 }

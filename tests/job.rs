@@ -34,7 +34,7 @@ fn agent<E: Env<Action = i64>>(env: &E, action: usize) -> Result<Dqn<E>> {
     let scores = g.broadcast(scores, shape!["batch", 3])?;
     g.entry("main", &[obs], &[("scores", scores)])?;
     let mut settings = DqnSettings::default();
-    (settings.warm_up, settings.transitions, settings.steps) = (1, 1, 1);
+    (settings.warmup, settings.transitions, settings.steps) = (1, 1, 1);
     settings.epsilon = [0.0; 2];
     Dqn::new(env, &g.seal()?, settings, Options::default().threads(1))
 }
@@ -67,7 +67,7 @@ fn workers_report_their_restores_and_only_the_first_job_may_have_any() {
     alone(|folder| {
         let run = |name, workers| {
             let job = Job::new(folder.join(name), || FINE).workers(workers).envs(3);
-            job.most_steps(5).run(|| agent(&FINE, 0), |_| ())
+            job.max_steps(5).run(|| agent(&FINE, 0), |_| ())
         };
         let end = run("first", 2).unwrap();
         assert_eq!((end.restores, end.transitions), (10, 20));
@@ -111,20 +111,47 @@ fn a_silent_worker_is_named_and_then_replaced() {
 #[test]
 fn a_silent_worker_does_not_hold_up_the_time_limit() {
     alone(|folder| {
-        let job = Job::new(folder, || STUCK).most_time(Duration::from_millis(300));
+        let job = Job::new(folder, || STUCK).max_time(Duration::from_millis(300));
         assert_eq!(job.run(|| agent(&FINE, 0), |_| ()).unwrap().transitions, 0);
     });
 }
 
 #[test]
 fn an_endless_evaluation_yields_to_the_flag_and_to_the_time_limit() {
-    for (stops, most_time) in [(true, Duration::MAX), (false, Duration::ZERO)] {
+    for (stops, max_time) in [(true, Duration::MAX), (false, Duration::ZERO)] {
         let (folder, stop) = (tempfile::tempdir().unwrap(), Arc::new(AtomicBool::new(false)));
-        let goal = Goal { envs: vec![FINE], mean_return: 0.0, every: 1 };
-        let job = Job::new(&folder, || FINE).workers(0).goal(goal).most_time(most_time);
+        let goal = Goal::new(vec![FINE], 0.0);
+        let job = Job::new(&folder, || FINE).workers(0).goal(goal).max_time(max_time);
         let job = job.stop_on(Arc::clone(&stop));
         let end = job.run(|| agent(&FINE, 0), |_| stop.store(stops, Relaxed)).unwrap();
         assert!(end.evaluation.is_none() && !end.solved);
         assert_eq!(folder.path().join(".finished").exists(), !stops);
     }
+}
+
+#[test]
+fn damaged_files_that_are_named_ahead_stop_no_round_and_no_evaluation() {
+    let folder = tempfile::tempdir().unwrap();
+    let litter = || {
+        let mut published = files_in(folder.path()).into_iter().filter_map(|path| {
+            Some(path.file_name()?.to_str()?.split_once("-step")?.0.to_string())
+        });
+        let generation = published.next_back().unwrap();
+        for step in 1_000_000..1_000_004 {
+            let stray = folder.path().join(format!("{generation}-step{step}.safetensors"));
+            std::fs::write(stray, "damaged").unwrap();
+        }
+    };
+    let (stop, mut littered_at) = (Arc::new(AtomicBool::new(false)), None);
+    let job = Job::new(&folder, CartPole::default).workers(0).stop_on(Arc::clone(&stop));
+    let watch = |progress: &steadygraph::rollout::Progress| match littered_at {
+        None => {
+            litter();
+            littered_at = Some(progress.step);
+        }
+        Some(step) => stop.store(progress.step > step + 3, Relaxed),
+    };
+    let job = job.goal(Goal::new(vec![CartPole::default()], 1000.0));
+    let end = job.run(|| agent(&CartPole::default(), 0), watch).unwrap();
+    assert!(end.step > littered_at.unwrap() + 3 && end.evaluation.is_some());
 }

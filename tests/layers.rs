@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 /// A module may use those on earlier lines.
 const LAYERS: [&[&str]; 12] = [
     &["dot", "error", "fork", "sync"],
-    &["device", "files"],
+    &["device", "files", "stored"],
     &["memory"],
     &["tensor"],
     &["graph", "shape"],
@@ -32,7 +32,7 @@ fn no_module_uses_a_later_one() {
     for path in sources(Path::new("src")) {
         let module = path.iter().nth(1).unwrap().to_str().unwrap().trim_end_matches(".rs");
         let is_test = path.ends_with("tests.rs") || path.starts_with("src/backend/cases");
-        if is_test || ["cli", "embedding", "lib", "main"].contains(&module) {
+        if is_test || ["cli", "lib", "main", "python"].contains(&module) {
             continue;
         }
         let own = layer(module).unwrap_or_else(|| panic!("`{module}` has no layer"));

@@ -9,7 +9,7 @@ use steadygraph::memory::{self, CountingAllocator, Purpose, Snapshot, assert_no_
 use steadygraph::{Model, Options};
 
 #[global_allocator]
-static ALLOCATOR: CountingAllocator = CountingAllocator;
+static ALLOCATOR: CountingAllocator = CountingAllocator::SYSTEM;
 
 const MIB: usize = 1 << 20;
 

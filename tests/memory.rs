@@ -5,11 +5,11 @@
 mod common;
 
 use common::*;
-use steadygraph::memory::{CountingAllocator, ProcessUsage, Purpose};
+use steadygraph::memory::{CountingAllocator, HeapUsage, ProcessUsage, Purpose};
 use steadygraph::{ErrorKind, Model, Options, Tensor, TensorView, onnx};
 
 #[global_allocator]
-static ALLOCATOR: CountingAllocator = CountingAllocator;
+static ALLOCATOR: CountingAllocator = CountingAllocator::SYSTEM;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -26,14 +26,14 @@ fn process() -> ProcessUsage {
 fn assert_flat(mut cycle: impl FnMut(), warm_up: usize, cycles: usize) {
     (0..warm_up).for_each(|_| cycle());
     process();
-    let (before, heap) = (process(), CountingAllocator::usage().live_bytes);
+    let (before, heap) = (process(), HeapUsage::now().live_bytes);
     (0..cycles).for_each(|_| cycle());
     // A joined thread takes a moment more to leave the kernel's count.
     eventually(|| process().threads <= before.threads);
     let after = process();
-    assert_eq!(CountingAllocator::usage().live_bytes, heap);
+    assert_eq!(HeapUsage::now().live_bytes, heap);
     assert_eq!((after.descriptors, after.mappings), (before.descriptors, before.mappings));
-    assert!(after.resident_bytes <= before.resident_bytes + 128 * KIB, "{before:?} {after:?}");
+    assert!(after.rss_bytes <= before.rss_bytes + 128 * KIB, "{before:?} {after:?}");
 }
 
 #[test]
@@ -44,13 +44,13 @@ fn ten_thousand_unseen_batch_sizes_allocate_nothing_and_commit_no_page() {
     let (model, data) = (policy(2), vec![0.1f32; 4 * 10_000]);
     let mut session = model.session().unwrap();
     session.reserve(&[("batch", 10_000)]).unwrap();
-    let (ledger, heap) = (model.memory(), CountingAllocator::usage());
+    let (ledger, heap) = (model.memory(), HeapUsage::now());
     for batch in (0..=10_000).map(|index| index * 7919 % 10_001) {
         let outputs =
             session.run(&[TensorView::new(&data[..4 * batch], &[batch, 4]).unwrap()]).unwrap();
         assert_eq!(outputs.named("logits").unwrap().shape(), [batch, 2]);
     }
-    assert_eq!(CountingAllocator::usage(), heap);
+    assert_eq!(HeapUsage::now(), heap);
     assert_eq!(model.memory(), ledger);
 }
 
@@ -80,9 +80,9 @@ fn warm_runs_of_every_fixture_allocate_nothing_at_smaller_batches_and_across_res
             let views: Vec<_> = batch.iter().map(Tensor::view).collect();
             model.assign(&model.weights().unwrap()).unwrap();
             let growths = model.memory().growths;
-            let heap = CountingAllocator::usage();
+            let heap = HeapUsage::now();
             session.run(&views).unwrap();
-            let is_warm = CountingAllocator::usage() == heap && model.memory().growths == growths;
+            let is_warm = HeapUsage::now() == heap && model.memory().growths == growths;
             assert_eq!(is_warm, round > 0, "{}", folder.display());
         }
     }
@@ -152,19 +152,19 @@ fn trimming_gives_memory_back_to_the_system_and_a_refused_size_breaks_nothing() 
     let (mut session, large, small) =
         (model.session().unwrap(), filled(0.1, &[200_000, 4]), filled(0.1, &[1, 4]));
     assert_eq!(banks(), 1);
-    let (resident, ledger) = (process().resident_bytes, model.memory().committed_bytes);
+    let (resident, ledger) = (process().rss_bytes, model.memory().committed_bytes);
     for path in policy_checkpoints() {
         model.restore(path).unwrap();
     }
     session.run(&[large.view()]).unwrap();
     assert_eq!(banks(), 2);
-    let grown = process().resident_bytes - resident;
+    let grown = process().rss_bytes - resident;
     assert!(grown > 90 * MIB && grown.abs_diff(model.memory().committed_bytes) < 2 * MIB);
 
     session.trim();
     model.trim();
     assert_eq!((banks(), model.memory().committed_bytes), (1, ledger));
-    assert!(process().resident_bytes < resident + 2 * MIB);
+    assert!(process().rss_bytes < resident + 2 * MIB);
     assert_refused(
         session.reserve(&[("batch", 1 << 40)]),
         ErrorKind::OutOfMemory,
@@ -184,7 +184,7 @@ fn the_weights_of_a_dropped_graph_do_not_stay_resident() {
     if !has_its_own_process() {
         return;
     }
-    let (before, mut builder) = (process().resident_bytes, steadygraph::GraphBuilder::new());
+    let (before, mut builder) = (process().rss_bytes, steadygraph::GraphBuilder::new());
     // Small tensors come from the heap, and what is allocated between them holds it in place.
     let mut neighbours = Vec::new();
     for index in 0..512 {
@@ -194,7 +194,7 @@ fn the_weights_of_a_dropped_graph_do_not_stay_resident() {
         neighbours.push(vec![1u8; KIB]);
     }
     drop(builder.seal().unwrap());
-    assert!(process().resident_bytes < before + 12 * MIB, "{}", neighbours.len());
+    assert!(process().rss_bytes < before + 12 * MIB, "{}", neighbours.len());
 }
 
 #[test]
@@ -256,9 +256,9 @@ fn warm_runs_of_every_model_allocate_nothing() {
         session.run(&inputs).unwrap();
         model.restore(folder.join("a.safetensors")).unwrap();
         let ledger = model.memory();
-        let heap = CountingAllocator::usage();
+        let heap = HeapUsage::now();
         (0..3).for_each(|_| assert!(session.run(&inputs).is_ok()));
-        assert_eq!(CountingAllocator::usage(), heap, "{}", folder.display());
+        assert_eq!(HeapUsage::now(), heap, "{}", folder.display());
         assert_eq!(model.memory(), ledger);
     }
 }
@@ -274,12 +274,12 @@ fn a_growing_sequence_allocates_nothing_after_its_first_token() {
             (model.session().unwrap(), [TensorView::new(&[3i64; 4], &[4, 1]).unwrap()]);
         session.run(&tokens).unwrap();
         let ledger = model.memory();
-        let heap = CountingAllocator::usage();
+        let heap = HeapUsage::now();
         for _ in 0..3 {
             session.reset_state();
             (0..60).for_each(|_| assert!(session.run(&tokens).is_ok()));
         }
-        assert_eq!(CountingAllocator::usage(), heap);
+        assert_eq!(HeapUsage::now(), heap);
         assert_eq!(model.memory(), ledger);
     }
 }
@@ -303,10 +303,10 @@ fn a_hundred_thousand_training_steps_at_new_rates_and_sizes_allocate_nothing() {
     };
     step(&mut trainer, 4, 1e-3);
     let ledger = trainer.memory();
-    let heap = CountingAllocator::usage();
+    let heap = HeapUsage::now();
     (0..100_000).for_each(|at| step(&mut trainer, 1 + at / 1000 % 2, 1e-3 / (1 + at) as f32));
-    assert_eq!(CountingAllocator::usage(), heap);
-    assert_eq!((trainer.memory(), trainer.step()), (ledger, 100_001));
+    assert_eq!(HeapUsage::now(), heap);
+    assert_eq!((trainer.memory(), trainer.steps()), (ledger, 100_001));
 }
 
 #[test]

@@ -93,7 +93,7 @@ fn refused_step(loss: Loss, x: &Tensor, rate: f32) -> Result<()> {
     let mut trainer = Trainer::new(&g.seal()?, Options::default().threads(1))?;
     let before = trainer.weights()?;
     let outcome = trainer.run("train", &[x.view(), filled(rate, &[]).view()]).map(drop);
-    assert!(trainer.step() == 0 && trainer.weights()? == before);
+    assert!(trainer.steps() == 0 && trainer.weights()? == before);
     outcome
 }
 

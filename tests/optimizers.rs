@@ -81,7 +81,7 @@ impl Recording {
             losses.push(trainer.run("train", &inputs)?.named("loss")?.as_slice::<f32>()?[0]);
             after_step(trainer, step)?;
         }
-        assert_eq!(trainer.step(), 10);
+        assert_eq!(trainer.steps(), 10);
 
         let mut got = trainer.weights()?;
         got.insert("losses".into(), Tensor::new(&losses, &[losses.len()])?);
@@ -106,7 +106,7 @@ fn check(
         let mut g = GraphBuilder::new();
         let objective = build(&mut g)?;
         let mut trainer = trainer(g, objective, recipe)?;
-        trainer.restore(fixture(model), &Binding::new())?;
+        trainer.restore(fixture(model))?;
         Recording::new(model, recipe).assert_repeated_by(&mut trainer, |_, _| Ok(()))?;
     }
     Ok(())
@@ -212,7 +212,7 @@ fn imported_models_train_as_in_pytorch_in_both_modes() -> Result<()> {
             inputs.push(target);
             let loss = nn::huber(&mut g, y, target, 1.0)?;
             let mut trainer = trainer(g, (inputs, loss), "sgd")?;
-            trainer.restore(&weights, &binding)?;
+            trainer.restore_with(&weights, &binding)?;
             let mut recording = Recording::new(&format!("imported_{model}"), variant);
             recording.name += &format!(" from {exporter}");
             recording.of_export(model).assert_repeated_by(&mut trainer, |_, _| Ok(()))?;
@@ -261,7 +261,10 @@ fn a_target_network_follows_as_in_pytorch() -> Result<()> {
     let mut trainer = trainer(g, (vec![image, reward], loss), "sgd")?;
     for (weights, own, other) in [("a", "online.", "target"), ("b", "target.", "online")] {
         let binding = Binding::new().rename("", own).freeze(other);
-        trainer.restore(format!("tests/fixtures/models/resnet/{weights}.safetensors"), &binding)?;
+        trainer.restore_with(
+            format!("tests/fixtures/models/resnet/{weights}.safetensors"),
+            &binding,
+        )?;
     }
     let recording = Recording::new("target", "sgd").of_export("resnet");
     recording.assert_repeated_by(&mut trainer, |trainer, step| match step {

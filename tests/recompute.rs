@@ -7,7 +7,7 @@ use steadygraph::memory::{self, CountingAllocator};
 use steadygraph::{ErrorKind, Options, Trainer};
 
 #[global_allocator]
-static HEAP: CountingAllocator = CountingAllocator;
+static HEAP: CountingAllocator = CountingAllocator::SYSTEM;
 
 const SHAPE: [usize; 4] = [12, 3, 20, 20];
 

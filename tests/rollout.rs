@@ -66,13 +66,16 @@ fn experience_keeps_last_observations_and_is_tagged_with_its_version() {
     assert_eq!(batch.terminated, [false, false, true, false, false, false]);
     assert_eq!(batch.truncated, [false, false, false, false, false, true]);
     assert_eq!(
-        (&batch.returns[..], &batch.versions[..], batch.envs),
+        (&batch.episode_returns[..], &batch.versions[..], batch.envs),
         (&[2.0, 3.0][..], &[0; 6][..], 2)
     );
 
     model.assign([("scores", &Tensor::new(&[0f32, 0.0, 1.0], &[3]).unwrap())]).unwrap();
     worker.collect(1, Exploration::Greedy, &mut batch).unwrap();
-    assert_eq!((batch.actions, batch.versions, batch.returns), (vec![2, 2], vec![1, 1], vec![3.0]));
+    assert_eq!(
+        (batch.actions, batch.versions, batch.episode_returns),
+        (vec![2, 2], vec![1, 1], vec![3.0])
+    );
     assert_eq!(evaluate(&model, &mut counters([1, 5, 2, 4]), 0).unwrap(), 6.0);
     assert_refused(
         Worker::new(&model, counters([]), 0),
@@ -90,8 +93,7 @@ fn exploring_takes_each_action_with_its_chance() {
             (Worker::new(&policy([0.2, 0.7, 0.1]), counters([9; 10]), 1).unwrap(), empty());
         worker.collect(4000, exploration, &mut batch).unwrap();
         for (action, chance) in (0..).zip(chances) {
-            let taken =
-                batch.actions.iter().zip(&batch.log_chances).filter(|pair| *pair.0 == action);
+            let taken = batch.actions.iter().zip(&batch.log_probs).filter(|pair| *pair.0 == action);
             assert!((taken.clone().count() as f32 / 40_000.0 - chance).abs() < 0.01);
             let wanted = if exploration == Exploration::Sample { f32::ln(chance) } else { 0.0 };
             assert!({ taken }.all(|(_, log_chance)| (log_chance - wanted).abs() < 1e-6));
@@ -208,7 +210,7 @@ fn a_batch_that_does_not_fit_is_refused_wherever_it_is_passed() -> Result<()> {
         (|batch| *batch = Batch::new(&Wide([2])), "observations [2]"),
         (|batch| batch.observations.push(0.0), "`observations`"),
         (|batch| batch.actions.clear(), "`actions`"),
-        (|batch| batch.log_chances.clear(), "`log_chances`"),
+        (|batch| batch.log_probs.clear(), "`log_probs`"),
         (|batch| batch.next_observations.clear(), "`next_observations`"),
         (|batch| batch.terminated.clear(), "`terminated`"),
         (|batch| batch.truncated.clear(), "`truncated`"),
@@ -257,10 +259,10 @@ fn settings_out_of_range_are_refused_by_name() {
             assert_refused(outcome, ErrorKind::InvalidArgument, &[stringify!($field)]);
         )*};
     }
-    refuses!(Ppo, PpoSettings: clip = -1.0, discount = 99.0, lambda = -3.0, rate = [0.1, -0.1]);
-    refuses!(Ppo, PpoSettings: value_weight = f32::NAN, entropy_weight = -1.0, largest_norm = -1.0);
+    refuses!(Ppo, PpoSettings: clip = -1.0, discount = 99.0, lambda = -3.0, lr = [0.1, -0.1]);
+    refuses!(Ppo, PpoSettings: value_weight = f32::NAN, entropy_weight = -1.0, clip_norm = -1.0);
     refuses!(Ppo, PpoSettings: transitions = 0, epochs = 0, batch = 0);
-    refuses!(Dqn, DqnSettings: rate = -1.0, discount = f32::NAN, epsilon = [2.0, 0.1]);
+    refuses!(Dqn, DqnSettings: lr = -1.0, discount = f32::NAN, epsilon = [2.0, 0.1]);
     refuses!(Dqn, DqnSettings: transitions = 0, steps = 0, batch = 0);
 }
 
@@ -270,7 +272,7 @@ fn dqn_starts_from_pretrained_weights_in_both_networks() -> Result<()> {
     let pretrained = Model::new(&network(1)?, options.clone())?.weights()?;
     steadygraph::checkpoint::write(file.path(), &pretrained)?;
     let mut dqn = Dqn::new(&CartPole::default(), &network(0)?, DqnSettings::default(), options)?;
-    dqn.trainer().restore(file.path(), &Binding::new().freeze("target"))?;
+    dqn.trainer().restore_with(file.path(), &Binding::new().freeze("target"))?;
     dqn.trainer().run("sync_target", &[])?;
     for (name, weight) in dqn.trainer().weights()? {
         assert_eq!(weight, pretrained[name.trim_start_matches("target.")]);

@@ -7,7 +7,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use steadygraph::nn::{self, Optimizer};
 use steadygraph::{
-    Binding, DType, ErrorKind, GraphBuilder, Model, Options, Publisher, Tensor, Trainer, shape,
+    DType, ErrorKind, GraphBuilder, Model, Options, Publisher, Tensor, Trainer, shape,
 };
 
 fn trainer(threads: usize) -> Trainer {
@@ -37,7 +37,7 @@ fn step(trainer: &mut Trainer, inputs: &[Tensor; 3]) -> steadygraph::Result<f32>
 }
 
 fn train_to(trainer: &mut Trainer, end: u64) {
-    (trainer.step()..end).for_each(|at| _ = step(trainer, &batch(at, 16)).unwrap());
+    (trainer.steps()..end).for_each(|at| _ = step(trainer, &batch(at, 16)).unwrap());
 }
 
 fn everything(trainer: &Trainer) -> Tensors {
@@ -72,7 +72,7 @@ fn two_hundred_steps_equal_a_hundred_a_kill_a_resume_and_a_hundred_more() {
     let (mut straight, mut resumed) =
         (trainer(1), Trainer::new(&trainable(), Options::default()).unwrap());
     resumed.resume(&folder).unwrap();
-    assert_eq!(resumed.step(), 100);
+    assert_eq!(resumed.steps(), 100);
     // Evaluating on the way changes nothing.
     resumed.run("classify", &[batch(0, 3)[0].view()]).unwrap();
     train_to(&mut resumed, 200);
@@ -114,7 +114,7 @@ fn a_bad_step_is_refused_by_name_and_changes_nothing() {
         let mut inputs = batch(5, 16);
         inputs[position] = bad;
         assert_refused(step(&mut trainer, &inputs), kind, &[words]);
-        assert!(everything(&trainer) == before && trainer.step() == 5);
+        assert!(everything(&trainer) == before && trainer.steps() == 5);
     }
     train_to(&mut trainer, 6);
 }
@@ -159,8 +159,8 @@ fn a_model_takes_just_what_it_needs_and_a_trainer_takes_plain_weights() {
     let (plain, mut fresh) = (folder.path().join("plain.safetensors"), self::trainer(1));
     steadygraph::checkpoint::write(&plain, &trainer.weights().unwrap()).unwrap();
     assert_refused(fresh.resume(&plain), ErrorKind::Mismatch, &["not a trainer's", "`restore`"]);
-    fresh.restore(&plain, &Binding::new()).unwrap();
-    assert_eq!((fresh.weights().unwrap(), fresh.step()), (trainer.weights().unwrap(), 0));
+    fresh.restore(&plain).unwrap();
+    assert_eq!((fresh.weights().unwrap(), fresh.steps()), (trainer.weights().unwrap(), 0));
 
     let (before, mut damaged) = (everything(&fresh), everything(&trainer));
     damaged.insert("norm.weight".into(), filled(f32::NAN, &[6]));
@@ -209,7 +209,7 @@ fn updates_all_see_the_old_values_and_no_derived_weight_goes_stale() {
         [&weights["b"], &weights["c"]],
         [&matrix([1.0, 2.0, 3.0, 4.0]), &matrix([9.0, 11.0, 10.0, 12.0])]
     );
-    assert_eq!(trainer.step(), 0);
+    assert_eq!(trainer.steps(), 0);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use crate::{fork, records};
 use pyo3::prelude::*;
 use std::collections::BTreeSet;
 use std::sync::Mutex;
-use steadygraph::embedding;
+use steadygraph::__python;
 
 /// Makes it without the GIL.
 pub fn make<T: Send>(
@@ -13,7 +13,7 @@ pub fn make<T: Send>(
     work: impl FnOnce() -> steadygraph::Result<T> + Send,
 ) -> Outcome<T> {
     let line = interned(records::make(py, "calling_line", ())?.extract()?);
-    Ok(fork::released(py, || embedding::on_behalf_of(line, work))?)
+    Ok(fork::released(py, || __python::on_behalf_of(line, work))?)
 }
 
 /// Each line is kept once, and for good.

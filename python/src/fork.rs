@@ -4,14 +4,14 @@
 
 use pyo3::prelude::*;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use steadygraph::embedding;
+use steadygraph::__python;
 
 /// Whether this is a forked child that has not used a model yet.
 static IS_NEWBORN: AtomicBool = AtomicBool::new(false);
 
 /// Works without the GIL, while forks wait.
 pub fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> T {
-    py.detach(|| embedding::between_forks(work))
+    py.detach(|| __python::between_forks(work))
 }
 
 /// Starts a child's followers again. It is put off until a model is used, since most children, such
@@ -27,16 +27,16 @@ pub fn resume_following(py: Python<'_>) -> PyResult<()> {
 
 #[pyfunction]
 pub fn before_fork() {
-    embedding::before_fork();
+    __python::before_fork();
 }
 
 #[pyfunction]
 pub fn after_fork_in_parent() {
-    embedding::after_fork_in_parent();
+    __python::after_fork_in_parent();
 }
 
 #[pyfunction]
 pub fn after_fork_in_child() {
-    embedding::after_fork_in_child();
+    __python::after_fork_in_child();
     IS_NEWBORN.store(true, Relaxed);
 }

@@ -8,7 +8,7 @@ use pyo3::types::PyBytes;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
-use steadygraph::{Binding, Device, ErrorKind, RestorePolicy, State, embedding};
+use steadygraph::{__python, Binding, Device, ErrorKind, RestorePolicy, State};
 
 pub type Sizes = Vec<(String, usize)>;
 
@@ -78,7 +78,7 @@ impl Graph {
     /// Also gives the file without its weights.
     #[staticmethod]
     fn load(py: Python<'_>, path: PathBuf) -> Outcome<(Self, Bound<'_, PyBytes>)> {
-        let (graph, outline) = released(py, || embedding::load_with_outline(&path))?;
+        let (graph, outline) = released(py, || __python::load_with_outline(&path))?;
         Ok((Self(graph), PyBytes::new(py, &outline)))
     }
 
@@ -88,7 +88,7 @@ impl Graph {
         let views = named(&weights, &loan);
         Ok(Self(released(py, || {
             let copies = views.iter().map(|(name, view)| Ok(((*name).into(), view.to_tensor()?)));
-            embedding::fill_outline(outline, copies.collect::<steadygraph::Result<_>>()?)
+            __python::fill_outline(outline, copies.collect::<steadygraph::Result<_>>()?)
         })?))
     }
 

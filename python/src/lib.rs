@@ -21,7 +21,7 @@ use steadygraph::memory::CountingAllocator;
 
 /// `soak` and the memory snapshots read it.
 #[global_allocator]
-static ALLOCATOR: CountingAllocator = CountingAllocator;
+static ALLOCATOR: CountingAllocator = CountingAllocator::SYSTEM;
 
 #[pyo3::pymodule(gil_used = true)]
 mod _native {

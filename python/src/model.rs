@@ -9,7 +9,7 @@ use crate::{arrays, caller, records};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use std::path::PathBuf;
-use steadygraph::{Model, embedding};
+use steadygraph::{__python, Model};
 
 type Record<'py> = Bound<'py, PyAny>;
 
@@ -30,7 +30,7 @@ impl Core {
         version: (u64, Option<u64>, Option<u64>),
     ) -> Outcome<Self> {
         let model =
-            caller::make(py, || embedding::model_at(&graph.0, options.inner.clone(), version))?;
+            caller::make(py, || __python::model_at(&graph.0, options.inner.clone(), version))?;
         Ok(Self { model, is_in_place: options.is_in_place })
     }
 
@@ -80,7 +80,7 @@ impl Core {
 
     fn weights<'py>(&self, py: Python<'py>) -> Outcome<(Bound<'py, PyDict>, Record<'py>)> {
         resume_following(py)?;
-        let (weights, version) = released(py, || embedding::versioned_weights(&self.model))?;
+        let (weights, version) = released(py, || __python::versioned_weights(&self.model))?;
         Ok((arrays::dict_of(py, weights)?, records::version(py, version)?))
     }
 

@@ -7,14 +7,14 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use std::ffi::OsString;
 use steadygraph::cuda::{self, GpuInfo, MemoryPolicy};
-use steadygraph::{Device, ErrorKind, InstructionSet, embedding, memory};
+use steadygraph::{__python, Device, ErrorKind, InstructionSet, memory};
 
 /// The fastest instruction set, and the machine's memory.
 #[pyfunction]
 pub fn cpu() -> (String, usize) {
     (
         InstructionSet::available().first().map(ToString::to_string).unwrap_or_default(),
-        embedding::host_bytes(),
+        __python::host_bytes(),
     )
 }
 
@@ -55,13 +55,13 @@ pub fn available() -> usize {
 
 #[pyfunction]
 pub fn parse_size(text: &str) -> Outcome<usize> {
-    let parsed = embedding::parse_size(text);
+    let parsed = __python::parse_size(text);
     parsed.map_err(|why| refusal(ErrorKind::InvalidArgument, format_args!("`{text}`: {why}")))
 }
 
 #[pyfunction]
 pub fn command(py: Python<'_>, arguments: Vec<OsString>, restart: Vec<OsString>) -> u8 {
-    py.detach(|| embedding::command(arguments, restart))
+    py.detach(|| __python::command(arguments, restart))
 }
 
 #[pyclass(frozen, module = "steadygraph._native")]
@@ -76,7 +76,7 @@ impl Snapshot {
 
     /// Those of the blocks, of the heap, and of the whole process.
     fn bytes(&self) -> (usize, Option<usize>, Option<usize>) {
-        (self.0.committed_bytes(), self.0.heap_bytes, self.0.resident_bytes)
+        (self.0.committed_bytes(), self.0.heap_bytes, self.0.rss_bytes)
     }
 
     fn blocks<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
@@ -88,7 +88,7 @@ impl Snapshot {
         let blocks =
             added.blocks.iter().map(|it| Ok((records::block(py, &it.block)?, it.added_bytes)));
         let blocks = PyTuple::new(py, blocks.collect::<PyResult<Vec<_>>>()?)?;
-        let (heap, resident) = (added.heap_bytes, added.resident_bytes);
+        let (heap, resident) = (added.heap_bytes, added.rss_bytes);
         records::make(
             py,
             "Difference",

@@ -152,7 +152,7 @@ impl Trainer {
     }
 
     fn steps(&self) -> Outcome<u64> {
-        Ok(claim(&self.inner, "trainer")?.0.step())
+        Ok(claim(&self.inner, "trainer")?.0.steps())
     }
 
     fn seed(&self, seed: u64) -> Outcome<()> {
@@ -178,7 +178,7 @@ impl Trainer {
         rules: Rules,
     ) -> Outcome<Bound<'py, PyAny>> {
         let binding = binding(&rules)?;
-        Ok(records::report(py, &self.with(py, |trainer| trainer.restore(path, &binding))?)?)
+        Ok(records::report(py, &self.with(py, |trainer| trainer.restore_with(path, &binding))?)?)
     }
 
     fn publish(&self, py: Python<'_>, publisher: &Publisher) -> Outcome<OsString> {

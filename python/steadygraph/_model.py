@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, astuple, dataclass
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from steadygraph import _native
 from steadygraph._devices import Device
-from steadygraph._errors import ArgumentError, Error, of_restore
+from steadygraph._errors import ArgumentError, Error, of_kind, of_restore
 from steadygraph._follower import Follower
 from steadygraph._records import RestoreReport, TensorInfo, Usage, Version
 from steadygraph._rules import Location, Rule, Rules, listed, whole_number
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     Weights = dict[str, NDArray[Any]]
+
+PICKLE_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -268,17 +270,26 @@ class Model(_native.Runner):
         is_for_child = context is not None and context.get_spawning_popen() is not None
         followers = self._followers if is_for_child else []
         followed = [(one._location, one._rules) for one in followers if not one.closed]
-        return unpickle, (self._source, *self._core.weights(), followed)
+        weights, version = self._core.weights()
+        # Plain data, so that the classes here may change under a stored pickle.
+        parts = {"weights": weights, "version": asdict(version), "followed": followed}
+        return unpickle, (PICKLE_FORMAT, asdict(self._source) | parts)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(one.name for one in side) for side in self._tensors[:2])
         return f"<steadygraph.Model ({inputs}) -> ({outputs}), version {self.version}>"
 
 
-def unpickle(
-    source: Source, weights: Weights, version: Version, followed: list[tuple[str, list[Rule]]]
-) -> Model:
-    model = source.start(source.graph(weights), version)
-    for location, rules in followed:
+def unpickle(found: int, parts: dict[str, Any]) -> Model:
+    """Stored pickles name this function, so it keeps its name and its place."""
+    if found > PICKLE_FORMAT:
+        raise of_kind(
+            "Unsupported",
+            f"it has version {found} of the pickled model format, and steadygraph "
+            f"{_native.VERSION} reads up to version {PICKLE_FORMAT}; upgrade steadygraph",
+        )
+    source = Source(parts["outline"], Settings(**parts["settings"]), parts["why_not_restorable"])
+    model = source.start(source.graph(parts["weights"]), Version(**parts["version"]))
+    for location, rules in parts["followed"]:
         model._follow(location, rules)
     return model

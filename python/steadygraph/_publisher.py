@@ -19,7 +19,7 @@ class Publisher:
     Args:
         location: It is made if need be.
         keep: How many of the newest checkpoints to keep.
-        background: `publish` returns once it has checked and copied the tensors. A step whose
+        in_background: `publish` returns once it has checked and copied the tensors. A step whose
             writing has not begun when the next one comes is skipped.
         allow_infinite: Tensors that may hold infinities, as masks do. NaN is always refused.
     """
@@ -29,12 +29,12 @@ class Publisher:
         location: Location,
         keep: int = 3,
         *,
-        background: bool = False,
+        in_background: bool = False,
         allow_infinite: Names = None,
     ) -> None:
         keep = whole_number("keep", keep, 1)
-        self._inner = _native.Publisher(location, keep, background, names(allow_infinite))
-        if background:
+        self._inner = _native.Publisher(location, keep, in_background, names(allow_infinite))
+        if in_background:
             # The interpreter need not free its objects as it ends, and the last step would be lost.
             weakref.finalize(self, close_in, os.getpid(), self._inner)
 

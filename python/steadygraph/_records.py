@@ -166,7 +166,7 @@ class Difference(Printed):
 
     committed_bytes: int
     heap_bytes: int | None
-    resident_bytes: int | None
+    rss_bytes: int | None
     blocks: tuple[tuple[Block, int], ...]
     """Each block whose size changed, with the bytes that it added."""
     _text: str = field(repr=False, compare=False)

@@ -10,6 +10,8 @@ from transformers import DynamicCache, PreTrainedModel
 
 from steadygraph._export import export
 
+__all__ = ["CachedLanguageModel"]
+
 
 class CachedLanguageModel(nn.Module):
     """A causal language model whose layers all attend to the whole past, with no padding.

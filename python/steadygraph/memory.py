@@ -48,12 +48,12 @@ class Snapshot:
     Attributes:
         committed_bytes: The sum over all blocks, on whichever device.
         heap_bytes: What the runtime has on the heap. Python's objects and arrays are not counted.
-        resident_bytes: The whole process's, if the system tells it.
+        rss_bytes: The whole process's, if the system tells it.
     """
 
     def __init__(self) -> None:
         self._inner = _native.Snapshot()
-        self.committed_bytes, self.heap_bytes, self.resident_bytes = self._inner.bytes()
+        self.committed_bytes, self.heap_bytes, self.rss_bytes = self._inner.bytes()
 
     @property
     def blocks(self) -> tuple[Block, ...]:

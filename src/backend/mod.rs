@@ -14,7 +14,7 @@ mod cases;
 use crate::compile::{Extent, Home, Layout, Packing, Program, Target};
 use crate::device::Device;
 use crate::error::{Result, error};
-use crate::memory::{DeviceUsage, Owner, PageSource, Region};
+use crate::memory::{GpuUsage, Owner, PageSource, Region};
 use crate::tensor::{Elements, Tensor, TensorView};
 use cpu::Cpu;
 use std::ops::Range;
@@ -24,14 +24,18 @@ use std::sync::Arc;
 pub(crate) trait Backend: Send + Sync {
     fn device(&self) -> Device;
 
-    /// The processor that checks weights on their way in.
     fn host(&self) -> &Cpu;
+
+    /// Checks weights that are on their way in from the host.
+    fn all_finite(&self, values: &[f32]) -> bool {
+        self.host().all_finite(values)
+    }
 
     fn sizing(&self) -> &dyn Sizing;
 
     fn pages(&self) -> Arc<dyn PageSource>;
 
-    fn usage(&self) -> Option<DeviceUsage> {
+    fn usage(&self) -> Option<GpuUsage> {
         None
     }
 

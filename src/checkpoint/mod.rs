@@ -7,7 +7,7 @@
 #[cfg(feature = "data")]
 pub(crate) mod arrays;
 mod background;
-mod binding;
+pub(crate) mod binding;
 mod branch;
 mod candidate;
 mod contents;
@@ -19,7 +19,7 @@ mod markers;
 mod matching;
 mod names;
 mod picks;
-mod publisher;
+pub(crate) mod publisher;
 mod reader;
 mod rearrange;
 #[cfg(feature = "rollout")]
@@ -33,11 +33,10 @@ mod values;
 mod window;
 mod write;
 
-pub use binding::Binding;
 pub use picks::{read, read_with};
-pub use publisher::Publisher;
 pub use write::write;
 
+pub(crate) use binding::Binding;
 pub(crate) use copies::Copies;
 pub(crate) use element::StoredType;
 #[cfg(feature = "candle")]
@@ -47,6 +46,7 @@ pub(crate) use matching::{Bound, Feed, Variables};
 pub(crate) use picks::convert;
 #[cfg(any(feature = "candle", feature = "cli"))]
 pub(crate) use picks::with_picks;
+pub(crate) use publisher::Publisher;
 pub(crate) use reader::{Buffers, Reader, Writer};
 pub(crate) use source::{Catalog, InMemory, ReadBytes, Stamp, Stored};
 pub(crate) use store::Fingerprint;

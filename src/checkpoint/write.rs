@@ -13,6 +13,16 @@ use std::io;
 use std::path::Path;
 
 /// Writes named tensors as a safetensors file with checksums. It appears whole or not at all.
+///
+/// ```
+/// use steadygraph::{Tensor, checkpoint};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// let (path, bias) = (folder.path().join("a.safetensors"), Tensor::new(&[0.5f32], &[1])?);
+/// checkpoint::write(&path, [("bias", &bias)])?;
+/// assert_eq!(checkpoint::read(&path)?["bias"], bias);
+/// # Ok::<(), steadygraph::Error>(())
+/// ```
 pub fn write<'a, N: AsRef<str>, T: Into<TensorView<'a>>>(
     path: impl AsRef<Path>,
     tensors: impl IntoIterator<Item = (N, T)>,
@@ -115,7 +125,10 @@ fn header(stamp: Stamp, tensors: &[Stored], ties: Vec<(String, String)>) -> Resu
     }
     let metadata = Metadata::new(Some(integrity::encode(stamp, tensors, ties)), infos);
     let metadata = metadata.map_err(|cause| unwritable(&cause))?;
-    let mut header = serde_json::to_vec(&metadata).map_err(|cause| unwritable(&cause))?;
+    let mut header = serde_json::to_value(&metadata).map_err(|cause| unwritable(&cause))?;
+    // The metadata comes in a hash map's order, and the same tensors should give the same file.
+    header.sort_all_objects();
+    let mut header = header.to_string().into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');
     Ok(header)
 }

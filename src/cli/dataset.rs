@@ -146,7 +146,7 @@ impl TrainingDataArgs {
 
     pub(super) fn loading(&self, batch: usize, seed: u64) -> Loading {
         let loading = self.common.loading(batch).seed(seed);
-        self.shuffle_memory.into_iter().fold(loading, Loading::shuffle_bytes)
+        self.shuffle_memory.into_iter().fold(loading, Loading::shuffle_memory)
     }
 }
 

@@ -26,7 +26,7 @@ pub(super) fn execute() -> Result<Report> {
         text += if *has_virtual_memory { "\n" } else { ", no virtual memory\n" };
         listed.push(json!({
             "device": device.to_string(), "name": name, "total_bytes": total_bytes,
-            "compute_capability": capability, "virtual_memory": has_virtual_memory,
+            "compute_capability": capability, "has_virtual_memory": has_virtual_memory,
         }));
     }
     let why_none = listed

@@ -275,6 +275,6 @@ fn summary(progress: &Progress, steps: u64, samples_per_step: u64) -> String {
     line.extend(progress.recent_loss.map(|loss| format!("  loss {loss:.3}")));
     let accuracy = progress.validation.map(|(_, score)| 100.0 * score.accuracy());
     line.extend(accuracy.map(|accuracy| format!("  val {accuracy:.1}%")));
-    line.extend(progress.resident_bytes.map(|bytes| format!("  {}", human_bytes(bytes))));
+    line.extend(progress.rss_bytes.map(|bytes| format!("  {}", human_bytes(bytes))));
     line
 }

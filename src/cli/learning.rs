@@ -13,12 +13,12 @@ pub(super) struct LearningArgs {
     #[arg(long, value_enum, default_value = "adam")]
     optimizer: Method,
     /// The learning rate at its peak [default: 0.001, and 0.01 for sgd]
-    #[arg(long, value_name = "X", alias = "lr", value_parser = amount)]
-    rate: Option<f64>,
+    #[arg(long, value_name = "X", value_parser = amount)]
+    lr: Option<f64>,
     /// The momentum, or Adam's first beta [default: 0.9, and 0 for rmsprop]
     #[arg(long, value_name = "X", value_parser = amount)]
     momentum: Option<f64>,
-    /// [default: 0, and 0.01 for adamw]
+    /// The decay of every trained variable [default: 0, and 0.01 for adamw]
     #[arg(long, value_name = "X", value_parser = amount)]
     weight_decay: Option<f64>,
     /// Scale the gradients down to at most this norm
@@ -69,14 +69,14 @@ impl LearningArgs {
             InvalidArgument,
             "--decay-steps counts from step 0, so it must be more than --warmup"
         );
-        Ok(Schedule { peak: self.rate(), warmup, decay })
+        Ok(Schedule { peak: self.lr(), warmup, decay })
     }
 
     /// Each flag with its value, whether that was given or is the default.
     pub(super) fn settings(&self) -> [(&'static str, Option<String>); 10] {
         [
             ("--optimizer", name(self.optimizer)),
-            ("--rate", Some(self.rate().to_string())),
+            ("--lr", Some(self.lr().to_string())),
             ("--momentum", Some(self.momentum().to_string())),
             ("--weight-decay", Some(self.weight_decay().to_string())),
             ("--clip-norm", self.clip_norm.map(|norm| norm.to_string())),
@@ -88,8 +88,8 @@ impl LearningArgs {
         ]
     }
 
-    fn rate(&self) -> f64 {
-        self.rate.unwrap_or(if self.optimizer == Method::Sgd { 0.01 } else { 0.001 })
+    fn lr(&self) -> f64 {
+        self.lr.unwrap_or(if self.optimizer == Method::Sgd { 0.01 } else { 0.001 })
     }
 
     fn momentum(&self) -> f64 {

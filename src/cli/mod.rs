@@ -4,6 +4,7 @@
 mod arguments;
 mod bar;
 mod bench;
+mod completions;
 mod convert;
 mod dataset;
 mod devices;
@@ -72,6 +73,8 @@ enum Command {
     Supervise(supervise::Supervise),
     /// List the processor and the GPUs, without opening any
     Devices,
+    /// Print the script with which a shell completes commands and flags
+    Completions(completions::Completions),
 }
 
 /// Runs the command that the process's arguments name.
@@ -95,6 +98,7 @@ pub(crate) fn run(arguments: Vec<OsString>) -> ExitCode {
         Command::Pack(command) => command.execute(),
         Command::Watch(command) => return wrapping::conclude(command.execute(), cli.json),
         Command::Supervise(command) => return wrapping::conclude(command.execute(), cli.json),
+        Command::Completions(command) => Ok(command.execute()),
         Command::Devices => devices::execute(),
     };
     match report.and_then(|report| report.print(cli.json)) {

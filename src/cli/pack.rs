@@ -10,7 +10,7 @@ use std::time::Instant;
 #[derive(clap::Args)]
 pub(super) struct Pack {
     /// The folder to write; the same command goes on with a pack that was stopped
-    #[arg(long, value_name = "DIR", alias = "dir", alias = "output")]
+    #[arg(long, value_name = "DIR")]
     out: PathBuf,
     /// About how large each shard is
     #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = size)]

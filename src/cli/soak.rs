@@ -51,7 +51,7 @@ impl Soak {
             counts.map(|(name, count)| (name, count as i64)).into_iter().chain(found.growth);
         let seconds = found.elapsed.as_secs_f64();
         let mut report = Report::new(String::new(), json!({"seconds": seconds}));
-        for (name, count) in counts.chain([("peak_rss_bytes", found.peak_resident_bytes as i64)]) {
+        for (name, count) in counts.chain([("peak_rss_bytes", found.peak_rss_bytes as i64)]) {
             report.text += &format!("{name:<20} {count:>12}\n");
             report.json[name] = count.into();
         }

@@ -50,20 +50,18 @@ impl Train {
             // Above Gymnasium's 475, so that it also passes on other episodes than these.
             EnvName::Cartpole => self.run(
                 "cartpole",
-                Goal { envs: vec![CartPole::default(); 100], mean_return: 495.0, every: 40 },
+                Goal::new(vec![CartPole::default(); 100], 495.0).every(40),
                 || {
                     let settings = PpoSettings { seed, ..PpoSettings::default() };
                     Ppo::new(&CartPole::default(), &actor_and_critic(seed)?, settings, options)
                 },
             ),
-            EnvName::Taxi => self.run(
-                "taxi",
-                Goal { envs: Taxi::every_start(), mean_return: 7.5, every: 500 },
-                || {
+            EnvName::Taxi => {
+                self.run("taxi", Goal::new(Taxi::every_start(), 7.5).every(500), || {
                     let settings = DqnSettings { seed, ..DqnSettings::default() };
                     Dqn::new(&Taxi::default(), &taxi_network(seed)?, settings, options)
-                },
-            ),
+                })
+            }
         }
     }
 
@@ -83,7 +81,7 @@ impl Train {
         let job = self
             .seconds
             .into_iter()
-            .fold(self.steps.into_iter().fold(job, Job::most_steps), Job::most_time);
+            .fold(self.steps.into_iter().fold(job, Job::max_steps), Job::max_time);
         let mut display = Progress::new();
         let job = if self.keep_going { job.keep_going() } else { job };
         let mut noted = None;

@@ -74,8 +74,8 @@ impl Worker {
                 &mut batch,
             )?;
             tally.steps += batch.len() as u64;
-            tally.episodes += batch.returns.len() as u64;
-            tally.recent.add(&batch.returns);
+            tally.episodes += batch.episode_returns.len() as u64;
+            tally.recent.add(&batch.episode_returns);
 
             let status = follower.status();
             let fault = status.last_error.as_ref().map(ToString::to_string);
@@ -101,11 +101,12 @@ impl Worker {
         let json = json!({
             "steps": tally.steps, "episodes": tally.episodes, "mean_return": tally.recent.mean(),
             "restores": status.restores, "refused": status.refused, "last_error": complaint,
-            "version": tally.version.sequence(), "step": tally.version.step(),
+            "version": tally.version.sequence(), "generation": tally.version.generation(),
+            "step": tally.version.step(),
             "stale_seconds": status.stale_for.as_secs_f64(),
             "finished": status.finished, "seconds": started.elapsed().as_secs_f64(),
             "nodes": model.node_count(),
-            "peak_rss_bytes": ProcessUsage::now().ok().map(|usage| usage.peak_resident_bytes),
+            "peak_rss_bytes": ProcessUsage::now().ok().map(|usage| usage.peak_rss_bytes),
         });
         Ok(Report::new(tally.summary(&status, &model), json))
     }
@@ -120,7 +121,7 @@ impl Tally {
             status.refused,
             self.steps as f64 / self.started.elapsed().as_secs_f64() / 1e6,
             model.node_count(),
-            ProcessUsage::now().map_or(String::new(), |usage| human_bytes(usage.resident_bytes)),
+            ProcessUsage::now().map_or(String::new(), |usage| human_bytes(usage.rss_bytes)),
         )
     }
 }

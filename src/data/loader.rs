@@ -23,6 +23,24 @@ const RECORD: &str = "loader";
 /// What it gives does not depend on the number of threads, nor the order on the size of a batch.
 /// Its memory and threads are taken at the first batch. After that, a loader of shards allocates
 /// nothing.
+///
+/// ```
+/// use steadygraph::data::{self, Loader, Loading, Reading};
+/// # use steadygraph::Tensor;
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let shard = folder.path().join("shard.safetensors");
+/// # let (x, y) = (Tensor::new(&[0f32; 20], &[5, 4])?, Tensor::new(&[0i64; 5], &[5])?);
+/// # steadygraph::checkpoint::write(&shard, [("x", &x), ("y", &y)])?;
+///
+/// let five_samples = data::open(&shard, &Reading::default())?;
+/// let mut loader = Loader::evaluation(five_samples, Loading::batches_of(2))?;
+/// let mut sizes = Vec::new();
+/// while let Some(batch) = loader.next_batch()? {
+///     sizes.push(batch.size());
+/// }
+/// assert_eq!(sizes, [2, 2, 1]);
+/// # Ok::<(), steadygraph::Error>(())
+/// ```
 pub struct Loader {
     work: Work,
     loading: Loading,

@@ -16,7 +16,7 @@ pub struct Loading {
     pub(super) threads: usize,
     pub(super) rank: usize,
     pub(super) ranks: usize,
-    pub(super) shuffle_bytes: usize,
+    pub(super) shuffle_memory: usize,
     pub(super) classes: Option<usize>,
     pub(super) on_skip: Option<OnSkip>,
 }
@@ -30,7 +30,7 @@ impl Loading {
             threads: std::thread::available_parallelism().map_or(1, usize::from).clamp(2, 8),
             rank: 0,
             ranks: 1,
-            shuffle_bytes: 64 << 20,
+            shuffle_memory: 64 << 20,
             classes: None,
             on_skip: None,
         }
@@ -52,8 +52,8 @@ impl Loading {
     }
 
     /// The memory in which small samples are mixed, 64 MiB by default. More makes reads longer.
-    pub fn shuffle_bytes(self, shuffle_bytes: usize) -> Self {
-        Self { shuffle_bytes, ..self }
+    pub fn shuffle_memory(self, shuffle_memory: usize) -> Self {
+        Self { shuffle_memory, ..self }
     }
 
     /// The model's number of classes. A sample whose label is not below it is bad.

@@ -2,12 +2,12 @@
 
 use super::shards::files::Pair;
 use crate::error::{Error, Result, ensure, error};
+use crate::stored;
 use serde_json::{Value, from_value, json};
 use std::io::ErrorKind;
 use std::path::Path;
 
 pub(super) const NAME: &str = "steadygraph-pack.json";
-const VERSION: u64 = 1;
 
 #[derive(Default)]
 pub(super) struct Manifest {
@@ -38,13 +38,8 @@ impl Manifest {
         let malformed = |cause| error!(Corrupt, "{} is malformed: {cause}", path.display());
         let fields: Value = serde_json::from_slice(&text).map_err(malformed)?;
         let field = |name: &str| fields[name].clone();
-        ensure!(
-            field("version") == VERSION,
-            Unsupported,
-            "{} has version {}, and this release reads version {VERSION}",
-            path.display(),
-            field("version")
-        );
+        let version = fields["version"].as_u64();
+        stored::PACK.check(version).map_err(|cause| cause.context(path.display()))?;
         let parse = || {
             Ok(Self {
                 class_names: from_value(field("class_names"))?,
@@ -61,7 +56,7 @@ impl Manifest {
 
     pub(super) fn write(&self, folder: &Path) -> Result<()> {
         let fields = json!({
-            "version": VERSION,
+            "version": stored::PACK.version,
             "class_names": self.class_names,
             "sample": self.sample,
             "samples_per_shard": self.samples_per_shard,

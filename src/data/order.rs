@@ -61,7 +61,7 @@ impl Order {
         let edge = |rank| fraction(samples, rank as u64, loading.ranks as u64);
         let share = edge(loading.rank)..edge(loading.rank + 1);
         let length = (share.end - share.start).max(1) as usize;
-        let fitting = loading.shuffle_bytes / bytes;
+        let fitting = loading.shuffle_memory / bytes;
         let window = (fitting / WINDOWS).min(u32::MAX as usize);
         let run = if shuffles && prefers_runs { (window / RUNS_PER_WINDOW).max(1) } else { 1 };
         let (batch, few) = (loading.batch.min(length), (CHUNK_BYTES / bytes).clamp(1, length));

@@ -1,9 +1,7 @@
 //! How far a loader has come, as numbers to store.
 
 use crate::error::{Result, ensure, error};
-
-/// It changes with the layout of the numbers, and with the order that a seed gives.
-const VERSION: u64 = 1;
+use crate::stored;
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Position {
@@ -29,27 +27,17 @@ impl Terms {
     pub(super) fn encode(&self, position: Position) -> [u64; 12] {
         let Self { samples, identity, seed, rank: [rank, ranks], shuffle: [run, windows] } = *self;
         let Position { epoch, offset, skipped_in_epoch: skipped, most_skipped: most } = position;
-        [VERSION, samples, identity, seed, rank, ranks, run, windows, epoch, offset, skipped, most]
+        let version = stored::POSITION.version;
+        [version, samples, identity, seed, rank, ranks, run, windows, epoch, offset, skipped, most]
     }
 
     /// `length` is that of an epoch.
     pub(super) fn decode(&self, numbers: &[u64], length: u64) -> Result<Position> {
-        let &[
-            VERSION,
-            samples,
-            identity,
-            seed,
-            rank,
-            ranks,
-            run,
-            windows,
-            epoch,
-            offset,
-            skipped,
-            most,
-        ] = numbers
+        stored::POSITION.check(numbers.first().copied())?;
+        let &[_, samples, identity, seed, rank, ranks, run, windows, epoch, offset, skipped, most] =
+            numbers
         else {
-            return Err(error!(Unsupported, "its position in the data is of another release"));
+            return Err(error!(Corrupt, "its position in the data is damaged"));
         };
         ensure!(
             samples == self.samples,

@@ -46,7 +46,7 @@ pub trait Source: Send + Sync {
     ///
     /// An error of the kind `Corrupt`, `InvalidInput`, `NotFound` or `Unsupported` says that a
     /// sample is bad. The loader then reads them singly, and names or skips the bad ones. Any other
-    /// kind stops it. [`Samples::bad`] and [`Samples::failed`] make such errors.
+    /// kind, such as `Io` for a failure that may pass, stops it.
     fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()>;
 
     /// Says that these samples will be read soon, so that a disk or a network can start on them. It
@@ -101,16 +101,6 @@ impl Samples<'_> {
     /// and there are none in evaluation.
     pub fn draw(&self, index: u64) -> Option<u64> {
         self.key.map(|key| mix(key, index))
-    }
-
-    /// The error for a sample that can never be read, and so may be skipped.
-    pub fn bad(&self, why: impl fmt::Display) -> Error {
-        Error::new(ErrorKind::Corrupt, why.to_string())
-    }
-
-    /// The error for a failure that may pass, such as a network's. It is never skipped.
-    pub fn failed(&self, why: impl fmt::Display) -> Error {
-        Error::new(ErrorKind::Io, why.to_string())
     }
 
     /// The room for `count` of them, from the one at `place`.

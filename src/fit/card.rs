@@ -2,13 +2,13 @@
 
 use super::Normalization;
 use crate::error::{Error, Result, ensure, error};
+use crate::stored;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::path::Path;
 
 pub(super) const CARD_FILE: &str = "fit.json";
-const VERSION: u64 = 1;
 
 /// It keeps a run from resuming as another, and tells an evaluation how to read its data.
 #[derive(Debug, PartialEq)]
@@ -35,9 +35,10 @@ impl Card {
             Err(cause) if matches!(cause.kind(), NotFound | NotADirectory) => return Ok(None),
             other => other.map_err(|cause| Error::io("read", &path, &cause))?,
         };
-        let card = serde_json::from_slice(&bytes).ok().and_then(|json| Self::parse(&json));
+        let json: Value = serde_json::from_slice(&bytes).unwrap_or_default();
         let path = path.display();
-        card.map(Some).ok_or_else(|| error!(Corrupt, "{path} is damaged, or of another release"))
+        stored::FIT.check(json["version"].as_u64()).map_err(|cause| cause.context(&path))?;
+        Self::parse(&json).map(Some).ok_or_else(|| error!(Corrupt, "{path} is damaged"))
     }
 
     fn parse(json: &Value) -> Option<Self> {
@@ -47,7 +48,7 @@ impl Card {
             };
         }
         let normalization: Option<String> = field!("normalization");
-        (json["version"] == VERSION).then_some(Self {
+        Some(Self {
             model: field!("model"),
             data: field!("data"),
             shape: field!("shape"),
@@ -62,7 +63,8 @@ impl Card {
 
     pub(super) fn write(&self, folder: &Path) -> Result<()> {
         let json = json!({
-            "version": VERSION, "model": self.model, "data": self.data, "shape": self.shape,
+            "version": stored::FIT.version,
+            "model": self.model, "data": self.data, "shape": self.shape,
             "classes": self.classes, "class_names": self.class_names,
             "size": self.size, "resize": self.resize,
             "normalization": self.normalization.as_ref().map(Normalization::to_string),

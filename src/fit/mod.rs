@@ -84,7 +84,7 @@ impl Fit {
         drop(graph);
         let resumed = recovery::resume_newest(&self.folder, |checkpoint| {
             let resumed = trainer.resume(checkpoint).and_then(|()| training.resume(&trainer));
-            resumed.map(|()| trainer.step()).map_err(|cause| self.taken(cause))
+            resumed.map(|()| trainer.steps()).map_err(|cause| self.taken(cause))
         })?;
         match (&resumed, &self.start) {
             (Some(resumed), _) => resumed.note.iter().for_each(|note| watcher.note(note)),
@@ -145,9 +145,9 @@ impl Fit {
 
 impl Pretrained {
     fn restore(&self, trainer: &mut Trainer, watcher: &mut dyn Watcher) -> Result<()> {
-        match (trainer.restore(&self.checkpoint, &self.binding), self.head) {
+        match (trainer.restore_with(&self.checkpoint, &self.binding), self.head) {
             (Err(cause), Some(head)) if cause.kind() == ErrorKind::Mismatch => {
-                trainer.restore(&self.checkpoint, &self.binding.clone().freeze(head))?;
+                trainer.restore_with(&self.checkpoint, &self.binding.clone().freeze(head))?;
                 watcher
                     .note(&format!("`{head}` starts afresh: --weights has none for these classes"));
                 Ok(())

@@ -6,7 +6,7 @@ use super::{Fit, METRICS_FILE, Score, score};
 use crate::checkpoint::Publisher;
 use crate::data::Loader;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::resident_bytes_of;
+use crate::memory::rss_bytes_of;
 use crate::runtime::Trainer;
 use crate::tensor::TensorView;
 use serde_json::json;
@@ -39,7 +39,7 @@ pub(crate) struct Progress {
     pub(crate) recent_loss: Option<f64>,
     /// Since this start's first step began.
     pub(crate) elapsed: Duration,
-    pub(crate) resident_bytes: Option<usize>,
+    pub(crate) rss_bytes: Option<usize>,
     /// Bad samples in training, each counted once.
     pub(crate) skipped: u64,
     /// The last validation, with its step.
@@ -77,7 +77,7 @@ impl Reporter<'_> {
 
     fn report(&mut self) {
         self.progress.elapsed = self.started.elapsed();
-        self.progress.resident_bytes = resident_bytes_of(std::process::id());
+        self.progress.rss_bytes = rss_bytes_of(std::process::id());
         self.watcher.progress(&self.progress);
     }
 }
@@ -91,7 +91,7 @@ impl<'a> Run<'a> {
         validation: Option<Loader>,
         watcher: &'a mut dyn Watcher,
     ) -> Result<Self> {
-        let (step, started) = (trainer.step(), Instant::now());
+        let (step, started) = (trainer.steps(), Instant::now());
         let (metrics, last) = Metrics::open(&fit.folder.join(METRICS_FILE), step)?;
         let progress = Progress {
             step,
@@ -119,7 +119,7 @@ impl<'a> Run<'a> {
         let epoch = self.training.samples_per_epoch().div_ceil((fit.batch * fit.accumulate) as u64);
         self.reporter.report();
         let is_finished = loop {
-            let step = self.trainer.step();
+            let step = self.trainer.steps();
             let (is_last, is_at) =
                 (step >= fit.steps, |every| step > 0 && step.is_multiple_of(every));
             // Saving comes first, since a validation may take long and a resume makes up for it.
@@ -140,10 +140,10 @@ impl<'a> Run<'a> {
     }
 
     fn step(&mut self) -> Result<()> {
-        let (started, rate) = (Instant::now(), self.fit.schedule.rate(self.trainer.step()));
+        let (started, rate) = (Instant::now(), self.fit.schedule.rate(self.trainer.steps()));
         let loss = self.learn(rate as f32)?;
         let progress = &mut self.reporter.progress;
-        (progress.step, progress.epoch) = (self.trainer.step(), self.training.epoch());
+        (progress.step, progress.epoch) = (self.trainer.steps(), self.training.epoch());
         (progress.loss, progress.skipped) = (Some(loss), self.training.skipped());
         let (recent, count) =
             (progress.recent_loss.unwrap_or(loss), progress.step - progress.first_step);
@@ -153,11 +153,12 @@ impl<'a> Run<'a> {
         if is_reported {
             self.reporter.report();
         }
-        let Progress { step, epoch, resident_bytes, .. } = self.reporter.progress;
+        let Progress { step, epoch, rss_bytes, .. } = self.reporter.progress;
         self.is_validated = false;
         self.metrics.add(&json!({
-            "step": step, "epoch": epoch, "loss": loss, "rate": rate,
-            "step_seconds": seconds, "rss_bytes": resident_bytes,
+            "format": crate::stored::METRICS.version,
+            "step": step, "epoch": epoch, "loss": loss, "lr": rate,
+            "step_seconds": seconds, "rss_bytes": rss_bytes,
         }))?;
         if is_reported { self.metrics.flush() } else { Ok(()) }
     }
@@ -180,11 +181,11 @@ impl<'a> Run<'a> {
     }
 
     fn save(&mut self) -> Result<()> {
-        if self.trainer.step() > self.saved.0 {
+        if self.trainer.steps() > self.saved.0 {
             self.metrics.sync()?;
             self.training.record(self.trainer)?;
             self.trainer.publish(self.publisher)?;
-            self.saved = (self.trainer.step(), Instant::now());
+            self.saved = (self.trainer.steps(), Instant::now());
         }
         Ok(())
     }
@@ -208,7 +209,7 @@ impl<'a> Run<'a> {
         reporter.progress.validating = None;
         let score = score.map_err(|cause| cause.context("validating"))?;
         let Some(score) = score else { return Ok(false) };
-        reporter.progress.validation = Some((self.trainer.step(), score));
+        reporter.progress.validation = Some((self.trainer.steps(), score));
         if !std::mem::replace(&mut self.is_validated, true) {
             self.metrics.amend(&json!({
                 "validation_accuracy": score.accuracy(), "validation_loss": score.loss(),
@@ -220,7 +221,7 @@ impl<'a> Run<'a> {
 
 fn with_cure(cause: Error) -> Error {
     let cure = match cause.kind() {
-        ErrorKind::NonFinite => "look for NaN in the data, or lower --rate",
+        ErrorKind::NonFinite => "look for NaN in the data, or lower --lr",
         ErrorKind::OutOfMemory => "a smaller --batch takes less, and --accumulate makes up for it",
         _ => return cause,
     };

@@ -22,7 +22,7 @@ impl Updates {
         Self { is_step: self.is_step || other.is_step, ..self }
     }
 
-    /// Makes each run that commits these count in [`Trainer::step`](crate::Trainer::step), as an
+    /// Makes each run that commits these count in [`Trainer::steps`](crate::Trainer::steps), as an
     /// optimizer's do.
     pub fn counted_as_step(self) -> Self {
         Self { is_step: true, ..self }

@@ -13,20 +13,32 @@ thread_local! {
     static BYTES_OF_THREAD: Cell<usize> = const { Cell::new(0) };
 }
 
-/// The system's allocator with counters, for programs that want to check their own heap.
+/// An allocator with counters, for programs that want to check their own heap.
 ///
 /// ```
-/// use steadygraph::memory::CountingAllocator;
+/// use steadygraph::memory::{CountingAllocator, HeapUsage};
 ///
 /// #[global_allocator]
-/// static ALLOCATOR: CountingAllocator = CountingAllocator;
+/// static ALLOCATOR: CountingAllocator = CountingAllocator::SYSTEM;
 ///
-/// let before = CountingAllocator::usage();
+/// let before = HeapUsage::now();
 /// let kept = std::hint::black_box(vec![0u8; 100]);
-/// assert_eq!(CountingAllocator::usage().live_bytes, before.live_bytes + kept.len());
+/// assert_eq!(HeapUsage::now().live_bytes, before.live_bytes + kept.len());
 /// ```
-#[derive(Clone, Copy, Debug, Default)]
-pub struct CountingAllocator;
+#[derive(Debug)]
+pub struct CountingAllocator<A = System>(A);
+
+impl CountingAllocator {
+    /// Around the system's allocator.
+    pub const SYSTEM: Self = Self(System);
+}
+
+impl<A: GlobalAlloc> CountingAllocator<A> {
+    /// Around another allocator, such as jemalloc.
+    pub const fn new(allocator: A) -> Self {
+        Self(allocator)
+    }
+}
 
 /// The heap's counters, over all threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,16 +50,16 @@ pub struct HeapUsage {
     pub allocations: u64,
 }
 
-impl CountingAllocator {
-    /// The counters now. They stay at zero unless this is the global allocator.
-    pub fn usage() -> HeapUsage {
-        HeapUsage { live_bytes: LIVE_BYTES.load(Relaxed), allocations: ALLOCATIONS.load(Relaxed) }
+impl HeapUsage {
+    /// The counters. They stay at zero unless a [`CountingAllocator`] is the global allocator.
+    pub fn now() -> Self {
+        Self { live_bytes: LIVE_BYTES.load(Relaxed), allocations: ALLOCATIONS.load(Relaxed) }
     }
+}
 
-    /// What this thread has allocated less what it has freed, wrapping.
-    pub(super) fn bytes_of_thread() -> usize {
-        BYTES_OF_THREAD.get()
-    }
+/// What this thread has allocated less what it has freed, wrapping.
+pub(super) fn bytes_of_thread() -> usize {
+    BYTES_OF_THREAD.get()
 }
 
 fn record(new_size: usize, old_size: usize) {
@@ -64,26 +76,26 @@ fn counted(block: *mut u8, new_size: usize, old_size: usize) -> *mut u8 {
     block
 }
 
-// SAFETY: every call goes to `System` unchanged.
-unsafe impl GlobalAlloc for CountingAllocator {
+// SAFETY: every call goes to the inner allocator unchanged.
+unsafe impl<A: GlobalAlloc> GlobalAlloc for CountingAllocator<A> {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: passed on from the caller.
-        counted(unsafe { System.alloc(layout) }, layout.size(), 0)
+        counted(unsafe { self.0.alloc(layout) }, layout.size(), 0)
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: passed on from the caller.
-        counted(unsafe { System.alloc_zeroed(layout) }, layout.size(), 0)
+        counted(unsafe { self.0.alloc_zeroed(layout) }, layout.size(), 0)
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: passed on from the caller.
-        counted(unsafe { System.realloc(block, layout, size) }, size, layout.size())
+        counted(unsafe { self.0.realloc(block, layout, size) }, size, layout.size())
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         record(0, layout.size());
         // SAFETY: passed on from the caller.
-        unsafe { System.dealloc(block, layout) }
+        unsafe { self.0.dealloc(block, layout) }
     }
 }

@@ -1,6 +1,7 @@
 //! An assertion for users' tests. Tests run side by side, so it counts by thread.
 
-use super::{CountingAllocator, Snapshot};
+use super::Snapshot;
+use super::counting::bytes_of_thread;
 use std::cell::Cell;
 use std::hint::black_box;
 
@@ -25,20 +26,21 @@ pub(super) fn record(before: usize, now: usize) {
 /// use steadygraph::memory::{CountingAllocator, assert_no_growth};
 ///
 /// #[global_allocator]
-/// static ALLOCATOR: CountingAllocator = CountingAllocator;
+/// static ALLOCATOR: CountingAllocator = CountingAllocator::SYSTEM;
 ///
 /// assert_no_growth(|| drop(vec![0u8; 100]));
 /// ```
 ///
 /// # Panics
-/// Also if [`CountingAllocator`] is not the global allocator, since it could then miss any leak.
+/// Also if no [`CountingAllocator`](super::CountingAllocator) is the global allocator, since it
+/// could then miss any leak.
 #[track_caller]
 pub fn assert_no_growth(mut work: impl FnMut()) {
-    let counts = || [CountingAllocator::bytes_of_thread(), BLOCK_BYTES.get()];
+    let counts = || [bytes_of_thread(), BLOCK_BYTES.get()];
     let (start, probe) = (counts(), black_box(Box::new(0u8)));
     assert!(
         counts() != start,
-        "`assert_no_growth` needs `#[global_allocator] static ALLOCATOR: CountingAllocator = CountingAllocator;`"
+        "`assert_no_growth` needs `#[global_allocator] static ALLOCATOR: CountingAllocator = CountingAllocator::SYSTEM;`"
     );
     drop(probe);
 

@@ -109,7 +109,7 @@ impl fmt::Display for Block {
 /// What all the models of this process hold on one GPU, beyond the driver's context.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct DeviceUsage {
+pub struct GpuUsage {
     /// The sum of their blocks.
     pub live_bytes: usize,
     /// What is taken from the driver for those, in whole granules.
@@ -120,7 +120,7 @@ pub struct DeviceUsage {
     pub limit_bytes: usize,
 }
 
-impl fmt::Display for DeviceUsage {
+impl fmt::Display for GpuUsage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [live, reserved, peak, limit] =
             [self.live_bytes, self.reserved_bytes, self.peak_bytes, self.limit_bytes]
@@ -142,7 +142,7 @@ pub struct Usage {
     /// The blocks that hold memory, oldest first.
     pub blocks: Vec<Block>,
     /// The state of the model's GPU, if it is on one.
-    pub gpu: Option<DeviceUsage>,
+    pub gpu: Option<GpuUsage>,
 }
 
 impl fmt::Display for Usage {

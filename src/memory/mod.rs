@@ -29,7 +29,7 @@ pub use alarm::{Alarm, on_threshold};
 pub use budget::{available, set_limit};
 pub use counting::{CountingAllocator, HeapUsage};
 pub use growth::assert_no_growth;
-pub use ledger::{Block, DeviceUsage, Holder, Purpose, Usage};
+pub use ledger::{Block, GpuUsage, Holder, Purpose, Usage};
 pub use process::ProcessUsage;
 pub use snapshot::{Change, Difference, Snapshot};
 
@@ -41,7 +41,7 @@ pub(crate) use ledger::Owner;
 #[cfg(feature = "cli")]
 pub(crate) use ledger::SCRIPT_LINE;
 #[cfg(feature = "rollout")]
-pub(crate) use process::resident_bytes_of;
+pub(crate) use process::rss_bytes_of;
 #[cfg(feature = "cuda")]
 pub(crate) use region::Span;
 pub(crate) use region::{PageSource, Region};

@@ -9,9 +9,9 @@ use std::path::Path;
 #[non_exhaustive]
 pub struct ProcessUsage {
     /// Resident memory, counted page by page.
-    pub resident_bytes: usize,
+    pub rss_bytes: usize,
     /// The highest that resident memory has been.
-    pub peak_resident_bytes: usize,
+    pub peak_rss_bytes: usize,
     /// Running threads.
     pub threads: usize,
     /// Open file descriptors.
@@ -34,10 +34,10 @@ impl ProcessUsage {
         let status = read("status")?;
         // The figure in `status` lags by a batch of pages per core; the roll-up is exact.
         let exact = read("smaps_rollup").and_then(|rollup| field(&rollup, "Rss:"));
-        let resident_bytes = exact.or_else(|_| field(&status, "VmRSS:"))? << 10;
+        let rss_bytes = exact.or_else(|_| field(&status, "VmRSS:"))? << 10;
         Ok(Self {
-            resident_bytes,
-            peak_resident_bytes: resident_bytes.max(field(&status, "VmHWM:")? << 10),
+            rss_bytes,
+            peak_rss_bytes: rss_bytes.max(field(&status, "VmHWM:")? << 10),
             threads: field(&status, "Threads:")?,
             descriptors,
             mappings: read("maps")?.lines().count(),
@@ -47,7 +47,7 @@ impl ProcessUsage {
 
 /// The resident memory of any process, if the system tells it.
 #[cfg(feature = "rollout")]
-pub(crate) fn resident_bytes_of(process: u32) -> Option<usize> {
+pub(crate) fn rss_bytes_of(process: u32) -> Option<usize> {
     Some(field(&fs::read_to_string(format!("/proc/{process}/status")).ok()?, "VmRSS:").ok()? << 10)
 }
 

@@ -1,7 +1,8 @@
 //! All that the process holds at one moment, and what changed between two.
 
+use super::counting::bytes_of_thread;
 use super::ledger::{Holder, all_blocks};
-use super::{Block, CountingAllocator, ProcessUsage, human_bytes};
+use super::{Block, HeapUsage, ProcessUsage, human_bytes};
 use crate::device::Device;
 use crate::dot::quoted;
 use std::cmp::Reverse;
@@ -21,11 +22,11 @@ use std::fmt::{self, Write};
 pub struct Snapshot {
     /// Those that hold memory, model by model and oldest first.
     pub blocks: Vec<Block>,
-    /// The live bytes of the heap, if [`CountingAllocator`] is the global allocator. Those of
+    /// The live bytes of the heap, if a [`CountingAllocator`](super::CountingAllocator) is the global allocator. Those of
     /// earlier snapshots that are still kept are among them.
     pub heap_bytes: Option<usize>,
     /// The whole process's, if the system tells it.
-    pub resident_bytes: Option<usize>,
+    pub rss_bytes: Option<usize>,
     /// What the list of blocks takes of the heap.
     own_heap_bytes: usize,
 }
@@ -41,7 +42,7 @@ pub struct Difference {
     /// Without what the earlier snapshot itself takes.
     pub heap_bytes: Option<isize>,
     /// The whole process's.
-    pub resident_bytes: Option<isize>,
+    pub rss_bytes: Option<isize>,
 }
 
 /// A block whose size changed.
@@ -57,13 +58,13 @@ pub struct Change {
 impl Snapshot {
     /// Reads every ledger. It waits for no run and no restore.
     pub fn take() -> Self {
-        let (heap, start) = (CountingAllocator::usage(), CountingAllocator::bytes_of_thread());
+        let (heap, start) = (HeapUsage::now(), bytes_of_thread());
         let blocks = all_blocks();
         Self {
-            own_heap_bytes: CountingAllocator::bytes_of_thread().wrapping_sub(start),
+            own_heap_bytes: bytes_of_thread().wrapping_sub(start),
             blocks,
             heap_bytes: (heap.allocations > 0).then_some(heap.live_bytes),
-            resident_bytes: ProcessUsage::now().ok().map(|usage| usage.resident_bytes),
+            rss_bytes: ProcessUsage::now().ok().map(|usage| usage.rss_bytes),
         }
     }
 
@@ -93,7 +94,7 @@ impl Snapshot {
             committed_bytes: blocks.iter().map(|change| change.added_bytes).sum(),
             blocks,
             heap_bytes: added(self.heap_bytes, heap_then),
-            resident_bytes: added(self.resident_bytes, earlier.resident_bytes),
+            rss_bytes: added(self.rss_bytes, earlier.rss_bytes),
         }
     }
 
@@ -183,9 +184,7 @@ impl fmt::Display for Snapshot {
         }
         write!(f, "{:>10}  in all", human_bytes(self.committed_bytes()))?;
         self.heap_bytes.iter().try_for_each(|&bytes| write!(f, "; heap {}", human_bytes(bytes)))?;
-        self.resident_bytes
-            .iter()
-            .try_for_each(|&bytes| write!(f, "; resident {}", human_bytes(bytes)))
+        self.rss_bytes.iter().try_for_each(|&bytes| write!(f, "; resident {}", human_bytes(bytes)))
     }
 }
 
@@ -204,6 +203,6 @@ impl fmt::Display for Difference {
         }
         write!(f, "{:>11}  in all", signed(self.committed_bytes))?;
         self.heap_bytes.iter().try_for_each(|&bytes| write!(f, "; heap {}", signed(bytes)))?;
-        self.resident_bytes.iter().try_for_each(|&bytes| write!(f, "; resident {}", signed(bytes)))
+        self.rss_bytes.iter().try_for_each(|&bytes| write!(f, "; resident {}", signed(bytes)))
     }
 }

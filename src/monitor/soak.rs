@@ -6,7 +6,7 @@
 use crate::checkpoint::Binding;
 use crate::error::{Result, ensure, error};
 use crate::graph::{Graph, GraphBuilder, live_nodes};
-use crate::memory::{CountingAllocator, ProcessUsage};
+use crate::memory::{HeapUsage, ProcessUsage};
 use crate::runtime::{Model, Outputs};
 use crate::tensor::{Tensor, TensorView};
 use std::path::PathBuf;
@@ -34,7 +34,7 @@ pub(crate) struct Report {
     pub(crate) runs: u64,
     pub(crate) mixed_outputs: u64,
     pub(crate) elapsed: Duration,
-    pub(crate) peak_resident_bytes: usize,
+    pub(crate) peak_rss_bytes: usize,
     pub(crate) growth: Levels,
 }
 
@@ -56,8 +56,8 @@ fn levels(model: &Model) -> Result<Levels> {
     let (process, ledger) = (ProcessUsage::now()?, model.memory());
     let levels = [
         ("nodes_added", live_nodes()),
-        ("heap_growth_bytes", CountingAllocator::usage().live_bytes),
-        ("rss_growth_bytes", process.resident_bytes),
+        ("heap_growth_bytes", HeapUsage::now().live_bytes),
+        ("rss_growth_bytes", process.rss_bytes),
         ("ledger_growth_bytes", ledger.committed_bytes),
         ("device_growth_bytes", ledger.gpu.map_or(0, |gpu| gpu.reserved_bytes)),
         ("threads_added", process.threads),
@@ -78,7 +78,7 @@ struct Tally {
 impl Soak<'_> {
     /// `progress` hears the number of restores so far, and must keep no memory.
     pub(crate) fn run(self, progress: impl FnMut(u64)) -> Result<Report> {
-        let counts = CountingAllocator::usage().allocations > 0;
+        let counts = HeapUsage::now().allocations > 0;
         ensure!(counts, Unsupported, "the heap cannot be judged without the counting allocator");
         let cold = self.checkpoints.iter().map(|checkpoint| self.cold_outputs(checkpoint));
         let expected = cold.collect::<Result<Vec<_>>>()?;
@@ -159,7 +159,7 @@ impl Restorer<'_> {
             runs: tally.runs.load(Relaxed),
             mixed_outputs: tally.mixed_outputs.load(Relaxed),
             elapsed: started.elapsed(),
-            peak_resident_bytes: ProcessUsage::now()?.peak_resident_bytes,
+            peak_rss_bytes: ProcessUsage::now()?.peak_rss_bytes,
             growth,
         })
     }

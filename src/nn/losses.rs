@@ -34,7 +34,7 @@ pub fn huber(g: &mut GraphBuilder, prediction: Value, target: Value, delta: f32)
 /// term out. Any other that is not a class refuses the run.
 #[track_caller]
 pub fn cross_entropy(g: &mut GraphBuilder, logits: Value, labels: Value) -> Result<Value> {
-    let (log_chances, mut shape) = (g.log_softmax(logits, -1)?, g.shape(logits)?);
+    let (log_probs, mut shape) = (g.log_softmax(logits, -1)?, g.shape(logits)?);
     let classes = shape.pop().unwrap_or(Dim::ZERO);
     let labels = checks::shaped(g, labels, &shape, "with the classes last, the labels")?;
     let labels = g.unsqueeze(labels, -1)?;
@@ -42,7 +42,7 @@ pub fn cross_entropy(g: &mut GraphBuilder, logits: Value, labels: Value) -> Resu
         (checks::indices(g, labels, classes, "the labels")?, g.cast(labels, DType::I64)?);
     let (is_left_out, first) = (g.with_number(Equal, labels, -100.0)?, g.scalar_like(labels, 0.0)?);
     let places = g.select(is_left_out, first, checked)?;
-    let picked = checks::noted(g, checks::LOWERED, |g| g.gather_elements(log_chances, places, -1))?;
+    let picked = checks::noted(g, checks::LOWERED, |g| g.gather_elements(log_probs, places, -1))?;
 
     let (zero, minus_one) = (g.scalar_like(picked, 0.0)?, g.scalar_like(picked, -1.0)?);
     let (terms, counts) =

@@ -2,13 +2,13 @@
 //! described in docs/export.md.
 
 use super::proto::{self, property};
-use crate::error::{Result, ensure, error, quoted};
+use crate::error::{Result, error, quoted};
 use crate::graph::{Graph, Naming, TensorInfo};
+use crate::stored;
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, HashSet};
 
 const KEY: &str = "steadygraph.manifest";
-const VERSION: u64 = 1;
 
 pub(super) struct Manifest {
     /// Any other initializer is a constant.
@@ -23,7 +23,7 @@ pub(super) fn describe(graph: &Graph, nodes: usize) -> proto::Property {
         names.clone().filter(|name| is_one(name)).collect::<Vec<_>>()
     };
     let json = json!({
-        "version": VERSION,
+        "version": stored::MANIFEST.version,
         "parameters": those(&|name| !naming.frozen.contains(name) && !naming.untrained.contains(name)),
         "buffers": those(&|name| !naming.frozen.contains(name) && naming.untrained.contains(name)),
         "frozen": those(&|name| naming.frozen.contains(name)),
@@ -48,12 +48,7 @@ impl Manifest {
             serde_json::from_str(text).map_err(|cause| error!(InvalidGraph, "{cause}"))?;
         let malformed = |key: &str| error!(InvalidGraph, "`{key}` is missing or malformed");
         let number = |key: &str| json[key].as_u64().ok_or_else(|| malformed(key));
-        let version = number("version")?;
-        ensure!(
-            version == VERSION,
-            Unsupported,
-            "it has version {version}, and this release reads {VERSION}; upgrade steadygraph"
-        );
+        stored::MANIFEST.check(Some(number("version")?))?;
         let text = |value: &Value| value.as_str().map(String::from);
         let names = |key: &str| {
             let names: Option<Vec<String>> =

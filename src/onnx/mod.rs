@@ -27,6 +27,13 @@ use std::panic::Location;
 use std::path::Path;
 
 /// Reads a model, and any external data beside it, as a sealed graph with one entry, `main`.
+///
+/// ```
+/// let graph = steadygraph::onnx::load("examples/cartpole/policy.onnx")?;
+/// assert_eq!(graph.entries()[0].inputs()[0].name(), "obs");
+/// assert_eq!(graph.why_not_restorable(), None);
+/// # Ok::<(), steadygraph::Error>(())
+/// ```
 #[track_caller]
 pub fn load(path: impl AsRef<Path>) -> Result<Graph> {
     Ok(read(path.as_ref())?.1)

@@ -20,11 +20,19 @@ pub trait Agent<E: Env> {
 
 /// What workers are asked for.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Request {
     /// How many transitions at least, over all environments.
     pub transitions: usize,
     /// How to choose the actions.
     pub exploration: Exploration,
+}
+
+impl Request {
+    /// At least this many transitions, chosen in this way.
+    pub fn new(transitions: usize, exploration: Exploration) -> Self {
+        Self { transitions, exploration }
+    }
 }
 
 /// An input like the network's own, for a batch of any size.

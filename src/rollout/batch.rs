@@ -7,7 +7,7 @@ use crate::tensor::{Element, Extents, TensorView};
 use std::fmt;
 use std::ops::Range;
 
-/// Transitions, with one entry for each in every list but `returns`.
+/// Transitions, with one entry for each in every list but `episode_returns`.
 ///
 /// From a worker they come step by step, and within a step environment by environment. A batch
 /// that is filled again reuses its memory. One whose lists do not agree in length, or that is for
@@ -19,7 +19,7 @@ pub struct Batch<E: Env> {
     pub actions: Vec<E::Action>,
     /// The logarithm of the action's chance under [`Exploration::Sample`](super::Exploration), and
     /// otherwise 0.
-    pub log_chances: Vec<f32>,
+    pub log_probs: Vec<f32>,
     /// What that earned.
     pub rewards: Vec<f32>,
     /// What came next. At the end of an episode it is its last observation, not the next one's first.
@@ -31,7 +31,7 @@ pub struct Batch<E: Env> {
     /// The policy that acted: its training step or, if that is not known, its sequence number.
     pub versions: Vec<i64>,
     /// The returns of the episodes that ended.
-    pub returns: Vec<f32>,
+    pub episode_returns: Vec<f32>,
     /// How many environments the steps are of.
     pub envs: usize,
     observation_shape: Extents,
@@ -50,18 +50,18 @@ impl<E: Env> Batch<E> {
     }
 
     fn shaped(observation_shape: Extents, action_length: usize) -> Self {
-        let (observations, actions, log_chances, rewards, next_observations) = Default::default();
-        let (terminated, truncated, versions, returns) = Default::default();
+        let (observations, actions, log_probs, rewards, next_observations) = Default::default();
+        let (terminated, truncated, versions, episode_returns) = Default::default();
         Self {
             observations,
             actions,
-            log_chances,
+            log_probs,
             rewards,
             next_observations,
             terminated,
             truncated,
             versions,
-            returns,
+            episode_returns,
             envs: 1,
             observation_shape,
             action_length,
@@ -81,7 +81,7 @@ impl<E: Env> Batch<E> {
     /// Empties it, and keeps its memory.
     pub fn clear(&mut self) {
         self.set_len(0);
-        self.returns.clear();
+        self.episode_returns.clear();
     }
 
     /// `observations` and `next_observations` as inputs: `[transitions, ..]`.
@@ -140,7 +140,7 @@ impl<E: Env> Batch<E> {
         let lists = [
             ("observations", self.observations.len(), width),
             ("actions", self.actions.len(), self.action_length),
-            ("log_chances", self.log_chances.len(), 1),
+            ("log_probs", self.log_probs.len(), 1),
             ("next_observations", self.next_observations.len(), width),
             ("terminated", self.terminated.len(), 1),
             ("truncated", self.truncated.len(), 1),
@@ -172,7 +172,7 @@ impl<E: Env> Batch<E> {
         let width = self.observation_shape.iter().product::<usize>();
         self.observations.resize(length * width, Default::default());
         self.actions.resize(length * self.action_length, Default::default());
-        self.log_chances.resize(length, 0.0);
+        self.log_probs.resize(length, 0.0);
         self.rewards.resize(length, 0.0);
         self.next_observations.resize(length * width, Default::default());
         self.terminated.resize(length, false);
@@ -197,7 +197,7 @@ impl<E: Env> Batch<E> {
         let width = self.observation_shape.iter().product();
         copy(&mut self.observations, to, &from.observations, &range, width);
         copy(&mut self.actions, to, &from.actions, &range, self.action_length);
-        copy(&mut self.log_chances, to, &from.log_chances, &range, 1);
+        copy(&mut self.log_probs, to, &from.log_probs, &range, 1);
         copy(&mut self.rewards, to, &from.rewards, &range, 1);
         copy(&mut self.next_observations, to, &from.next_observations, &range, width);
         copy(&mut self.terminated, to, &from.terminated, &range, 1);

@@ -14,7 +14,7 @@ use crate::tensor::{DType, TensorView};
 #[non_exhaustive]
 pub struct DqnSettings {
     /// Adam's learning rate.
-    pub rate: f32,
+    pub lr: f32,
     /// The worth of a reward one step later.
     pub discount: f32,
     /// Transitions in one step.
@@ -22,7 +22,7 @@ pub struct DqnSettings {
     /// Transitions that the replay buffer holds.
     pub capacity: usize,
     /// Transitions that it must hold before learning starts, or resumes.
-    pub warm_up: usize,
+    pub warmup: usize,
     /// New transitions in each round.
     pub transitions: usize,
     /// Steps in each round. After them the target network is replaced.
@@ -38,11 +38,11 @@ pub struct DqnSettings {
 impl Default for DqnSettings {
     fn default() -> Self {
         Self {
-            rate: 1e-3,
+            lr: 1e-3,
             discount: 0.99,
             batch: 64,
             capacity: 100_000,
-            warm_up: 2000,
+            warmup: 2000,
             transitions: 1000,
             steps: 250,
             epsilon: [1.0, 0.1],
@@ -68,10 +68,10 @@ impl<E: Env<Action = i64>> Dqn<E> {
     /// To start from pretrained weights, have its [trainer](Agent::trainer) restore them with
     /// `Binding::new().freeze("target")`, and then run the entry `sync_target`.
     pub fn new(env: &E, network: &Graph, settings: DqnSettings, options: Options) -> Result<Self> {
-        let DqnSettings { rate, discount, batch, transitions, steps, epsilon, seed, .. } = settings;
+        let DqnSettings { lr, discount, batch, transitions, steps, epsilon, seed, .. } = settings;
         check_settings(
             &[("discount", discount), ("epsilon", epsilon[0]), ("epsilon", epsilon[1])],
-            &[("rate", rate)],
+            &[("lr", lr)],
             &[("batch", batch), ("transitions", transitions), ("steps", steps)],
         )?;
         let trainer = Trainer::new(&graph(network, discount, seed)?, options)?;
@@ -92,7 +92,7 @@ fn graph(network: &Graph, discount: f32, seed: u64) -> Result<Graph> {
     let action = g.input("action", DType::I64, shape!["batch"])?;
     let reward = g.input("reward", DType::F32, shape!["batch"])?;
     let terminated = g.input("terminated", DType::Bool, shape!["batch"])?;
-    let rate = g.input("rate", DType::F32, shape![])?;
+    let lr = g.input("lr", DType::F32, shape![])?;
 
     let later = target.forward(g, &[next], Mode::Eval)?[0];
     let (best, discount) = (g.max(later, &[1])?, g.scalar_like(reward, discount.into())?);
@@ -102,10 +102,10 @@ fn graph(network: &Graph, discount: f32, seed: u64) -> Result<Graph> {
     let values = online.forward(g, &[obs], Mode::Train)?[0];
     let predicted = pick(g, values, action)?;
     let loss = nn::mse(g, predicted, wanted)?;
-    let step = Optimizer::adam().minimize(g, loss, rate)?;
+    let step = Optimizer::adam().minimize(g, loss, lr)?;
     g.training_entry(
         "train",
-        &[obs, next, action, reward, terminated, rate],
+        &[obs, next, action, reward, terminated, lr],
         &[("loss", loss)],
         step,
     )?;
@@ -124,17 +124,17 @@ impl<E: Env<Action = i64>> Agent<E> for Dqn<E> {
         let DqnSettings { transitions, epsilon, exploring_steps, .. } = self.settings;
         Request {
             transitions,
-            exploration: Exploration::Epsilon(ramp(epsilon, self.trainer.step(), exploring_steps)),
+            exploration: Exploration::Epsilon(ramp(epsilon, self.trainer.steps(), exploring_steps)),
         }
     }
 
     fn learn(&mut self, batches: &[Batch<E>]) -> Result<Option<f32>> {
-        let DqnSettings { rate, batch, capacity, warm_up, steps, .. } = self.settings;
+        let DqnSettings { lr, batch, capacity, warmup, steps, .. } = self.settings;
         batches.iter().try_for_each(|batch| self.replay.add(batch))?;
-        if self.replay.len() < warm_up.min(capacity) {
+        if self.replay.len() < warmup.min(capacity) {
             return Ok(None);
         }
-        let (rate, mut loss) = ([rate], None);
+        let (lr, mut loss) = ([lr], None);
         for _ in 0..steps {
             self.replay.sample(batch, &mut self.sample)?;
             let ([obs, next], rows) = (self.sample.observation_views()?, [self.sample.len()]);
@@ -144,7 +144,7 @@ impl<E: Env<Action = i64>> Agent<E> for Dqn<E> {
                 TensorView::new(&self.sample.actions, &rows)?,
                 TensorView::new(&self.sample.rewards, &rows)?,
                 TensorView::new(&self.sample.terminated, &rows)?,
-                TensorView::new(&rate, &[])?,
+                TensorView::new(&lr, &[])?,
             ];
             loss = Some(self.trainer.run("train", &inputs)?.get(0)?.as_slice()?[0]);
         }

@@ -43,25 +43,25 @@ impl Policy {
         Ok(Self { session, shape, rng: fastrand::Rng::with_seed(seed) })
     }
 
-    /// Acts in as many environments as there are `log_chances`.
+    /// Acts in as many environments as there are `log_probs`.
     pub(super) fn act<E: Env>(
         &mut self,
         observations: &[E::Observation],
         exploration: Exploration,
         actions: &mut [E::Action],
-        log_chances: &mut [f32],
+        log_probs: &mut [f32],
     ) -> Result<Version> {
-        let count = log_chances.len();
+        let count = log_probs.len();
         self.shape[0] = count;
         let outputs = self.session.run(&[TensorView::new(observations, &self.shape)?])?;
         let output = outputs.get(0)?;
-        log_chances.fill(0.0);
+        log_probs.fill(0.0);
         match (output.dtype(), output.shape()) {
             (DType::F32, &[rows, choices @ 1..=usize::MAX])
                 if E::Action::DTYPE == DType::I64 && rows == count && actions.len() == count =>
             {
                 let rows = output.as_slice::<f32>()?.chunks_exact(choices);
-                for ((scores, action), log_chance) in rows.zip(actions).zip(log_chances) {
+                for ((scores, action), log_chance) in rows.zip(actions).zip(log_probs) {
                     // Minus infinity masks an action, and some action must be left.
                     ensure!(
                         scores.iter().all(|&score| score < f32::INFINITY)

@@ -14,8 +14,8 @@ use crate::tensor::{DType, TensorView};
 #[non_exhaustive]
 pub struct PpoSettings {
     /// Adam's learning rate, at first and after `annealing_steps`.
-    pub rate: [f32; 2],
-    /// See `rate`.
+    pub lr: [f32; 2],
+    /// See `lr`.
     pub annealing_steps: u64,
     /// The worth of a reward one step later.
     pub discount: f32,
@@ -28,7 +28,7 @@ pub struct PpoSettings {
     /// The weight of the policy's entropy, as a bonus.
     pub entropy_weight: f32,
     /// The largest norm of the gradients.
-    pub largest_norm: f32,
+    pub clip_norm: f32,
     /// New transitions in each round.
     pub transitions: usize,
     /// How often a round goes through them.
@@ -42,14 +42,14 @@ pub struct PpoSettings {
 impl Default for PpoSettings {
     fn default() -> Self {
         Self {
-            rate: [1e-3, 1e-4],
+            lr: [1e-3, 1e-4],
             annealing_steps: 8000,
             discount: 0.98,
             lambda: 0.8,
             clip: 0.2,
             value_weight: 0.5,
             entropy_weight: 0.0,
-            largest_norm: 0.5,
+            clip_norm: 0.5,
             transitions: 256,
             epochs: 20,
             batch: 256,
@@ -77,16 +77,16 @@ impl<E: Env<Action = i64>> Ppo<E> {
     /// Batch norms stay in [`Mode::Eval`], with their statistics fixed: the objective compares
     /// chances with those that the workers computed in that mode.
     pub fn new(env: &E, network: &Graph, settings: PpoSettings, options: Options) -> Result<Self> {
-        let PpoSettings { rate, discount, lambda, clip, transitions, epochs, batch, .. } = settings;
+        let PpoSettings { lr, discount, lambda, clip, transitions, epochs, batch, .. } = settings;
         check_settings(
             &[("discount", discount), ("lambda", lambda)],
             &[
-                ("rate", rate[0]),
-                ("rate", rate[1]),
+                ("lr", lr[0]),
+                ("lr", lr[1]),
                 ("clip", clip),
                 ("value_weight", settings.value_weight),
                 ("entropy_weight", settings.entropy_weight),
-                ("largest_norm", settings.largest_norm),
+                ("clip_norm", settings.clip_norm),
             ],
             &[("transitions", transitions), ("epochs", epochs), ("batch", batch)],
         )?;
@@ -148,13 +148,13 @@ fn graph(network: &Graph, settings: &PpoSettings) -> Result<Graph> {
     let action = g.input("action", DType::I64, shape!["batch"])?;
     let [old, advantage, earned] = ["old_log_chance", "advantage", "return"]
         .map(|name| g.input(name, DType::F32, shape!["batch"]));
-    let (old, advantage, earned, rate) =
-        (old?, advantage?, earned?, g.input("rate", DType::F32, shape![])?);
+    let (old, advantage, earned, lr) =
+        (old?, advantage?, earned?, g.input("lr", DType::F32, shape![])?);
 
-    let log_chances = g.log_softmax(logits, 1)?;
-    let gain = clipped_gain(g, log_chances, [action, old, advantage], settings.clip)?;
-    let (error, chances) = (nn::mse(g, value, earned)?, g.exp(log_chances)?);
-    let terms = g.mul(chances, log_chances)?;
+    let log_probs = g.log_softmax(logits, 1)?;
+    let gain = clipped_gain(g, log_probs, [action, old, advantage], settings.clip)?;
+    let (error, chances) = (nn::mse(g, value, earned)?, g.exp(log_probs)?);
+    let terms = g.mul(chances, log_probs)?;
     let certainty = g.sum(terms, &[1])?;
     let certainty = g.mean(certainty, &[0])?;
     let mut loss = g.neg(gain)?;
@@ -165,25 +165,20 @@ fn graph(network: &Graph, settings: &PpoSettings) -> Result<Graph> {
             loss = g.add(loss, weighted)?;
         }
     }
-    let adam = Optimizer::adam().epsilon(1e-5).clip_norm(settings.largest_norm.into());
-    let step = adam.minimize(g, loss, rate)?;
-    g.training_entry(
-        "train",
-        &[obs, action, old, advantage, earned, rate],
-        &[("loss", loss)],
-        step,
-    )?;
+    let adam = Optimizer::adam().epsilon(1e-5).clip_norm(settings.clip_norm.into());
+    let step = adam.minimize(g, loss, lr)?;
+    g.training_entry("train", &[obs, action, old, advantage, earned, lr], &[("loss", loss)], step)?;
     builder.seal()
 }
 
 /// The mean advantage under the new policy, with no credit for moving far from the old one.
 fn clipped_gain(
     g: &mut GraphBuilder,
-    log_chances: Value,
+    log_probs: Value,
     [action, old, advantage]: [Value; 3],
     clip: f32,
 ) -> Result<Value> {
-    let (advantage, new) = (g.normalize(advantage, 0, 1e-16)?, pick(g, log_chances, action)?);
+    let (advantage, new) = (g.normalize(advantage, 0, 1e-16)?, pick(g, log_probs, action)?);
     let change = g.sub(new, old)?;
     let ratio = g.exp(change)?;
     let (low, high) =
@@ -207,9 +202,9 @@ impl<E: Env<Action = i64>> Agent<E> for Ppo<E> {
     fn learn(&mut self, batches: &[Batch<E>]) -> Result<Option<f32>> {
         self.all.0.clear();
         batches.iter().try_for_each(|batch| self.estimate(batch))?;
-        let (PpoSettings { rate, annealing_steps, epochs, batch, .. }, count) =
+        let (PpoSettings { lr, annealing_steps, epochs, batch, .. }, count) =
             (self.settings.clone(), self.all.0.len());
-        let (rate, mut loss) = ([ramp(rate, self.trainer.step(), annealing_steps)], None);
+        let (lr, mut loss) = ([ramp(lr, self.trainer.steps(), annealing_steps)], None);
         self.order.clear();
         self.order.extend(0..count);
         for _ in 0..epochs {
@@ -226,10 +221,10 @@ impl<E: Env<Action = i64>> Agent<E> for Ppo<E> {
                 let inputs = [
                     obs,
                     TensorView::new(&part.actions, &rows)?,
-                    TensorView::new(&part.log_chances, &rows)?,
+                    TensorView::new(&part.log_probs, &rows)?,
                     TensorView::new(&lists[0], &rows)?,
                     TensorView::new(&lists[1], &rows)?,
-                    TensorView::new(&rate, &[])?,
+                    TensorView::new(&lr, &[])?,
                 ];
                 loss = Some(self.trainer.run("train", &inputs)?.get(0)?.as_slice()?[0]);
             }

@@ -14,6 +14,18 @@ use std::fmt;
 /// The policy is the model's first entry. It takes observations, `[environments, ..]`, and its
 /// first output is actions or a score for each choice. A recurrent one has its
 /// [state](crate::Graph::with_state) reset with each episode.
+///
+/// ```
+/// use steadygraph::rollout::{Batch, CartPole, Exploration, Worker};
+/// use steadygraph::{Model, Options, onnx};
+///
+/// let model = Model::new(&onnx::load("examples/cartpole/policy.onnx")?, Options::default())?;
+/// let mut worker = Worker::new(&model, vec![CartPole::default(); 8], 0)?;
+/// let mut batch = Batch::new(&CartPole::default());
+/// worker.collect(100, Exploration::Greedy, &mut batch)?;
+/// assert_eq!(batch.len(), 800);
+/// # Ok::<(), steadygraph::Error>(())
+/// ```
 pub struct Worker<E: Env> {
     policy: Policy,
     envs: Vec<E>,
@@ -55,17 +67,16 @@ impl<E: Env> Worker<E> {
         }
         batch.check_shape(self.envs[0].observation_shape(), length)?;
         batch.resize(steps.saturating_mul(count))?;
-        batch.returns.clear();
-        batch.returns.reserve(steps * count);
+        batch.episode_returns.clear();
+        batch.episode_returns.reserve(steps * count);
         batch.envs = count;
         for first in (0..steps * count).step_by(count) {
             batch.observations[first * width..][..all].copy_from_slice(&self.observations);
-            let (actions, log_chances) = (
+            let (actions, log_probs) = (
                 &mut batch.actions[first * length..][..count * length],
-                &mut batch.log_chances[first..][..count],
+                &mut batch.log_probs[first..][..count],
             );
-            version =
-                self.policy.act::<E>(&self.observations, exploration, actions, log_chances)?;
+            version = self.policy.act::<E>(&self.observations, exploration, actions, log_probs)?;
             batch.versions[first..][..count]
                 .fill(version.step().unwrap_or(version.sequence()).cast_signed());
             for (index, env) in self.envs.iter_mut().enumerate() {
@@ -77,7 +88,7 @@ impl<E: Env> Worker<E> {
                     (step.reward, step.terminated, step.truncated);
                 self.returns[index] += step.reward;
                 if step.terminated || step.truncated {
-                    batch.returns.push(std::mem::take(&mut self.returns[index]));
+                    batch.episode_returns.push(std::mem::take(&mut self.returns[index]));
                     env.reset(mix(self.seed, self.episodes), observation);
                     self.episodes += 1;
                     self.policy.forget(index)?;

@@ -21,6 +21,20 @@ use std::sync::Arc;
 ///
 /// They are those of the ledger at its peak. The program's own code and heap come on top, and so do
 /// the caller's inputs and a GPU's context.
+///
+/// ```
+/// use steadygraph::{Model, Options};
+///
+/// # let mut g = steadygraph::GraphBuilder::new();
+/// # let x = g.input("x", steadygraph::DType::F32, steadygraph::shape!["batch"])?;
+/// # let scale = g.variable("scale", steadygraph::Tensor::new(&[1f32], &[])?)?;
+/// # let y = g.mul(x, scale)?;
+/// # g.entry("main", &[x], &[("y", y)])?;
+/// # let graph = g.seal()?;
+/// let estimate = Model::estimate(&graph, &Options::default(), &[("batch", 1 << 20)])?;
+/// assert!(estimate.arena_bytes >= 4 << 20 && !estimate.fits(1 << 20));
+/// # Ok::<(), steadygraph::Error>(())
+/// ```
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Estimate {

@@ -19,6 +19,26 @@ use std::time::{Duration, Instant};
 /// It skips straight to the newest and never goes back. Files that are half-written, late or gone
 /// are normal, and a checkpoint that is refused leaves the old version serving. Neither ends the
 /// following, and nor does a store that fails, from which it backs off: see [`status`](Self::status).
+///
+/// ```
+/// use std::time::Duration;
+/// use steadygraph::{Model, Options, Publisher, Tensor, Update};
+///
+/// # let mut g = steadygraph::GraphBuilder::new();
+/// # let x = g.input("x", steadygraph::DType::F32, steadygraph::shape!["batch"])?;
+/// # let scale = g.variable("scale", steadygraph::Tensor::new(&[1f32], &[])?)?;
+/// # let y = g.mul(x, scale)?;
+/// # g.entry("main", &[x], &[("y", y)])?;
+/// # let graph = g.seal()?;
+/// # let folder = tempfile::tempdir().unwrap();
+/// let model = Model::new(&graph, Options::default())?;
+/// let (follower, first) = (model.follow(&folder)?, model.version());
+///
+/// Publisher::new(&folder)?.publish([("scale", &Tensor::new(&[3f32], &[])?)], 100)?;
+/// let update = follower.wait_newer(first, Duration::from_secs(60));
+/// assert!(matches!(update, Update::Newer(version) if version.step() == Some(100)));
+/// # Ok::<(), steadygraph::Error>(())
+/// ```
 #[must_use = "following stops when the follower is dropped"]
 pub struct Follower {
     board: Arc<Board>,

@@ -218,7 +218,7 @@ impl Slots<'_> {
         stored.stream(feed.tensor, source, piece.max(1), |first, bytes| {
             if let Some(dtype) = float {
                 let values = widen(dtype, bytes, self.spare);
-                if checks && !engine.backend.host().all_finite(values) {
+                if checks && !engine.backend.all_finite(values) {
                     stored.check_floats(first, bytes, values, feed.allow_infinite)?;
                 }
                 return if writes { editor.feed(home, first, values) } else { Ok(()) };

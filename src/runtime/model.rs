@@ -29,6 +29,22 @@ use std::time::Duration;
 ///
 /// Clones are handles to the same model, for other threads. For an independent copy, see
 /// [`snapshot`](Self::snapshot).
+///
+/// ```
+/// use steadygraph::{DType, ErrorKind, GraphBuilder, Model, Options, Tensor, shape};
+///
+/// let mut g = GraphBuilder::new();
+/// let x = g.input("x", DType::F32, shape!["batch"])?;
+/// let scale = g.variable("scale", Tensor::new(&[1f32], &[])?)?;
+/// let y = g.mul(x, scale)?;
+/// g.entry("main", &[x], &[("y", y)])?;
+/// let model = Model::new(&g.seal()?, Options::default())?;
+///
+/// model.assign([("scale", &Tensor::new(&[3f32], &[])?)])?;
+/// let refusal = model.assign([("scale", &Tensor::new(&[f32::NAN], &[])?)]).unwrap_err();
+/// assert_eq!((refusal.kind(), model.version().sequence()), (ErrorKind::NonFinite, 1));
+/// # Ok::<(), steadygraph::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Model(pub(super) Arc<Shared>);
 

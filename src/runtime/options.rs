@@ -8,6 +8,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 /// Settings for [`Model::new`](crate::Model::new).
+///
+/// ```
+/// use steadygraph::{Device, Model, Options};
+///
+/// # let mut g = steadygraph::GraphBuilder::new();
+/// # let x = g.input("x", steadygraph::DType::F32, steadygraph::shape!["batch"])?;
+/// # let scale = g.variable("scale", steadygraph::Tensor::new(&[1f32], &[])?)?;
+/// # let y = g.mul(x, scale)?;
+/// # g.entry("main", &[x], &[("y", y)])?;
+/// # let graph = g.seal()?;
+/// let model = Model::new(&graph, Options::default().device("cpu".parse()?).threads(1))?;
+/// assert_eq!(model.device(), Device::Cpu);
+/// # Ok::<(), steadygraph::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Options {

@@ -19,6 +19,22 @@ use std::sync::atomic::Ordering::Relaxed;
 ///
 /// If the graph has [state](crate::Graph::with_state), the session keeps it. A refused run leaves
 /// it as it was.
+///
+/// ```
+/// use steadygraph::{Model, Options, TensorView};
+///
+/// # let mut g = steadygraph::GraphBuilder::new();
+/// # let x = g.input("x", steadygraph::DType::F32, steadygraph::shape!["batch"])?;
+/// # let scale = g.variable("scale", steadygraph::Tensor::new(&[1f32], &[])?)?;
+/// # let y = g.mul(x, scale)?;
+/// # g.entry("main", &[x], &[("y", y)])?;
+/// # let graph = g.seal()?;
+/// let mut session = Model::new(&graph, Options::default())?.session()?;
+/// session.reserve(&[("batch", 256)])?;
+/// let outputs = session.run(&[TensorView::new(&[1f32, 2.0], &[2])?])?;
+/// assert_eq!(outputs.named("y")?.as_slice::<f32>()?, [1.0, 2.0]);
+/// # Ok::<(), steadygraph::Error>(())
+/// ```
 pub struct Session {
     weights: Reader<Bank>,
     workspace: Workspace,

@@ -10,6 +10,7 @@ use crate::checkpoint::{self, Binding, Publisher, ReadBytes, Reader, Stored, Wri
 use crate::error::{ErrorKind, Result, error};
 use crate::graph::{Entry, Graph, RESERVED, Weights, mix};
 use crate::memory::{Owner, Usage};
+use crate::stored;
 use crate::tensor::{Tensor, TensorView};
 use std::collections::BTreeMap;
 use std::fmt;
@@ -17,7 +18,7 @@ use std::panic::Location;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-/// The key of three `i64`s: the step, the seed, and the runs since the seed.
+/// The key of four `i64`s: the format's version, the step, the seed, and the runs since the seed.
 const PROGRESS: &str = "steadygraph.trainer";
 /// What the keys of records start with.
 const RECORD: &str = "steadygraph.record.";
@@ -153,7 +154,7 @@ impl Trainer {
     }
 
     /// The number of optimizer steps so far, those before a resume included.
-    pub fn step(&self) -> u64 {
+    pub fn steps(&self) -> u64 {
         self.progress.step
     }
 
@@ -183,7 +184,7 @@ impl Trainer {
     /// Publishes a checkpoint under the current step, for workers to follow and to resume from. With
     /// [`Publisher::in_background`], training goes on while it is written.
     pub fn publish(&self, publisher: &mut Publisher) -> Result<PathBuf> {
-        self.with_tensors(|tensors| publisher.publish(tensors, self.step()))
+        self.with_tensors(|tensors| publisher.publish(tensors, self.steps()))
     }
 
     /// Goes on from a trainer's checkpoint, or from a folder's newest. A refusal changes nothing.
@@ -193,7 +194,12 @@ impl Trainer {
 
     /// Takes just the weights from a checkpoint, such as a pretrained model's. The optimizer and
     /// the step stay as they are.
-    pub fn restore(
+    pub fn restore(&mut self, checkpoint: impl AsRef<Path>) -> Result<RestoreReport> {
+        self.restore_with(checkpoint, &Binding::new())
+    }
+
+    /// [`restore`](Self::restore) with rules for the names, or of a part of the weights.
+    pub fn restore_with(
         &mut self,
         checkpoint: impl AsRef<Path>,
         binding: &Binding,
@@ -262,10 +268,10 @@ impl Trainer {
             .enumerate()
             .filter_map(|(index, copy)| copy.as_ref().map(Tensor::view).or(in_place(index)));
         let Progress { step, seed, runs_since_seed, .. } = self.progress;
-        let progress = [step, seed, runs_since_seed].map(u64::cast_signed);
+        let progress = [stored::TRAINER.version, step, seed, runs_since_seed].map(u64::cast_signed);
         let named = variables.iter().map(|variable| variable.name()).zip(views);
         let named = named.chain(self.records.iter().map(|(key, value)| (&key[..], value.view())));
-        work(named.chain([(PROGRESS, TensorView::new(&progress, &[3])?)]).collect())
+        work(named.chain([(PROGRESS, TensorView::new(&progress, &[4])?)]).collect())
     }
 
     fn load(&mut self, path: &Path, binding: &Binding, resumes: bool) -> Result<RestoreReport> {
@@ -312,9 +318,9 @@ fn read_progress(file: &mut dyn ReadBytes, tensors: &[Stored]) -> Result<Progres
     };
     let index = tensors.iter().position(|tensor| tensor.name == PROGRESS).ok_or_else(missing)?;
     let numbers = tensors[index].read_whole(index, file)?;
-    let numbers: [i64; 3] =
-        numbers.as_slice().ok().and_then(|numbers| numbers.try_into().ok()).ok_or_else(missing)?;
-    let [step, seed, runs_since_seed] = numbers.map(i64::cast_unsigned);
+    let numbers: &[u64] = bytemuck::cast_slice(numbers.as_slice::<i64>().unwrap_or_default());
+    stored::TRAINER.check(numbers.first().copied())?;
+    let &[_, step, seed, runs_since_seed] = numbers else { return Err(missing()) };
     Ok(Progress { step, seed, runs_since_seed, plain_runs: 0 })
 }
 
@@ -328,7 +334,7 @@ fn read_records(file: &mut dyn ReadBytes, tensors: &[Stored]) -> Result<BTreeMap
 impl fmt::Debug for Trainer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Trainer");
-        fields.field("entries", &self.entries()).field("step", &self.step());
+        fields.field("entries", &self.entries()).field("steps", &self.steps());
         fields.finish_non_exhaustive()
     }
 }

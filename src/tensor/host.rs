@@ -20,6 +20,16 @@ pub(crate) enum Elements<'a> {
 }
 
 /// A borrowed, dense, row-major tensor. Making one copies no data and allocates nothing.
+///
+/// ```
+/// use steadygraph::{DType, TensorView};
+///
+/// let pixels = [0u8; 6];
+/// let view = TensorView::new(&pixels, &[2, 3])?;
+/// assert_eq!((view.dtype(), view.to_tensor()?.shape()), (DType::U8, &[2, 3][..]));
+/// assert!(view.as_slice::<f32>().is_err());
+/// # Ok::<(), steadygraph::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct TensorView<'a> {
     dtype: DType,

@@ -48,7 +48,7 @@ fn devices_lists_the_gpus_as_text_and_as_json() {
         for key in ["device", "name", "compute_capability"] {
             assert!(line.contains(gpu[key].as_str().unwrap()), "{line}");
         }
-        assert_eq!(gpu["virtual_memory"], !line.contains("no virtual memory"));
+        assert_eq!(gpu["has_virtual_memory"], !line.contains("no virtual memory"));
     }
 }
 

@@ -108,7 +108,7 @@ impl Life {
         let options = || on_gpu().restore_policy(script.policy);
         let mut trainer = self.attempt(|| Trainer::new(&script.trained, options()))?;
         self.attempt(|| trainer.resume(script.file("start")))?;
-        while let done @ ..STEPS = trainer.step() as usize {
+        while let done @ ..STEPS = trainer.steps() as usize {
             match trainer.run("train", &[random(done as u64, &[1, 2]).view()]) {
                 Ok(_) => {}
                 Err(cause) if is_damage(&cause) => trainer.resume(script.file("start"))?,

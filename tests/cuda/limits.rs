@@ -3,13 +3,13 @@
 use crate::{common::*, harness::*, networks::*};
 use steadygraph::ErrorKind::{Busy, OutOfMemory};
 use steadygraph::cuda::{self, MemoryPolicy};
-use steadygraph::memory::{DeviceUsage, Purpose, Usage};
+use steadygraph::memory::{GpuUsage, Purpose, Usage};
 use steadygraph::nn::{self, Mode};
 use steadygraph::{DType, Graph, Model, Tensor, Trainer, checkpoint, shape};
 
 const CAP: usize = 400 * MIB;
 
-fn usage() -> DeviceUsage {
+fn usage() -> GpuUsage {
     cuda::memory(0).unwrap()
 }
 
@@ -30,7 +30,7 @@ fn an_arena_grows_by_the_shortfall_up_to_the_cap() {
         let mut session = model.session().unwrap();
         for rows in [1, 3, 40, 41, 100, 250, 385] {
             session.reserve(&[("batch", rows)]).unwrap();
-            let DeviceUsage { live_bytes, reserved_bytes, .. } = usage();
+            let GpuUsage { live_bytes, reserved_bytes, .. } = usage();
             assert!((rows * MIB..(rows + 6) * MIB).contains(&live_bytes), "{}", usage());
             match policy {
                 MemoryPolicy::Fixed(_) => assert_eq!(reserved_bytes, CAP),

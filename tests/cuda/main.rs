@@ -12,7 +12,8 @@ mod harness;
 mod networks;
 
 #[global_allocator]
-static ALLOCATOR: steadygraph::memory::CountingAllocator = steadygraph::memory::CountingAllocator;
+static ALLOCATOR: steadygraph::memory::CountingAllocator =
+    steadygraph::memory::CountingAllocator::SYSTEM;
 
 /// These need one GPU, real or not.
 #[path = "."]

@@ -2,7 +2,7 @@
 
 use crate::embedder::Embedder;
 use crate::{common::*, harness::*, networks::*};
-use steadygraph::memory::{CountingAllocator, Purpose};
+use steadygraph::memory::{HeapUsage, Purpose};
 use steadygraph::{Model, TensorView, Trainer, cuda};
 
 /// What a real driver takes and keeps for the kernels' code, for streams and for graphs.
@@ -83,7 +83,7 @@ fn a_thousand_cycles_of_create_and_drop_end_at_the_baseline() {
             let mut session = gpu_model(&graph).snapshot().unwrap().session().unwrap();
             (0..2).for_each(|_| assert!(session.run(&[x.view()]).is_ok()));
         }
-        (cuda::memory(0), CountingAllocator::usage().live_bytes, embedder.used_bytes())
+        (cuda::memory(0), HeapUsage::now().live_bytes, embedder.used_bytes())
     };
     let ((usage, heap, used), later) = (after(20), after(1000));
     assert_eq!((later.0, later.1), (usage, heap));
@@ -135,8 +135,8 @@ fn warm_runs_and_steps_take_nothing_from_the_heap_or_the_ledger() {
         trainer.run("train", &[x]).unwrap();
     };
     work(40);
-    let (gpu, heap) = (cuda::memory(0), CountingAllocator::usage());
+    let (gpu, heap) = (cuda::memory(0), HeapUsage::now());
     // More sizes than there are graphs, so that some are launched, captured, replayed and evicted.
     (1..=40).flat_map(|batch| [batch, batch, 7]).for_each(work);
-    assert_eq!((CountingAllocator::usage(), cuda::memory(0)), (heap, gpu));
+    assert_eq!((HeapUsage::now(), cuda::memory(0)), (heap, gpu));
 }

@@ -2,7 +2,7 @@
 
 use crate::{common::*, harness::*, networks::*};
 use steadygraph::nn::{self, Mode, Network, Optimizer};
-use steadygraph::{Binding, DType, GraphBuilder, Options, Result, Tensor, TensorView, Trainer};
+use steadygraph::{DType, GraphBuilder, Options, Result, Tensor, TensorView, Trainer};
 use steadygraph::{Value, onnx, shape};
 
 const TOLERANCE: f32 = 1e-4;
@@ -31,7 +31,7 @@ fn assert_trains_as_recorded(
 
     let [gpu, cpu] = [on_gpu(), Options::default()].map(|options| {
         let (mut trainer, mut losses) = (Trainer::new(&graph, options).unwrap(), Vec::new());
-        trainer.restore(start, &Binding::new()).unwrap();
+        trainer.restore(start).unwrap();
         for (at, rate) in rates.as_slice::<f32>().unwrap().chunks(1).enumerate() {
             let batch = graph.entries()[0].inputs()[1..].iter().map(|input| {
                 let own = batches.get(&format!("{at}.{}", input.name()));
@@ -115,7 +115,7 @@ fn learn(trainer: &mut Trainer, inputs: &[Tensor; 3]) -> Result<()> {
 }
 
 fn train_to(trainer: &mut Trainer, end: u64) {
-    (trainer.step()..end).for_each(|at| learn(trainer, &batch(at)).unwrap());
+    (trainer.steps()..end).for_each(|at| learn(trainer, &batch(at)).unwrap());
 }
 
 fn trained(options: Options, steps: u64) -> Trainer {

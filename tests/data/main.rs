@@ -11,10 +11,10 @@ mod tables;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use steadygraph::data::{self, Loader, Loading, Reading, Source};
-use steadygraph::memory::CountingAllocator;
+use steadygraph::memory::{CountingAllocator, HeapUsage};
 
 #[global_allocator]
-static ALLOCATOR: CountingAllocator = CountingAllocator;
+static ALLOCATOR: CountingAllocator = CountingAllocator::SYSTEM;
 
 const FORMS: &str = "tests/fixtures/pictures/forms";
 

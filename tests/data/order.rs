@@ -47,7 +47,10 @@ impl Source for Numbers {
         for (place, index) in (first..).take(to.labels.len()).enumerate() {
             assert!(index < self.samples && self.per_class > 0);
             if self.bad.contains(&index) {
-                return Err(to.bad("it is spoilt"));
+                return Err(steadygraph::Error::new(
+                    steadygraph::ErrorKind::Corrupt,
+                    "it is spoilt",
+                ));
             }
             let sample = [index, to.draw(index).unwrap_or(0)].map(u64::to_le_bytes);
             to.x[16 * place..][..16].copy_from_slice(sample.as_flattened());
@@ -63,7 +66,7 @@ fn indices(samples: &[Sample]) -> Vec<u64> {
 
 /// Its windows hold about 2,000 samples, in runs of 4.
 fn tight(batch: usize) -> Loading {
-    Loading::batches_of(batch).shuffle_bytes(150_000).skip_bad(|_| ())
+    Loading::batches_of(batch).shuffle_memory(150_000).skip_bad(|_| ())
 }
 
 #[test]

@@ -150,7 +150,7 @@ fn the_list_of_pictures_is_not_kept_in_memory() {
     let folder = pets();
     let table = folder.path().join("labels.csv");
     put(&table, "cat/a.png,0\ndog/c.jpg,1\n".repeat(15_000));
-    let before = CountingAllocator::usage().live_bytes;
+    let before = HeapUsage::now().live_bytes;
     let source = data::open(table, &small()).unwrap();
-    assert!(source.samples() == 30_000 && CountingAllocator::usage().live_bytes < before + 4096);
+    assert!(source.samples() == 30_000 && HeapUsage::now().live_bytes < before + 4096);
 }

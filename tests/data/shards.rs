@@ -148,10 +148,10 @@ fn many_shards_take_few_descriptors_and_a_warm_loader_allocates_nothing() {
     assert_eq!(source.samples(), 12_001);
     assert!(std::fs::read_dir("/dev/fd").unwrap().count() < 100);
 
-    let loading = Loading::batches_of(100).shuffle_bytes(40_000).threads(1);
+    let loading = Loading::batches_of(100).shuffle_memory(40_000).threads(1);
     let mut loader = Loader::training(source, loading).unwrap();
     loader.next_batch().unwrap();
-    let before = (CountingAllocator::usage(), loader.epoch());
+    let before = (HeapUsage::now(), loader.epoch());
     (0..400).for_each(|_| drop(loader.next_batch().unwrap()));
-    assert_eq!(before, (CountingAllocator::usage(), loader.epoch() - 3));
+    assert_eq!(before, (HeapUsage::now(), loader.epoch() - 3));
 }

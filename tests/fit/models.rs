@@ -17,12 +17,8 @@ fn assert_close(a: &Value, b: &Value) {
 #[test]
 fn what_was_learned_is_scored_alike_from_the_folder_the_file_and_the_checkpoint() {
     let bench = Bench::new();
-    let end = fit(
-        &bench,
-        "model.onnx",
-        "data",
-        "--steps 60 --rate 0.02 --holdout 0.2 --normalize 0.4/0.2",
-    );
+    let end =
+        fit(&bench, "model.onnx", "data", "--steps 60 --lr 0.02 --holdout 0.2 --normalize 0.4/0.2");
     assert!(
         end["validation_accuracy"].as_f64() >= Some(0.9) && end["loss"].as_f64() < Some(0.3),
         "{end}"
@@ -128,7 +124,7 @@ fn fine_tuning_takes_all_but_the_head_and_trains_just_that() {
 fn a_resnet_has_the_classes_of_its_data_and_gets_a_new_head_for_others() {
     let bench = Bench::new();
     let flags = "--data data.safetensors --holdout 0.04 --steps 1 --batch 2 --optimizer sgd \
-                 --momentum 0 --rate 0";
+                 --momentum 0 --lr 0";
     bench.report(&format!("fit resnet18 --dir first {flags}"));
     bench
         .report(&format!("fit resnet18 --dir second --weights first --classes 5 --seed 1 {flags}"));
@@ -159,7 +155,7 @@ fn pictures_are_scored_as_they_were_trained_on_and_their_classes_by_name() {
         copy_into(&bench.path(class), &PathBuf::from("tests/fixtures/pictures/forms").join(form));
     }
     let end = bench.report(
-        "fit any.onnx --data all --validation dogs --dir run --steps 60 --batch 2 --rate 0.02 \
+        "fit any.onnx --data all --validation dogs --dir run --steps 60 --batch 2 --lr 0.02 \
          --size 8 --resize 10 --crop random --flip --validate-every 100",
     );
     for model in ["run", "any.onnx --weights run"] {
@@ -180,7 +176,7 @@ fn labels_that_were_numbers_in_training_stay_so_in_folders_and_packs() {
     bench.report("pack --data all --out packed --size 6");
     let end = bench.report(
         "fit model.onnx --data all --labels labels.csv --validation all --dir run --steps 20 \
-         --batch 2 --rate 0.02",
+         --batch 2 --lr 0.02",
     );
     for data in ["all --labels labels.csv", "all", "packed"] {
         let score = bench.report(&format!("eval run --data {data}"));

@@ -35,7 +35,7 @@ fn a_folder_belongs_to_one_model_one_data_set_and_one_set_of_settings() {
     // Defaults may be spelt out, and files may move.
     std::fs::rename(bench.path("model.onnx"), bench.path("moved.onnx")).unwrap();
     let same = FIT.replace("model.onnx", "moved.onnx").replace("steps 4", "steps 5");
-    assert_eq!(bench.report(&format!("{same} --rate 1e-3 --batch 32"))["resumed_from"], 4);
+    assert_eq!(bench.report(&format!("{same} --lr 1e-3 --batch 32"))["resumed_from"], 4);
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn a_folder_has_one_run_at_a_time() {
 fn a_run_that_fails_before_its_first_checkpoint_may_be_tried_with_other_settings() {
     let bench = Bench::new();
     bench.assert_refuses(&format!("{FIT} --batch 4096 --memory-limit 3m"), "smaller --batch");
-    bench.assert_refuses(&format!("{FIT} --optimizer sgd --rate 1e18"), "lower --rate");
+    bench.assert_refuses(&format!("{FIT} --optimizer sgd --lr 1e18"), "lower --lr");
     assert_eq!(bench.report(FIT)["step"], 4);
     assert_eq!(bench.metrics("run").len(), 4);
 }

@@ -10,11 +10,11 @@ use object_store::{ObjectStore, ObjectStoreExt};
 use std::path::Path;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-use steadygraph::memory::CountingAllocator;
+use steadygraph::memory::{CountingAllocator, HeapUsage};
 use steadygraph::{ErrorKind, Options, Publisher, Update, checkpoint};
 
 #[global_allocator]
-static ALLOCATOR: CountingAllocator = CountingAllocator;
+static ALLOCATOR: CountingAllocator = CountingAllocator::SYSTEM;
 
 const BUCKET: &str = "steadygraph-test";
 
@@ -195,11 +195,11 @@ fn a_large_checkpoint_streams_through_bounded_buffers_and_is_whole_or_absent() {
     let (model, mut publisher) =
         (holder(&old, Options::default()), Publisher::new(&location).unwrap().keep(1));
     let most_heap = |work: &mut (dyn FnMut() + Send)| {
-        let (base, mut most) = (CountingAllocator::usage().live_bytes, 0);
+        let (base, mut most) = (HeapUsage::now().live_bytes, 0);
         std::thread::scope(|scope| {
             let worker = scope.spawn(work);
             while !worker.is_finished() {
-                most = most.max(CountingAllocator::usage().live_bytes.saturating_sub(base));
+                most = most.max(HeapUsage::now().live_bytes.saturating_sub(base));
                 std::thread::sleep(Duration::from_micros(200));
             }
         });

@@ -9,7 +9,7 @@ use std::fs;
 use std::path::Path;
 use steadygraph::nn::{self, Mode, Network, Optimizer};
 use steadygraph::{
-    Binding, DType, Graph, GraphBuilder, Model, Outputs, Tensor, TensorView, Trainer, onnx, shape,
+    DType, Graph, GraphBuilder, Model, Outputs, Tensor, TensorView, Trainer, onnx, shape,
 };
 
 /// Enough for a launch, a capture and a replay.
@@ -33,7 +33,7 @@ pub(crate) fn time_training(folder: &Path) -> Result {
     let (input, rate) = (read_input(folder)?, [from_value::<f32>(training["rate"].take())?]);
 
     let mut trainer = Trainer::new(&with_adam(&onnx::load(folder.join(NETWORK))?)?, on_gpu())?;
-    trainer.restore(folder.join(WEIGHTS), &Binding::new())?;
+    trainer.restore(folder.join(WEIGHTS))?;
     let mut inputs = [input.view(), target.view(), TensorView::new(&rate, &[])?];
     let checked = (0..CHECKED_CALLS).map(|_| first_output(trainer.run("train", &inputs)?));
     let checked = checked.collect::<Result<_>>()?;

@@ -163,7 +163,7 @@ def test_a_copy_stays_as_it_was(model, constant, tmp_path, duplicate):
 
 def test_the_last_step_in_the_background_is_written_at_exit(script, model, tmp_path):
     script("""
-        publisher = sg.Publisher("out", background=True)
+        publisher = sg.Publisher("out", in_background=True)
         for step in range(5):
             publisher.publish(sg.load(POLICY).weights(), step=step)
     """)

@@ -3,6 +3,8 @@
 
 mod attention;
 mod block;
+#[cfg(feature = "cuda")]
+mod bulk;
 mod epilogue;
 mod floats;
 mod frame;

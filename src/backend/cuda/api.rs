@@ -22,7 +22,7 @@ use super::driver;
 use super::gpu::Gpu;
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
-use crate::memory::DeviceUsage;
+use crate::memory::GpuUsage;
 use crate::tensor::{DType, Elements, TensorView, byte_length, describe};
 
 /// A GPU that the driver sees.
@@ -86,7 +86,7 @@ pub fn set_graph_capture(index: u32, is_on: bool) -> Result<()> {
 }
 
 /// What this process holds on the GPU with this number, if any model is on it.
-pub fn memory(index: u32) -> Option<DeviceUsage> {
+pub fn memory(index: u32) -> Option<GpuUsage> {
     Gpu::if_open(index).map(|gpu| gpu.usage())
 }
 

@@ -7,17 +7,20 @@
 use super::launch::{self, Frame, Status, Tail};
 use super::memory::address_in;
 use super::stream::{Event, Stream};
+use crate::backend::cpu::Cpu;
 use crate::backend::{Bank, Editor, Memory};
 use crate::compile::{Home, Layout, Program};
 use crate::error::{Result, error};
 use crate::memory::{ALIGNMENT, Region};
 use crate::tensor::{DType, Elements, TensorView};
 use std::ops::Range;
+use std::sync::Arc;
 
 const SMALLEST_HALF: usize = 64 << 10;
 const LARGEST_HALF: usize = 2 << 20;
 
 pub(super) struct Uploads {
+    host: Arc<Cpu>,
     pinned: Region,
     /// Per half, the end of the copies that read it.
     events: Vec<Event>,
@@ -28,8 +31,8 @@ pub(super) struct Uploads {
 }
 
 impl Uploads {
-    pub(super) fn new(pinned: Region, landing: Region) -> Self {
-        Self { pinned, events: Vec::new(), half: 0, used: 0, landing }
+    pub(super) fn new(host: &Arc<Cpu>, pinned: Region, landing: Region) -> Self {
+        Self { host: Arc::clone(host), pinned, events: Vec::new(), half: 0, used: 0, landing }
     }
 
     /// The pinned buffer's, and the landing's.
@@ -66,7 +69,7 @@ impl Uploads {
             }
             let (now, later) = bytes.split_at(bytes.len().min(half_bytes - self.used));
             let start = self.half * half_bytes + self.used;
-            self.pinned.bytes_mut()[start..][..now.len()].copy_from_slice(now);
+            self.host.copy_on_threads(now, &mut self.pinned.bytes_mut()[start..]);
             stream.upload(&self.pinned, start..start + now.len(), to)?;
             self.used = (self.used + now.len()).next_multiple_of(ALIGNMENT);
             (bytes, to) = (later, to + now.len() as u64);

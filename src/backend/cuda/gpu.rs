@@ -7,7 +7,7 @@ use super::functions::{Functions, Modules};
 use super::memory::Pool;
 use crate::device::Device;
 use crate::error::{Result, ensure};
-use crate::memory::DeviceUsage;
+use crate::memory::GpuUsage;
 use crate::sync::lock;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
@@ -79,7 +79,7 @@ impl Gpu {
         Device::Cuda(self.context.card.index)
     }
 
-    pub(super) fn usage(&self) -> DeviceUsage {
+    pub(super) fn usage(&self) -> GpuUsage {
         self.pool.usage()
     }
 

@@ -26,7 +26,7 @@ use super::{Backend, Queue, Sizing, Transfers};
 use crate::compile::{Extent, Layout, Packing, Program, Target};
 use crate::device::Device;
 use crate::error::Result;
-use crate::memory::{DeviceUsage, Owner, PageSource, Region};
+use crate::memory::{GpuUsage, Owner, PageSource, Region};
 use crate::tensor::{DType, Tensor};
 use context::Context;
 use gpu::Gpu;
@@ -37,13 +37,13 @@ const QUAD: usize = 4;
 
 pub(super) struct Cuda {
     gpu: Arc<Gpu>,
-    host: Cpu,
+    host: Arc<Cpu>,
     uses_blas: bool,
 }
 
 impl Cuda {
     pub(super) fn open(index: u32, host: Cpu) -> Result<Self> {
-        Ok(Self { gpu: Gpu::open(index)?, host, uses_blas: true })
+        Ok(Self { gpu: Gpu::open(index)?, host: Arc::new(host), uses_blas: true })
     }
 }
 
@@ -96,6 +96,10 @@ impl Backend for Cuda {
         &self.host
     }
 
+    fn all_finite(&self, values: &[f32]) -> bool {
+        self.host.all_finite_on_threads(values)
+    }
+
     fn sizing(&self) -> &dyn Sizing {
         &AnyGpu
     }
@@ -104,12 +108,12 @@ impl Backend for Cuda {
         self.gpu.clone()
     }
 
-    fn usage(&self) -> Option<DeviceUsage> {
+    fn usage(&self) -> Option<GpuUsage> {
         Some(self.gpu.usage())
     }
 
     fn queue(self: Arc<Self>, owner: &Owner) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(queue::GpuQueue::new(&self.gpu, self.uses_blas, owner)?))
+        Ok(Box::new(queue::GpuQueue::new(&self, owner)?))
     }
 
     fn read(&self, from: &Region, start: usize, to: &mut [u8]) -> Result<()> {

@@ -1,9 +1,9 @@
 //! A stream and its pinned memory. A run is one upload, the kernels, the downloads, and one wait.
 #![forbid(unsafe_code)]
 
+use super::Cuda;
 use super::blas::Blas;
 use super::editor::{GpuEditor, Uploads};
-use super::gpu::Gpu;
 use super::launch::{Frame, Status, Tail, bank_of, most_launches, side_by_side, suits_blas};
 use super::memory::{PinnedPages, address_in};
 use super::replay::Replays;
@@ -49,15 +49,15 @@ struct Prepared {
 }
 
 impl GpuQueue {
-    pub(super) fn new(gpu: &Arc<Gpu>, uses_blas: bool, owner: &Owner) -> Result<Self> {
+    pub(super) fn new(Cuda { gpu, host, uses_blas }: &Cuda, owner: &Owner) -> Result<Self> {
         let pinned = || owner.region(Purpose::Transfer, Arc::new(PinnedPages(Arc::clone(gpu))));
         Ok(Self {
             replays: Replays::default(),
             blas: None,
-            may_start_blas: uses_blas,
+            may_start_blas: *uses_blas,
             pinned: pinned(),
             prepared: Prepared::default(),
-            uploads: Uploads::new(pinned(), owner.region(Purpose::Staging, gpu.clone())),
+            uploads: Uploads::new(host, pinned(), owner.region(Purpose::Staging, gpu.clone())),
             stream: Stream::new(gpu)?,
         })
     }

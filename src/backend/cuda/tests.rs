@@ -62,7 +62,7 @@ fn is_alone() -> bool {
 
 /// Runs it that many times, of which all but the first must be replays.
 fn check(case: &Case, gpu: &Arc<Gpu>, uses_blas: bool, times: usize) -> Tally {
-    let backend = Cuda { gpu: Arc::clone(gpu), host: Cpu::new(None, 1).unwrap(), uses_blas };
+    let backend = Cuda { gpu: Arc::clone(gpu), host: Cpu::new(None, 1).unwrap().into(), uses_blas };
     let model =
         Model::on(&case.graph, Arc::new(backend), Options::default(), Location::caller()).unwrap();
     TALLY.take();

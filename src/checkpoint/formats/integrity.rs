@@ -7,6 +7,7 @@ use crate::checkpoint::contents::Contents;
 use crate::checkpoint::source::Checksum;
 use crate::checkpoint::{Stamp, Stored};
 use crate::error::{Result, ensure, error};
+use crate::stored;
 use std::collections::{HashMap, HashSet};
 
 const PREFIX: &str = "steadygraph.";
@@ -15,7 +16,6 @@ const GENERATION: &str = "steadygraph.generation";
 const STEP: &str = "steadygraph.step";
 const HEADER_CRC: &str = "steadygraph.header_crc32";
 const TENSOR_CRC: &str = "steadygraph.crc32.";
-const CURRENT_FORMAT: u64 = 1;
 
 type Metadata = HashMap<String, String>;
 
@@ -29,7 +29,7 @@ pub(in crate::checkpoint) fn encode(
     ties.sort();
     ties.dedup_by(|a, b| a.0 == b.0);
     let numbers = [
-        (FORMAT, Some(CURRENT_FORMAT)),
+        (FORMAT, Some(stored::CHECKPOINT.version)),
         (GENERATION, stamp.generation),
         (STEP, stamp.step),
         (HEADER_CRC, Some(header_crc32(stamp, tensors.iter(), &ties).into())),
@@ -62,12 +62,7 @@ pub(super) fn decode(metadata: &Metadata, contents: &mut Contents) -> Result<()>
         metadata.get(key).map(|text| text.parse::<u64>().map_err(|_| damaged(key))).transpose()
     };
     let required = |key: &str| optional(key)?.ok_or_else(|| damaged(key));
-    let format = required(FORMAT)?;
-    ensure!(
-        format == CURRENT_FORMAT,
-        Unsupported,
-        "it has checkpoint format {format}, and this release of steadygraph reads {CURRENT_FORMAT}"
-    );
+    stored::CHECKPOINT.check(Some(required(FORMAT)?))?;
     for (tensor, placement) in &mut contents.tensors {
         let key = [TENSOR_CRC, &tensor.name].concat();
         let sum = u32::try_from(required(&key)?).map_err(|_| damaged(&key))?;

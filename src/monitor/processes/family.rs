@@ -20,7 +20,7 @@ pub(crate) struct Family {
     /// The root's, once it has ended.
     pub(crate) status: Option<ExitStatus>,
     /// As the kernel counted it for the largest process, so it takes in spikes between samples.
-    pub(crate) peak_resident_bytes: usize,
+    pub(crate) peak_rss_bytes: usize,
     /// Children of ours that are no part of the command.
     pub(crate) outsiders: Vec<u32>,
     /// Many programs take a second request to stop as an order to quit without saving.
@@ -48,7 +48,7 @@ impl Family {
             procfs: procfs.clone(),
             root: child.id(),
             status: None,
-            peak_resident_bytes: 0,
+            peak_rss_bytes: 0,
             outsiders,
             asked: BTreeSet::new(),
         })
@@ -62,7 +62,7 @@ impl Family {
                 self.outsiders.retain(|&id| id != ended.process);
                 continue;
             }
-            self.peak_resident_bytes = self.peak_resident_bytes.max(ended.peak_resident_bytes);
+            self.peak_rss_bytes = self.peak_rss_bytes.max(ended.peak_rss_bytes);
             if ended.process == self.root {
                 self.status.get_or_insert(ended.status);
             }

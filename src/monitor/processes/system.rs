@@ -120,7 +120,7 @@ pub(crate) struct Reaped {
     pub(crate) process: u32,
     pub(crate) status: ExitStatus,
     /// Of the child, or of the largest descendant that it waited for.
-    pub(crate) peak_resident_bytes: usize,
+    pub(crate) peak_rss_bytes: usize,
 }
 
 /// Any child that has ended.
@@ -134,7 +134,7 @@ pub(crate) fn reap() -> Option<Reaped> {
     (process > 0).then(|| Reaped {
         process: process.cast_unsigned(),
         status: ExitStatus::from_raw(status),
-        peak_resident_bytes: (usage.ru_maxrss as usize) << 10,
+        peak_rss_bytes: (usage.ru_maxrss as usize) << 10,
     })
 }
 

@@ -312,7 +312,7 @@ impl Watcher<'_> {
             self.findings.set_limit(self.settings.limit_bytes, || self.limits.tightest());
         }
         let peak = &mut self.findings.history.peak_bytes;
-        *peak = self.family.iter().map(|family| family.peak_resident_bytes).fold(*peak, usize::max);
+        *peak = self.family.iter().map(|family| family.peak_rss_bytes).fold(*peak, usize::max);
         self.findings.judge();
         self.count_restores();
         self.wait_for_threshold_command();

@@ -14,7 +14,7 @@ use std::time::Duration;
 pub(super) const TICK: Duration = Duration::from_millis(100);
 
 /// A worker's error travels with its kind's place in here. Any other arrives as the first.
-const KINDS: [Kind; 13] = {
+const KINDS: [Kind; 14] = {
     use Kind::*;
     [
         Io,
@@ -30,6 +30,7 @@ const KINDS: [Kind; 13] = {
         Busy,
         OutOfMemory,
         NotFound,
+        Device,
     ]
 };
 
@@ -96,13 +97,13 @@ impl Channel {
             cast_slice(&[batch.envs as i64, restores.cast_signed()]),
             cast_slice(&batch.observations),
             cast_slice(&batch.actions),
-            cast_slice(&batch.log_chances),
+            cast_slice(&batch.log_probs),
             cast_slice(&batch.rewards),
             cast_slice(&batch.next_observations),
             cast_slice(&batch.terminated),
             cast_slice(&batch.truncated),
             cast_slice(&batch.versions),
-            cast_slice(&batch.returns),
+            cast_slice(&batch.episode_returns),
         ])
     }
 
@@ -122,13 +123,13 @@ impl Channel {
         batch.envs = envs as usize;
         self.take(&mut batch.observations)?;
         self.take(&mut batch.actions)?;
-        self.take(&mut batch.log_chances)?;
+        self.take(&mut batch.log_probs)?;
         self.take(&mut batch.rewards)?;
         self.take(&mut batch.next_observations)?;
         self.take(&mut batch.terminated)?;
         self.take(&mut batch.truncated)?;
         self.take(&mut batch.versions)?;
-        self.take(&mut batch.returns)?;
+        self.take(&mut batch.episode_returns)?;
         Ok(Some(Answer::Batch { restores: number.cast_unsigned() }))
     }
 

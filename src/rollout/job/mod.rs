@@ -38,6 +38,19 @@ const GRACE: Duration = Duration::from_secs(1);
 /// **A worker is this program, started again with the same arguments.** In it, [`run`](Self::run)
 /// serves the job and never returns. So do nothing before that call that must happen only once.
 /// Only a program's first job may have workers.
+///
+/// ```
+/// use steadygraph::rollout::{CartPole, Dqn, DqnSettings, Job};
+/// use steadygraph::{Options, onnx};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// let network = onnx::load("examples/cartpole/policy.onnx")?;
+/// let (settings, options) = (DqnSettings::default(), Options::default());
+/// let make_agent = || Dqn::new(&CartPole::default(), &network, settings, options);
+/// let job = Job::new(&folder, CartPole::default).workers(0).max_steps(10);
+/// assert!(job.run(make_agent, |_| {})?.step >= 10);
+/// # Ok::<(), steadygraph::Error>(())
+/// ```
 #[must_use]
 pub struct Job<E> {
     folder: PathBuf,
@@ -49,21 +62,32 @@ pub struct Job<E> {
     seed: u64,
     goal: Option<Goal<E>>,
     stops_at_goal: bool,
-    most_steps: u64,
-    most_time: Duration,
+    max_steps: u64,
+    max_time: Duration,
     patience: Duration,
     stop: Arc<AtomicBool>,
 }
 
 /// When a [`Job`] is solved.
 #[derive(Debug)]
+#[must_use]
 pub struct Goal<E> {
-    /// The policy is [evaluated](super::evaluate) in these, as it was published.
-    pub envs: Vec<E>,
-    /// The least that will do.
-    pub mean_return: f64,
-    /// The optimizer's steps from one evaluation to the next.
-    pub every: u64,
+    envs: Vec<E>,
+    mean_return: f64,
+    every: u64,
+}
+
+impl<E> Goal<E> {
+    /// The policy, as it was published, must earn at least this when it is
+    /// [evaluated](super::evaluate) in these environments.
+    pub fn new(envs: Vec<E>, mean_return: f64) -> Self {
+        Self { envs, mean_return, every: 1 }
+    }
+
+    /// The optimizer's steps from one evaluation to the next. By default each round has one.
+    pub fn every(self, steps: u64) -> Self {
+        Self { every: steps, ..self }
+    }
 }
 
 impl<E: Env> Job<E> {
@@ -79,8 +103,8 @@ impl<E: Env> Job<E> {
             seed: 0,
             goal: None,
             stops_at_goal: true,
-            most_steps: u64::MAX,
-            most_time: Duration::MAX,
+            max_steps: u64::MAX,
+            max_time: Duration::MAX,
             patience: Duration::from_secs(300),
             stop: Arc::default(),
         }
@@ -125,14 +149,14 @@ impl<E: Env> Job<E> {
     }
 
     /// Ends after the round in which the optimizer reaches this step.
-    pub fn most_steps(self, most_steps: u64) -> Self {
-        Self { most_steps, ..self }
+    pub fn max_steps(self, max_steps: u64) -> Self {
+        Self { max_steps, ..self }
     }
 
     /// Ends once this much time has passed, without waiting for a slow worker. An evaluation gets
     /// one second more.
-    pub fn most_time(self, most_time: Duration) -> Self {
-        Self { most_time, ..self }
+    pub fn max_time(self, max_time: Duration) -> Self {
+        Self { max_time, ..self }
     }
 
     /// Replaces a worker that keeps a round waiting for this long. The default is five minutes.
@@ -178,21 +202,21 @@ impl<E: Env> Job<E> {
         let (resumes, note) = resume(agent.trainer(), &self.folder)?;
         let mut publisher = Publisher::new(&self.folder)?;
         // In this order, a policy without a checkpoint is never a job's.
-        agent.trainer().publish(&mut publisher)?;
+        let mut published = agent.trainer().publish(&mut publisher)?;
         save_policy(agent.trainer(), &self.folder)?;
 
         let mut recorder =
-            Recorder::new(&self.folder, agent.trainer().step(), resumes, self.staleness)?;
+            Recorder::new(&self.folder, agent.trainer().steps(), resumes, self.staleness)?;
         recorder.progress.note = note;
         let (mut goal, judge) = (self.goal.take(), load_policy(&self.folder, Device::Cpu)?);
-        let (mut crew, mut due) = (Crew::new(&self, agent.trainer().step())?, 0);
+        let (mut crew, mut due) = (Crew::new(&self, agent.trainer().steps())?, 0);
         let mut request = None;
         let is_over = loop {
-            let step = agent.trainer().step();
-            let is_last = step >= self.most_steps || recorder.elapsed() >= self.most_time;
+            let step = agent.trainer().steps();
+            let is_last = step >= self.max_steps || recorder.elapsed() >= self.max_time;
             if let Some(goal) = goal.as_mut().filter(|_| step >= due || is_last) {
-                judge.restore(&self.folder)?;
-                let limit = self.most_time.max(recorder.elapsed()).saturating_add(GRACE);
+                judge.restore(&published)?;
+                let limit = self.max_time.max(recorder.elapsed()).saturating_add(GRACE);
                 let mean = evaluate_while(&judge, &mut goal.envs, !self.seed, || {
                     recorder.report(&crew, &mut watch)?;
                     Ok(!self.stop.load(Relaxed) && recorder.elapsed() < limit)
@@ -211,10 +235,10 @@ impl<E: Env> Job<E> {
             if crew.gather(*request.get_or_insert_with(|| agent.request()))? {
                 request = None;
                 let loss = agent.learn(&crew.batches)?;
-                if agent.trainer().step() > step {
-                    agent.trainer().publish(&mut publisher)?;
+                if agent.trainer().steps() > step {
+                    published = agent.trainer().publish(&mut publisher)?;
                 }
-                recorder.add_round(&crew.batches, agent.trainer().step(), loss);
+                recorder.add_round(&crew.batches, agent.trainer().steps(), loss);
             }
             recorder.report(&crew, &mut watch)?;
         };
@@ -249,7 +273,7 @@ impl<E> fmt::Debug for Job<E> {
 fn resume(trainer: &mut Trainer, folder: &Path) -> Result<(bool, Option<String>)> {
     const RULE: &str = "each job needs a folder of its own";
     let resumed = recovery::resume_newest(folder, |path| match trainer.resume(path) {
-        Ok(()) => Ok(trainer.step()),
+        Ok(()) => Ok(trainer.steps()),
         // The cause would advise rules for a binding, and a job takes none.
         Err(cause) if cause.kind() == ErrorKind::Mismatch => Err(error!(
             Mismatch,

@@ -2,8 +2,9 @@
 
 use super::crew::Crew;
 use crate::error::{Error, Result};
-use crate::memory::resident_bytes_of;
+use crate::memory::rss_bytes_of;
 use crate::rollout::{Batch, Env, RecentReturns};
+use crate::stored;
 use serde_json::json;
 use std::collections::VecDeque;
 use std::fs::File;
@@ -49,11 +50,6 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// As a line of `metrics.jsonl`, without its newline.
-    pub fn to_json(&self) -> String {
-        self.json().to_string()
-    }
-
     pub(crate) fn json(&self) -> serde_json::Value {
         let processes =
             self.processes.iter().map(|(id, bytes)| json!({"pid": id, "rss_bytes": bytes}));
@@ -108,7 +104,7 @@ impl Recorder {
             let behind = self.published.iter().filter(|&&published| published > oldest).count();
             progress.staleness = progress.staleness.max(behind);
             progress.transitions += batch.len() as u64;
-            self.recent.add(&batch.returns);
+            self.recent.add(&batch.episode_returns);
         }
         if step > progress.step {
             self.published.pop_back();
@@ -136,8 +132,10 @@ impl Recorder {
         (progress.restores, progress.waiting_for) = (crew.restores, crew.silent());
         progress.note = crew.last_failure.clone().or(progress.note.take());
         let ids = [std::process::id()].into_iter().chain(crew.process_ids());
-        progress.processes.splice(.., ids.map(|id| (id, resident_bytes_of(id))));
-        let line = progress.to_json() + "\n";
+        progress.processes.splice(.., ids.map(|id| (id, rss_bytes_of(id))));
+        let mut line = progress.json();
+        line["format"] = stored::METRICS.version.into();
+        let line = format!("{line}\n");
         self.file
             .write_all(line.as_bytes())
             .map_err(|cause| Error::io("write", &self.path, &cause))?;

@@ -8,7 +8,7 @@ use super::{Backing, check_granules};
 use crate::backend::cuda::context::{Card, Current};
 use crate::backend::cuda::driver::{call, get, insist, sys};
 use crate::error::Result;
-use crate::memory::{DeviceUsage, Span};
+use crate::memory::{GpuUsage, Span};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -75,7 +75,7 @@ impl Mapped {
         (range.start - range.start % self.granule..range.end).step_by(self.granule)
     }
 
-    fn create(&self, usage: &mut DeviceUsage) -> Result<Memory> {
+    fn create(&self, usage: &mut GpuUsage) -> Result<Memory> {
         check_granules(usage, 1, self.granule)?;
         // SAFETY: the properties outlive the call.
         let memory = unsafe { get!(cuMemCreate(self.granule, &properties(self.device), 0)) }?;
@@ -84,7 +84,7 @@ impl Mapped {
     }
 
     /// The memory is not mapped.
-    fn discard(&mut self, usage: &mut DeviceUsage, memory: Memory) {
+    fn discard(&mut self, usage: &mut GpuUsage, memory: Memory) {
         match &mut self.spare {
             Some(spare) => spare.push(memory),
             None => {
@@ -95,7 +95,7 @@ impl Mapped {
         }
     }
 
-    fn map(&mut self, usage: &mut DeviceUsage, address: usize) -> Result<()> {
+    fn map(&mut self, usage: &mut GpuUsage, address: usize) -> Result<()> {
         let memory =
             self.spare.as_mut().and_then(Vec::pop).map_or_else(|| self.create(usage), Ok)?;
         // SAFETY: the granule is reserved, and not mapped.
@@ -106,7 +106,7 @@ impl Mapped {
     }
 
     /// Makes the granules of a range usable for one more block, or leaves all as it was.
-    fn cover(&mut self, usage: &mut DeviceUsage, range: Range<usize>) -> Result<()> {
+    fn cover(&mut self, usage: &mut GpuUsage, range: Range<usize>) -> Result<()> {
         let touched = self.touched(range);
         // Only the ends can be shared, so those that are missing follow each other.
         let missing: Vec<usize> =
@@ -130,7 +130,7 @@ impl Mapped {
     /// Changes the number of blocks on each granule, and gives back those that have none.
     fn count(
         &mut self,
-        usage: &mut DeviceUsage,
+        usage: &mut GpuUsage,
         granules: impl Iterator<Item = usize>,
         change: isize,
     ) {
@@ -170,7 +170,7 @@ impl Mapped {
 }
 
 impl Backing for Mapped {
-    fn take_all(&mut self, _: &Current, usage: &mut DeviceUsage) -> Result<()> {
+    fn take_all(&mut self, _: &Current, usage: &mut GpuUsage) -> Result<()> {
         self.spare = Some(Vec::new());
         for _ in 0..usage.limit_bytes / self.granule {
             let memory = self.create(usage)?;
@@ -179,7 +179,7 @@ impl Backing for Mapped {
         Ok(())
     }
 
-    fn allocate(&mut self, _: &Current, usage: &mut DeviceUsage, bytes: usize) -> Result<Span> {
+    fn allocate(&mut self, _: &Current, usage: &mut GpuUsage, bytes: usize) -> Result<Span> {
         let addresses = self.addresses_for(bytes)?;
         let span = Span { start: addresses.start, committed: bytes, reserved: addresses.len() };
         self.cover(usage, span.start..span.start + bytes)
@@ -190,7 +190,7 @@ impl Backing for Mapped {
     fn extend(
         &mut self,
         _: &Current,
-        usage: &mut DeviceUsage,
+        usage: &mut GpuUsage,
         span: &Span,
         bytes: usize,
     ) -> Result<()> {
@@ -200,7 +200,7 @@ impl Backing for Mapped {
         )
     }
 
-    fn release(&mut self, _: &Current, usage: &mut DeviceUsage, span: Span) {
+    fn release(&mut self, _: &Current, usage: &mut GpuUsage, span: Span) {
         self.count(usage, self.touched(span.start..span.start + span.committed), -1);
         self.free_addresses(span.start..span.start + span.reserved);
     }

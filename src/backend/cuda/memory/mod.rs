@@ -11,7 +11,7 @@ use super::driver::{get, insist};
 use super::gpu::Gpu;
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, ensure};
-use crate::memory::{DeviceUsage, PageSource, Region, Span, human_bytes};
+use crate::memory::{GpuUsage, PageSource, Region, Span, human_bytes};
 use crate::sync::lock;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -28,26 +28,21 @@ pub(super) fn address_in(region: &Region, range: Range<usize>) -> u64 {
 /// One way of getting memory from the driver. It counts what it holds in the usage.
 trait Backing: Send {
     /// Takes all that the limit allows, for good.
-    fn take_all(&mut self, current: &Current, usage: &mut DeviceUsage) -> Result<()>;
-    fn allocate(
-        &mut self,
-        current: &Current,
-        usage: &mut DeviceUsage,
-        bytes: usize,
-    ) -> Result<Span>;
+    fn take_all(&mut self, current: &Current, usage: &mut GpuUsage) -> Result<()>;
+    fn allocate(&mut self, current: &Current, usage: &mut GpuUsage, bytes: usize) -> Result<Span>;
     fn extend(
         &mut self,
         current: &Current,
-        usage: &mut DeviceUsage,
+        usage: &mut GpuUsage,
         span: &Span,
         bytes: usize,
     ) -> Result<()>;
-    fn release(&mut self, current: &Current, usage: &mut DeviceUsage, span: Span);
+    fn release(&mut self, current: &Current, usage: &mut GpuUsage, span: Span);
     /// Gives back what [`take_all`](Self::take_all) took.
     fn close(&mut self, current: &Current);
 }
 
-fn check_room(usage: &DeviceUsage, more: usize) -> Result<()> {
+fn check_room(usage: &GpuUsage, more: usize) -> Result<()> {
     ensure!(
         more <= usage.limit_bytes - usage.reserved_bytes,
         OutOfMemory,
@@ -57,7 +52,7 @@ fn check_room(usage: &DeviceUsage, more: usize) -> Result<()> {
 }
 
 /// As [`check_room`], where it may be the rounding up that does not fit.
-fn check_granules(usage: &DeviceUsage, count: usize, granule: usize) -> Result<()> {
+fn check_granules(usage: &GpuUsage, count: usize, granule: usize) -> Result<()> {
     check_room(usage, count * granule).map_err(|cause| {
         cause.context(format_args!("memory is taken in granules of {}", human_bytes(granule)))
     })
@@ -65,7 +60,7 @@ fn check_granules(usage: &DeviceUsage, count: usize, granule: usize) -> Result<(
 
 /// All that this process holds on one GPU.
 pub(super) struct Pool {
-    books: Mutex<(Box<dyn Backing>, DeviceUsage)>,
+    books: Mutex<(Box<dyn Backing>, GpuUsage)>,
     context: Arc<Context>,
 }
 
@@ -90,7 +85,7 @@ impl Pool {
             true => Box::new(mapped::Mapped::new(card)?),
             false => Box::new(segments::Segments::default()),
         };
-        let usage = DeviceUsage { limit_bytes, ..DeviceUsage::default() };
+        let usage = GpuUsage { limit_bytes, ..GpuUsage::default() };
         let pool = Self { books: Mutex::new((backing, usage)), context: Arc::clone(context) };
         if matches!(policy, MemoryPolicy::Fixed(_)) {
             pool.take(limit_bytes, |backing, current, usage| backing.take_all(current, usage))?;
@@ -98,7 +93,7 @@ impl Pool {
         Ok(pool)
     }
 
-    pub(super) fn usage(&self) -> DeviceUsage {
+    pub(super) fn usage(&self) -> GpuUsage {
         lock(&self.books).1
     }
 
@@ -106,12 +101,12 @@ impl Pool {
     fn take<T>(
         &self,
         requested: usize,
-        work: impl FnOnce(&mut dyn Backing, &Current, &mut DeviceUsage) -> Result<T>,
+        work: impl FnOnce(&mut dyn Backing, &Current, &mut GpuUsage) -> Result<T>,
     ) -> Result<T> {
         let current = self.context.enter()?;
         let (backing, usage) = &mut *lock(&self.books);
         let outcome =
-            check_room(&DeviceUsage { reserved_bytes: usage.live_bytes, ..*usage }, requested);
+            check_room(&GpuUsage { reserved_bytes: usage.live_bytes, ..*usage }, requested);
         let outcome = outcome.and_then(|()| work(&mut **backing, &current, usage));
         usage.peak_bytes = usage.peak_bytes.max(usage.reserved_bytes);
         outcome.map_err(|cause| match cause.kind() {

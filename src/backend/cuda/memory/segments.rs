@@ -6,7 +6,7 @@ use super::{Backing, check_granules};
 use crate::backend::cuda::context::Current;
 use crate::backend::cuda::driver::{get, insist};
 use crate::error::Result;
-use crate::memory::{DeviceUsage, Span};
+use crate::memory::{GpuUsage, Span};
 
 /// The driver takes memory in multiples of this anyway.
 const GRANULE: usize = 2 << 20;
@@ -19,7 +19,7 @@ pub(super) struct Segments {
 }
 
 impl Segments {
-    fn add(&mut self, usage: &mut DeviceUsage, bytes: usize) -> Result<()> {
+    fn add(&mut self, usage: &mut GpuUsage, bytes: usize) -> Result<()> {
         check_granules(usage, bytes / GRANULE, GRANULE)?;
         // SAFETY: it only takes memory.
         let start = unsafe { get!(cuMemAlloc_v2(bytes)) }? as usize;
@@ -35,7 +35,7 @@ fn free(segment: &FreeList) {
 }
 
 impl Backing for Segments {
-    fn take_all(&mut self, _: &Current, usage: &mut DeviceUsage) -> Result<()> {
+    fn take_all(&mut self, _: &Current, usage: &mut GpuUsage) -> Result<()> {
         self.is_fixed = true;
         match usage.limit_bytes / GRANULE {
             0 => Ok(()),
@@ -43,7 +43,7 @@ impl Backing for Segments {
         }
     }
 
-    fn allocate(&mut self, _: &Current, usage: &mut DeviceUsage, bytes: usize) -> Result<Span> {
+    fn allocate(&mut self, _: &Current, usage: &mut GpuUsage, bytes: usize) -> Result<Span> {
         loop {
             // A small block at the end of a large segment would keep all of it from going back.
             let mut shared = self.segments.iter_mut().filter(|segment| {
@@ -56,11 +56,11 @@ impl Backing for Segments {
         }
     }
 
-    fn extend(&mut self, _: &Current, _: &mut DeviceUsage, _: &Span, _: usize) -> Result<()> {
+    fn extend(&mut self, _: &Current, _: &mut GpuUsage, _: &Span, _: usize) -> Result<()> {
         unreachable!("its spans have no room to grow")
     }
 
-    fn release(&mut self, _: &Current, usage: &mut DeviceUsage, span: Span) {
+    fn release(&mut self, _: &Current, usage: &mut GpuUsage, span: Span) {
         self.segments.retain_mut(|segment| {
             if segment.whole.contains(&span.start) {
                 segment.give_back(span.start..span.start + span.reserved);

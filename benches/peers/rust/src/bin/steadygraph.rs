@@ -5,7 +5,7 @@ use peers::{Job, Task, Training, Values, serve};
 use steadygraph::nn::{self, Mode, Network, Optimizer};
 use steadygraph::rollout::{Batch, CartPole, Exploration, Worker};
 use steadygraph::{
-    Binding, DType, Graph, GraphBuilder, InstructionSet, Model, Options, TensorView, Trainer, shape,
+    DType, Graph, GraphBuilder, InstructionSet, Model, Options, TensorView, Trainer, shape,
 };
 
 fn main() -> Result<()> {
@@ -74,7 +74,7 @@ fn train(task: &Task, network: &Graph, input: TensorView<'_>) -> Result<()> {
     let (graph, target) = (regression(network)?, TensorView::new(target.as_slice(), &shape)?);
     let start = |rate| -> Result<_> {
         let mut trainer = Trainer::new(&graph, options(task))?;
-        trainer.restore(&task.weights()[0], &Binding::new())?;
+        trainer.restore(&task.weights()[0])?;
         Ok((trainer, [input.clone(), target.clone(), TensorView::new(rate, &[])?]))
     };
     let rates = [[rate], [0.0]];
