@@ -56,6 +56,18 @@ fn a_publisher_keeps_the_last_few_and_touches_no_foreign_file() {
 }
 
 #[test]
+fn strays_that_are_named_ahead_push_no_checkpoint_out() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut publisher = Publisher::new(&folder).unwrap().keep(2);
+    for (generation, step) in [(publisher.generation(), 99), (publisher.generation() + 1, 0)] {
+        fs::write(folder.path().join(format!("gen{generation}-step{step}.safetensors")), "")
+            .unwrap();
+    }
+    let paths = [1, 2, 3].map(|step| publisher.publish(&weights(1.0), step).unwrap());
+    assert_eq!(paths.map(|path| path.exists()), [false, true, true]);
+}
+
+#[test]
 fn a_follower_may_start_first_waits_and_hears_the_end() {
     let root = tempfile::tempdir().unwrap();
     let (folder, model) = (root.path().join("not yet"), model());

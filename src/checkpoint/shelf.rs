@@ -28,13 +28,15 @@ impl Shelf {
         let stamp = Stamp { generation: Some(self.generation), step: Some(step) };
         write_all(&self.path(step), stamp, tensors, data)?;
         // The new checkpoint is out by now, so what cannot be removed waits for the next one.
-        self.remove_old().ok();
+        self.remove_old(step).ok();
         Ok(())
     }
 
-    fn remove_old(&self) -> Result<()> {
+    /// A name that is ahead of this step is a stray, and must not push a good checkpoint out.
+    fn remove_old(&self, step: u64) -> Result<()> {
         let names = names(&self.folder, &|name| parse_published(name).is_some())?;
         let mut published: Vec<_> = names.iter().filter_map(|name| parse_published(name)).collect();
+        published.retain(|&stamp| stamp <= (self.generation, step));
         published.sort_unstable();
         let store = store::of(&self.folder)?;
         for &(generation, step) in published.iter().rev().skip(self.keep) {

@@ -1,11 +1,12 @@
 //! A job's workers: starting them, asking them for experience, and replacing those that fail.
 //!
-//! A worker restores the newest checkpoint for each order. An order is answered at most
+//! A worker restores the newest good checkpoint for each order. An order is answered at most
 //! `staleness` rounds after it was given, which is what bounds the age of the experience.
 
 use super::channel::{Answer, Channel, Order, TICK};
 use super::{Job, load_policy};
-use crate::error::{Error, ErrorKind, Result, error};
+use crate::checkpoint::recovery;
+use crate::error::{Error, Result, error};
 use crate::graph::mix;
 use crate::rollout::{Batch, Env, Request, Worker};
 use crate::runtime::Model;
@@ -243,12 +244,14 @@ impl<E: Env> Collector<E> {
     /// Gives the number of the model's restores so far.
     fn fill(&mut self, order: Order, batch: &mut Batch<E>) -> Result<u64> {
         const TRIES: usize = 100;
-        // The newest may be retired between being found and being opened.
-        let mut tries = (0..TRIES).map(|_| self.model.restore(&self.folder));
-        let is_final = |outcome: &Result<_>| {
-            !outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::NotFound)
+        let restore = || {
+            recovery::resume_newest(&self.folder, |path| {
+                Ok(self.model.restore(path)?.version().sequence())
+            })?
+            .ok_or_else(|| error!(NotFound, "{} has no checkpoint", self.folder.display()))
         };
-        tries.find(is_final).unwrap_or_else(|| self.model.restore(&self.folder))?;
+        // All that are listed may be retired before one is opened.
+        (1..TRIES).find_map(|_| restore().ok()).map_or_else(restore, Ok)?;
         self.worker.collect(order.steps, order.exploration, batch).map(|version| version.sequence())
     }
 }
