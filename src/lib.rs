@@ -66,6 +66,8 @@ mod runtime;
 mod stored;
 mod sync;
 mod tensor;
+#[cfg(test)]
+mod tests;
 
 pub use backend::cpu::InstructionSet;
 #[cfg(feature = "cuda")]
