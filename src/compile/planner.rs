@@ -5,11 +5,20 @@
 //! at a run's real sizes in one pass. That allocates nothing, is free of overlap at any sizes, and
 //! never needs more room for smaller buffers, which is why a smaller batch is always warm.
 
+mod occupancy;
+
 use crate::memory::ALIGNMENT;
+use occupancy::Occupancy;
 use smallvec::SmallVec;
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Range;
+
+/// The steps that all searches for gaps have together before they leap. With up to 2,048 buffers
+/// none does.
+const PATIENCE: usize = 1 << 22;
+/// What each search has, however many there are.
+const LEAST_PATIENCE: usize = 32;
 
 #[derive(Clone, Debug)]
 pub(super) struct Request {
@@ -44,7 +53,7 @@ pub(super) struct Plan(Vec<(usize, SmallVec<[usize; 2]>)>);
 
 impl Plan {
     pub(super) fn new(requests: &[Request]) -> Self {
-        let starts = pack(requests);
+        let starts = pack(requests, (PATIENCE / requests.len().max(1)).max(LEAST_PATIENCE));
         // At any moment the live buffers form one stack, so its neighbours order them all.
         let mut supports = vec![SmallVec::new(); requests.len()];
         let mut stack = BTreeSet::new();
@@ -93,86 +102,20 @@ fn events(requests: &[Request]) -> impl Iterator<Item = (usize, bool)> {
 }
 
 /// Largest first, each buffer takes the lowest gap among those that it is live with.
-fn pack(requests: &[Request]) -> Vec<usize> {
-    let rank = |index: usize| (Reverse(requests[index].nominal_bytes), index);
-    let mut placed_earlier: Vec<Vec<usize>> = vec![Vec::new(); requests.len()];
-    let mut live = BTreeSet::new();
-    for (index, begins) in events(requests) {
-        if begins {
-            for &other in &live {
-                let (early, late) = (rank(index).min(rank(other)), rank(index).max(rank(other)));
-                placed_earlier[late.1].push(early.1);
-            }
-            live.insert(index);
-        } else {
-            live.remove(&index);
-        }
-    }
+fn pack(requests: &[Request], patience: usize) -> Vec<usize> {
+    let lasts = requests.iter().flat_map(|request| &request.lives).map(|life| life[1]);
+    let mut occupancy = Occupancy::new(lasts.max().unwrap_or(0) + 1);
     let mut order: Vec<usize> = (0..requests.len()).collect();
-    order.sort_by_key(|&index| rank(index));
-    let mut extents = vec![Extent::default(); requests.len()];
+    order.sort_by_key(|&index| Reverse(requests[index].nominal_bytes));
+    let mut starts = vec![0; requests.len()];
     for index in order {
-        let mut extent = Extent { start: 0, bytes: requests[index].nominal_bytes.max(1) };
-        placed_earlier[index].sort_by_key(|&other| extents[other].start);
-        for &other in &placed_earlier[index] {
-            if extent.padded_end() <= extents[other].start {
-                break;
-            }
-            extent.start = extent.start.max(extents[other].padded_end());
-        }
-        extents[index] = extent;
+        let Request { nominal_bytes, lives, .. } = &requests[index];
+        let bytes = (*nominal_bytes).max(1).next_multiple_of(ALIGNMENT);
+        starts[index] = occupancy.gap(lives, bytes, patience);
+        occupancy.take(lives, starts[index]..starts[index].saturating_add(bytes));
     }
-    extents.into_iter().map(|extent| extent.start).collect()
+    starts
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn placed(plan: &Plan, sizes: &[usize]) -> (Vec<Extent>, usize) {
-        let mut extents = vec![Extent::default(); sizes.len()];
-        let total = plan.place(|buffer| sizes[buffer], &mut extents);
-        (extents, total)
-    }
-
-    #[test]
-    fn live_buffers_never_overlap_at_any_sizes_and_smaller_sizes_need_no_more_room() {
-        let mut rng = fastrand::Rng::with_seed(2);
-        for _ in 0..300 {
-            let requests: Vec<Request> = (0..rng.usize(1..40))
-                .map(|buffer| {
-                    let (count, mut now) = (rng.usize(1..3), rng.usize(..20));
-                    let life = |_| {
-                        let first = now + rng.usize(1..6);
-                        now = first + rng.usize(..8);
-                        [first, now]
-                    };
-                    let lives = (0..count).map(life).collect();
-                    Request { buffer, nominal_bytes: rng.usize(..5000), lives }
-                })
-                .collect();
-            let plan = Plan::new(&requests);
-            let sizes: Vec<usize> = requests.iter().map(|_| rng.usize(..5000)).collect();
-            let (extents, total) = placed(&plan, &sizes);
-            for (a, b) in
-                requests.iter().flat_map(|a| requests[..a.buffer].iter().map(move |b| (a, b)))
-            {
-                let (x, y) = (extents[a.buffer].start, extents[b.buffer].start);
-                let apart = x + sizes[a.buffer] <= y || y + sizes[b.buffer] <= x;
-                let meets = |x: &[usize; 2]| b.lives.iter().any(|y| x[1] >= y[0] && y[1] >= x[0]);
-                assert!(apart || !a.lives.iter().any(meets), "{a:?} meets {b:?}");
-            }
-            assert!(extents.iter().all(|e| e.start % ALIGNMENT == 0 && e.start + e.bytes <= total));
-            let smaller: Vec<usize> = sizes.iter().map(|&size| rng.usize(..=size)).collect();
-            assert!(placed(&plan, &smaller).1 <= total);
-        }
-    }
-
-    #[test]
-    fn a_chain_needs_room_for_two() {
-        let link =
-            |buffer| Request { buffer, nominal_bytes: 640, lives: [[buffer, buffer + 1]].into() };
-        let plan = Plan::new(&(0..100).map(link).collect::<Vec<_>>());
-        assert_eq!(placed(&plan, &[6400; 100]).1, 2 * 6400);
-    }
-}
+mod tests;
