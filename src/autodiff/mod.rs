@@ -10,7 +10,7 @@ mod windows;
 
 use crate::error::Result;
 use crate::graph::{GraphBuilder, Node, NodeId, Op, ScanOp, Value, scans_of};
-use crate::tensor::{DType, Tensor, element_count};
+use crate::tensor::{DType, Dim, Tensor, element_count};
 use std::collections::HashMap;
 
 impl GraphBuilder {
@@ -49,11 +49,15 @@ impl GraphBuilder {
 }
 
 /// One pass from later nodes to earlier ones.
+#[derive(Default)]
 struct Sweep {
     /// Per node, whether it may vary with the sources. Only those get gradients.
     varies: Vec<bool>,
     /// Always `f32`, with the shapes of their nodes.
     gradients: HashMap<NodeId, Value>,
+    /// Per loop, from its last result back: the node in the body, whether it was stacked, and the
+    /// gradient of that result.
+    results: HashMap<NodeId, Vec<(NodeId, bool, Value)>>,
 }
 
 impl Sweep {
@@ -70,7 +74,7 @@ impl Sweep {
                 _ => (varies[id] || inherits) && node.ty.dtype.is_float(),
             };
         }
-        Self { varies, gradients: HashMap::new() }
+        Self { varies, ..Self::default() }
     }
 
     /// Passes the gradients of these nodes, which come in rising order, on to their operands.
@@ -93,7 +97,15 @@ impl Sweep {
     fn pass_on(&mut self, g: &mut GraphBuilder, id: NodeId, node: &Node) -> Result<()> {
         let gradient = match (&node.op, self.gradients.get(&id)) {
             (Op::Scan(ScanOp::Loop { .. }), _) => return self.through_loop(g, id),
+            (Op::Scan(op @ (ScanOp::Last | ScanOp::Stacked { .. })), Some(&gradient)) => {
+                let result = (node.operands[1], *op != ScanOp::Last, gradient);
+                self.results.entry(node.operands[0]).or_default().push(result);
+                return Ok(());
+            }
             (Op::Scan(_), _) | (_, None) => return Ok(()),
+            (&Op::Concat { axis }, Some(&gradient)) => {
+                return self.through_concat(g, &node.operands, axis, gradient);
+            }
             (_, Some(&gradient)) => gradient,
         };
         for (position, &operand) in node.operands.iter().enumerate() {
@@ -102,6 +114,25 @@ impl Sweep {
             {
                 self.add(g, operand, share)?;
             }
+        }
+        Ok(())
+    }
+
+    fn through_concat(
+        &mut self,
+        g: &mut GraphBuilder,
+        parts: &[NodeId],
+        axis: usize,
+        gradient: Value,
+    ) -> Result<()> {
+        let mut start = Dim::ZERO;
+        for &part in parts {
+            let length = g.nodes()[part].ty.shape[axis].clone();
+            if self.varies[part] {
+                let share = g.slice(gradient, axis as isize, &start, &length)?;
+                self.add(g, part, share)?;
+            }
+            start = start + length;
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ use crate::tensor::{DType, Dim, element_count};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 /// What the node `id`, whose own gradient is `dy`, adds to that of its operand at `position`.
+/// The sweep itself takes loops and concatenations, which may have any number of operands.
 pub(super) fn gradient(
     g: &mut GraphBuilder,
     id: NodeId,
@@ -75,12 +76,6 @@ pub(super) fn gradient(
         }
         (Op::Slice { axis, start, length, step }, _) => {
             slice(g, &shape[*axis], *axis, [start, length], *step, dy)
-        }
-        (Op::Concat { axis }, _) => {
-            let before =
-                node.operands[..position].iter().map(|&part| &g.nodes()[part].ty.shape[*axis]);
-            let start = before.fold(Dim::ZERO, |start, length| start + length);
-            g.slice(dy, *axis as isize, start, &shape[*axis])
         }
         (Op::Gather { axis } | Op::GatherElements { axis }, _) => {
             let (nothing, per_element) =

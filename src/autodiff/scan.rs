@@ -3,8 +3,8 @@
 
 use super::{Sweep, zeros};
 use crate::error::Result;
-use crate::graph::{GraphBuilder, NodeId, Op, ScanOp, Value, reachable, scans_of};
-use std::collections::{BTreeSet, HashMap};
+use crate::graph::{GraphBuilder, Node, NodeId, Op, ScanOp, Value};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 /// The parts of a forward scan.
 struct Forward {
@@ -22,16 +22,9 @@ impl Sweep {
         let Op::Scan(ScanOp::Loop { length, reverse, .. }) = g.nodes()[id].op.clone() else {
             return Ok(());
         };
-        // `(node in the body, whether it was stacked, the gradient of that result)`
-        let results = (id..self.varies.len()).filter_map(|result| {
-            let (node, gradient) = (&g.nodes()[result], *self.gradients.get(&result)?);
-            let is_own = matches!(node.op, Op::Scan(_)) && node.operands[0] == id;
-            is_own.then(|| (node.operands[1], node.op != Op::Scan(ScanOp::Last), gradient))
-        });
-        let (stacks, lasts): (Vec<_>, Vec<_>) = results.partition(|result| result.1);
-        if stacks.is_empty() && lasts.is_empty() {
-            return Ok(());
-        }
+        let Some(results) = self.results.remove(&id) else { return Ok(()) };
+        let (stacks, lasts): (Vec<_>, Vec<_>) =
+            results.into_iter().rev().partition(|result| result.1);
         let forward = self.parts(g, id)?;
         let source = |g: &GraphBuilder, id: NodeId| g.value(g.nodes()[id].operands[0]);
         let carried: Vec<[NodeId; 2]> =
@@ -56,9 +49,9 @@ impl Sweep {
         let (totals, stacked) = g.scan(&sequences, &initial, !reverse, |g, slices, carries| {
             let copies = forward.replay(g, &slices[..replayed])?;
             let copy = |id: NodeId| copies.get(&id).map_or(id, |copy| copy.node);
-            let mut turn = Sweep { varies: self.varies.clone(), gradients: HashMap::new() };
+            let mut turn = Sweep { varies: std::mem::take(&mut self.varies), ..Sweep::default() };
             turn.varies.resize(g.nodes().len(), false);
-            copies.iter().for_each(|(&id, copy)| turn.varies[copy.node] = self.varies[id]);
+            copies.iter().for_each(|(&id, copy)| turn.varies[copy.node] = turn.varies[id]);
             let seeds = stacks.iter().map(|stack| stack.0).zip(&slices[replayed..]);
             for (id, &gradient) in carried.iter().map(|pair| pair[1]).zip(carries).chain(seeds) {
                 turn.add(g, copy(id), gradient)?;
@@ -67,6 +60,7 @@ impl Sweep {
                 turn.add(g, shared, so_far)?;
             }
             turn.run(g, forward.body.iter().map(|&id| copy(id)))?;
+            self.varies = turn.varies;
             let mut found = |id: &NodeId| {
                 turn.gradients
                     .get(&copy(*id))
@@ -100,15 +94,27 @@ impl Sweep {
         let Op::Scan(ScanOp::Loop { scan, carries, .. }) = whole.op else {
             return Err(g.invalid("it is no loop"));
         };
-        let (scans, is_used) = (scans_of(nodes)?, reachable(nodes, [id]));
-        let inside = (0..id).filter(|&node| scans[node] == Some(scan) && is_used[node]);
+        // A scan is numbered by its first node, so no earlier one has to be looked at.
+        let (mut in_turn, mut used) = (HashSet::new(), HashSet::from([id]));
+        for (node, Node { op, operands, .. }) in (scan..).zip(&nodes[scan..id]) {
+            let is_start = matches!(op, Op::Scan(ScanOp::Item { .. } | ScanOp::Carry { .. }));
+            if is_start || operands.iter().any(|operand| in_turn.contains(operand)) {
+                in_turn.insert(node);
+            }
+        }
+        for node in (scan..=id).rev() {
+            if used.contains(&node) {
+                used.extend(&nodes[node].operands);
+            }
+        }
+        let inside = (scan..id).filter(|node| in_turn.contains(node) && used.contains(node));
         let items =
             inside.clone().filter(|&node| matches!(nodes[node].op, Op::Scan(ScanOp::Item { .. })));
         let body: Vec<NodeId> =
             inside.filter(|&node| !matches!(nodes[node].op, Op::Scan(_))).collect();
         let read = body.iter().chain([&id]).flat_map(|&node| &nodes[node].operands).copied();
         let shared: BTreeSet<NodeId> =
-            read.filter(|&node| scans[node].is_none() && self.varies[node]).collect();
+            read.filter(|node| !in_turn.contains(node) && self.varies[*node]).collect();
         let carries =
             whole.operands.chunks_exact(2).take(carries).map(|pair| [pair[0], pair[1]]).collect();
         Ok(Forward { items: items.collect(), carries, body, shared: shared.into_iter().collect() })

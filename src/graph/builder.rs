@@ -6,7 +6,7 @@ use super::{Naming, Node, NodeId, Op, Origin, Scalar, Type, Updates};
 use crate::error::{Error, Result, ensure, error};
 use crate::tensor::{DType, Dim, Tensor, shape_of};
 use smallvec::SmallVec;
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -46,7 +46,7 @@ pub struct GraphBuilder {
     id: u64,
     nodes: Vec<Node>,
     pub(super) variables: Vec<(TensorInfo, Tensor)>,
-    variable_names: HashSet<Arc<str>>,
+    variables_by_name: HashMap<Arc<str>, Value>,
     entries: Vec<Entry>,
     /// Set by an importer, so that nodes name their place in the file and the line that loaded it.
     pub(crate) origin: Option<Origin>,
@@ -74,7 +74,7 @@ impl GraphBuilder {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             nodes: Vec::new(),
             variables: Vec::new(),
-            variable_names: HashSet::new(),
+            variables_by_name: HashMap::new(),
             entries: Vec::new(),
             origin: None,
             naming: Naming::default(),
@@ -104,9 +104,10 @@ impl GraphBuilder {
     pub fn variable(&mut self, name: &str, initial: Tensor) -> Result<Value> {
         let ty = Type { dtype: initial.dtype().computed_as(), shape: shape_of(initial.shape()) };
         ty.check_size().map_err(|cause| cause.context(format_args!("variable `{name}`")))?;
-        let is_new = self.variable_names.insert(name.into());
+        let is_new = !self.variables_by_name.contains_key(name);
         ensure!(is_new, InvalidGraph, "there is already a variable `{name}`");
         let value = self.declare(Op::Variable(self.variables.len()), ty);
+        self.variables_by_name.insert(name.into(), value);
         self.variables.push((self.info(name, value)?, initial));
         Ok(value)
     }
@@ -275,10 +276,7 @@ impl GraphBuilder {
     }
 
     pub(super) fn variable_named(&self, name: &str) -> Option<Value> {
-        self.variables
-            .iter()
-            .find(|(info, _)| info.name() == name)
-            .map(|(info, _)| self.value(info.node))
+        self.variables_by_name.get(name).copied()
     }
 
     pub(crate) fn nodes(&self) -> &[Node] {

@@ -95,11 +95,12 @@ pub(super) fn entry_conditions(
         nodes,
         outputs.iter().chain(inputs).map(|tensor| tensor.node).chain(updates.iter().copied()),
     );
+    let input_nodes: HashSet<NodeId> = inputs.iter().map(|input| input.node).collect();
     let (mut conditions, mut seen) = (Vec::new(), HashSet::new());
     for (id, node) in nodes.iter().enumerate().filter(|&(id, _)| needed[id]) {
         match &node.op {
             Op::Input(name) => {
-                let listed = inputs.iter().any(|input| input.node == id);
+                let listed = input_nodes.contains(&id);
                 ensure!(listed, InvalidGraph, "it needs the input `{name}` and does not list it");
             }
             Op::Variable(_) => {}

@@ -6,7 +6,7 @@ use crate::compile::kernel::{BufferId, Carry, Kernel, Loop, Sliced};
 use crate::compile::strided::Strided;
 use crate::graph::{Node, NodeId, Op, ScanOp};
 use crate::tensor::Dim;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 #[derive(Default)]
 pub(super) struct Scans {
@@ -58,10 +58,11 @@ impl Lowering<'_> {
     fn close_loop(&mut self, id: NodeId, length: &Dim, carries: usize, reverse: bool) {
         let pairs = &self.nodes[id].operands[..2 * carries];
         let kept: Vec<_> = self.scans.stacked.range((id, 0)..(id + 1, 0)).copied().collect();
-        let currents: Vec<BufferId> =
+        let currents: HashSet<BufferId> =
             pairs.iter().step_by(2).map(|id| self.values[id].buffer).collect();
         let mut carries = Vec::new();
-        for (pair, &current) in pairs.chunks_exact(2).zip(&currents) {
+        for pair in pairs.chunks_exact(2) {
+            let current = self.values[&pair[0]].buffer;
             let (initial, next) = (self.operand(pair[0], 0), self.values[&pair[1]].clone());
             let last = self.buffer(Contents::Computed, Stage::Step, next.dtype, &next.shape);
             // The carries are replaced one by one, so none may be the source of another.

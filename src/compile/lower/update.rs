@@ -5,13 +5,14 @@ use crate::compile::fusion::Stage;
 use crate::compile::kernel::{BufferId, Guard, Instruction, Kernel, Update};
 use crate::graph::{NodeId, Op};
 use crate::tensor::{DType, Dim, element_count};
+use std::collections::HashSet;
 
 impl Lowering<'_> {
     /// The kernels that follow all others of an entry.
     pub(super) fn commit(&mut self, effects: &[NodeId]) -> Vec<Kernel> {
         let updates = effects.iter().copied().filter(|&id| self.nodes[id].op == Op::Update);
         let updates: Vec<NodeId> = updates.collect();
-        let written: Vec<BufferId> = updates.iter().flat_map(|&id| self.targets(id)).collect();
+        let written: HashSet<BufferId> = updates.iter().flat_map(|&id| self.targets(id)).collect();
         let mut kernels = Vec::new();
         for &id in effects {
             if let Op::Guard(subject) = &self.nodes[id].op {
@@ -41,7 +42,7 @@ impl Lowering<'_> {
             .collect()
     }
 
-    fn update(&mut self, id: NodeId, written: &[BufferId]) -> Update {
+    fn update(&mut self, id: NodeId, written: &HashSet<BufferId>) -> Update {
         let (node, targets, mut listed) = (&self.nodes[id], self.targets(id), Vec::new());
         let values = || node.operands.iter().skip(1).step_by(2);
         values().for_each(|&value| self.list(value, id, &mut listed));
