@@ -19,6 +19,8 @@ pub(crate) struct Variables {
     by_name: HashMap<String, usize>,
     /// Those that have wrappers in their names, by what is left, unless that is the same for two.
     by_plain_name: HashMap<String, Option<usize>>,
+    /// Those of [`Naming::unused`] that have no `*`, which leaves it the few that have.
+    unused: HashSet<String>,
 }
 
 pub(crate) struct Variable {
@@ -47,11 +49,13 @@ pub(crate) struct Feed {
 }
 
 /// How one branch fits.
-#[derive(Default)]
 pub(super) struct Attempt<'a> {
+    binding: &'a Binding,
     pub(super) feeds: Vec<Feed>,
     pub(super) transposed: Vec<usize>,
-    missing: Vec<&'a str>,
+    /// Per variable, its feed and whether that came by another name. It is empty until there is
+    /// one, since an optimizer's state has a branch for each variable.
+    feed_of: Vec<Option<(usize, bool)>>,
     unused: Vec<&'a str>,
     fault: Option<Error>,
 }
@@ -65,7 +69,7 @@ impl Variables {
         Self::new(variables.iter().map(describe).collect(), naming)
     }
 
-    pub(crate) fn new(list: Vec<Variable>, naming: Naming) -> Self {
+    pub(crate) fn new(list: Vec<Variable>, mut naming: Naming) -> Self {
         let mut by_name: HashMap<String, usize> =
             list.iter().map(|variable| variable.name.clone()).zip(0..).collect();
         for (other, name) in &naming.ties {
@@ -80,7 +84,8 @@ impl Variables {
                 *entry = entry.filter(|&earlier| earlier == variable);
             }
         }
-        Self { list, naming, by_name, by_plain_name }
+        let unused = naming.unused.extract_if(.., |pattern| !pattern.contains('*')).collect();
+        Self { list, naming, by_name, by_plain_name, unused }
     }
 
     fn find(&self, name: &str) -> Option<usize> {
@@ -107,6 +112,8 @@ impl Variables {
         let norm = plain.strip_suffix("num_batches_tracked");
         norm.is_some_and(|norm| self.find(&[norm, "running_mean"].concat()).is_some())
             || matches!(&*plain, "save_counter" | "global_step")
+            || self.unused.contains(name)
+            || self.unused.contains(&*plain)
             || self
                 .naming
                 .unused
@@ -202,9 +209,8 @@ impl<'a> Attempt<'a> {
         let keys: Vec<_> = keys.map(|(tensor, key)| (tensor, key, binding.renamed(key))).collect();
         let prefix = variables.likeliest_prefix(&keys);
 
-        let mut attempt = Self::default();
-        // Per variable, its feed and whether that came by another name.
-        let mut feed_of: Vec<Option<(usize, bool)>> = vec![None; variables.list.len()];
+        let (feeds, transposed, feed_of, unused) = Default::default();
+        let mut attempt = Self { binding, feeds, transposed, feed_of, unused, fault: None };
         let (mut unmatched, mut matched_twins) = (Vec::new(), HashSet::new());
         for (tensor, key, name) in keys {
             let name = if prefix.is_empty() { name } else { [prefix, &name].concat().into() };
@@ -233,8 +239,9 @@ impl<'a> Attempt<'a> {
             let is_tie = stored.is_alias
                 || binding.is_tie(key)
                 || (name != *own_name && unwrapped(&name) != unwrapped(own_name));
-            let Some((feed, is_first_tie)) = feed_of[variable] else {
-                feed_of[variable] = Some((attempt.feeds.len(), is_tie));
+            attempt.feed_of.resize(variables.list.len(), None);
+            let Some((feed, is_first_tie)) = attempt.feed_of[variable] else {
+                attempt.feed_of[variable] = Some((attempt.feeds.len(), is_tie));
                 let allow_infinite =
                     binding.allows_infinite(own_name) || naming.may_be_infinite.contains(own_name);
                 attempt.feeds.push(Feed { variable, tensor, tied: Vec::new(), allow_infinite });
@@ -252,9 +259,6 @@ impl<'a> Attempt<'a> {
             attempt.feeds[feed].tied.push(tensor);
         }
 
-        let unfed = variables.list.iter().zip(&feed_of).filter(|(_, feed)| feed.is_none());
-        let unfed = unfed.map(|(variable, _)| variable.name.as_str());
-        attempt.missing = unfed.filter(|name| binding.wants(name, naming)).collect();
         if binding.only.is_empty() && !unmatched.is_empty() {
             // A key counts as used if its twin is.
             matched_twins.extend(attempt.feeds.iter().map(|feed| feed.tensor));
@@ -264,17 +268,24 @@ impl<'a> Attempt<'a> {
         attempt
     }
 
+    fn missing<'v>(&self, variables: &'v Variables) -> impl Iterator<Item = &'v str> {
+        let all = variables.list.iter().map(|variable| variable.name.as_str()).enumerate();
+        let unfed = all.filter(|(index, _)| self.feed_of.get(*index).is_none_or(Option::is_none));
+        unfed.map(|(_, name)| name).filter(|name| self.binding.wants(name, &variables.naming))
+    }
+
     /// It has all that the variables need, whatever else it has.
     pub(super) fn suffices(&self, variables: &Variables, tensors: &[Stored]) -> bool {
-        self.missing.is_empty() && self.check_types(variables, tensors).is_ok()
+        self.missing(variables).next().is_none() && self.check_types(variables, tensors).is_ok()
     }
 
     pub(super) fn check(&self, variables: &Variables, tensors: &[Stored]) -> Result<()> {
         if let Some(fault) = &self.fault {
             return Err(fault.clone());
         }
-        if !self.missing.is_empty() || !self.unused.is_empty() {
-            return Err(suggest::mismatch(&self.missing, &self.unused));
+        let missing: Vec<&str> = self.missing(variables).collect();
+        if !missing.is_empty() || !self.unused.is_empty() {
+            return Err(suggest::mismatch(&missing, &self.unused));
         }
         self.check_types(variables, tensors)
     }
