@@ -1,5 +1,10 @@
 //! Which checkpoints a folder holds, and which of them is newest.
 
+mod retired;
+mod roll;
+#[cfg(test)]
+mod tests;
+
 use super::Fingerprint;
 pub(crate) use super::candidate::Candidate;
 use super::candidate::{check_one_network, gone_back, sort_newest_first};
@@ -9,6 +14,7 @@ use super::store::{self, Entry, Look};
 use super::survey::{Survey, matching, shards_of};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::matches;
+use retired::Retired;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
@@ -35,6 +41,7 @@ pub(crate) struct Location {
     /// Which of the markers the last look found.
     has_marker: [bool; MARKERS.len()],
     survey: Survey,
+    retired: Retired,
 }
 
 impl Location {
@@ -48,10 +55,22 @@ impl Location {
             seen: HashMap::new(),
             has_marker: Default::default(),
             survey: Survey::default(),
+            retired: Retired::default(),
         }
     }
 
     pub(crate) fn list(&mut self, served: Option<&Candidate>) -> Result<Listing> {
+        let listing = self.list_unretired(served);
+        self.retired.need_if(listing.as_ref().is_err_and(|why| why.kind() == ErrorKind::Mismatch));
+        if !self.retired.are_needed {
+            return listing;
+        }
+        let known = std::mem::take(&mut self.retired).into_files();
+        self.seen.extend(known.map(|(name, then)| (self.path.join(&*name), (then, 0))));
+        self.list_unretired(served)
+    }
+
+    fn list_unretired(&mut self, served: Option<&Candidate>) -> Result<Listing> {
         let (look, [finished, coach, tensorflow]) = match self.look() {
             Err(cause) if cause.kind() == ErrorKind::NotFound => {
                 // A TensorFlow checkpoint goes by the prefix of its files.
@@ -98,6 +117,10 @@ impl Location {
                 one.follows(served, was_emptied || named.as_ref() == Some(&one.path))
             })
         };
+        let is_served_there =
+            served.is_some_and(|served| all.iter().any(|one| one.path == served.path));
+        let may_clash =
+            all.iter().any(|one| one.seen_at == self.looks && self.retired.may_clash_with(one));
         let (mut newer, older): (Vec<_>, Vec<_>) = all.into_iter().partition(follows);
         sort_newest_first(&mut newer);
         if let Some(position) = newer.iter().position(|one| named.as_ref() == Some(&one.path)) {
@@ -113,6 +136,13 @@ impl Location {
         });
         let complaint = complaint
             .or_else(|| gone_back(served.filter(|_| newer.is_empty() && named.is_none())?, &older));
+
+        let is_ordinary = is_served_there && complaint.is_none();
+        self.retired.need_if(!is_ordinary || may_clash);
+        if is_ordinary && !self.retired.are_needed {
+            let current = newer.iter().chain(served).map(|one| &*one.path).chain(named.as_deref());
+            self.retired.extend(&entries, &older, current);
+        }
         Ok(Listing { newer, is_final, complaint })
     }
 
@@ -129,16 +159,18 @@ impl Location {
     /// Markers are written last, so they are read first. One that turns out to be new, or gone,
     /// costs a second look.
     fn look(&mut self) -> Result<(Look, [Option<String>; MARKERS.len()])> {
-        let has_pattern = self.pattern.is_some();
-        let wanted =
-            |name: &str| has_pattern || names::role(name) != Role::Other || MARKERS.contains(&name);
+        let wanted = |name: &str| match &self.pattern {
+            _ if MARKERS.contains(&name) => true,
+            Some(pattern) => matches(pattern, name) || names::stem_of_shard(name).is_some(),
+            None => names::role(name) != Role::Other,
+        };
         let mut is_second = false;
         loop {
             let mut texts = [const { None }; MARKERS.len()];
             for marker in (0..MARKERS.len()).filter(|&marker| self.has_marker[marker]) {
                 texts[marker] = markers::read(&self.path.join(MARKERS[marker]))?;
             }
-            let look = store::of(&self.path)?.look(&self.path, &wanted)?;
+            let look = self.retired.look(&self.path, &wanted)?;
             let entries: &[Entry] = if let Look::Folder(entries) = &look { entries } else { &[] };
             let is_there = |marker| {
                 entries.iter().any(|entry| entry.name == marker && entry.fingerprint.is_some())

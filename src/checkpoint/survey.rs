@@ -100,15 +100,21 @@ fn candidates_of(
 
 /// Hugging Face's trainer, Accelerate and Ray make a folder for each checkpoint. Only the highest
 /// few are looked into.
-fn in_subfolders(folder: &Path, entries: &[Entry]) -> Result<Vec<Candidate>> {
+pub(super) fn highest_subfolders(entries: &[Entry]) -> Vec<(Place, &str)> {
     let folders = entries
         .iter()
         .filter(|entry| entry.fingerprint.is_none() && names::is_checkpoint_folder(&entry.name));
     let mut folders: Vec<_> =
-        folders.map(|entry| (Place::of(&entry.name), folder.join(&entry.name))).collect();
+        folders.map(|entry| (Place::of(&entry.name), entry.name.as_str())).collect();
     folders.sort_by(|a, b| b.0.rank.cmp(&a.0.rank));
+    folders.truncate(MOST_SUBFOLDERS);
+    folders
+}
+
+fn in_subfolders(folder: &Path, entries: &[Entry]) -> Result<Vec<Candidate>> {
     let mut found = Vec::new();
-    for (place, folder) in folders.into_iter().take(MOST_SUBFOLDERS) {
+    for (place, name) in highest_subfolders(entries) {
+        let folder = folder.join(name);
         let entries = entries_of(&folder)?;
         let mut weights: Vec<_> =
             files(&entries).filter(|(name, _)| names::role(name) == Role::Checkpoint).collect();

@@ -1,0 +1,85 @@
+//! A set of names that is checked against one listing of a folder after another.
+//!
+//! A folder gives its names in much the same order each time. So they are kept in that order, and
+//! most are found by one comparison, in a fraction of the time that hashing them would take.
+
+use std::collections::HashMap;
+
+pub(super) struct Roll<T> {
+    rows: Vec<Row<T>>,
+    positions: HashMap<Box<str>, usize>,
+    /// The row that is expected next.
+    cursor: usize,
+    /// Counts the calls.
+    clock: u64,
+    /// When the last whole listing began, and the one that is under way.
+    began: [u64; 2],
+    /// Those of this listing: the names that were found, and found out of turn.
+    found: usize,
+    surprises: usize,
+}
+
+struct Row<T> {
+    name: Box<str>,
+    value: T,
+    called_at: u64,
+}
+
+impl<T> Default for Roll<T> {
+    fn default() -> Self {
+        let (rows, positions, began) = Default::default();
+        Self { rows, positions, cursor: 0, clock: 0, began, found: 0, surprises: 0 }
+    }
+}
+
+impl<T> Roll<T> {
+    /// With the few that have gone and are not yet cleared away.
+    pub(super) fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub(super) fn insert(&mut self, name: &str, value: T) {
+        self.positions.insert(name.into(), self.rows.len());
+        self.rows.push(Row { name: name.into(), value, called_at: self.clock });
+        self.found += 1;
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<&T> {
+        let row = &self.rows[*self.positions.get(name)?];
+        (row.called_at >= self.began[0]).then_some(&row.value)
+    }
+
+    pub(super) fn begin_listing(&mut self) {
+        self.clock += 1;
+        (self.cursor, self.began[1], self.found, self.surprises) = (0, self.clock, 0, 0);
+    }
+
+    /// Notes that a name is in the listing. Gives its position and value, if it is on the roll.
+    pub(super) fn call(&mut self, name: &str) -> Option<(usize, &T)> {
+        let is_next = |row: &Row<T>| *row.name == *name && row.called_at >= self.began[0];
+        if !self.rows.get(self.cursor).is_some_and(is_next) {
+            self.cursor = self.get(name).and(self.positions.get(name).copied())?;
+            self.surprises += 1;
+        }
+        let (position, row) = (self.cursor, &mut self.rows[self.cursor]);
+        (self.cursor, self.clock, self.found) = (position + 1, self.clock + 1, self.found + 1);
+        row.called_at = self.clock;
+        Some((position, &row.value))
+    }
+
+    /// The names that it lacked are off the roll from now on.
+    pub(super) fn end_listing(&mut self) {
+        self.began[0] = self.began[1];
+        let disorder = self.rows.len().saturating_sub(self.found) + self.surprises;
+        if disorder > self.rows.len() / 16 {
+            self.rows.retain(|row| row.called_at >= self.began[0]);
+            self.rows.sort_by_key(|row| row.called_at);
+            self.positions = self.rows.iter().map(|row| row.name.clone()).zip(0..).collect();
+        }
+    }
+
+    pub(super) fn into_iter(self) -> impl Iterator<Item = (Box<str>, T)> {
+        let listed = self.rows.into_iter().filter(move |row| row.called_at >= self.began[0]);
+        listed.map(|row| (row.name, row.value))
+    }
+}
