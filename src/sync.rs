@@ -1,6 +1,14 @@
-//! Locking that outlives a panic.
+//! Locking that outlives a panic, and the primitives that a model checker replaces with its own.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::PoisonError;
+
+pub(crate) use std::hint::spin_loop;
+pub(crate) use std::sync::atomic::{AtomicU8, AtomicUsize};
+pub(crate) use std::sync::{Mutex, MutexGuard};
+pub(crate) use std::thread::sleep;
+
+/// How often a thread that waits for another looks, before it starts to sleep.
+pub(crate) const SPINS: u32 = 256;
 
 /// No lock of this crate guards a state that a panic could leave half-changed, so one thread's
 /// panic need not take down the others.

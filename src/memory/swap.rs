@@ -10,16 +10,16 @@
 //! Where there is no room for a second copy, the writer pauses instead: it sets a flag beside
 //! `live`, and waits until every mark is clear. A reader that finds the flag steps back, and waits
 //! for the writer's turn to end.
+//!
+//! `tests/swap.rs` model-checks this file, so all that it synchronises with comes from `sync`.
 #![allow(unsafe_code)]
 
 use super::Holder;
-use crate::sync::lock;
+use crate::sync::{AtomicU8, AtomicUsize, Mutex, MutexGuard, SPINS, lock, sleep, spin_loop};
 use std::cell::UnsafeCell;
 use std::ops::Deref;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Release, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::thread;
 use std::time::{Duration, Instant};
 
 const NO_SIDE: u8 = 0;
@@ -94,13 +94,12 @@ impl<T> SwapCell<T> {
 
     /// Until no mark has any of these bits.
     fn wait_for_marks(&self, bits: u8, patience: Duration) -> Result<(), Vec<String>> {
-        const SPINS: u32 = 256;
         let holds = |mark: &&Arc<Mark>| mark.sides.load(SeqCst) & bits != 0;
         let (mut tries, mut since) = (0u32, None);
         while lock(&self.marks).iter().any(|mark| holds(&mark)) {
             tries = tries.saturating_add(1);
             if tries < SPINS {
-                std::hint::spin_loop();
+                spin_loop();
                 continue;
             }
             let waited = since.get_or_insert_with(Instant::now).elapsed();
@@ -113,7 +112,7 @@ impl<T> SwapCell<T> {
                 }
             }
             // The reader may have lost its core; sleeping gives it one.
-            thread::sleep((waited / 8).clamp(Duration::from_micros(10), Duration::from_millis(1)));
+            sleep((waited / 8).clamp(Duration::from_micros(10), Duration::from_millis(1)));
         }
         Ok(())
     }
