@@ -8,7 +8,7 @@ use crate::error::{Error, Result, ensure, error};
 use std::{io, ptr};
 
 /// Addresses are cheap, so a reservation leaves room to grow in place.
-const HEADROOM: usize = 4;
+pub(super) const HEADROOM: usize = 4;
 
 pub(crate) struct HostPages;
 

@@ -40,28 +40,35 @@ impl FreeList {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use proptest::prelude::*;
+    use proptest::sample::Index;
 
-    #[test]
-    fn it_agrees_with_a_map_of_every_address() {
-        let (mut list, mut is_taken) = (FreeList::new(100..400), [false; 400]);
-        let (mut rng, mut held) = (fastrand::Rng::with_seed(1), Vec::<Range<usize>>::new());
-        for _ in 0..20_000 {
-            if rng.bool() && !held.is_empty() {
-                let range = held.swap_remove(rng.usize(..held.len()));
-                is_taken[range.clone()].fill(false);
-                list.give_back(range);
-            } else {
-                let bytes = rng.usize(1..90);
-                let fits = is_taken[100..].windows(bytes).any(|window| !window.contains(&true));
-                let taken = list.take(bytes).map(|start| start..start + bytes);
-                assert_eq!(taken.is_some(), fits);
-                for range in taken.into_iter() {
-                    assert!(range.start >= 100 && !is_taken[range.clone()].contains(&true));
-                    is_taken[range.clone()].fill(true);
-                    held.push(range);
+    proptest! {
+        #![proptest_config(crate::tests::seeded(200))]
+
+        #[test]
+        fn it_agrees_with_a_map_of_every_address(
+            calls in prop::collection::vec((1..90usize, any::<Option<Index>>()), 1..200),
+        ) {
+            let (mut list, mut held) = (FreeList::new(100..400), Vec::<Range<usize>>::new());
+            let mut is_taken = Vec::from_iter((0..400).map(|address| address < 100));
+            for (bytes, given_back) in calls {
+                if let Some(index) = given_back.filter(|_| !held.is_empty()) {
+                    let range = held.swap_remove(index.index(held.len()));
+                    is_taken[range.clone()].fill(false);
+                    list.give_back(range);
+                } else {
+                    let starts = (100..400).filter(|&at| is_taken[at - 1]);
+                    let gap = |at: usize| is_taken[at..].iter().take_while(|taken| !**taken).count();
+                    let best = starts.filter(|&at| gap(at) >= bytes).min_by_key(|&at| gap(at));
+                    assert_eq!(list.take(bytes), best);
+                    if let Some(start) = best {
+                        is_taken[start..start + bytes].fill(true);
+                        held.push(start..start + bytes);
+                    }
                 }
+                assert_eq!(list.is_unused(), held.is_empty());
             }
-            assert_eq!(list.is_unused(), held.is_empty());
         }
     }
 }
