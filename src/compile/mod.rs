@@ -10,6 +10,8 @@
 //! 6. If that arena does not fit a training step's budget, [`recompute`] trades time for it.
 #![forbid(unsafe_code)]
 
+#[cfg(test)]
+mod audit;
 mod choice;
 mod fusion;
 pub(crate) mod kernel;

@@ -1,5 +1,6 @@
 //! One table of small graphs that every back end must compute as the reference evaluator does.
 
+mod generated;
 mod gradients;
 #[cfg(feature = "cuda")]
 mod large;
@@ -9,6 +10,7 @@ mod reference;
 mod shortcuts;
 mod table;
 
+pub(super) use generated::recipes;
 pub(super) use shortcuts::THREE_BY_THREE;
 
 use crate::graph::Scalar;
@@ -22,6 +24,10 @@ pub(super) struct Case {
     pub(super) inputs: Vec<Tensor>,
     /// From the graph as it was built, before any pass.
     pub(super) expected: Vec<Tensor>,
+    /// Of all finite numbers on the way to those.
+    largest_value: f32,
+    /// Errors are judged on the scale of the output, or on this if it is larger.
+    least_scale: f32,
 }
 
 pub(super) fn all() -> Vec<Case> {
@@ -66,17 +72,32 @@ impl Cases {
         builder.entry("main", &values, &named).unwrap();
         let graph = builder.seal().unwrap();
 
-        let mut case = Case { name, graph, inputs, expected: Vec::new() };
+        let mut case = Case {
+            name,
+            graph,
+            inputs,
+            expected: Vec::new(),
+            largest_value: 1.0,
+            least_scale: 1.0,
+        };
         case.expected = if self.asks_the_cpu {
             case.run(&Model::new(&case.graph, crate::Options::default()).unwrap(), 1)
         } else {
             let given = values.iter().map(|value| value.node).zip(case.inputs.iter().cloned());
             let mut reference =
                 reference::Reference { graph: &case.graph, sizes: &sizes, values: given.collect() };
-            outputs.iter().map(|output| reference.value(output.node)).collect()
+            let expected = outputs.iter().map(|output| reference.value(output.node)).collect();
+            case.largest_value = reference.values.values().map(magnitude).fold(1.0, f32::max);
+            expected
         };
         self.all.push(case);
     }
+}
+
+/// That of its largest finite element.
+fn magnitude(tensor: &Tensor) -> f32 {
+    let each = (0..tensor.len()).map(|at| Scalar::read(tensor.dtype(), tensor.bytes(), at));
+    each.map(|x| x.float().abs()).filter(|x| x.is_finite()).fold(0.0, f32::max)
 }
 
 /// A builder that makes up the data of its inputs and variables.
@@ -133,7 +154,8 @@ impl Sketch {
     }
 
     fn weight(&mut self, shape: &[usize]) -> Value {
-        let (name, data) = (format!("w{}", self.rng.u64(..)), self.data(DType::F32, shape, 1));
+        let name = format!("w{}.{}", self.nodes().len(), self.rng.u64(..));
+        let data = self.data(DType::F32, shape, 1);
         self.builder.variable(&name, data).unwrap()
     }
 }
@@ -189,8 +211,7 @@ impl Case {
             let context = format!("{context}: {}, output {index}", self.name);
             assert_eq!((got.dtype(), got.shape()), (wanted.dtype(), wanted.shape()), "{context}");
             let read = |tensor: &Tensor, at| Scalar::read(tensor.dtype(), tensor.bytes(), at);
-            let magnitudes = (0..wanted.len()).map(|at| read(wanted, at).float().abs());
-            let scale = magnitudes.filter(|x| x.is_finite()).fold(1.0, f32::max);
+            let scale = magnitude(wanted).max(self.least_scale);
             for at in 0..wanted.len() {
                 let agree = match (read(got, at), read(wanted, at)) {
                     (Scalar::Float(a), Scalar::Float(b)) if a != b => {

@@ -13,7 +13,7 @@ pub(super) fn graph(s: &mut Sketch, seed: u64) -> Result<Vec<Value>> {
         let mut pick = || values[values.len() - 1 - s.rng.usize(..values.len().min(5))];
         let (x, y) = (pick(), pick());
         // Operands that do not fit are refused, and that step is skipped.
-        if let Ok(value) = step(s, x, y) {
+        if let Ok(value) = step(s, x, y, false) {
             let extents = s.extents(&s.shape(value)?);
             values.extend(
                 (!extents.is_empty() && extents.iter().product::<usize>() < 2000).then_some(value),
@@ -23,7 +23,7 @@ pub(super) fn graph(s: &mut Sketch, seed: u64) -> Result<Vec<Value>> {
     Ok(values.into_iter().rev().step_by(4).collect())
 }
 
-fn step(s: &mut Sketch, x: Value, y: Value) -> Result<Value> {
+pub(super) fn step(s: &mut Sketch, x: Value, y: Value, is_smooth: bool) -> Result<Value> {
     let mut shape = s.shape(x)?;
     let (extents, axis) = (s.extents(&shape), s.rng.usize(..shape.len()));
     // Lengths that are only assumed to agree would fail the run.
@@ -35,11 +35,13 @@ fn step(s: &mut Sketch, x: Value, y: Value) -> Result<Value> {
     };
     match s.rng.u8(..11) {
         0 => {
-            let op = [UnaryOp::Tanh, UnaryOp::Relu, UnaryOp::Neg][s.rng.usize(..3)];
+            let bend = if is_smooth { UnaryOp::Sigmoid } else { UnaryOp::Relu };
+            let op = [UnaryOp::Tanh, bend, UnaryOp::Neg][s.rng.usize(..3)];
             s.unary(op, x)
         }
         1..=3 if fits(s, None) => {
-            let op = [BinaryOp::Add, BinaryOp::Mul, BinaryOp::Max][s.rng.usize(..3)];
+            let third = if is_smooth { BinaryOp::Sub } else { BinaryOp::Max };
+            let op = [BinaryOp::Add, BinaryOp::Mul, third][s.rng.usize(..3)];
             s.binary(op, x, y)
         }
         4 => {

@@ -27,6 +27,9 @@ pub(super) struct Frame<'a> {
     /// Further variables that it writes.
     also_written: SmallVec<[BufferId; 4]>,
     inputs: &'a [TensorView<'a>],
+    /// Where each buffer lies instead, if a test has set them apart.
+    #[cfg(test)]
+    relocated: Vec<NonNull<[u8]>>,
 }
 
 // SAFETY: a shared frame only gives out shared slices of memory that it has borrowed.
@@ -56,19 +59,31 @@ impl<'a> Frame<'a> {
             written: 0..0,
             also_written: SmallVec::new(),
             inputs: memory.inputs,
+            #[cfg(test)]
+            relocated: Vec::new(),
         };
         let whole_rows = rest.len() - rest.len() % size_of::<ScratchRow>();
         (frame, bytemuck::cast_slice_mut(&mut rest[..whole_rows]))
     }
 
+    /// # Safety
+    /// The places are apart, and the frame's alone for as long as it has them.
+    #[cfg(test)]
+    pub(super) unsafe fn relocate(&mut self, places: Vec<NonNull<[u8]>>) {
+        self.relocated = places;
+    }
+
+    #[inline(always)]
+    pub(super) fn may_write(&self, buffer: BufferId) -> bool {
+        let space = self.spaces[buffer];
+        matches!(space, Space::Arena | Space::State)
+            || (space == Space::Bank && self.bank_is_writable)
+    }
+
     /// What a kernel may read, and the buffer that it writes.
     #[inline(always)]
     pub(super) fn open(&mut self, output: BufferId) -> (&Self, &mut [u8]) {
-        let space = self.spaces[output];
-        assert!(
-            matches!(space, Space::Arena | Space::State)
-                || (space == Space::Bank && self.bank_is_writable)
-        );
+        assert!(self.may_write(output));
         let mut bytes = self.locate(output);
         self.written = bytes.addr().get()..bytes.addr().get() + bytes.len();
         self.also_written.clear();
@@ -117,6 +132,10 @@ impl<'a> Frame<'a> {
 
     #[inline(always)]
     fn locate(&self, buffer: BufferId) -> NonNull<[u8]> {
+        #[cfg(test)]
+        if let Some(&place) = self.relocated.get(buffer) {
+            return place;
+        }
         let space = match self.spaces[buffer] {
             Space::Arena => self.arena,
             Space::Bank => self.bank,

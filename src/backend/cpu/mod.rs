@@ -1,6 +1,8 @@
 //! The CPU back end. Each kernel is written once, over [`Isa`], and compiled for every
 //! instruction set.
 
+#[cfg(test)]
+mod apart;
 mod attention;
 mod block;
 #[cfg(feature = "cuda")]
@@ -66,6 +68,10 @@ impl Cpu {
     #[inline]
     fn run(&self, program: &Program, layout: &Layout, memory: Memory<'_>) -> Result<()> {
         let (mut frame, scratch) = Frame::new(program, layout, memory);
+        #[cfg(test)]
+        if let Some(guard) = apart::GUARD.get() {
+            return apart::run(self, guard, program, frame);
+        }
         let mut crew = Crew::new(&self.pool, scratch);
         with_isa!(self.isa, isa => run_kernels(isa, &program.kernels, &mut frame, &mut crew))
     }

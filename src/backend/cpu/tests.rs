@@ -1,7 +1,17 @@
-use super::isa::Chosen;
-use super::{Cpu, Pool};
+//! Results are checked against the reference, and then have to repeat bit for bit with each buffer
+//! [apart](super::apart). After a segmentation fault, `--nocapture` shows the case.
+
+use super::apart::{Block, Guard};
+use super::isa::{Chosen, with_isa};
+use super::{Cpu, InstructionSet, Pool, pack};
+use crate::backend::Sizing;
 use crate::backend::cases::{self, Case};
-use crate::{Model, Options};
+use crate::compile::{Packing, Target, compile};
+use crate::nn::{BatchNorm, Conv, Linear, Mode, Optimizer, mse};
+use crate::tests::seeded;
+use crate::{DType, Graph, GraphBuilder, Model, Options, Result, Tensor, Trainer, Window, shape};
+use bytemuck::cast_slice_mut;
+use proptest::prelude::*;
 use std::panic::Location;
 use std::sync::Arc;
 
@@ -10,19 +20,124 @@ fn model(case: &Case, isa: Chosen, threads: usize) -> Model {
     Model::on(&case.graph, Arc::new(cpu), Options::default(), Location::caller()).unwrap()
 }
 
+fn check(case: &Case, name: &str, isa: Chosen) {
+    println!("{name}: {}", case.name);
+    let alone = model(case, isa, 1);
+    let outputs = case.run(&alone, 2);
+    case.check(&outputs, name);
+    assert!(case.run(&model(case, isa, 3), 2) == outputs, "{name}: {} with threads", case.name);
+    case.check_weights(&alone, name);
+    for (&guard, threads) in Guard::all().iter().zip([3, 1]) {
+        let apart = guard.during(|| case.run(&model(case, isa, threads), 1));
+        assert!(apart == outputs, "{name}: {} with {guard:?}\n{}", case.name, case.graph);
+    }
+}
+
+/// As compiled for this processor and for a GPU, with each named size at a value of its own.
+fn audit_plans(graph: &Graph) {
+    let gpu =
+        Target { panel_width: 4, joins_panels: true, register_length: None, works_in_cache: false };
+    for target in [Cpu::new(None, 1).unwrap().target(), gpu] {
+        let compiled = compile(&graph.structure, target).unwrap();
+        compiled.assign.audit(&|_| None);
+        for most in [9, 64, 300] {
+            let size = |name: &str| Some(1 + name.bytes().map(i64::from).sum::<i64>() * 37 % most);
+            compiled.steps.iter().for_each(|step| step.audit(&size));
+        }
+    }
+}
+
 #[test]
 fn every_case_agrees_with_the_reference_on_every_instruction_set_and_thread_count() {
     for case in cases::all() {
-        for (name, isa) in Chosen::all() {
-            let alone = model(&case, isa, 1);
-            let outputs = case.run(&alone, 2);
-            case.check(&outputs, &name);
-            assert!(
-                case.run(&model(&case, isa, 3), 2) == outputs,
-                "{name}: {} with threads",
-                case.name
-            );
-            case.check_weights(&alone, &name);
+        audit_plans(&case.graph);
+        Chosen::all().into_iter().for_each(|(name, isa)| check(&case, &name, isa));
+    }
+}
+
+/// Convolutions with a norm and a residual, and a head. `main` takes pixels and a target.
+fn trainable([channels, side, outputs]: [usize; 3], layers: usize, method: usize) -> Result<Graph> {
+    let mut builder = GraphBuilder::new();
+    let g = &mut builder;
+    let pixels = g.input("x", DType::F32, shape!["batch", channels, side, side])?;
+    let target = g.input("target", DType::F32, shape!["batch", outputs])?;
+    let mut x = pixels;
+    for layer in 0..layers {
+        let window = Window::new().padding(&[1]);
+        let sums = Conv::new(g, &format!("c{layer}"), channels, channels, &[3, 3], window)?
+            .forward(g, x)?;
+        let normed =
+            BatchNorm::new(g, &format!("n{layer}"), channels)?.forward(g, sums, Mode::Train)?;
+        let sum = g.add(normed, x)?;
+        x = g.relu(sum)?;
+    }
+    let pooled = g.max_pool(x, &[2], &Window::new())?;
+    let features = g.mean(pooled, &[2, 3])?;
+    let y = Linear::new(g, "head", channels, outputs)?.forward(g, features)?;
+    let (loss, rate) = (mse(g, y, target)?, g.scalar_like(y, 0.01)?);
+    let methods = [Optimizer::sgd(), Optimizer::rmsprop(), Optimizer::adamw().clip_norm(1.0)];
+    let step = methods[method].minimize(g, loss, rate)?;
+    g.training_entry("main", &[pixels, target], &[("loss", loss)], step)?;
+    builder.seal()
+}
+
+fn random(shape: &[usize]) -> Tensor {
+    let mut rng = fastrand::Rng::with_seed(0);
+    Tensor::new(&Vec::from_iter((0..shape.iter().product()).map(|_| rng.f32() - 0.5)), shape)
+        .unwrap()
+}
+
+proptest! {
+    #![proptest_config(seeded(400))]
+
+    #[test]
+    fn a_generated_graph_gives_what_it_does_with_no_pass(
+        recipe in cases::recipes(),
+        isa in any::<prop::sample::Selector>(),
+    ) {
+        let (case, (name, isa)) = (recipe.case(), isa.select(Chosen::all()));
+        audit_plans(&case.graph);
+        check(&case, &name, isa);
+    }
+
+    #[test]
+    fn packing_a_weight_stays_within_it(k in 1..40usize, n in 1..70usize, taps in 0..4usize) {
+        let packing = Packing { k: k * taps.max(1), n, by_columns: taps > 0, taps: taps.max(1) };
+        let weight = random(&[packing.k, n]);
+        for (&guard, (_, isa)) in Guard::all().iter().flat_map(|guard| Chosen::all().into_iter().map(move |isa| (guard, isa))) {
+            let width = Cpu { isa, pool: Pool::new(1) }.target().panel_width;
+            let [mut from, mut to] = [n, n.next_multiple_of(width)].map(|n| Block::new(guard, 4 * packing.k * n));
+            from.bytes().copy_from_slice(weight.bytes());
+            let (values, panels) = (cast_slice_mut(from.bytes()), cast_slice_mut(to.bytes()));
+            with_isa!(isa, isa => pack::pack_rows(isa, packing, 0, values, panels));
+            values.fill(0.0);
+            pack::unpack(width, packing, panels, values);
+            assert!(from.bytes() == weight.bytes());
         }
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(24))]
+
+    #[test]
+    fn a_training_step_is_the_same_with_its_buffers_apart(
+        sizes in [1..36usize, 2..10usize, 1..70usize],
+        (batch, layers, method) in (1..4usize, 1..4usize, 0..3usize),
+        set in prop::sample::select(InstructionSet::available()),
+    ) {
+        let (graph, [channels, side, outputs]) = (trainable(sizes, layers, method).unwrap(), sizes);
+        audit_plans(&graph);
+        let inputs = [random(&[batch, channels, side, side]), random(&[batch, outputs])];
+        let train = || {
+            let options = Options::default().threads(1).instruction_set(set);
+            let mut trainer = Trainer::new(&graph, options).unwrap();
+            for _ in 0..2 {
+                trainer.run("main", &inputs.each_ref().map(Tensor::view)).unwrap();
+            }
+            trainer.weights().unwrap()
+        };
+        let weights = train();
+        Guard::all().iter().for_each(|guard| assert!(guard.during(train) == weights, "{guard:?}"));
     }
 }
