@@ -11,7 +11,7 @@
 //! `live`, and waits until every mark is clear. A reader that finds the flag steps back, and waits
 //! for the writer's turn to end.
 //!
-//! `tests/swap.rs` model-checks this file, so all that it synchronises with comes from `sync`.
+//! `tests/swap` model-checks this file, so all that it synchronises with comes from `sync`.
 #![allow(unsafe_code)]
 
 use super::Holder;

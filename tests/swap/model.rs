@@ -1,10 +1,8 @@
 //! The bank swap itself, under every schedule with up to three preemptions and every stale value
 //! that the memory model allows. `LOOM_MAX_PREEMPTIONS` asks for more.
-#![allow(unsafe_code)]
 
-#[path = "../src/memory/swap.rs"]
+#[path = "../../src/memory/swap.rs"]
 mod swap;
-#[path = "common/loom_sync.rs"]
 mod sync;
 
 use loom::thread::{JoinHandle, spawn};
