@@ -71,7 +71,7 @@ fn assert_right_or_refused(
         for file in files.iter().filter(|file| !file.ends_with("checkpoint")) {
             let intact = fs::read(file).unwrap();
             for (number, variant) in variants(&intact).into_iter().enumerate() {
-                fs::write(file, variant).unwrap();
+                overwrite(file, variant);
                 match checkpoint::read(&path) {
                     // The names in a zip archive have no checksum, and a model refuses wrong ones.
                     Ok(got) => assert!(
@@ -222,7 +222,7 @@ fn state_files_and_indexes_may_have_a_bom_crlf_and_blanks() {
     ] {
         let copy = copy_into(folder.path(), &source);
         for variant in retyped(&older(fs::read_to_string(source.join(file)).unwrap())) {
-            fs::write(copy.join(file), variant).unwrap();
+            overwrite(copy.join(file), variant);
             assert!(
                 read(&copy) == read(source.join(named)) && read(copy.join(file)) == read(&copy),
                 "{file}"

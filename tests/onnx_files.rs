@@ -79,7 +79,7 @@ fn damaged_models_load_and_run_or_are_refused_and_never_panic() {
                 bytes[numbers[rng.usize(..numbers.len())]] =
                     [0, 1, 2, 3, 7, 127, 255][rng.usize(..7)];
             }
-            fs::write(&path, bytes).unwrap();
+            overwrite(&path, bytes);
             let Ok(model) =
                 onnx::load(&path).and_then(|graph| Model::new(&graph, Options::default()))
             else {

@@ -67,7 +67,7 @@ fn a_bad_last_tensor_is_named_from_a_file_and_from_memory() {
 fn every_truncation_is_refused() {
     let (model, (_folder, path, bytes)) = (serving_one(), published(2.0));
     for length in 0..bytes.len() {
-        std::fs::write(&path, &bytes[..length]).unwrap();
+        overwrite(&path, &bytes[..length]);
         let words =
             if bytes.len() - length <= WIDTH * WIDTH * 4 { "`fc3.weight`" } else { "truncated" };
         assert_refused(model.restore(&path), Incomplete, &[words]);
@@ -80,7 +80,7 @@ fn every_flipped_bit_of_our_own_file_is_refused() {
     let (model, (_folder, path, mut bytes)) = (serving_one(), published(2.0));
     for (byte, bit) in (0..bytes.len()).flat_map(|byte| (0..8).map(move |bit| (byte, 1 << bit))) {
         bytes[byte] ^= bit;
-        std::fs::write(&path, &bytes).unwrap();
+        overwrite(&path, &bytes);
         bytes[byte] ^= bit;
         let outcome = model.restore(&path);
         assert!(outcome.is_err(), "bit {bit} of byte {byte} went unnoticed");
@@ -112,7 +112,7 @@ fn what_is_not_a_checkpoint_is_refused() {
         (b"PK\x03\x04 and so on", Incomplete, "zip directory"),
         (b"<html>not found</html>", Corrupt, "not a safetensors file"),
         (&[&bytes[..], b"\n"].concat(), Corrupt, "stray"),
-        (&from_the_future, Unsupported, "format 2"),
+        (&from_the_future, Unsupported, "version 2 of the checkpoint format"),
     ];
     for (contents, kind, words) in files {
         std::fs::write(&path, contents).unwrap();

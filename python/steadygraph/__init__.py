@@ -10,7 +10,7 @@ Importing it starts no thread, touches no GPU and loads no framework, not even N
 import os as _os
 
 from steadygraph import _native, memory
-from steadygraph._devices import Device, devices, set_graph_capture
+from steadygraph._devices import DeviceInfo, devices, set_graph_capture
 from steadygraph._errors import (
     ArgumentError,
     DeviceError,
@@ -30,14 +30,16 @@ from steadygraph._native import Session
 from steadygraph._publisher import Publisher
 from steadygraph._records import FollowStatus, Outputs, RestoreReport, TensorInfo, Version
 from steadygraph._trainer import Trainer
+from steadygraph.memory import Estimate
 
 __version__ = _native.VERSION
 
 __all__ = [
     "ArgumentError",
-    "Device",
     "DeviceError",
+    "DeviceInfo",
     "Error",
+    "Estimate",
     "ExportError",
     "FollowStatus",
     "Follower",

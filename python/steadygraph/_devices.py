@@ -6,7 +6,7 @@ from steadygraph import _native
 
 
 @dataclass(frozen=True, slots=True)
-class Device:
+class DeviceInfo:
     """The processor or a GPU. It may be given to `load` as the `device`."""
 
     device: str
@@ -20,15 +20,15 @@ class Device:
         return self.device
 
 
-def devices() -> list[Device]:
+def devices() -> list[DeviceInfo]:
     """The processor, and then each GPU that a driver sees. It opens none.
 
     Like any use of CUDA, it leaves processes that are forked from this one unable to use a GPU.
     """
-    return [Device("cpu", *_native.cpu()), *(Device(*gpu) for gpu in _native.gpus())]
+    return [DeviceInfo("cpu", *_native.cpu()), *(DeviceInfo(*gpu) for gpu in _native.gpus())]
 
 
-def set_graph_capture(on: bool, device: str | Device = "cuda") -> None:
+def set_graph_capture(on: bool, device: str | DeviceInfo = "cuda") -> None:
     """Sets whether runs on a GPU are captured as CUDA graphs, as they are by default.
 
     Turn it off if other threads call `torch.cuda.synchronize()`, which fails during a capture.

@@ -8,7 +8,7 @@ from dataclasses import asdict, astuple, dataclass
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from steadygraph import _native
-from steadygraph._devices import Device
+from steadygraph._devices import DeviceInfo
 from steadygraph._errors import ArgumentError, Error, of_kind, of_restore
 from steadygraph._follower import Follower
 from steadygraph._records import RestoreReport, TensorInfo, Usage, Version
@@ -71,7 +71,7 @@ def load(
     path: Location,
     *,
     threads: int | None = None,
-    device: str | Device = "cpu",
+    device: str | DeviceInfo = "cpu",
     state: Mapping[str, str] | None = None,
     capacity: Mapping[str, int] | None = None,
     in_place: bool = False,
@@ -104,7 +104,7 @@ def estimate(
     sizes: Mapping[str, int] | None = None,
     *,
     train: bool = False,
-    device: str | Device = "cpu",
+    device: str | DeviceInfo = "cpu",
     state: Mapping[str, str] | None = None,
     capacity: Mapping[str, int] | None = None,
     in_place: bool = False,

@@ -8,14 +8,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from steadygraph import _native
-from steadygraph._devices import Device
+from steadygraph._devices import DeviceInfo
 from steadygraph._records import Block, Difference, GpuUsage, Usage
 from steadygraph._rules import whole_number
 
 __all__ = [
     "Block",
     "Difference",
-    "Estimate",
     "GpuUsage",
     "Snapshot",
     "Usage",
@@ -28,7 +27,7 @@ def _bytes(size: int | str) -> int:
     return _native.parse_size(size) if isinstance(size, str) else whole_number("limit", size)
 
 
-def set_limit(limit: int | str | None, device: str | Device = "cpu") -> None:
+def set_limit(limit: int | str | None, device: str | DeviceInfo = "cpu") -> None:
     """Bounds the sum of this process's blocks on a device. None lifts the bound.
 
     Work that does not fit raises `OutOfMemoryError` before it takes anything. A GPU's limit cannot

@@ -131,8 +131,9 @@ fn summary(progress: &rollout::Progress) -> String {
 }
 
 /// The trainer's and each worker's, or for many workers that of the largest.
-fn memory(processes: &[(u32, Option<usize>)]) -> String {
-    let sizes: Vec<usize> = processes.iter().map(|process| process.1.unwrap_or(0)).collect();
+fn memory(processes: &[rollout::Process]) -> String {
+    let sizes: Vec<usize> =
+        processes.iter().map(|process| process.rss_bytes.unwrap_or(0)).collect();
     let mebibytes = |bytes: &usize| format!("{:.1}", *bytes as f64 / f64::from(1 << 20));
     match &sizes[..] {
         [trainer, workers @ ..] if workers.len() > 2 => {
@@ -195,7 +196,7 @@ mod tests {
                 transitions: 9_999_999,
                 mean_return: Some(-2000.0),
                 evaluation: Some(-2000.0),
-                processes: vec![(1, Some(3 << 20)); 257],
+                processes: vec![rollout::Process { pid: 1, rss_bytes: Some(3 << 20) }; 257],
                 waiting_for,
                 ..Default::default()
             };

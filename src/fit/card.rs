@@ -87,19 +87,23 @@ impl Card {
             crate::error::quoted(&first.class_names)
         );
         let (then, now) = (first.flags(), self.flags());
-        let shown = |flag: &str, value: Option<&String>| {
-            value.map_or(format!("no {flag}"), |value| format!("{flag} {value}"))
+        let mut differing: Vec<&String> = then.keys().chain(now.keys()).collect();
+        differing.retain(|&flag| then.get(flag) != now.get(flag));
+        differing.sort();
+        differing.dedup();
+        let shown = |flags: &BTreeMap<String, String>| {
+            let one =
+                |flag| flags.get(flag).map_or(format!("no {flag}"), |v| format!("{flag} {v}"));
+            differing.iter().copied().map(one).collect::<Vec<_>>().join(" ")
         };
-        let mut flags = then.keys().chain(now.keys());
-        match flags.find(|&flag| then.get(flag) != now.get(flag)) {
-            Some(flag) => Err(error!(
-                Mismatch,
-                "it was started with {}, and this command has {}",
-                shown(flag, then.get(flag)),
-                shown(flag, now.get(flag))
-            )),
-            None => Ok(()),
-        }
+        ensure!(
+            differing.is_empty(),
+            Mismatch,
+            "it was started with {}, and this command has {}",
+            shown(&then),
+            shown(&now)
+        );
+        Ok(())
     }
 
     fn flags(&self) -> BTreeMap<String, String> {

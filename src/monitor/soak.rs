@@ -59,7 +59,7 @@ fn levels(model: &Model) -> Result<Levels> {
         ("heap_growth_bytes", HeapUsage::now().live_bytes),
         ("rss_growth_bytes", process.rss_bytes),
         ("ledger_growth_bytes", ledger.committed_bytes),
-        ("device_growth_bytes", ledger.gpu.map_or(0, |gpu| gpu.reserved_bytes)),
+        ("gpu_growth_bytes", ledger.gpu.map_or(0, |gpu| gpu.reserved_bytes)),
         ("threads_added", process.threads),
         ("descriptors_added", process.descriptors),
         ("mappings_added", process.mappings),

@@ -20,7 +20,7 @@ pub use batch::Batch;
 pub use cartpole::CartPole;
 pub use dqn::{Dqn, DqnSettings};
 pub use env::{Env, Step};
-pub use job::{Goal, Job, Progress, stop_on_signals};
+pub use job::{Goal, Job, Process, Progress, stop_on_signals};
 pub use policy::Exploration;
 pub use ppo::{Ppo, PpoSettings};
 pub use replay::Replay;

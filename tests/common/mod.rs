@@ -418,3 +418,12 @@ pub fn two_steps(
     losses.extend(read(file.path()));
     Ok((losses, trainer.memory().peak_bytes))
 }
+
+/// As `fs::write`, for loops: ext4 makes a file that was emptied and written again wait for the disk.
+pub fn overwrite(path: impl AsRef<Path>, bytes: impl AsRef<[u8]>) {
+    use std::os::unix::fs::FileExt;
+    let file =
+        std::fs::File::options().write(true).create(true).truncate(false).open(path).unwrap();
+    file.write_all_at(bytes.as_ref(), 0).unwrap();
+    file.set_len(bytes.as_ref().len() as u64).unwrap();
+}

@@ -96,7 +96,7 @@ fn a_soak_is_flat_under_both_policies() {
             "soak {POLICY} --input {POLICY_INPUT} --weights {FIRST} {TRAINED} --restores 30 \
              --sessions 1 --device {device} {options}"
         )));
-        assert!(report["mixed_outputs"] == 0 && report["device_growth_bytes"] == 0, "{report}");
+        assert!(report["mixed_outputs"] == 0 && report["gpu_growth_bytes"] == 0, "{report}");
         assert!(report["runs"].as_u64() > Some(0), "{report}");
     }
 }

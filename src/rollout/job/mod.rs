@@ -4,7 +4,7 @@ mod channel;
 mod crew;
 mod progress;
 
-pub use progress::Progress;
+pub use progress::{Process, Progress};
 
 #[cfg(feature = "cli")]
 pub(crate) use crew::start_workers_with;

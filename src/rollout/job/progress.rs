@@ -45,14 +45,24 @@ pub struct Progress {
     pub waiting_for: Option<u32>,
     /// The last fault that the job got past: a damaged checkpoint, or why a worker was replaced.
     pub note: Option<String>,
-    /// The id and the resident bytes of the trainer's process, and of each worker's.
-    pub processes: Vec<(u32, Option<usize>)>,
+    /// The trainer's, and then each worker's.
+    pub processes: Vec<Process>,
+}
+
+/// One of a [`Job`](super::Job)'s processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Process {
+    /// Its id.
+    pub pid: u32,
+    /// Its resident memory, if the system tells it.
+    pub rss_bytes: Option<usize>,
 }
 
 impl Progress {
     pub(crate) fn json(&self) -> serde_json::Value {
         let processes =
-            self.processes.iter().map(|(id, bytes)| json!({"pid": id, "rss_bytes": bytes}));
+            self.processes.iter().map(|one| json!({"pid": one.pid, "rss_bytes": one.rss_bytes}));
         json!({
             "step": self.step, "resumed_from": self.resumed_from, "seconds": self.elapsed.as_secs_f64(),
             "transitions": self.transitions, "mean_return": self.mean_return,
@@ -132,7 +142,7 @@ impl Recorder {
         (progress.restores, progress.waiting_for) = (crew.restores, crew.silent());
         progress.note = crew.last_failure.clone().or(progress.note.take());
         let ids = [std::process::id()].into_iter().chain(crew.process_ids());
-        progress.processes.splice(.., ids.map(|id| (id, rss_bytes_of(id))));
+        progress.processes.splice(.., ids.map(|pid| Process { pid, rss_bytes: rss_bytes_of(pid) }));
         let mut line = progress.json();
         line["format"] = stored::METRICS.version.into();
         let line = format!("{line}\n");
