@@ -9,7 +9,7 @@ use crate::tensor::{DType, Dim, Extents, Tensor, fixed_extents};
 use std::sync::Arc;
 
 /// Larger constants are left to the assign program, which computes them with the real kernels.
-const MOST_FOLDED_ELEMENTS: usize = 1 << 12;
+pub(crate) const MOST_FOLDED_ELEMENTS: usize = 1 << 12;
 
 /// The value of a node, if it is small and all its operands are `known`.
 pub(crate) fn fold<'a>(

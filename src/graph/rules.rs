@@ -2,7 +2,7 @@
 
 use super::{BinaryOp, Op, ReduceOp, ScanOp, Stride, Type};
 use crate::error::{Error, Result, ensure, error};
-use crate::tensor::{DType, Dim, MAX_RANK, Shape, bracketed, element_count, shape_of};
+use crate::tensor::{DType, Dim, MAX_RANK, Shape, bracketed, check_terms, element_count, shape_of};
 use std::fmt;
 
 /// No value may have more elements than this, so that byte counts cannot overflow.
@@ -76,7 +76,7 @@ impl Op {
     }
 
     pub(super) fn misapplied(&self, operands: &[&Type], cause: Error) -> Error {
-        let types: Vec<String> = operands.iter().map(ToString::to_string).collect();
+        let types: Vec<String> = operands.iter().take(100).map(ToString::to_string).collect();
         let mut subject = format!("{self} of ({})", types.join(", "));
         if let Some((end, _)) = subject.char_indices().nth(300) {
             subject.replace_range(end.., "...");
@@ -154,6 +154,7 @@ impl Op {
                 let mut total = Dim::ZERO;
                 for part in operands {
                     total = total + part.dim(*axis)?;
+                    check_terms(std::slice::from_ref(&total))?;
                     same_type(first, &part.with_dim(*axis, first.shape[*axis].clone()))?;
                 }
                 Ok(first.with_dim(*axis, total))
@@ -195,6 +196,7 @@ impl Type {
             Unsupported,
             "a symbolic length has grown too complex; export that axis with a fixed length"
         );
+        check_terms(&self.shape)?;
         let shape = || bracketed(&self.shape);
         ensure!(self.shape.len() <= MAX_RANK, Unsupported, "{} has over {MAX_RANK} axes", shape());
         let fixed = self.shape.iter().filter_map(Dim::fixed);

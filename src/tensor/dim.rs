@@ -159,6 +159,11 @@ impl Dim {
         })
     }
 
+    /// How many products it adds up.
+    pub(super) fn term_count(&self) -> usize {
+        if let Expr::Sum(terms) = &self.0 { terms.len() } else { 1 }
+    }
+
     /// With each named size that `replacement` knows replaced.
     pub(crate) fn substitute(&self, replacement: &impl Fn(&str) -> Option<Dim>) -> Dim {
         self.rebuild(&mut |part: Part<Dim>| match part {

@@ -14,6 +14,7 @@ pub(crate) use host::Elements;
 pub(crate) use host::byte_length;
 pub use host::{Tensor, TensorView};
 
+use crate::error::{Result, ensure};
 use smallvec::SmallVec;
 use std::fmt::Display;
 
@@ -29,6 +30,18 @@ pub(crate) type Extents = SmallVec<[usize; MAX_RANK]>;
 /// The number of elements in a shape.
 pub(crate) fn element_count(shape: &[Dim]) -> Dim {
     shape.iter().fold(Dim::ONE, |count, dim| count * dim)
+}
+
+/// The terms of lengths multiply in [`element_count`], so a few long sums would take for ever.
+pub(crate) fn check_terms(shape: &[Dim]) -> Result<()> {
+    const MOST_TERMS: usize = 1000;
+    ensure!(
+        shape.iter().map(Dim::term_count).fold(1, usize::saturating_mul) <= MOST_TERMS,
+        Unsupported,
+        "a symbolic shape has grown too complex: the limit is {MOST_TERMS} terms in the product of \
+         its lengths; export those axes with fixed lengths"
+    );
+    Ok(())
 }
 
 /// The shape as numbers, if it has no symbol.
