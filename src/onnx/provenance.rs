@@ -109,10 +109,6 @@ impl<'a> Provenance<'a> {
         ))
     }
 
-    fn is_input(&self, initializer: &proto::Tensor) -> bool {
-        self.graph.inputs.iter().any(|input| input.name == initializer.name)
-    }
-
     fn signs_of_dynamo_optimiser(&self) -> Option<String> {
         let names = self.graph.initializers.iter().map(|initializer| initializer.name.as_str());
         let made_up = names.filter(|name| !self.kinds.contains_key(name));
@@ -155,8 +151,9 @@ impl<'a> Provenance<'a> {
             t.name.starts_with(LEGACY_DERIVED) && !self.structural.contains(t.name.as_str())
         });
         // Initializers that are inputs are never merged for being equal.
+        let inputs: HashSet<&String> = self.graph.inputs.iter().map(|input| &input.name).collect();
         let mergeable: HashSet<&String> =
-            initializers().filter(|t| !self.is_input(t)).map(|t| &t.name).collect();
+            initializers().map(|t| &t.name).filter(|name| !inputs.contains(name)).collect();
         let copies = self.graph.nodes.iter().filter(|node| node.op_type == "Identity");
         let merged =
             copies.filter(|node| node.inputs.iter().any(|input| mergeable.contains(input)));
