@@ -1,6 +1,6 @@
 //! Where the arrays of a file lie, for a reader that takes their rows in an order of its own.
 
-use super::contents::{Contents, Extent};
+use super::contents::Contents;
 use super::window::{Files, READ_AHEAD};
 use super::{Stored, formats, store};
 use crate::error::{Result, ensure, error};
@@ -23,7 +23,7 @@ pub(crate) fn locate(path: &Path) -> Result<Vec<Array>> {
         &mut Files::new(blob.ok_or_else(|| error!(Corrupt, "it is a folder"))?, &mut window);
     let length = files.length(0);
     let contents = if length > 8 && files.fetch(0, 0, 6)? == b"\x93NUMPY" {
-        let array = formats::numpy::array(files, NAMELESS, Extent { length, ..Extent::default() })?;
+        let array = formats::numpy::single(files, NAMELESS)?;
         let (stored, placement) =
             array.ok_or_else(|| error!(Unsupported, "it holds text or objects, not numbers"))?;
         let span = placement.span(&stored.shape, stored.width()?);

@@ -5,6 +5,7 @@ use super::{Catalog, Stamp, Stored};
 use crate::error::{Result, ensure, error};
 use crate::tensor::Extents;
 use std::collections::HashMap;
+use std::sync::Arc;
 
 #[derive(Default)]
 pub(super) struct Contents {
@@ -50,8 +51,8 @@ pub(super) struct Placement {
     /// In elements, unless the tensor is dense.
     pub(super) strides: Option<Vec<usize>>,
     pub(super) is_big_endian: bool,
-    /// They tile the tensor.
-    pub(super) slices: Vec<Slice>,
+    /// They tile the tensor. Its other names share them.
+    pub(super) slices: Arc<[Slice]>,
 }
 
 impl Placement {

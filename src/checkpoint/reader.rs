@@ -228,10 +228,13 @@ impl<'a> Reader<'a> {
         if let Some((_, start)) = self.held.filter(|held| held.0 == tensor) {
             return Ok(start);
         }
-        self.held = None;
+        let before = self.held.take().map(|(other, _)| self.placements[other].extent);
         let (extent, offset) = (self.resolved(tensor)?, self.placements[tensor].offset);
         let start = if !self.placements[tensor].slices.is_empty() {
             self.assemble(tensor).map(|()| 0)?
+        } else if extent.deflated_length.is_some() && before == Some(extent) {
+            // Views of one storage follow each other, so it is inflated once for all of them.
+            offset as usize
         } else if extent.deflated_length.is_some() {
             self.unpacked.grow_to(extent.length as usize)?;
             let to = &mut self.unpacked.bytes_mut()[..extent.length as usize];

@@ -1,6 +1,7 @@
 //! Formats that are known and not read, each with the line that converts it.
 
 use super::SIGNATURE;
+use super::limits::MOST_INDEX_BYTES;
 use crate::checkpoint::window::Files;
 use crate::error::{Error, Result, error};
 
@@ -47,6 +48,11 @@ pub(super) fn refusal(files: &mut Files<'_>, file: usize) -> Result<Error> {
         _ if is_table => convertible("a checkpoint from before TensorFlow 1.0", FROM_TENSORFLOW),
         _ if is_tar => error!(Unsupported, "it is a tar archive; unpack it with `tar xf`"),
         [8, 3..=20, 0x12 | 0x3a, ..] => convertible("an ONNX model", FROM_ONNX),
+        [_, _, _, _, _, _, _, _, b'{', b'"', ..] => error!(
+            Corrupt,
+            "it is not a safetensors file, or its header is longer than the limit of \
+             {MOST_INDEX_BYTES} bytes"
+        ),
         _ => error!(
             Corrupt,
             "it is not a safetensors file, nor a checkpoint of another known format"

@@ -5,6 +5,7 @@
 mod archive;
 mod foreign;
 pub(super) mod integrity;
+mod limits;
 #[cfg(feature = "formats")]
 pub(super) mod numpy;
 #[cfg(feature = "formats")]

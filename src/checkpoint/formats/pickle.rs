@@ -1,5 +1,6 @@
 //! Python's pickle, read as data. A call is only written down, so nothing is ever executed.
 
+use super::limits::{Allowance, MOST_NAME_BYTES};
 use super::zip::read_failure;
 use crate::error::{Error, Result, ensure, error};
 use std::collections::HashMap;
@@ -8,7 +9,11 @@ use std::io::{self, BufRead, Read};
 /// A checkpoint takes about 30 for each tensor.
 const MOST_STEPS: usize = 20_000_000;
 /// A longer text is no name. Protocol 2 writes the bytes of NumPy's arrays as texts.
-const MOST_TEXT_BYTES: u64 = 4096;
+const MOST_TEXT_BYTES: u64 = MOST_NAME_BYTES as u64;
+/// A class with a longer name is none of those that are looked for.
+const MOST_GLOBAL_BYTES: usize = 256;
+/// What an opcode adds at most, texts aside: a value, and its place on the stack or in a container.
+const STEP_BYTES: usize = size_of::<Value>() + 2 * size_of::<Id>();
 
 /// The position of a value in its pickle.
 pub(super) type Id = usize;
@@ -46,15 +51,17 @@ pub(super) struct Pickle {
 }
 
 impl Pickle {
-    pub(super) fn read(input: &mut dyn BufRead) -> Result<Self> {
+    pub(super) fn read(input: &mut dyn BufRead, allowance: &mut Allowance) -> Result<Self> {
         let mut machine = Machine {
             input,
+            allowance,
             values: vec![Value::Other],
             stack: Vec::new(),
             marks: Vec::new(),
             memo: HashMap::new(),
         };
         for steps in 1..=MOST_STEPS {
+            machine.allowance.spend(STEP_BYTES)?;
             match machine.bytes()? {
                 [b'.'] => return Ok(Self { root: machine.pop()?, values: machine.values, steps }),
                 [opcode] => machine.step(opcode)?,
@@ -62,7 +69,7 @@ impl Pickle {
         }
         Err(error!(
             Unsupported,
-            "its pickle has more than {MOST_STEPS} steps; save the weights apart"
+            "its pickle has too many opcodes: the limit is {MOST_STEPS}; save the weights apart"
         ))
     }
 
@@ -103,6 +110,7 @@ impl Pickle {
 
 struct Machine<'a> {
     input: &'a mut dyn BufRead,
+    allowance: &'a mut Allowance,
     values: Vec<Value>,
     stack: Vec<Id>,
     marks: Vec<usize>,
@@ -167,7 +175,7 @@ impl Machine<'_> {
             b'}' => Value::Dict(Vec::new()),
             b'd' => Value::Dict(self.pop_marked()?),
             // GLOBAL, STACK_GLOBAL, BINPERSID
-            b'c' => Value::Global(format!("{}.{}", self.line()?, self.line()?).into()),
+            b'c' => global(&self.line()?, &self.line()?),
             0x93 => self.pop_global()?,
             b'Q' => Value::Persistent(self.pop()?),
             // REDUCE, NEWOBJ; NEWOBJ_EX, whose third operand is the keywords; OBJ
@@ -181,6 +189,9 @@ impl Machine<'_> {
                 ));
             }
         };
+        if let Value::Text(text) | Value::Global(text) = &value {
+            self.allowance.spend(text.len())?;
+        }
         match value {
             Value::Other => self.stack.push(OTHER),
             value => {
@@ -259,9 +270,7 @@ impl Machine<'_> {
     fn pop_global(&mut self) -> Result<Value> {
         let (name, module) = (self.pop()?, self.pop()?);
         match (&self.values[module], &self.values[name]) {
-            (Value::Text(module), Value::Text(name)) if module.len() + name.len() <= 256 => {
-                Ok(Value::Global(format!("{module}.{name}").into()))
-            }
+            (Value::Text(module), Value::Text(name)) => Ok(global(module, name)),
             _ => Ok(Value::Other),
         }
     }
@@ -297,6 +306,13 @@ impl Machine<'_> {
             call.state = Some(state);
         }
         Ok(())
+    }
+}
+
+fn global(module: &str, name: &str) -> Value {
+    match module.len() + name.len() <= MOST_GLOBAL_BYTES {
+        true => Value::Global(format!("{module}.{name}").into()),
+        false => Value::Other,
     }
 }
 

@@ -1,19 +1,20 @@
 //! A safetensors file: the length of a JSON header, the header, and the tensors with no gaps.
 
 use super::integrity;
+use super::limits::{MOST_INDEX_BYTES, MOST_TENSORS, check_count, check_tensor};
 use crate::checkpoint::Stored;
 use crate::checkpoint::contents::{Contents, Extent, Placement};
 use crate::checkpoint::window::Files;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use safetensors::tensor::TensorInfo;
-use serde::de::{Deserialize, Deserializer, Error as _, MapAccess, Visitor};
+use serde::de::{DeserializeSeed, Deserializer, Error as _, MapAccess, Visitor};
 use std::collections::HashMap;
 
-/// The safetensors library's own limit.
-const MOST_HEADER_BYTES: u64 = 100_000_000;
+/// Our own files have one for each tensor, and a few more.
+const MOST_NOTES: usize = 2 * MOST_TENSORS;
 
 pub(super) fn header_length(start: &[u8]) -> Option<u64> {
-    Some(u64::from_le_bytes(*start.first_chunk()?)).filter(|&length| length <= MOST_HEADER_BYTES)
+    Some(u64::from_le_bytes(*start.first_chunk()?)).filter(|&length| length <= MOST_INDEX_BYTES)
 }
 
 pub(super) fn parse(files: &mut Files<'_>, file: usize) -> Result<Contents> {
@@ -21,12 +22,10 @@ pub(super) fn parse(files: &mut Files<'_>, file: usize) -> Result<Contents> {
         (files.length(file), header_length(files.fetch(file, 0, 8)?).unwrap_or(0));
     let data_start = 8 + header_length;
     ensure!(data_start <= length, Incomplete, "it ends in its header: truncated, or being written");
-    let header: serde_json::Result<Header> = match header_length as usize {
-        fits if fits <= files.window() => serde_json::from_slice(files.fetch(file, 8, fits)?),
-        long => serde_json::from_slice(&files.read_vec(file, 8, long)?),
+    let Header { tensors: listed, metadata, data_length, .. } = match header_length as usize {
+        fits if fits <= files.window() => Header::parse(files.fetch(file, 8, fits)?)?,
+        long => Header::parse(&files.read_vec(file, 8, long)?)?,
     };
-    let Header { tensors: listed, metadata, data_length } =
-        header.map_err(|cause| error!(Corrupt, "its safetensors header is malformed: {cause}"))?;
 
     let available = length - data_start;
     if let Some((name, _)) = listed.iter().find(|(_, t)| t.data_offsets.1 as u64 > available) {
@@ -46,9 +45,7 @@ pub(super) fn parse(files: &mut Files<'_>, file: usize) -> Result<Contents> {
             Extent { file, start: data_start + start, length: end - start, ..Extent::default() };
         (Stored::new(name, info.dtype.into(), info.shape[..].into()), Placement::of(extent))
     }));
-    if let Some(metadata) = &metadata {
-        integrity::decode(metadata, &mut contents)?;
-    }
+    integrity::decode(&metadata, &mut contents)?;
     Ok(contents)
 }
 
@@ -57,29 +54,45 @@ pub(super) fn parse(files: &mut Files<'_>, file: usize) -> Result<Contents> {
 struct Header {
     /// In the order of their data.
     tensors: Vec<(String, TensorInfo)>,
-    metadata: Option<HashMap<String, String>>,
+    metadata: HashMap<String, String>,
     data_length: u64,
+    /// A limit that it has passed. The parser's own errors have no kind.
+    refusal: Option<Error>,
 }
 
-impl<'de> Deserialize<'de> for Header {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> std::result::Result<Self, D::Error> {
-        from.deserialize_map(Self::default())
+impl Header {
+    fn parse(bytes: &[u8]) -> Result<Self> {
+        let (mut header, mut json) = (Self::default(), serde_json::Deserializer::from_slice(bytes));
+        match json.deserialize_map(&mut header).and_then(|()| json.end()) {
+            Ok(()) => Ok(header),
+            Err(cause) => Err(header.refusal.unwrap_or_else(|| {
+                error!(Corrupt, "its safetensors header is malformed: {cause}")
+            })),
+        }
+    }
+
+    fn stop_at<E: serde::de::Error>(&mut self, check: Result<()>) -> Result<(), E> {
+        check.map_err(|cause| E::custom(self.refusal.insert(cause)))
     }
 }
 
-impl<'de> Visitor<'de> for Header {
-    type Value = Self;
+impl<'de> Visitor<'de> for &mut Header {
+    type Value = ();
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("an object")
     }
 
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> std::result::Result<Self, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
         while let Some(name) = map.next_key::<String>()? {
-            match name == "__metadata__" {
-                true => self.metadata = map.next_value()?,
-                false => self.tensors.push((name, map.next_value()?)),
+            if name == "__metadata__" {
+                map.next_value_seed(Notes(self))?;
+                continue;
             }
+            let info: TensorInfo = map.next_value()?;
+            self.stop_at(check_tensor(&name, info.shape.len()))?;
+            self.tensors.push((name, info));
+            self.stop_at(check_count(self.tensors.len(), MOST_TENSORS, "tensors"))?;
         }
         self.tensors.sort_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
         for (name, TensorInfo { dtype, shape, data_offsets: (start, end) }) in &self.tensors {
@@ -94,6 +107,41 @@ impl<'de> Visitor<'de> for Header {
             }
             self.data_length = *end as u64;
         }
-        Ok(self)
+        Ok(())
+    }
+}
+
+/// Reads a header's metadata, which may be null.
+struct Notes<'a>(&'a mut Header);
+
+impl<'de> DeserializeSeed<'de> for Notes<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<(), D::Error> {
+        from.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Notes<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("an object of texts")
+    }
+
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        // A later one replaces an earlier one, as with any key that comes twice.
+        self.0.metadata = HashMap::new();
+        let mut count = 0;
+        while let Some((key, value)) = map.next_entry()? {
+            count += 1;
+            self.0.stop_at(check_count(count, MOST_NOTES, "entries of metadata"))?;
+            self.0.metadata.insert(key, value);
+        }
+        Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! What `torch.save` writes: a zip archive with a pickle, whose tensors are strided views of the
 //! archive's other members.
 
+use super::limits::{Allowance, MOST_AXES, MOST_TENSORS, check_count};
 use super::pickle::{Call, Id, Pickle, Value};
 use super::zip::{self, Members, read_failure};
 use crate::checkpoint::contents::{Contents, Extent, Placement};
@@ -12,16 +13,19 @@ use crate::error::{Result, ensure, error};
 use crate::tensor::Extents;
 use flate2::CrcReader;
 use safetensors::Dtype;
+use std::collections::HashSet;
 use std::io::{self, BufReader};
 
 /// One container may stand in many places, so a small pickle can describe a vast tree.
 const MOST_VISITS_PER_STEP: usize = 8;
-/// A view that repeats its storage may make this much of it.
-const MOST_EXPANDED_BYTES: usize = 1 << 30;
+/// Handling this much of a key counts as one visit.
+const BYTES_PER_VISIT: usize = 64;
 const MOST_DEPTH: usize = 64;
-const MOST_TENSORS: usize = 1_000_000;
-const MOST_NAME_BYTES: usize = 1024;
-const MOST_AXES: usize = 64;
+/// Views may share or repeat their storages, and so add this much to them in any file.
+const MOST_EXPANDED_BYTES: u64 = 64 << 20;
+const MOST_EXPANDED_PER_BYTE: u64 = 256;
+const TOO_EXPANDED: &str =
+    "view that expands the storages past the limit of 64 MiB plus 256 times the file's size";
 
 /// Each with the name of its typed storage, if it has one, and of its `torch.dtype`.
 const TYPES: [(Dtype, &str, &str); 18] = [
@@ -45,12 +49,18 @@ const TYPES: [(Dtype, &str, &str); 18] = [
     (Dtype::F8_E5M2FNUZ, "", "float8_e5m2fnuz"),
 ];
 
-/// `prefix` goes in front of every name.
-pub(super) fn parse(files: &mut Files<'_>, members: &Members, prefix: &str) -> Result<Contents> {
+/// `prefix` goes in front of every name. `length` is that of the outermost file.
+pub(super) fn parse(
+    files: &mut Files<'_>,
+    members: &Members,
+    prefix: &str,
+    length: u64,
+) -> Result<Contents> {
     let found =
         members.iter().find_map(|(name, extent)| Some((name.strip_suffix("data.pkl")?, *extent)));
     let (folder, pickle) = found.ok_or_else(|| error!(Corrupt, "it has no `data.pkl`"))?;
-    let pickle = read_member(files, pickle, |input| Pickle::read(input))?;
+    let mut allowance = Allowance::for_file(length);
+    let pickle = read_member(files, pickle, |input| Pickle::read(input, &mut allowance))?;
     let is_big_endian = match members.get(&format!("{folder}byteorder")) {
         Some(&order) => read_member(files, order, |input| {
             let mut word = [0; 3];
@@ -58,10 +68,20 @@ pub(super) fn parse(files: &mut Files<'_>, members: &Members, prefix: &str) -> R
         })?,
         None => false,
     };
-    let contents = Contents::new("PyTorch");
-    let (name, open) = (prefix.into(), Vec::new());
-    let mut walk =
-        Walk { pickle: &pickle, members, folder, is_big_endian, contents, name, open, visits: 0 };
+    let expansion =
+        length.saturating_mul(MOST_EXPANDED_PER_BYTE).saturating_add(MOST_EXPANDED_BYTES);
+    let mut walk = Walk {
+        pickle: &pickle,
+        members,
+        folder,
+        is_big_endian,
+        contents: Contents::new("PyTorch"),
+        name: prefix.into(),
+        open: Vec::new(),
+        visits: 0,
+        allowance,
+        room: members.values().fold(expansion, |room, member| room.saturating_add(member.length)),
+    };
     walk.visit(pickle.root, true)?;
     let mut contents = walk.contents;
     ensure!(
@@ -104,18 +124,36 @@ struct Walk<'a> {
     /// The containers around it.
     open: Vec<Id>,
     visits: usize,
+    allowance: Allowance,
+    /// The bytes that further tensors may have.
+    room: u64,
 }
 
-impl Walk<'_> {
+impl<'a> Walk<'a> {
+    fn count_visits(&mut self, count: usize) -> Result<()> {
+        self.visits += count;
+        ensure!(
+            self.visits <= MOST_VISITS_PER_STEP * self.pickle.steps,
+            Unsupported,
+            "its containers stand in too many places: the limit is {MOST_VISITS_PER_STEP} items \
+             for each opcode of its pickle; save the weights apart"
+        );
+        Ok(())
+    }
+
+    /// The text of a key, if it has one.
+    fn key(&mut self, id: Id) -> Result<Option<&'a str>> {
+        let text = self.pickle.text(id);
+        self.count_visits(1 + text.map_or(0, str::len) / BYTES_PER_VISIT).map(|()| text)
+    }
+
     /// The parts of a module are no branches, since its state dict would be flat.
     fn visit(&mut self, id: Id, may_branch: bool) -> Result<()> {
-        self.visits += 1;
-        let is_bounded = self.visits <= MOST_VISITS_PER_STEP * self.pickle.steps
-            && self.open.len() <= MOST_DEPTH;
+        self.count_visits(1)?;
         ensure!(
-            is_bounded,
+            self.open.len() <= MOST_DEPTH,
             Unsupported,
-            "its containers are too many or too deep; save the weights apart"
+            "its containers are too deep: the limit is {MOST_DEPTH} levels; save the weights apart"
         );
         if self.open.contains(&id) {
             return Ok(());
@@ -137,6 +175,7 @@ impl Walk<'_> {
             && !self.name.is_empty()
             && self.contents.tensors.len() > before
         {
+            self.allowance.spend(size_of::<String>() + self.name.len())?;
             self.contents.branches.push(self.name.clone());
         }
         self.open.pop();
@@ -145,8 +184,7 @@ impl Walk<'_> {
 
     fn visit_under(&mut self, key: &dyn std::fmt::Display, id: Id, may_branch: bool) -> Result<()> {
         if !matches!(self.pickle.get(id), Value::Sequence(_) | Value::Dict(_) | Value::Call(_)) {
-            self.visits += 1;
-            return Ok(());
+            return self.count_visits(1);
         }
         let length = self.name.len();
         self.name += &format!("{key}.");
@@ -157,13 +195,14 @@ impl Walk<'_> {
 
     fn visit_items(&mut self, dict: Id, skipped: &[Id], may_branch: bool) -> Result<()> {
         let pickle = self.pickle;
+        let skipped: HashSet<_> =
+            skipped.iter().map(|&key| self.key(key)).collect::<Result<_>>()?;
         for &[key, value] in pickle.items(dict) {
-            self.visits += 1 + skipped.len();
-            match pickle.get(key) {
-                Value::Text(key)
-                    if skipped.iter().any(|&other| pickle.text(other) == Some(key)) => {}
-                Value::Text(key) => self.visit_under(key, value, may_branch)?,
-                Value::Integer(key) => self.visit_under(key, value, may_branch)?,
+            match (self.key(key)?, pickle.get(key)) {
+                (text @ Some(key), _) if !skipped.contains(&text) => {
+                    self.visit_under(&key, value, may_branch)?
+                }
+                (_, Value::Integer(key)) => self.visit_under(key, value, may_branch)?,
                 _ => {}
             }
         }
@@ -173,6 +212,7 @@ impl Walk<'_> {
     /// Says whether it is a container.
     fn visit_object(&mut self, call: &Call) -> Result<bool> {
         let pickle = self.pickle;
+        self.count_visits(call.state.map_or(0, |state| pickle.items(state).len()))?;
         let part = |key| pickle.item(call.state?, key);
         if let (Some(parameters), Some(buffers), Some(modules)) =
             (part("_parameters"), part("_buffers"), part("_modules"))
@@ -214,9 +254,10 @@ impl Walk<'_> {
 
     fn add(&mut self, recipe: &str, arguments: &[Id]) -> Result<()> {
         let name = self.name.strip_suffix('.').unwrap_or("tensor");
-        let is_bounded = self.contents.tensors.len() < MOST_TENSORS.min(self.pickle.steps)
-            && name.len() <= MOST_NAME_BYTES;
-        ensure!(is_bounded, Unsupported, "it has too many tensors, or too long a name for one");
+        check_count(self.contents.tensors.len() + 1, MOST_TENSORS, "tensors")?;
+        let axes = arguments.get(2).filter(|_| recipe.starts_with("tensor"));
+        let axes = axes.map_or(0, |&shape| self.pickle.sequence(shape).len());
+        self.allowance.spend_on_tensor(name, axes)?;
         let opaque = |word: &str| {
             (
                 Stored::new(name.into(), StoredType::Opaque(word.into()), Extents::new()),
@@ -231,6 +272,13 @@ impl Walk<'_> {
                 view.ok_or_else(malformed)?.unwrap_or_else(opaque)
             }
             other => opaque(other),
+        };
+        let tensor = match self.room.checked_sub(bytes_to_read(&tensor)) {
+            Some(room) => {
+                self.room = room;
+                tensor
+            }
+            None => opaque(TOO_EXPANDED),
         };
         self.contents.tensors.push(tensor);
         Ok(())
@@ -267,11 +315,6 @@ impl Walk<'_> {
             axes.iter().map(|&axis| pickle.count(axis)).collect::<Option<Extents>>()
         };
         let (shape, strides) = (axes(shape)?, axes(strides)?);
-        let bytes =
-            shape.iter().fold(dtype.bitsize() / 8, |bytes, &axis| bytes.saturating_mul(axis));
-        if bytes > MOST_EXPANDED_BYTES.max(extent.length as usize) {
-            return Some(Err("view that expands to more than 1 GiB"));
-        }
         let dense = dense_strides(&shape);
         let is_dense =
             (0..shape.len()).all(|axis| shape[axis] <= 1 || strides.get(axis) == dense.get(axis));
@@ -283,5 +326,17 @@ impl Walk<'_> {
         };
         (strides.len() == shape.len())
             .then(|| Ok((Stored::new(name.into(), dtype.into(), shape), placement)))
+    }
+}
+
+/// A view's own size or, if that is more, the part of its storage that it lies across.
+fn bytes_to_read((stored, placement): &(Stored, Placement)) -> u64 {
+    let width = stored.dtype.width().unwrap_or(0);
+    match placement.span(&stored.shape, width) {
+        Some(span) if width > 0 && span as u64 <= placement.extent.length => {
+            span.max(width * stored.shape.iter().product::<usize>()) as u64
+        }
+        // It is refused as it is.
+        _ => 0,
     }
 }

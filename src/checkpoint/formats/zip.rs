@@ -1,10 +1,12 @@
 //! The members of a zip archive, which may itself be a member of one.
 
+use super::limits::{MOST_TENSORS, check_count};
 use crate::checkpoint::contents::Extent;
 use crate::checkpoint::source::{Checksum, Verifier};
 use crate::checkpoint::store::{Blob, Fingerprint};
 use crate::checkpoint::window::{Files, READ_AHEAD};
 use crate::error::{Error, Result, ensure, error};
+use crate::memory::check_room;
 use flate2::read::DeflateDecoder;
 use std::collections::BTreeMap;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -13,7 +15,14 @@ use zip::{CompressionMethod, ZipArchive};
 
 /// No stream of deflate's inflates to more than this many times its length.
 const MOST_INFLATION: u64 = 1032;
+/// Weights hardly compress. A member may claim this, and [`PLAUSIBLE_BYTES`], without proof.
+const PLAUSIBLE_INFLATION: u64 = 16;
+const PLAUSIBLE_BYTES: u64 = 16 << 20;
+/// A checkpoint has one for each storage, and a few more.
+const MOST_MEMBERS: usize = 2 * MOST_TENSORS;
 const HEADER_BYTES: usize = 30;
+/// The least that a member takes of the directory.
+const ENTRY_BYTES: u64 = 46;
 const END_BYTES: usize = 22;
 
 pub(super) type Members = BTreeMap<String, Extent>;
@@ -26,7 +35,8 @@ pub(super) fn members(files: &mut Files<'_>, archive: Extent) -> Result<Members>
         other => error!(Corrupt, "its zip directory is malformed: {other}"),
     };
     let config = Config { archive_offset: ArchiveOffset::Known(0) };
-    let directory = ZipArchive::with_config(config, Section::new(files, archive, archive.length));
+    let section = Section::new(files, archive, archive.length);
+    let directory = ZipArchive::with_config(config, CountChecking(section));
     let directory = directory.map_err(malformed)?;
     let member = |index| {
         let entry = directory.by_index_data(index).map_err(malformed)?;
@@ -64,7 +74,34 @@ pub(super) fn members(files: &mut Files<'_>, archive: Extent) -> Result<Members>
             },
         ))
     };
-    (0..directory.len()).map(member).collect()
+    let members = (0..directory.len()).map(member).collect::<Result<_>>()?;
+    check_apart(&members).map(|()| members)
+}
+
+/// Members that shared their data would make any amount of it from a small file.
+fn check_apart(members: &Members) -> Result<()> {
+    let mut in_order: Vec<_> = members.iter().collect();
+    in_order.sort_by_key(|(_, extent)| extent.start);
+    for ((name, extent), (other, next)) in in_order.iter().zip(in_order.iter().skip(1)) {
+        let stored = HEADER_BYTES as u64 + extent.deflated_length.unwrap_or(extent.length);
+        ensure!(extent.start + stored <= next.start, Corrupt, "`{name}` and `{other}` overlap");
+    }
+    Ok(())
+}
+
+fn is_plausible(member: &Extent) -> bool {
+    let most = |stored: u64| stored.saturating_mul(PLAUSIBLE_INFLATION) + PLAUSIBLE_BYTES;
+    member.deflated_length.is_none_or(|stored| member.length <= most(stored))
+}
+
+/// Memory is taken for a member's stated length, so one that is hard to believe is tried first.
+pub(super) fn check_inflated_lengths(files: &mut Files<'_>, members: &Members) -> Result<()> {
+    for (name, &member) in members.iter().filter(|(_, member)| !is_plausible(member)) {
+        let length = io::copy(&mut open(files, member)?, &mut io::sink()).map_err(read_failure)?;
+        let stated = member.length;
+        ensure!(length == stated, Corrupt, "`{name}` claims {stated} bytes and has {length}");
+    }
+    Ok(())
 }
 
 /// The directory is written last. Without this check, half an archive would be searched from end to
@@ -134,6 +171,15 @@ pub(super) fn nested(files: &mut Files<'_>, name: &str, member: Extent) -> Resul
     if member.deflated_length.is_none() {
         return without_header(files, member);
     }
+    ensure!(
+        is_plausible(&member),
+        Unsupported,
+        "it inflates to {} bytes: the limit is {} MiB plus {PLAUSIBLE_INFLATION} times its stored \
+         size; unzip it",
+        member.length,
+        PLAUSIBLE_BYTES >> 20
+    );
+    check_room(member.length as usize)?;
     let mut bytes = Vec::new();
     open(files, member)?.read_to_end(&mut bytes).map_err(read_failure)?;
     let mut verifier = Verifier::new(member.checksum);
@@ -167,6 +213,33 @@ impl Blob for Inflated {
 
     fn is_unchanged(&self) -> bool {
         true
+    }
+}
+
+/// The library reserves room for as many members as a zip64 end record claims, and may try several
+/// such records. So each is checked as the library reads it.
+struct CountChecking<'a, 'b>(Section<'a, 'b>);
+
+impl Read for CountChecking<'_, '_> {
+    fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
+        let (Extent { file, start, length, .. }, position) = (self.0.extent, self.0.position);
+        let count = self.0.read(to)?;
+        if to[..count].starts_with(b"PK\x06\x06") && position + 40 <= length {
+            let claimed = self.0.files.fetch(file, start + position + 32, 8).and_then(|bytes| {
+                let claimed = u64::from_le_bytes(bytemuck::pod_read_unaligned(bytes));
+                let fits = claimed <= length / ENTRY_BYTES;
+                ensure!(fits, Corrupt, "its zip directory cannot hold its {claimed} members");
+                check_count(claimed as usize, MOST_MEMBERS, "members")
+            });
+            claimed.map_err(io::Error::other)?;
+        }
+        Ok(count)
+    }
+}
+
+impl Seek for CountChecking<'_, '_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.0.seek(to)
     }
 }
 

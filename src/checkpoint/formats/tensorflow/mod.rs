@@ -5,21 +5,20 @@ mod proto;
 mod slices;
 mod table;
 
-use crate::checkpoint::contents::{Contents, Extent, Placement};
+use super::limits::{Allowance, MOST_SHARDS, MOST_TENSORS, check_count, check_index_length};
+use crate::checkpoint::contents::{Contents, Extent, Placement, Slice};
 use crate::checkpoint::source::Checksum;
 use crate::checkpoint::window::Files;
 use crate::checkpoint::{Stored, StoredType};
 use crate::error::{Result, ensure, error};
 use crate::tensor::Extents;
 use prost::Message;
-use proto::{Entry, Header, ObjectGraph};
+use proto::{Entry, Header, ObjectGraph, SavedTensor};
 use safetensors::Dtype;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use table::{Table, unmasked, varint};
 
-/// For the index, and for the graph of objects.
-const MOST_BYTES: u64 = 100_000_000;
 const OBJECT_GRAPH: &[u8] = b"_CHECKPOINTABLE_OBJECT_GRAPH";
 /// Strings, and handles such as that of a data set's iterator, are no weights.
 const PASSED_OVER: [i32; 3] = [7, 20, 21];
@@ -50,18 +49,21 @@ struct Bundle<'a> {
 }
 
 pub(super) fn parse(files: &mut Files<'_>, path: &Path) -> Result<Contents> {
-    ensure!(files.length(0) <= MOST_BYTES, Corrupt, "it is too long for a TensorFlow index");
+    check_index_length(files.length(0), "its index")?;
     let index = files.read_vec(0, 0, files.length(0) as usize)?;
-    let table = table::parse(&index)?;
+    let mut allowance = Allowance::for_file(files.length(0));
+    let table = table::parse(&index, &mut allowance)?;
     let Header { shards: count, is_big_endian } =
         decode(table.get(&[][..]).copied().unwrap_or_default())?;
     ensure!(!is_big_endian, Unsupported, "it was written on a big-endian machine");
+    check_count(count.max(0) as usize, MOST_SHARDS, "shards")?;
     let mut shards = Vec::new();
     for shard in 0..count {
         let file =
             files.add_shard(&path.with_extension(format!("data-{shard:05}-of-{count:05}")))?;
         shards.push((file, files.length(file)));
     }
+    let mut unclaimed = shards.iter().fold(0u64, |sum, shard| sum.saturating_add(shard.1));
     let bundle = Bundle { table, shards };
 
     let mut contents = Contents::new("TensorFlow");
@@ -70,12 +72,21 @@ pub(super) fn parse(files: &mut Files<'_>, path: &Path) -> Result<Contents> {
         let extent = bundle
             .extent(&entry)
             .map_err(|cause| cause.context(format_args!("`{}`", name.escape_debug())))?;
+        // Entries that shared their data would make any amount of it from a small file.
+        ensure!(extent.length <= unclaimed, Corrupt, "its entries claim more than its shards hold");
+        unclaimed -= extent.length;
         match key[0] {
             // A slice, which is found from its tensor.
             0 => {}
             _ if key == OBJECT_GRAPH => contents.ties = variable_names(files, extent)?,
             _ if PASSED_OVER.contains(&entry.dtype) => {}
-            _ => contents.tensors.push(bundle.tensor(&name, &entry, extent)?),
+            _ => {
+                let axes = entry.shape.as_ref().map_or(0, |shape| shape.axes.len());
+                allowance.spend_on_tensor(&name, axes)?;
+                check_count(entry.slices.len(), slices::MOST_SLICES, "slices of one variable")?;
+                allowance.spend(entry.slices.len() * size_of::<Slice>())?;
+                contents.tensors.push(bundle.tensor(&name, &entry, extent)?);
+            }
         }
     }
     if bundle.table.contains_key(OBJECT_GRAPH) {
@@ -123,7 +134,7 @@ impl Bundle<'_> {
 /// The variables' own names, where they are unique, each with its key. A key is the shortest way to
 /// a variable from the root, which for a compiled Keras model is through its optimizer.
 fn variable_names(files: &mut Files<'_>, extent: Extent) -> Result<Vec<(String, String)>> {
-    ensure!(extent.length <= MOST_BYTES, Corrupt, "its graph of objects is too long");
+    check_index_length(extent.length, "its graph of objects")?;
     let stored = files.read_vec(extent.file, extent.start, extent.length as usize)?;
     // A string is its length, four bytes of checksum and its text. The length is summed as a `u32`.
     let mut rest = &stored[..];
@@ -131,10 +142,12 @@ fn variable_names(files: &mut Files<'_>, extent: Extent) -> Result<Vec<(String, 
     let sum = crc32c::crc32c_append(crc32c::crc32c(&length.to_le_bytes()), rest);
     let is_intact = extent.checksum == Some(Checksum::Crc32c(sum));
     ensure!(is_intact, Corrupt, "its graph of objects fails its checksum: the file is damaged");
-    let graph: ObjectGraph = decode(rest.get(4..).unwrap_or_default())?;
+    let text = rest.get(4..).unwrap_or_default();
+    let count = decode::<ObjectGraph<()>>(text)?.objects.tensors.len();
+    check_count(count, MOST_TENSORS, "tensors in its graph of objects")?;
 
     let mut keys = BTreeMap::new();
-    for tensor in graph.objects.into_iter().flat_map(|object| object.tensors) {
+    for tensor in decode::<ObjectGraph<SavedTensor>>(text)?.objects.tensors {
         keys.entry(tensor.variable_name).and_modify(|key| *key = None).or_insert(Some(tensor.key));
     }
     keys.remove("");

@@ -1,6 +1,7 @@
 //! The fields that we read of TensorFlow's messages.
 
 use prost::Message;
+use std::fmt::Debug;
 
 /// The value of the empty key.
 #[derive(Message)]
@@ -57,17 +58,19 @@ pub(super) struct AxisRange {
     pub(super) length: Option<i64>,
 }
 
-/// The objects that a checkpoint of TensorFlow 2 was made from.
+/// The objects that a checkpoint of TensorFlow 2 was made from. With `()` for a tensor, they are
+/// counted and take no memory.
 #[derive(Message)]
-pub(super) struct ObjectGraph {
-    #[prost(message, repeated, tag = "1")]
-    pub(super) objects: Vec<Object>,
+pub(super) struct ObjectGraph<T: Message + Default + Debug> {
+    /// A list that is read as one value is merged into one.
+    #[prost(message, required, tag = "1")]
+    pub(super) objects: Objects<T>,
 }
 
 #[derive(Message)]
-pub(super) struct Object {
+pub(super) struct Objects<T: Message + Default + Debug> {
     #[prost(message, repeated, tag = "2")]
-    pub(super) tensors: Vec<SavedTensor>,
+    pub(super) tensors: Vec<T>,
 }
 
 #[derive(Message)]

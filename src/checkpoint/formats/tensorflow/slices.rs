@@ -3,16 +3,17 @@
 use super::proto;
 use crate::checkpoint::contents::{Extent, Slice};
 use crate::tensor::Extents;
+use std::sync::Arc;
 
 /// Bounds the check that no two overlap.
-const MOST_SLICES: usize = 10_000;
+pub(super) const MOST_SLICES: usize = 10_000;
 
 /// Gives `None` unless the slices are all there and tile the tensor.
 pub(super) fn place(
     (name, shape, width): (&str, &[usize], usize),
     slices: &[proto::Slice],
     find: impl Fn(&[u8]) -> Option<Extent>,
-) -> Option<Vec<Slice>> {
+) -> Option<Arc<[Slice]>> {
     let bytes =
         |shape: &[usize]| shape.iter().try_fold(width, |bytes, &axis| bytes.checked_mul(axis));
     let place = |slice: &proto::Slice| {
@@ -27,16 +28,16 @@ pub(super) fn place(
         let fits = slice.ranges.len() == shape.len() && bytes(&lengths)? as u64 == extent.length;
         fits.then_some(Slice { origin, shape: lengths, extent })
     };
-    let slices = Some(slices).filter(|slices| slices.len() <= MOST_SLICES)?;
-    let slices: Vec<Slice> = slices.iter().map(place).collect::<Option<_>>()?;
+    let slices: Arc<[Slice]> = slices.iter().map(place).collect::<Option<_>>()?;
     let overlap = |a: &Slice, b: &Slice| {
         (0..shape.len()).all(|axis| {
             let end = |slice: &Slice| slice.origin[axis] + slice.shape[axis];
             a.origin[axis].max(b.origin[axis]) < end(a).min(end(b))
         })
     };
+    let filled: Vec<&Slice> = slices.iter().filter(|slice| slice.extent.length > 0).collect();
     let are_apart =
-        (0..slices.len()).all(|at| !slices[..at].iter().any(|other| overlap(&slices[at], other)));
+        (0..filled.len()).all(|at| !filled[..at].iter().any(|other| overlap(filled[at], other)));
     let total =
         slices.iter().try_fold(0u64, |total, slice| total.checked_add(slice.extent.length))?;
     (are_apart && total == bytes(shape)? as u64).then_some(slices)

@@ -1,17 +1,18 @@
 //! The sorted table of a `.index` file, which has the format of LevelDB's.
 
 use crate::checkpoint::formats::foreign::{FROM_TENSORFLOW, TABLE_MAGIC, convertible};
+use crate::checkpoint::formats::limits::{Allowance, MOST_NAME_BYTES, MOST_TENSORS, check_count};
 use crate::error::{Error, Result, ensure, error};
 use prost::encoding::decode_varint;
 use std::collections::BTreeMap;
 
 const FOOTER_BYTES: usize = 48;
-const MOST_KEY_BYTES: usize = 4096;
-const MOST_ENTRIES: usize = 1_000_000;
+/// Decoded, a value takes a dozen times its room. The longest list the slices of a variable.
+const MOST_VALUE_BYTES: usize = 1 << 20;
 
 pub(super) type Table<'a> = BTreeMap<Vec<u8>, &'a [u8]>;
 
-pub(super) fn parse(file: &[u8]) -> Result<Table<'_>> {
+pub(super) fn parse<'a>(file: &'a [u8], allowance: &mut Allowance) -> Result<Table<'a>> {
     let footer = file.last_chunk::<FOOTER_BYTES>().filter(|footer| footer.ends_with(&TABLE_MAGIC));
     let mut footer = &footer
         .ok_or_else(|| error!(Incomplete, "its table has no end: truncated, or being written"))?[..];
@@ -24,11 +25,9 @@ pub(super) fn parse(file: &[u8]) -> Result<Table<'_>> {
             return Err(malformed());
         }
         for_each_entry(block(file, (start, length))?, |key, value| {
-            ensure!(
-                table.len() < MOST_ENTRIES,
-                Unsupported,
-                "it has more than {MOST_ENTRIES} entries"
-            );
+            check_count(table.len() + 1, MOST_TENSORS, "entries")?;
+            check_count(value.len(), MOST_VALUE_BYTES, "bytes in one entry")?;
+            allowance.spend(size_of::<(Vec<u8>, &[u8])>() + key.len())?;
             table.insert(key.into(), value);
             Ok(())
         })
@@ -76,9 +75,10 @@ fn for_each_entry<'a>(
         let (shared, added, length) = (varint(&mut rest)?, varint(&mut rest)?, varint(&mut rest)?);
         let (added, value) =
             rest.split_off(..added).zip(rest.split_off(..length)).ok_or_else(malformed)?;
-        if shared > key.len() || shared + added.len() > MOST_KEY_BYTES {
+        if shared > key.len() {
             return Err(malformed());
         }
+        check_count(shared + added.len(), MOST_NAME_BYTES, "bytes in one key")?;
         key.truncate(shared);
         key.extend(added);
         take(&key, value)?;
