@@ -1,12 +1,13 @@
 //! One ONNX node, as the function that imports its op sees it.
 
+use super::allowance::{check_listed, weight};
 use super::import::{Importer, Item};
-use super::known::scalars;
+use super::known::{count_of, scalars};
 use super::proto::kind;
 use super::{ops, proto, tensors};
 use crate::error::{Error, Result, ensure, error, quoted};
 use crate::graph::{GraphBuilder, Scalar, Value};
-use crate::tensor::{DType, Dim, Element, Tensor};
+use crate::tensor::{DType, Dim, Element, Tensor, check_terms};
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 
@@ -102,12 +103,36 @@ impl<'i, 'a> Call<'i, 'a> {
 
     /// An integer input that has to be known before a run, as expressions over the named sizes.
     pub(super) fn dims(&mut self, position: usize) -> Result<Vec<Dim>> {
-        self.known_dims(self.arg(position)?).ok_or_else(|| self.not_known(position))
+        let value = self.arg(position)?;
+        self.learn(value)?;
+        let dims = self.importer.knowledge.dims(value.node);
+        let dims = dims.ok_or_else(|| self.not_known(position))?;
+        self.importer.allowance.spend(weight(&dims)).map(|()| dims)
     }
 
-    pub(super) fn known_dims(&mut self, value: Value) -> Option<Vec<Dim>> {
-        self.importer.knowledge.update(self.importer.builder.nodes());
-        self.importer.knowledge.dims(value.node)
+    /// An input that gives a length for each axis.
+    pub(super) fn lengths(&mut self, position: usize) -> Result<Vec<Dim>> {
+        let lengths = self.dims(position)?;
+        tensors::check_rank(lengths.len())?;
+        check_terms(&lengths).map(|()| lengths)
+    }
+
+    /// The one integer of a value, if it has just one and that is known.
+    pub(super) fn known_single(&mut self, value: Value) -> Result<Option<Dim>> {
+        if count_of(self.importer.builder.node(value)?) != Some(1) {
+            return Ok(None);
+        }
+        self.learn(value)?;
+        Ok(self.importer.knowledge.dims(value.node).and_then(|mut dims| dims.pop()))
+    }
+
+    /// Readies a value to be read as a list.
+    fn learn(&mut self, value: Value) -> Result<()> {
+        let Importer { builder, knowledge, allowance, .. } = &mut *self.importer;
+        knowledge.learn(value.node, builder.nodes(), allowance)?;
+        let count = knowledge.tensor(value.node).map_or(0, Tensor::len);
+        check_listed(count, "numbers in a list")?;
+        allowance.spend(count * size_of::<Scalar>())
     }
 
     pub(super) fn optional_dims(&mut self, position: usize) -> Result<Option<Vec<Dim>>> {
@@ -117,7 +142,7 @@ impl<'i, 'a> Call<'i, 'a> {
     /// An input that has to be constant, if it is there.
     pub(super) fn constants(&mut self, position: usize) -> Result<Option<Vec<Scalar>>> {
         let Some(value) = self.optional(position)? else { return Ok(None) };
-        self.importer.knowledge.update(self.importer.builder.nodes());
+        self.learn(value)?;
         let tensor = self.importer.knowledge.tensor(value.node);
         Ok(Some(scalars(tensor.ok_or_else(|| self.not_known(position))?).collect()))
     }
@@ -141,7 +166,7 @@ impl<'i, 'a> Call<'i, 'a> {
         position: usize,
     ) -> Result<Option<Vec<i64>>> {
         match self.ints(name) {
-            Some(ints) => Ok(Some(ints.to_vec())),
+            Some(ints) => check_listed(ints.len(), name).map(|()| Some(ints.to_vec())),
             None => Ok(self
                 .constants(position)?
                 .map(|list| list.into_iter().map(Scalar::int).collect())),
@@ -232,6 +257,7 @@ impl<'i, 'a> Call<'i, 'a> {
         axis: usize,
         rank: usize,
     ) -> Result<Value> {
+        self.importer.allowance.spend(size_of_val(elements))?;
         let mut shape = vec![1; rank - axis];
         shape[0] = elements.len();
         self.constant(Tensor::new(elements, &shape)?)

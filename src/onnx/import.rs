@@ -1,5 +1,6 @@
 //! The walk over a model: inputs, initializers, nodes and outputs.
 
+use super::allowance::{Allowance, check_listed, weight};
 use super::call::Call;
 use super::known::Knowledge;
 use super::provenance::Provenance;
@@ -7,15 +8,24 @@ use super::{ops, proto, tensors};
 use crate::error::{Result, ensure, error, quoted};
 use crate::graph::{Graph, GraphBuilder, Origin, Value};
 use crate::tensor::{DType, Dim, Tensor};
+use prost::Message;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::panic::Location;
 use std::path::Path;
+use std::rc::Rc;
+
+/// Weights aside.
+const MOST_INPUTS: usize = 10_000;
+/// A message may show the name of a size a thousand times.
+const MOST_SIZE_NAME_BYTES: usize = 1024;
+/// It is JSON, which takes up to a hundred times its room once parsed.
+const MOST_MANIFEST_BYTES: usize = 16 << 20;
 
 /// What a name in the file stands for.
 #[derive(Clone)]
 pub(super) enum Item {
     Tensor(Value),
-    Sequence(Vec<Value>),
+    Sequence(Rc<[Value]>),
 }
 
 impl Item {
@@ -30,6 +40,9 @@ impl Item {
 pub(super) struct Importer<'a> {
     pub(super) builder: GraphBuilder,
     pub(super) knowledge: Knowledge,
+    pub(super) allowance: Allowance,
+    /// So many of the builder's nodes have been taken from the allowance.
+    settled: usize,
     pub(super) opset: i64,
     pub(super) path: &'a Path,
     /// The names from which some node computes.
@@ -55,10 +68,20 @@ pub(super) fn import(
     check_ops_are_supported(graph)?;
     let opset = model.opset_import.iter().find(|set| is_standard(&set.domain));
     let opset = opset.ok_or_else(|| error!(InvalidGraph, "it names no ONNX opset"))?.version;
-    let (builder, knowledge, float_types) = Default::default();
-    let (scopes, used) = (vec![HashMap::new()], used_names(graph));
-    let mut importer =
-        Importer { builder, knowledge, opset, path, used, float_types, line, scopes };
+    check_manifest_length(model)?;
+    tensors::check_external_total(all_graphs(graph).flat_map(own_tensors), path)?;
+    let mut importer = Importer {
+        builder: GraphBuilder::new(),
+        knowledge: Knowledge::default(),
+        allowance: Allowance::for_file(model.encoded_len()),
+        settled: 0,
+        opset,
+        path,
+        used: used_names(graph),
+        float_types: HashMap::new(),
+        line,
+        scopes: vec![HashMap::new()],
+    };
 
     let provenance = Provenance::new(model, graph)?;
     importer.builder.naming = provenance.naming();
@@ -67,6 +90,11 @@ pub(super) fn import(
     }
     let is_weight = |input: &&proto::ValueInfo| importer.lookup(&input.name).is_ok();
     let inputs: Vec<_> = graph.inputs.iter().filter(|input| !is_weight(input)).collect();
+    ensure!(
+        inputs.len() <= MOST_INPUTS,
+        Unsupported,
+        "it has too many inputs: the limit is {MOST_INPUTS}"
+    );
     let inputs =
         inputs.into_iter().map(|input| importer.input(input)).collect::<Result<Vec<_>>>()?;
     graph.nodes.iter().try_for_each(|node| importer.node(node))?;
@@ -77,6 +105,36 @@ pub(super) fn import(
     importer.builder.origin = Some(Origin { line, label: Some("sealing".into()) });
     importer.builder.entry("main", &inputs, &outputs)?;
     importer.builder.seal()
+}
+
+fn check_manifest_length(model: &proto::Model) -> Result<()> {
+    let mut ours = model.metadata.iter().filter(|note| note.key.starts_with("steadygraph."));
+    ensure!(
+        ours.all(|note| note.value.len() <= MOST_MANIFEST_BYTES),
+        Unsupported,
+        "its manifest is too long: the limit is {} MiB",
+        MOST_MANIFEST_BYTES >> 20
+    );
+    Ok(())
+}
+
+/// A graph and its subgraphs at any depth.
+fn all_graphs(graph: &proto::Graph) -> impl Iterator<Item = &proto::Graph> {
+    let mut graphs = vec![graph];
+    std::iter::from_fn(move || {
+        let graph = graphs.pop()?;
+        graphs.extend(attributes(graph).filter_map(|attribute| attribute.graph.as_ref()));
+        Some(graph)
+    })
+}
+
+fn attributes(graph: &proto::Graph) -> impl Iterator<Item = &proto::Attribute> {
+    graph.nodes.iter().flat_map(|node| &node.attributes)
+}
+
+fn own_tensors(graph: &proto::Graph) -> impl Iterator<Item = &proto::Tensor> {
+    let constants = attributes(graph).filter_map(|attribute| attribute.tensor.as_ref());
+    graph.initializers.iter().chain(constants)
 }
 
 fn used_names(graph: &proto::Graph) -> HashSet<&str> {
@@ -102,17 +160,13 @@ fn used_names(graph: &proto::Graph) -> HashSet<&str> {
 /// One error for all of them, so that nobody has to find them one export at a time.
 fn check_ops_are_supported(graph: &proto::Graph) -> Result<()> {
     let mut unsupported: BTreeMap<String, Vec<&str>> = BTreeMap::new();
-    let mut graphs = vec![graph];
-    while let Some(graph) = graphs.pop() {
-        for node in &graph.nodes {
-            graphs.extend(node.attributes.iter().filter_map(|attribute| attribute.graph.as_ref()));
-            let op = match is_standard(&node.domain) {
-                true if ops::find(&node.op_type).is_some() => continue,
-                true => node.op_type.clone(),
-                false => format!("{}.{}", node.domain, node.op_type),
-            };
-            unsupported.entry(op).or_default().push(node.label());
-        }
+    for node in all_graphs(graph).flat_map(|graph| &graph.nodes) {
+        let op = match is_standard(&node.domain) {
+            true if ops::find(&node.op_type).is_some() => continue,
+            true => node.op_type.clone(),
+            false => format!("{}.{}", node.domain, node.op_type),
+        };
+        unsupported.entry(op).or_default().push(node.label());
     }
     let lines: String =
         unsupported.iter().map(|(op, nodes)| format!("\n  {op}: {}", quoted(nodes))).collect();
@@ -155,6 +209,18 @@ impl<'a> Importer<'a> {
         self.builder.cast(constant, dtype)
     }
 
+    /// Takes the nodes that were added since the last call from the allowance.
+    pub(super) fn settle(&mut self) -> Result<()> {
+        let nodes = self.builder.nodes();
+        let new = &nodes[std::mem::replace(&mut self.settled, nodes.len())..];
+        self.allowance.spend_on_nodes(new)
+    }
+
+    /// An op's work grows with the shape of each operand, however often it names the same one.
+    pub(super) fn spend_on_operand(&mut self, value: Value) -> Result<()> {
+        self.allowance.spend(size_of::<Value>() + weight(&self.builder.node(value)?.ty.shape))
+    }
+
     fn initializer(&mut self, initializer: &'a proto::Tensor, is_variable: bool) -> Result<()> {
         self.within(format!("initializer `{}`", initializer.name), |this| {
             let tensor = tensors::decode(initializer, this.path)?;
@@ -180,7 +246,13 @@ impl<'a> Importer<'a> {
                 }
                 _ => Dim::named(&dim.name),
             };
+            tensors::check_rank(shape.dims.len())?;
             let shape: Vec<Dim> = shape.dims.iter().enumerate().map(dim).collect();
+            ensure!(
+                shape.iter().filter_map(Dim::name).all(|name| name.len() <= MOST_SIZE_NAME_BYTES),
+                Unsupported,
+                "the name of a size is too long: the limit is {MOST_SIZE_NAME_BYTES} bytes"
+            );
             let dtype = tensors::dtype(ty.element.into())?;
             this.note_type(&input.name, dtype);
             let value = this.builder.input(&input.name, dtype, &shape)?;
@@ -192,6 +264,7 @@ impl<'a> Importer<'a> {
     fn output(&mut self, output: &proto::ValueInfo) -> Result<Value> {
         self.within(format!("output `{}`", output.name), |this| {
             let value = this.lookup(&output.name)?.tensor()?;
+            this.spend_on_operand(value)?;
             let declared =
                 output.tensor_type().and_then(|ty| tensors::dtype(ty.element.into()).ok());
             match declared {
@@ -205,10 +278,18 @@ impl<'a> Importer<'a> {
 
     fn node(&mut self, node: &'a proto::Node) -> Result<()> {
         self.within(format!("{} `{}`", node.op_type, node.label()), |this| {
+            check_listed(node.inputs.len(), "inputs")?;
+            check_listed(node.outputs.len(), "outputs")?;
             let given = |name: &String| (!name.is_empty()).then(|| this.lookup(name).cloned());
-            let inputs =
+            let inputs: Vec<_> =
                 node.inputs.iter().map(|name| given(name).transpose()).collect::<Result<_>>()?;
+            for input in inputs.iter().flatten() {
+                if let Item::Tensor(value) = input {
+                    this.spend_on_operand(*value)?;
+                }
+            }
             let outputs = Call::new(this, node, inputs).run()?;
+            this.settle()?;
             for (position, name) in
                 node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty())
             {

@@ -1,7 +1,9 @@
 //! What is known about values before any run: constants, and integers that are expressions over
 //! the named sizes. This is what turns an export's shape arithmetic into symbolic shapes.
 
-use crate::graph::evaluate::{evaluate, fold};
+use super::allowance::{Allowance, weight};
+use crate::error::Result;
+use crate::graph::evaluate::{MOST_FOLDED_ELEMENTS, evaluate, fold};
 use crate::graph::{BinaryOp, Node, Op, ReduceOp, Scalar, Type};
 use crate::tensor::{DType, Dim, Tensor, fixed_extents};
 use std::sync::Arc;
@@ -10,55 +12,103 @@ const MOST_PARTS: usize = 200;
 /// Shapes, axes and paddings are short.
 const MOST_SYMBOLIC_ELEMENTS: usize = 256;
 
-#[derive(Default)]
-pub(super) struct Knowledge {
-    /// Per node.
-    tensors: Vec<Option<Arc<Tensor>>>,
-    /// Per node, where there is no tensor.
-    symbolic: Vec<Option<Vec<Dim>>>,
+#[derive(Clone)]
+enum Fact {
+    Tensor(Arc<Tensor>),
+    Symbolic(Vec<Dim>),
+    Unknown,
 }
 
+/// Per node, once it has been asked for.
+#[derive(Default)]
+pub(super) struct Knowledge(Vec<Option<Fact>>);
+
 impl Knowledge {
-    /// Catches up with the nodes that were added since the last call.
-    pub(super) fn update(&mut self, nodes: &[Node]) {
-        for node in &nodes[self.tensors.len()..] {
-            let mut tensor = fold(node, |operand| self.tensors[operand].as_deref());
-            let symbolic = if tensor.is_none() { self.derive(node, nodes) } else { None };
-            let symbolic =
-                symbolic.filter(|dims| dims.iter().all(|dim| dim.complexity() <= MOST_PARTS));
-            if let Some(dims) = &symbolic {
-                tensor = as_tensor(dims, &node.ty).map(Arc::new);
+    /// Works out a node and, for as long as they are known, those that it depends on.
+    pub(super) fn learn(
+        &mut self,
+        wanted: usize,
+        nodes: &[Node],
+        allowance: &mut Allowance,
+    ) -> Result<()> {
+        self.0.resize(nodes.len(), None);
+        // Each with the number of its operands that are known.
+        let mut pending = vec![(wanted, 0)];
+        while let Some((id, known)) = pending.pop() {
+            let next = nodes[id].operands.get(known).map(|&operand| (operand, &self.0[operand]));
+            match next {
+                _ if self.0[id].is_some() => {}
+                Some((operand, None)) => pending.extend([(id, known), (operand, 0)]),
+                Some((_, Some(Fact::Unknown))) => self.0[id] = Some(Fact::Unknown),
+                Some(_) => pending.push((id, known + 1)),
+                None => self.0[id] = Some(self.work_out(&nodes[id], nodes, allowance)?),
             }
-            self.tensors.push(tensor);
-            self.symbolic.push(symbolic);
         }
+        Ok(())
+    }
+
+    /// For a node whose operands are all known.
+    fn work_out(&self, node: &Node, nodes: &[Node], allowance: &mut Allowance) -> Result<Fact> {
+        if let Op::Constant(tensor) = &node.op {
+            return Ok(Fact::Tensor(Arc::clone(tensor)));
+        }
+        let Some(count) = count_of(node).filter(|&count| count <= MOST_FOLDED_ELEMENTS) else {
+            return Ok(Fact::Unknown);
+        };
+        allowance.spend(reads(node, nodes, count).saturating_mul(size_of::<i64>()))?;
+        if let Some(tensor) = fold(node, |operand| self.tensor(operand)) {
+            return Ok(Fact::Tensor(tensor));
+        }
+        if count > MOST_SYMBOLIC_ELEMENTS
+            || !matches!(node.ty.dtype, DType::I64 | DType::I32 | DType::Bool)
+        {
+            return Ok(Fact::Unknown);
+        }
+        allowance.spend(self.cost_of_deriving(node))?;
+        Ok(match self.derive(node, nodes) {
+            Some(dims) => as_tensor(&dims, &node.ty)
+                .map_or(Fact::Symbolic(dims), |tensor| Fact::Tensor(Arc::new(tensor))),
+            None => Fact::Unknown,
+        })
+    }
+
+    /// Each operand is spelled out, and expressions multiply term by term.
+    fn cost_of_deriving(&self, node: &Node) -> usize {
+        let (mut bytes, mut longest) = (0usize, 1);
+        for &operand in &node.operands {
+            bytes = bytes.saturating_add(match &self.0[operand] {
+                Some(Fact::Symbolic(dims)) => {
+                    longest = dims.iter().map(Dim::complexity).fold(longest, usize::max);
+                    weight(dims)
+                }
+                _ => self.tensor(operand).map_or(0, Tensor::len) * size_of::<Dim>(),
+            });
+        }
+        let multiplies = matches!(node.op, Op::Binary(_) | Op::Select | Op::Reduce { .. });
+        bytes.saturating_mul(if multiplies { longest } else { 1 })
     }
 
     pub(super) fn tensor(&self, node: usize) -> Option<&Tensor> {
-        self.tensors[node].as_deref()
+        if let Some(Fact::Tensor(tensor)) = &self.0[node] { Some(tensor) } else { None }
     }
 
     /// The elements of an integer or bool value, in row-major order.
     pub(super) fn dims(&self, node: usize) -> Option<Vec<Dim>> {
-        match self.tensor(node) {
-            Some(tensor) if tensor.dtype().is_float() => None,
-            Some(tensor) => Some(scalars(tensor).map(|x| Dim::int(x.int())).collect()),
-            None => self.symbolic[node].clone(),
+        match self.0[node].as_ref()? {
+            Fact::Tensor(tensor) if !tensor.dtype().is_float() => {
+                Some(scalars(tensor).map(|x| Dim::int(x.int())).collect())
+            }
+            Fact::Symbolic(dims) => Some(dims.clone()),
+            _ => None,
         }
     }
 
     fn derive(&self, node: &Node, nodes: &[Node]) -> Option<Vec<Dim>> {
-        let count: usize = fixed_extents(&node.ty.shape)?.iter().product();
-        if count > MOST_SYMBOLIC_ELEMENTS
-            || !matches!(node.ty.dtype, DType::I64 | DType::I32 | DType::Bool)
-        {
-            return None;
-        }
         let operand = |position: usize| self.dims(node.operands[position]);
         match &node.op {
-            Op::Size(dim) => Some(vec![dim.clone()]),
+            Op::Size(dim) => Some(vec![short(dim.clone())?]),
             Op::Cast(DType::Bool) => {
-                Some(operand(0)?.iter().map(|x| differs(x, &Dim::ZERO)).collect())
+                operand(0)?.iter().map(|x| short(differs(x, &Dim::ZERO))).collect()
             }
             Op::Cast(_) => operand(0),
             Op::Binary(op) => {
@@ -66,16 +116,11 @@ impl Knowledge {
             }
             Op::Select => {
                 let choices = operand(1)?.into_iter().zip(operand(2)?);
-                Some(
-                    operand(0)?
-                        .iter()
-                        .zip(choices)
-                        .map(|(chosen, (a, b))| (a - &b) * chosen + b)
-                        .collect(),
-                )
+                let choose = |(chosen, (a, b)): (Dim, (Dim, Dim))| short((a - &b) * chosen + b);
+                operand(0)?.into_iter().zip(choices).map(choose).collect()
             }
             Op::Reduce { op: op @ (ReduceOp::Sum | ReduceOp::Max | ReduceOp::Min), .. }
-                if count == 1 =>
+                if count_of(node) == Some(1) =>
             {
                 let (combine, mut dims) = (op.as_fold(node.ty.dtype)?.0, operand(0)?.into_iter());
                 let first = dims.next()?;
@@ -112,6 +157,26 @@ impl Knowledge {
     }
 }
 
+pub(super) fn count_of(node: &Node) -> Option<usize> {
+    Some(fixed_extents(&node.ty.shape)?.iter().product())
+}
+
+/// How many elements are looked at to fold a node that has `count`.
+fn reads(node: &Node, nodes: &[Node], count: usize) -> usize {
+    let operand = |position: usize| &nodes[node.operands[position]];
+    match node.op {
+        Op::MatMul => count * operand(0).ty.shape.last().and_then(Dim::as_usize).unwrap_or(0),
+        Op::Concat { .. } => count * node.operands.len(),
+        Op::Reduce { .. } => count + count_of(operand(0)).unwrap_or(0),
+        Op::Scatter { .. } => count + count_of(operand(2)).unwrap_or(0),
+        _ => count,
+    }
+}
+
+fn short(dim: Dim) -> Option<Dim> {
+    (dim.complexity() <= MOST_PARTS).then_some(dim)
+}
+
 pub(super) fn scalars(tensor: &Tensor) -> impl Iterator<Item = Scalar> {
     (0..tensor.len()).map(|index| Scalar::read(tensor.dtype(), tensor.bytes(), index))
 }
@@ -142,7 +207,7 @@ fn binary(op: BinaryOp, a: &Dim, b: &Dim) -> Option<Dim> {
             _ => a.max(0).floor_div(b) - (-a).max(0).floor_div(b),
         })
     };
-    Some(match op {
+    short(match op {
         BinaryOp::Add => a + b,
         BinaryOp::Sub => a - b,
         BinaryOp::Mul => a * b,

@@ -6,6 +6,7 @@
 //! files run, but restoring them is refused.
 #![forbid(unsafe_code)]
 
+mod allowance;
 mod call;
 mod export;
 mod import;
@@ -17,8 +18,9 @@ pub(crate) mod outline;
 mod proto;
 mod provenance;
 mod tensors;
+mod wire;
 
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, ensure};
 use crate::graph::Graph;
 use crate::memory::check_room;
 use prost::Message;
@@ -42,15 +44,27 @@ pub fn load(path: impl AsRef<Path>) -> Result<Graph> {
 #[track_caller]
 fn read(path: &Path) -> Result<(proto::Model, Graph)> {
     let line = Location::caller();
-    let length = std::fs::metadata(path).map_or(0, |file| file.len() as usize);
-    check_room(length).map_err(|cause| cause.context(path.display()))?;
-    let bytes = std::fs::read(path).map_err(|cause| Error::io("read", path, &cause))?;
-    let model = proto::Model::decode(Bytes::from(bytes)).map_err(|cause| {
-        error!(InvalidGraph, "it is not an ONNX model, or is truncated ({cause})")
-    });
+    let failed = |cause| Error::io("read", path, &cause);
+    check_file(&std::fs::metadata(path).map_err(failed)?)
+        .map_err(|cause| cause.context(path.display()))?;
+    let bytes = std::fs::read(path).map_err(failed)?;
+    let model = wire::check(&bytes)
+        .and_then(|()| proto::Model::decode(Bytes::from(bytes)).map_err(wire::malformed));
     let both =
         model.and_then(|model| import::import(&model, path, line).map(|graph| (model, graph)));
     both.map_err(|cause| cause.context(path.display()))
+}
+
+fn check_file(found: &std::fs::Metadata) -> Result<()> {
+    // A pipe or a device may never end. Reading a folder gives its own error.
+    ensure!(found.is_file() || found.is_dir(), InvalidArgument, "it is not a file");
+    ensure!(
+        found.len() <= i32::MAX as u64,
+        Unsupported,
+        "it has {} bytes: the limit of an ONNX file is 2 GiB, and larger weights go in external data",
+        found.len()
+    );
+    check_room(found.len() as usize)
 }
 
 /// Writes an entry as a model of opset 20, which other runtimes can run, with the graph's initial

@@ -2,11 +2,16 @@
 
 use super::proto::{self, property};
 use crate::error::{Error, Result, ensure, error};
-use crate::tensor::{DType, Extents, Tensor};
+use crate::tensor::{DType, Extents, MAX_RANK, Tensor};
 use bytemuck::cast_slice;
+use std::collections::HashMap;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
+
+/// Tied weights may share their external data.
+const MOST_READS: u64 = 16;
+const FOR_ANY_FILE: u64 = 16 << 20;
 
 const CODES: [(i32, DType); 8] = [
     (1, DType::F32),
@@ -49,8 +54,15 @@ pub(super) fn dtype(code: i64) -> Result<DType> {
     Err(error!(Unsupported, "the element type {name} is not supported"))
 }
 
+/// Before anything is done for each axis.
+pub(super) fn check_rank(rank: usize) -> Result<()> {
+    ensure!(rank <= MAX_RANK, Unsupported, "a shape of {rank} lengths has over {MAX_RANK} axes");
+    Ok(())
+}
+
 pub(super) fn decode(tensor: &proto::Tensor, model_path: &Path) -> Result<Tensor> {
     let dtype = dtype(tensor.data_type.into())?;
+    check_rank(tensor.dims.len())?;
     let shape: Option<Extents> = tensor.dims.iter().map(|&dim| usize::try_from(dim).ok()).collect();
     let shape = shape.ok_or_else(|| error!(InvalidGraph, "its shape is negative"))?;
     if tensor.data_location == 1 {
@@ -82,17 +94,53 @@ fn read_external(
         let parsed = property(&tensor.external_data, key).map(str::parse::<u64>).transpose();
         parsed.map_err(|_| error!(InvalidGraph, "the {key} of its external data is not a number"))
     };
-    let path = external_path(property(&tensor.external_data, "location").unwrap_or(""), model)?;
+    let path = external_path(location(tensor), model)?;
     let failed = |cause| Error::io("read the external data", &path, &cause);
     let file = File::open(&path).map_err(failed)?;
     let offset = number("offset")?.unwrap_or(0);
-    let length =
-        shape.iter().fold(dtype.size() as u64, |length, &dim| length.saturating_mul(dim as u64));
+    let length = byte_count(tensor, dtype);
     let agrees = number("length")?.is_none_or(|stated| stated == length);
     ensure!(agrees, InvalidGraph, "the length of its external data does not match its shape");
     let fits = offset.saturating_add(length) <= file.metadata().map_err(failed)?.len();
     ensure!(fits, InvalidGraph, "its data lies past the end of {}", path.display());
     Tensor::filled(dtype, shape, |bytes| file.read_exact_at(bytes, offset).map_err(failed))
+}
+
+fn location(tensor: &proto::Tensor) -> &str {
+    property(&tensor.external_data, "location").unwrap_or("")
+}
+
+fn byte_count(tensor: &proto::Tensor, dtype: DType) -> u64 {
+    tensor.dims.iter().fold(dtype.size() as u64, |length, &dim| length.saturating_mul(dim as u64))
+}
+
+/// Tensors that all named the same bytes would make any amount of data from one file. Their other
+/// faults are left for [`decode`] to find.
+pub(super) fn check_external_total<'a>(
+    tensors: impl Iterator<Item = &'a proto::Tensor>,
+    model: &Path,
+) -> Result<()> {
+    let (mut files, mut claims) = (HashMap::new(), HashMap::new());
+    for tensor in tensors.filter(|tensor| tensor.data_location == 1) {
+        let file = files.entry(location(tensor)).or_insert_with(|| {
+            let found = external_path(location(tensor), model).ok()?.metadata().ok()?;
+            Some(((found.dev(), found.ino()), found.len()))
+        });
+        let (Some((identity, length)), Ok(dtype)) = (*file, dtype(tensor.data_type.into())) else {
+            continue;
+        };
+        let claimed: &mut u64 = claims.entry(identity).or_default();
+        let bytes = Some(byte_count(tensor, dtype)).filter(|&bytes| bytes <= length);
+        *claimed = claimed.saturating_add(bytes.unwrap_or(0));
+        ensure!(
+            *claimed <= length.saturating_mul(MOST_READS).saturating_add(FOR_ANY_FILE),
+            Unsupported,
+            "its tensors take too much from `{}`: the limit is {} MiB plus {MOST_READS} times its size",
+            location(tensor),
+            FOR_ANY_FILE >> 20
+        );
+    }
+    Ok(())
 }
 
 /// A model file is not trusted to name files outside its folder, by path or through a link.

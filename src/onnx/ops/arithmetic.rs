@@ -156,8 +156,7 @@ fn modulo(c: &mut Call) -> Result<Value> {
     }
     // Spelled out with signs, the remainder of a size would soon be too long to follow.
     let dividend = c.arg(0)?;
-    if let (Some([a]), Some([b])) =
-        (c.known_dims(dividend).as_deref(), c.known_dims(divisor).as_deref())
+    if let (Some(a), Some(b)) = (&c.known_single(dividend)?, &c.known_single(divisor)?)
         && b.at_least(1)
         && c.dtype(remainder)? == DType::I64
     {

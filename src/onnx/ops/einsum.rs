@@ -8,6 +8,8 @@ use crate::tensor::{DType, Dim, element_count};
 
 pub(super) const OPS: Table = &[("Einsum", One(einsum))];
 
+const MOST_TERMS: usize = 100;
+
 /// A letter or, for an axis under `...`, how far it is from the end of those.
 type Label = u8;
 
@@ -30,6 +32,11 @@ fn parse(text: &str, unnamed: usize) -> Result<Vec<Label>> {
 
 fn einsum(c: &mut Call) -> Result<Value> {
     let (equation, values) = (c.text("equation", "").replace(' ', ""), c.args()?);
+    ensure!(
+        values.len() <= MOST_TERMS,
+        Unsupported,
+        "it has too many terms: the limit is {MOST_TERMS}"
+    );
     let (left, right) =
         equation.split_once("->").map_or((&equation[..], None), |(a, b)| (a, Some(b)));
     ensure!(

@@ -5,6 +5,7 @@ use super::shapes::resolved;
 use super::{Call, Item, Table, tensors};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Op, Value};
+use crate::onnx::allowance::check_listed;
 use crate::onnx::known::is_less;
 use crate::tensor::Dim;
 
@@ -13,7 +14,7 @@ pub(super) const OPS: Table = &[
     ("Gather", One(gather)),
     ("GatherElements", One(gather_elements)),
     ("SequenceAt", One(sequence_at)),
-    ("SequenceConstruct", Many(|c| Ok(vec![Item::Sequence(c.args()?)]))),
+    ("SequenceConstruct", Many(|c| Ok(vec![Item::Sequence(c.args()?.into())]))),
     ("Slice", One(slice)),
     ("Split", Many(split)),
     ("SplitToSequence", Many(split_to_sequence)),
@@ -26,8 +27,7 @@ const ENDLESS: i64 = i32::MAX as i64;
 fn gather(c: &mut Call) -> Result<Value> {
     let (data, indices) = (c.arg(0)?, c.arg(1)?);
     let axis = c.axis_of(data, 0)?;
-    let Some([index]) = c.known_dims(indices).and_then(|known| <[Dim; 1]>::try_from(known).ok())
-    else {
+    let Some(index) = c.known_single(indices)? else {
         return c.gather(data, indices, axis as isize);
     };
     let shape = c.shape(data)?;
@@ -109,7 +109,6 @@ fn split(c: &mut Call) -> Result<Vec<Item>> {
 }
 
 fn split_to_sequence(c: &mut Call) -> Result<Vec<Item>> {
-    const MOST_PARTS: usize = 1 << 16;
     let x = c.arg(0)?;
     let (axis, keep, given) = (c.axis_of(x, 0)?, c.flag("keepdims", true), c.optional_dims(1)?);
     let extent = c.shape(x)?.swap_remove(axis);
@@ -121,14 +120,11 @@ fn split_to_sequence(c: &mut Call) -> Result<Vec<Item>> {
                 exact if &exact * &length == extent => exact,
                 _ => (&extent + &length - 1).floor_div(&length),
             };
-            let count = count.as_usize().filter(|&count| count <= MOST_PARTS);
-            equal_parts(
-                &extent,
-                &length,
-                count.ok_or_else(|| {
-                    error!(Unsupported, "the number of parts must be fixed and small")
-                })?,
-            )
+            let count = count.as_usize();
+            let count =
+                count.ok_or_else(|| error!(Unsupported, "the number of parts must be fixed"))?;
+            check_listed(count, "parts")?;
+            equal_parts(&extent, &length, count)
         }
     };
     let mut parts = cut(c, x, axis, &lengths)?;
@@ -136,7 +132,7 @@ fn split_to_sequence(c: &mut Call) -> Result<Vec<Item>> {
         parts =
             parts.into_iter().map(|part| c.squeeze(part, axis as isize)).collect::<Result<_>>()?;
     }
-    Ok(vec![Item::Sequence(parts)])
+    Ok(vec![Item::Sequence(parts.into())])
 }
 
 /// The last part takes what is left.
@@ -147,21 +143,27 @@ fn equal_parts(extent: &Dim, length: &Dim, count: usize) -> Vec<Dim> {
 }
 
 fn cut(c: &mut Call, x: Value, axis: usize, lengths: &[Dim]) -> Result<Vec<Value>> {
+    check_listed(lengths.len(), "parts")?;
     let mut start = Dim::ZERO;
     let part = |length: &Dim| {
         let end = &start + length;
-        c.slice(x, axis as isize, std::mem::replace(&mut start, end), length)
+        let part = c.slice(x, axis as isize, std::mem::replace(&mut start, end), length)?;
+        c.importer.settle().map(|()| part)
     };
     let parts = lengths.iter().map(part).collect();
+    // Running out of the allowance is no fault of the lengths.
+    c.importer.settle()?;
     let is_whole = (start - &c.shape(x)?[axis]).fixed().is_none_or(|surplus| surplus == 0);
     ensure!(is_whole, InvalidGraph, "its parts do not add up to the axis");
     parts
 }
 
 fn concat_sequence(c: &mut Call) -> Result<Value> {
-    let Item::Sequence(mut parts) = c.item(0)?.clone() else {
+    let Item::Sequence(parts) = c.item(0)? else {
         return Err(c.invalid("it needs a sequence"));
     };
+    let mut parts = parts.to_vec();
+    parts.iter().try_for_each(|&part| c.importer.spend_on_operand(part))?;
     let axis = c.int("axis", 0) as isize;
     if c.flag("new_axis", false) {
         parts = parts.into_iter().map(|part| c.unsqueeze(part, axis)).collect::<Result<_>>()?;

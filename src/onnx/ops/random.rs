@@ -5,6 +5,7 @@ use super::{Call, Table};
 use crate::error::Result;
 use crate::graph::BinaryOp::{Add, Mul};
 use crate::graph::Value;
+use crate::onnx::tensors::check_rank;
 use crate::tensor::{DType, Dim};
 
 pub(super) const OPS: Table = &[
@@ -18,6 +19,7 @@ pub(super) const OPS: Table = &[
 
 fn stated_shape(c: &Call) -> Result<Vec<Dim>> {
     let shape = c.ints("shape").ok_or_else(|| c.invalid("its shape is missing"))?;
+    check_rank(shape.len())?;
     Ok(shape.iter().map(|&length| Dim::int(length)).collect())
 }
 

@@ -71,6 +71,7 @@ fn log_sum_exp(c: &mut Call) -> Result<Value> {
 fn product(c: &mut Call) -> Result<Value> {
     let (mut x, axes, keep) = operands(c)?;
     for &axis in &axes {
+        c.importer.settle()?;
         let mut shape = c.shape(x)?;
         let position = c.axis(axis, shape.len())?;
         let length = std::mem::replace(&mut shape[position], Dim::ONE).as_usize();

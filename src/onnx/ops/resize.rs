@@ -12,6 +12,9 @@ pub(super) const OPS: Table = &[("Resize", One(resize))];
 
 /// Bounds the tables of places and weights.
 const LONGEST: f64 = (1 << 16) as f64;
+/// How many times an axis may shrink with `antialias`. The filter widens as much, and each of its
+/// taps takes nodes of its own.
+const MOST_STRETCH: f64 = 1024.0;
 
 struct Axis {
     index: usize,
@@ -111,6 +114,12 @@ fn resize(c: &mut Call) -> Result<Value> {
     for axis in changed_axes(c, crops)? {
         let centres: Vec<f64> = (0..axis.to).map(|at| mapping(&axis, at as f64)).collect();
         let stretch = if antialias { axis.scale.recip().clamp(1.0, axis.from) } else { 1.0 };
+        ensure!(
+            stretch <= MOST_STRETCH || matches!(filter, Filter::Nearest(_)),
+            Unsupported,
+            "it shrinks an axis too far for `antialias`: the limit is {MOST_STRETCH} times"
+        );
+        c.importer.allowance.spend(axis.to * size_of_val(&filter.taps(0.0, stretch)[..]))?;
         let is_inside = |place: f64| (0.0..=axis.from - 1.0).contains(&place);
         let mut taps: Vec<_> = centres.iter().map(|&centre| filter.taps(centre, stretch)).collect();
         for taps in taps.iter_mut().filter(|taps| taps.len() > 1) {

@@ -4,7 +4,8 @@ use super::Handler::One;
 use super::{Call, Table};
 use crate::error::{Result, ensure};
 use crate::graph::{Op, Value};
-use crate::tensor::{Dim, element_count};
+use crate::onnx::tensors::check_rank;
+use crate::tensor::{Dim, check_terms, element_count};
 
 pub(super) const OPS: Table = &[
     ("Concat", One(concat)),
@@ -50,7 +51,7 @@ fn move_blocks(c: &mut Call, to_space: bool) -> Result<Value> {
 }
 
 fn expand(c: &mut Call) -> Result<Value> {
-    let (x, wanted) = (c.arg(0)?, c.dims(1)?);
+    let (x, wanted) = (c.arg(0)?, c.lengths(1)?);
     let shape = c.common_shape(&c.shape(x)?, &wanted)?;
     c.broadcast(x, &shape)
 }
@@ -64,7 +65,7 @@ fn flatten(c: &mut Call) -> Result<Value> {
 
 /// A length of -1 takes what is left, and one of 0 is copied from the operand.
 fn reshape(c: &mut Call) -> Result<Value> {
-    let (x, mut shape) = (c.arg(0)?, c.dims(1)?);
+    let (x, mut shape) = (c.arg(0)?, c.lengths(1)?);
     let old = c.shape(x)?;
     if !c.flag("allowzero", false) {
         shape
@@ -73,6 +74,8 @@ fn reshape(c: &mut Call) -> Result<Value> {
             .filter(|(dim, _)| dim.is(0))
             .for_each(|(dim, old)| *dim = old.clone());
     }
+    // A copied length may have many terms.
+    check_terms(&shape)?;
     if let Some(free) = shape.iter().position(|dim| dim.is(-1)) {
         shape[free] = Dim::ONE;
         let others = element_count(&shape);
@@ -119,6 +122,7 @@ fn squeeze(c: &mut Call) -> Result<Value> {
 fn unsqueeze(c: &mut Call) -> Result<Value> {
     let (x, axes) = (c.arg(0)?, c.ints_or_input("axes", 1)?.unwrap_or_default());
     let mut shape = c.shape(x)?;
+    check_rank(shape.len() + axes.len())?;
     let mut axes = resolved(c, &axes, shape.len() + axes.len())?;
     axes.sort_unstable();
     ensure!(axes.is_sorted_by(|a, b| a < b), InvalidGraph, "it names an axis twice");
@@ -127,6 +131,7 @@ fn unsqueeze(c: &mut Call) -> Result<Value> {
 }
 
 pub(super) fn resolved(c: &Call, axes: &[i64], rank: usize) -> Result<Vec<usize>> {
+    ensure!(axes.len() <= rank, InvalidGraph, "it names {} of {rank} axes", axes.len());
     axes.iter().map(|&axis| c.axis(axis as isize, rank)).collect()
 }
 

@@ -44,7 +44,7 @@ fn constant(c: &mut Call) -> Result<Value> {
 fn constant_of_shape(c: &mut Call) -> Result<Value> {
     let element = tensor_attribute(c)?.map_or_else(|| Tensor::new(&[0f32], &[]), Ok)?;
     c.float_type = Some(element.dtype());
-    let (element, shape) = (c.importer.constant(element)?, c.dims(0)?);
+    let (element, shape) = (c.importer.constant(element)?, c.lengths(0)?);
     let element = c.reshape(element, &[])?;
     c.broadcast(element, &shape)
 }

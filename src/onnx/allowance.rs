@@ -1,0 +1,55 @@
+//! The bound on an import's memory and time. One short node can stand for thousands of primitives,
+//! or for much arithmetic on constants.
+
+use crate::error::{Result, ensure};
+use crate::graph::Node;
+use crate::tensor::Dim;
+
+const FOR_ANY_FILE: usize = 64 << 20;
+/// A recurrent layer, which is among the densest ops in real files, takes some hundreds.
+const PER_BYTE: usize = 1000;
+const MOST: usize = 2 << 30;
+/// A node's inputs, its outputs, and the entries of a list of axes, lengths or the like.
+const MOST_LISTED: usize = 1 << 16;
+
+/// In bytes that are made or passed over. The file's own tensors do not count.
+pub(super) struct Allowance {
+    most: usize,
+    spent: usize,
+}
+
+impl Allowance {
+    pub(super) fn for_file(length: usize) -> Self {
+        Self { most: (FOR_ANY_FILE + PER_BYTE * length).min(MOST), spent: 0 }
+    }
+
+    pub(super) fn spend(&mut self, bytes: usize) -> Result<()> {
+        self.spent = self.spent.saturating_add(bytes);
+        ensure!(
+            self.spent <= self.most,
+            Unsupported,
+            "the graph grows too large: the limit for a file of its size is {} MiB",
+            self.most >> 20
+        );
+        Ok(())
+    }
+
+    pub(super) fn spend_on_nodes(&mut self, nodes: &[Node]) -> Result<()> {
+        let dims = |node: &Node| weight(&node.ty.shape) + weight(node.op.hidden_dims());
+        self.spend(size_of_val(nodes) + nodes.iter().map(dims).sum::<usize>())
+    }
+}
+
+/// About the bytes of these expressions.
+pub(super) fn weight<'a>(dims: impl IntoIterator<Item = &'a Dim>) -> usize {
+    dims.into_iter().map(Dim::complexity).sum::<usize>() * size_of::<Dim>()
+}
+
+pub(super) fn check_listed(count: usize, things: &str) -> Result<()> {
+    ensure!(
+        count <= MOST_LISTED,
+        Unsupported,
+        "it has too many {things}: the limit is {MOST_LISTED}"
+    );
+    Ok(())
+}
