@@ -6,7 +6,7 @@ use crate::graph::Node;
 use crate::tensor::Dim;
 
 const FOR_ANY_FILE: usize = 64 << 20;
-/// A recurrent layer, which is among the densest ops in real files, takes some hundreds.
+/// The densest of ONNX's own node tests, a resize and the recurrent layers, take about a hundred.
 const PER_BYTE: usize = 1000;
 const MOST: usize = 2 << 30;
 /// A node's inputs, its outputs, and the entries of a list of axes, lengths or the like.

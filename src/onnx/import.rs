@@ -216,9 +216,15 @@ impl<'a> Importer<'a> {
         self.allowance.spend_on_nodes(new)
     }
 
-    /// An op's work grows with the shape of each operand, however often it names the same one.
-    pub(super) fn spend_on_operand(&mut self, value: Value) -> Result<()> {
-        self.allowance.spend(size_of::<Value>() + weight(&self.builder.node(value)?.ty.shape))
+    /// An op may work on the most complex of its operands' shapes once for each of them.
+    pub(super) fn spend_on_operands(&mut self, values: &[Value]) -> Result<()> {
+        let mut heaviest = 0;
+        for &value in values {
+            let own = weight(&self.builder.node(value)?.ty.shape);
+            self.allowance.spend(own)?;
+            heaviest = heaviest.max(own);
+        }
+        self.allowance.spend(values.len() * (size_of::<Value>() + heaviest))
     }
 
     fn initializer(&mut self, initializer: &'a proto::Tensor, is_variable: bool) -> Result<()> {
@@ -264,7 +270,7 @@ impl<'a> Importer<'a> {
     fn output(&mut self, output: &proto::ValueInfo) -> Result<Value> {
         self.within(format!("output `{}`", output.name), |this| {
             let value = this.lookup(&output.name)?.tensor()?;
-            this.spend_on_operand(value)?;
+            this.spend_on_operands(&[value])?;
             let declared =
                 output.tensor_type().and_then(|ty| tensors::dtype(ty.element.into()).ok());
             match declared {
@@ -283,11 +289,8 @@ impl<'a> Importer<'a> {
             let given = |name: &String| (!name.is_empty()).then(|| this.lookup(name).cloned());
             let inputs: Vec<_> =
                 node.inputs.iter().map(|name| given(name).transpose()).collect::<Result<_>>()?;
-            for input in inputs.iter().flatten() {
-                if let Item::Tensor(value) = input {
-                    this.spend_on_operand(*value)?;
-                }
-            }
+            let values = inputs.iter().flatten().filter_map(|input| input.tensor().ok());
+            this.spend_on_operands(&values.collect::<Vec<_>>())?;
             let outputs = Call::new(this, node, inputs).run()?;
             this.settle()?;
             for (position, name) in

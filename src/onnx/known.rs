@@ -74,18 +74,21 @@ impl Knowledge {
 
     /// Each operand is spelled out, and expressions multiply term by term.
     fn cost_of_deriving(&self, node: &Node) -> usize {
-        let (mut bytes, mut longest) = (0usize, 1);
+        let (mut bytes, mut parts) = (0, Vec::new());
         for &operand in &node.operands {
-            bytes = bytes.saturating_add(match &self.0[operand] {
+            bytes += match &self.0[operand] {
                 Some(Fact::Symbolic(dims)) => {
-                    longest = dims.iter().map(Dim::complexity).fold(longest, usize::max);
+                    parts.extend(dims.iter().map(Dim::complexity).max());
                     weight(dims)
                 }
                 _ => self.tensor(operand).map_or(0, Tensor::len) * size_of::<Dim>(),
-            });
+            };
         }
-        let multiplies = matches!(node.op, Op::Binary(_) | Op::Select | Op::Reduce { .. });
-        bytes.saturating_mul(if multiplies { longest } else { 1 })
+        parts.sort_unstable();
+        match (&node.op, &parts[..]) {
+            (Op::Binary(_) | Op::Select, [.., shorter, _]) => bytes * shorter,
+            _ => bytes,
+        }
     }
 
     pub(super) fn tensor(&self, node: usize) -> Option<&Tensor> {

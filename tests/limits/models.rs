@@ -168,7 +168,7 @@ fn short_nodes_cannot_make_a_vast_graph() {
     assert_unloaded(&[x(&["65536"]), splits], (Unsupported, GROWS, 160));
     let joins = repeated(1000, "ConcatFromSequence", &["parts"], &[]);
     let parts = op("SplitToSequence", &["x"], "parts");
-    assert_unloaded(&[x(&["10000"]), parts.clone(), joins], (Unsupported, GROWS, 32));
+    assert_unloaded(&[x(&["10000"]), parts.clone(), joins], (Unsupported, GROWS, 64));
     let copies = repeated(1000, "Identity", &["parts"], &[]);
     assert!(loaded(&[x(&["10000"]), parts, copies, output("x")]) < 16);
 
@@ -224,6 +224,10 @@ fn symbolic_lengths_cannot_multiply_without_end() {
         &[inputs, node("Concat", &names, &["y"], &[])],
         (Unsupported, "1000 terms", 16),
     );
+    let inputs = joined(900, |at| input(&names[at], FLOAT, &[&names[at]]));
+    let long = node("Concat", &names[..900], &["long"], &[]);
+    let sum = op("Sum", &[vec!["long"], vec!["x"; 60_000]].concat(), "y");
+    assert_unloaded(&[x(&["1"]), inputs, long, sum], (Unsupported, GROWS, 16));
 }
 
 #[test]

@@ -163,7 +163,7 @@ fn concat_sequence(c: &mut Call) -> Result<Value> {
         return Err(c.invalid("it needs a sequence"));
     };
     let mut parts = parts.to_vec();
-    parts.iter().try_for_each(|&part| c.importer.spend_on_operand(part))?;
+    c.importer.spend_on_operands(&parts)?;
     let axis = c.int("axis", 0) as isize;
     if c.flag("new_axis", false) {
         parts = parts.into_iter().map(|part| c.unsqueeze(part, axis)).collect::<Result<_>>()?;
