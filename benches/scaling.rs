@@ -15,7 +15,9 @@ use std::hint::black_box;
 use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
-use steadygraph::{DType, GraphBuilder, Model, Options, Tensor, Update, checkpoint, nn, shape};
+use steadygraph::{
+    DType, FollowUpdate, GraphBuilder, Model, Options, Tensor, checkpoint, nn, shape,
+};
 
 const SIZES: [usize; 2] = [10_000, 100_000];
 const OLD_CHECKPOINTS: usize = 10_000;
@@ -111,7 +113,9 @@ fn polls(folder: &Path, old: usize, name: fn(usize) -> String) -> [f64; 2] {
     let arrivals = (old..old + 11).map(|step| {
         let version = model.version();
         put(step);
-        timed(|| assert!(matches!(follower.wait_newer(version, Duration::MAX), Update::Newer(_))))
+        timed(|| {
+            assert!(matches!(follower.wait_newer(version, Duration::MAX), FollowUpdate::Newer(_)))
+        })
     });
     let arrival = median(arrivals);
     let idle = (0..11).map(|_| {

@@ -5,7 +5,7 @@ use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap, ops};
 use std::time::Duration;
 use steadygraph::rollout::{self, Batch, CartPole, Exploration, Worker};
-use steadygraph::{GraphBuilder, Model, Options, Publisher, Update, candle, nn, shape};
+use steadygraph::{FollowUpdate, GraphBuilder, Model, Options, Publisher, candle, nn, shape};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -34,7 +34,7 @@ fn main() -> Result<()> {
     for step in 0..300 {
         let before = model.version();
         candle::publish(&mut publisher, &candle::weights(&vars), step)?;
-        if follower.wait_newer(before, Duration::from_secs(30)) == Update::Pending {
+        if follower.wait_newer(before, Duration::from_secs(30)) == FollowUpdate::Pending {
             return Err(format!("the follower is stuck: {:?}", follower.status()).into());
         }
         if step % 10 == 0 {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use steadygraph::memory::ProcessUsage;
 use steadygraph::rollout::{Batch, CartPole, Exploration, Worker};
-use steadygraph::{Model, Options, Publisher, Update, checkpoint, onnx};
+use steadygraph::{FollowUpdate, Model, Options, Publisher, checkpoint, onnx};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -41,7 +41,7 @@ fn main() -> Result<()> {
 
         let Some((step, path)) = recorded.next() else { return Ok(publisher.finish()?) };
         publisher.publish(&checkpoint::read(path)?, step)?;
-        if follower.wait_newer(version, Duration::from_secs(30)) == Update::Pending {
+        if follower.wait_newer(version, Duration::from_secs(30)) == FollowUpdate::Pending {
             return Err(format!("the follower is stuck: {:?}", follower.status()).into());
         }
     }

@@ -28,10 +28,11 @@ impl Env for Point {
         2
     }
 
-    fn reset(&mut self, seed: u64, observation: &mut [f32]) {
+    fn reset(&mut self, seed: u64, observation: &mut [f32]) -> Result<()> {
         let mut rng = fastrand::Rng::with_seed(seed);
         *self = Self { position: [(); 2].map(|()| 2.0 * rng.f32() - 1.0), steps: 0 };
         observation.copy_from_slice(&self.position);
+        Ok(())
     }
 
     fn step(&mut self, action: &[f32], observation: &mut [f32]) -> Result<Step> {
@@ -41,7 +42,7 @@ impl Env for Point {
         self.steps += 1;
         observation.copy_from_slice(&self.position);
         let reward = -self.position.iter().map(|x| x * x).sum::<f32>();
-        Ok(Step { reward, terminated: false, truncated: self.steps == EPISODE })
+        Ok(Step::new(reward, false, self.steps == EPISODE))
     }
 }
 
@@ -73,7 +74,7 @@ impl Reinforce {
         );
         let miss = g.sub(taken, mean)?;
         let squares = g.mul(miss, miss)?;
-        let (surprise, advantage) = (g.sum(squares, &[1])?, g.normalize(reward, 0, 1e-8)?);
+        let (surprise, advantage) = (g.sum(squares, &[1])?, g.standardize(reward, 0, 1e-8)?);
         let terms = g.mul(surprise, advantage)?;
         let loss = g.mean(terms, &[0])?;
         let step = nn::Optimizer::adam().minimize(g, loss, rate)?;
@@ -121,7 +122,7 @@ fn main() -> Result<()> {
         "{} at step {}: {:.2?}",
         if end.solved { "solved" } else { "stopped" },
         end.step,
-        end.evaluation.unwrap_or(f64::NAN)
+        end.evaluation_return.unwrap_or(f64::NAN)
     );
     Ok(())
 }

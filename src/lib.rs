@@ -77,7 +77,7 @@ pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Entry, Graph, GraphBuilder, State, TensorInfo, Updates, Value, Window};
 pub use runtime::{
-    Estimate, FollowStatus, Follower, Model, OnSwap, Options, Outputs, RestorePolicy,
-    RestoreReport, Session, Trainer, Update, Version,
+    Estimate, FollowStatus, FollowUpdate, Follower, Model, OnSwap, Options, Outputs, RestorePolicy,
+    RestoreReport, Session, Trainer, Version,
 };
 pub use tensor::{DType, Dim, Element, Tensor, TensorView};

@@ -24,7 +24,8 @@ pub fn model_at(
     options: Options,
     (sequence, step, generation): (u64, Option<u64>, Option<u64>),
 ) -> Result<Model> {
-    Model::at(graph, options, Version::new(sequence, Stamp { generation, step }))
+    let version = Version::new(sequence, Stamp { generation, step });
+    Model::on(graph, options.backend()?, options, version)
 }
 
 /// Enters what `work` makes in the ledger under a line of the script.

@@ -282,7 +282,7 @@ fn the_report_prints_what_was_done() {
     let binding = Binding::new()
         .ignore("critic")
         .tie("head.bias", "fc0.bias")
-        .freeze("fc2.bias")
+        .keep("fc2.bias")
         .transpose("fc3");
     let lines = [
         "version 1: 7 bound",
@@ -325,4 +325,16 @@ fn a_layer_that_the_model_lacks_is_missed_under_any_of_its_names() {
     let selected =
         checkpoint::read_with(tensorflow_fixture("keras"), &Binding::new().select("net"));
     assert!(selected.unwrap() == under("net/", &all));
+}
+
+#[test]
+fn a_transpose_that_covers_nothing_is_refused_although_the_weights_are_square() {
+    let (model, file) = (model(), tempfile::NamedTempFile::new().unwrap());
+    steadygraph::checkpoint::write(file.path(), &weights(1.0)).unwrap();
+    let (misspelt, kind) =
+        (Binding::new().transpose("fc0").transpose("fx1"), steadygraph::ErrorKind::InvalidArgument);
+    assert_refused(model.assign_with(&weights(1.0), &misspelt), kind, &["`fx1`"]);
+    assert_refused(model.restore_with(file.path(), &misspelt), kind, &["`fx1`"]);
+    assert_refused(steadygraph::checkpoint::read_with(file.path(), &misspelt), kind, &["`fx1`"]);
+    assert_eq!(model.version().sequence(), 0);
 }

@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::{Linear, VarBuilder, VarMap};
 use common::*;
 use steadygraph::ErrorKind::*;
-use steadygraph::{Binding, Publisher, Update, candle, checkpoint};
+use steadygraph::{Binding, FollowUpdate, Publisher, candle, checkpoint};
 
 /// The network of [`graph`].
 struct Network(Vec<Linear>);
@@ -160,8 +160,8 @@ fn a_followed_var_map_changes_only_when_it_is_updated() {
     publisher.publish(&weights(5.0), 5).unwrap();
     publisher.finish().unwrap();
     assert!(
-        matches!(follower.wait_update(PATIENCE).unwrap(), Update::Newer(_))
+        matches!(follower.wait_update(PATIENCE).unwrap(), FollowUpdate::Newer(_))
             && values(&vars) == weights(5.0)
     );
-    assert_eq!(follower.wait_update(PATIENCE).unwrap(), Update::Finished);
+    assert_eq!(follower.wait_update(PATIENCE).unwrap(), FollowUpdate::Finished);
 }

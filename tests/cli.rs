@@ -161,7 +161,7 @@ fn convert_and_inspect_work_on_every_format() {
         others.into_iter().chain([(tensorflow_fixture("v1_sliced"), "TensorFlow")])
     {
         let report = json(&format!("convert {} {}", path.display(), out.display()), 0);
-        assert!(read_plainly(&out) == read(&path) && report["tensors"] == read(&out).len());
+        assert!(read_plainly(&out) == read(&path) && report["tensor_count"] == read(&out).len());
         let report = json(&format!("inspect {}", path.display()), 0);
         assert!(
             report["format"] == format
@@ -270,4 +270,16 @@ fn bash_completes_commands_flags_and_values() {
         let unchanged = json(&format!("completions {shell}"), 0)["script"].take();
         assert_eq!(String::from_utf8_lossy(&script).trim(), unchanged.as_str().unwrap().trim());
     }
+}
+
+#[test]
+fn a_flag_that_would_have_nothing_to_apply_to_is_wrong_usage() {
+    let fit = "fit resnet18 --data none --dir none --steps 1";
+    for command in ["run m --input i --output o", "bench m --input i", "inspect m", fit] {
+        for rule in ["--select a", "--rename a=b", "--ignore a", "--transpose a"] {
+            assert_fails(&format!("{command} {rule}"), 2, "--weights");
+        }
+    }
+    assert_fails("run m --input i --output o --keep a", 2, "--weights");
+    assert_fails(&format!("{fit} --validate-every 1"), 2, "--holdout");
 }

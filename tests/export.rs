@@ -229,7 +229,7 @@ fn the_builders_other_ops() -> Result<()> {
         let (negative, two) = (g.neg(picks)?, g.scalar_like(picks, 2.0)?);
         outputs.extend([down, chosen, whole, g.max(is_small, &[2])?, g.div(negative, two)?]);
         outputs.extend([g.elu(y, 0.5)?, g.leaky_relu(y, 0.1)?, g.softmax(y, 1)?]);
-        outputs.extend([g.normalize(y, 1, 1e-3)?, g.gather_elements(y, negative, 2)?]);
+        outputs.extend([g.standardize(y, 1, 1e-3)?, g.gather_elements(y, negative, 2)?]);
         outputs.extend([g.slice(y, 1, 2, Dim::named("steps").floor_div(2))?, g.size("steps")?]);
 
         let (sequence, first) = (g.transpose(y, &[1, 0, 2])?, g.mean(y, &[1])?);

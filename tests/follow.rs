@@ -6,7 +6,7 @@ use common::*;
 use std::fs;
 use std::path::Path;
 use std::time::Duration;
-use steadygraph::{ErrorKind, Model, Options, Publisher, TensorView, Update, checkpoint};
+use steadygraph::{ErrorKind, FollowUpdate, Model, Options, Publisher, TensorView, checkpoint};
 
 fn checkpoints_in(folder: &Path) -> Vec<String> {
     let names = fs::read_dir(folder)
@@ -73,19 +73,19 @@ fn a_follower_may_start_first_waits_and_hears_the_end() {
     let (folder, model) = (root.path().join("not yet"), model());
     let (follower, mut seen) = (model.follow(&folder).unwrap(), model.version());
     assert_eq!(follower.status().last_error.unwrap().kind(), ErrorKind::NotFound);
-    assert_eq!(follower.try_newer(seen), Update::Pending);
-    assert_eq!(follower.wait_newer(seen, Duration::from_millis(5)), Update::Pending);
+    assert_eq!(follower.try_newer(seen), FollowUpdate::Pending);
+    assert_eq!(follower.wait_newer(seen, Duration::from_millis(5)), FollowUpdate::Pending);
 
     let mut publisher = Publisher::new(&folder).unwrap();
     for step in 1..4 {
         publisher.publish(&weights(step as f32), step).unwrap();
-        let Update::Newer(version) = follower.wait_newer(seen, PATIENCE) else { panic!() };
-        assert_eq!(follower.try_newer(seen), Update::Newer(version));
+        let FollowUpdate::Newer(version) = follower.wait_newer(seen, PATIENCE) else { panic!() };
+        assert_eq!(follower.try_newer(seen), FollowUpdate::Newer(version));
         assert_eq!((served(&model), version.step()), (step as f32, Some(step)));
         seen = version;
     }
     publisher.finish().unwrap();
-    assert_eq!(follower.wait_newer(seen, Duration::MAX), Update::Finished);
+    assert_eq!(follower.wait_newer(seen, Duration::MAX), FollowUpdate::Finished);
     let status = follower.status();
     assert_eq!((status.restores, status.refused, status.stale_for), (3, 0, Duration::ZERO));
     assert!(status.last_error.is_none());
@@ -171,7 +171,10 @@ fn a_bad_newest_is_reported_once_while_the_best_good_one_serves() {
 
     fs::remove_file(path(200)).unwrap();
     fs::write(path(10), foreign(11.0)).unwrap();
-    assert_eq!(follower.wait_newer(model.version(), Duration::from_millis(100)), Update::Pending);
+    assert_eq!(
+        follower.wait_newer(model.version(), Duration::from_millis(100)),
+        FollowUpdate::Pending
+    );
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod common;
 
 use common::*;
 use serde_json::Value;
+use std::iter::repeat;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use steadygraph::{ErrorKind, Publisher, Tensor, checkpoint};
@@ -13,6 +14,8 @@ use tempfile::TempDir;
 
 const FIT: &str =
     "fit model.onnx --data pack --batch 2 --flip --lr 0.1 --seed 1 --dir fit --steps 8";
+const CROPS: &str = "fit model.onnx --data pictures --batch 2 --crop resized --holdout 0.2 --lr 0.1 \
+                     --dir crops --steps 8";
 const TRAIN: &str = "train cartpole --dir job --workers 0 --steps 100";
 
 /// A copy of each release's files, oldest first.
@@ -58,15 +61,16 @@ fn a_published_checkpoint_restores_into_an_export() {
 }
 
 #[test]
-fn a_fit_goes_on_through_its_pack_as_it_would_have() {
-    for release in releases() {
+fn a_fit_goes_on_through_its_data_as_it_would_have() {
+    let runs = [("fit", FIT), ("crops", CROPS)].into_iter();
+    for (release, (run, fit)) in runs.flat_map(|run| releases().into_iter().zip(repeat(run))) {
         let folder = release.path();
-        assert_eq!(report(folder, "eval fit --data pack")["samples"], 10);
-        assert_eq!(report(folder, FIT)["resumed_from"], 3);
-        let mut unbroken = read_plainly(folder.join("fit-at-step-8.safetensors"));
+        assert_eq!(report(folder, &format!("eval {run} --data pack"))["samples"], 10);
+        assert_eq!(report(folder, fit)["resumed_from"], 3);
+        let mut unbroken = read_plainly(folder.join(format!("{run}-at-step-8.safetensors")));
         unbroken.retain(|key, _| !key.starts_with("steadygraph."));
-        assert!(distance(&read(folder.join("fit")), &unbroken) < 1e-4);
-        let metrics = std::fs::read_to_string(folder.join("fit/metrics.jsonl")).unwrap();
+        assert!(distance(&read(folder.join(run)), &unbroken) < 1e-4);
+        let metrics = std::fs::read_to_string(folder.join(run).join("metrics.jsonl")).unwrap();
         let steps = metrics.lines().map(|line| line.parse::<Value>().unwrap()["step"].as_u64());
         assert!(steps.eq((1..=8).map(Some)));
     }
@@ -79,6 +83,17 @@ fn a_job_goes_on() {
         let step = load(job.join("policy.onnx")).restore(&job).unwrap().version().step().unwrap();
         let end = report(release.path(), TRAIN);
         assert!(step > 0 && end["resumed_from"] == step && end["step"].as_u64() >= Some(100));
+    }
+}
+
+#[test]
+fn every_type_and_a_tie_pass_the_header_checksum() {
+    for release in releases() {
+        let found = report(release.path(), "inspect types.safetensors");
+        assert!(found["checksums"] == true && found["restorable"] == true, "{found}");
+        assert!(
+            found["tensors"].as_array().unwrap().len() == 16 && found["ties"]["tied"] == "float32"
+        );
     }
 }
 
@@ -100,6 +115,15 @@ fn raise_digit(path: &Path, key: &str) {
     std::fs::write(path, bytes).unwrap();
 }
 
+/// A later version, with something in it that this release cannot even parse.
+fn raise_and_replace(path: &Path, key: &str, [old, new]: [&str; 2]) {
+    raise_digit(path, key);
+    let mut bytes = std::fs::read(path).unwrap();
+    let start = bytes.windows(old.len()).position(|part| part == old.as_bytes()).unwrap();
+    bytes[start..][..new.len()].copy_from_slice(new.as_bytes());
+    std::fs::write(path, bytes).unwrap();
+}
+
 /// Publishes the run's checkpoint again, with a 9 as a tensor's first number and one number more.
 fn raise_tensor(run: &Path, key: &str) {
     let mut tensors = read(run);
@@ -111,7 +135,13 @@ fn raise_tensor(run: &Path, key: &str) {
 #[test]
 fn a_later_version_of_each_format_is_refused_by_name_and_left_alone() {
     type Raise = fn(&Path);
-    let cases: [(&str, &str, Raise); 8] = [
+    let cases: [(&str, &str, Raise); 10] = [
+        ("model manifest", FIT, |at| {
+            raise_and_replace(&at.join("model.onnx"), "\"version\"", ["\x04Gemm", "\x04Qemm"])
+        }),
+        ("checkpoint", FIT, |at| {
+            raise_and_replace(&checkpoint_in(&at.join("fit")), ".format", ["F32", "Q4K"])
+        }),
         ("model manifest", FIT, |at| raise_digit(&at.join("model.onnx"), "\"version\"")),
         ("pack", FIT, |at| raise_digit(&at.join("pack/steadygraph-pack.json"), "\"version\"")),
         ("fit folder", FIT, |at| raise_digit(&at.join("fit/fit.json"), "\"version\"")),
@@ -133,6 +163,8 @@ fn a_later_version_of_each_format_is_refused_by_name_and_left_alone() {
         let words = [&format!("version 9 of the {format} format"), "upgrade steadygraph"];
         assert!(words.iter().all(|words| complaint.contains(words)), "{format}: {complaint}");
         assert!(output.status.code() == Some(1) && contents() == before, "{format}");
+        let printed: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(printed["error"]["kind"], "Unsupported");
     }
 }
 
@@ -143,6 +175,11 @@ fn a_worker_refuses_a_later_checkpoint_and_takes_the_weights_of_a_later_trainer(
     let published = checkpoint_in(&release.path().join("published"));
     raise_digit(&published, ".format");
     assert_refused(model.restore(&published), ErrorKind::Unsupported, &["version 9"]);
+    assert_refused(
+        Publisher::new(published.parent().unwrap()),
+        ErrorKind::Unsupported,
+        &["version 9"],
+    );
     raise_tensor(&fit, "steadygraph.trainer");
     assert_eq!(model.restore(&fit).unwrap().version().step(), Some(4));
 }

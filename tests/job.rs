@@ -51,7 +51,9 @@ impl Env for Endless {
         &[4]
     }
 
-    fn reset(&mut self, _: u64, _: &mut [f32]) {}
+    fn reset(&mut self, _: u64, _: &mut [f32]) -> Result<()> {
+        Ok(())
+    }
 
     fn step(&mut self, _: &[i64], _: &mut [f32]) -> Result<Step> {
         self.0();
@@ -124,7 +126,7 @@ fn an_endless_evaluation_yields_to_the_flag_and_to_the_time_limit() {
         let job = Job::new(&folder, || FINE).workers(0).goal(goal).max_time(max_time);
         let job = job.stop_on(Arc::clone(&stop));
         let end = job.run(|| agent(&FINE, 0), |_| stop.store(stops, Relaxed)).unwrap();
-        assert!(end.evaluation.is_none() && !end.solved);
+        assert!(end.evaluation_return.is_none() && !end.solved);
         assert_eq!(folder.path().join(".finished").exists(), !stops);
     }
 }
@@ -153,5 +155,5 @@ fn damaged_files_that_are_named_ahead_stop_no_round_and_no_evaluation() {
     };
     let job = job.goal(Goal::new(vec![CartPole::default()], 1000.0));
     let end = job.run(|| agent(&CartPole::default(), 0), watch).unwrap();
-    assert!(end.step > littered_at.unwrap() + 3 && end.evaluation.is_some());
+    assert!(end.step > littered_at.unwrap() + 3 && end.evaluation_return.is_some());
 }

@@ -11,7 +11,7 @@ use steadygraph::data::{self, Crop, Loader, Loading, Reading};
 use steadygraph::rollout::{Agent, CartPole, Dqn, DqnSettings};
 use steadygraph::{
     Binding, DType, Device, ErrorKind, GraphBuilder, Model, Options, Publisher, State, Tensor,
-    TensorView, Trainer, Version, cuda, memory, nn, onnx, shape,
+    TensorView, Trainer, cuda, memory, nn, onnx, shape,
 };
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
@@ -167,8 +167,9 @@ fn training_and_publishing() {
 
         let model = Model::new(&trainer.graph()?, Options::default())?;
         let mut session = model.session()?;
+        let before = model.version();
         let follower = model.follow("runs/ppo")?;
-        follower.wait_newer(Version::default(), Duration::from_secs(60));
+        follower.wait_newer(before, Duration::from_secs(60));
         let outputs = session.run(&inputs)?;
         println!(
             "step {:?}, stale for {:?}",
@@ -225,7 +226,7 @@ fn starting_from_pretrained_weights() {
         let (network, pretrained) = (onnx::load("policy.onnx")?, "checkpoints");
         let (settings, options) = (DqnSettings::default(), Options::default());
         let mut dqn = Dqn::new(&CartPole::default(), &network, settings, options)?;
-        dqn.trainer().restore_with(pretrained, &Binding::new().freeze("target"))?;
+        dqn.trainer().restore_with(pretrained, &Binding::new().keep("target"))?;
         dqn.trainer().run("sync_target", &[])?;
         assert!(under("target.", &dqn.trainer().weights()?) == read(pretrained));
         Ok(())

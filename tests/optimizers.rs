@@ -260,7 +260,7 @@ fn a_target_network_follows_as_in_pytorch() -> Result<()> {
     let loss = nn::huber(&mut g, values, goal, 1.0)?;
     let mut trainer = trainer(g, (vec![image, reward], loss), "sgd")?;
     for (weights, own, other) in [("a", "online.", "target"), ("b", "target.", "online")] {
-        let binding = Binding::new().rename("", own).freeze(other);
+        let binding = Binding::new().rename("", own).keep(other);
         trainer.restore_with(
             format!("tests/fixtures/models/resnet/{weights}.safetensors"),
             &binding,

@@ -141,11 +141,7 @@ fn names_are_strict_and_the_error_gives_the_cure() {
         Mismatch,
         &["`critic.weight`"],
     );
-    assert_refused(
-        model.assign(weights(2.0).iter().skip(1)),
-        Mismatch,
-        &["`fc0.bias`", "--freeze"],
-    );
+    assert_refused(model.assign(weights(2.0).iter().skip(1)), Mismatch, &["`fc0.bias`", "--keep"]);
     assert_refused(
         model.assign_with(&extra, &Binding::new().only("fc")),
         InvalidArgument,
@@ -206,7 +202,7 @@ fn masks_may_opt_out_of_the_check_for_infinities_and_frozen_variables_keep_their
     let binding = Binding::new().allow_infinite("fc0.bias");
     assert_refused(model.assign_with(&masked(f32::NAN), &binding), NonFinite, &["`fc0.bias`"]);
     model.assign_with(&masked(f32::NEG_INFINITY), &binding).unwrap();
-    model.assign_with(weights(2.0).iter().skip(1), &Binding::new().freeze("fc0.bias")).unwrap();
+    model.assign_with(weights(2.0).iter().skip(1), &Binding::new().keep("fc0.bias")).unwrap();
     assert_eq!(model.weights().unwrap(), masked(f32::NEG_INFINITY));
 }
 

@@ -22,19 +22,16 @@ impl Env for Counter {
         &[1]
     }
 
-    fn reset(&mut self, _: u64, observation: &mut [f32]) {
+    fn reset(&mut self, _: u64, observation: &mut [f32]) -> Result<()> {
         (self.steps, observation[0]) = (0, 0.0);
+        Ok(())
     }
 
     fn step(&mut self, action: &[i64], observation: &mut [f32]) -> Result<Step> {
         self.steps += 1;
         observation[0] = self.steps as f32;
         let ends = self.steps == self.length;
-        Ok(Step {
-            reward: action[0] as f32,
-            terminated: ends && self.length == 2,
-            truncated: ends && self.length != 2,
-        })
+        Ok(Step::new(action[0] as f32, ends && self.length == 2, ends && self.length != 2))
     }
 }
 
@@ -189,7 +186,9 @@ impl Env for Wide {
         &self.0
     }
 
-    fn reset(&mut self, _: u64, _: &mut [f32]) {}
+    fn reset(&mut self, _: u64, _: &mut [f32]) -> Result<()> {
+        Ok(())
+    }
 
     fn step(&mut self, _: &[i64], _: &mut [f32]) -> Result<Step> {
         Ok(Step::default())
@@ -272,7 +271,7 @@ fn dqn_starts_from_pretrained_weights_in_both_networks() -> Result<()> {
     let pretrained = Model::new(&network(1)?, options.clone())?.weights()?;
     steadygraph::checkpoint::write(file.path(), &pretrained)?;
     let mut dqn = Dqn::new(&CartPole::default(), &network(0)?, DqnSettings::default(), options)?;
-    dqn.trainer().restore_with(file.path(), &Binding::new().freeze("target"))?;
+    dqn.trainer().restore_with(file.path(), &Binding::new().keep("target"))?;
     dqn.trainer().run("sync_target", &[])?;
     for (name, weight) in dqn.trainer().weights()? {
         assert_eq!(weight, pretrained[name.trim_start_matches("target.")]);

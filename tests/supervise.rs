@@ -47,7 +47,7 @@ fn a_job_that_needs_five_times_the_limit_finishes_with_each_step_taken_once() {
             ended.number("restarts") >= 4.0 && ended.json["stops"] == ended.json["restarts"],
             "{ended:?}"
         );
-        assert!((51.0 * MIB..80.0 * MIB).contains(&ended.number("peak_bytes")), "{ended:?}");
+        assert!((51.0 * MIB..80.0 * MIB).contains(&ended.number("peak_held_bytes")), "{ended:?}");
     }
 }
 
@@ -102,7 +102,7 @@ fn crashes_are_retried_and_a_loop_of_them_is_given_up() {
         let ended = run(&["supervise", flag], &["sh", "-c", "exit 9"]);
         assert_eq!((ended.code, ended.number("restarts")), (1, 2.0));
         assert!(ended.stderr.contains(reason) && ended.stderr.contains("status 9"), "{ended:?}");
-        assert!(ended.json["gave_up"].as_str().unwrap().contains(reason));
+        assert!(ended.json["why_gave_up"].as_str().unwrap().contains(reason));
     }
 }
 

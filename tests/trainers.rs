@@ -8,7 +8,7 @@ use std::io::{Read, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
-use steadygraph::{ErrorKind, Follower, Options, Publisher, Update};
+use steadygraph::{ErrorKind, FollowUpdate, Follower, Options, Publisher};
 
 #[track_caller]
 fn assert_complains(follower: &Follower, words: &str) {
@@ -106,7 +106,7 @@ fn a_state_file_decides_whichever_files_come_first() {
         let stays = || {
             assert_eq!(
                 follower.wait_newer(model.version(), Duration::from_millis(60)),
-                Update::Pending
+                FollowUpdate::Pending
             )
         };
 
@@ -257,7 +257,10 @@ fn neither_a_copy_of_an_old_step_nor_a_coarse_clock_misleads_a_follower() {
     write("step_900.pt", 2.0, 0);
     let follower = model.follow(&folder).unwrap();
     write("best_step_100.pt", 1.0, 9);
-    assert_eq!(follower.wait_newer(model.version(), Duration::from_millis(100)), Update::Pending);
+    assert_eq!(
+        follower.wait_newer(model.version(), Duration::from_millis(100)),
+        FollowUpdate::Pending
+    );
     assert!(follower.status().last_error.is_none() && read(&folder) == weights(2.0));
     fs::remove_file(folder.path().join("best_step_100.pt")).unwrap();
     write("final.pt", 3.0, 0);

@@ -26,7 +26,7 @@ pub fn binding(rules: &Rules) -> Outcome<Binding> {
         "tie" => Ok(binding.tie(name, other)),
         "only" => Ok(binding.only(name)),
         "ignore" => Ok(binding.ignore(name)),
-        "freeze" => Ok(binding.freeze(name)),
+        "keep" => Ok(binding.keep(name)),
         "transpose" => Ok(binding.transpose(name)),
         "allow_infinite" => Ok(binding.allow_infinite(name)),
         _ => Err(refusal(ErrorKind::InvalidArgument, format_args!("there is no rule `{rule}`"))),

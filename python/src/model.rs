@@ -70,7 +70,11 @@ impl Core {
         resume_following(py)?;
         let (loan, binding) = (Loan::of_all(&tensors, self.model.device())?, binding(&rules)?);
         let views = named(&tensors, &loan);
-        Ok(records::report(py, &released(py, || self.model.assign_at(views, &binding, step))?)?)
+        let report = released(py, || match step {
+            Some(step) => self.model.assign_at(views, &binding, step),
+            None => self.model.assign_with(views, &binding),
+        })?;
+        Ok(records::report(py, &report)?)
     }
 
     fn follow(&self, py: Python<'_>, location: PathBuf, rules: Rules) -> Outcome<Follower> {

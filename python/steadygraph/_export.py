@@ -22,7 +22,7 @@ def export(
     *,
     kwargs: Mapping[str, Any] | None = None,
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
-    freeze: Sequence[str] = (),
+    keep: Sequence[str] = (),
     ignore: Sequence[str] = (),
     prefix: str | None = None,
     external_data: bool = False,
@@ -41,9 +41,9 @@ def export(
         kwargs: Keyword arguments of the example. Their inputs follow those of `args`.
         dynamic_axes: Every axis whose size may vary, as `{"ids": {0: "batch", 1: "seq"}}`.
             By default axis 0 of each input, called `batch`. `{}` fixes all sizes.
-        freeze: Tensors that keep their exported value and that checkpoints need not hold. Each
+        keep: Tensors that keep their exported value and that checkpoints need not hold. Each
             entry is a state dict key or a leading part of one, where `*` stands for any text.
-        ignore: Keys that checkpoints hold and the module lacks, written as for `freeze`.
+        ignore: Keys that checkpoints hold and the module lacks, written as for `keep`.
         prefix: A leading part of the module's keys that checkpoints may lack, for when the
             module's structure does not reveal it.
         external_data: Puts the weights in `<path>.data`, as is always done from 1.5 GiB up.
@@ -60,5 +60,5 @@ def export(
         ) from error
 
     call = signature.Call(module, args, kwargs or {}, input_names, dynamic_axes)
-    declared = manifest.Declared(signature.listed(freeze), signature.listed(ignore), prefix)
+    declared = manifest.Declared(signature.listed(keep), signature.listed(ignore), prefix)
     pipeline.run(call, output_names, declared, Path(path), external_data)

@@ -115,6 +115,8 @@ def estimate(
     """
     settings = Settings(str(device), dict(state or {}), dict(capacity or {}), in_place)
     graph = _native.Graph.load(path)[0]
+    if train and (state or capacity):
+        raise ArgumentError("a trainer keeps no state, so `train` takes no `state` or `capacity`")
     if train:
         from steadygraph._trainer import Recipe
 
@@ -202,7 +204,7 @@ class Model(_native.Runner):
                 tensors, such as a `state_dict()`.
             step: The step of a mapping's version. A file tells its own.
             rules: Every variable must be fed and every key used, except as `select`, `rename`,
-                `tie`, `only`, `ignore`, `freeze`, `transpose` and `allow_infinite` declare.
+                `tie`, `only`, `ignore`, `keep`, `transpose` and `allow_infinite` declare.
 
         Raises:
             RestoreError: It was refused, and the old weights serve on.
@@ -238,7 +240,7 @@ class Model(_native.Runner):
         return follower
 
     def weights(self) -> Weights:
-        """A copy of the live weights by name, all of one version."""
+        """A copy of the live weights by name, all of one version. Floats are float32."""
         return self._core.weights()[0]
 
     def snapshot(self) -> Self:

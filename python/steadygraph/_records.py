@@ -107,7 +107,7 @@ class FollowStatus:
     restores: int = 0
     refused: int = 0
     """A half-written checkpoint counts only if it stays that way."""
-    stale_for: float = 0.0
+    stale_seconds: float = 0.0
     """For how many seconds it has been unable to serve the newest checkpoint, or to look for it."""
     last_error: Error | None = None
     """Why it is stale, while it is."""

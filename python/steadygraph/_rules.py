@@ -25,7 +25,7 @@ class Rules(TypedDict, total=False):
     """The variables to restore. The others keep their values, and other keys are passed over."""
     ignore: Names
     """Keys that the model does not use."""
-    freeze: Names
+    keep: Names
     """Variables that keep their values."""
     transpose: Names
     """Keys that are stored as `[in, out]` or `[height, width, in, out]`."""

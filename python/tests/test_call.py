@@ -102,8 +102,8 @@ def test_the_module_is_left_as_it_was(export, dtype):
         ({"dynamic_axes": {"obs": {0: "batch"}}}, "the inputs are `input`"),
         ({"dynamic_axes": {"input": {2: "seq"}}}, "has 2 axes"),
         ({"dynamic_axes": {"input": {1: "width"}}}, "cannot export"),
-        ({"freeze": ["wieght"]}, "`freeze` names `wieght`"),
-        ({"ignore": ["bias"]}, "use `freeze`"),
+        ({"keep": ["wieght"]}, "`keep` names `wieght`"),
+        ({"ignore": ["bias"]}, "use `keep`"),
         ({"prefix": "policy."}, "`prefix` is `policy.`"),
     ],
 )

@@ -58,7 +58,7 @@ def test_ties_come_from_memory_and_never_from_values(export, net):
 def test_wrappers_are_found_past_frozen_tensors(export, net):
     inner = nn.Sequential(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)))
     module = net(lambda self, x: self.fc(x * self.scale), fc=inner, scale=nn.Buffer(torch.ones(3)))
-    manifest = export(module, freeze=["scale"], ignore=["critic"]).manifest
+    manifest = export(module, keep=["scale"], ignore=["critic"]).manifest
     assert manifest["prefixes"] == ["fc.", "fc.0."]
     assert manifest["frozen"] == ["scale"]
     assert passed_over(manifest, "fc.critic.0.weight")
@@ -67,7 +67,7 @@ def test_wrappers_are_found_past_frozen_tensors(export, net):
 
 def test_a_prefix_can_be_declared(export, net):
     module = net(lambda self, x: self.fc(x), other=nn.Linear(1, 1))
-    manifest = export(module, prefix="fc", freeze="bias").manifest
+    manifest = export(module, prefix="fc", keep="bias").manifest
     assert (manifest["prefixes"], manifest["frozen"]) == (["fc."], ["fc.bias"])
 
 

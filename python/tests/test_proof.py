@@ -56,7 +56,7 @@ def test_a_refusal_leaves_the_older_file_and_the_module(export, net, path):
     assert path.read_bytes() == b"older"
     assert list(path.parent.iterdir()) == [path]
     assert torch.equal(module.fc.weight, weight)
-    assert export(module, freeze=["fc.weight"]).manifest["frozen"] == ["fc.weight"]
+    assert export(module, keep=["fc.weight"]).manifest["frozen"] == ["fc.weight"]
 
 
 def test_a_copy_made_beforehand_is_caught(export, net):

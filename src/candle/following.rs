@@ -3,7 +3,7 @@
 use super::variables::{Checked, Loader};
 use crate::checkpoint::{Binding, Fingerprint, Writer};
 use crate::error::Result;
-use crate::runtime::{FollowStatus, Follower, RestoreReport, Target, Update, Version};
+use crate::runtime::{FollowStatus, FollowUpdate, Follower, RestoreReport, Target, Version};
 use crate::sync::lock;
 use candle_nn::VarMap;
 use std::fmt;
@@ -50,9 +50,9 @@ impl VarFollower {
 
     /// Waits until there is a newer checkpoint and sets the variables from it, or until the
     /// publisher has finished, or the time is up.
-    pub fn wait_update(&mut self, timeout: Duration) -> Result<Update> {
+    pub fn wait_update(&mut self, timeout: Duration) -> Result<FollowUpdate> {
         let answer = self.follower.wait_newer(self.version, timeout);
-        Ok(self.update()?.map_or(answer, |report| Update::Newer(report.version())))
+        Ok(self.update()?.map_or(answer, |report| FollowUpdate::Newer(report.version())))
     }
 
     /// The version that the variables have.

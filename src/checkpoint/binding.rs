@@ -1,5 +1,6 @@
 //! The rules that say which tensor of a checkpoint feeds which variable.
 
+use crate::error::{Result, ensure};
 use crate::graph::{Naming, is_under};
 use std::borrow::Cow;
 
@@ -27,7 +28,7 @@ pub struct Binding {
     ignored: Vec<String>,
     transposed: Vec<String>,
     pub(super) only: Vec<String>,
-    pub(super) frozen: Vec<String>,
+    pub(super) kept: Vec<String>,
     may_be_infinite: Vec<String>,
 }
 
@@ -82,8 +83,8 @@ impl Binding {
     }
 
     /// Declares variables that keep their values, such as buffers that no checkpoint holds.
-    pub fn freeze(mut self, name: &str) -> Self {
-        self.frozen.push(name.into());
+    pub fn keep(mut self, name: &str) -> Self {
+        self.kept.push(name.into());
         self
     }
 
@@ -99,11 +100,11 @@ impl Binding {
             true => self.only.iter().any(|name| name == variable),
             false => self.only.is_empty() || covers(&self.only, variable),
         };
-        is_asked_for && !covers(&self.frozen, variable)
+        is_asked_for && !covers(&self.kept, variable)
     }
 
     pub(super) fn needs_variables(&self) -> bool {
-        !(self.ties.is_empty() && self.only.is_empty() && self.frozen.is_empty())
+        !(self.ties.is_empty() && self.only.is_empty() && self.kept.is_empty())
     }
 
     pub(crate) fn allows_infinite(&self, name: &str) -> bool {
@@ -118,6 +119,22 @@ impl Binding {
     pub(super) fn transposes(&self, key: &str, name: &str) -> bool {
         !self.transposed.is_empty()
             && [key, &unwrapped(key), name].iter().any(|name| covers(&self.transposed, name))
+    }
+
+    /// A square weight fits either way, so nothing else would show a misspelt name.
+    pub(super) fn check_transposes<'a>(
+        &self,
+        names: impl Iterator<Item = &'a str> + Clone,
+    ) -> Result<()> {
+        for rule in &self.transposed {
+            let covers = |name| is_under(rule, name) || is_under(rule, &unwrapped(name));
+            ensure!(
+                names.clone().any(covers),
+                InvalidArgument,
+                "`transpose` names `{rule}`, and no key or variable lies under it"
+            );
+        }
+        Ok(())
     }
 
     pub(super) fn is_tie(&self, key: &str) -> bool {

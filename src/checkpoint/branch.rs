@@ -10,7 +10,7 @@ use std::cmp::Reverse;
 impl Binding {
     /// Checks names, shapes and types before any data is read.
     pub(crate) fn bind(&self, variables: &Variables, catalog: Catalog) -> Result<Bound> {
-        for name in self.only.iter().chain(&self.frozen) {
+        for name in self.only.iter().chain(&self.kept) {
             let exists = variables.list.iter().any(|variable| is_under(name, &variable.name));
             ensure!(exists, InvalidArgument, "the model has no variable under `{name}`");
         }
@@ -19,6 +19,8 @@ impl Binding {
             None if catalog.branches.is_empty() => String::new(),
             None => self.fitting_branch(variables, &catalog)?.into(),
         };
+        let keys = catalog.tensors.iter().filter_map(|stored| stored.name.strip_prefix(&branch));
+        self.check_transposes(keys.chain(variables.list.iter().map(|variable| &*variable.name)))?;
         let members = (catalog.members(&branch), branch.len());
         let attempt = Attempt::new(self, variables, &catalog.tensors, members);
         attempt.check(variables, &catalog.tensors).map_err(|cause| match branch.is_empty() {

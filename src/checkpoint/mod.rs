@@ -51,5 +51,6 @@ pub(crate) use reader::{Buffers, Reader, Writer};
 pub(crate) use source::{Catalog, InMemory, ReadBytes, Stamp, Stored};
 pub(crate) use store::Fingerprint;
 pub(crate) use values::{check_finite, convert_integers, widen};
+pub(crate) use write::write_stamped;
 #[cfg(feature = "candle")]
 pub(crate) use {binding::unwrapped, picks::Picks};

@@ -54,7 +54,7 @@ pub(crate) fn with_picks<T>(
     ensure!(
         !binding.needs_variables(),
         InvalidArgument,
-        "`tie`, `only` and `freeze` need a model to restore into"
+        "`tie`, `only` and `keep` need a model to restore into"
     );
     let mut buffers = Buffers::unowned()?;
     let (mut reader, mut catalog) = Reader::open(path, &mut buffers, Writer::Done)?;
@@ -64,6 +64,9 @@ pub(crate) fn with_picks<T>(
     };
     let mut chosen: Vec<usize> = catalog.members(&branch).collect();
     chosen.retain(|&index| !binding.ignores(&catalog.tensors[index].name[branch.len()..]));
+    let keys = || chosen.iter().map(|&index| &catalog.tensors[index].name[branch.len()..]);
+    let renamed: Vec<String> = keys().map(|key| binding.renamed(key).into()).collect();
+    binding.check_transposes(keys().chain(renamed.iter().map(String::as_str)))?;
     let (mut transposed, mut written) = (Vec::new(), HashSet::new());
     for &index in &chosen {
         let stored = &mut catalog.tensors[index];

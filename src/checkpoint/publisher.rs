@@ -1,6 +1,5 @@
 //! Publishing checkpoints to a folder that workers follow.
 
-use super::InMemory;
 use super::background::Background;
 use super::binding::covers;
 use super::markers::FINISHED;
@@ -8,7 +7,8 @@ use super::names::{parse_published, published_name};
 use super::shelf::{Shelf, names};
 use super::store::{self, Claim};
 use super::write::check_names;
-use crate::error::{Result, ensure, error};
+use super::{Buffers, InMemory, Reader, Writer};
+use crate::error::{ErrorKind, Result, ensure, error};
 use crate::files::TEMPORARY_PREFIX;
 use crate::tensor::TensorView;
 use std::fmt;
@@ -46,7 +46,8 @@ pub struct Publisher {
 
 impl Publisher {
     /// Makes the folder if need be, and clears its finished marker and whatever a killed publisher
-    /// left half-written. Fails if another publisher has the folder, which S3 cannot tell.
+    /// left half-written. Fails if another publisher has the folder, which S3 cannot tell, or if
+    /// its newest checkpoint has a later format.
     pub fn new(folder: impl AsRef<Path>) -> Result<Self> {
         // Absolute, so that a later change of directory does not move it.
         let folder = store::absolute(folder.as_ref())?;
@@ -54,14 +55,16 @@ impl Publisher {
         let claim = store.claim(&folder)?;
         let is_stale = |name: &str| name == FINISHED || name.starts_with(TEMPORARY_PREFIX);
         let names = names(&folder, &|name| is_stale(name) || parse_published(name).is_some())?;
+        let newest = names.iter().filter_map(|name| parse_published(name)).max();
+        if let Some((generation, step)) = newest {
+            check_is_not_later(&folder.join(published_name(generation, step)))?;
+        }
         for name in names.iter().filter(|name| is_stale(name)) {
             store.remove(&folder.join(name))?;
         }
         // The clock keeps generations rising even where the folder has been emptied.
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
-        let earlier = names.iter().filter_map(|name| parse_published(name));
-        let generation =
-            earlier.fold(now, |next, (earlier, _)| next.max(earlier.saturating_add(1)));
+        let generation = newest.map_or(now, |(earlier, _)| now.max(earlier.saturating_add(1)));
         Ok(Self {
             shelf: Shelf { folder, generation, keep: 3 },
             last_step: None,
@@ -155,6 +158,14 @@ impl Publisher {
         let last = written.map(|step| published_name(self.generation(), step)).unwrap_or_default();
         let marker = self.shelf.folder.join(FINISHED);
         store::of(&marker)?.replace(&marker, &mut |file| writeln!(file, "{last}"))
+    }
+}
+
+/// Retention would remove what a later release has published.
+fn check_is_not_later(checkpoint: &Path) -> Result<()> {
+    match Reader::open(checkpoint, &mut Buffers::unowned()?, Writer::Done) {
+        Err(cause) if cause.kind() == ErrorKind::Unsupported => Err(cause),
+        _ => Ok(()),
     }
 }
 

@@ -31,7 +31,9 @@ pub(crate) fn resume_newest(
             Err(cause) => cause,
         };
         match cause.kind() {
-            Corrupt | Incomplete | NonFinite | NotFound => damage = damage.or(Some(cause)),
+            // It outranks damage, since another look may find its successor.
+            NotFound => damage = Some(cause),
+            Corrupt | Incomplete | NonFinite => damage = damage.or(Some(cause)),
             Mismatch => return Err(cause),
             _ => return Err(cause.context("cannot resume")),
         }

@@ -14,12 +14,18 @@ pub(super) fn mismatch(missing: &[&str], unused: &[&str]) -> Error {
     }
     message += &match best_rename(missing, unused) {
         Some((from, to, count)) => {
-            format!("\n  `rename({from:?}, {to:?})` (--rename {from}={to}) would feed {count} of them")
+            format!(
+                "\n  `rename({from:?}, {to:?})` (--rename {from}={to}) would feed {count} of them"
+            )
         }
         None if missing.is_empty() => {
-            "\n  if the model does not need these keys, declare them with `ignore` (--ignore)".into()
+            "\n  if the model does not need these keys, declare them with `ignore` (--ignore)"
+                .into()
         }
-        None => "\n  to restore a part, name it with `only` (--only), or the rest with `freeze` (--freeze)".into(),
+        None => {
+            "\n  to restore a part, name it with `only` (--only), or the rest with `keep` (--keep)"
+                .into()
+        }
     };
     Error::new(ErrorKind::Mismatch, message)
 }

@@ -27,8 +27,16 @@ pub fn write<'a, N: AsRef<str>, T: Into<TensorView<'a>>>(
     path: impl AsRef<Path>,
     tensors: impl IntoIterator<Item = (N, T)>,
 ) -> Result<()> {
+    write_stamped(path.as_ref(), tensors, Stamp::default())
+}
+
+pub(crate) fn write_stamped<'a, N: AsRef<str>, T: Into<TensorView<'a>>>(
+    path: &Path,
+    tensors: impl IntoIterator<Item = (N, T)>,
+    stamp: Stamp,
+) -> Result<()> {
     let (mut source, catalog) = InMemory::new(tensors);
-    write_all(path.as_ref(), Stamp::default(), &catalog.tensors, &mut source)
+    write_all(path, stamp, &catalog.tensors, &mut source)
 }
 
 pub(super) fn write_all(

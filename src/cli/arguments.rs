@@ -6,10 +6,13 @@ use crate::{
     Binding, Device, Entry, Graph, InstructionSet, Model, Options, RestorePolicy, Tensor,
     TensorInfo,
 };
-use clap::Args;
 use clap::builder::RangedU64ValueParser;
+use clap::{Arg, Args};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+
+const MATCHING: &str = "Matching a checkpoint's names (each may be repeated)";
 
 #[derive(Args)]
 pub(super) struct ModelArgs {
@@ -102,7 +105,7 @@ pub(super) enum EnvName {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Matching a checkpoint's names (each may be repeated)")]
+#[command(next_help_heading = MATCHING)]
 pub(super) struct KeyArgs {
     /// Take this branch of a nested checkpoint, such as `model` or `ema` (only once)
     #[arg(long, value_name = "KEY")]
@@ -119,7 +122,7 @@ pub(super) struct KeyArgs {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Matching a checkpoint's names (each may be repeated)")]
+#[command(next_help_heading = MATCHING)]
 pub(super) struct BindingArgs {
     #[command(flatten)]
     keys: KeyArgs,
@@ -131,7 +134,7 @@ pub(super) struct BindingArgs {
     only: Vec<String>,
     /// Keep the value of this variable, or of those under this prefix
     #[arg(long, value_name = "NAME")]
-    freeze: Vec<String>,
+    keep: Vec<String>,
     /// Let a variable hold infinities, as masks do
     #[arg(long, value_name = "NAME")]
     allow_infinite: Vec<String>,
@@ -151,9 +154,20 @@ impl BindingArgs {
         let binding = self.keys.binding();
         let binding = self.tie.iter().fold(binding, |b, (key, variable)| b.tie(key, variable));
         let binding = self.only.iter().fold(binding, |b, name| b.only(name));
-        let binding = self.freeze.iter().fold(binding, |b, name| b.freeze(name));
+        let binding = self.keep.iter().fold(binding, |b, name| b.keep(name));
         self.allow_infinite.iter().fold(binding, |b, name| b.allow_infinite(name))
     }
+}
+
+/// For a command in which a rule would have nothing to apply to without `--weights`.
+pub(super) fn needs_weights(flag: Arg) -> Arg {
+    if flag.get_help_heading() == Some(MATCHING) { flag.requires("weights") } else { flag }
+}
+
+/// The values of a repeated flag, in a form that does not depend on their order.
+pub(super) fn as_a_set(values: &[String]) -> Option<String> {
+    let sorted = BTreeSet::from_iter(values.iter().map(String::as_str));
+    (!values.is_empty()).then(|| Vec::from_iter(sorted).join(" "))
 }
 
 /// The tensors of a safetensors file, in the order of the entry's inputs.

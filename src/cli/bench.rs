@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 #[derive(clap::Args)]
+#[command(mut_args = super::arguments::needs_weights)]
 pub(super) struct Bench {
     #[command(flatten)]
     model: ModelArgs,

@@ -20,6 +20,6 @@ impl Convert {
     pub(super) fn execute(self) -> Result<Report> {
         let tensors = checkpoint::convert(&self.from, &self.to, &self.keys.binding())?;
         let text = format!("wrote {tensors} tensors to {}", self.to.display());
-        Ok(Report::new(text, json!({"tensors": tensors, "path": self.to.to_string_lossy()})))
+        Ok(Report::new(text, json!({"tensor_count": tensors, "path": self.to.to_string_lossy()})))
     }
 }

@@ -33,10 +33,10 @@ pub(super) struct DataArgs {
     /// Scale the shorter side to this before the crop [default: just enough for --size]
     #[arg(long, value_name = "N", value_parser = count(LONGEST_SIDE))]
     pub(super) resize: Option<usize>,
-    /// Give pictures one channel instead of three [default: as the model has]
+    /// Give picture files one channel instead of three [default: as the model has]
     #[arg(long, alias = "gray")]
     grey: bool,
-    /// Refuse a larger picture before decoding it [default: 64000000]
+    /// Refuse a larger picture file before decoding it [default: 64000000]
     #[arg(long, value_name = "N")]
     max_pixels: Option<u64>,
     /// Count and pass over corrupt pictures and labels out of range, instead of stopping
@@ -69,10 +69,10 @@ pub(super) struct TrainingDataArgs {
     #[arg(long, value_name = "SIZE", value_parser = size)]
     shuffle_memory: Option<usize>,
     /// A data set to validate on
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, value_name = "PATH", group = "validating")]
     validation: Option<PathBuf>,
     /// Validate on this share of --data, such as 0.1, and train on the rest
-    #[arg(long, value_name = "SHARE", conflicts_with = "validation", value_parser = share)]
+    #[arg(long, value_name = "SHARE", group = "validating", value_parser = share)]
     pub(super) holdout: Option<f64>,
 }
 

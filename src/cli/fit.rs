@@ -1,4 +1,4 @@
-use super::arguments::{ComputeArgs, KeyArgs, count};
+use super::arguments::{ComputeArgs, KeyArgs, as_a_set, count, needs_weights};
 use super::bar::{Bar, pace};
 use super::dataset::TrainingDataArgs;
 use super::learning::LearningArgs;
@@ -14,11 +14,12 @@ use crate::memory::human_bytes;
 use clap::value_parser;
 use serde_json::json;
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Component, PathBuf};
 
 const MOST_CLASSES: usize = 1 << 20;
 
 #[derive(clap::Args)]
+#[command(mut_args = needs_weights)]
 pub(super) struct Fit {
     /// An ONNX classifier, resnet18 or resnet50
     model: PathBuf,
@@ -35,7 +36,7 @@ pub(super) struct Fit {
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     save_every: Option<u64>,
     /// Validate after every N steps, and at the end [default: those of an epoch]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+    #[arg(long, value_name = "N", requires = "validating", value_parser = value_parser!(u64).range(1..))]
     validate_every: Option<u64>,
     /// The classes of a ResNet [default: as the data has]
     #[arg(long, value_name = "N", value_parser = count(MOST_CLASSES as u64))]
@@ -127,7 +128,8 @@ impl Fit {
         );
         let card = Card {
             model,
-            data: format!("{source:?}"),
+            samples: source.samples(),
+            dtype: source.dtype().to_string(),
             shape: source.shape().into(),
             classes,
             class_names: source.class_names().into(),
@@ -177,18 +179,22 @@ impl Fit {
 
     fn pretrained(&self, architecture: &Architecture) -> Option<Pretrained> {
         let binding =
-            self.new_head.iter().map(String::as_str).fold(self.keys.binding(), Binding::freeze);
+            self.new_head.iter().map(String::as_str).fold(self.keys.binding(), Binding::keep);
         let head = matches!(architecture, Architecture::ResNet(_)).then_some(Architecture::HEAD);
         self.weights.clone().map(|checkpoint| Pretrained { checkpoint, binding, head })
     }
 
     fn settings(&self, batch: usize) -> BTreeMap<String, String> {
+        let tidy = |path: &PathBuf| {
+            let parts = path.components().filter(|part| *part != Component::CurDir);
+            PathBuf::from_iter(parts).display().to_string()
+        };
         let own = [
             ("--batch", Some(batch.to_string())),
             ("--seed", Some(self.seed.to_string())),
             ("--holdout", self.data.holdout.map(|share| share.to_string())),
-            ("--weights", self.weights.as_ref().map(|path| path.display().to_string())),
-            ("--new-head", (!self.new_head.is_empty()).then(|| self.new_head.join(" "))),
+            ("--weights", self.weights.as_ref().map(tidy)),
+            ("--new-head", as_a_set(&self.new_head)),
         ];
         let all = own.into_iter().chain(self.learning.settings());
         all.filter_map(|(flag, value)| Some((flag.into(), value?))).collect()
@@ -235,7 +241,7 @@ fn classes_of(source: &dyn Source) -> Result<usize> {
 }
 
 fn opening(card: &Card) -> String {
-    let mut line = format!("{} for {} classes", card.data, card.classes);
+    let mut line = format!("{} for {} classes", card.data(), card.classes);
     line.extend(card.normalization.iter().map(|how| format!(", with --normalize {how}")));
     line
 }

@@ -10,6 +10,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
+#[command(mut_args = super::arguments::needs_weights)]
 pub(super) struct Inspect {
     /// An ONNX file, a checkpoint, or a folder for its newest checkpoint
     #[arg(value_name = "MODEL|CKPT")]
@@ -98,8 +99,8 @@ fn describe(tensor: &TensorInfo) -> Value {
 fn restore(report: &RestoreReport) -> Value {
     json!({
         "path": report.path().map(Path::to_string_lossy), "branch": report.branch(),
-        "bound": Vec::from_iter(report.bound()), "tied": Vec::from_iter(report.tied()),
-        "converted": Vec::from_iter(report.converted()), "transposed": Vec::from_iter(report.transposed()),
+        "bound": Value::from_iter(report.bound()), "tied": Value::from_iter(report.tied()),
+        "converted": Value::from_iter(report.converted()), "transposed": Vec::from_iter(report.transposed()),
         "ignored": Vec::from_iter(report.ignored()), "kept": Vec::from_iter(report.kept()),
     })
 }

@@ -1,6 +1,6 @@
 //! The arguments that choose an optimizer and its rate.
 
-use super::arguments::count;
+use super::arguments::{as_a_set, count};
 use crate::error::{Result, ensure};
 use crate::fit::{Decay, Schedule};
 use crate::nn::Optimizer;
@@ -84,7 +84,7 @@ impl LearningArgs {
             ("--warmup", Some(self.warmup.to_string())),
             ("--schedule", self.schedule.and_then(name)),
             ("--decay-steps", self.decay_steps.map(|steps| steps.to_string())),
-            ("--train-only", (!self.train_only.is_empty()).then(|| self.train_only.join(" "))),
+            ("--train-only", as_a_set(&self.train_only)),
         ]
     }
 

@@ -28,6 +28,7 @@ mod wrapping;
 pub(crate) use arguments::size as parse_size;
 
 use clap::{Parser, Subcommand};
+use report::Report;
 use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
@@ -101,6 +102,8 @@ pub(crate) fn run(arguments: Vec<OsString>) -> ExitCode {
         Command::Completions(command) => Ok(command.execute()),
         Command::Devices => devices::execute(),
     };
+    let report =
+        report.or_else(|cause| if cli.json { Ok(Report::of_failure(cause)) } else { Err(cause) });
     match report.and_then(|report| report.print(cli.json)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(cause) => {

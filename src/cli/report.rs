@@ -1,6 +1,7 @@
 //! What commands print: the result on stdout, and progress on stderr.
 
 use crate::error::{Error, Result, error};
+use serde_json::json;
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
@@ -16,7 +17,16 @@ impl Report {
         Self { text, json, failure: None }
     }
 
-    pub(super) fn print(self, as_json: bool) -> Result<()> {
+    /// For a command that has nothing to show but its failure.
+    pub(super) fn of_failure(cause: Error) -> Self {
+        Self { text: String::new(), json: json!({}), failure: Some(cause) }
+    }
+
+    pub(super) fn print(mut self, as_json: bool) -> Result<()> {
+        if let Some(cause) = &self.failure {
+            let kind = format!("{:?}", cause.kind());
+            self.json["error"] = json!({"kind": kind, "message": cause.to_string()});
+        }
         let text = if as_json { self.json.to_string() } else { printable(self.text.trim_end()) };
         match writeln!(io::stdout(), "{text}") {
             Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {

@@ -5,6 +5,7 @@ use serde_json::json;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
+#[command(mut_args = super::arguments::needs_weights)]
 pub(super) struct Run {
     #[command(flatten)]
     model: ModelArgs,

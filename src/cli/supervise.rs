@@ -88,9 +88,9 @@ impl Supervise {
             human_bytes(tally.peak_bytes)
         );
         let json = json!({
-            "restarts": tally.restarts, "finished": matches!(end, End::Finished), "gave_up": reason,
+            "restarts": tally.restarts, "finished": matches!(end, End::Finished), "why_gave_up": reason,
             "stops": tally.stops, "kills": tally.kills, "crashes": tally.crashes,
-            "peak_bytes": tally.peak_bytes, "limit_bytes": limit_bytes,
+            "peak_held_bytes": tally.peak_bytes, "limit_bytes": limit_bytes,
         });
         let failure = reason.map(|reason| error!(Io, "gave up on the job: {reason}"));
         Ok((Report { text, json, failure }, code))

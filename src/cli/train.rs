@@ -126,7 +126,7 @@ fn summary(progress: &rollout::Progress) -> String {
             memory(&progress.processes)
         ),
     };
-    let (explored, greedy) = (mean(progress.mean_return), mean(progress.evaluation));
+    let (explored, greedy) = (mean(progress.mean_return), mean(progress.evaluation_return));
     format!("return {explored} (greedy {greedy})  version {}  {pace}", progress.step)
 }
 
@@ -195,7 +195,7 @@ mod tests {
                 elapsed: Duration::from_secs(1),
                 transitions: 9_999_999,
                 mean_return: Some(-2000.0),
-                evaluation: Some(-2000.0),
+                evaluation_return: Some(-2000.0),
                 processes: vec![rollout::Process { pid: 1, rss_bytes: Some(3 << 20) }; 257],
                 waiting_for,
                 ..Default::default()

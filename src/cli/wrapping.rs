@@ -7,6 +7,8 @@ use std::process::ExitCode;
 
 /// Prints the text on stderr or the object on stdout, and exits with the code.
 pub(super) fn conclude(outcome: Result<(Report, u8)>, as_json: bool) -> ExitCode {
+    let outcome = outcome
+        .or_else(|cause| if as_json { Ok((Report::of_failure(cause), 1)) } else { Err(cause) });
     let printed = outcome.and_then(|(report, code)| {
         if as_json {
             // The command may have left its last line open.

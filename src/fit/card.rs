@@ -3,19 +3,22 @@
 use super::Normalization;
 use crate::error::{Error, Result, ensure, error};
 use crate::stored;
+use crate::tensor::bracketed;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::path::Path;
 
 pub(super) const CARD_FILE: &str = "fit.json";
+const ONLY_FOR_THE_START: [&str; 2] = ["--weights", "--new-head"];
 
 /// It keeps a run from resuming as another, and tells an evaluation how to read its data.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Card {
     pub(crate) model: String,
-    /// The number and the type of the samples. The loader's position tells the rest.
-    pub(crate) data: String,
+    /// The loader's position tells the rest of the data.
+    pub(crate) samples: u64,
+    pub(crate) dtype: String,
     pub(crate) shape: Vec<usize>,
     pub(crate) classes: usize,
     /// By label, or none.
@@ -23,7 +26,8 @@ pub(crate) struct Card {
     pub(crate) size: Option<[usize; 2]>,
     pub(crate) resize: Option<usize>,
     pub(crate) normalization: Option<Normalization>,
-    /// The value of each flag that decides the weights, if it has one.
+    /// The value of each flag that decides the weights, if it has one. Stored runs lack the flags
+    /// that came after them, so a new one belongs here only where it is not at its default.
     pub(crate) settings: BTreeMap<String, String>,
 }
 
@@ -50,7 +54,8 @@ impl Card {
         let normalization: Option<String> = field!("normalization");
         Some(Self {
             model: field!("model"),
-            data: field!("data"),
+            samples: field!("samples"),
+            dtype: field!("dtype"),
             shape: field!("shape"),
             classes: field!("classes"),
             class_names: field!("class_names"),
@@ -64,7 +69,7 @@ impl Card {
     pub(super) fn write(&self, folder: &Path) -> Result<()> {
         let json = json!({
             "version": stored::FIT.version,
-            "model": self.model, "data": self.data, "shape": self.shape,
+            "model": self.model, "samples": self.samples, "dtype": self.dtype, "shape": self.shape,
             "classes": self.classes, "class_names": self.class_names,
             "size": self.size, "resize": self.resize,
             "normalization": self.normalization.as_ref().map(Normalization::to_string),
@@ -76,7 +81,7 @@ impl Card {
     /// Says how the run that began with `first` differs from this one.
     pub(super) fn check_follows(&self, first: &Self) -> Result<()> {
         for (kind, then, now) in
-            [("model", &first.model, &self.model), ("data set", &first.data, &self.data)]
+            [("model", &first.model, &self.model), ("data set", &first.data(), &self.data())]
         {
             ensure!(then == now, Mismatch, "it is of another {kind}: {then}, not {now}");
         }
@@ -89,6 +94,9 @@ impl Card {
         let (then, now) = (first.flags(), self.flags());
         let mut differing: Vec<&String> = then.keys().chain(now.keys()).collect();
         differing.retain(|&flag| then.get(flag) != now.get(flag));
+        // A run that resumes does not read these again.
+        differing
+            .retain(|&flag| now.contains_key(flag) || !ONLY_FOR_THE_START.contains(&&flag[..]));
         differing.sort();
         differing.dedup();
         let shown = |flags: &BTreeMap<String, String>| {
@@ -104,6 +112,10 @@ impl Card {
             shown(&now)
         );
         Ok(())
+    }
+
+    pub(crate) fn data(&self) -> String {
+        format!("{} samples of {}{}", self.samples, self.dtype, bracketed(&self.shape))
     }
 
     fn flags(&self) -> BTreeMap<String, String> {

@@ -2,7 +2,7 @@
 
 use super::input::Wanted;
 use super::{Normalization, Sample};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Result, ensure, error};
 use crate::graph::{Composite, Graph, GraphBuilder, Op, Structure, TensorInfo, Value, Weights};
 use crate::nn::{self, Mode, Network, Optimizer, ResNet};
 use crate::onnx;
@@ -55,12 +55,10 @@ impl Architecture {
 
     /// Tells it from other models. It does not depend on where the file is, or on the release.
     pub(crate) fn identity(&self, name: &Path) -> Result<String> {
-        let Self::Imported(graph) = self else { return Ok(name.display().to_string()) };
-        let mut sum = crc32fast::Hasher::new();
-        sum.update(&std::fs::read(name).map_err(|cause| Error::io("read", name, &cause))?);
-        // They may lie in another file.
-        graph.initial.iter().for_each(|weight| sum.update(weight.bytes()));
-        Ok(format!("the ONNX model with the checksum {:08x}", sum.finalize()))
+        Ok(match self {
+            Self::Imported(_) => format!("onnx:{:08x}", onnx::checksum(name)?),
+            Self::ResNet(_) => name.display().to_string(),
+        })
     }
 
     /// The `[channels, height, width]` that it demands of pictures, or nothing.

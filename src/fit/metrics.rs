@@ -9,7 +9,8 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-/// Ours are far shorter. It bounds what a damaged file can make us hold.
+/// Ours are far shorter. It bounds what a damaged file can make us hold. A longer line is cut off as
+/// damage, so one would take a new version of the folder's format.
 const LONGEST_LINE: u64 = 1 << 12;
 const END: &[u8] = b"}\n";
 

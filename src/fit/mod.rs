@@ -147,7 +147,7 @@ impl Pretrained {
     fn restore(&self, trainer: &mut Trainer, watcher: &mut dyn Watcher) -> Result<()> {
         match (trainer.restore_with(&self.checkpoint, &self.binding), self.head) {
             (Err(cause), Some(head)) if cause.kind() == ErrorKind::Mismatch => {
-                trainer.restore_with(&self.checkpoint, &self.binding.clone().freeze(head))?;
+                trainer.restore_with(&self.checkpoint, &self.binding.clone().keep(head))?;
                 watcher
                     .note(&format!("`{head}` starts afresh: --weights has none for these classes"));
                 Ok(())

@@ -50,7 +50,7 @@ impl GraphBuilder {
     /// Shifts and scales `x` to mean 0 and variance 1 over `axis` and all later axes. Multiply
     /// and add to get a layer norm's weight and bias.
     #[track_caller]
-    pub fn normalize(&mut self, x: Value, axis: isize, epsilon: f32) -> Result<Value> {
+    pub fn standardize(&mut self, x: Value, axis: isize, epsilon: f32) -> Result<Value> {
         let shape = self.shape(x)?;
         let axis = self.axis(axis, shape.len())?;
         let x = self.reshape(x, &[&shape[..axis], &[element_count(&shape[axis..])]].concat())?;

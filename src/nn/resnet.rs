@@ -11,7 +11,7 @@ const STEM_CHANNELS: usize = 64;
 /// To fine-tune one for other classes, restore all but its head:
 ///
 /// ```
-/// let all_but_the_head = steadygraph::Binding::new().freeze("fc");
+/// let all_but_the_head = steadygraph::Binding::new().keep("fc");
 /// ```
 #[derive(Clone, Debug)]
 pub struct ResNet {

@@ -65,10 +65,12 @@ pub(super) fn import(
 ) -> Result<Graph> {
     let graph =
         model.graph.as_ref().ok_or_else(|| error!(InvalidGraph, "it holds no ONNX graph"))?;
+    // A later manifest is the likelier reason for anything else that is not understood.
+    check_manifest_length(model)?;
+    let provenance = Provenance::new(model, graph)?;
     check_ops_are_supported(graph)?;
     let opset = model.opset_import.iter().find(|set| is_standard(&set.domain));
     let opset = opset.ok_or_else(|| error!(InvalidGraph, "it names no ONNX opset"))?.version;
-    check_manifest_length(model)?;
     tensors::check_external_total(all_graphs(graph).flat_map(own_tensors), path)?;
     let mut importer = Importer {
         builder: GraphBuilder::new(),
@@ -83,7 +85,6 @@ pub(super) fn import(
         scopes: vec![HashMap::new()],
     };
 
-    let provenance = Provenance::new(model, graph)?;
     importer.builder.naming = provenance.naming();
     for initializer in &graph.initializers {
         importer.initializer(initializer, provenance.is_variable(initializer))?;

@@ -48,11 +48,28 @@ fn read(path: &Path) -> Result<(proto::Model, Graph)> {
     check_file(&std::fs::metadata(path).map_err(failed)?)
         .map_err(|cause| cause.context(path.display()))?;
     let bytes = std::fs::read(path).map_err(failed)?;
-    let model = wire::check(&bytes)
-        .and_then(|()| proto::Model::decode(Bytes::from(bytes)).map_err(wire::malformed));
-    let both =
-        model.and_then(|model| import::import(&model, path, line).map(|graph| (model, graph)));
+    let both = decode(bytes)
+        .and_then(|model| import::import(&model, path, line).map(|graph| (model, graph)));
     both.map_err(|cause| cause.context(path.display()))
+}
+
+/// The CRC-32 of a model's file, and then of the initializers that lie beside it. It is stored, so it
+/// must not depend on what the importer makes of them.
+#[cfg(feature = "cli")]
+pub(crate) fn checksum(path: &Path) -> Result<u32> {
+    let bytes = std::fs::read(path).map_err(|cause| Error::io("read", path, &cause))?;
+    let mut sum = crc32fast::Hasher::new();
+    sum.update(&bytes);
+    let initializers = decode(bytes)?.graph.unwrap_or_default().initializers;
+    for tensor in initializers.iter().filter(|tensor| tensor.data_location == 1) {
+        sum.update(tensors::decode(tensor, path)?.bytes());
+    }
+    Ok(sum.finalize())
+}
+
+fn decode(bytes: Vec<u8>) -> Result<proto::Model> {
+    wire::check(&bytes)?;
+    proto::Model::decode(Bytes::from(bytes)).map_err(wire::malformed)
 }
 
 fn check_file(found: &std::fs::Metadata) -> Result<()> {

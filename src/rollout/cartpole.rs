@@ -36,10 +36,11 @@ impl Env for CartPole {
         &[4]
     }
 
-    fn reset(&mut self, seed: u64, observation: &mut [f32]) {
+    fn reset(&mut self, seed: u64, observation: &mut [f32]) -> Result<()> {
         let mut rng = fastrand::Rng::with_seed(seed);
         *self = Self { state: std::array::from_fn(|_| rng.f64() * 0.1 - 0.05), steps: 0 };
         observe(&self.state, observation);
+        Ok(())
     }
 
     #[inline]

@@ -66,7 +66,7 @@ impl<E: Env<Action = i64>> Dqn<E> {
     /// the target network's are under `target.`. Batch norms learn in [`Mode::Train`].
     ///
     /// To start from pretrained weights, have its [trainer](Agent::trainer) restore them with
-    /// `Binding::new().freeze("target")`, and then run the entry `sync_target`.
+    /// `Binding::new().keep("target")`, and then run the entry `sync_target`.
     pub fn new(env: &E, network: &Graph, settings: DqnSettings, options: Options) -> Result<Self> {
         let DqnSettings { lr, discount, batch, transitions, steps, epsilon, seed, .. } = settings;
         check_settings(

@@ -22,7 +22,7 @@ pub trait Env {
 
     /// Starts an episode, and writes its first observation. All that is random in the episode
     /// should follow from the seed.
-    fn reset(&mut self, seed: u64, observation: &mut [Self::Observation]);
+    fn reset(&mut self, seed: u64, observation: &mut [Self::Observation]) -> Result<()>;
 
     /// Takes an action, and writes the next observation.
     fn step(
@@ -34,6 +34,7 @@ pub trait Env {
 
 /// What came of an action.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Step {
     /// What it earned.
     pub reward: f32,
@@ -41,4 +42,12 @@ pub struct Step {
     pub terminated: bool,
     /// The episode is cut off, as by a limit on its length.
     pub truncated: bool,
+}
+
+impl Step {
+    /// In the order in which Gymnasium gives them.
+    #[inline]
+    pub fn new(reward: f32, terminated: bool, truncated: bool) -> Self {
+        Self { reward, terminated, truncated }
+    }
 }

@@ -178,7 +178,7 @@ fn clipped_gain(
     [action, old, advantage]: [Value; 3],
     clip: f32,
 ) -> Result<Value> {
-    let (advantage, new) = (g.normalize(advantage, 0, 1e-16)?, pick(g, log_probs, action)?);
+    let (advantage, new) = (g.standardize(advantage, 0, 1e-16)?, pick(g, log_probs, action)?);
     let change = g.sub(new, old)?;
     let ratio = g.exp(change)?;
     let (low, high) =

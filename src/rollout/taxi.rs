@@ -67,12 +67,13 @@ impl Env for Taxi {
         &[1]
     }
 
-    fn reset(&mut self, seed: u64, observation: &mut [i64]) {
+    fn reset(&mut self, seed: u64, observation: &mut [i64]) -> Result<()> {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut drawn = std::iter::repeat_with(|| State::numbered(rng.usize(..State::COUNT)));
         (self.state, self.steps) =
             (self.start.or_else(|| drawn.find(State::is_start)).unwrap_or_default(), 0);
         observation.fill(self.state.number() as i64);
+        Ok(())
     }
 
     fn step(&mut self, action: &[i64], observation: &mut [i64]) -> Result<Step> {
@@ -122,7 +123,7 @@ mod tests {
         }
         let first = |env: &mut Taxi, seed| {
             let mut seen = [0];
-            env.reset(seed, &mut seen);
+            env.reset(seed, &mut seen).unwrap();
             seen[0] as i32
         };
         let listed: Vec<i32> = Taxi::every_start().iter_mut().map(|env| first(env, 0)).collect();

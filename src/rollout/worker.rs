@@ -40,7 +40,7 @@ impl<E: Env> Worker<E> {
     /// Starts an episode in each environment. The seed decides the episodes and the exploring.
     pub fn new(model: &Model, mut envs: Vec<E>, seed: u64) -> Result<Self> {
         let (policy, observations) =
-            (Policy::new(model, first(&envs)?, seed)?, start(&mut envs, seed));
+            (Policy::new(model, first(&envs)?, seed)?, start(&mut envs, seed)?);
         Ok(Self {
             policy,
             observations,
@@ -89,7 +89,7 @@ impl<E: Env> Worker<E> {
                 self.returns[index] += step.reward;
                 if step.terminated || step.truncated {
                     batch.episode_returns.push(std::mem::take(&mut self.returns[index]));
-                    env.reset(mix(self.seed, self.episodes), observation);
+                    env.reset(mix(self.seed, self.episodes), observation)?;
                     self.episodes += 1;
                     self.policy.forget(index)?;
                 }
@@ -106,13 +106,13 @@ impl<E: Env> fmt::Debug for Worker<E> {
 }
 
 /// The first observations of a new episode in each environment.
-fn start<E: Env>(envs: &mut [E], seed: u64) -> Vec<E::Observation> {
+fn start<E: Env>(envs: &mut [E], seed: u64) -> Result<Vec<E::Observation>> {
     let width = envs.first().map_or(0, |env| env.observation_shape().iter().product());
     let mut observations = vec![Default::default(); envs.len() * width];
     for (index, env) in envs.iter_mut().enumerate() {
-        env.reset(mix(seed, index as u64), &mut observations[index * width..][..width]);
+        env.reset(mix(seed, index as u64), &mut observations[index * width..][..width])?;
     }
-    observations
+    Ok(observations)
 }
 
 /// The mean return of one greedy episode in each environment. The seed decides the episodes.
@@ -129,7 +129,7 @@ pub(super) fn evaluate_while<E: Env>(
 ) -> Result<Option<f64>> {
     let mut policy = Policy::new(model, first(envs)?, seed)?;
     let (count, length, mut observations) =
-        (envs.len(), envs[0].action_length(), start(envs, seed));
+        (envs.len(), envs[0].action_length(), start(envs, seed)?);
     let (width, mut total) = (observations.len() / count, 0.0);
     let (mut actions, mut unused) = (vec![Default::default(); count * length], vec![0.0; count]);
     // The environment behind each row of the batch, while its episode lasts.

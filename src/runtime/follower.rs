@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 ///
 /// ```
 /// use std::time::Duration;
-/// use steadygraph::{Model, Options, Publisher, Tensor, Update};
+/// use steadygraph::{Model, Options, Publisher, Tensor, FollowUpdate};
 ///
 /// # let mut g = steadygraph::GraphBuilder::new();
 /// # let x = g.input("x", steadygraph::DType::F32, steadygraph::shape!["batch"])?;
@@ -36,7 +36,7 @@ use std::time::{Duration, Instant};
 ///
 /// Publisher::new(&folder)?.publish([("scale", &Tensor::new(&[3f32], &[])?)], 100)?;
 /// let update = follower.wait_newer(first, Duration::from_secs(60));
-/// assert!(matches!(update, Update::Newer(version) if version.step() == Some(100)));
+/// assert!(matches!(update, FollowUpdate::Newer(version) if version.step() == Some(100)));
 /// # Ok::<(), steadygraph::Error>(())
 /// ```
 #[must_use = "following stops when the follower is dropped"]
@@ -74,7 +74,7 @@ impl FollowStatus {
 /// The answer to a wait for newer weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Update {
+pub enum FollowUpdate {
     /// This version is being served.
     Newer(Version),
     /// There is none, and the publisher has said that none will come.
@@ -141,24 +141,24 @@ impl Follower {
     }
 
     /// Says whether a version newer than `than` has been restored, without waiting.
-    pub fn try_newer(&self, than: Version) -> Update {
+    pub fn try_newer(&self, than: Version) -> FollowUpdate {
         update(&lock(&self.board.state).status, than)
     }
 
     /// Waits until a version newer than `than` has been restored, the publisher has finished, or
     /// the time is up. With [`Duration::MAX`] it never is.
-    pub fn wait_newer(&self, than: Version, timeout: Duration) -> Update {
+    pub fn wait_newer(&self, than: Version, timeout: Duration) -> FollowUpdate {
         let state =
-            self.board.wait(timeout, |state| update(&state.status, than) != Update::Pending);
+            self.board.wait(timeout, |state| update(&state.status, than) != FollowUpdate::Pending);
         update(&state.status, than)
     }
 }
 
-fn update(status: &FollowStatus, than: Version) -> Update {
+fn update(status: &FollowStatus, than: Version) -> FollowUpdate {
     match status.version > than {
-        true => Update::Newer(status.version),
-        false if status.finished => Update::Finished,
-        false => Update::Pending,
+        true => FollowUpdate::Newer(status.version),
+        false if status.finished => FollowUpdate::Finished,
+        false => FollowUpdate::Pending,
     }
 }
 

@@ -22,7 +22,7 @@ mod version;
 mod workspace;
 
 pub use estimate::Estimate;
-pub use follower::{FollowStatus, Follower, Update};
+pub use follower::{FollowStatus, FollowUpdate, Follower};
 pub use model::Model;
 pub use options::{Options, RestorePolicy};
 pub use outputs::Outputs;

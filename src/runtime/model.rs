@@ -65,26 +65,19 @@ impl Model {
     /// checkpoints restore all the same.
     #[track_caller]
     pub fn new(graph: &Graph, options: Options) -> Result<Self> {
-        Self::on(graph, options.backend()?, options, Location::caller())
+        Self::on(graph, options.backend()?, options, Version::default())
     }
 
+    /// The initial weights count as `version`.
+    #[track_caller]
     pub(crate) fn on(
         graph: &Graph,
         backend: Arc<dyn Backend>,
         options: Options,
-        line: &'static Location<'static>,
+        version: Version,
     ) -> Result<Self> {
-        let (served, owner) = (served(graph)?, Owner::new("model", line));
+        let (served, owner) = (served(graph)?, Owner::new("model", Location::caller()));
         let (engine, live) = Engine::start(served.as_ref().unwrap_or(graph), backend, &owner)?;
-        Self::assemble(Arc::new(engine), options, owner, live)
-    }
-
-    /// [`new`](Self::new), with the initial weights as this version.
-    #[cfg(feature = "cli")]
-    #[track_caller]
-    pub(crate) fn at(graph: &Graph, options: Options, version: Version) -> Result<Self> {
-        let owner = Owner::new("model", Location::caller());
-        let (engine, live) = Engine::start(graph, options.backend()?, &owner)?;
         Self::assemble(Arc::new(engine), options, owner, Bank { version, ..live })
     }
 
@@ -188,7 +181,7 @@ impl Model {
         tensors: impl IntoIterator<Item = (N, T)>,
         binding: &Binding,
     ) -> Result<RestoreReport> {
-        self.assign_at(tensors, binding, None)
+        self.assign_stamped(tensors, binding, Stamp::default())
     }
 
     /// [`assign_with`](Self::assign_with), whose version also tells the training step.
@@ -196,10 +189,18 @@ impl Model {
         &self,
         tensors: impl IntoIterator<Item = (N, T)>,
         binding: &Binding,
-        step: Option<u64>,
+        step: u64,
+    ) -> Result<RestoreReport> {
+        self.assign_stamped(tensors, binding, Stamp { generation: None, step: Some(step) })
+    }
+
+    fn assign_stamped<'a, N: AsRef<str>, T: Into<TensorView<'a>>>(
+        &self,
+        tensors: impl IntoIterator<Item = (N, T)>,
+        binding: &Binding,
+        stamp: Stamp,
     ) -> Result<RestoreReport> {
         self.0.engine.check_restorable()?;
-        let stamp = Stamp { generation: None, step };
         let ((mut source, catalog), variables) = (InMemory::new(tensors), &self.0.engine.variables);
         let (mut bound, mut loader) = (binding.bind(variables, catalog)?, lock(&self.0.loader));
         let (buffers, mut loading) = loader.open(&self.0.engine)?;
@@ -249,7 +250,7 @@ impl Model {
         Self::assemble(Arc::clone(engine), self.0.options.clone(), owner, bank)
     }
 
-    /// A copy of the live weights by name, all of one version.
+    /// A copy of the live weights by name, all of one version. Floats are `f32`.
     #[track_caller]
     pub fn weights(&self) -> Result<BTreeMap<String, Tensor>> {
         Ok(self.versioned_weights()?.0)

@@ -101,7 +101,7 @@ impl Options {
         self
     }
 
-    pub(super) fn backend(&self) -> Result<Arc<dyn Backend>> {
+    pub(crate) fn backend(&self) -> Result<Arc<dyn Backend>> {
         backend::open(self.device, Cpu::new(self.instruction_set, self.thread_count()?)?)
     }
 

@@ -6,7 +6,7 @@ use super::loader::{Loader, Supply};
 use super::workspace::Workspace;
 use super::{Estimate, Options, Outputs, RestorePolicy, RestoreReport, Version};
 use crate::backend;
-use crate::checkpoint::{self, Binding, Publisher, ReadBytes, Reader, Stored, Writer};
+use crate::checkpoint::{self, Binding, Publisher, ReadBytes, Reader, Stamp, Stored, Writer};
 use crate::error::{ErrorKind, Result, error};
 use crate::graph::{Entry, Graph, RESERVED, Weights, mix};
 use crate::memory::{Owner, Usage};
@@ -164,7 +164,8 @@ impl Trainer {
         self.progress = Progress { step: self.progress.step, seed, ..Progress::default() };
     }
 
-    /// Keeps a value, such as a position in the data, in each checkpoint from now on.
+    /// Keeps a value, such as a position in the data, in each checkpoint from now on. The name
+    /// `loader` is that of a data loader's.
     pub fn set_record(&mut self, name: &str, value: Tensor) {
         self.records.insert(format!("{RECORD}{name}"), value);
     }
@@ -178,7 +179,8 @@ impl Trainer {
     /// Writes a checkpoint atomically. A [`Model`](crate::Model) of the same graph restores from it
     /// just what it needs.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.with_tensors(|tensors| checkpoint::write(path, tensors))
+        let stamp = Stamp { generation: None, step: Some(self.steps()) };
+        self.with_tensors(|tensors| checkpoint::write_stamped(path.as_ref(), tensors, stamp))
     }
 
     /// Publishes a checkpoint under the current step, for workers to follow and to resume from. With
@@ -211,8 +213,7 @@ impl Trainer {
             .variables
             .iter()
             .any(|variable| variable.name().starts_with(RESERVED));
-        let binding =
-            has_own.then_some(RESERVED).into_iter().fold(binding.clone(), Binding::freeze);
+        let binding = has_own.then_some(RESERVED).into_iter().fold(binding.clone(), Binding::keep);
         self.load(checkpoint.as_ref(), &binding, false)
     }
 

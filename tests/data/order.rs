@@ -204,3 +204,17 @@ fn a_held_out_part_is_apart_and_has_every_class() {
     let outcome = data::hold_out(Arc::new(numbers(4, true)), 0.1);
     assert_refused(outcome, ErrorKind::InvalidArgument, &["empty"]);
 }
+
+/// Stored positions rely on it. The sums are those of the format's first version.
+#[test]
+fn the_order_and_the_draws_of_a_seed_stay_as_they_are() {
+    let sums = [(false, 1), (true, 1), (true, 3)].map(|(prefers_runs, ranks)| {
+        let (source, _) =
+            steadygraph::data::hold_out(Arc::new(numbers(9001, prefers_runs)), 0.1).unwrap();
+        let mut loader =
+            Loader::training(source, tight(100).rank(ranks - 1, ranks).seed(7)).unwrap();
+        let samples = take(&mut loader, 200).unwrap();
+        crc32fast::hash(&Vec::from_iter(samples.into_iter().flat_map(|(x, _)| x)))
+    });
+    assert_eq!(sums, [528369299, 907988140, 1623758323]);
+}

@@ -17,7 +17,10 @@ fn command(from: &Path, to: &Path, flags: &str) -> Command {
 /// The report, or what it said as it failed.
 fn pack(from: &Path, to: &Path, flags: &str) -> Result<Value, String> {
     let output = command(from, to, flags).output().unwrap();
-    serde_json::from_slice(&output.stdout).map_err(|_| String::from_utf8(output.stderr).unwrap())
+    match output.status.success() {
+        true => Ok(serde_json::from_slice(&output.stdout).unwrap()),
+        false => Err(String::from_utf8(output.stderr).unwrap()),
+    }
 }
 
 #[test]

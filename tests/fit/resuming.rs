@@ -147,3 +147,13 @@ fn under_supervise_a_run_outlives_kills_and_stops_in_order() {
     assert_eq!(bench.metrics("broken").len() as u64, saved_step(&bench));
     assert_goes_on_unbroken(&bench, &command);
 }
+
+#[test]
+fn the_weights_that_a_run_started_from_need_not_be_named_again() {
+    let (bench, fit) = (Bench::new(), "fit model.onnx --data data.safetensors --dir");
+    bench.report(&format!("{fit} first --steps 1"));
+    bench.report(&format!("{fit} run --steps 1 --weights first"));
+    assert_eq!(bench.report(&format!("{fit} run --steps 2 --weights ./first/"))["resumed_from"], 1);
+    assert_eq!(bench.report(&format!("{fit} run --steps 3"))["resumed_from"], 2);
+    bench.assert_refuses(&format!("{fit} run --steps 4 --weights other"), "--weights first");
+}

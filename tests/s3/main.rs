@@ -11,7 +11,7 @@ use std::path::Path;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use steadygraph::memory::{CountingAllocator, HeapUsage};
-use steadygraph::{ErrorKind, Options, Publisher, Update, checkpoint};
+use steadygraph::{ErrorKind, FollowUpdate, Options, Publisher, checkpoint};
 
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator::SYSTEM;
@@ -170,7 +170,7 @@ fn an_outage_in_mid_run_is_reported_backed_off_from_and_survived() {
 
     relay::mend();
     publisher.publish(&weights(2.0), 2).unwrap();
-    assert!(matches!(follower.wait_newer(version, PATIENCE), Update::Newer(_)));
+    assert!(matches!(follower.wait_newer(version, PATIENCE), FollowUpdate::Newer(_)));
     let status = follower.status();
     assert_eq!((served(&model), status.refused, status.last_error.is_none()), (2.0, 0, true));
 

@@ -103,8 +103,9 @@ fn what_cannot_work_is_refused_before_the_command_runs() {
     ];
     for (own, child, code, words) in cases {
         let ended = run(own, child);
+        let only_the_error = if code == 1 { format!("\n{}\n", ended.json) } else { String::new() };
         assert!(
-            ended.code == code && ended.stderr.contains(words) && ended.stdout.is_empty(),
+            ended.code == code && ended.stderr.contains(words) && ended.stdout == only_the_error,
             "{ended:?}"
         );
     }

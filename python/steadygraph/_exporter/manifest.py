@@ -30,7 +30,7 @@ class Declared:
         names = [*weights.keys, *weights.unsaved]
         for name in self.frozen:
             if not covered(names, [name], self.prefixes(weights.keys)):
-                raise ExportError(f"`freeze` names `{name}`, but the module has {quoted(names)}")
+                raise ExportError(f"`keep` names `{name}`, but the module has {quoted(names)}")
         if self.prefix and not covered(names, [self.prefix], []):
             raise ExportError(f"`prefix` is `{self.prefix}`, but the module has {quoted(names)}")
 
@@ -65,7 +65,7 @@ def describe(
     if needed := covered(fed, declared.ignore, prefixes):
         raise ExportError(
             f"`ignore` covers {quoted(needed)}, which the outputs depend on; "
-            "to keep the exported values, use `freeze`"
+            "to keep the exported values, use `keep`"
         )
     known = {*fed, *ties, *frozen}
     unused = [key for key in (*weights.keys, *weights.unsaved) if key not in known]
@@ -116,5 +116,5 @@ def refuse_copies(constants: Mapping[str, torch.Tensor], weights: Weights, held:
             if alike and key not in held and torch.equal(weight.flatten().sort().values, values):
                 raise ExportError(
                     f"`{name}` is a copy of `{key}` that no restore would update; compute it "
-                    f"in `forward`, or put `{key}` in `freeze` if it never changes"
+                    f"in `forward`, or put `{key}` in `keep` if it never changes"
                 )

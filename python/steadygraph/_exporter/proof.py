@@ -89,7 +89,7 @@ def disagreement(fault: str) -> ExportError:
         f"with other weights and sizes, the file disagrees with PyTorch: {fault}. Either a weight "
         "became a constant (a cached copy, a view kept as an attribute, `.item()`, `.numpy()`) or "
         "a dynamic size did. Compute from the module's own tensors in `forward`, or declare it "
-        "with `freeze` or `dynamic_axes`"
+        "with `keep` or `dynamic_axes`"
     )
 
 
@@ -184,7 +184,7 @@ def run_module(call: Call) -> tuple[list[torch.Tensor], list[torch.Tensor], choi
         return inputs, [output.clone() for output in outputs], draws
     raise ExportError(
         f"the file cannot be proven, because the module fails once its weights change: {reason}. "
-        "Put tensors that must keep their values in `freeze`"
+        "Put tensors that must keep their values in `keep`"
     )
 
 

@@ -321,7 +321,7 @@ fn norms() -> Vec<Case> {
             case(&format!("log_softmax {axis}"), x, move |g, x| g.log_softmax(x[0], signed))
                 .candle(move |x| ops::log_softmax(&x[0], axis)),
             // Candle's fused layer norm has no gradient.
-            case(&format!("normalize {axis}"), x, move |g, x| g.normalize(x[0], signed, 0.01))
+            case(&format!("normalize {axis}"), x, move |g, x| g.standardize(x[0], signed, 0.01))
                 .candle(move |x| {
                     let lines = x[0].flatten_from(axis)?;
                     let ones = lines.ones_like()?;

@@ -243,7 +243,7 @@ fn composite(s: &mut Sketch, at: &At) -> Result<Value> {
     match s.rng.u8(..7) {
         0 => s.softmax(x, axis),
         1 => s.log_softmax(x, axis),
-        2 => s.normalize(x, axis, 0.5),
+        2 => s.standardize(x, axis, 0.5),
         3 => s.silu(x),
         4 => s.gelu_tanh(x),
         5 if at.shape.len() > 1 => {

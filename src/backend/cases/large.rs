@@ -103,7 +103,7 @@ fn reductions(cases: &mut Cases) {
     cases.add("long lines", |s| {
         let x = s.floats(shape![5, 5003]);
         let steep = s.with_number(Mul, x, 300.0)?;
-        Ok(vec![s.softmax(steep, -1)?, s.log_softmax(x, -1)?, s.normalize(x, 1, 1e-5)?])
+        Ok(vec![s.softmax(steep, -1)?, s.log_softmax(x, -1)?, s.standardize(x, 1, 1e-5)?])
     });
     cases.add("many updates of few rows", |s| {
         let (data, places) = (s.floats(shape![37, 24]), s.typed(DType::I64, shape![900], 37));

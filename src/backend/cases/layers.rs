@@ -109,7 +109,7 @@ fn epilogues(cases: &mut Cases) {
                 let [weight, bias] =
                     [&[columns, depth][..], &[columns]].map(|shape| s.weight(shape));
                 let product = s.linear(x, weight, Some(bias))?;
-                for head in [product, s.normalize(addend, 1, activation as u8 as f32)?] {
+                for head in [product, s.standardize(addend, 1, activation as u8 as f32)?] {
                     let (scale, shift) = (s.weight(&[columns]), s.weight(&[1, columns]));
                     let scaled = s.mul(scale, head)?;
                     let shifted = s.add(scaled, shift)?;

@@ -85,7 +85,7 @@ fn bounds(cases: &mut Cases) {
             let heads = [
                 s.add(product, some_nan)?,
                 s.conv(pixels, filters, Some(some_nan), &window)?,
-                s.normalize(x, 1, 1e-5)?,
+                s.standardize(x, 1, 1e-5)?,
             ];
             let mut bounded = |head| {
                 let mut steps = ops.iter().zip([0.3, 0.6]);

@@ -160,7 +160,7 @@ fn reductions(cases: &mut Cases) {
             s.softmax(x, -1)?,
             s.softmax(x, 1)?,
             s.log_softmax(x, 0)?,
-            s.normalize(x, 1, 1e-5)?,
+            s.standardize(x, 1, 1e-5)?,
             s.mean(x, &[0, 2])?,
         ])
     });

@@ -12,12 +12,11 @@ use crate::tests::seeded;
 use crate::{DType, Graph, GraphBuilder, Model, Options, Result, Tensor, Trainer, Window, shape};
 use bytemuck::cast_slice_mut;
 use proptest::prelude::*;
-use std::panic::Location;
 use std::sync::Arc;
 
 fn model(case: &Case, isa: Chosen, threads: usize) -> Model {
     let cpu = Cpu { isa, pool: Pool::new(threads) };
-    Model::on(&case.graph, Arc::new(cpu), Options::default(), Location::caller()).unwrap()
+    Model::on(&case.graph, Arc::new(cpu), Options::default(), Default::default()).unwrap()
 }
 
 fn check(case: &Case, name: &str, isa: Chosen) {

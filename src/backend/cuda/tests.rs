@@ -8,7 +8,6 @@ use crate::backend::cpu::Cpu;
 use crate::{Model, Options};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::panic::Location;
 use std::process::Command;
 use std::sync::Arc;
 
@@ -64,7 +63,7 @@ fn is_alone() -> bool {
 fn check(case: &Case, gpu: &Arc<Gpu>, uses_blas: bool, times: usize) -> Tally {
     let backend = Cuda { gpu: Arc::clone(gpu), host: Cpu::new(None, 1).unwrap().into(), uses_blas };
     let model =
-        Model::on(&case.graph, Arc::new(backend), Options::default(), Location::caller()).unwrap();
+        Model::on(&case.graph, Arc::new(backend), Options::default(), Default::default()).unwrap();
     TALLY.take();
     case.check(&case.run(&model, times), &format!("cuda, cuBLAS {uses_blas}"));
     let (tally, name) = (TALLY.take(), &case.name);

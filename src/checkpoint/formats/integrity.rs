@@ -78,6 +78,16 @@ pub(super) fn decode(metadata: &Metadata, contents: &mut Contents) -> Result<()>
     Ok(())
 }
 
+/// For a header that does not parse, as a later version's may not: it may have a new type.
+pub(super) fn check_version_in(header: &[u8]) -> Result<()> {
+    let key = format!("\"{FORMAT}\":\"");
+    let found = header.windows(key.len()).position(|part| part == key.as_bytes()).and_then(|at| {
+        let digits = header[at + key.len()..].split(|&byte| byte == b'"').next()?;
+        str::from_utf8(digits).ok()?.parse().ok()
+    });
+    found.map_or(Ok(()), |version| stored::CHECKPOINT.check(Some(version)))
+}
+
 fn crc32(tensor: &Stored) -> Option<u64> {
     match tensor.checksum {
         Some(Checksum::Crc32 { sum, .. }) => Some(sum.into()),

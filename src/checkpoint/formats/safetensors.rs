@@ -65,9 +65,11 @@ impl Header {
         let (mut header, mut json) = (Self::default(), serde_json::Deserializer::from_slice(bytes));
         match json.deserialize_map(&mut header).and_then(|()| json.end()) {
             Ok(()) => Ok(header),
-            Err(cause) => Err(header.refusal.unwrap_or_else(|| {
-                error!(Corrupt, "its safetensors header is malformed: {cause}")
-            })),
+            Err(cause) => {
+                integrity::check_version_in(bytes)?;
+                let malformed = || error!(Corrupt, "its safetensors header is malformed: {cause}");
+                Err(header.refusal.unwrap_or_else(malformed))
+            }
         }
     }
 

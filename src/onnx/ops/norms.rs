@@ -46,7 +46,7 @@ fn group_norm(c: &mut Call, groups: Option<usize>) -> Result<Value> {
     let members = channels.floor_div(&groups);
     let grouped =
         c.reshape(x, &[shape[0].clone(), groups.clone(), &members * element_count(&shape[2..])])?;
-    let normalized = c.normalize(grouped, 2, epsilon)?;
+    let normalized = c.standardize(grouped, 2, epsilon)?;
     let normalized = c.reshape(normalized, &shape)?;
     let mut affine = [c.arg(1)?, c.arg(2)?];
     // Before opset 21 they have a value per group.
@@ -64,7 +64,7 @@ fn group_norm(c: &mut Call, groups: Option<usize>) -> Result<Value> {
 fn layer_norm(c: &mut Call) -> Result<Vec<Item>> {
     let (x, weight, epsilon) = (c.arg(0)?, c.arg(1)?, epsilon(c));
     let axes = trailing_axes(c, x)?;
-    let normalized = c.normalize(x, axes[0], epsilon)?;
+    let normalized = c.standardize(x, axes[0], epsilon)?;
     let scaled = c.mul(normalized, weight)?;
     let y = c.optional(2)?.map_or(Ok(scaled), |bias| c.add(scaled, bias))?;
     if c.node.outputs.len() == 1 {

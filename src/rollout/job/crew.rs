@@ -6,7 +6,7 @@
 use super::channel::{Answer, Channel, Order, TICK};
 use super::{Job, load_policy};
 use crate::checkpoint::recovery;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::mix;
 use crate::rollout::{Batch, Env, Request, Worker};
 use crate::runtime::Model;
@@ -251,7 +251,10 @@ impl<E: Env> Collector<E> {
             .ok_or_else(|| error!(NotFound, "{} has no checkpoint", self.folder.display()))
         };
         // All that are listed may be retired before one is opened.
-        (1..TRIES).find_map(|_| restore().ok()).map_or_else(restore, Ok)?;
+        let is_final = |outcome: &Result<_>| {
+            !outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::NotFound)
+        };
+        (1..TRIES).map(|_| restore()).find(is_final).unwrap_or_else(restore)?;
         self.worker.collect(order.steps, order.exploration, batch).map(|version| version.sequence())
     }
 }

@@ -222,7 +222,7 @@ impl<E: Env> Job<E> {
                     Ok(!self.stop.load(Relaxed) && recorder.elapsed() < limit)
                 })?;
                 let Some(mean) = mean else { break is_last || !self.stop.load(Relaxed) };
-                (recorder.progress.evaluation, recorder.progress.solved) =
+                (recorder.progress.evaluation_return, recorder.progress.solved) =
                     (Some(mean), mean >= goal.mean_return);
                 due = step.saturating_add(goal.every.max(1));
             }

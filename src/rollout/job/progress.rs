@@ -30,7 +30,7 @@ pub struct Progress {
     /// Over the last 100 episodes of the workers, which explore.
     pub mean_return: Option<f64>,
     /// The mean return at the last evaluation.
-    pub evaluation: Option<f64>,
+    pub evaluation_return: Option<f64>,
     /// Whether that met the goal.
     pub solved: bool,
     /// The last loss.
@@ -66,7 +66,7 @@ impl Progress {
         json!({
             "step": self.step, "resumed_from": self.resumed_from, "seconds": self.elapsed.as_secs_f64(),
             "transitions": self.transitions, "mean_return": self.mean_return,
-            "evaluation": self.evaluation, "solved": self.solved, "loss": self.loss,
+            "evaluation_return": self.evaluation_return, "solved": self.solved, "loss": self.loss,
             "restores": self.restores, "staleness": self.staleness, "replaced": self.replaced,
             "waiting_for": self.waiting_for, "note": self.note,
             "processes": processes.collect::<Vec<_>>(),
