@@ -1,6 +1,6 @@
 //! Graphs for property tests. Each is made from a list of steps, which shrinks when a test fails.
 
-use super::{Case, Cases, Sketch, random};
+use super::{Case, Cases, Oracle, Sketch, random};
 use crate::graph::BinaryOp::{Add, Div, Max, Min, Mul, Pow, Sub};
 use crate::graph::{Op, ReduceOp, Stride, UnaryOp};
 use crate::tensor::{fixed_extents, shape_of};
@@ -46,7 +46,7 @@ pub(in crate::backend) fn recipes() -> impl Strategy<Value = Recipe> {
 
 impl Recipe {
     pub(in crate::backend) fn case(&self) -> Case {
-        let mut cases = Cases { all: Vec::new(), asks_the_cpu: false };
+        let mut cases = Cases { all: Vec::new(), oracle: Oracle::Reference };
         cases.add("a generated graph", |sketch| self.build(sketch));
         let case = cases.all.remove(0);
         // Its sums may cancel, and a gradient multiplies what is left by other values.

@@ -30,8 +30,25 @@ pub(super) struct Case {
     least_scale: f32,
 }
 
+/// Who gives the expected results.
+#[derive(Clone, Copy, PartialEq)]
+enum Oracle {
+    Reference,
+    /// For where the reference evaluator would take too long.
+    Cpu,
+}
+
 pub(super) fn all() -> Vec<Case> {
-    let mut cases = Cases { all: Vec::new(), asks_the_cpu: false };
+    table(Oracle::Reference)
+}
+
+/// [`all`], with the CPU's results.
+pub(super) fn all_by_the_cpu() -> Vec<Case> {
+    table(Oracle::Cpu)
+}
+
+fn table(oracle: Oracle) -> Vec<Case> {
+    let mut cases = Cases { all: Vec::new(), oracle };
     table::add_all(&mut cases);
     layers::add_all(&mut cases);
     for seed in 0..400 {
@@ -45,14 +62,14 @@ pub(super) fn all() -> Vec<Case> {
 /// Those that are too large for the reference evaluator, with the CPU's results.
 #[cfg(feature = "cuda")]
 pub(super) fn large() -> Vec<Case> {
-    let mut cases = Cases { all: Vec::new(), asks_the_cpu: true };
+    let mut cases = Cases { all: Vec::new(), oracle: Oracle::Cpu };
     large::add_all(&mut cases);
     cases.all
 }
 
 struct Cases {
     all: Vec<Case>,
-    asks_the_cpu: bool,
+    oracle: Oracle,
 }
 
 impl Cases {
@@ -80,7 +97,7 @@ impl Cases {
             largest_value: 1.0,
             least_scale: 1.0,
         };
-        case.expected = if self.asks_the_cpu {
+        case.expected = if self.oracle == Oracle::Cpu {
             case.run(&Model::new(&case.graph, crate::Options::default()).unwrap(), 1)
         } else {
             let given = values.iter().map(|value| value.node).zip(case.inputs.iter().cloned());

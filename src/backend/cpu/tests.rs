@@ -54,6 +54,17 @@ fn every_case_agrees_with_the_reference_on_every_instruction_set_and_thread_coun
     }
 }
 
+#[test]
+#[ignore = "scripts/memcheck runs it, for which the test above is too slow"]
+fn every_case_keeps_within_blocks_of_the_heap() {
+    for case in cases::all_by_the_cpu() {
+        for (name, isa) in Chosen::all() {
+            println!("{name}: {}", case.name);
+            case.check(&Guard::Heap.during(|| case.run(&model(&case, isa, 2), 1)), &name);
+        }
+    }
+}
+
 /// Convolutions with a norm and a residual, and a head. `main` takes pixels and a target.
 fn trainable([channels, side, outputs]: [usize; 3], layers: usize, method: usize) -> Result<Graph> {
     let mut builder = GraphBuilder::new();
