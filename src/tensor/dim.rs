@@ -197,6 +197,8 @@ impl Dim {
     /// Long division of polynomials, if it leaves no remainder.
     fn exact_quotient(&self, divisor: &Dim) -> Option<Dim> {
         const MOST_TERMS: usize = 64;
+        /// A remainder that grows is unlikely to vanish, and makes each step slower.
+        const MOST_GROWTH: usize = 16;
         let leading = |dim: &Dim| {
             let terms = dim.terms().into_iter();
             terms.max_by(|(a, _), (b, _)| (a.len(), a).cmp(&(b.len(), b)))
@@ -214,6 +216,9 @@ impl Dim {
             let term = Dim::sum([(factors, scale / divisor_scale)]);
             rest = rest - &term * divisor;
             quotient = quotient + term;
+            if rest.term_count() > self.term_count() + MOST_GROWTH {
+                return None;
+            }
         }
         None
     }
