@@ -9,6 +9,8 @@ use crate::tensor::{DType, Dim, Tensor, fixed_extents};
 use std::sync::Arc;
 
 const MOST_PARTS: usize = 200;
+/// Dividing by an expression is long division, each step of which is a product.
+const DIVISION_STEPS: usize = 64;
 /// Shapes, axes and paddings are short.
 const MOST_SYMBOLIC_ELEMENTS: usize = 256;
 
@@ -86,6 +88,9 @@ impl Knowledge {
         }
         parts.sort_unstable();
         match (&node.op, &parts[..]) {
+            (Op::Binary(BinaryOp::Div | BinaryOp::Rem), [shorter, _]) => {
+                bytes * shorter * DIVISION_STEPS
+            }
             (Op::Binary(_) | Op::Select, [.., shorter, _]) => bytes * shorter,
             _ => bytes,
         }

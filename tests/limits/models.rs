@@ -231,6 +231,26 @@ fn symbolic_lengths_cannot_multiply_without_end() {
 }
 
 #[test]
+fn symbolic_division_gives_up_early_and_is_counted() {
+    let names: Vec<_> = (10..40).map(|at| format!("s{at}")).collect();
+    let start = [
+        joined(names.len(), |at| input(&names[at], FLOAT, &[&names[at]])),
+        node("Concat", &names, &["all"], &[]),
+        op("Shape", &["all"], "sum"),
+        op("Shape", &["s39"], "0"),
+        joined(6, |at| node("Mul", &vec![at.to_string(); 2], &[(at + 1).to_string()], &[])),
+    ]
+    .concat();
+    let shaped = [op("ConstantOfShape", &["quotient"], "y"), output("y")].concat();
+    assert_eq!(loaded(&[start.clone(), op("Div", &["6", "sum"], "quotient"), shaped.clone()]), 0);
+    for (divide, fmod) in [("Div", Vec::new()), ("Mod", attribute("fmod", &number(3, 1)))] {
+        let wide = [ints("width", &[256]), op("Expand", &["6", "width"], "wide")].concat();
+        let often = node(divide, &["wide", "sum"], &["quotient"], &fmod);
+        assert_unloaded(&[start.clone(), wide, often, shaped.clone()], (Unsupported, GROWS, 1));
+    }
+}
+
+#[test]
 fn a_model_of_a_hundred_thousand_nodes_and_as_many_weights_loads() {
     const COUNT: usize = 100_000;
     let layer = |at: usize| {
