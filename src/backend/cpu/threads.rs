@@ -36,6 +36,10 @@ pub(super) type ScratchRow = [u64; 256];
 pub(super) const FEWEST_SCRATCH_ROWS: usize = 48;
 pub(super) const MOST_SCRATCH_ROWS: usize = super::winograd::SCRATCH_ROWS;
 
+/// Without optimisation, no two locals of a kernel's inlined parts share a place.
+const STACK_BYTES: usize = (4 * MOST_SCRATCH_ROWS * size_of::<ScratchRow>())
+    + if cfg!(debug_assertions) { 32 << 20 } else { 0 };
+
 /// Takes `count` values from the front of scratch memory.
 #[inline(always)]
 pub(super) fn carve<'a, T: bytemuck::Pod>(rest: &mut &'a mut [u64], count: usize) -> &'a mut [T] {
@@ -122,7 +126,7 @@ impl Pool {
         let spawn = |index| {
             let board = Arc::clone(&self.board);
             let builder = thread::Builder::new().name(format!("steadygraph-{index}"));
-            let builder = builder.stack_size(4 * MOST_SCRATCH_ROWS * size_of::<ScratchRow>());
+            let builder = builder.stack_size(STACK_BYTES);
             builder.spawn(move || board.serve(index)).ok()
         };
         let workers: Vec<_> = (1..self.threads).map_while(spawn).collect();
