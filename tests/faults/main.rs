@@ -65,6 +65,7 @@ fn each_call_of_publishing_fails_in_turn() {
             "mkdir",
             "open64",
             "opendir",
+            "pread64",
             "readdir64",
             "rename",
             "statx",
