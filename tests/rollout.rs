@@ -68,6 +68,7 @@ fn experience_keeps_last_observations_and_is_tagged_with_its_version() {
     );
 
     model.assign([("scores", &Tensor::new(&[0f32, 0.0, 1.0], &[3]).unwrap())]).unwrap();
+    assert_eq!(worker.collect(0, Exploration::Greedy, &mut batch).unwrap(), model.version());
     worker.collect(1, Exploration::Greedy, &mut batch).unwrap();
     assert_eq!(
         (batch.actions, batch.versions, batch.episode_returns),

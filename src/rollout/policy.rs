@@ -106,6 +106,13 @@ impl Policy {
         Ok(outputs.version())
     }
 
+    /// The one that would act now.
+    pub(super) fn live_version(&mut self) -> Version {
+        let version = self.session.pin();
+        self.session.unpin();
+        version
+    }
+
     /// An episode has ended, so a recurrent policy forgets it.
     pub(super) fn forget(&mut self, environment: usize) -> Result<()> {
         match self.is_recurrent() {

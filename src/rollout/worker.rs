@@ -52,7 +52,7 @@ impl<E: Env> Worker<E> {
     }
 
     /// Makes `batch` the next `steps` steps of every environment, each tagged with the version that
-    /// took it. Gives the last of those versions.
+    /// took it. Gives the last of those versions or, for no steps, the live one.
     pub fn collect(
         &mut self,
         steps: usize,
@@ -60,8 +60,7 @@ impl<E: Env> Worker<E> {
         batch: &mut Batch<E>,
     ) -> Result<Version> {
         let (count, all) = (self.envs.len(), self.observations.len());
-        let (width, length, mut version) =
-            (all / count, self.envs[0].action_length(), Version::default());
+        let (width, length, mut last) = (all / count, self.envs[0].action_length(), None);
         if let Exploration::Epsilon(chance) = exploration {
             check_share("epsilon", chance)?;
         }
@@ -76,7 +75,9 @@ impl<E: Env> Worker<E> {
                 &mut batch.actions[first * length..][..count * length],
                 &mut batch.log_probs[first..][..count],
             );
-            version = self.policy.act::<E>(&self.observations, exploration, actions, log_probs)?;
+            let version =
+                self.policy.act::<E>(&self.observations, exploration, actions, log_probs)?;
+            last = Some(version);
             batch.versions[first..][..count]
                 .fill(version.step().unwrap_or(version.sequence()).cast_signed());
             for (index, env) in self.envs.iter_mut().enumerate() {
@@ -95,7 +96,7 @@ impl<E: Env> Worker<E> {
                 }
             }
         }
-        Ok(version)
+        Ok(last.unwrap_or_else(|| self.policy.live_version()))
     }
 }
 
