@@ -15,6 +15,8 @@ const LEAST_GROWTH: f64 = (1 << 20) as f64;
 const START: f64 = 0.2;
 /// Where a leak that began late is looked for, if that leaves `SHORTEST_SECONDS`.
 const LATE_STARTS: [f64; 3] = [0.35, 0.5, 0.7];
+/// Into which a run is cut, to see whether each is above the last.
+const PARTS: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Point {
@@ -71,17 +73,26 @@ pub(crate) fn judge(points: &[Point]) -> Verdict {
     let late = |&start: &f64| {
         let window = Some(after(points, start)).filter(|it| span(it) >= SHORTEST_SECONDS)?;
         let earlier = &settled[..settled.len() - window.len()];
-        straight_floor(window).filter(|&trend| breaks_new_ground(trend, earlier))
+        straight_floor(window)
+            .filter(|&trend| breaks_new_ground(trend, earlier) && !stays_level(window, trend))
     };
     let trend = straight_floor(settled)
+        .or_else(|| floor_over_dips(settled))
         .or_else(|| uneven_floor(settled))
-        .or_else(|| floor_under_sharp_teeth(settled));
+        .or_else(|| floor_under_sharp_teeth(settled))
+        .filter(|&trend| !stays_level(settled, trend));
     trend.or_else(|| LATE_STARTS.iter().find_map(late)).map_or(Verdict::NoLeak, Verdict::Leak)
 }
 
 /// One long tooth of a sawtooth also rises steadily, but only to where it has been before.
 fn breaks_new_ground(trend: Trend, earlier: &[Point]) -> bool {
     earlier.iter().all(|point| trend.to.bytes - point.bytes > trend.growth() / 2.0)
+}
+
+/// Dips under a plateau can lie on a rising line by chance.
+fn stays_level(points: &[Point], trend: Trend) -> bool {
+    let is_near = |a: &Point, b: &Point| (a.bytes - b.bytes).abs() < trend.growth() / 8.0;
+    levels(points, 0.5).is_some_and(|medians| medians.iter().all(|it| is_near(it, &medians[0])))
 }
 
 fn span(points: &[Point]) -> f64 {
@@ -181,18 +192,35 @@ fn lower_hull(points: &[Point]) -> Vec<Point> {
     hull
 }
 
-/// Real leaks come faster and slower with the work. Here each part's floor must be clearly above
-/// the one before, and the end must be about as steep as the beginning.
+/// Real leaks come faster and slower with the work.
 fn uneven_floor(points: &[Point]) -> Option<Trend> {
-    const PARTS: usize = 8;
+    steady_rise(points, levels(points, 0.0)?)
+}
+
+/// A child that is replaced leaves a dip far under the floor. The medians pass over such dips, and
+/// count if not even a dip comes back to where they began.
+fn floor_over_dips(points: &[Point]) -> Option<Trend> {
+    let (lowest, medians) = (levels(points, 0.0)?, levels(points, 0.5)?);
+    steady_rise(points, medians).filter(|_| lowest[PARTS - 1].bytes > medians[0].bytes)
+}
+
+/// For each part of the time, the point that has this share of the part's points under it.
+fn levels(points: &[Point], share: f64) -> Option<[Point; PARTS]> {
     let part_of = |point: &Point| {
         (((point.seconds - points[0].seconds) / span(points) * PARTS as f64) as usize)
             .min(PARTS - 1)
     };
-    let lowest = |part: &[Point]| part.iter().copied().min_by(|a, b| a.bytes.total_cmp(&b.bytes));
-    let floors: Vec<Point> =
-        points.chunk_by(|a, b| part_of(a) == part_of(b)).filter_map(lowest).collect();
-    let floors: [Point; PARTS] = floors.try_into().ok()?;
+    let level = |part: &[Point]| {
+        let mut sorted = part.to_vec();
+        sorted.sort_by(|a, b| a.bytes.total_cmp(&b.bytes));
+        sorted[(share * part.len() as f64) as usize]
+    };
+    Vec::from_iter(points.chunk_by(|a, b| part_of(a) == part_of(b)).map(level)).try_into().ok()
+}
+
+/// Each part's floor must be clearly above the one before, and the end must be about as steep as
+/// the beginning.
+fn steady_rise(points: &[Point], floors: [Point; PARTS]) -> Option<Trend> {
     let between = |from: usize, to: usize| Trend { from: floors[from], to: floors[to] };
     let whole = between(0, PARTS - 1);
     let least_rise = whole.growth() / (5 * PARTS) as f64;

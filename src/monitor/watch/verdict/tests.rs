@@ -176,6 +176,41 @@ fn so_is_one_that_is_uneven_or_follows_a_warm_up_or_begins_late() {
     });
 }
 
+/// As when children are killed and replaced: at random moments, a sample lacks their memory.
+fn dips(rng: &mut Rng, depth: f64) -> Shape {
+    let chance = between(rng, 0.002, 0.1);
+    Box::new(move |t| {
+        let rng = &mut Rng::with_seed(t.to_bits());
+        if rng.f64() < chance { depth * rng.f64() } else { depth }
+    })
+}
+
+#[test]
+fn brief_dips_hide_no_leak_and_make_none() {
+    let leaks = verdicts(|rng, length| {
+        let depth = between(rng, 0.05, 0.5) * length;
+        let dips = dips(rng, depth);
+        Box::new(move |t| t + dips(t))
+    });
+    let rates = Vec::from_iter(leaks.map(|(_, it)| it.leak().unwrap().bytes_per_second() / MIB));
+    // Dips that happen to lie on a line pass for the floor, and give its rate.
+    let close = rates.iter().filter(|&rate| (0.75..1.25).contains(rate)).count() as u64;
+    assert!(close >= SEEDS * 98 / 100, "{close}");
+    assert_no_leak(|rng, _| {
+        let depth = between(rng, 1.0, 100.0);
+        dips(rng, depth)
+    });
+}
+
+#[test]
+fn teeth_that_grow_over_a_level_floor_are_no_leak() {
+    assert_no_leak(|rng, length| {
+        let period = between(rng, 0.04, 0.1) * length;
+        let teeth = teeth(rng, 10.0, period, 4.0);
+        Box::new(move |t| t * teeth(t))
+    });
+}
+
 #[test]
 fn too_little_is_not_judged() {
     let rng = &mut Rng::with_seed(0);
