@@ -2,9 +2,13 @@
 //!
 //! Python forks with the GIL held, so a call that keeps the GIL cannot be caught midway.
 
+use crate::failure::Outcome;
+use crate::{arrays, loan, records};
+use numpy::PyUntypedArray;
 use pyo3::prelude::*;
+use pyo3::types::PyMapping;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use steadygraph::__python;
+use steadygraph::{__python, DType, TensorView, Version};
 
 /// Whether this is a forked child that has not used a model yet.
 static IS_NEWBORN: AtomicBool = AtomicBool::new(false);
@@ -12,6 +16,19 @@ static IS_NEWBORN: AtomicBool = AtomicBool::new(false);
 /// Works without the GIL, while forks wait.
 pub fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> T {
     py.detach(|| __python::between_forks(work))
+}
+
+/// Does now what runs and restores would do on first use. An import or a cell lets go of the GIL
+/// midway, and a child that another thread forked just then would wait for it for ever.
+#[pyfunction]
+pub fn prepare_for_forks(py: Python<'_>) -> Outcome<()> {
+    loan::adapter(py)?;
+    let version = records::version(py, Version::default())?;
+    records::outputs(&version)?;
+    let array = arrays::copy_of(py, &TensorView::new(&[0f32], &[1])?)?;
+    arrays::type_of(&arrays::converted(&array, DType::F64)?);
+    let _ = (version.is_instance_of::<PyMapping>(), version.is_instance_of::<PyUntypedArray>());
+    Ok(())
 }
 
 /// Starts a child's followers again. It is put off until a model is used, since most children, such

@@ -28,7 +28,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         follower::Follower,
-        fork::{after_fork_in_child, after_fork_in_parent, before_fork},
+        fork::{after_fork_in_child, after_fork_in_parent, before_fork, prepare_for_forks},
         graph::{Estimate, Graph, Options},
         model::Core,
         process::{

@@ -14,6 +14,11 @@ use steadygraph::{DType, Device, TensorView};
 /// Tensors with their names, as `_arrays.flatten` lists them.
 pub type Named<'py> = Vec<(String, Bound<'py, PyAny>)>;
 
+pub fn adapter(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
+    static ADAPT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    ADAPT.import(py, "steadygraph._arrays", "adapt")
+}
+
 pub struct Loan<'py> {
     /// Where they may lie besides the host.
     device: Device,
@@ -70,8 +75,7 @@ impl<'py> Loan<'py> {
         value: &Bound<'py, PyAny>,
         wanted: Option<DType>,
     ) -> Outcome<()> {
-        static ADAPT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let adapt = ADAPT.import(value.py(), "steadygraph._arrays", "adapt")?;
+        let adapt = adapter(value.py())?;
         let adapted =
             adapt.call1((name, value, wanted.map(arrays::type_name), self.device.to_string()))?;
         if let Ok(capsule) = adapted.cast::<PyCapsule>() {

@@ -3,13 +3,14 @@
 use crate::arrays::type_name;
 use pyo3::IntoPyObjectExt;
 use pyo3::call::PyCallArgs;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyString, PyTuple};
 use steadygraph::memory::{Block, Usage};
 use steadygraph::{Dim, RestoreReport, TensorInfo, Version};
 
-pub const MODULE: &str = "steadygraph._records";
+const MODULE: &str = "steadygraph._records";
 
 type Record<'py> = PyResult<Bound<'py, PyAny>>;
 
@@ -18,6 +19,15 @@ pub fn make<'py>(py: Python<'py>, class: &str, fields: impl PyCallArgs<'py>) -> 
     let module = RECORDS.get_or_try_init(py, || py.import(MODULE).map(Bound::unbind))?;
     // Interned, since Python's cache of attributes would keep thousands of copies of the name.
     module.bind(py).getattr(PyString::intern(py, class))?.call1(fields)
+}
+
+/// With no array yet.
+#[inline]
+pub fn outputs<'py>(version: &Bound<'py, PyAny>) -> Record<'py> {
+    static OUTPUTS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let outputs = OUTPUTS.import(version.py(), MODULE, "Outputs")?.call0()?;
+    outputs.setattr(intern!(version.py(), "version"), version)?;
+    Ok(outputs)
 }
 
 pub fn version(py: Python<'_>, version: Version) -> Record<'_> {

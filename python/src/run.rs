@@ -5,9 +5,7 @@ use crate::failure::{Failure, Outcome, refusal};
 use crate::loan::Loan;
 use crate::{fork, records};
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyMapping, PyString};
 use smallvec::SmallVec;
 use std::time::{Duration, Instant};
@@ -122,7 +120,6 @@ impl Ports {
         targets: &[(usize, Array<'py>)],
         version: &Bound<'py, PyAny>,
     ) -> Outcome<Bound<'py, PyAny>> {
-        static OUTPUTS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let py = version.py();
         for (position, array) in targets {
             let (name, given, shape) =
@@ -133,7 +130,7 @@ impl Ports {
                 )));
             }
         }
-        let outputs = OUTPUTS.import(py, records::MODULE, "Outputs")?.call0()?;
+        let outputs = records::outputs(version)?;
         for (position, (port, view)) in self.0.iter().zip(views).enumerate() {
             let array = match targets.iter().find(|target| target.0 == position) {
                 Some((_, array)) => arrays::fill(array, view).map(|()| array.clone())?,
@@ -141,7 +138,6 @@ impl Ports {
             };
             outputs.set_item(&port.key, array)?;
         }
-        outputs.setattr(intern!(py, "version"), version)?;
         Ok(outputs)
     }
 }

@@ -145,6 +145,7 @@ class Model(_native.Runner):
 
     @classmethod
     def _of(cls, core: _native.Core, source: Source) -> Self:
+        _native.prepare_for_forks()
         model = super().__new__(cls, core)
         model._core, model._source, model._followers = core, source, []
         model._tensors = [tuple(tensors) for tensors in core.tensors()]

@@ -33,6 +33,7 @@ class Publisher:
         allow_infinite: Names = None,
     ) -> None:
         keep = whole_number("keep", keep, 1)
+        _native.prepare_for_forks()
         self._inner = _native.Publisher(location, keep, in_background, names(allow_infinite))
         if in_background:
             # The interpreter need not free its objects as it ends, and the last step would be lost.

@@ -65,6 +65,24 @@ def test_a_child_goes_on_following(script, method):
     """)
 
 
+@pytest.mark.parametrize(
+    ("making", "using"),
+    [
+        ("model = sg.load(POLICY)", "model.run([[0, 0, 0, 0]]), model.restore(model.weights())"),
+        ("publisher = sg.Publisher('out')", "publisher.publish({'w': np.ones(2)}, step=1)"),
+    ],
+)
+def test_first_uses_import_nothing_that_a_fork_could_interrupt(script, making, using):
+    script(f"""
+        import sys
+
+        {making}
+        before = set(sys.modules)
+        {using}
+        assert set(sys.modules) == before, set(sys.modules) - before
+    """)
+
+
 def test_a_fork_amid_runs_and_restores_finds_no_lock_taken(script):
     script("""
         import itertools, os, signal, threading
