@@ -6,7 +6,7 @@ use crate::error::Result;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Cell {
-    #[cfg_attr(not(feature = "onnx"), allow(dead_code))]
+    #[cfg_attr(not(any(test, feature = "onnx")), expect(dead_code))]
     Plain(UnaryOp),
     /// `order` says where the input, forget, candidate and output gates are. Peepholes are for the
     /// input, forget and output gates.
