@@ -72,7 +72,7 @@ mod tests;
 pub use backend::cpu::InstructionSet;
 #[cfg(feature = "cuda")]
 pub use backend::cuda::api as cuda;
-pub use checkpoint::{binding::Binding, publisher::Publisher};
+pub use checkpoint::{bind::binding::Binding, publish::publisher::Publisher};
 pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Entry, Graph, GraphBuilder, State, TensorInfo, Updates, Value, Window};

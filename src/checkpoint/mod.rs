@@ -1,56 +1,33 @@
-//! Checkpoints: reading them in the formats that trainers write, binding their names, and
-//! publishing them.
+//! Checkpoints: finding a folder's newest, reading it in the formats that trainers write, binding
+//! its names, and publishing.
 //!
 //! Wherever a path names a checkpoint or a folder of them, it may also be `s3://bucket/key`.
 #![forbid(unsafe_code)]
 
-#[cfg(feature = "data")]
-pub(crate) mod arrays;
-mod background;
-pub(crate) mod binding;
-mod branch;
-mod candidate;
-mod contents;
-mod copies;
-mod element;
-mod formats;
-pub(crate) mod location;
-mod markers;
-mod matching;
-mod names;
-mod picks;
-pub(crate) mod publisher;
-mod reader;
-mod rearrange;
-#[cfg(feature = "rollout")]
-pub(crate) mod recovery;
-mod shelf;
-mod source;
+pub(crate) mod bind;
+pub(crate) mod discover;
+pub(crate) mod publish;
+pub(crate) mod read;
 pub(crate) mod store;
-mod suggest;
-mod survey;
-mod values;
-mod window;
-mod write;
 
-pub use picks::{read, read_with};
-pub use write::write;
+pub use publish::write::write;
+pub use read::picks::{read, read_with};
 
-pub(crate) use binding::Binding;
-pub(crate) use copies::Copies;
-pub(crate) use element::StoredType;
+pub(crate) use bind::binding::Binding;
 #[cfg(feature = "candle")]
-pub(crate) use matching::Variable;
-pub(crate) use matching::{Bound, Feed, Variables};
+pub(crate) use bind::matching::Variable;
+pub(crate) use bind::matching::{Bound, Feed, Variables};
+pub(crate) use publish::publisher::Publisher;
+pub(crate) use publish::write::write_stamped;
+pub(crate) use read::copies::Copies;
+pub(crate) use read::element::StoredType;
 #[cfg(feature = "cli")]
-pub(crate) use picks::convert;
+pub(crate) use read::picks::convert;
 #[cfg(any(feature = "candle", feature = "cli"))]
-pub(crate) use picks::with_picks;
-pub(crate) use publisher::Publisher;
-pub(crate) use reader::{Buffers, Reader, Writer};
-pub(crate) use source::{Catalog, InMemory, ReadBytes, Stamp, Stored};
+pub(crate) use read::picks::with_picks;
+pub(crate) use read::reader::{Buffers, Reader, Writer};
+pub(crate) use read::source::{Catalog, InMemory, ReadBytes, Stamp, Stored};
+pub(crate) use read::values::{check_finite, convert_integers, widen};
 pub(crate) use store::Fingerprint;
-pub(crate) use values::{check_finite, convert_integers, widen};
-pub(crate) use write::write_stamped;
 #[cfg(feature = "candle")]
-pub(crate) use {binding::unwrapped, picks::Picks};
+pub(crate) use {bind::binding::unwrapped, read::picks::Picks};

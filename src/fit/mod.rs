@@ -23,7 +23,7 @@ pub(crate) use schedule::{Decay, Schedule};
 pub(crate) use score::{Score, evaluate};
 pub(crate) use trained::{Trained, classes_of_head};
 
-use crate::checkpoint::{Binding, Publisher, recovery, store};
+use crate::checkpoint::{Binding, Publisher, discover::recovery, store};
 use crate::data::Loader;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::nn::Optimizer;

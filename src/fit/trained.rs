@@ -2,7 +2,7 @@
 
 use super::card::CARD_FILE;
 use super::{Architecture, Card, MODEL_FILE};
-use crate::checkpoint::{self, Binding, recovery, store};
+use crate::checkpoint::{self, Binding, discover::recovery, store};
 use crate::error::{Result, ensure, error};
 use std::path::{Path, PathBuf};
 

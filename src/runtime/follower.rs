@@ -2,7 +2,7 @@
 
 use super::Version;
 use super::tracker::{Target, Tracker};
-use crate::checkpoint::location::Location;
+use crate::checkpoint::discover::location::Location;
 use crate::checkpoint::{Binding, store};
 use crate::error::{Error, Result};
 use crate::fork::Pass;

@@ -1,7 +1,7 @@
 //! One round of following: look at the location, and restore the newest checkpoint that is good.
 
 use super::{FollowStatus, Version};
-use crate::checkpoint::location::{Candidate, Listing, Location};
+use crate::checkpoint::discover::location::{Candidate, Listing, Location};
 use crate::checkpoint::{Binding, Fingerprint, Writer};
 use crate::error::{Error, ErrorKind, Result};
 use std::collections::HashMap;

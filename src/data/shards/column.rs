@@ -3,7 +3,7 @@
 //! It is never mapped: that would count as resident memory, and kill the process if the file shrank.
 
 use crate::checkpoint::StoredType;
-use crate::checkpoint::arrays::{self, Array};
+use crate::checkpoint::read::arrays::{self, Array};
 use crate::error::{Error, Result, ensure, error, quoted};
 use crate::files::read_soon;
 use crate::tensor::{DType, Extents};

@@ -5,7 +5,7 @@
 
 use super::channel::{Answer, Channel, Order, TICK};
 use super::{Job, load_policy};
-use crate::checkpoint::recovery;
+use crate::checkpoint::discover::recovery;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::mix;
 use crate::rollout::{Batch, Env, Request, Worker};

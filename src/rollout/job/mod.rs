@@ -11,7 +11,7 @@ pub(crate) use crew::start_workers_with;
 
 use super::worker::evaluate_while;
 use super::{Agent, Batch, Env};
-use crate::checkpoint::{Publisher, recovery, store};
+use crate::checkpoint::{Publisher, discover::recovery, store};
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::onnx;

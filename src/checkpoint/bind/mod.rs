@@ -1,0 +1,6 @@
+//! Matching a checkpoint's keys to a model's variables, before any data is read.
+
+pub(crate) mod binding;
+mod branch;
+pub(super) mod matching;
+mod suggest;

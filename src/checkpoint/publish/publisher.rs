@@ -1,0 +1,178 @@
+//! Publishing checkpoints to a folder that workers follow.
+
+use super::background::Background;
+use super::shelf::{Shelf, names};
+use super::write::check_names;
+use crate::checkpoint::bind::binding::covers;
+use crate::checkpoint::discover::markers::FINISHED;
+use crate::checkpoint::discover::names::{parse_published, published_name};
+use crate::checkpoint::store::{self, Claim};
+use crate::checkpoint::{Buffers, InMemory, Reader, Writer};
+use crate::error::{ErrorKind, Result, ensure, error};
+use crate::files::TEMPORARY_PREFIX;
+use crate::tensor::TensorView;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+/// Writes checkpoints into a folder, or under an `s3://` prefix: atomically, with checksums, keeping
+/// the last few. They are plain safetensors files.
+///
+/// Each new publisher takes a higher *generation*, and followers order checkpoints by generation
+/// and then step. So a trainer that resumes from an earlier step strands no worker.
+///
+/// ```
+/// # use steadygraph::{Publisher, Tensor};
+/// # let folder = tempfile::tempdir().unwrap();
+/// let mut publisher = Publisher::new(&folder)?.keep(2);
+/// for step in [100, 200, 300] {
+///     let weight = Tensor::new(&[step as f32], &[1])?;
+///     publisher.publish([("weight", &weight)], step)?;
+/// }
+/// publisher.finish()?;
+/// let newest = steadygraph::checkpoint::read(&folder)?;
+/// assert_eq!(newest["weight"].as_slice::<f32>()?, [300.0]);
+/// # Ok::<(), steadygraph::Error>(())
+/// ```
+pub struct Publisher {
+    shelf: Shelf,
+    last_step: Option<u64>,
+    may_be_infinite: Vec<String>,
+    is_in_background: bool,
+    /// It ends before the claim does.
+    background: Option<Background>,
+    _claim: Claim,
+}
+
+impl Publisher {
+    /// Makes the folder if need be, and clears its finished marker and whatever a killed publisher
+    /// left half-written. Fails if another publisher has the folder, which S3 cannot tell, or if
+    /// its newest checkpoint has a later format.
+    pub fn new(folder: impl AsRef<Path>) -> Result<Self> {
+        // Absolute, so that a later change of directory does not move it.
+        let folder = store::absolute(folder.as_ref())?;
+        let store = store::of(&folder)?;
+        let claim = store.claim(&folder)?;
+        let is_stale = |name: &str| name == FINISHED || name.starts_with(TEMPORARY_PREFIX);
+        let names = names(&folder, &|name| is_stale(name) || parse_published(name).is_some())?;
+        let newest = names.iter().filter_map(|name| parse_published(name)).max();
+        if let Some((generation, step)) = newest {
+            check_is_not_later(&folder.join(published_name(generation, step)))?;
+        }
+        for name in names.iter().filter(|name| is_stale(name)) {
+            store.remove(&folder.join(name))?;
+        }
+        // The clock keeps generations rising even where the folder has been emptied.
+        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
+        let generation = newest.map_or(now, |(earlier, _)| now.max(earlier.saturating_add(1)));
+        Ok(Self {
+            shelf: Shelf { folder, generation, keep: 3 },
+            last_step: None,
+            may_be_infinite: Vec::new(),
+            is_in_background: false,
+            background: None,
+            _claim: claim,
+        })
+    }
+
+    /// Keeps the newest `count` published checkpoints: 3 by default, and at least 1. Files that no
+    /// publisher wrote are never removed.
+    #[must_use]
+    pub fn keep(mut self, count: usize) -> Self {
+        self.shelf.keep = count.max(1);
+        self
+    }
+
+    /// Lets a tensor, or all under a prefix, hold infinities, as masks do. NaN is always refused.
+    #[must_use]
+    pub fn allow_infinite(mut self, name: &str) -> Self {
+        self.may_be_infinite.push(name.into());
+        self
+    }
+
+    /// Makes [`publish`](Self::publish) return once it has checked and copied the tensors, while a
+    /// thread writes the copy. That takes memory for at most two copies.
+    ///
+    /// Training never waits for the store: a step whose writing has not begun when the next one
+    /// comes is skipped, and its path never exists. The last is always written. If a write fails, the next call of `publish`
+    /// or [`flush`](Self::flush) returns that error and does nothing else.
+    #[must_use]
+    pub fn in_background(mut self) -> Self {
+        self.is_in_background = true;
+        self
+    }
+
+    /// The generation of this publisher's checkpoints.
+    pub fn generation(&self) -> u64 {
+        self.shelf.generation
+    }
+
+    /// Publishes the tensors as `step`, which must rise from call to call, and gives the file's
+    /// path. Weights that are not finite are refused, so they never push out healthy checkpoints.
+    #[track_caller]
+    pub fn publish<'a, N: AsRef<str>, T: Into<TensorView<'a>>>(
+        &mut self,
+        tensors: impl IntoIterator<Item = (N, T)>,
+        step: u64,
+    ) -> Result<PathBuf> {
+        self.background.as_ref().map_or(Ok(()), Background::check)?;
+        if let Some(last) = self.last_step.filter(|&last| last >= step) {
+            return Err(error!(
+                InvalidArgument,
+                "step {step} does not follow step {last}; to go back, start a new publisher"
+            ));
+        }
+        let (mut data, catalog) = InMemory::new(tensors);
+        let stored = catalog.tensors;
+        ensure!(!stored.is_empty(), InvalidArgument, "step {step} has no tensors");
+        check_names(stored.iter())?;
+        for (index, tensor) in stored.iter().enumerate() {
+            let checked =
+                tensor.check_values(index, &mut data, covers(&self.may_be_infinite, &tensor.name));
+            checked
+                .map_err(|cause| cause.context(format_args!("step {step} was not published")))?;
+        }
+        if self.is_in_background && self.background.is_none() {
+            self.background = Some(Background::start()?);
+        }
+        match &self.background {
+            Some(background) => background.submit(self.shelf.clone(), step, stored, &mut data)?,
+            None => self.shelf.put(step, &stored, &mut data)?,
+        }
+        self.last_step = Some(step);
+        Ok(self.shelf.path(step))
+    }
+
+    /// Waits until the last step that was given to `publish` is in the store.
+    pub fn flush(&mut self) -> Result<()> {
+        self.background.as_ref().map_or(Ok(()), Background::flush)
+    }
+
+    /// Tells followers that no further checkpoint will come. If the last one could not be written,
+    /// it fails instead: [`flush`](Self::flush) first to be able to publish again.
+    pub fn finish(mut self) -> Result<()> {
+        let flushed = self.flush();
+        let written = self.background.as_ref().map_or(self.last_step, Background::last_written);
+        // A step that failed before the last one is no worse than one that was skipped.
+        flushed.or_else(|cause| if written == self.last_step { Ok(()) } else { Err(cause) })?;
+        let last = written.map(|step| published_name(self.generation(), step)).unwrap_or_default();
+        let marker = self.shelf.folder.join(FINISHED);
+        store::of(&marker)?.replace(&marker, &mut |file| writeln!(file, "{last}"))
+    }
+}
+
+/// Retention would remove what a later release has published.
+fn check_is_not_later(checkpoint: &Path) -> Result<()> {
+    match Reader::open(checkpoint, &mut Buffers::unowned()?, Writer::Done) {
+        Err(cause) if cause.kind() == ErrorKind::Unsupported => Err(cause),
+        _ => Ok(()),
+    }
+}
+
+impl fmt::Debug for Publisher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Publisher");
+        fields.field("folder", &self.shelf.folder).field("generation", &self.generation());
+        fields.field("last_step", &self.last_step).finish_non_exhaustive()
+    }
+}

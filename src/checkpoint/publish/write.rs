@@ -1,0 +1,142 @@
+//! Writing a safetensors file.
+
+use crate::checkpoint::bind::matching::first_twin;
+use crate::checkpoint::read::formats::integrity;
+use crate::checkpoint::read::source::Checksum;
+use crate::checkpoint::{InMemory, ReadBytes, Stamp, Stored, store};
+use crate::error::{Result, ensure, error};
+use crate::tensor::TensorView;
+use safetensors::tensor::{Metadata, TensorInfo};
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::path::Path;
+
+/// Writes named tensors as a safetensors file with checksums. It appears whole or not at all.
+///
+/// ```
+/// use steadygraph::{Tensor, checkpoint};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// let (path, bias) = (folder.path().join("a.safetensors"), Tensor::new(&[0.5f32], &[1])?);
+/// checkpoint::write(&path, [("bias", &bias)])?;
+/// assert_eq!(checkpoint::read(&path)?["bias"], bias);
+/// # Ok::<(), steadygraph::Error>(())
+/// ```
+pub fn write<'a, N: AsRef<str>, T: Into<TensorView<'a>>>(
+    path: impl AsRef<Path>,
+    tensors: impl IntoIterator<Item = (N, T)>,
+) -> Result<()> {
+    write_stamped(path.as_ref(), tensors, Stamp::default())
+}
+
+pub(crate) fn write_stamped<'a, N: AsRef<str>, T: Into<TensorView<'a>>>(
+    path: &Path,
+    tensors: impl IntoIterator<Item = (N, T)>,
+    stamp: Stamp,
+) -> Result<()> {
+    let (mut source, catalog) = InMemory::new(tensors);
+    write_all(path, stamp, &catalog.tensors, &mut source)
+}
+
+pub(super) fn write_all(
+    path: &Path,
+    stamp: Stamp,
+    tensors: &[Stored],
+    source: &mut dyn ReadBytes,
+) -> Result<()> {
+    write_chosen(path, stamp, tensors, &Vec::from_iter(0..tensors.len()), source)
+}
+
+/// The source is read twice, since the checksums stand before the data.
+pub(crate) fn write_chosen(
+    path: &Path,
+    stamp: Stamp,
+    tensors: &[Stored],
+    chosen: &[usize],
+    source: &mut dyn ReadBytes,
+) -> Result<()> {
+    let mut order: Vec<usize> =
+        chosen.iter().copied().filter(|&index| !tensors[index].is_alias).collect();
+    check_names(order.iter().map(|&index| &tensors[index]))?;
+    let mut sums = HashMap::new();
+    for &index in &order {
+        sums.insert(index, tensors[index].crc32(index, source)?);
+    }
+    // Widest first, which keeps every tensor aligned.
+    order.sort_by_key(|&index| Reverse(tensors[index].dtype.width()));
+    let summed = |&index: &usize| Stored {
+        checksum: Some(Checksum::Crc32 { seed: 0, sum: sums[&index] }),
+        ..tensors[index].clone()
+    };
+    let written: Vec<Stored> = order.iter().map(summed).collect();
+    let header = header(stamp, &written, ties(tensors, chosen, &sums))?;
+    store::of(path)?.replace(path, &mut |file| {
+        file.write_all(&(header.len() as u64).to_le_bytes())?;
+        file.write_all(&header)?;
+        for &index in &order {
+            let mut outcome = Ok(());
+            let read = tensors[index].stream(index, source, usize::MAX, |_, bytes| {
+                outcome =
+                    std::mem::replace(&mut outcome, Ok(())).and_then(|()| file.write_all(bytes));
+                Ok(())
+            });
+            outcome.and(read.map_err(io::Error::other))?;
+        }
+        source.check_unchanged().map_err(io::Error::other)
+    })
+}
+
+pub(super) fn check_names<'a>(tensors: impl Iterator<Item = &'a Stored>) -> Result<()> {
+    let mut names = HashSet::from(["__metadata__"]);
+    for Stored { name, .. } in tensors {
+        ensure!(
+            names.insert(name),
+            InvalidArgument,
+            "the name `{name}` is given twice or reserved"
+        );
+    }
+    Ok(())
+}
+
+/// Each other name of a weight, with the first key that it is written under.
+fn ties(tensors: &[Stored], chosen: &[usize], sums: &HashMap<usize, u32>) -> Vec<(String, String)> {
+    let (mut keys, mut ties) = (HashMap::<usize, usize>::new(), Vec::new());
+    for &index in chosen {
+        let (stored, twin) = (&tensors[index], first_twin(tensors, index));
+        match keys.get(&twin) {
+            // A rule may have transposed just one of them.
+            Some(&key)
+                if tensors[key].shape == stored.shape
+                    && sums.get(&index).is_none_or(|sum| *sum == sums[&key]) =>
+            {
+                ties.push((stored.name.clone(), tensors[key].name.clone()));
+            }
+            None if !stored.is_alias => drop(keys.insert(twin, index)),
+            _ => {}
+        }
+    }
+    ties
+}
+
+fn header(stamp: Stamp, tensors: &[Stored], ties: Vec<(String, String)>) -> Result<Vec<u8>> {
+    let unwritable = |cause: &dyn std::fmt::Display| error!(InvalidArgument, "no header: {cause}");
+    let (mut infos, mut end) = (Vec::new(), 0);
+    for stored in tensors {
+        let dtype = stored.dtype.in_safetensors().ok_or_else(|| stored.unusable())?;
+        let data_offsets = (end, end + stored.byte_length()?);
+        end = data_offsets.1;
+        infos.push((
+            stored.name.clone(),
+            TensorInfo { dtype, shape: stored.shape.to_vec(), data_offsets },
+        ));
+    }
+    let metadata = Metadata::new(Some(integrity::encode(stamp, tensors, ties)), infos);
+    let metadata = metadata.map_err(|cause| unwritable(&cause))?;
+    let mut header = serde_json::to_value(&metadata).map_err(|cause| unwritable(&cause))?;
+    // The metadata comes in a hash map's order, and the same tensors should give the same file.
+    header.sort_all_objects();
+    let mut header = header.to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+    Ok(header)
+}

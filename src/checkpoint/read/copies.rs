@@ -1,0 +1,46 @@
+//! Copies of a checkpoint's tensors in the host's memory, which stay as they are whatever becomes
+//! of their source.
+
+use crate::checkpoint::{ReadBytes, Stored};
+use crate::error::Result;
+use crate::memory::{ALIGNMENT, Region};
+use std::ops::Range;
+
+pub(crate) struct Copies {
+    memory: Region,
+    /// Per tensor.
+    starts: Vec<usize>,
+}
+
+impl Copies {
+    pub(crate) fn new(memory: Region) -> Self {
+        Self { memory, starts: Vec::new() }
+    }
+
+    /// Replaces the copies with those of the tensors that are `wanted`.
+    pub(crate) fn fill(
+        &mut self,
+        tensors: &[Stored],
+        wanted: impl Iterator<Item = usize> + Clone,
+        source: &mut dyn ReadBytes,
+    ) -> Result<()> {
+        self.starts.resize(tensors.len(), 0);
+        let mut end = 0;
+        for index in wanted.clone() {
+            self.starts[index] = end;
+            end += tensors[index].byte_length()?.next_multiple_of(ALIGNMENT);
+        }
+        self.memory.grow_to(end)?;
+        for index in wanted {
+            let to = &mut self.memory.bytes_mut()[self.starts[index]..];
+            tensors[index].read_into(index, source, to)?;
+        }
+        Ok(())
+    }
+}
+
+impl ReadBytes for Copies {
+    fn read(&mut self, tensor: usize, range: Range<usize>) -> Result<&[u8]> {
+        Ok(&self.memory.bytes()[self.starts[tensor]..][range])
+    }
+}

@@ -1,0 +1,120 @@
+//! The formats, which are told apart by their first bytes. Each parser says where tensors lie, and
+//! reads none.
+
+#[cfg(feature = "formats")]
+mod archive;
+mod foreign;
+pub(crate) mod integrity;
+mod limits;
+#[cfg(feature = "formats")]
+pub(super) mod numpy;
+#[cfg(feature = "formats")]
+mod pickle;
+mod safetensors;
+mod sharded;
+#[cfg(feature = "formats")]
+mod tensorflow;
+#[cfg(feature = "formats")]
+mod torch;
+#[cfg(feature = "formats")]
+mod zip;
+
+pub(super) use sharded::FORMAT as SHARDED;
+#[cfg(feature = "formats")]
+pub(super) use zip::{unpack, without_header};
+
+use super::contents::Contents;
+use super::window::Files;
+use crate::error::{Result, ensure};
+use std::path::Path;
+
+/// This many first bytes tell the format.
+pub(crate) const SIGNATURE: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Format {
+    Safetensors,
+    Index,
+    Zip,
+    TensorFlow,
+    Other,
+}
+
+fn recognise(start: &[u8]) -> Format {
+    match start {
+        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Format::Zip,
+        // The table's first entry has no key, and a value that starts with the number of shards.
+        [0, 0, 2..=127, 8, ..] => Format::TensorFlow,
+        _ if safetensors::header_length(start).is_some() => Format::Safetensors,
+        _ if crate::checkpoint::discover::markers::text(start).trim_start().starts_with('{') => {
+            Format::Index
+        }
+        _ => Format::Other,
+    }
+}
+
+/// For a file whose name says nothing.
+pub(crate) fn looks_like_checkpoint(start: &[u8]) -> bool {
+    match recognise(start) {
+        Format::Safetensors => start.get(8) == Some(&b'{'),
+        Format::Zip | Format::TensorFlow => true,
+        Format::Index | Format::Other => false,
+    }
+}
+
+pub(super) fn parse(files: &mut Files<'_>, path: &Path) -> Result<Contents> {
+    match format_of(files, 0)? {
+        Format::Index => sharded::parse(files, path),
+        #[cfg(feature = "formats")]
+        Format::TensorFlow => tensorflow::parse(files, path),
+        _ => parse_single(files, 0),
+    }
+}
+
+/// A file that refers to no other.
+pub(super) fn parse_single(files: &mut Files<'_>, file: usize) -> Result<Contents> {
+    match format_of(files, file)? {
+        Format::Safetensors => safetensors::parse(files, file),
+        #[cfg(feature = "formats")]
+        Format::Zip => archive::parse(files, file),
+        #[cfg(not(feature = "formats"))]
+        Format::Zip | Format::TensorFlow => Err(crate::error::error!(
+            Unsupported,
+            "it is not a safetensors file, and other formats need steadygraph's feature `formats`"
+        )),
+        _ => Err(foreign::refusal(files, file)?),
+    }
+}
+
+fn format_of(files: &mut Files<'_>, file: usize) -> Result<Format> {
+    let length = files.length(file);
+    ensure!(length > 8, Incomplete, "it has only {length} bytes: truncated, or being written");
+    let start = files.fetch(file, 0, SIGNATURE.min(length as usize))?;
+    ensure!(start[..9] != [0; 9], Incomplete, "it starts with zeros: damaged, or being written");
+    Ok(recognise(start))
+}
+
+#[cfg(not(feature = "formats"))]
+pub(super) use plain::{unpack, without_header};
+
+/// Only a zip archive has headers and compression.
+#[cfg(not(feature = "formats"))]
+mod plain {
+    use super::{Files, Result};
+    use crate::checkpoint::read::contents::Extent;
+
+    pub(in crate::checkpoint) fn without_header(
+        _files: &mut Files<'_>,
+        extent: Extent,
+    ) -> Result<Extent> {
+        Ok(extent)
+    }
+
+    pub(in crate::checkpoint) fn unpack(
+        files: &mut Files<'_>,
+        extent: &Extent,
+        to: &mut [u8],
+    ) -> Result<()> {
+        files.read_into(extent.file, extent.start, to)
+    }
+}

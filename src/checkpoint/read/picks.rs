@@ -1,0 +1,84 @@
+//! Reading a checkpoint where there is no model to match it to.
+
+use super::rearrange::Transposing;
+use crate::checkpoint::{Binding, Buffers, ReadBytes, Reader, Stamp, Stored, Writer};
+use crate::error::{Result, ensure};
+use crate::tensor::Tensor;
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+
+/// The tensors that the rules leave, under the names that they give them.
+pub(crate) struct Picks<'a> {
+    pub(crate) tensors: &'a [Stored],
+    pub(crate) chosen: &'a [usize],
+    pub(crate) source: &'a mut dyn ReadBytes,
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    stamp: Stamp,
+}
+
+/// Reads every tensor of a checkpoint, or of a folder's newest, verifying the checksums if it has
+/// them.
+///
+/// The keys of nested containers are joined with dots. Of a Lightning or Stable-Baselines3 file,
+/// just the model's weights are read.
+pub fn read(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
+    read_with(path, &Binding::new())
+}
+
+/// [`read`] with the rules that need no model: `select`, `rename`, `ignore` and `transpose`.
+pub fn read_with(path: impl AsRef<Path>, binding: &Binding) -> Result<BTreeMap<String, Tensor>> {
+    with_picks(path.as_ref(), binding, |Picks { tensors, chosen, source, .. }| {
+        let keys = chosen.iter().filter(|&&index| !tensors[index].is_alias);
+        keys.map(|&index| {
+            Ok((tensors[index].name.clone(), tensors[index].read_whole(index, source)?))
+        })
+        .collect()
+    })
+}
+
+/// Writes a checkpoint as a safetensors file with the same types, and gives its number of tensors.
+#[cfg(feature = "cli")]
+pub(crate) fn convert(from: &Path, to: &Path, binding: &Binding) -> Result<usize> {
+    with_picks(from, binding, |Picks { tensors, chosen, source, stamp }| {
+        ensure!(!chosen.is_empty(), InvalidArgument, "it has no tensors, or the rules leave none");
+        crate::checkpoint::publish::write::write_chosen(to, stamp, tensors, chosen, source)?;
+        Ok(chosen.iter().filter(|&&index| !tensors[index].is_alias).count())
+    })
+}
+
+pub(crate) fn with_picks<T>(
+    path: &Path,
+    binding: &Binding,
+    work: impl FnOnce(Picks<'_>) -> Result<T>,
+) -> Result<T> {
+    ensure!(
+        !binding.needs_variables(),
+        InvalidArgument,
+        "`tie`, `only` and `keep` need a model to restore into"
+    );
+    let mut buffers = Buffers::unowned()?;
+    let (mut reader, mut catalog) = Reader::open(path, &mut buffers, Writer::Done)?;
+    let branch = match &binding.selected {
+        Some(name) => catalog.branch_named(name).or_else(|cause| reader.conclude(Err(cause)))?,
+        None => catalog.main_branch.into(),
+    };
+    let mut chosen: Vec<usize> = catalog.members(&branch).collect();
+    chosen.retain(|&index| !binding.ignores(&catalog.tensors[index].name[branch.len()..]));
+    let keys = || chosen.iter().map(|&index| &catalog.tensors[index].name[branch.len()..]);
+    let renamed: Vec<String> = keys().map(|key| binding.renamed(key).into()).collect();
+    binding.check_transposes(keys().chain(renamed.iter().map(String::as_str)))?;
+    let (mut transposed, mut written) = (Vec::new(), HashSet::new());
+    for &index in &chosen {
+        let stored = &mut catalog.tensors[index];
+        // The keys come first, and an alias takes the place of one that is left out.
+        stored.is_alias &= !written.insert(stored.twin_of.unwrap_or(index));
+        let key = &stored.name[branch.len()..];
+        let name = binding.renamed(key).into_owned();
+        transposed.extend(binding.transposes(key, &name).then_some(index));
+        stored.name = name;
+    }
+    let (scratch, stamp) = (reader.take_scratch()?, reader.stamp);
+    let source = &mut Transposing::new(&mut reader, &mut catalog.tensors, &transposed, scratch);
+    let outcome = work(Picks { tensors: &catalog.tensors, chosen: &chosen, source, stamp });
+    reader.conclude(outcome)
+}

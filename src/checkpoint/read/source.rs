@@ -1,0 +1,219 @@
+//! What a restore sees of a checkpoint, whether that is a file or tensors in memory.
+
+use crate::checkpoint::{StoredType, widen};
+use crate::error::{Error, Result, ensure, error};
+use crate::tensor::{DType, Extents, Tensor, TensorView};
+use std::ops::Range;
+
+/// The publisher's generation and step, where they are known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Stamp {
+    pub(crate) generation: Option<u64>,
+    pub(crate) step: Option<u64>,
+}
+
+/// A checkpoint's tensors, without their data.
+#[derive(Default)]
+pub(crate) struct Catalog {
+    /// In the order of their data, and then the aliases.
+    pub(crate) tensors: Vec<Stored>,
+    /// What the names in each nested container start with, such as `model.`.
+    pub(crate) branches: Vec<String>,
+    /// The one that holds the weights, if the format says.
+    pub(crate) main_branch: &'static str,
+}
+
+/// One tensor of a checkpoint.
+#[derive(Clone, Debug)]
+pub(crate) struct Stored {
+    pub(crate) name: String,
+    pub(crate) dtype: StoredType,
+    pub(crate) shape: Extents,
+    pub(crate) checksum: Option<Checksum>,
+    /// The first tensor that the file gives the very same data.
+    pub(crate) twin_of: Option<usize>,
+    /// It is no key of the file, and only another name that the file records for its twin.
+    pub(crate) is_alias: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Checksum {
+    /// The seed is the sum of whatever the file's checksum covers before the data.
+    Crc32 { seed: u32, sum: u32 },
+    #[cfg(feature = "formats")]
+    Crc32c(u32),
+}
+
+/// A checksum, if there is one, beside that of the bytes so far.
+pub(super) struct Verifier(Option<Checksum>, u32);
+
+impl Verifier {
+    pub(super) fn new(checksum: Option<Checksum>) -> Self {
+        Self(checksum, if let Some(Checksum::Crc32 { seed, .. }) = checksum { seed } else { 0 })
+    }
+
+    pub(super) fn update(&mut self, bytes: &[u8]) {
+        self.1 = match self.0 {
+            None => 0,
+            Some(Checksum::Crc32 { .. }) => crc32_append(self.1, bytes),
+            #[cfg(feature = "formats")]
+            Some(Checksum::Crc32c(_)) => crc32c::crc32c_append(self.1, bytes),
+        };
+    }
+
+    pub(super) fn finish(self, name: &str) -> Result<()> {
+        let wanted = match self.0 {
+            None => 0,
+            Some(Checksum::Crc32 { sum, .. }) => sum,
+            #[cfg(feature = "formats")]
+            Some(Checksum::Crc32c(sum)) => sum,
+        };
+        ensure!(self.1 == wanted, Corrupt, "`{name}` fails its checksum: the file is damaged");
+        Ok(())
+    }
+}
+
+fn crc32_append(sum: u32, bytes: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(sum);
+    hasher.update(bytes);
+    hasher.finalize()
+}
+
+/// The data of a checkpoint's tensors, a piece at a time: dense, row-major and little-endian.
+pub(crate) trait ReadBytes {
+    /// The most elements that one call can give, whatever their type.
+    fn most_elements(&self) -> usize {
+        usize::MAX / 2
+    }
+
+    /// Whole elements of tensor number `tensor`. The bytes need not be aligned.
+    fn read(&mut self, tensor: usize, range: Range<usize>) -> Result<&[u8]>;
+
+    /// The whole tensor, if it is in memory already. Only this reaches one on a GPU.
+    fn view(&self, _tensor: usize) -> Option<TensorView<'_>> {
+        None
+    }
+
+    /// Fails if what has been read may be parts of several states of a file.
+    fn check_unchanged(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Stored {
+    pub(crate) fn new(name: String, dtype: StoredType, shape: Extents) -> Self {
+        Self { name, dtype, shape, checksum: None, twin_of: None, is_alias: false }
+    }
+
+    pub(crate) fn usable_dtype(&self) -> Result<DType> {
+        match self.dtype {
+            StoredType::Ours(dtype) => Ok(dtype),
+            _ => Err(self.unusable()),
+        }
+    }
+
+    pub(crate) fn width(&self) -> Result<usize> {
+        self.dtype.width().ok_or_else(|| self.unusable())
+    }
+
+    pub(crate) fn unusable(&self) -> Error {
+        error!(Unsupported, "`{}` has the type {}", self.name, self.dtype)
+    }
+
+    /// Opening a file has checked that this does not overflow.
+    pub(crate) fn byte_length(&self) -> Result<usize> {
+        Ok(self.width()? * self.shape.iter().product::<usize>())
+    }
+
+    /// Passes the data to `take` in pieces of at most `piece` elements, each with the position of its
+    /// first, and verifies the checksum. A failed checksum outranks an error from `take`, since it
+    /// is the cause.
+    pub(crate) fn stream(
+        &self,
+        index: usize,
+        source: &mut dyn ReadBytes,
+        piece: usize,
+        mut take: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let (width, count) = (self.width()?, self.shape.iter().product());
+        let piece = piece.min(source.most_elements());
+        let (mut verifier, mut outcome) = (Verifier::new(self.checksum), Ok(()));
+        for first in (0..count).step_by(piece) {
+            let bytes = source.read(index, first * width..count.min(first + piece) * width)?;
+            verifier.update(bytes);
+            outcome = outcome.and_then(|()| take(first, bytes));
+        }
+        verifier.finish(&self.name).and(outcome)
+    }
+
+    /// Verifies the checksum, and that floats are finite.
+    pub(crate) fn check_values(
+        &self,
+        index: usize,
+        source: &mut dyn ReadBytes,
+        allow_infinite: bool,
+    ) -> Result<()> {
+        let mut spare = [0.0; 1024];
+        self.stream(index, source, spare.len(), |first, bytes| match self.dtype.as_float() {
+            Some(dtype) => {
+                self.check_floats(first, bytes, widen(dtype, bytes, &mut spare), allow_infinite)
+            }
+            None => Ok(()),
+        })
+    }
+
+    /// The CRC-32 of the data, whatever checksum the file has for it.
+    pub(crate) fn crc32(&self, index: usize, source: &mut dyn ReadBytes) -> Result<u32> {
+        let mut sum = 0;
+        self.stream(index, source, usize::MAX, |_, bytes| {
+            sum = crc32_append(sum, bytes);
+            Ok(())
+        })?;
+        Ok(sum)
+    }
+
+    pub(crate) fn read_whole(&self, index: usize, source: &mut dyn ReadBytes) -> Result<Tensor> {
+        Tensor::filled(self.usable_dtype()?, &self.shape, |to| self.read_into(index, source, to))
+    }
+
+    /// Fills the front of `to`, and verifies the checksum.
+    pub(crate) fn read_into(
+        &self,
+        index: usize,
+        source: &mut dyn ReadBytes,
+        to: &mut [u8],
+    ) -> Result<()> {
+        let width = self.width()?;
+        self.stream(index, source, usize::MAX, |first, bytes| {
+            to[first * width..][..bytes.len()].copy_from_slice(bytes);
+            Ok(())
+        })
+    }
+}
+
+/// Named tensors that the caller holds.
+pub(crate) struct InMemory<'a>(Vec<TensorView<'a>>);
+
+impl<'a> InMemory<'a> {
+    pub(crate) fn new<N: AsRef<str>, T: Into<TensorView<'a>>>(
+        tensors: impl IntoIterator<Item = (N, T)>,
+    ) -> (Self, Catalog) {
+        let describe = |(name, tensor): (N, T)| {
+            let (name, view): (_, TensorView) = (name.as_ref().into(), tensor.into());
+            let stored = Stored::new(name, StoredType::Ours(view.dtype()), view.shape().into());
+            (view, stored)
+        };
+        let (views, tensors) = tensors.into_iter().map(describe).unzip();
+        (Self(views), Catalog { tensors, ..Catalog::default() })
+    }
+}
+
+impl ReadBytes for InMemory<'_> {
+    fn read(&mut self, tensor: usize, range: Range<usize>) -> Result<&[u8]> {
+        Ok(&self.0[tensor].as_bytes()?[range])
+    }
+
+    fn view(&self, tensor: usize) -> Option<TensorView<'_>> {
+        Some(self.0[tensor].clone())
+    }
+}
