@@ -78,6 +78,11 @@ impl Error {
         Self::new(self.kind(), format!("{subject}: {self}"))
     }
 
+    /// Whether a local file's permissions were the cause.
+    pub(crate) fn is_denied(&self) -> bool {
+        self.0.1.ends_with(&io::Error::from_raw_os_error(libc::EACCES).to_string())
+    }
+
     /// The class of the error.
     pub fn kind(&self) -> ErrorKind {
         self.0.0

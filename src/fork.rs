@@ -6,14 +6,28 @@
 
 use std::cell::Cell;
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 static PASSES: AtomicUsize = AtomicUsize::new(0);
 /// Those that are waiting or under way.
 static FORKS: AtomicUsize = AtomicUsize::new(0);
+static DEPTH: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     static IS_FORKING: Cell<bool> = const { Cell::new(false) };
+    static HAS_PASS: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether a fork is held up until this thread's work ends.
+pub(crate) fn waits_for_this_thread() -> bool {
+    HAS_PASS.get() && FORKS.load(SeqCst) > usize::from(IS_FORKING.get())
+}
+
+/// How many forks lie between the first process and this one. Reading it takes no system call.
+#[inline]
+pub(crate) fn depth() -> usize {
+    DEPTH.load(Relaxed)
 }
 
 /// Holds up forks until it is dropped. A thread takes one at a time.
@@ -24,12 +38,14 @@ impl Pass {
     /// There is none while another thread forks.
     pub(crate) fn try_take() -> Option<Self> {
         PASSES.fetch_add(1, SeqCst);
+        HAS_PASS.set(true);
         Some(Self(PhantomData)).filter(|_| FORKS.load(SeqCst) == 0 || IS_FORKING.get())
     }
 }
 
 impl Drop for Pass {
     fn drop(&mut self) {
+        HAS_PASS.set(false);
         PASSES.fetch_sub(1, SeqCst);
     }
 }
@@ -37,7 +53,7 @@ impl Drop for Pass {
 /// What the program that forks has to call.
 #[cfg(feature = "cli")]
 pub(crate) mod hooks {
-    use super::{FORKS, IS_FORKING, PASSES, Pass, SeqCst};
+    use super::{DEPTH, FORKS, IS_FORKING, PASSES, Pass, SeqCst};
     use std::thread::sleep;
     use std::time::Duration;
 
@@ -75,5 +91,6 @@ pub(crate) mod hooks {
         IS_FORKING.set(false);
         PASSES.store(0, SeqCst);
         FORKS.store(0, SeqCst);
+        DEPTH.fetch_add(1, SeqCst);
     }
 }

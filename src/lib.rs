@@ -54,6 +54,7 @@ mod files;
 mod fit;
 mod fork;
 mod graph;
+mod interrupt;
 pub mod memory;
 #[cfg(feature = "cli")]
 mod monitor;
@@ -72,12 +73,13 @@ mod tests;
 pub use backend::cpu::InstructionSet;
 #[cfg(feature = "cuda")]
 pub use backend::cuda::api as cuda;
+pub use checkpoint::publish::hold::{hold, release};
 pub use checkpoint::{bind::binding::Binding, publish::publisher::Publisher};
 pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Entry, Graph, GraphBuilder, State, TensorInfo, Updates, Value, Window};
 pub use runtime::{
-    Estimate, FollowStatus, FollowUpdate, Follower, Model, OnSwap, Options, Outputs, RestorePolicy,
-    RestoreReport, Session, Trainer, Version,
+    Estimate, FollowOptions, FollowStatus, FollowUpdate, Follower, Model, OnSwap, Options, Outputs,
+    RestorePolicy, RestoreReport, Session, Trainer, Version,
 };
 pub use tensor::{DType, Dim, Element, Tensor, TensorView};

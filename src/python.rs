@@ -3,14 +3,20 @@
 pub use crate::fork::hooks::{
     after_fork_in_child, after_fork_in_parent, before_fork, between_forks,
 };
+pub use crate::interrupt::Interrupt;
 pub use crate::onnx::outline::{fill_outline, load_with_outline};
+pub use crate::runtime::Starting;
 
 use crate::checkpoint::Stamp;
 use crate::memory::SCRIPT_LINE;
-use crate::{Graph, Model, Options, Result, Tensor, Version};
+use crate::{
+    Error, FollowOptions, FollowUpdate, Follower, Graph, Model, Options, Result, Tensor, Version,
+};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
 /// A copy of the live weights, with their version.
 pub fn versioned_weights(model: &Model) -> Result<(BTreeMap<String, Tensor>, Version)> {
@@ -26,6 +32,50 @@ pub fn model_at(
 ) -> Result<Model> {
     let version = Version::new(sequence, Stamp { generation, step });
     Model::on(graph, options.backend()?, options, version)
+}
+
+/// The first round of following. A child that takes over its parent's follower checks no fit.
+pub fn start_following(
+    model: &Model,
+    location: &Path,
+    options: FollowOptions,
+    checks_fit: bool,
+) -> Result<Starting> {
+    model.start_following(location, options, checks_fit)
+}
+
+/// Waits until a version like this is being served.
+pub fn wait_until(
+    follower: &Follower,
+    timeout: Duration,
+    is_awaited: impl Fn(Version) -> bool,
+) -> FollowUpdate {
+    follower.wait_until(timeout, is_awaited)
+}
+
+/// Says whether the follower has restored a checkpoint.
+pub fn wait_for_first(follower: &Follower, timeout: Duration) -> bool {
+    follower.wait_for_first(timeout)
+}
+
+/// Why nothing was restored in this time.
+pub fn timed_out(follower: &Follower, timeout: Duration) -> Error {
+    follower.timed_out(timeout)
+}
+
+/// Whether the follower has been closed or replaced.
+pub fn is_closed(follower: &Follower) -> bool {
+    follower.is_closed()
+}
+
+/// Ends the following, and with `joins` waits for a callback that is under way.
+pub fn close(follower: &Follower, joins: bool) {
+    follower.close(joins);
+}
+
+/// Finishes for a publisher that has been closed, unless another has come since.
+pub fn finish_closed(folder: &Path, generation: u64) -> Result<()> {
+    crate::checkpoint::publish::publisher::finish_closed(folder, generation)
 }
 
 /// Enters what `work` makes in the ledger under a line of the script.

@@ -2,6 +2,8 @@
 
 use std::sync::PoisonError;
 
+pub(crate) use crate::fork::depth as fork_depth;
+pub(crate) use crate::interrupt::gives_up_on_pin;
 pub(crate) use std::hint::spin_loop;
 pub(crate) use std::sync::atomic::{AtomicU8, AtomicUsize};
 pub(crate) use std::sync::{Mutex, MutexGuard};

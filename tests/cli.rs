@@ -114,8 +114,14 @@ fn names_from_a_file_cannot_send_the_terminal_commands() {
 fn a_worker_follows_a_publisher_to_the_end_past_a_bad_checkpoint() {
     let folder = tempfile::tempdir().unwrap();
     let mut publisher = Publisher::new(&folder).unwrap();
-    std::fs::copy(POLICY_INPUT, folder.path().join("other.safetensors")).unwrap();
-    let line = format!("worker {POLICY} --env cartpole --envs 128 --seconds 60 --json --follow");
+    let (line, other) = (
+        format!("worker {POLICY} --env cartpole --envs 128 --seconds 60 --json --follow"),
+        folder.path().join("other.safetensors"),
+    );
+    std::fs::copy(POLICY_INPUT, &other).unwrap();
+    let refusal = parsed(command(&line).arg(folder.path()).output().unwrap(), 1);
+    assert!(refusal.to_string().contains("other.safetensors"), "{refusal}");
+    std::fs::write(other, "no checkpoint at all").unwrap();
     let mut worker = command(&line).arg(folder.path()).spawn().unwrap();
     let mut complaints = std::io::BufReader::new(worker.stderr.take().unwrap());
     let mut complaint = String::new();

@@ -192,6 +192,7 @@ fn a_file_that_is_rewritten_in_place_is_followed_without_mixing() {
             assert!(now >= last);
             last = now;
         }
+        drop(file);
         if k % 10 == 0 {
             eventually(|| served(&model) == k as f32);
         }
@@ -249,9 +250,6 @@ fn a_follower_of_a_foreign_trainer_is_never_stale_in_silence() {
     serves(1.0);
 
     write_at(folder, "step_3.safetensors", 2.0, 20);
-    complains("lower step");
-    assert_eq!(served(&model), 1.0);
-    fs::remove_file(folder.join("step_5000.safetensors")).unwrap();
     serves(2.0);
     write_at(folder, "latest.safetensors", 3.0, 30);
     serves(3.0);
@@ -260,6 +258,7 @@ fn a_follower_of_a_foreign_trainer_is_never_stale_in_silence() {
     let time = file.metadata().unwrap().modified().unwrap();
     std::os::unix::fs::FileExt::write_all_at(&file, &foreign(4.0), 0).unwrap();
     file.set_modified(time).unwrap();
+    drop(file);
     serves(4.0);
     assert_eq!(read(folder), weights(4.0));
 }

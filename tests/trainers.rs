@@ -167,7 +167,7 @@ fn shards_that_are_rewritten_one_by_one_are_never_mixed() {
             (folder.path(), model.follow(folder.path().join(location)).unwrap());
         for k in [1.0, 2.0] {
             write_shard(folder, 0, k);
-            assert_complains(&follower, if k == 1.0 { "index" } else { "newer than the index" });
+            assert_complains(&follower, if k == 1.0 { "index" } else { "two saves" });
             assert_eq!(served(&model), k - 1.0);
             write_shard(folder, 1, k);
             write_index(folder);
@@ -265,7 +265,9 @@ fn neither_a_copy_of_an_old_step_nor_a_coarse_clock_misleads_a_follower() {
     fs::remove_file(folder.path().join("best_step_100.pt")).unwrap();
     write("final.pt", 3.0, 0);
     watch_rising(&model, |k| k == 3.0);
-    assert_refused(model.restore(&folder), ErrorKind::Mismatch, &["`final.pt`", "`step_900.pt`"]);
+    assert!(read(&folder) == weights(3.0));
+    fs::rename(folder.path().join("final.pt"), folder.path().join("other.pt")).unwrap();
+    assert_refused(model.restore(&folder), ErrorKind::Mismatch, &["`other.pt`", "`step_900.pt`"]);
 }
 
 #[test]

@@ -1,55 +1,88 @@
 //! The thread that keeps a model on the newest checkpoint.
+//!
+//! Its waits hold up no fork: the only lock that they take is one that a child leaves alone.
 
-use crate::failure::{Failure, Outcome, lock};
-use crate::{fork, graph, records};
+use crate::failure::{Failure, Outcome};
+use crate::{callback, graph, records};
 use pyo3::prelude::*;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use steadygraph::FollowStatus;
+use steadygraph::{__python, FollowUpdate, Version};
 
-/// It is shared with the threads that wait on it, and is `None` once it is closed. A forked child
-/// may only drop it.
+/// A forked child may only drop it.
 #[pyclass(frozen, module = "steadygraph._native")]
-pub struct Follower(Mutex<Option<Arc<steadygraph::Follower>>>);
+pub struct Follower(pub steadygraph::Follower);
+
+/// The version that was waited for, or else whether it may still come.
+type Awaited<'py> = Outcome<(Option<Bound<'py, PyAny>>, bool)>;
 
 impl Follower {
-    pub fn new(follower: steadygraph::Follower) -> Self {
-        Self(Mutex::new(Some(Arc::new(follower))))
+    fn wait<'py>(
+        &self,
+        py: Python<'py>,
+        seconds: f64,
+        is_awaited: impl Fn(Version) -> bool + Send,
+    ) -> Awaited<'py> {
+        let timeout = graph::duration("timeout", seconds)?;
+        Ok(match py.detach(|| __python::wait_until(&self.0, timeout, is_awaited)) {
+            FollowUpdate::Newer(version) => (Some(records::version(py, version)?), false),
+            update => (None, update == FollowUpdate::Pending),
+        })
     }
 }
 
 #[pymethods]
 impl Follower {
-    fn status<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let Some(status) = lock(&self.0).as_ref().map(|open| open.status()) else {
-            return Ok(None);
-        };
-        let FollowStatus { version, restores, refused, stale_for, last_error, finished, .. } =
-            status;
-        let error = last_error.map(|error| PyErr::from(Failure::from(error)).into_value(py));
-        let (version, stale_for) = (records::version(py, version)?, stale_for.as_secs_f64());
-        let fields = (version, restores, refused, stale_for, error, finished);
-        records::make(py, "FollowStatus", fields).map(Some)
+    fn status<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let status = self.0.status();
+        let error = status.last_error.map(|error| PyErr::from(Failure::from(error)).into_value(py));
+        let seconds = |duration: Option<Duration>| duration.map(|duration| duration.as_secs_f64());
+        let fields = (
+            records::version(py, status.version)?,
+            status.restores,
+            status.refused,
+            status.stale_for.as_secs_f64(),
+            error,
+            status.finished,
+            seconds(status.age),
+            seconds(status.restore_time),
+            status.held_step,
+        );
+        records::make(py, "FollowStatus", fields)
     }
 
-    /// Returns once it has restored a version after this one, or has finished, or the time is up.
-    fn wait(&self, py: Python<'_>, sequence: u64, seconds: f64) -> Outcome<()> {
-        let timeout = graph::duration("timeout", seconds)?;
-        let Some(follower) = lock(&self.0).clone() else { return Ok(()) };
-        let seen = follower.status().version;
-        if seen.sequence() <= sequence {
-            // It holds up no fork: the only lock that it takes is one that a child leaves alone.
-            py.detach(|| follower.wait_newer(seen, timeout));
-        }
-        Ok(())
+    fn wait_newer<'py>(&self, py: Python<'py>, sequence: u64, seconds: f64) -> Awaited<'py> {
+        self.wait(py, seconds, move |version| version.sequence() > sequence)
     }
 
+    fn wait_for<'py>(&self, py: Python<'py>, step: u64, seconds: f64) -> Awaited<'py> {
+        self.wait(py, seconds, move |version| version.step() >= Some(step))
+    }
+
+    /// Says whether it has restored a checkpoint.
+    fn wait_for_first(&self, py: Python<'_>, seconds: f64) -> Outcome<bool> {
+        let timeout = graph::duration("wait", seconds)?;
+        Ok(py.detach(|| __python::wait_for_first(&self.0, timeout)))
+    }
+
+    /// Raises the reason why nothing was restored in this time.
+    fn time_out(&self, seconds: f64) -> Outcome<()> {
+        Err(__python::timed_out(&self.0, graph::duration("wait", seconds)?).into())
+    }
+
+    fn is_closed(&self) -> bool {
+        __python::is_closed(&self.0)
+    }
+
+    /// The thread may be waiting for the GIL, which at the interpreter's end it never gets.
     fn close(&self, py: Python<'_>) {
-        let Some(follower) = lock(&self.0).take() else { return };
-        // Nothing may be restored after this returns, so it outwaits the threads that wait.
-        while Arc::strong_count(&follower) > 1 {
-            py.detach(|| std::thread::sleep(Duration::from_millis(1)));
+        py.detach(|| __python::close(&self.0, !callback::is_exiting()));
+    }
+}
+
+impl Drop for Follower {
+    fn drop(&mut self) {
+        if Python::try_attach(|py| self.close(py)).is_none() {
+            __python::close(&self.0, false);
         }
-        fork::released(py, || drop(follower));
     }
 }

@@ -2,6 +2,7 @@
 //! such as options, records and exceptions, is left to the Python beside it.
 
 mod arrays;
+mod callback;
 mod caller;
 mod dlpack;
 mod failure;
@@ -27,6 +28,7 @@ static ALLOCATOR: CountingAllocator = CountingAllocator::SYSTEM;
 mod _native {
     #[pymodule_export]
     use crate::{
+        callback::before_exit,
         follower::Follower,
         fork::{after_fork_in_child, after_fork_in_parent, before_fork, prepare_for_forks},
         graph::{Estimate, Graph, Options},
@@ -34,11 +36,17 @@ mod _native {
         process::{
             Snapshot, available, command, cpu, gpus, parse_size, set_graph_capture, set_limit,
         },
-        publisher::Publisher,
+        publisher::{Publisher, finish_closed, hold, release},
         session::{Runner, Session},
         trainer::Trainer,
     };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::callback::start_logging();
+        Ok(())
+    }
 }

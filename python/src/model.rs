@@ -2,14 +2,14 @@
 
 use crate::failure::Outcome;
 use crate::follower::Follower;
-use crate::fork::{released, resume_following};
+use crate::fork::{released, restoring, resume_following};
 use crate::graph::{Graph, Options, Rules, binding};
 use crate::loan::{Loan, Named, named};
-use crate::{arrays, caller, records};
+use crate::{arrays, callback, caller, records};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use std::path::PathBuf;
-use steadygraph::{__python, Model};
+use steadygraph::{__python, FollowOptions, Model};
 
 type Record<'py> = Bound<'py, PyAny>;
 
@@ -57,7 +57,7 @@ impl Core {
     fn restore<'py>(&self, py: Python<'py>, path: PathBuf, rules: Rules) -> Outcome<Record<'py>> {
         resume_following(py)?;
         let binding = binding(&rules)?;
-        Ok(records::report(py, &released(py, || self.model.restore_with(path, &binding))?)?)
+        Ok(records::report(py, &restoring(py, || self.model.restore_with(&path, &binding))?)?)
     }
 
     fn assign<'py>(
@@ -69,17 +69,35 @@ impl Core {
     ) -> Outcome<Record<'py>> {
         resume_following(py)?;
         let (loan, binding) = (Loan::of_all(&tensors, self.model.device())?, binding(&rules)?);
-        let views = named(&tensors, &loan);
-        let report = released(py, || match step {
-            Some(step) => self.model.assign_at(views, &binding, step),
-            None => self.model.assign_with(views, &binding),
+        let views = Vec::from_iter(named(&tensors, &loan));
+        let report = restoring(py, || match step {
+            Some(step) => self.model.assign_at(views.iter().cloned(), &binding, step),
+            None => self.model.assign_with(views.iter().cloned(), &binding),
         })?;
         Ok(records::report(py, &report)?)
     }
 
-    fn follow(&self, py: Python<'_>, location: PathBuf, rules: Rules) -> Outcome<Follower> {
-        let binding = binding(&rules)?;
-        Ok(Follower::new(released(py, || self.model.follow_with(location, &binding))?))
+    fn follow(
+        &self,
+        py: Python<'_>,
+        location: PathBuf,
+        rules: Rules,
+        on_restore: Option<Py<PyAny>>,
+        checks_fit: bool,
+    ) -> Outcome<Follower> {
+        let mut options = FollowOptions::new().binding(&binding(&rules)?);
+        if let Some(on_restore) = on_restore {
+            options = options.on_restore(move |report| {
+                callback::call(|py| {
+                    on_restore.call1(py, (records::report(py, report)?,)).map(drop)
+                });
+            });
+        }
+        // Inherited followers go first, so that this one can replace them.
+        resume_following(py)?;
+        let start = || __python::start_following(&self.model, &location, options, checks_fit);
+        // The GIL is held from here on, since the callback may fork.
+        Ok(Follower(released(py, start)?.finish()?))
     }
 
     fn weights<'py>(&self, py: Python<'py>) -> Outcome<(Bound<'py, PyDict>, Record<'py>)> {

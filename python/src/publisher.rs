@@ -1,12 +1,12 @@
 //! Writing the checkpoints that workers follow.
 
-use crate::failure::{Outcome, claim, refusal};
+use crate::failure::{Failure, Outcome, claim, refusal};
 use crate::fork::released;
 use crate::loan::{Loan, Named, named};
 use pyo3::prelude::*;
 use std::path::PathBuf;
 use std::sync::Mutex;
-use steadygraph::{Device, ErrorKind};
+use steadygraph::{__python, Device, ErrorKind};
 
 #[pyclass(frozen, module = "steadygraph._native")]
 pub struct Publisher {
@@ -60,8 +60,28 @@ impl Publisher {
         self.with(py, steadygraph::Publisher::flush)
     }
 
+    fn retention_error(&self, py: Python<'_>) -> Outcome<Option<PyErr>> {
+        let error = self.with(py, |publisher| Ok(publisher.retention_error()))?;
+        Ok(error.map(|error| Failure::from(error).into()))
+    }
+
     fn close(&self, py: Python<'_>, finish: bool) -> Outcome<()> {
         let Some(mut publisher) = claim(&self.inner, "publisher")?.take() else { return Ok(()) };
         Ok(released(py, move || if finish { publisher.finish() } else { publisher.flush() })?)
     }
+}
+
+#[pyfunction]
+pub fn finish_closed(py: Python<'_>, folder: PathBuf, generation: u64) -> Outcome<()> {
+    Ok(released(py, || __python::finish_closed(&folder, generation))?)
+}
+
+#[pyfunction]
+pub fn hold(py: Python<'_>, location: PathBuf, step: u64) -> Outcome<std::ffi::OsString> {
+    Ok(released(py, || steadygraph::hold(location, step))?.into())
+}
+
+#[pyfunction]
+pub fn release(py: Python<'_>, location: PathBuf) -> Outcome<Option<u64>> {
+    Ok(released(py, || steadygraph::release(location))?)
 }

@@ -31,10 +31,11 @@ pub type Targets<'py> = SmallVec<[(usize, Array<'py>); 4]>;
 /// What a run gave, in a form that can pass between threads. It is too large to move about.
 pub type Results<'a> = SmallVec<[TensorView<'a>; 4]>;
 
+/// Gives their version, and that of the state.
 #[inline]
-pub fn gather<'a>(outputs: Outputs<'a>, results: &mut Results<'a>) -> Version {
+pub fn gather<'a>(outputs: Outputs<'a>, results: &mut Results<'a>) -> [Version; 2] {
     outputs.iter().for_each(|output| results.push(output.1));
-    outputs.version()
+    [outputs.version(), outputs.state_version()]
 }
 
 impl Ports {

@@ -5,6 +5,7 @@ use crate::loan::Loan;
 use crate::model::Core;
 use crate::run::{Pace, Ports, Results, gather};
 use crate::{arrays, caller, fork, graph, records};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping};
 use std::sync::Mutex;
@@ -15,7 +16,23 @@ struct Lane {
     session: steadygraph::Session,
     pace: Pace,
     /// Versions change seldom, so one record serves many runs.
-    version: Option<(Version, Py<PyAny>)>,
+    version: VersionRecord,
+    state_version: VersionRecord,
+}
+
+#[derive(Default)]
+struct VersionRecord(Option<(Version, Py<PyAny>)>);
+
+impl VersionRecord {
+    #[inline]
+    fn of<'py>(&mut self, py: Python<'py>, version: Version) -> PyResult<&Bound<'py, PyAny>> {
+        self.0.take_if(|(known, _)| *known != version);
+        let known = match &mut self.0 {
+            Some(known) => known,
+            none => none.insert((version, records::version(py, version)?.unbind())),
+        };
+        Ok(known.1.bind(py))
+    }
 }
 
 /// The part of `Model` that runs.
@@ -33,7 +50,9 @@ impl Runner {
     fn lane(&self, py: Python<'_>) -> Outcome<Box<Lane>> {
         let Core { model, is_in_place } = &self.core;
         let session = caller::make(py, || model.session())?;
-        Ok(Box::new(Lane { session, pace: Pace::new(model.device(), *is_in_place), version: None }))
+        let (pace, (version, state_version)) =
+            (Pace::new(model.device(), *is_in_place), Default::default());
+        Ok(Box::new(Lane { session, pace, version, state_version }))
     }
 
     #[inline]
@@ -43,19 +62,20 @@ impl Runner {
         inputs: &Bound<'py, PyAny>,
         out: Option<&Bound<'py, PyMapping>>,
     ) -> Outcome<Bound<'py, PyAny>> {
-        let (py, Lane { session, pace, version }) = (inputs.py(), lane);
+        let (py, Lane { session, pace, version, state_version }) = (inputs.py(), lane);
         fork::resume_following(py)?;
         let targets = self.outputs.targets(out)?;
         let mut loan = Loan::new(self.core.model.device());
         self.inputs.borrow(inputs, &mut loan)?;
         let views = loan.views();
         let mut outputs = Results::new();
-        let used = pace.run(py, views, || Ok(gather(session.run(views)?, &mut outputs)))?;
-        let record = match version {
-            Some((known, record)) if *known == used => record,
-            _ => &version.insert((used, records::version(py, used)?.unbind())).1,
-        };
-        self.outputs.deliver(&outputs, &targets, record.bind(py))
+        let [used, oldest] =
+            pace.run(py, views, || Ok(gather(session.run(views)?, &mut outputs)))?;
+        let delivered = self.outputs.deliver(&outputs, &targets, version.of(py, used)?)?;
+        if oldest != used {
+            delivered.setattr(intern!(py, "_state_version"), state_version.of(py, oldest)?)?;
+        }
+        Ok(delivered)
     }
 }
 

@@ -146,7 +146,7 @@ impl Trainer {
         let (trainer, [pace, _]) = &mut *claim(&self.inner, "trainer")?;
         let views = loan.views();
         let mut outputs = Results::new();
-        let version =
+        let [version, _] =
             pace.run(py, views, || Ok(gather(trainer.run(PREDICT, views)?, &mut outputs)))?;
         self.outputs.deliver(&outputs, &[], &records::version(py, version)?)
     }

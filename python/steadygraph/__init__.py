@@ -7,6 +7,7 @@
 Importing it starts no thread, touches no GPU and loads no framework, not even NumPy.
 """
 
+import atexit as _atexit
 import os as _os
 
 from steadygraph import _native, memory
@@ -24,7 +25,7 @@ from steadygraph._errors import (
     RestoreError,
 )
 from steadygraph._export import export
-from steadygraph._follower import Follower
+from steadygraph._follower import Follower, hold, release
 from steadygraph._model import Model, estimate, load
 from steadygraph._native import Session
 from steadygraph._publisher import Publisher
@@ -60,11 +61,14 @@ __all__ = [
     "devices",
     "estimate",
     "export",
+    "hold",
     "load",
     "memory",
+    "release",
     "set_graph_capture",
 ]
 
+_atexit.register(_native.before_exit)
 _os.register_at_fork(
     before=_native.before_fork,
     after_in_parent=_native.after_fork_in_parent,

@@ -1,89 +1,118 @@
-"""Keeping a model on the newest checkpoint."""
+"""Keeping a model on the newest checkpoint, and holding all followers at one step."""
 
+import functools
+import logging
 import math
 import os
 import time
 import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
 
 from steadygraph import _native
 from steadygraph._errors import ArgumentError
-from steadygraph._records import FollowStatus, Version
-from steadygraph._rules import Location, Rule
+from steadygraph._records import FollowStatus, RestoreReport, Version
+from steadygraph._rules import Location, Rule, whole_number
 
 # Python handles Ctrl-C only between calls of the extension.
 LONGEST_WAIT = 0.05
 
 OPEN: "weakref.WeakSet[Follower]" = weakref.WeakSet()
 
+OnRestore = Callable[[RestoreReport], object]
+
 
 class Follower:
     """Keeps a model on the newest good checkpoint of a location. `Model.follow` makes one.
 
-    It goes on until it is closed, or until neither it nor its model is in use. Files that are
-    half-written, late or refused do not end it: see `status`.
+    It goes on until it is closed or replaced, or until neither it nor its model is in use. Files
+    that are half-written, late or refused do not end it: see `status`, and the logger
+    `steadygraph`.
     """
 
-    def __init__(self, core: _native.Core, location: Location, rules: list[Rule]) -> None:
-        text = os.fspath(location)
-        # Absolute, since a child process starts again from it.
-        self._location = text if "://" in text else str(Path(text).absolute())
-        self._rules = rules
+    def __init__(
+        self,
+        core: _native.Core,
+        location: Location,
+        rules: list[Rule],
+        on_restore: OnRestore | None,
+        *,
+        checks_fit: bool,
+    ) -> None:
+        self._location, self._rules, self._on_restore = os.fspath(location), rules, on_restore
         self._core: _native.Core | None = core
-        self._process, self._thread = os.getpid(), core.follow(self._location, rules)
         self._last = FollowStatus(core.version())
+        self._thread: _native.Follower | None = self._start(core, checks_fit=checks_fit)
+        self._process = os.getpid()
+        # Absolute, since a child process starts again from it.
+        if "://" not in self._location:
+            self._location = str(Path(self._location).absolute())
         OPEN.add(self)
 
     @property
     def status(self) -> FollowStatus:
         """How it is doing now, or was when it was closed."""
-        self._restart_if_forked()
-        if self._core is not None:
-            self._last = self._thread.status() or self._last
+        if thread := self._running():
+            self._last = thread.status()
         return self._last
 
     @property
     def closed(self) -> bool:
-        """Whether `close` has been called."""
-        return self._core is None
+        """Whether `close` has been called, or a later `follow` has replaced it."""
+        return self._thread is None or self._thread.is_closed()
 
     def wait_newer(
         self, than: Version | None = None, timeout: float | None = None
     ) -> Version | None:
-        """Waits until a version newer than `than` has been restored, and gives it.
+        """Waits until a version newer than `than` is being served, and gives it.
 
         By default that is newer than the model's at this call. It gives None if `timeout` seconds
         pass first, if the publisher has finished (see `status.finished`), or if it is closed.
         """
         if not isinstance(than, Version | None):
             raise TypeError(f"`than` must be a Version, not {than!r}; seconds go in `timeout=`")
-        if timeout is not None and math.isnan(timeout):
-            raise ArgumentError("`timeout` is not a number")
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        core = self._core
-        seen = (than or (self._last.version if core is None else core.version())).sequence
-        while (status := self.status).version.sequence <= seen:
-            left = deadline - time.monotonic()
-            if left <= 0 or status.finished or self.closed:
-                return None
-            self._thread.wait(seen, min(left, LONGEST_WAIT))
-        return status.version
+        seen = (than or self.status.version).sequence
+        if (thread := self._running()) is None:
+            return self._last.version if self._last.version.sequence > seen else None
+        return wait(functools.partial(thread.wait_newer, seen), timeout)
+
+    def wait_for(self, step: int, timeout: float | None = None) -> Version | None:
+        """Waits until this step or a higher one is being served, and gives that version.
+
+        It gives None in the cases that `wait_newer` does.
+        """
+        step = whole_number("step", step)
+        if (thread := self._running()) is None:
+            last = self._last.version
+            return last if last.step is not None and last.step >= step else None
+        return wait(functools.partial(thread.wait_for, step), timeout)
 
     def close(self) -> None:
         """Stops following. The model keeps the weights that it has."""
         OPEN.discard(self)
-        self._core = None
-        if self._process == os.getpid():
-            self._last = self._thread.status() or self._last
-            self._thread.close()
+        if (thread := self._thread) is not None and self._process == os.getpid():
+            thread.close()
+            self._last = thread.status()
+        self._core = self._thread = None
 
-    def _restart_if_forked(self) -> None:
-        if self._core is not None and self._process != os.getpid():
-            self._thread, self._process = (
-                self._core.follow(self._location, self._rules),
-                os.getpid(),
-            )
+    def _start(self, core: _native.Core, *, checks_fit: bool) -> _native.Follower:
+        # The collector cannot see through the extension, so that must not hold the callback.
+        callback = functools.partial(call_back, weakref.ref(self)) if self._on_restore else None
+        return core.follow(self._location, self._rules, callback, checks_fit)
+
+    def _wait_for_first(self, timeout: float) -> None:
+        thread = self._thread
+        if thread and not any(thread.wait_for_first(seconds) for seconds in slices(timeout)):
+            thread.time_out(timeout)
+
+    def _running(self) -> _native.Follower | None:
+        """Its thread, which a forked child has to start again."""
+        if self._core is not None and self._process != os.getpid() and not self.closed:
+            self._process = os.getpid()
+            self._thread = None
+            self._thread = self._start(self._core, checks_fit=False)
+        return self._thread if self._process == os.getpid() else None
 
     def __enter__(self) -> Self:
         return self
@@ -98,7 +127,51 @@ class Follower:
         return f"<{'closed ' if self.closed else ''}steadygraph.Follower of {self._location!r}>"
 
 
+def slices(timeout: float | None) -> Iterator[float]:
+    """Cuts a wait into short ones. There is always at least one."""
+    if timeout is not None and math.isnan(timeout):
+        raise ArgumentError("`timeout` is not a number")
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    while (left := deadline - time.monotonic()) > LONGEST_WAIT:
+        yield LONGEST_WAIT
+    yield max(left, 0)
+
+
+def wait(
+    wait_once: Callable[[float], tuple[Version | None, bool]], timeout: float | None
+) -> Version | None:
+    for seconds in slices(timeout):
+        version, may_come = wait_once(seconds)
+        if not may_come:
+            return version
+    return None
+
+
+def call_back(reference: "weakref.ref[Follower]", report: RestoreReport) -> None:
+    if (follower := reference()) is not None and follower._on_restore is not None:
+        try:
+            follower._on_restore(report)
+        except Exception:
+            logging.getLogger("steadygraph").exception("`on_restore` has raised")
+
+
 def restart_all() -> None:
     """The extension calls it when a forked child first uses a model."""
     for follower in list(OPEN):
-        follower._restart_if_forked()
+        follower._running()
+
+
+def hold(location: Location, step: int) -> str:
+    """Makes all followers of a location serve one step until `release`, and gives its path.
+
+    The trainer may go on: a `Publisher` does not remove that checkpoint.
+
+    Raises:
+        NotFoundError: The location has no checkpoint of this step.
+    """
+    return _native.hold(location, whole_number("step", step))
+
+
+def release(location: Location) -> int | None:
+    """Ends a `hold`, so that followers take the newest again. Gives the step that was held."""
+    return _native.release(location)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, astuple, dataclass
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from steadygraph import _native
 from steadygraph._devices import DeviceInfo
 from steadygraph._errors import ArgumentError, Error, of_kind, of_restore
-from steadygraph._follower import Follower
+from steadygraph._follower import Follower, OnRestore
 from steadygraph._records import RestoreReport, TensorInfo, Usage, Version
 from steadygraph._rules import Location, Rule, Rules, listed, whole_number
 from steadygraph.memory import Estimate
@@ -224,19 +225,48 @@ class Model(_native.Runner):
         except Error as cause:
             raise of_restore(cause) from cause.__cause__
 
-    def follow(self, location: Location, **rules: Unpack[Rules]) -> Follower:
+    def follow(
+        self,
+        location: Location,
+        *,
+        wait: float | None = None,
+        on_restore: OnRestore | None = None,
+        **rules: Unpack[Rules],
+    ) -> Follower:
         """Restores the newest checkpoint of a location, and keeps doing so in the background.
 
-        It may be a folder, one file that is rewritten, or an `s3://` URL, and need not exist yet.
-        The rules are those of `restore`. The model keeps the follower, so a bare call is enough.
-        """
-        return self._follow(location, listed(rules))
+        The model keeps the follower, so a bare call is enough. An earlier one that feeds any of
+        the same variables is closed.
 
-    def _follow(self, location: Location, rules: list[Rule]) -> Follower:
+        Args:
+            location: A folder, one file that is rewritten, or an `s3://` URL. It need not exist.
+            wait: The seconds to wait for the first checkpoint, so that nothing runs on untrained
+                weights. By default it does not wait.
+            on_restore: Called with the `RestoreReport` of each restore, on the follower's thread.
+                For a checkpoint that is there already, it is called before this returns.
+            rules: Those of `restore`.
+
+        Raises:
+            RestoreError: The checkpoint that is there has other names or shapes than the model, or
+                none was restored within `wait`. All else shows in the follower's `status`.
+        """
+        if wait is not None and not wait >= 0:
+            raise ArgumentError(f"`wait` must be a number of seconds, and not {wait}")
+        if on_restore is not None and not callable(on_restore):
+            raise TypeError(f"`on_restore` must be a function, not a {type(on_restore).__name__}")
+        declared = listed(rules)
         try:
-            follower = Follower(self._core, location, rules)
+            follower = Follower(self._core, location, declared, on_restore, checks_fit=True)
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(follower.close)
+                if wait is not None:
+                    follower._wait_for_first(wait)
+                on_failure.pop_all()
         except Error as cause:
             raise of_restore(cause) from None
+        return self._keep(follower)
+
+    def _keep(self, follower: Follower) -> Follower:
         self._followers = [*(other for other in self._followers if not other.closed), follower]
         return follower
 
@@ -294,5 +324,5 @@ def unpickle(found: int, parts: dict[str, Any]) -> Model:
     source = Source(parts["outline"], Settings(**parts["settings"]), parts["why_not_restorable"])
     model = source.start(source.graph(parts["weights"]), Version(**parts["version"]))
     for location, rules in parts["followed"]:
-        model._follow(location, rules)
+        model._keep(Follower(model._core, location, rules, None, checks_fit=False))
     return model

@@ -5,7 +5,8 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, Self
 
-from steadygraph import _native
+from steadygraph import _exit, _native
+from steadygraph._errors import Error
 from steadygraph._rules import Location, Names, names, whole_number
 
 
@@ -18,7 +19,8 @@ class Publisher:
 
     Args:
         location: It is made if need be.
-        keep: How many of the newest checkpoints to keep.
+        keep: How many of the newest checkpoints to keep. A step that is held stays too, and so does
+            a finished run, unless this publisher's first step continues it.
         in_background: `publish` returns once it has checked and copied the tensors. A step whose
             writing has not begun when the next one comes is skipped.
         allow_infinite: Tensors that may hold infinities, as masks do. NaN is always refused.
@@ -37,18 +39,25 @@ class Publisher:
         self._inner = _native.Publisher(location, keep, in_background, names(allow_infinite))
         if in_background:
             # The interpreter need not free its objects as it ends, and the last step would be lost.
-            weakref.finalize(self, close_in, os.getpid(), self._inner)
+            close = weakref.finalize(self, close_in, os.getpid(), self._inner)
+            _exit.at_exit(id(self._inner), close)
 
     @property
     def generation(self) -> int:
         """That of this publisher's checkpoints."""
         return self._inner.generation
 
+    @property
+    def retention_error(self) -> Error | None:
+        """Why old checkpoints could not be removed after the last write, if they could not."""
+        return self._inner.retention_error()
+
     def publish(self, state_dict: Mapping[str, Any], step: int) -> str:
         """Publishes arrays or tensors as `step`, which must rise, and gives the file's path.
 
         Raises:
             NonFiniteError: A weight is not finite. It pushes out no healthy checkpoint.
+            Error: The first step has other names or shapes than the location's checkpoints.
         """
         from steadygraph._arrays import flatten
 
@@ -77,5 +86,6 @@ class Publisher:
 
 
 def close_in(process: int, publisher: _native.Publisher) -> None:
+    _exit.cancel(id(publisher))
     if process == os.getpid():
         publisher.close(False)

@@ -43,10 +43,15 @@ class Version:
 class Outputs(dict[str, "NDArray[Any]"]):
     """A run's outputs by name, in the model's order. No later run changes them."""
 
-    __slots__ = ("version",)
+    __slots__ = ("_state_version", "version")
 
     version: Version
     """The one version of the weights that all of them came from."""
+
+    @property
+    def state_version(self) -> Version:
+        """The oldest version that the session's state rests on. With no state, it is `version`."""
+        return getattr(self, "_state_version", self.version)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,13 +102,18 @@ class RestoreReport(Printed):
     """The variables that kept their values."""
     _text: str = field(repr=False)
 
+    @property
+    def step(self) -> int | None:
+        """That of `version`."""
+        return self.version.step
+
 
 @dataclass(frozen=True, slots=True)
 class FollowStatus:
     """How a `Follower` is doing."""
 
     version: Version
-    """The one that it restored last, or the model's when it started."""
+    """The one that is being served, whoever restored it."""
     restores: int = 0
     refused: int = 0
     """A half-written checkpoint counts only if it stays that way."""
@@ -113,6 +123,12 @@ class FollowStatus:
     """Why it is stale, while it is."""
     finished: bool = False
     """The publisher has finished, and nothing is left to restore."""
+    age_seconds: float | None = None
+    """How long ago the served checkpoint was written. The file's own weights have no age."""
+    restore_seconds: float | None = None
+    """How long the last restore took."""
+    held_step: int | None = None
+    """The step at which `hold` keeps the location, if it does."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,15 +1,16 @@
 //! Keeping a candle model on the newest checkpoint.
 
 use super::variables::{Checked, Loader};
-use crate::checkpoint::{Binding, Fingerprint, Writer};
+use crate::checkpoint::{Binding, Found, Provenance, Variables};
 use crate::error::Result;
-use crate::runtime::{FollowStatus, FollowUpdate, Follower, RestoreReport, Target, Version};
+use crate::runtime::{FollowOptions, FollowStatus, FollowUpdate, Follower, RestoreReport, Version};
+use crate::runtime::{Followers, Served, Starting, Target};
 use crate::sync::lock;
 use candle_nn::VarMap;
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Reads and checks a location's newest checkpoint in the background, for the variables of a
 /// `VarMap`.
@@ -25,16 +26,28 @@ pub struct VarFollower {
 }
 
 struct Stager {
-    loader: Loader,
+    loader: Mutex<Loader>,
+    variables: Arc<Variables>,
+    served: Mutex<Served>,
+    followers: Followers,
     waiting: Arc<Mutex<Option<Checked>>>,
 }
 
 /// Follows a location as [`Model::follow_with`](crate::Model::follow_with) does, for the variables
 /// that the map has now. If there is a checkpoint already, they are set from it at once.
 pub fn follow(vars: &VarMap, location: impl AsRef<Path>, binding: &Binding) -> Result<VarFollower> {
-    let waiting = Arc::default();
-    let stager = Stager { loader: Loader::new(vars)?, waiting: Arc::clone(&waiting) };
-    let follower = Follower::start(Box::new(stager), location.as_ref(), binding, None)?;
+    let (loader, (waiting, served, followers)) = (Loader::new(vars)?, Default::default());
+    let variables = Arc::clone(&loader.variables);
+    let stager = Stager {
+        loader: Mutex::new(loader),
+        variables,
+        served,
+        followers,
+        waiting: Arc::clone(&waiting),
+    };
+    let options = FollowOptions::new().binding(binding);
+    let follower =
+        Starting::new(Arc::new(stager), location.as_ref(), options, None, true)?.finish()?;
     let mut follower = VarFollower { follower, waiting, version: Version::default() };
     follower.update().map(|_| follower)
 }
@@ -67,19 +80,26 @@ impl VarFollower {
 }
 
 impl Target for Stager {
-    fn version(&self) -> Version {
-        self.loader.version
+    fn variables(&self) -> &Variables {
+        &self.variables
     }
 
-    fn restore(
-        &mut self,
-        path: &Path,
-        binding: &Binding,
-        writer: Writer,
-    ) -> Result<(Version, Fingerprint)> {
-        let (checked, fingerprint) = self.loader.read(path, binding, writer)?;
+    fn served(&self) -> Served {
+        *lock(&self.served)
+    }
+
+    fn followers(&self) -> &Followers {
+        &self.followers
+    }
+
+    fn restore(&self, found: Found<'_>, binding: &Binding) -> Result<(RestoreReport, Provenance)> {
+        let started = Instant::now();
+        let (checked, provenance) = lock(&self.loader).read(found, binding)?;
+        let (report, restore_time) = (checked.report.clone(), Some(started.elapsed()));
         *lock(&self.waiting) = Some(checked);
-        Ok((self.loader.version, fingerprint))
+        *lock(&self.served) =
+            Served { version: report.version(), written: provenance.written(), restore_time };
+        Ok((report, provenance))
     }
 }
 

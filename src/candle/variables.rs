@@ -2,12 +2,11 @@
 
 use super::tensors::nearest;
 use super::{failure, to_tensor};
+use crate::checkpoint::discover::{self, Query};
 use crate::checkpoint::{
-    Binding, Bound, Buffers, Feed, Fingerprint, Picks, ReadBytes, Reader, Stamp, Stored,
+    Binding, Bound, Buffers, Feed, Found, Picks, Provenance, ReadBytes, Reader, Stored,
 };
-use crate::checkpoint::{
-    InMemory, Variable, Variables, Writer, convert_integers, unwrapped, with_picks,
-};
+use crate::checkpoint::{InMemory, Variable, Variables, convert_integers, unwrapped, with_picks};
 use crate::error::{Result, ensure};
 use crate::graph::Naming;
 use crate::runtime::{RestoreReport, Version};
@@ -34,8 +33,9 @@ pub fn restore(
     binding: &Binding,
 ) -> Result<RestoreReport> {
     let mut loader = Loader::new(vars)?;
-    let (checked, _) = loader.read(checkpoint.as_ref(), binding, Writer::Done)?;
-    checked.set()
+    let query = Query { wanted: Some((&loader.variables, binding)), ..Query::default() };
+    let found = discover::find(checkpoint.as_ref(), &query)?;
+    loader.read(found, binding)?.0.set()
 }
 
 /// A builder over any checkpoint, which is read whole.
@@ -86,15 +86,15 @@ pub fn var_builder(
 /// The variables that a `VarMap` has now.
 pub(super) struct Loader {
     vars: Vec<Var>,
-    variables: Arc<Variables>,
+    pub(super) variables: Arc<Variables>,
     buffers: Buffers,
-    pub(super) version: Version,
+    version: Version,
 }
 
 /// A checkpoint that only remains to be set.
 pub(super) struct Checked {
     values: Vec<(Var, Tensor)>,
-    report: RestoreReport,
+    pub(super) report: RestoreReport,
 }
 
 impl Loader {
@@ -122,12 +122,11 @@ impl Loader {
 
     pub(super) fn read(
         &mut self,
-        path: &Path,
+        found: Found<'_>,
         binding: &Binding,
-        writer: Writer,
-    ) -> Result<(Checked, Fingerprint)> {
-        let (reader, catalog) = Reader::open(path, &mut self.buffers, writer)?;
-        let (stamp, fingerprint): (Stamp, _) = (reader.stamp, reader.fingerprint());
+    ) -> Result<(Checked, Provenance)> {
+        let (reader, catalog) = Reader::open(found, &mut self.buffers)?;
+        let (stamp, provenance) = (reader.stamp, reader.provenance());
         let (bound, values) =
             reader.feed(catalog, (&self.variables, binding), |bound, source| {
                 let value = |feed: &Feed| {
@@ -139,7 +138,7 @@ impl Loader {
         self.version = self.version.next(stamp);
         Ok((
             Checked { values, report: RestoreReport::new(self.version, &self.variables, bound) },
-            fingerprint,
+            provenance,
         ))
     }
 }

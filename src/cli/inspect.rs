@@ -1,6 +1,7 @@
 use super::arguments::BindingArgs;
 use super::report::Report;
-use crate::checkpoint::{Buffers, ReadBytes, Reader, Writer};
+use crate::checkpoint::discover::{self, Query};
+use crate::checkpoint::{Buffers, ReadBytes, Reader};
 use crate::error::{Result, ensure};
 use crate::memory::human_bytes;
 use crate::tensor::{bracketed, element_count};
@@ -107,9 +108,9 @@ fn restore(report: &RestoreReport) -> Value {
 
 fn checkpoint(path: &Path) -> Result<Report> {
     let mut buffers = Buffers::unowned()?;
-    let (mut file, catalog) = Reader::open(path, &mut buffers, Writer::Done)?;
+    let (mut file, catalog) = Reader::open(discover::find(path, &Query::default())?, &mut buffers)?;
     let (mut text, mut listed, mut bytes) =
-        (format!("{}\n", file.path.display()), Vec::new(), 0usize);
+        (format!("{}\n", file.path().display()), Vec::new(), 0usize);
     let keys = || catalog.tensors.iter().enumerate().filter(|(_, tensor)| !tensor.is_alias);
     let mut ties = serde_json::Map::new();
     for tensor in &catalog.tensors {
@@ -135,7 +136,7 @@ fn checkpoint(path: &Path) -> Result<Report> {
         readable.try_for_each(|(index, tensor)| tensor.check_values(index, &mut file, false));
     let fault = checked.and_then(|()| file.check_unchanged()).err();
     let json = json!({
-        "kind": "checkpoint", "path": file.path.to_string_lossy(), "format": file.format, "tensors": listed,
+        "kind": "checkpoint", "path": file.path().to_string_lossy(), "format": file.format, "tensors": listed,
         "ties": ties, "checksums": checksums, "generation": stamp.generation, "step": stamp.step,
     });
     Ok(with_verdict(Report::new(text + "\n", json), fault.map(|fault| fault.to_string())))

@@ -11,6 +11,7 @@ mod devices;
 mod estimate;
 mod eval;
 mod fit;
+mod hold;
 mod inspect;
 mod learning;
 mod pack;
@@ -60,6 +61,10 @@ enum Command {
     Convert(convert::Convert),
     /// Act greedily in an environment, reloading as checkpoints appear
     Worker(worker::Worker),
+    /// Make all followers of a location serve one step, while the trainer goes on
+    Hold(hold::Hold),
+    /// End a hold, so that followers take the newest checkpoint again
+    Release(hold::Release),
     /// Train a policy on experience from worker processes
     Train(train::Train),
     /// Train a classifier on a data set of any size; the same command resumes
@@ -93,6 +98,8 @@ pub(crate) fn run(arguments: Vec<OsString>) -> ExitCode {
         Command::Inspect(command) => command.execute(),
         Command::Convert(command) => command.execute(),
         Command::Worker(command) => command.execute(),
+        Command::Hold(command) => command.execute(),
+        Command::Release(command) => command.execute(),
         Command::Train(command) => command.execute(),
         Command::Fit(command) => command.execute(),
         Command::Eval(command) => command.execute(),

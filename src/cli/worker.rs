@@ -2,7 +2,7 @@ use super::arguments::{BindingArgs, EnvName, ModelArgs, count, seconds};
 use super::report::{Progress, Report};
 use crate::memory::{ProcessUsage, human_bytes, unmap_idle_code};
 use crate::rollout::{self, Batch, CartPole, Env, Exploration, RecentReturns, Taxi};
-use crate::{FollowStatus, Model, Result, Version};
+use crate::{FollowOptions, FollowStatus, Model, Result, Version};
 use serde_json::json;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,6 +18,9 @@ pub(super) struct Worker {
     /// A folder of checkpoints or one that is rewritten, also as an s3:// URL; it need not exist yet
     #[arg(long, value_name = "LOCATION")]
     follow: PathBuf,
+    /// Wait this long for the first checkpoint, and fail if none is restored
+    #[arg(long, value_name = "S", value_parser = seconds)]
+    wait: Option<Duration>,
     /// Environments that step together, as one batch
     #[arg(long, value_name = "N", default_value = "1", value_parser = count(1 << 20))]
     envs: usize,
@@ -60,7 +63,9 @@ impl Worker {
         let model = Model::new(&graph, options)?;
         drop(graph);
         unmap_idle_code();
-        let follower = model.follow_with(&self.follow, &self.names.binding())?;
+        let following = FollowOptions::new().binding(&self.names.binding());
+        let following = self.wait.into_iter().fold(following, FollowOptions::wait);
+        let follower = model.follow_with_options(&self.follow, following)?;
         let mut worker = rollout::Worker::new(&model, vec![E::default(); self.envs], self.seed)?;
 
         let (started, recent) = (Instant::now(), RecentReturns::new(self.envs));
@@ -104,6 +109,9 @@ impl Worker {
             "version": tally.version.sequence(), "generation": tally.version.generation(),
             "step": tally.version.step(),
             "stale_seconds": status.stale_for.as_secs_f64(),
+            "age_seconds": status.age.map(|age| age.as_secs_f64()),
+            "restore_seconds": status.restore_time.map(|time| time.as_secs_f64()),
+            "held_step": status.held_step,
             "finished": status.finished, "seconds": started.elapsed().as_secs_f64(),
             "nodes": model.node_count(),
             "peak_rss_bytes": ProcessUsage::now().ok().map(|usage| usage.peak_rss_bytes),

@@ -11,21 +11,27 @@
 //! `live`, and waits until every mark is clear. A reader that finds the flag steps back, and waits
 //! for the writer's turn to end.
 //!
+//! A forked child inherits pins that nobody in it may ever end. So a writer takes back a pin that
+//! was last used before a fork, by one exchange, which fails while its reader is reading.
+//!
 //! `tests/swap` model-checks this file, so all that it synchronises with comes from `sync`.
 #![allow(unsafe_code)]
 
 use super::Holder;
 use crate::sync::{AtomicU8, AtomicUsize, Mutex, MutexGuard, SPINS, lock, sleep, spin_loop};
+use crate::sync::{fork_depth, gives_up_on_pin};
 use std::cell::UnsafeCell;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
 const NO_SIDE: u8 = 0;
 const BOTH_SIDES: u8 = 0b11;
 /// In a mark: it lasts beyond one read.
 const PINNED: u8 = 0b100;
+/// Beside that: a read is under way.
+const READING: u8 = 0b1000;
 
 /// Beside the live side: who has to wait.
 const PINS_WAIT: usize = 0b10;
@@ -36,6 +42,20 @@ struct Mark {
     /// A bit for each side.
     sides: AtomicU8,
     holder: Holder,
+    /// The depth of forks at which its pin was last used.
+    depth: AtomicUsize,
+}
+
+impl Mark {
+    /// Whether it has any of these bits, once a pin from before a fork has been taken back.
+    fn holds(&self, bits: u8) -> bool {
+        let sides = self.sides.load(SeqCst);
+        let is_inherited =
+            || [0b01, 0b10].contains(&(sides ^ PINNED)) && self.depth.load(Relaxed) != fork_depth();
+        sides & bits != 0
+            && !(is_inherited()
+                && self.sides.compare_exchange(sides, NO_SIDE, SeqCst, SeqCst).is_ok())
+    }
 }
 
 pub(crate) struct SwapCell<T> {
@@ -60,7 +80,8 @@ impl<T> SwapCell<T> {
 
     /// Registers a reader. `holder` is what a blocked writer reports.
     pub(crate) fn reader(self: &Arc<Self>, holder: Holder) -> Reader<T> {
-        let mark = Arc::new(Mark { sides: AtomicU8::new(NO_SIDE), holder });
+        let mark =
+            Arc::new(Mark { sides: AtomicU8::new(NO_SIDE), holder, depth: AtomicUsize::new(0) });
         lock(&self.marks).push(Arc::clone(&mark));
         Reader { cell: Arc::clone(self), mark, pinned: None }
     }
@@ -68,7 +89,8 @@ impl<T> SwapCell<T> {
     /// Each pinned side, with the holder of the pin. Side 0 is the one that was live at first.
     pub(crate) fn pins(&self) -> Vec<(usize, Holder)> {
         let pin = |mark: &Arc<Mark>| {
-            let side = (0..2).find(|side| mark.sides.load(SeqCst) == 1 << side | PINNED)?;
+            let side =
+                (0..2).find(|side| mark.sides.load(SeqCst) & !READING == 1 << side | PINNED)?;
             Some((side, mark.holder))
         };
         lock(&self.marks).iter().filter_map(pin).collect()
@@ -94,7 +116,8 @@ impl<T> SwapCell<T> {
 
     /// Until no mark has any of these bits.
     fn wait_for_marks(&self, bits: u8, patience: Duration) -> Result<(), Vec<String>> {
-        let holds = |mark: &&Arc<Mark>| mark.sides.load(SeqCst) & bits != 0;
+        let holds = |mark: &&Arc<Mark>| mark.holds(bits);
+        let is_pin = |mark: &Arc<Mark>| mark.holds(bits) && mark.holds(PINNED);
         let (mut tries, mut since) = (0u32, None);
         while lock(&self.marks).iter().any(|mark| holds(&mark)) {
             tries = tries.saturating_add(1);
@@ -103,7 +126,9 @@ impl<T> SwapCell<T> {
                 continue;
             }
             let waited = since.get_or_insert_with(Instant::now).elapsed();
-            if waited >= patience {
+            if waited >= patience
+                || (lock(&self.marks).iter().any(is_pin) && gives_up_on_pin(waited))
+            {
                 let marks = lock(&self.marks);
                 let holders: Vec<String> =
                     marks.iter().filter(holds).map(|mark| mark.holder.to_string()).collect();
@@ -125,10 +150,10 @@ pub(crate) struct Reader<T> {
 }
 
 impl<T> Reader<T> {
-    /// `kind` is 0 or [`PINNED`].
+    /// `kind` is 0, or has [`PINNED`].
     #[inline]
     fn enter(&self, kind: u8) -> usize {
-        let barred_by = if kind == PINNED { PINS_WAIT } else { ALL_WAIT };
+        let barred_by = if kind & PINNED != 0 { PINS_WAIT } else { ALL_WAIT };
         loop {
             self.mark.sides.store(BOTH_SIDES | kind, SeqCst);
             let live = self.cell.live.load(SeqCst);
@@ -149,15 +174,30 @@ impl<T> Reader<T> {
     /// Borrows the pinned side, or else the live one.
     #[inline]
     pub(crate) fn read(&mut self) -> ReadGuard<'_, T> {
-        let side = self.pinned.unwrap_or_else(|| self.enter(0));
-        // SAFETY: the mark keeps the writer off this side until the guard is dropped or, if the
-        // side is pinned, until a call that needs `&mut self` and so outlasts the guard.
+        let (side, after) = match self.pinned {
+            None => (self.enter(0), NO_SIDE),
+            Some(side) => {
+                let side = self.enter_pinned(side);
+                (side, 1 << side | PINNED)
+            }
+        };
+        // SAFETY: the mark keeps the writer off this side until the guard is dropped.
         let value = unsafe { &*self.cell.sides[side].get() };
-        ReadGuard { value, mark: self.pinned.is_none().then_some(&self.mark.sides) }
+        ReadGuard { value, mark: &self.mark.sides, after }
+    }
+
+    /// A pin that a writer has taken back moves to the live side.
+    fn enter_pinned(&mut self, side: usize) -> usize {
+        self.mark.depth.store(fork_depth(), Relaxed);
+        match self.mark.sides.swap(1 << side | PINNED | READING, SeqCst) {
+            NO_SIDE => *self.pinned.insert(self.enter(PINNED | READING)),
+            _ => side,
+        }
     }
 
     /// Keeps reading the side that is live now, whatever is swapped in.
     pub(crate) fn pin(&mut self) {
+        self.mark.depth.store(fork_depth(), Relaxed);
         self.pinned = Some(self.enter(PINNED));
     }
 
@@ -180,7 +220,9 @@ impl<T> Drop for Reader<T> {
 
 pub(crate) struct ReadGuard<'a, T> {
     value: &'a T,
-    mark: Option<&'a AtomicU8>,
+    mark: &'a AtomicU8,
+    /// What the mark is once the read has ended.
+    after: u8,
 }
 
 impl<T> Deref for ReadGuard<'_, T> {
@@ -195,9 +237,7 @@ impl<T> Deref for ReadGuard<'_, T> {
 impl<T> Drop for ReadGuard<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(mark) = self.mark {
-            mark.store(NO_SIDE, Release);
-        }
+        self.mark.store(self.after, Release);
     }
 }
 

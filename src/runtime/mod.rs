@@ -4,7 +4,7 @@
 mod bank;
 mod engine;
 mod estimate;
-mod follower;
+mod follow;
 mod loader;
 mod model;
 mod options;
@@ -16,13 +16,13 @@ mod session;
 mod sizes;
 mod squeeze;
 mod state;
-mod tracker;
+mod state_age;
 mod trainer;
 mod version;
 mod workspace;
 
 pub use estimate::Estimate;
-pub use follower::{FollowStatus, FollowUpdate, Follower};
+pub use follow::{FollowOptions, FollowStatus, FollowUpdate, Follower};
 pub use model::Model;
 pub use options::{Options, RestorePolicy};
 pub use outputs::Outputs;
@@ -31,7 +31,9 @@ pub use session::{OnSwap, Session};
 pub use trainer::Trainer;
 pub use version::Version;
 
+#[cfg(any(feature = "candle", feature = "cli"))]
+pub use follow::Starting;
+#[cfg(feature = "candle")]
+pub(crate) use follow::{Followers, Served, Target};
 #[cfg(feature = "cli")]
 pub(crate) use profile::TimedKernel;
-#[cfg(feature = "candle")]
-pub(crate) use tracker::Target;

@@ -2,15 +2,19 @@
 
 use super::bank::Bank;
 use super::engine::Engine;
+use super::follow::{Followers, Served, Starting, Target};
 use super::loader::{Loader, Loading, Supply};
-use super::tracker::Target;
-use super::{Estimate, Follower, Options, RestorePolicy, RestoreReport, Session, Version};
+use super::{
+    Estimate, FollowOptions, Follower, Options, RestorePolicy, RestoreReport, Session, Version,
+};
 use crate::backend::Backend;
 use crate::backend::cpu::InstructionSet;
-use crate::checkpoint::{self, Binding, Fingerprint, InMemory, Stamp, Writer};
+use crate::checkpoint::discover::{self, Query};
+use crate::checkpoint::{self, Binding, Found, InMemory, Provenance, Stamp, Variables};
 use crate::device::Device;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::graph::{Entry, Graph, TensorInfo};
+use crate::interrupt::gives_up_on_pin;
 use crate::memory::beacon::Beacon;
 use crate::memory::{Owner, Reader, SwapCell, Usage};
 use crate::sync::lock;
@@ -19,8 +23,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::Location;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::time::{Duration, Instant, SystemTime};
 
 /// A graph, compiled once, with weights that can be replaced for ever at no cost in memory.
 ///
@@ -55,7 +59,17 @@ pub(super) struct Shared {
     banks: Arc<SwapCell<Bank>>,
     loader: Mutex<Loader>,
     /// The live bank's, readable without a pin.
-    version: Mutex<Version>,
+    served: Mutex<Served>,
+    followers: Followers,
+}
+
+/// What a restore knows of its weights, beyond their values.
+#[derive(Clone, Copy)]
+struct Origin {
+    stamp: Stamp,
+    written: Option<SystemTime>,
+    /// When the restore began.
+    started: Instant,
 }
 
 impl Model {
@@ -82,8 +96,8 @@ impl Model {
     }
 
     fn assemble(engine: Arc<Engine>, options: Options, owner: Owner, live: Bank) -> Result<Self> {
-        let (version, loader) =
-            (Mutex::new(live.version), Mutex::new(Loader::new(&engine, &owner)?));
+        let served = Mutex::new(Served { version: live.version, ..Served::default() });
+        let (loader, followers) = (Mutex::new(Loader::new(&engine, &owner)?), Followers::default());
         let standby = Bank::new(&engine, &owner);
         let blocks = [live.memory.id(), standby.memory.id()];
         let banks = Arc::new(SwapCell::new(live, standby));
@@ -92,7 +106,7 @@ impl Model {
             let pins = cell.upgrade().map_or_else(Vec::new, |cell| cell.pins());
             pins.into_iter().map(|(side, holder)| (blocks[side], holder)).collect()
         });
-        Ok(Self(Arc::new(Shared { engine, options, owner, banks, loader, version })))
+        Ok(Self(Arc::new(Shared { engine, options, owner, banks, loader, served, followers })))
     }
 
     /// The memory that a model of this graph would take, with one session of its first entry that
@@ -127,43 +141,51 @@ impl Model {
         checkpoint: impl AsRef<Path>,
         binding: &Binding,
     ) -> Result<RestoreReport> {
-        Ok(self.restore_file(checkpoint.as_ref(), binding, Writer::Done)?.0)
+        self.0.engine.check_restorable()?;
+        let query = Query { wanted: Some((&self.0.engine.variables, binding)), ..Query::default() };
+        let (report, _) =
+            self.restore_found(discover::find(checkpoint.as_ref(), &query)?, binding)?;
+        self.0.followers.announce(report.version());
+        Ok(report)
     }
 
-    /// Also says which state of the file was read.
-    fn restore_file(
+    fn restore_found(
         &self,
-        path: &Path,
+        found: Found<'_>,
         binding: &Binding,
-        writer: Writer,
-    ) -> Result<(RestoreReport, Fingerprint)> {
-        self.0.engine.check_restorable()?;
-        let (variables, mut loader) = (&self.0.engine.variables, lock(&self.0.loader));
+    ) -> Result<(RestoreReport, Provenance)> {
+        let (variables, mut loader) = (&self.0.engine.variables, self.loader()?);
         let (buffers, mut loading) = loader.open(&self.0.engine)?;
-        let (version, (bound, fingerprint)) = if self.0.options.restore_policy
+        let open = || {
+            let (reader, catalog) = checkpoint::Reader::open(found, buffers)?;
+            let provenance = reader.provenance();
+            let origin = Origin {
+                stamp: reader.stamp,
+                written: provenance.written(),
+                started: reader.started,
+            };
+            Ok::<_, Error>((reader, catalog, origin, provenance))
+        };
+        let (version, (bound, provenance)) = if self.0.options.restore_policy
             == RestorePolicy::InPlace
         {
-            let (reader, catalog) = checkpoint::Reader::open(path, buffers, writer)?;
-            let (stamp, fingerprint) = (reader.stamp, reader.fingerprint());
+            let (reader, catalog, origin, provenance) = open()?;
             let (bound, mut copies) =
                 reader.feed(catalog, (variables, binding), |bound, file| {
                     loading.stage(bound, file)
                 })?;
-            (
-                self.overwrite(loading, Supply { bound: &bound, bytes: &mut copies }, stamp)?,
-                (bound, fingerprint),
-            )
+            let supply = Supply { bound: &bound, bytes: &mut copies };
+            (self.overwrite(loading, supply, origin)?, (bound, provenance))
         } else {
             self.swap_in(|standby, live| {
-                let (reader, catalog) = checkpoint::Reader::open(path, buffers, writer)?;
-                let (stamp, fingerprint) = (reader.stamp, reader.fingerprint());
+                let (reader, catalog, origin, provenance) = open()?;
                 let (bound, ()) = reader.feed(catalog, (variables, binding), |bound, bytes| {
                     loading.fill(standby, live, Supply { bound, bytes })
                 })?;
-                Ok((stamp, (bound, fingerprint)))
+                Ok((origin, (bound, provenance)))
             })?
         };
-        Ok((RestoreReport::new(version, variables, bound), fingerprint))
+        Ok((RestoreReport::new(version, variables, bound), provenance))
     }
 
     /// Replaces all weights from named tensors in memory, with the checks of a restore. They may be
@@ -202,38 +224,57 @@ impl Model {
     ) -> Result<RestoreReport> {
         self.0.engine.check_restorable()?;
         let ((mut source, catalog), variables) = (InMemory::new(tensors), &self.0.engine.variables);
-        let (mut bound, mut loader) = (binding.bind(variables, catalog)?, lock(&self.0.loader));
+        let (mut bound, mut loader) = (binding.bind(variables, catalog)?, self.loader()?);
+        let origin = Origin { stamp, written: Some(SystemTime::now()), started: Instant::now() };
         let (buffers, mut loading) = loader.open(&self.0.engine)?;
         let version = bound.read(&mut source, &mut buffers.transposed, |bound, bytes| {
             let mut supply = Supply { bound, bytes };
             if self.0.options.restore_policy == RestorePolicy::InPlace {
                 loading.check(&mut supply)?;
-                return self.overwrite(loading, supply, stamp);
+                return self.overwrite(loading, supply, origin);
             }
             let fill = |standby: &mut _, live: &_| {
-                loading.fill(standby, live, supply).map(|()| (stamp, ()))
+                loading.fill(standby, live, supply).map(|()| (origin, ()))
             };
             Ok(self.swap_in(fill)?.0)
         })?;
+        self.0.followers.announce(version);
         Ok(RestoreReport::new(version, variables, bound))
     }
 
     /// Restores the newest checkpoint of a folder, or a single file that is rewritten, and keeps
     /// doing so from a background thread until the follower is dropped. The location need not
-    /// exist yet.
+    /// exist yet. An earlier follower that feeds any of the same variables is stopped.
+    ///
+    /// It fails if the checkpoint that is there has other names or shapes than the model. All else
+    /// is reported in the follower's [status](Follower::status), and tried again.
     pub fn follow(&self, location: impl AsRef<Path>) -> Result<Follower> {
         self.follow_with(location, &Binding::new())
     }
 
     /// [`follow`](Self::follow) with renames, or for a part of the weights.
     pub fn follow_with(&self, location: impl AsRef<Path>, binding: &Binding) -> Result<Follower> {
+        self.follow_with_options(location, FollowOptions::new().binding(binding))
+    }
+
+    /// [`follow`](Self::follow) that may also wait for the first checkpoint, and call back after each.
+    pub fn follow_with_options(
+        &self,
+        location: impl AsRef<Path>,
+        options: FollowOptions,
+    ) -> Result<Follower> {
+        self.start_following(location.as_ref(), options, true)?.finish()
+    }
+
+    pub(crate) fn start_following(
+        &self,
+        location: &Path,
+        options: FollowOptions,
+        checks_fit: bool,
+    ) -> Result<Starting> {
         self.0.engine.check_restorable()?;
-        Follower::start(
-            Box::new(self.clone()),
-            location.as_ref(),
-            binding,
-            self.0.options.poll_interval,
-        )
+        let interval = self.0.options.poll_interval;
+        Starting::new(Arc::new(self.clone()), location, options, interval, checks_fit)
     }
 
     /// An independent model with a copy of the live weights, such as an opponent for self-play.
@@ -279,7 +320,7 @@ impl Model {
 
     /// The version that a run which starts now will use.
     pub fn version(&self) -> Version {
-        *lock(&self.0.version)
+        lock(&self.0.served).version
     }
 
     /// Every block of memory that the model and its sessions hold.
@@ -316,22 +357,38 @@ impl Model {
         self.0.banks.reader(owner.holder)
     }
 
+    /// The restore that has it may be waiting for a pin, so this wait can be ended as that one can.
+    fn loader(&self) -> Result<MutexGuard<'_, Loader>> {
+        let mut since = None;
+        loop {
+            let waited = match self.0.loader.try_lock() {
+                Ok(loader) => return Ok(loader),
+                Err(TryLockError::Poisoned(loader)) => return Ok(loader.into_inner()),
+                Err(TryLockError::WouldBlock) => since.get_or_insert_with(Instant::now).elapsed(),
+            };
+            ensure!(!gives_up_on_pin(waited), Busy, "another restore is under way");
+            std::thread::sleep(
+                (waited / 8).clamp(Duration::from_micros(10), Duration::from_millis(1)),
+            );
+        }
+    }
+
     /// Lets `fill` write the standby bank, and makes that the live one if it succeeds.
     fn swap_in<T>(
         &self,
-        fill: impl FnOnce(&mut Bank, &Bank) -> Result<(Stamp, T)>,
+        fill: impl FnOnce(&mut Bank, &Bank) -> Result<(Origin, T)>,
     ) -> Result<(Version, T)> {
         let writer = self.0.banks.writer(self.0.options.restore_timeout);
         let mut writer =
             writer.map_err(|holders| self.busy("the version before the live one", &holders))?;
         let (live, standby) = writer.sides();
-        let (stamp, also) = fill(standby, live)?;
-        standby.version = live.version.next(stamp);
-        let mut version = lock(&self.0.version);
-        *version = standby.version;
+        let (origin, also) = fill(standby, live)?;
+        standby.version = live.version.next(origin.stamp);
+        let mut served = lock(&self.0.served);
+        *served = origin.served(standby.version);
         writer.swap();
         Beacon::update(|beacon| beacon.restores += 1);
-        Ok((*version, also))
+        Ok((served.version, also))
     }
 
     /// Pauses the runs while a supply that has been checked is written over the live bank.
@@ -339,14 +396,14 @@ impl Model {
         &self,
         mut loading: Loading<'_>,
         supply: Supply<'_>,
-        stamp: Stamp,
+        origin: Origin,
     ) -> Result<Version> {
         let paused = self.0.banks.pause(self.0.options.restore_timeout);
         let mut paused = paused.map_err(|holders| self.busy("the live version", &holders))?;
         let live = paused.live();
         loading.overwrite(live, supply)?;
-        live.version = live.version.next(stamp);
-        *lock(&self.0.version) = live.version;
+        live.version = live.version.next(origin.stamp);
+        *lock(&self.0.served) = origin.served(live.version);
         Beacon::update(|beacon| beacon.restores += 1);
         Ok(live.version)
     }
@@ -357,24 +414,32 @@ impl Model {
     }
 }
 
+impl Origin {
+    fn served(self, version: Version) -> Served {
+        Served { version, written: self.written, restore_time: Some(self.started.elapsed()) }
+    }
+}
+
 /// The graph without its training entries, if it has any.
 fn served(graph: &Graph) -> Result<Option<Graph>> {
     graph.entries().iter().any(Entry::trains).then(|| graph.without_training()).transpose()
 }
 
 impl Target for Model {
-    fn version(&self) -> Version {
-        self.version()
+    fn variables(&self) -> &Variables {
+        &self.0.engine.variables
     }
 
-    fn restore(
-        &mut self,
-        path: &Path,
-        binding: &Binding,
-        writer: Writer,
-    ) -> Result<(Version, Fingerprint)> {
-        let (report, fingerprint) = self.restore_file(path, binding, writer)?;
-        Ok((report.version(), fingerprint))
+    fn served(&self) -> Served {
+        *lock(&self.0.served)
+    }
+
+    fn followers(&self) -> &Followers {
+        &self.0.followers
+    }
+
+    fn restore(&self, found: Found<'_>, binding: &Binding) -> Result<(RestoreReport, Provenance)> {
+        self.restore_found(found, binding)
     }
 }
 

@@ -12,12 +12,19 @@ use std::fmt;
 pub struct Outputs<'a> {
     pub(super) workspace: &'a Workspace,
     pub(super) version: Version,
+    pub(super) state_version: Version,
 }
 
 impl<'a> Outputs<'a> {
     /// The one version of the weights that all outputs came from.
     pub fn version(&self) -> Version {
         self.version
+    }
+
+    /// The oldest version that the session's state rests on. State that is kept across a restore
+    /// was made by older weights than [`version`](Self::version) says. With no state, it is that one.
+    pub fn state_version(&self) -> Version {
+        self.state_version
     }
 
     /// The output at this position of the entry.

@@ -110,7 +110,8 @@ impl Session {
             1 => self.unpin(),
             _ => self.pinned_for -= 1,
         }
-        Ok(Outputs { workspace: &self.workspace, version: self.version })
+        let state_version = self.workspace.state_version(version);
+        Ok(Outputs { workspace: &self.workspace, version, state_version })
     }
 
     #[cfg(feature = "cli")]
@@ -151,7 +152,7 @@ impl Session {
 
     /// Keeps this session on the live version until [`unpin`](Self::unpin), for example through an
     /// episode. One restore can go ahead meanwhile. The one after it needs the pinned bank, and
-    /// times out.
+    /// times out. In a forked child, a pin ends if a restore needs its bank before the session has run.
     pub fn pin(&mut self) -> Version {
         self.weights.pin();
         self.pinned_for = 0;

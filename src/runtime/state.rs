@@ -3,7 +3,9 @@
 //! A state has two places that runs use in turn or, if it only grows, one with room at its end.
 //! Either way a run writes nothing that the state consists of, so a failed one changes nothing.
 
+use super::Version;
 use super::sizes::NamedSizes;
+use super::state_age::StateAge;
 use super::workspace::Workspace;
 use crate::compile::StateBuffers;
 use crate::error::{Result, ensure, error};
@@ -20,6 +22,7 @@ pub(super) struct Kept {
     sizes: NamedSizes,
     phase: Phase,
     flipped: bool,
+    age: StateAge,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -32,7 +35,14 @@ enum Phase {
 
 impl Kept {
     pub(super) fn new(entry: &Entry, memory: Region, spare: Region) -> Self {
-        Self { memory, spare, sizes: NamedSizes::new(entry), phase: Phase::Fresh, flipped: false }
+        Self {
+            memory,
+            spare,
+            sizes: NamedSizes::new(entry),
+            phase: Phase::Fresh,
+            flipped: false,
+            age: StateAge::default(),
+        }
     }
 
     pub(super) fn trim(&mut self) {
@@ -87,6 +97,13 @@ impl Workspace {
 
     pub(super) fn reset_state(&mut self) {
         (self.kept.phase, self.is_bound) = (Phase::Fresh, false);
+        self.kept.age.reset();
+    }
+
+    /// After a run on `version`.
+    #[inline]
+    pub(super) fn state_version(&mut self, version: Version) -> Version {
+        if self.has_run() { self.kept.age.after_run(version) } else { version }
     }
 
     pub(super) fn reserve_state(&mut self) -> Result<()> {
@@ -164,6 +181,9 @@ impl Workspace {
                     editor.zero(start..start + part)
                 })
             })?;
+            if index == 0 {
+                self.kept.age.reset_environment(environment, shape[axis]);
+            }
         }
         Ok(())
     }
@@ -203,6 +223,7 @@ impl Workspace {
         ))?;
         self.kept.sizes.copy_from(&self.sizes);
         self.kept.phase = Phase::Given;
+        self.kept.age.reset();
         for (index, bytes) in given.flatten().enumerate() {
             let mut stretches = self.stretches(index);
             let written = self.queue.edit(&mut self.kept.memory, 1, &mut |editor| {

@@ -6,7 +6,8 @@ use super::loader::{Loader, Supply};
 use super::workspace::Workspace;
 use super::{Estimate, Options, Outputs, RestorePolicy, RestoreReport, Version};
 use crate::backend;
-use crate::checkpoint::{self, Binding, Publisher, ReadBytes, Reader, Stamp, Stored, Writer};
+use crate::checkpoint::discover::{self, Query};
+use crate::checkpoint::{self, Binding, Publisher, ReadBytes, Reader, Stamp, Stored};
 use crate::error::{ErrorKind, Result, error};
 use crate::graph::{Entry, Graph, RESERVED, Weights, mix};
 use crate::memory::{Owner, Usage};
@@ -132,7 +133,7 @@ impl Trainer {
         progress.runs_since_seed += u64::from(trains);
         progress.plain_runs = if trains { 0 } else { progress.plain_runs + 1 };
         progress.step += u64::from(workspace.entry().updates.is_step);
-        Ok(Outputs { workspace, version })
+        Ok(Outputs { workspace, version, state_version: version })
     }
 
     /// It takes steps that it does not count.
@@ -281,7 +282,10 @@ impl Trainer {
         let (mut loader, variables) =
             (Loader::new(&self.engine, &self.owner)?, &self.engine.variables);
         let (buffers, mut loading) = loader.open(&self.engine)?;
-        let (mut reader, catalog) = Reader::open(path, buffers, Writer::Done)?;
+        // A hold is for those who serve. A trainer goes on from where it was.
+        let query =
+            Query { obeys_hold: !resumes, wanted: Some((variables, binding)), ..Query::default() };
+        let (mut reader, catalog) = Reader::open(discover::find(path, &query)?, buffers)?;
         let progress =
             if resumes { read_progress(&mut reader, &catalog.tensors) } else { Ok(self.progress) };
         let progress = progress.or_else(|cause| reader.conclude(Err(cause)))?;

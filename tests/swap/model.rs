@@ -9,7 +9,7 @@ use loom::thread::{JoinHandle, spawn};
 use std::sync::Arc;
 use std::time::Duration;
 use swap::{Reader, SwapCell};
-use sync::{FENCES, Fences};
+use sync::{FENCES, FORK_DEPTH, Fences};
 
 type Holder = &'static str;
 type Banks = Arc<SwapCell<Bank>>;
@@ -100,6 +100,25 @@ fn a_pin_keeps_its_version_through_restores() {
         (0..2).for_each(|_| restore(&banks, FOR_EVER).unwrap());
         assert_ends_at(&banks, session, 2);
     });
+}
+
+#[test]
+fn a_pin_from_before_a_fork_is_taken_back_but_never_from_a_read() {
+    fn scenario(banks: Banks, write: fn(&Banks, Duration) -> Result<(), Vec<String>>) {
+        let [mut forgotten, mut used] = ["forgotten", "used"].map(|name| banks.reader(name));
+        forgotten.pin();
+        used.pin();
+        FORK_DEPTH.set(FORK_DEPTH.get() + 1);
+        let session = spawn(move || {
+            assert!(used.read().get() <= 2);
+            used.unpin();
+        });
+        (0..2).for_each(|_| write(&banks, FOR_EVER).unwrap());
+        assert_ends_at(&banks, session, 2);
+        assert_eq!(forgotten.read().get(), 2);
+    }
+    model(|banks| scenario(banks, restore));
+    model(|banks| scenario(banks, overwrite));
 }
 
 #[test]

@@ -21,6 +21,15 @@ pub(crate) enum Fences {
 thread_local! {
     /// All of a model's threads run on the one of its test.
     pub(crate) static FENCES: Cell<Fences> = const { Cell::new(Fences::AfterStores) };
+    pub(crate) static FORK_DEPTH: Cell<usize> = const { Cell::new(0) };
+}
+
+pub(crate) fn fork_depth() -> usize {
+    FORK_DEPTH.get()
+}
+
+pub(crate) fn gives_up_on_pin(_: std::time::Duration) -> bool {
+    false
 }
 
 fn fence_if(place: Fences, order: Ordering) {
@@ -61,3 +70,23 @@ macro_rules! fenced {
 
 fenced!(AtomicU8, u8, store);
 fenced!(AtomicUsize, usize, store, fetch_or, fetch_and);
+
+impl AtomicU8 {
+    pub(crate) fn swap(&self, value: u8, order: Ordering) -> u8 {
+        let former = self.0.swap(value, order);
+        fence_if(Fences::AfterStores, order);
+        former
+    }
+
+    pub(crate) fn compare_exchange(
+        &self,
+        old: u8,
+        new: u8,
+        order: Ordering,
+        failure: Ordering,
+    ) -> Result<u8, u8> {
+        let outcome = self.0.compare_exchange(old, new, order, failure);
+        fence_if(Fences::AfterStores, order);
+        outcome
+    }
+}

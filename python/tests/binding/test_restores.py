@@ -106,9 +106,13 @@ def test_a_follower_sees_each_publication_until_the_end(model, constant, tmp_pat
 
 
 def test_a_follower_tells_why_it_is_stale(model, tmp_path):
+    follower = model.follow(tmp_path)
     sg.Publisher(tmp_path).publish({"other": torch.ones(1)}, step=1)
-    status = model.follow(tmp_path).status
-    assert (status.refused, status.last_error.kind) == (1, "Mismatch")
+    eventually(lambda: follower.status.refused == 1)
+    assert follower.status.last_error.kind == "Mismatch"
+    with pytest.raises(sg.RestoreError, match="`other`"):
+        model.follow(tmp_path)
+    assert not follower.closed
 
 
 def followers():

@@ -10,10 +10,7 @@ use std::cmp::Reverse;
 impl Binding {
     /// Checks names, shapes and types before any data is read.
     pub(crate) fn bind(&self, variables: &Variables, catalog: Catalog) -> Result<Bound> {
-        for name in self.only.iter().chain(&self.kept) {
-            let exists = variables.list.iter().any(|variable| is_under(name, &variable.name));
-            ensure!(exists, InvalidArgument, "the model has no variable under `{name}`");
-        }
+        self.check_names_exist(variables)?;
         let branch = match &self.selected {
             Some(name) => catalog.branch_named(name)?,
             None if catalog.branches.is_empty() => String::new(),
@@ -29,6 +26,20 @@ impl Binding {
         })?;
         let Attempt { feeds, transposed, .. } = attempt;
         Ok(Bound { tensors: catalog.tensors, feeds, transposed, branch, path: None })
+    }
+
+    /// Per variable: whether a restore under these rules feeds it.
+    pub(crate) fn feeds(&self, variables: &Variables) -> Result<Vec<bool>> {
+        self.check_names_exist(variables)?;
+        Ok(variables.list.iter().map(|one| self.wants(&one.name, &variables.naming)).collect())
+    }
+
+    fn check_names_exist(&self, variables: &Variables) -> Result<()> {
+        for name in self.only.iter().chain(&self.kept) {
+            let exists = variables.list.iter().any(|variable| is_under(name, &variable.name));
+            ensure!(exists, InvalidArgument, "the model has no variable under `{name}`");
+        }
+        Ok(())
     }
 
     /// The one that has all the weights or, for its error, the one that comes closest.

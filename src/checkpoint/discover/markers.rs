@@ -1,7 +1,9 @@
-//! The small files in which a trainer says which checkpoint is its newest, and that it has finished.
+//! The small files that say which checkpoint of a folder to serve, and that no more will come.
 
+use crate::checkpoint::read::formats::text;
 use crate::checkpoint::store;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Result, error};
+use crate::stored;
 use std::path::{Path, PathBuf};
 
 /// Says that no further checkpoint will come. Ours holds the name of the last one.
@@ -9,41 +11,64 @@ pub(crate) const FINISHED: &str = ".finished";
 /// Holds the prefix of a TensorFlow checkpoint, and nothing else.
 pub(super) const COACH_STATE: &str = ".coach_checkpoint";
 pub(super) const TENSORFLOW_STATE: &str = "checkpoint";
+pub(crate) const HOLD: &str = ".hold";
+/// Hugging Face's libraries put it beside a model. Only its presence counts.
+const CONFIGURATION: &str = "config.json";
 
-/// The start of a file, or `None` if there is no such file.
-pub(super) fn read_start(path: &Path, most: usize) -> Result<Option<Vec<u8>>> {
-    let read = store::of(path)?.open(path).and_then(|blob| {
-        let Some(mut blob) = blob else { return Ok(None) };
-        let mut bytes = vec![0; most.min(blob.fingerprint().length as usize)];
-        match blob.read_at(&mut bytes, 0) {
-            // It is rewritten in place, and would have been found empty a moment later.
-            _ if !blob.is_unchanged() => Ok(Some(Vec::new())),
-            outcome => outcome.map(|()| Some(bytes)),
-        }
-    });
-    read.or_else(|cause| match cause.kind() {
-        ErrorKind::NotFound | ErrorKind::InvalidArgument => Ok(None),
-        ErrorKind::Incomplete => Ok(Some(Vec::new())),
-        _ => Err(cause),
-    })
+/// In the order in which they are believed. The first [`READ`] of them are read.
+pub(super) const ALL: [&str; 5] = [FINISHED, HOLD, COACH_STATE, TENSORFLOW_STATE, CONFIGURATION];
+pub(super) const READ: usize = 4;
+
+/// What a folder's markers say.
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Markers {
+    pub(super) finished: Option<String>,
+    pub(super) hold: Option<String>,
+    /// TensorFlow's or Coach's state file: its name and its text.
+    pub(super) state: Option<(&'static str, String)>,
+    pub(super) is_hugging_face: bool,
 }
 
-pub(super) fn read(path: &Path) -> Result<Option<String>> {
-    Ok(read_start(path, 64 << 10)?.map(|bytes| text(&bytes)))
-}
-
-/// UTF-8, or UTF-16 behind a byte order mark as PowerShell writes it.
-pub(crate) fn text(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(
-            &bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>(),
-        )
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into(),
+impl Markers {
+    /// Reads those of [`ALL`] that the folder was seen to have.
+    pub(super) fn read(folder: &Path, has: [bool; ALL.len()]) -> Result<Self> {
+        let text =
+            |marker: usize| if has[marker] { read(&folder.join(ALL[marker])) } else { Ok(None) };
+        let (finished, hold) = (text(0)?, text(1)?);
+        let state = text(2)?
+            .map(|text| (COACH_STATE, text))
+            .or(text(3)?.map(|text| (TENSORFLOW_STATE, text)));
+        Ok(Self { finished, hold, state, is_hugging_face: has[READ] })
     }
+}
+
+/// The checkpoint that an operator has told all followers to serve.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Hold {
+    pub(crate) step: u64,
+    /// That of its publisher, since a trainer that has gone back may reach the step again.
+    pub(crate) generation: Option<u64>,
+}
+
+impl Hold {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        let json: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
+        stored::HOLD.check(json["version"].as_u64())?;
+        let step = json["step"].as_u64().ok_or_else(|| error!(Corrupt, "it names no step"))?;
+        Ok(Self { step, generation: json["generation"].as_u64() })
+    }
+
+    pub(crate) fn to_json(self) -> serde_json::Value {
+        serde_json::json!({"version": stored::HOLD.version, "step": self.step, "generation": self.generation})
+    }
+
+    pub(crate) fn covers(self, generation: Option<u64>, step: Option<u64>) -> bool {
+        step == Some(self.step) && self.generation.is_none_or(|own| generation == Some(own))
+    }
+}
+
+pub(crate) fn read(path: &Path) -> Result<Option<String>> {
+    Ok(store::read_start(path, 64 << 10)?.map(|bytes| text(&bytes)))
 }
 
 /// The name of the index that a state file calls newest. Any folder in it may be another machine's.
@@ -85,7 +110,7 @@ fn unquoted(literal: &str) -> Option<String> {
 }
 
 /// A state file stands for its folder. Some trainers give a checkpoint the same name.
-pub(crate) fn folder_of_state_file(path: &Path) -> Option<PathBuf> {
+pub(super) fn folder_of_state_file(path: &Path) -> Option<PathBuf> {
     let name =
         path.file_name()?.to_str().filter(|name| [COACH_STATE, TENSORFLOW_STATE].contains(name))?;
     newest_index(name, &read(path).ok()??).map(|_| store::folder_of(path).into())

@@ -1,6 +1,6 @@
 //! Going on from a folder whose newest checkpoints may be damaged.
 
-use super::location::Location;
+use super::location::{Location, Query};
 use crate::error::{Error, ErrorKind, Result};
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,21 @@ pub(crate) struct Resumed {
 
 /// Newest first. A folder that does not exist has none.
 pub(crate) fn checkpoints_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    let found = if folder.is_dir() { Location::new(folder).list(None)?.newer } else { Vec::new() };
+    const MOST: usize = 32;
+    if !folder.is_dir() {
+        return Ok(Vec::new());
+    }
+    let listing = Location::new(folder).own_files_only().list(&Query {
+        most: MOST,
+        obeys_hold: false,
+        ..Query::default()
+    })?;
+    let found = match listing.objection {
+        Some(objection) if objection.kind() == ErrorKind::Mismatch && listing.newer.is_empty() => {
+            return Err(objection);
+        }
+        _ => listing.newer,
+    };
     Ok(found.into_iter().map(|candidate| candidate.path).collect())
 }
 

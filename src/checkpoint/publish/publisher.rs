@@ -1,15 +1,17 @@
 //! Publishing checkpoints to a folder that workers follow.
 
 use super::background::Background;
-use super::shelf::{Shelf, names};
+use super::retention::Published;
+use super::shelf::Shelf;
+use super::succession::{self, Predecessor};
 use super::write::check_names;
+use crate::checkpoint::InMemory;
 use crate::checkpoint::bind::binding::covers;
 use crate::checkpoint::discover::markers::FINISHED;
-use crate::checkpoint::discover::names::{parse_published, published_name};
+use crate::checkpoint::discover::names::published_name;
 use crate::checkpoint::store::{self, Claim};
-use crate::checkpoint::{Buffers, InMemory, Reader, Writer};
-use crate::error::{ErrorKind, Result, ensure, error};
-use crate::files::TEMPORARY_PREFIX;
+use crate::error::{Error, Result, ensure, error};
+use crate::sync::lock;
 use crate::tensor::TensorView;
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -36,6 +38,8 @@ use std::time::SystemTime;
 /// ```
 pub struct Publisher {
     shelf: Shelf,
+    /// Until the first step has been accepted.
+    predecessor: Option<Predecessor>,
     last_step: Option<u64>,
     may_be_infinite: Vec<String>,
     is_in_background: bool,
@@ -53,20 +57,14 @@ impl Publisher {
         let folder = store::absolute(folder.as_ref())?;
         let store = store::of(&folder)?;
         let claim = store.claim(&folder)?;
-        let is_stale = |name: &str| name == FINISHED || name.starts_with(TEMPORARY_PREFIX);
-        let names = names(&folder, &|name| is_stale(name) || parse_published(name).is_some())?;
-        let newest = names.iter().filter_map(|name| parse_published(name)).max();
-        if let Some((generation, step)) = newest {
-            check_is_not_later(&folder.join(published_name(generation, step)))?;
-        }
-        for name in names.iter().filter(|name| is_stale(name)) {
-            store.remove(&folder.join(name))?;
-        }
+        let predecessor = succession::take_over(&folder)?;
         // The clock keeps generations rising even where the folder has been emptied.
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
-        let generation = newest.map_or(now, |(earlier, _)| now.max(earlier.saturating_add(1)));
+        let generation =
+            predecessor.as_ref().map_or(now, |earlier| now.max(earlier.newest.0.saturating_add(1)));
         Ok(Self {
-            shelf: Shelf { folder, generation, keep: 3 },
+            shelf: Shelf { folder, generation, keep: 3, failures: Default::default() },
+            predecessor,
             last_step: None,
             may_be_infinite: Vec::new(),
             is_in_background: false,
@@ -75,8 +73,9 @@ impl Publisher {
         })
     }
 
-    /// Keeps the newest `count` published checkpoints: 3 by default, and at least 1. Files that no
-    /// publisher wrote are never removed.
+    /// Keeps the newest `count` published checkpoints: 3 by default, and at least 1. It never
+    /// removes a file that no publisher wrote, a step that is [held](crate::hold), or a finished run
+    /// that it does not continue.
     #[must_use]
     pub fn keep(mut self, count: usize) -> Self {
         self.shelf.keep = count.max(1);
@@ -109,6 +108,7 @@ impl Publisher {
 
     /// Publishes the tensors as `step`, which must rise from call to call, and gives the file's
     /// path. Weights that are not finite are refused, so they never push out healthy checkpoints.
+    /// So is a first step whose names or shapes are not those of the checkpoints in the folder.
     #[track_caller]
     pub fn publish<'a, N: AsRef<str>, T: Into<TensorView<'a>>>(
         &mut self,
@@ -132,6 +132,14 @@ impl Publisher {
             checked
                 .map_err(|cause| cause.context(format_args!("step {step} was not published")))?;
         }
+        if let Some(predecessor) = &self.predecessor {
+            let folder = &self.shelf.folder;
+            predecessor
+                .check_same_model(&stored)
+                .or_else(|cause| predecessor.withdraw(folder).and(Err(cause)))?;
+            predecessor.hand_over(folder, step, &stored, &mut data)?;
+            self.predecessor = None;
+        }
         if self.is_in_background && self.background.is_none() {
             self.background = Some(Background::start()?);
         }
@@ -148,6 +156,12 @@ impl Publisher {
         self.background.as_ref().map_or(Ok(()), Background::flush)
     }
 
+    /// Why old checkpoints could not be removed, if they could not after the last write. Publishing
+    /// goes on regardless, and warns through the `log` crate.
+    pub fn retention_error(&self) -> Option<Error> {
+        lock(&self.shelf.failures).1.clone()
+    }
+
     /// Tells followers that no further checkpoint will come. If the last one could not be written,
     /// it fails instead: [`flush`](Self::flush) first to be able to publish again.
     pub fn finish(mut self) -> Result<()> {
@@ -155,17 +169,32 @@ impl Publisher {
         let written = self.background.as_ref().map_or(self.last_step, Background::last_written);
         // A step that failed before the last one is no worse than one that was skipped.
         flushed.or_else(|cause| if written == self.last_step { Ok(()) } else { Err(cause) })?;
-        let last = written.map(|step| published_name(self.generation(), step)).unwrap_or_default();
-        let marker = self.shelf.folder.join(FINISHED);
-        store::of(&marker)?.replace(&marker, &mut |file| writeln!(file, "{last}"))
+        mark_finished(&self.shelf.folder, written.map(|step| (self.generation(), step)))
     }
 }
 
-/// Retention would remove what a later release has published.
-fn check_is_not_later(checkpoint: &Path) -> Result<()> {
-    match Reader::open(checkpoint, &mut Buffers::unowned()?, Writer::Done) {
-        Err(cause) if cause.kind() == ErrorKind::Unsupported => Err(cause),
-        _ => Ok(()),
+pub(super) fn mark_finished(folder: &Path, last: Option<Published>) -> Result<()> {
+    let last = last.map(|(generation, step)| published_name(generation, step)).unwrap_or_default();
+    store::of(folder)?.replace(&folder.join(FINISHED), &mut |file| writeln!(file, "{last}"))
+}
+
+/// Finishes for a publisher that has been closed, unless another has come since.
+#[cfg(feature = "cli")]
+pub(crate) fn finish_closed(folder: &Path, generation: u64) -> Result<()> {
+    let newest = || -> Result<Option<Published>> {
+        Ok(super::retention::Contents::of(folder)?
+            .published
+            .pop()
+            .filter(|last| last.0 == generation))
+    };
+    // Claiming would make a folder that has been removed.
+    if newest()?.is_none() {
+        return Ok(());
+    }
+    match store::of(folder)?.claim(folder) {
+        Ok(_claim) => newest()?.map_or(Ok(()), |last| mark_finished(folder, Some(last))),
+        Err(cause) if cause.kind() == crate::ErrorKind::Busy => Ok(()),
+        Err(cause) => Err(cause),
     }
 }
 

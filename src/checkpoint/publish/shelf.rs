@@ -1,22 +1,25 @@
 //! The folder of one publisher: adding a checkpoint, and retiring the old ones.
 
+use super::retention::{self, path_of};
 use super::write::write_all;
-use crate::checkpoint::discover::names::{parse_published, published_name};
-use crate::checkpoint::store::{self, Look};
 use crate::checkpoint::{ReadBytes, Stamp, Stored};
-use crate::error::{ErrorKind, Result, error};
-use std::path::{Path, PathBuf};
+use crate::error::{Error, Result};
+use crate::sync::lock;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 
 #[derive(Clone)]
 pub(super) struct Shelf {
     pub(super) folder: PathBuf,
     pub(super) generation: u64,
     pub(super) keep: usize,
+    /// How many prunings in a row have failed, and why the last one did.
+    pub(super) failures: Arc<Mutex<(u64, Option<Error>)>>,
 }
 
 impl Shelf {
     pub(super) fn path(&self, step: u64) -> PathBuf {
-        self.folder.join(published_name(self.generation, step))
+        path_of(&self.folder, (self.generation, step))
     }
 
     pub(super) fn put(
@@ -28,30 +31,16 @@ impl Shelf {
         let stamp = Stamp { generation: Some(self.generation), step: Some(step) };
         write_all(&self.path(step), stamp, tensors, data)?;
         // The new checkpoint is out by now, so what cannot be removed waits for the next one.
-        self.remove_old(step).ok();
-        Ok(())
-    }
-
-    /// A name that is ahead of this step is a stray, and must not push a good checkpoint out.
-    fn remove_old(&self, step: u64) -> Result<()> {
-        let names = names(&self.folder, &|name| parse_published(name).is_some())?;
-        let mut published: Vec<_> = names.iter().filter_map(|name| parse_published(name)).collect();
-        published.retain(|&stamp| stamp <= (self.generation, step));
-        published.sort_unstable();
-        let store = store::of(&self.folder)?;
-        for &(generation, step) in published.iter().rev().skip(self.keep) {
-            store.remove(&self.folder.join(published_name(generation, step))).ok();
+        let failure = retention::prune(&self.folder, (self.generation, step), self.keep).err();
+        let mut failures = lock(&self.failures);
+        let count = if failure.is_some() { failures.0 + 1 } else { 0 };
+        *failures = (count, failure.clone());
+        drop(failures);
+        // One failure may be chance, and a line for each would flood the log.
+        if let Some(cause) = failure.filter(|_| count > 1 && count.is_power_of_two()) {
+            let folder = self.folder.display();
+            log::warn!(target: "steadygraph", "old checkpoints pile up in {folder}, as removing them has failed {count} times in a row: {cause}");
         }
         Ok(())
-    }
-}
-
-pub(super) fn names(folder: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<Vec<String>> {
-    match store::of(folder)?.look(folder, wanted) {
-        Ok(Look::Folder(entries)) => Ok(entries.into_iter().map(|entry| entry.name).collect()),
-        Ok(Look::File(_)) => Err(error!(InvalidArgument, "{} is not a folder", folder.display())),
-        // A prefix in an object store exists only once there is something under it.
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        Err(cause) => Err(cause),
     }
 }

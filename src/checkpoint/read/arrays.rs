@@ -20,8 +20,11 @@ pub(crate) struct Array {
 pub(crate) fn locate(path: &Path) -> Result<Vec<Array>> {
     let blob = store::of(path)?.open(path)?;
     let mut window = vec![0; READ_AHEAD];
-    let files =
-        &mut Files::new(blob.ok_or_else(|| error!(Corrupt, "it is a folder"))?, &mut window);
+    let files = &mut Files::new(
+        path.into(),
+        blob.ok_or_else(|| error!(Corrupt, "it is a folder"))?,
+        &mut window,
+    );
     let length = files.length(0);
     let contents = if length > 8 && files.fetch(0, 0, 6)? == b"\x93NUMPY" {
         let array = formats::numpy::single(files, NAMELESS)?;

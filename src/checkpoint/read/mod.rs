@@ -9,6 +9,8 @@ pub(super) mod formats;
 pub(super) mod picks;
 pub(super) mod reader;
 pub(super) mod rearrange;
+mod settle;
+pub(super) mod shards;
 pub(super) mod source;
 pub(super) mod values;
 mod window;

@@ -1,7 +1,8 @@
 //! Reading a checkpoint where there is no model to match it to.
 
 use super::rearrange::Transposing;
-use crate::checkpoint::{Binding, Buffers, ReadBytes, Reader, Stamp, Stored, Writer};
+use crate::checkpoint::discover::{self, Query};
+use crate::checkpoint::{Binding, Buffers, ReadBytes, Reader, Stamp, Stored};
 use crate::error::{Result, ensure};
 use crate::tensor::Tensor;
 use std::collections::{BTreeMap, HashSet};
@@ -57,7 +58,8 @@ pub(crate) fn with_picks<T>(
         "`tie`, `only` and `keep` need a model to restore into"
     );
     let mut buffers = Buffers::unowned()?;
-    let (mut reader, mut catalog) = Reader::open(path, &mut buffers, Writer::Done)?;
+    let (mut reader, mut catalog) =
+        Reader::open(discover::find(path, &Query::default())?, &mut buffers)?;
     let branch = match &binding.selected {
         Some(name) => catalog.branch_named(name).or_else(|cause| reader.conclude(Err(cause)))?,
         None => catalog.main_branch.into(),

@@ -1,12 +1,11 @@
 //! Reading a checkpoint of any format, from any store, a piece at a time.
 
-use super::contents::{Extent, Placement};
+use super::contents::{Contents, Extent, Placement};
 use super::formats;
 use super::rearrange::{dense_strides, gather, offset_of};
+use super::shards::{self, History};
 use super::source::Verifier;
-use super::window::{Files, READ_AHEAD};
-use crate::checkpoint::discover::candidate::CLEAR_GAP;
-use crate::checkpoint::discover::{location, markers, names};
+use super::window::{CHANGED, Files, READ_AHEAD};
 use crate::checkpoint::store::{self, Blob};
 use crate::checkpoint::{
     Binding, Bound, Catalog, Fingerprint, ReadBytes, Stamp, Stored, Variables,
@@ -17,10 +16,7 @@ use crate::memory::{Owner, Purpose, Region};
 use std::collections::HashSet;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
-
-/// After this long with no change, shards that are newer than their index are taken to be a copy.
-const SHARDS_REST: Duration = Duration::from_secs(20);
+use std::time::{Instant, SystemTime};
 
 /// The memory that reading takes. Only the window is needed for dense, uncompressed tensors.
 pub(crate) struct Buffers {
@@ -60,18 +56,32 @@ impl Buffers {
     }
 }
 
-/// What is known of whoever wrote a checkpoint.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Writer {
-    Done,
-    /// It may be writing over this very checkpoint.
-    AtWork,
+/// The file that discovery has settled on.
+pub(crate) struct Found<'a> {
+    pub(crate) path: PathBuf,
+    pub(crate) blob: Box<dyn Blob>,
+    /// What its name or its folder's says.
+    pub(crate) step: Option<u64>,
+    pub(crate) history: History<'a>,
+}
+
+/// Which state of a checkpoint's files was read.
+#[derive(Clone)]
+pub(crate) struct Provenance {
+    /// The file that was named, and then its shards.
+    pub(crate) files: Vec<Fingerprint>,
+}
+
+impl Provenance {
+    pub(crate) fn written(&self) -> Option<SystemTime> {
+        self.files.iter().map(Fingerprint::written).max()
+    }
 }
 
 pub(crate) struct Reader<'a> {
-    pub(crate) path: PathBuf,
     pub(crate) format: &'static str,
     pub(crate) stamp: Stamp,
+    pub(crate) started: Instant,
     /// Its checksums cover every byte that matters, so it may change once it has been read.
     is_ours: bool,
     files: Files<'a>,
@@ -87,25 +97,15 @@ pub(crate) struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    /// Opens a checkpoint, or a folder's newest.
-    pub(crate) fn open(
-        path: &Path,
-        buffers: &'a mut Buffers,
-        writer: Writer,
-    ) -> Result<(Self, Catalog)> {
-        let (path, first) = find(path)?;
-        if writer == Writer::AtWork
-            && let Ok(age) = first.fingerprint().modified.elapsed()
-        {
-            // From then on, no write can leave its time as it is.
-            std::thread::sleep(clock_tick().saturating_sub(age));
-        }
+    /// Reads a checkpoint's header, once its writer is done with it.
+    pub(crate) fn open(found: Found<'_>, buffers: &'a mut Buffers) -> Result<(Self, Catalog)> {
+        let Found { path, blob, step, history } = found;
         let mut reader = Self {
-            path,
             format: "",
-            stamp: Stamp::default(),
+            stamp: Stamp { generation: None, step },
+            started: Instant::now(),
             is_ours: false,
-            files: Files::new(first, buffers.window.bytes_mut()),
+            files: Files::new(path, blob, buffers.window.bytes_mut()),
             placements: Vec::new(),
             tensors: Vec::new(),
             verified: HashSet::new(),
@@ -113,17 +113,59 @@ impl<'a> Reader<'a> {
             held: None,
             transposed: Some(&mut buffers.transposed),
         };
-        let catalog = reader.parse(writer).or_else(|cause| reader.conclude(Err(cause)))?;
+        let catalog = reader.parse(history).or_else(|cause| reader.conclude(Err(cause)))?;
         Ok((reader, catalog))
     }
 
-    fn parse(&mut self, writer: Writer) -> Result<Catalog> {
-        let contents = formats::parse(&mut self.files, &self.path)?;
-        (self.format, self.is_ours) = (contents.format, contents.stamp.is_some());
-        self.stamp = contents.stamp.unwrap_or_else(|| names::stamp_in_name(&self.path));
-        if self.format == formats::SHARDED {
-            self.check_shards_belong_together(writer)?;
+    /// A checkpoint's names and shapes alone, whether or not its writer is done.
+    pub(crate) fn peek(path: &Path) -> Result<Catalog> {
+        let blob = store::of(path)?.open(path)?;
+        let blob = blob.ok_or_else(|| error!(NotFound, "{} is not a file", path.display()))?;
+        let mut window = vec![0; READ_AHEAD];
+        let mut files = Files::new(path.into(), blob, &mut window);
+        let parsed = formats::parse(&mut files, path).and_then(Contents::finish);
+        files
+            .check_unchanged()
+            .and(parsed)
+            .map(|parsed| parsed.0)
+            .map_err(|cause| cause.context(path.display()))
+    }
+
+    /// Checksums show a file that is half written. All others need evidence that they are not.
+    fn parse_settled(&mut self, history: History<'_>) -> Result<Contents> {
+        let path = self.path().to_owned();
+        let mut contents = formats::parse(&mut self.files, &path)?;
+        let is_sharded = contents.format == formats::SHARDED;
+        let has_checksums = contents.tensors.iter().all(|(stored, placement)| {
+            placement.extent.checksum.is_some() || stored.shape.contains(&0)
+        });
+        if has_checksums && !is_sharded {
+            return Ok(contents);
         }
+        // Within a tick of the clock, a write leaves a file's times as they are.
+        if !store::is_remote(&path) && self.files.rested() < self.started.elapsed() + clock_tick() {
+            let before = self.provenance().files;
+            self.files.rest(clock_tick())?;
+            self.files.start_again();
+            contents = formats::parse(&mut self.files, &path)?;
+            ensure!(self.files.fingerprints().eq(before), Incomplete, "{CHANGED}");
+        }
+        let mut rest =
+            if has_checksums { Default::default() } else { self.files.check_writers()? };
+        if is_sharded {
+            rest = rest.max(shards::check_one_save(&self.files, history)?);
+        }
+        self.files.rest(rest)?;
+        if is_sharded {
+            self.files.check_in_place()?;
+        }
+        Ok(contents)
+    }
+
+    fn parse(&mut self, history: History<'_>) -> Result<Catalog> {
+        let contents = self.parse_settled(history)?;
+        (self.format, self.is_ours) = (contents.format, contents.stamp.is_some());
+        self.stamp = contents.stamp.unwrap_or(self.stamp);
         let (catalog, placements) = contents.finish()?;
         let streams = |(stored, placement): (&Stored, &Placement)| {
             placement.is_plain() && stored.checksum == placement.extent.checksum
@@ -135,31 +177,12 @@ impl<'a> Reader<'a> {
         Ok(catalog)
     }
 
-    /// Nothing but their times ties shards together. Trainers write the index last, and a copy or a
-    /// download may bring it at any moment.
-    fn check_shards_belong_together(&self, writer: Writer) -> Result<()> {
-        let index = self.fingerprint().modified;
-        let shards = || self.files.blobs[1..].iter().map(|blob| blob.fingerprint().modified);
-        let Some(latest) = shards().max().filter(|&latest| latest > index) else { return Ok(()) };
-        let is_much_newer = latest.duration_since(index).is_ok_and(|gap| gap > CLEAR_GAP);
-        ensure!(
-            !(is_much_newer && shards().any(|shard| shard <= index)),
-            Incomplete,
-            "some shards are newer than the index and some are not, as in a save that has not ended; \
-             if they belong together, `touch` the index"
-        );
-        ensure!(
-            writer == Writer::Done || latest.elapsed().is_ok_and(|rested| rested >= SHARDS_REST),
-            Incomplete,
-            "a shard is newer than the index, so a save may be under way; waiting for the index, \
-             or for {SHARDS_REST:?} without a change"
-        );
-        Ok(())
+    pub(crate) fn path(&self) -> &Path {
+        self.files.path(0)
     }
 
-    /// Of the file that was named.
-    pub(crate) fn fingerprint(&self) -> Fingerprint {
-        self.files.blobs[0].fingerprint()
+    pub(crate) fn provenance(&self) -> Provenance {
+        Provenance { files: self.files.fingerprints().collect() }
     }
 
     #[cfg(feature = "cli")]
@@ -176,7 +199,7 @@ impl<'a> Reader<'a> {
     ) -> Result<(Bound, T)> {
         let scratch = self.take_scratch()?;
         let outcome = binding.bind(variables, catalog).and_then(|mut bound| {
-            bound.path = Some(self.path.clone());
+            bound.path = Some(self.path().into());
             let done = bound.read(&mut self, scratch, work)?;
             Ok((bound, done))
         });
@@ -189,18 +212,17 @@ impl<'a> Reader<'a> {
 
     /// Passes on the outcome of reading, with the path in its error. If a file changed meanwhile
     /// and no checksum vouches for what was read, the change is the outcome.
-    pub(crate) fn conclude<T>(&self, outcome: Result<T>) -> Result<T> {
+    pub(crate) fn conclude<T>(&mut self, outcome: Result<T>) -> Result<T> {
         let outcome = match outcome {
             Ok(done) => self.check_unchanged().map(|()| done),
-            Err(cause) => self.check_files().and(Err(cause)),
+            Err(cause) if cause.kind() == ErrorKind::Corrupt && self.files.has_writer() => {
+                let cause =
+                    error!(Corrupt, "{cause}; it is open for writing, so it may be half written");
+                self.files.check_unchanged().and(Err(cause))
+            }
+            Err(cause) => self.files.check_unchanged().and(Err(cause)),
         };
-        outcome.map_err(|cause| cause.context(self.path.display()))
-    }
-
-    fn check_files(&self) -> Result<()> {
-        let is_unchanged = self.files.blobs.iter().all(|blob| blob.is_unchanged());
-        ensure!(is_unchanged, Incomplete, "it changed while it was read; try again");
-        Ok(())
+        outcome.map_err(|cause| cause.context(self.path().display()))
     }
 
     /// A tensor's extent, without any header.
@@ -307,7 +329,7 @@ impl ReadBytes for Reader<'_> {
     }
 
     fn check_unchanged(&self) -> Result<()> {
-        if self.is_ours { Ok(()) } else { self.check_files() }
+        if self.is_ours { Ok(()) } else { self.files.check_unchanged() }
     }
 }
 
@@ -316,23 +338,4 @@ fn read_extent(files: &mut Files<'_>, extent: &Extent, to: &mut [u8], name: &str
     let mut verifier = Verifier::new(extent.checksum);
     verifier.update(to);
     verifier.finish(name)
-}
-
-/// The file that a path stands for. TensorFlow's checkpoints go by several names.
-fn find(path: &Path) -> Result<(PathBuf, Box<dyn Blob>)> {
-    let path =
-        markers::folder_of_state_file(path).or(names::index_of_data(path)).unwrap_or(path.into());
-    let store = store::of(&path)?;
-    let missing = match store.open(&path) {
-        Ok(Some(blob)) => return Ok((path, blob)),
-        Ok(None) => None,
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Some(cause),
-        Err(cause) => return Err(cause),
-    };
-    let newest = location::newest(&path).map_err(|cause| {
-        missing.filter(|_| cause.kind() == ErrorKind::NotFound).unwrap_or(cause)
-    })?;
-    let blob = store.open(&newest)?;
-    let blob = blob.ok_or_else(|| error!(NotFound, "{} is no longer a file", newest.display()))?;
-    Ok((newest, blob))
 }

@@ -3,41 +3,101 @@
 //! They are read and never mapped: trainers rewrite files in place, and touching a mapping whose
 //! file has shrunk kills the process.
 
-use crate::checkpoint::store::{self, Blob};
+use crate::checkpoint::store::{self, Blob, Fingerprint};
 use crate::error::{ErrorKind, Result, ensure, error};
+use crate::files::Writers;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Small reads fetch this much, so that a small file takes one system call.
 pub(super) const READ_AHEAD: usize = 32 << 10;
+pub(super) const CHANGED: &str = "it changed while it was read; try again";
+/// Further shards are open only while they are read, since a process may have few descriptors.
+const MOST_OPEN: usize = 32;
 
 pub(super) struct Files<'a> {
     /// The first is the one that was named, and any others are its shards.
-    pub(super) blobs: Vec<Box<dyn Blob>>,
+    blobs: Vec<Box<dyn Blob>>,
+    paths: Vec<PathBuf>,
     window: &'a mut [u8],
     /// The file, and the part of it, that is in the window.
     held: (usize, Range<u64>),
 }
 
 impl<'a> Files<'a> {
-    pub(super) fn new(first: Box<dyn Blob>, window: &'a mut [u8]) -> Self {
-        Self { blobs: vec![first], window, held: (0, 0..0) }
+    pub(super) fn new(path: PathBuf, first: Box<dyn Blob>, window: &'a mut [u8]) -> Self {
+        Self { blobs: vec![first], paths: vec![path], window, held: (0, 0..0) }
+    }
+
+    /// Forgets the shards and all that has been read.
+    pub(super) fn start_again(&mut self) {
+        self.held = (0, 0..0);
+        self.blobs.truncate(1);
+        self.paths.truncate(1);
     }
 
     /// Opens a file that the first one refers to, and gives its number.
     pub(super) fn add_shard(&mut self, path: &Path) -> Result<usize> {
         let name = path.file_name().unwrap_or_default().display();
         match store::of(path)?.open(path) {
-            Ok(Some(blob)) => self.blobs.push(blob),
-            Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(cause),
-            _ => {
-                return Err(error!(
-                    Incomplete,
-                    "its shard `{name}` is missing: gone, or still to come"
-                ));
-            }
+            Ok(Some(blob)) => Ok(self.add(path.into(), blob)),
+            Err(cause) if cause.kind() != ErrorKind::NotFound => Err(cause),
+            _ => Err(error!(Incomplete, "its shard `{name}` is missing: gone, or still to come")),
         }
-        Ok(self.blobs.len() - 1)
+    }
+
+    pub(super) fn add(&mut self, path: PathBuf, blob: Box<dyn Blob>) -> usize {
+        self.paths.push(path);
+        self.blobs.push(blob);
+        self.turn_to(self.blobs.len() - 1);
+        self.blobs.len() - 1
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.blobs.len()
+    }
+
+    pub(super) fn path(&self, file: usize) -> &Path {
+        &self.paths[file]
+    }
+
+    /// How a message about the checkpoint refers to one of its files.
+    pub(super) fn describe(&self, file: usize) -> String {
+        let name = self.paths[file].file_name().unwrap_or_default().display();
+        if file == 0 { "it".into() } else { format!("its shard `{name}`") }
+    }
+
+    pub(super) fn fingerprint(&self, file: usize) -> Fingerprint {
+        self.blobs[file].fingerprint()
+    }
+
+    pub(super) fn fingerprints(&self) -> impl Iterator<Item = Fingerprint> {
+        self.blobs.iter().map(|blob| blob.fingerprint())
+    }
+
+    pub(super) fn writers(&mut self, file: usize) -> Writers {
+        if file != self.held.0 {
+            self.turn_to(file);
+        }
+        self.blobs[file].writers()
+    }
+
+    /// Fails if what has been read may be parts of several states of a file.
+    pub(super) fn check_unchanged(&self) -> Result<()> {
+        ensure!(self.blobs.iter().all(|blob| blob.is_unchanged()), Incomplete, "{CHANGED}");
+        Ok(())
+    }
+
+    /// Fails unless each path still leads to its file, so that all were there at one moment.
+    pub(super) fn check_in_place(&self) -> Result<()> {
+        for (path, then) in self.paths.iter().zip(self.fingerprints()) {
+            let now = match store::of(path)?.open(path) {
+                Err(cause) if cause.kind() == ErrorKind::NotFound => None,
+                other => other?.map(|blob| blob.fingerprint()),
+            };
+            ensure!(now == Some(then), Incomplete, "{CHANGED}");
+        }
+        Ok(())
     }
 
     pub(super) fn length(&self, file: usize) -> u64 {
@@ -86,6 +146,9 @@ impl<'a> Files<'a> {
     fn turn_to(&mut self, file: usize) {
         if file != self.held.0 {
             self.blobs[self.held.0].set_aside();
+            if self.held.0 >= MOST_OPEN {
+                self.blobs[self.held.0].close();
+            }
         }
         self.held = (file, 0..0);
     }

@@ -1,39 +1,45 @@
 //! A file system. It may be a network's, so nothing here relies on events or on order.
 
-use super::{Blob, Entry, Fill, Fingerprint, Look, Store};
+use super::{Blob, Claim, Entry, Fill, Fingerprint, Look, Store};
 use crate::error::{Error, Result, ensure, error};
-use std::fs::{self, File, Metadata, TryLockError};
+use crate::files::{self, FileLock, Writers};
+use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
-use std::path::Path;
-use std::time::SystemTime;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
 const LOCK_FILE: &str = ".publisher.lock";
 
 pub(super) struct Local;
 
-/// Holds a folder's lock, if it has one, for the process with this id.
-#[derive(Default)]
-pub(crate) struct Claim(Option<(u32, File)>);
-
 struct Opened {
-    file: File,
-    metadata: Metadata,
+    path: PathBuf,
+    /// `None` while it is closed.
+    file: Option<File>,
     fingerprint: Fingerprint,
+    /// It was found changed as it was closed or opened again.
+    has_changed: bool,
+}
+
+fn open(path: &Path) -> Result<(File, Metadata)> {
+    let failed = |cause| Error::io("open", path, &cause);
+    // Without the flag, opening a pipe would wait for its writer.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
+    let file = file.map_err(failed)?;
+    let metadata = file.metadata().map_err(failed)?;
+    Ok((file, metadata))
 }
 
 impl Store for Local {
     fn open(&self, path: &Path) -> Result<Option<Box<dyn Blob>>> {
-        let failed = |cause| Error::io("open", path, &cause);
-        // Without the flag, opening a pipe would wait for its writer.
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-        let file = file.map_err(failed)?;
-        let metadata = file.metadata().map_err(failed)?;
+        let (file, metadata) = open(path)?;
         if metadata.is_dir() {
             return Ok(None);
         }
         ensure!(metadata.is_file(), InvalidArgument, "{} is not a file", path.display());
-        Ok(Some(Box::new(Opened { file, fingerprint: fingerprint(&metadata), metadata })))
+        let (path, fingerprint) = (path.into(), fingerprint(&metadata));
+        Ok(Some(Box::new(Opened { path, file: Some(file), fingerprint, has_changed: false })))
     }
 
     fn look(&self, path: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<Look> {
@@ -61,7 +67,7 @@ impl Store for Local {
     }
 
     fn replace(&self, path: &Path, fill: Fill<'_>) -> Result<()> {
-        crate::files::replace(path, fill)
+        files::replace(path, fill)
     }
 
     fn remove(&self, path: &Path) -> Result<()> {
@@ -71,30 +77,33 @@ impl Store for Local {
     fn claim(&self, folder: &Path) -> Result<Claim> {
         fs::create_dir_all(folder).map_err(|cause| Error::io("create", folder, &cause))?;
         let path = folder.join(LOCK_FILE);
-        let file = File::create(&path).map_err(|cause| Error::io("create", &path, &cause))?;
-        // A file system without locks gives another error, and is trusted to have one publisher.
-        let taken = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
-        ensure!(!taken, Busy, "another publisher is writing to {}", folder.display());
-        Ok(Claim(Some((std::process::id(), file))))
+        let lock = FileLock::try_take(&path).map_err(|cause| Error::io("create", &path, &cause))?;
+        ensure!(lock.is_some(), Busy, "another publisher is writing to {}", folder.display());
+        Ok(Claim { _lock: lock })
     }
 }
 
-impl Drop for Claim {
-    fn drop(&mut self) {
-        // Closing is not enough: a child process may hold a copy of the descriptor. But a
-        // forked child that unlocked it would do so for its parent.
-        self.0.as_ref().filter(|own| own.0 == std::process::id()).map(|own| own.1.unlock());
-    }
-}
-
-/// Unlike the time of modification, that of the last change cannot be set back by a writer.
 fn fingerprint(metadata: &Metadata) -> Fingerprint {
-    let modified = metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH);
-    Fingerprint::new((metadata.ino(), modified, changed(metadata)), metadata.len(), modified)
+    let modified = metadata.modified().unwrap_or(UNIX_EPOCH);
+    let since = Duration::new(metadata.ctime().max(0) as u64, metadata.ctime_nsec() as u32);
+    let changed = UNIX_EPOCH.checked_add(since).unwrap_or(modified);
+    let born = metadata.created().ok().filter(|&born| born > UNIX_EPOCH);
+    let identity = (metadata.ino(), modified, changed);
+    Fingerprint { changed, born, ..Fingerprint::new(identity, metadata.len(), modified) }
 }
 
-fn changed(metadata: &Metadata) -> (i64, i64) {
-    (metadata.ctime(), metadata.ctime_nsec())
+impl Opened {
+    fn file(&mut self) -> Result<&File> {
+        let file = match self.file.take() {
+            Some(file) => file,
+            None => {
+                let (file, now) = open(&self.path)?;
+                self.has_changed |= fingerprint(&now) != self.fingerprint;
+                file
+            }
+        };
+        Ok(self.file.insert(file))
+    }
 }
 
 impl Blob for Opened {
@@ -103,7 +112,7 @@ impl Blob for Opened {
     }
 
     fn read_at(&mut self, to: &mut [u8], start: u64) -> Result<()> {
-        self.file.read_exact_at(to, start).map_err(|cause| match cause.kind() {
+        self.file()?.read_exact_at(to, start).map_err(|cause| match cause.kind() {
             // On NFS, that is how a file that another machine has removed shows.
             io::ErrorKind::StaleNetworkFileHandle => {
                 error!(NotFound, "it was removed while it was read")
@@ -113,11 +122,21 @@ impl Blob for Opened {
     }
 
     fn is_unchanged(&self) -> bool {
-        let then = &self.metadata;
-        self.file.metadata().is_ok_and(|now| {
+        let is_same = |metadata: Metadata| {
+            let (now, then) = (fingerprint(&metadata), self.fingerprint);
             // Being removed is a change too, and does no harm.
-            (now.len(), now.modified().ok()) == (then.len(), then.modified().ok())
-                && (now.nlink() == 0 || changed(&now) == changed(then))
-        })
+            (now.length, now.modified) == (then.length, then.modified)
+                && (metadata.nlink() == 0 || now.changed == then.changed)
+        };
+        !self.has_changed && self.file.iter().all(|file| file.metadata().is_ok_and(is_same))
+    }
+
+    fn close(&mut self) {
+        self.has_changed = !self.is_unchanged();
+        self.file = None;
+    }
+
+    fn writers(&mut self) -> Writers {
+        self.file().map_or(Writers::Unknown, files::writers)
     }
 }

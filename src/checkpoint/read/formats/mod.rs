@@ -20,6 +20,7 @@ mod torch;
 mod zip;
 
 pub(super) use sharded::FORMAT as SHARDED;
+pub(crate) use sharded::text;
 #[cfg(feature = "formats")]
 pub(super) use zip::{unpack, without_header};
 
@@ -46,9 +47,7 @@ fn recognise(start: &[u8]) -> Format {
         // The table's first entry has no key, and a value that starts with the number of shards.
         [0, 0, 2..=127, 8, ..] => Format::TensorFlow,
         _ if safetensors::header_length(start).is_some() => Format::Safetensors,
-        _ if crate::checkpoint::discover::markers::text(start).trim_start().starts_with('{') => {
-            Format::Index
-        }
+        _ if text(start).trim_start().starts_with('{') => Format::Index,
         _ => Format::Other,
     }
 }

@@ -3,7 +3,6 @@
 
 use super::limits::{MOST_SHARDS, MOST_TENSORS, check_count, check_index_length};
 use super::parse_single;
-use crate::checkpoint::discover::markers::text;
 use crate::checkpoint::read::contents::Contents;
 use crate::checkpoint::read::window::Files;
 use crate::error::{Result, ensure, error, quoted};
@@ -56,6 +55,20 @@ pub(super) fn parse(files: &mut Files<'_>, path: &Path) -> Result<Contents> {
         .ties
         .extend(notes.filter_map(|(other, key)| Some((other.clone(), key.as_str()?.into()))));
     Ok(contents)
+}
+
+/// UTF-8, or UTF-16 behind a byte order mark as PowerShell writes it.
+pub(crate) fn text(bytes: &[u8]) -> String {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(
+            &bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect::<Vec<_>>(),
+        )
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into(),
+    }
 }
 
 /// Spelled in one way, so that no file is parsed once for each of many spellings.

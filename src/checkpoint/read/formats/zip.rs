@@ -185,9 +185,9 @@ pub(super) fn nested(files: &mut Files<'_>, name: &str, member: Extent) -> Resul
     let mut verifier = Verifier::new(member.checksum);
     verifier.update(&bytes);
     verifier.finish(name)?;
-    let (file, length) = (files.blobs.len(), bytes.len() as u64);
-    let fingerprint = Fingerprint::new((), length, files.blobs[member.file].fingerprint().modified);
-    files.blobs.push(Box::new(Inflated(bytes, fingerprint)));
+    let (mut fingerprint, length) = (files.fingerprint(member.file), bytes.len() as u64);
+    fingerprint.length = length;
+    let file = files.add(files.path(member.file).into(), Box::new(Inflated(bytes, fingerprint)));
     Ok(Extent { file, length, ..Extent::default() })
 }
 

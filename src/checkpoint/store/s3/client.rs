@@ -1,14 +1,13 @@
 //! Calling the asynchronous S3 client from any thread.
 
-use crate::checkpoint::store::IS_CANCELLED;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::interrupt::is_cancelled;
 use crate::sync::lock;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::{BackoffConfig, ClientConfigKey, RetryConfig};
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::path::Path;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 use tokio::runtime::{Builder, Handle, Runtime};
@@ -92,8 +91,6 @@ pub(super) struct Pending<T>(mpsc::Receiver<object_store::Result<T>>);
 
 impl<T> Pending<T> {
     pub(super) fn wait(self) -> Result<T> {
-        let is_cancelled =
-            || IS_CANCELLED.with(|flag| flag.get().is_some_and(|flag| flag.load(Relaxed)));
         let answer = loop {
             match self.0.recv_timeout(Duration::from_millis(50)) {
                 Ok(answer) => break answer,

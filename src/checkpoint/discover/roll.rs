@@ -14,6 +14,8 @@ pub(super) struct Roll<T> {
     clock: u64,
     /// When the last whole listing began, and the one that is under way.
     began: [u64; 2],
+    /// How many names are on the roll.
+    listed: usize,
     /// Those of this listing: the names that were found, and found out of turn.
     found: usize,
     surprises: usize,
@@ -28,12 +30,13 @@ struct Row<T> {
 impl<T> Default for Roll<T> {
     fn default() -> Self {
         let (rows, positions, began) = Default::default();
-        Self { rows, positions, cursor: 0, clock: 0, began, found: 0, surprises: 0 }
+        Self { rows, positions, cursor: 0, clock: 0, began, listed: 0, found: 0, surprises: 0 }
     }
 }
 
 impl<T> Roll<T> {
     /// With the few that have gone and are not yet cleared away.
+    #[cfg(test)]
     pub(super) fn len(&self) -> usize {
         self.rows.len()
     }
@@ -41,12 +44,15 @@ impl<T> Roll<T> {
     pub(super) fn insert(&mut self, name: &str, value: T) {
         self.positions.insert(name.into(), self.rows.len());
         self.rows.push(Row { name: name.into(), value, called_at: self.clock });
-        self.found += 1;
+        (self.listed, self.found) = (self.listed + 1, self.found + 1);
     }
 
-    pub(super) fn get(&self, name: &str) -> Option<&T> {
-        let row = &self.rows[*self.positions.get(name)?];
-        (row.called_at >= self.began[0]).then_some(&row.value)
+    fn position(&self, name: &str) -> Option<usize> {
+        self.positions.get(name).copied().filter(|&at| self.rows[at].called_at >= self.began[0])
+    }
+
+    pub(super) fn get_mut(&mut self, name: &str) -> Option<&mut T> {
+        self.position(name).map(|at| &mut self.rows[at].value)
     }
 
     pub(super) fn begin_listing(&mut self) {
@@ -55,20 +61,21 @@ impl<T> Roll<T> {
     }
 
     /// Notes that a name is in the listing. Gives its position and value, if it is on the roll.
-    pub(super) fn call(&mut self, name: &str) -> Option<(usize, &T)> {
+    pub(super) fn call(&mut self, name: &str) -> Option<(usize, &mut T)> {
         let is_next = |row: &Row<T>| *row.name == *name && row.called_at >= self.began[0];
         if !self.rows.get(self.cursor).is_some_and(is_next) {
-            self.cursor = self.get(name).and(self.positions.get(name).copied())?;
+            self.cursor = self.position(name)?;
             self.surprises += 1;
         }
         let (position, row) = (self.cursor, &mut self.rows[self.cursor]);
         (self.cursor, self.clock, self.found) = (position + 1, self.clock + 1, self.found + 1);
         row.called_at = self.clock;
-        Some((position, &row.value))
+        Some((position, &mut row.value))
     }
 
-    /// The names that it lacked are off the roll from now on.
-    pub(super) fn end_listing(&mut self) {
+    /// The names that it lacked are off the roll from now on. Says whether there were any.
+    pub(super) fn end_listing(&mut self) -> bool {
+        let has_lost = std::mem::replace(&mut self.listed, self.found) > self.found;
         self.began[0] = self.began[1];
         let disorder = self.rows.len().saturating_sub(self.found) + self.surprises;
         if disorder > self.rows.len() / 16 {
@@ -76,10 +83,16 @@ impl<T> Roll<T> {
             self.rows.sort_by_key(|row| row.called_at);
             self.positions = self.rows.iter().map(|row| row.name.clone()).zip(0..).collect();
         }
+        has_lost
     }
 
-    pub(super) fn into_iter(self) -> impl Iterator<Item = (Box<str>, T)> {
-        let listed = self.rows.into_iter().filter(move |row| row.called_at >= self.began[0]);
-        listed.map(|row| (row.name, row.value))
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&str, &T)> {
+        let listed = self.rows.iter().filter(|row| row.called_at >= self.began[0]);
+        listed.map(|row| (&*row.name, &row.value))
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (&str, &mut T)> {
+        let listed = self.rows.iter_mut().filter(|row| row.called_at >= self.began[0]);
+        listed.map(|row| (&*row.name, &mut row.value))
     }
 }

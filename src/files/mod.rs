@@ -1,10 +1,16 @@
-//! What the standard library lacks for files: writing one whole, reading ahead, and their clock.
+//! What the standard library lacks for files: writing one whole, reading ahead, their clock, who
+//! writes them, and a lock that no child inherits.
+
+mod lease;
+mod lock;
+
+pub(crate) use lease::{Writers, writers};
+pub(crate) use lock::FileLock;
 
 use crate::error::{Error, Result};
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 /// Unfinished files start with this. Followers pass over all names that start with a dot.
@@ -15,26 +21,23 @@ pub(crate) fn replace(
     path: &Path,
     fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> Result<()> {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
     let failed = |cause| Error::io("write", path, &cause);
     // Renaming would put a file in the place of something like `/dev/null`.
     if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
         return File::create(path).and_then(|mut device| fill(&mut device)).map_err(failed);
     }
-    let unique = format!("{TEMPORARY_PREFIX}{}-{}", std::process::id(), NEXT.fetch_add(1, Relaxed));
-    let temporary = path.with_file_name(unique);
-    let written = File::create(&temporary).and_then(|file| {
-        let mut file = BufWriter::new(file);
-        fill(&mut file)?;
-        file.into_inner()?.sync_all()?;
-        fs::rename(&temporary, path)
-    });
-    if let Err(cause) = written {
-        fs::remove_file(&temporary).ok();
-        return Err(failed(cause));
-    }
+    let folder = path.with_file_name(".");
+    // `tempfile`'s own would be for its owner alone, and workers may be other users.
+    let create = |path: &Path| File::options().write(true).create_new(true).open(path);
+    let made = tempfile::Builder::new().prefix(TEMPORARY_PREFIX).make_in(&folder, create);
+    let (file, mut temporary) = made.map_err(failed)?.into_parts();
+    let mut file = BufWriter::new(file);
+    fill(&mut file).map_err(failed)?;
+    let synced = file.into_inner().map_err(io::Error::from).and_then(|file| file.sync_all());
+    synced.and_then(|()| fs::rename(&temporary, path)).map_err(failed)?;
+    temporary.disable_cleanup(true);
     // The file is in place, and not every file system can sync a folder.
-    File::open(path.with_file_name(".")).and_then(|folder| folder.sync_all()).ok();
+    File::open(folder).and_then(|folder| folder.sync_all()).ok();
     Ok(())
 }
 

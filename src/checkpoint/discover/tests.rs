@@ -1,7 +1,7 @@
-//! That retiring the old entries of a large folder changes no verdict.
+//! That examining few of a large folder's entries changes no verdict.
 
 use super::roll::Roll;
-use super::{Candidate, Location, Retired};
+use super::{Candidate, Location, Query};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use std::collections::HashMap;
@@ -62,25 +62,30 @@ struct Follower {
 impl Follower {
     /// What it makes of the folder, and then serves.
     fn poll(&mut self) -> String {
-        let verdict = self.location.list(self.served.as_ref()).map(|listing| {
+        let query = Query { served: self.served.as_ref(), ..Query::default() };
+        let verdict = self.location.list(&query).and_then(|listing| match listing.is_pending() {
+            true => listing.wait_out().and_then(|()| self.location.list(&query)),
+            false => Ok(listing),
+        });
+        let verdict = verdict.map(|listing| {
             self.served = listing.newer.first().or(self.served.as_ref()).cloned();
-            (listing.is_final, listing.complaint.map(|complaint| complaint.kind()))
+            (listing.is_final, listing.complaint().map(|complaint| complaint.kind()))
         });
         let served = self.served.as_ref().map(|served| (&served.path, served.state()));
         format!("{served:?}, {:?}", verdict.map_err(|cause| cause.kind()))
     }
 
-    fn poll_with_nothing_retired(&mut self) -> String {
-        self.location.retired = Retired::default();
+    fn poll_everything(&mut self) -> String {
+        self.location.inventory.watched().for_each(|is_watched| *is_watched = true);
         self.poll()
     }
 }
 
 #[test]
 fn a_follower_examines_few_old_entries_and_decides_as_if_it_examined_all() {
-    /// Enough for each retired entry to have had its turn.
-    const POLLS_PER_ROUND: usize = 4;
     for (names, pattern) in TRAINERS {
+        // Enough for each old entry to have had its turn.
+        let round = if names[0].contains('/') { 64 } else { 4 };
         let root = tempfile::tempdir().unwrap();
         let (mut folder, mut step) = (Folder { path: root.path(), names, clock: 0 }, 260);
         (FIRST_STEP..=step).for_each(|step| folder.save(step));
@@ -90,9 +95,9 @@ fn a_follower_examines_few_old_entries_and_decides_as_if_it_examined_all() {
         });
         let mut compare = |event: &str, polls: usize| {
             let got = (0..polls).map(|_| quick.poll()).last().unwrap();
-            let wanted = (0..polls).map(|_| thorough.poll_with_nothing_retired()).last().unwrap();
+            let wanted = (0..polls.min(3)).map(|_| thorough.poll_everything()).last().unwrap();
             assert_eq!(got, wanted, "{names:?} after {event}");
-            quick.location.seen.len()
+            quick.location.inventory.watched().filter(|is_watched| **is_watched).count()
         };
         assert!(compare("the start", 3) < 16, "{names:?}");
         for oldest in FIRST_STEP..FIRST_STEP + 12 {
@@ -108,21 +113,21 @@ fn a_follower_examines_few_old_entries_and_decides_as_if_it_examined_all() {
         folder.write(&rival, 150);
         compare("a second network", 1);
         fs::remove_file(rival).unwrap();
-        compare("its removal", POLLS_PER_ROUND);
+        compare("its removal", round);
         folder.save(step + 1);
-        compare("another arrival", POLLS_PER_ROUND);
+        compare("another arrival", round);
 
         folder.write(&folder.paths(140)[0], 140);
-        compare("an old file written again", POLLS_PER_ROUND);
+        compare("an old file written again", round);
         folder.save(step + 2);
-        compare("another arrival", POLLS_PER_ROUND);
+        compare("another arrival", round);
 
         (step - 20..step + 3).for_each(|step| folder.remove(step));
         folder.save(FIRST_STEP);
         compare("a new start that left old files", 1);
         (FIRST_STEP + 1..step).for_each(|step| folder.remove(step));
         compare("their removal", 1);
-        assert_eq!(quick.location.retired.into_files().count(), 0, "{names:?}");
+        assert!(quick.location.inventory.files().count() <= names.len() + 1, "{names:?}");
     }
 }
 
@@ -140,15 +145,16 @@ proptest! {
             names.rotate_left(if kind == 0 { middle } else { 0 });
             roll.begin_listing();
             for name in &names[..if kind == 1 { middle } else { names.len() }] {
-                assert_eq!(roll.call(name).map(|found| found.1), map.get(name));
+                assert_eq!(roll.call(name).map(|found| &*found.1), map.get(name));
                 map.entry(name.clone()).or_insert_with(|| (roll.insert(name, look), look).1);
             }
             if kind != 1 {
-                roll.end_listing();
+                let before = map.len();
                 map.retain(|name, _| names.contains(name));
+                assert_eq!(roll.end_listing(), map.len() < before);
                 assert!(roll.len() <= map.len() + map.len() / 8);
             }
         }
-        assert_eq!(HashMap::from_iter(roll.into_iter().map(|(name, look)| (name.into(), look))), map);
+        assert_eq!(HashMap::from_iter(roll.iter().map(|(name, look)| (name.into(), *look))), map);
     }
 }

@@ -1,0 +1,455 @@
+//! What a checkpoint's name says about its place in a run.
+
+use super::names;
+use super::tokens::{Kind, Token, tokens};
+use smallvec::SmallVec;
+use std::path::Path;
+
+/// The numbers that order a series, from the weightiest.
+pub(super) type Rank = SmallVec<[u64; 2]>;
+
+/// What trainers count, from the coarsest. A label may end in one of these, as `timestep` does.
+const COUNTERS: [&[&str]; 3] =
+    [&["epoch", "episode", "ep"], &["step"], &["iter", "iteration", "it", "update", "frame"]];
+const STEP: usize = 1;
+/// A number after one of these need not rise.
+const SCORES: [&str; 18] = [
+    "reward", "rew", "r", "return", "score", "loss", "acc", "accuracy", "val", "eval", "metric",
+    "mean", "elo", "lr", "ppl", "error", "rate", "temp",
+];
+/// A number after one of these tells one network from another.
+const IDENTIFIERS: [&str; 6] = ["seed", "rank", "fold", "trial", "worker", "size"];
+
+/// What a word such as `last` says, from the weakest claim to be the newest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Claim {
+    Initial,
+    Best,
+    #[default]
+    None,
+    Latest,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Place {
+    /// Names of one series differ only in their numbers. It is empty for a publisher's files.
+    pub(super) series: Box<str>,
+    /// A name may be read in two ways: `1_500` as one number or two, `01-02-2027` with the month or
+    /// the day first, and bare numbers from the left or the right. A way that cannot be gives `None`.
+    pub(super) ranks: [Option<Rank>; 2],
+    /// Lightning adds `-v1` where a name is taken.
+    pub(super) rerun: u64,
+    /// If the name says for certain.
+    pub(super) step: Option<u64>,
+    /// Its only number, if that has no label, and so may be a slot in a ring of names.
+    pub(super) slot: Option<u64>,
+    pub(super) claim: Claim,
+    /// A word such as "epoch" or "checkpoint" says that its numbers count something.
+    pub(super) is_labelled: bool,
+}
+
+/// What one number of a name is.
+#[derive(Clone, Copy, PartialEq)]
+enum Meaning {
+    /// A word, or a number that is part of what the network is called.
+    Identifier,
+    Score,
+    Date,
+    Counter(usize),
+    Bare,
+}
+
+impl Place {
+    pub(super) fn of(name: &str) -> Self {
+        if let Some((generation, step)) = names::parse_published(name) {
+            let ranks = [Some([generation, step].into()), None];
+            return Self { ranks, step: Some(step), ..Self::default() };
+        }
+        if names::is_usual_model(name) {
+            return Self {
+                series: "model".into(),
+                claim: Claim::Latest,
+                ranks: [Some(Rank::new()), None],
+                ..Self::default()
+            };
+        }
+        let lower = names::stem(name).to_lowercase();
+        let (stem, rerun) = without_rerun(&lower, name.ends_with(".ckpt"));
+        let tokens = tokens(stem);
+        let meanings = meanings(&tokens);
+        let ranks = [true, false].map(|is_first_way| rank(&tokens, &meanings, is_first_way));
+
+        let bare = Vec::from_iter((0..tokens.len()).filter(|&at| meanings[at] == Meaning::Bare));
+        let is_labelled = meanings.iter().any(|meaning| matches!(meaning, Meaning::Counter(_)));
+        let lone = Some(&bare).filter(|bare| bare.len() == 1 && !is_labelled).map(|bare| bare[0]);
+        let step = match meanings.iter().position(|meaning| *meaning == Meaning::Counter(STEP)) {
+            Some(at) => certain_value(&tokens, at),
+            // TensorFlow 1.x and Hugging Face's trainer add the step with no word for it.
+            None => lone
+                .filter(|&at| {
+                    let label = at.checked_sub(1).map(|at| (tokens[at].before, tokens[at].text));
+                    tokens[at].before == "-"
+                        && matches!(label, Some((".", "ckpt") | (_, "checkpoint")))
+                })
+                .and_then(|at| certain_value(&tokens, at)),
+        };
+        let says = |words: &[&str]| tokens.iter().any(|token| words.contains(&token.text));
+        let claim = match () {
+            _ if says(&["best"]) => Claim::Best,
+            _ if says(&["last", "latest", "final", "current", "newest"]) => Claim::Latest,
+            _ if says(&["init", "initial", "pretrained", "untrained"]) => Claim::Initial,
+            _ => Claim::None,
+        };
+        Self {
+            series: series(&tokens, &meanings).into(),
+            ranks,
+            rerun,
+            step,
+            slot: lone.and_then(|at| certain_value(&tokens, at)),
+            claim,
+            is_labelled: is_labelled || says(&["checkpoint", "ckpt", "version", "snapshot"]),
+        }
+    }
+
+    /// That of a folder which holds one save, such as `checkpoint-500`, `005000` or `last`, and not
+    /// `seed_1`.
+    pub(super) fn of_step_folder(name: &str) -> Option<Self> {
+        let place = Self::of(name);
+        match &*place.series {
+            // LeRobot and Orbax name a folder by its step alone.
+            "#" if place.slot.is_some() => Some(Self { step: place.slot, ..place }),
+            _ if names::is_container(name) => None,
+            "#" => Some(place),
+            _ if matches!(place.claim, Claim::Best | Claim::Latest) => Some(place),
+            _ => (place.is_labelled && place.series.contains('#')).then_some(place),
+        }
+    }
+
+    pub(super) fn is_published(&self) -> bool {
+        self.series.is_empty()
+    }
+
+    /// By the first way of reading the name that can be.
+    pub(super) fn rank(&self) -> &[u64] {
+        self.ranks.iter().flatten().next().map_or(&[], |rank| rank)
+    }
+
+    pub(super) fn is_numbered(&self) -> bool {
+        self.is_published() || self.series.contains('#')
+    }
+}
+
+/// The step that a file's name has, or its folder's. Also says whether the folder is named for one.
+pub(super) fn step_in_path(path: &Path) -> (Option<u64>, bool) {
+    let step = |path: &Path| {
+        let name = path.file_name()?.to_str().filter(|name| name.contains(char::is_numeric))?;
+        Place::of(name).step
+    };
+    let of_folder = path.parent().and_then(step);
+    (step(path).or(of_folder), of_folder.is_some())
+}
+
+fn without_rerun(stem: &str, is_lightnings: bool) -> (&str, u64) {
+    let split =
+        stem.rsplit_once("-v").and_then(|(front, number)| Some((front, number.parse().ok()?)));
+    split
+        .filter(|(front, _)| is_lightnings || front.contains('=') || *front == "last")
+        .unwrap_or((stem, 0))
+}
+
+fn meanings(tokens: &[Token<'_>]) -> Vec<Meaning> {
+    let word = |at: usize| {
+        tokens.get(at).filter(|token| token.kind == Kind::Word).map_or("", |token| token.text)
+    };
+    let label_of = |at: usize| at.checked_sub(1).map_or("", word);
+    let meaning = |(at, token): (usize, &Token<'_>)| match token.kind {
+        Kind::Word => Meaning::Identifier,
+        _ if IDENTIFIERS.contains(&label_of(at)) => Meaning::Identifier,
+        _ if SCORES.contains(&label_of(at)) || token.is_negative() => Meaning::Score,
+        // One as large as this is a Unix time.
+        Kind::Hash | Kind::Fraction(..1e9) => Meaning::Score,
+        _ => Meaning::Bare,
+    };
+    let mut meanings: Vec<Meaning> = tokens.iter().enumerate().map(meaning).collect();
+
+    if let Some(start) =
+        (0..tokens.len()).find(|&at| date(&tokens[at..]).is_some() && !is_counter(label_of(at)))
+    {
+        let days = if tokens[start].text.len() == 8 { 1 } else { 3 };
+        // Hours, minutes and seconds follow, perhaps after a `T`.
+        let first = start + days + usize::from(word(start + days) == "t");
+        let is_time = |token: &&Token<'_>| {
+            token.value().is_some()
+                && matches!(token.text.split('.').next().map(str::len), Some(2 | 6))
+        };
+        let end = first + tokens[first..].iter().take(3).take_while(is_time).count();
+        (start..end).filter(|&at| word(at).is_empty()).for_each(|at| meanings[at] = Meaning::Date);
+    }
+
+    for (counter, labels) in COUNTERS.iter().enumerate() {
+        let is_label = |word: &str| labels.iter().any(|label| is_form_of(word, label));
+        let free = |at: &usize| {
+            tokens[*at].value().is_some()
+                && !matches!(meanings[*at], Meaning::Date | Meaning::Counter(_))
+        };
+        // In `model_1000_steps_450` the plural counts what stands before it.
+        let counts = |at: &usize| {
+            let is_assigned = tokens.get(at + 2).is_some_and(|next| next.before == "=");
+            is_label(word(at + 1))
+                && word(at + 1).ends_with('s')
+                && !is_assigned
+                && meanings[*at] == Meaning::Bare
+        };
+        let all = || (0..tokens.len()).filter(free);
+        let before_label =
+            || all().find(|at| is_label(word(at + 1)) && meanings[*at] == Meaning::Bare);
+        let found =
+            all().find(counts).or(all().find(|&at| is_label(label_of(at)))).or_else(before_label);
+        // The number may be several groups of digits.
+        if let Some(at) = found {
+            let is_group = |at: &usize| {
+                is_group(&tokens[*at]) && *at > 0 && tokens[at - 1].digits(&[1, 2, 3]).is_some()
+            };
+            meanings[(0..=at).rev().find(|at| !is_group(at)).unwrap_or(at)] =
+                Meaning::Counter(counter);
+        }
+    }
+
+    // A time of day, or a date with no year, starts again from zero.
+    for at in 1..tokens.len() {
+        let is_pair = tokens[at - 1..=at].iter().all(|token| token.digits(&[2]).is_some());
+        if is_pair && ["-", ":"].contains(&tokens[at].before) && meanings[at] == Meaning::Bare {
+            meanings[at - 1..=at]
+                .iter_mut()
+                .filter(|one| **one == Meaning::Bare)
+                .for_each(|one| *one = Meaning::Score);
+        }
+    }
+    // Beside a counter, the numbers of `q1`, `ppo2` and `resnet50` are part of a name.
+    let is_attached = |at: usize| tokens[at].before.is_empty() && !label_of(at).is_empty();
+    let counts = |at: usize| match meanings[at] {
+        Meaning::Bare => !is_attached(at),
+        meaning => matches!(meaning, Meaning::Counter(_)),
+    };
+    if (0..tokens.len()).any(counts) {
+        let attached = meanings
+            .iter_mut()
+            .enumerate()
+            .filter(|(at, one)| **one == Meaning::Bare && is_attached(*at));
+        attached.for_each(|(_, one)| *one = Meaning::Identifier);
+    }
+    meanings
+}
+
+fn is_form_of(word: &str, label: &str) -> bool {
+    let singular = word.strip_suffix('s').filter(|_| label.len() > 2).unwrap_or(word);
+    singular == label || (label.len() > 3 && label != "iter" && singular.ends_with(label))
+}
+
+fn is_counter(word: &str) -> bool {
+    COUNTERS.iter().copied().flatten().any(|label| is_form_of(word, label))
+}
+
+/// Three digits that may go on with the number before them, as in `900_000`.
+fn is_group(token: &Token<'_>) -> bool {
+    token.digits(&[3]).is_some() && ["_", ",", "'", " "].contains(&token.before)
+}
+
+/// The number at `at` with its groups of digits joined, and how many tokens that takes.
+fn joined(tokens: &[Token<'_>], at: usize) -> Option<(f64, usize)> {
+    let value = tokens[at].value()?;
+    let groups = tokens[at + 1..].iter().take_while(|token| is_group(token));
+    let count = groups.clone().count();
+    let is_possible = count == 0
+        || (tokens[at].digits(&[1, 2, 3]).is_some() && !tokens[at].text.starts_with('0'));
+    is_possible.then(|| {
+        (groups.fold(value, |sum, group| sum * 1e3 + group.value().unwrap_or(0.0)), count + 1)
+    })
+}
+
+/// The number at `at` alone, unless what follows can only be its groups of digits.
+fn apart(tokens: &[Token<'_>], at: usize) -> Option<(f64, usize)> {
+    let count = joined(tokens, at).map_or(1, |joined| joined.1);
+    let is_grouped = count > 2
+        || (count == 2 && (tokens[at + 1].text.starts_with('0') || tokens[at + 1].before == ","));
+    Some((tokens[at].value()?, 1)).filter(|_| !is_grouped)
+}
+
+fn certain_value(tokens: &[Token<'_>], at: usize) -> Option<u64> {
+    let value = match (joined(tokens, at), apart(tokens, at)) {
+        (Some(one), Some(other)) => Some(one).filter(|one| *one == other),
+        (one, other) => one.or(other),
+    };
+    value.map(|value| value.0).filter(|value| value.fract() == 0.0).map(|value| value as u64)
+}
+
+/// A date at the start of `tokens` as `YYYYMMDD`, with the month first and with the day first.
+fn date(tokens: &[Token<'_>]) -> Option<[Option<f64>; 2]> {
+    let checked = |year: f64, month: f64, day: f64| {
+        let is_date = (1990.0..2100.0).contains(&year)
+            && (1.0..=12.0).contains(&month)
+            && (1.0..=31.0).contains(&day);
+        is_date.then_some(year * 1e4 + month * 1e2 + day)
+    };
+    let ways = match tokens {
+        [whole, ..] if whole.text.len() == 8 => {
+            let all = whole.digits(&[8])?;
+            [checked((all / 1e4).floor(), (all / 1e2).floor() % 1e2, all % 1e2); 2]
+        }
+        [year, month, day, ..] if year.text.len() == 4 => {
+            [checked(year.digits(&[4])?, month.digits(&[1, 2])?, day.digits(&[1, 2])?); 2]
+        }
+        [one, other, year, ..] => {
+            let (one, other, year) =
+                (one.digits(&[1, 2])?, other.digits(&[1, 2])?, year.digits(&[4])?);
+            [checked(year, one, other), checked(year, other, one)]
+        }
+        _ => return None,
+    };
+    Some(ways).filter(|ways| ways.iter().any(Option::is_some))
+}
+
+/// A date comes first, since it may be that of a run's start. Bare numbers count only where none
+/// has a label.
+fn rank(tokens: &[Token<'_>], meanings: &[Meaning], is_first_way: bool) -> Option<Rank> {
+    let read = |at| if is_first_way { joined(tokens, at) } else { apart(tokens, at) };
+    let mut values = Vec::new();
+    let mut dated = (0..tokens.len()).filter(|&at| meanings[at] == Meaning::Date);
+    if let Some(start) = dated.next() {
+        values.push(date(&tokens[start..])?[usize::from(!is_first_way)]?);
+        let times = dated.skip(if tokens[start].text.len() == 8 { 0 } else { 2 });
+        values.extend(times.filter_map(|at| tokens[at].value()));
+    }
+    let dates = values.len();
+    for counter in 0..COUNTERS.len() {
+        if let Some(at) = meanings.iter().position(|meaning| *meaning == Meaning::Counter(counter))
+        {
+            values.push(read(at)?.0);
+        }
+    }
+    if values.len() == dates {
+        let mut at = 0;
+        while let Some(skipped) =
+            meanings[at..].iter().position(|meaning| *meaning == Meaning::Bare)
+        {
+            let (value, length) = read(at + skipped)?;
+            values.push(value);
+            at += skipped + length;
+        }
+        if !is_first_way {
+            values[dates..].reverse();
+        }
+    }
+    // Floats that are not negative order as their bits do.
+    Some(values.into_iter().map(f64::to_bits).collect())
+}
+
+/// The name with `#` for each run of numbers.
+fn series(tokens: &[Token<'_>], meanings: &[Meaning]) -> String {
+    let mut parts: Vec<&str> = tokens
+        .iter()
+        .zip(meanings)
+        .map(|(token, meaning)| if *meaning == Meaning::Identifier { token.text } else { "#" })
+        .collect();
+    parts.dedup_by(|a, b| *a == "#" && *b == "#");
+    if parts.is_empty() { "_".into() } else { parts.join("_") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn place(name: &str) -> Place {
+        Place::of(&format!("{name}.safetensors"))
+    }
+
+    #[test]
+    fn names_of_a_series_rise_by_every_way_of_reading_them() {
+        let rising = [
+            "step-9 step-10 step-100",
+            "model_9_steps model_10_steps model_100_steps",
+            "9_Step-5 1_Step-20 0_Step-300",
+            "loss=0.9-epoch=1 loss=0.5-epoch=2 loss=0.1-epoch=10",
+            "epoch=0-step=900 epoch=1-step=100 epoch=1-step=200",
+            "a_1000_steps_450 a_2000_steps_300 a_10000_steps_5",
+            "epoch_1_steps_9 epoch_1_steps_10 epoch_2_steps_3",
+            "step_500 step_900k step_1M step_1.5M step_2e+06 step_1B",
+            "model_900k_steps model_1.5M_steps",
+            "step_900 step_900_000 step_900_500 step_1_000_000",
+            "model_900_000_steps model_1_000_000_steps",
+            "policy-900,000 policy-1,000,000",
+            "step_999_250 step_1000_120",
+            "ppo2_v1_900 ppo2_v1_1000 ppo2_v1_20000",
+            "reward_195_1000 reward_-20_2000 reward_30_3000",
+            "model_0.93_1000 model_0.5_2000",
+            "acc_93_iter_9 acc_80_iter_10",
+            "model_12-31-2026 model_01-02-2027",
+            "model_31.12.2026 model_02.01.2027",
+            "model_20261231_235000 model_20270101_000000",
+            "ckpt_2026-12-31T23:50:00 ckpt_2027-01-01T00:00:00",
+            "checkpoint_2027-01-02_10-09-59.900000 checkpoint_2027-01-02_10-10-00.100000 checkpoint_2027-01-02_10-10-00.300000",
+            "2027-01-01_step_900 2027-01-02_step_100",
+            "model_1798546412.9 model_1798546413.1",
+            "gen1-step000000500 gen2-step000000100 gen10-step000000001",
+        ];
+        for names in rising {
+            let places = Vec::from_iter(names.split(' ').map(place));
+            assert!(places.iter().all(|one| one.series == places[0].series), "{places:?}");
+            let ways = [0, 1].map(|way| {
+                Option::<Vec<_>>::from_iter(places.iter().map(|one| one.ranks[way].as_ref()))
+            });
+            assert!(ways.iter().any(Option::is_some), "{names}");
+            assert!(ways.iter().flatten().all(|ranks| ranks.is_sorted_by(|a, b| a < b)), "{names}");
+        }
+    }
+
+    #[test]
+    fn scores_hashes_and_times_of_day_are_left_to_the_files_times() {
+        for names in [
+            "loss_0.9 loss_0.5",
+            "reward_-200 reward_-110",
+            "model_23-50-00 model_00-00-00",
+            "policy-9f3a policy-1c7e",
+        ] {
+            let places = Vec::from_iter(names.split(' ').map(place));
+            assert!(
+                places.iter().all(|one| one.series == places[0].series && one.rank().is_empty()),
+                "{places:?}"
+            );
+        }
+        for [a, b] in [
+            ["step_200", "final"],
+            ["q1_step_5", "q2_step_5"],
+            ["seed_1_900", "seed_2_900"],
+            ["é-1", "gen1-step000000000"],
+        ] {
+            assert_ne!(place(a).series, place(b).series);
+        }
+    }
+
+    #[test]
+    fn a_step_is_given_only_where_it_is_certain() {
+        let steps = [
+            ("run/step_1.5M.pt", Some(1_500_000)),
+            ("run/step_900_000.pt", Some(900_000)),
+            ("run/step_100_250.pt", None),
+            ("run/epoch=2-step=300-v1.ckpt", Some(300)),
+            ("run/model.ckpt-100.index", Some(100)),
+            ("checkpoint-500/model.safetensors", Some(500)),
+            ("global_step_20/model.pt", Some(20)),
+            ("2027/epoch_3.pt", None),
+        ];
+        for (path, step) in steps {
+            assert_eq!(step_in_path(path.as_ref()).0, step, "{path}");
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::tests::seeded(2000))]
+
+        #[test]
+        fn no_name_causes_a_panic(name in "(step|epoch|2027|01|12|000|1e|[-_.,=tkvé٣İ0-9]){0,12}") {
+            proptest::prop_assert!(!Place::of(&name).is_published());
+        }
+    }
+}

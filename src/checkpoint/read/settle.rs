@@ -1,0 +1,61 @@
+//! Making sure that a file with no checksums has been written to its end.
+//!
+//! A writer that overwrites in place leaves, at every moment, a file that parses.
+
+use super::window::Files;
+use crate::checkpoint::store::timeline::HICCUP;
+use crate::error::{Result, ensure};
+use crate::files::Writers;
+use crate::interrupt::wait_until;
+use std::time::Duration;
+
+/// Where nothing says that the writer is done, its files must have been left alone for this long.
+pub(super) const QUIET: Duration = Duration::from_secs(1);
+
+impl Files<'_> {
+    /// Refuses files that are open for writing. Gives for how long they must have rested.
+    pub(super) fn check_writers(&mut self) -> Result<Duration> {
+        let mut rest = Duration::ZERO;
+        for file in 0..self.count() {
+            let mut writers = Writers::Some;
+            // A child that the writer has just started has the descriptor until its `exec`.
+            wait_until(HICCUP, || {
+                writers = self.writers(file);
+                if writers == Writers::Some {
+                    self.check_unchanged().map(|()| false)
+                } else {
+                    Ok(true)
+                }
+            })?;
+            ensure!(
+                writers != Writers::Some,
+                Incomplete,
+                "{} is open for writing; it can be read once its writer has closed it",
+                self.describe(file)
+            );
+            // A write sets both times alike, so a later change was the writer's rename or `utime`.
+            let found = self.fingerprint(file);
+            if writers == Writers::Unknown && found.changed <= found.modified {
+                rest = QUIET;
+            }
+        }
+        Ok(rest)
+    }
+
+    pub(super) fn has_writer(&mut self) -> bool {
+        (0..self.count()).any(|file| self.writers(file) == Writers::Some)
+    }
+
+    /// Waits until no file has changed for this long, and fails as soon as one does.
+    pub(super) fn rest(&self, duration: Duration) -> Result<()> {
+        let left = duration.saturating_sub(self.rested());
+        if !left.is_zero() {
+            wait_until(left, || self.check_unchanged().map(|()| false))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn rested(&self) -> Duration {
+        self.fingerprints().map(|file| file.rested()).min().unwrap_or_default()
+    }
+}

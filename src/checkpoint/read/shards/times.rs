@@ -1,0 +1,161 @@
+//! Judging from their times whether shards are of one save.
+
+use crate::checkpoint::read::settle::QUIET;
+use crate::checkpoint::store::Fingerprint;
+use crate::checkpoint::store::timeline::{
+    AT_ONCE, HICCUP, Idle, Span, idle_times, is_even, is_slow_copy, since,
+};
+use std::time::{Duration, SystemTime};
+
+/// The longest that a copier which takes the files out of order may be idle between two of them.
+const IDLE_IN_COPY: Duration = Duration::from_millis(100);
+/// The same for a trainer that writes the shards in turn and then the index.
+const IDLE_IN_SAVE: Duration = Duration::from_millis(500);
+
+pub(super) struct Evidence<'a> {
+    pub(super) index: Fingerprint,
+    /// In the order of their names.
+    pub(super) shards: &'a [Fingerprint],
+    /// The shards of this index that a follower serves.
+    pub(super) served: &'a [Fingerprint],
+    /// The folder's other files, which a copier may have been busy with between two shards.
+    pub(super) others: &'a [Fingerprint],
+    pub(super) folder_born: Option<SystemTime>,
+    /// The folder is named for one step, so no other save is expected in it.
+    pub(super) has_own_folder: bool,
+}
+
+/// Why shards may be of several saves.
+#[derive(Debug, PartialEq)]
+pub(super) enum Doubt {
+    /// The first of these has changed since the save that is served, and the second has not.
+    PartlyChanged(usize, usize),
+    /// The shards up to this one are newer than the index, and the rest are older.
+    Torn(usize),
+    /// Nothing was written for this long between two shards.
+    Pause(Duration),
+}
+
+impl Evidence<'_> {
+    /// Gives for how long the files must have rested to be believed.
+    pub(super) fn judge(&self) -> Result<Duration, Doubt> {
+        let has_all_changed = self.compare_with_served()?;
+        let times: Vec<SystemTime> = self.shards.iter().map(Fingerprint::written).collect();
+        if let Some(last_new) =
+            self.torn_after(&times).filter(|&at| !self.is_fresh_copy(times[at + 1..].len()))
+        {
+            return Err(Doubt::Torn(last_new));
+        }
+        let is_index_last = times.iter().all(|&time| time <= self.index.written());
+        let is_in_turn = is_index_last && times.is_sorted();
+        let writing = self.idle(Span::of_writing);
+        let arrival = if self.shards.iter().any(has_kept_its_time) {
+            self.idle(Span::of_arrival)
+        } else {
+            Vec::new()
+        };
+        let is_one_arrival = longest(&arrival, |idle| idle.usual) <= AT_ONCE;
+
+        // A copy that was made in one go is as good as its source.
+        let (pause, limit) = match is_in_turn && is_one_arrival {
+            true => (longest(&writing, |idle| (idle.least + idle.usual) / 2), IDLE_IN_SAVE),
+            false => (longest(&writing, |idle| idle.usual), IDLE_IN_COPY),
+        };
+        let is_slow_save = is_index_last
+            && is_one_arrival
+            && (self.has_own_folder || (has_all_changed && is_in_turn));
+        let is_steady = if is_in_turn { is_even(&writing) } else { is_slow_copy(&writing) };
+        if pause > limit && !is_slow_save && !is_steady {
+            return Err(Doubt::Pause(pause));
+        }
+        // A mirror that meets a save under way brings the rest of it in its next pass.
+        let has_met_save =
+            self.shards.iter().any(|shard| since(self.index.written(), shard.changed) <= HICCUP);
+        let late = longest(&arrival, |idle| idle.least);
+        if late > HICCUP
+            && !(has_all_changed || has_met_save || self.has_own_folder || is_even(&arrival))
+        {
+            return Err(Doubt::Pause(late));
+        }
+        Ok(match is_in_turn && pause <= AT_ONCE && is_one_arrival {
+            true if arrival.is_empty() => Duration::ZERO,
+            true => HICCUP,
+            false => QUIET,
+        })
+    }
+
+    /// Says whether all have changed.
+    fn compare_with_served(&self) -> Result<bool, Doubt> {
+        if self.served.len() != self.shards.len() {
+            return Ok(false);
+        }
+        // `chmod` changes a fingerprint and no data. Within one second on S3, only the tag changes.
+        let is_same = |(now, then): (&Fingerprint, &Fingerprint)| {
+            (now.modified, now.length, now.born) == (then.modified, then.length, then.born)
+                && (now == then || now.changed != then.changed)
+        };
+        let find =
+            |same: bool| self.shards.iter().zip(self.served).position(|pair| is_same(pair) == same);
+        match (find(false), find(true)) {
+            (Some(changed), Some(same)) => Err(Doubt::PartlyChanged(changed, same)),
+            (_, same) => Ok(same.is_none()),
+        }
+    }
+
+    /// A trainer that has stopped in mid-save leaves its last shards, its index, and then its first
+    /// shards. Gives the last of those.
+    fn torn_after(&self, times: &[SystemTime]) -> Option<usize> {
+        let last_new = times.windows(2).position(|pair| pair[0] > pair[1])?;
+        let (new, old) = times.split_at(last_new + 1);
+        old.iter().chain([&self.index.written()]).chain(new).is_sorted().then_some(last_new)
+    }
+
+    /// `cp -r` may hit on the order of a torn save. But it starts as it makes the folder, writes
+    /// each file once, and goes straight on from the `old` last shards and the index to the first.
+    fn is_fresh_copy(&self, old: usize) -> bool {
+        let seam = (self.shards[self.shards.len() - old].written(), self.shards[0].written());
+        let all = || self.shards.iter().chain(self.others).chain([&self.index]);
+        let mut spans: Vec<Span> =
+            all().filter(|file| file.written() <= seam.1).map(Span::of_writing).collect();
+        spans.extend(self.folder_born.map(Span::instant));
+        spans.sort_by_key(|span| (span.end, span.start()));
+        let is_written_once =
+            spans.windows(2).all(|pair| pair[1].start().is_some_and(|start| start >= pair[0].end));
+        let is_prompt = |(idle, span): (&Idle, &Span)| {
+            let is_at_an_edge =
+                Some(span.end) == self.folder_born || span.end >= self.index.written();
+            idle.usual <= if is_at_an_edge { AT_ONCE } else { IDLE_IN_COPY }
+        };
+        self.folder_born.is_some_and(|born| born <= seam.0)
+            && is_written_once
+            && idle_times(&spans).iter().zip(&spans).all(is_prompt)
+    }
+
+    /// From the first shard to the last, by one of their clocks.
+    fn idle(&self, span_of: fn(&Fingerprint) -> Span) -> Vec<Idle> {
+        let mut shards: Vec<Span> = self.shards.iter().map(span_of).collect();
+        shards.sort_by_key(|span| span.end);
+        let mut others: Vec<Span> = self.others.iter().map(span_of).collect();
+        others.sort_by_key(|span| span.end);
+        let longest_between = |pair: &[Span]| {
+            let [first, last] =
+                [0, 1].map(|at| others.partition_point(|other| other.end <= pair[at].end));
+            let spans = [&pair[..1], &others[first..last], &pair[1..]].concat();
+            idle_times(&spans)
+                .into_iter()
+                .max_by_key(|idle| (idle.usual, idle.most))
+                .unwrap_or_default()
+        };
+        shards.windows(2).map(longest_between).collect()
+    }
+}
+
+/// Whether it is a copy that has the time of its source.
+fn has_kept_its_time(file: &Fingerprint) -> bool {
+    let was_written_here = Span::of_writing(file).start().is_some();
+    !was_written_here && since(file.written(), file.changed) > AT_ONCE
+}
+
+fn longest(idle: &[Idle], estimate: impl Fn(&Idle) -> Duration) -> Duration {
+    idle.iter().map(estimate).max().unwrap_or_default()
+}

@@ -1,0 +1,74 @@
+//! Ending a thread's wait early: for a pin, for a remote store, or for a file to rest.
+
+use crate::error::{Result, ensure};
+use crate::fork;
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+/// What ends the waits of some work.
+#[derive(Clone, Default)]
+pub struct Interrupt {
+    /// Once this is set, the work waits for nothing.
+    pub cancelled: Option<Arc<AtomicBool>>,
+    /// The longest that the work waits for a pin.
+    pub pin_patience: Option<Duration>,
+}
+
+thread_local! {
+    /// Beside it: whether a wait for a pin was ended early.
+    static CURRENT: RefCell<(Interrupt, bool)> = RefCell::default();
+}
+
+impl Interrupt {
+    /// That of this thread, to pass on to another.
+    pub(crate) fn current() -> Self {
+        CURRENT.with_borrow(|current| current.0.clone())
+    }
+
+    /// Also says whether the work gave up waiting for a pin before its timeout, and so should be
+    /// tried again.
+    pub fn during<T>(self, work: impl FnOnce() -> T) -> (T, bool) {
+        let outer = CURRENT.replace((self, false));
+        let done = work();
+        (done, CURRENT.replace(outer).1)
+    }
+}
+
+pub(crate) fn is_cancelled() -> bool {
+    CURRENT.with_borrow(|(own, _)| own.cancelled.as_ref().is_some_and(|flag| flag.load(Relaxed)))
+}
+
+/// Whether a restore that has waited this long for a pin should stop. A pin can last for minutes,
+/// so a fork goes first.
+pub(crate) fn gives_up_on_pin(waited: Duration) -> bool {
+    let gives_up = is_cancelled() || fork::waits_for_this_thread();
+    CURRENT.with_borrow_mut(|(own, gave_up)| {
+        let gives_up = gives_up || own.pin_patience.is_some_and(|patience| waited >= patience);
+        *gave_up |= gives_up;
+        gives_up
+    })
+}
+
+pub(crate) fn has_given_up_on_pin() -> bool {
+    CURRENT.with_borrow(|current| current.1)
+}
+
+/// Sleeps until `is_over`, and says whether that came before the time was up.
+pub(crate) fn wait_until(
+    most: Duration,
+    mut is_over: impl FnMut() -> Result<bool>,
+) -> Result<bool> {
+    let started = Instant::now();
+    while !is_over()? {
+        let waited = started.elapsed();
+        if waited >= most {
+            return Ok(false);
+        }
+        ensure!(!is_cancelled(), Io, "it was cancelled");
+        let nap = (waited / 4).clamp(Duration::from_millis(1), Duration::from_millis(20));
+        std::thread::sleep(nap.min(most - waited));
+    }
+    Ok(true)
+}

@@ -1,0 +1,60 @@
+//! How a model follows.
+
+use crate::checkpoint::Binding;
+use crate::runtime::RestoreReport;
+use std::fmt;
+use std::time::Duration;
+
+pub(super) type OnRestore = Box<dyn FnMut(&RestoreReport) + Send>;
+
+/// Settings for [`Model::follow_with_options`](crate::Model::follow_with_options).
+///
+/// ```
+/// use std::time::Duration;
+/// use steadygraph::FollowOptions;
+///
+/// let options = FollowOptions::new()
+///     .wait(Duration::from_secs(30))
+///     .on_restore(|report| println!("now on version {}", report.version()));
+/// ```
+#[derive(Default)]
+#[must_use]
+pub struct FollowOptions {
+    pub(super) binding: Binding,
+    pub(super) wait: Option<Duration>,
+    pub(super) on_restore: Option<OnRestore>,
+}
+
+impl FollowOptions {
+    /// Strict names, no wait and no callback.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Rules for the names, or for a part of the weights.
+    pub fn binding(mut self, binding: &Binding) -> Self {
+        self.binding = binding.clone();
+        self
+    }
+
+    /// Waits this long for the first checkpoint. If none has been restored by then, following fails
+    /// with the reason, so a worker never acts on untrained weights.
+    pub fn wait(mut self, timeout: Duration) -> Self {
+        self.wait = Some(timeout);
+        self
+    }
+
+    /// Calls this after each restore, on the follower's thread, and looks for no further checkpoint
+    /// until it returns. For one that is there at the start, it is called on the caller's thread.
+    pub fn on_restore(mut self, callback: impl FnMut(&RestoreReport) + Send + 'static) -> Self {
+        self.on_restore = Some(Box::new(callback));
+        self
+    }
+}
+
+impl fmt::Debug for FollowOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("FollowOptions");
+        fields.field("binding", &self.binding).field("wait", &self.wait).finish_non_exhaustive()
+    }
+}
