@@ -1,14 +1,20 @@
 //! Publishing, restoring and following on the S3 server that `scripts/with-s3` starts.
+//! The tests in `faults` need no such server.
 
 #[path = "../common/mod.rs"]
 mod common;
+mod environment;
+mod faults;
+mod mock;
 mod relay;
 
 use common::*;
+use environment::Environment;
 use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::{ObjectStore, ObjectStoreExt};
+use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::OnceLock;
 use std::time::Duration;
 use steadygraph::memory::{CountingAllocator, HeapUsage};
 use steadygraph::{ErrorKind, FollowUpdate, Options, Publisher, checkpoint};
@@ -22,30 +28,24 @@ const BUCKET: &str = "steadygraph-test";
 struct Server {
     bucket: AmazonS3,
     runtime: tokio::runtime::Runtime,
+    _environment: Environment,
 }
 
-/// The tests share the relay and the environment, so they take turns.
-fn server() -> MutexGuard<'static, Server> {
-    static SERVER: LazyLock<Mutex<Server>> = LazyLock::new(|| {
-        // With these set, the client never looks for credentials on the network.
-        let [endpoint, ..] = ["STEADYGRAPH_TEST_S3", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
-            .map(|name| std::env::var(name).expect("run this through scripts/with-s3"));
-        let relay = relay::start(endpoint.parse().unwrap());
-        #[expect(unsafe_code)]
-        // SAFETY: The other tests wait for this initialiser, and read no variable before it.
-        unsafe {
-            std::env::set_var("AWS_ENDPOINT_URL", format!("http://{relay}"));
-        }
-        let bucket = AmazonS3Builder::from_env().with_endpoint(format!("http://{endpoint}"));
-        let bucket = bucket.with_allow_http(true).with_bucket_name(BUCKET).build().unwrap();
-        Mutex::new(Server {
-            bucket,
-            runtime: tokio::runtime::Builder::new_multi_thread().enable_all().build().unwrap(),
-        })
-    });
-    let server = SERVER.lock().unwrap_or_else(PoisonError::into_inner);
+fn server() -> Server {
+    static RELAY: OnceLock<SocketAddr> = OnceLock::new();
+    let environment = Environment::lock();
+    // With these set, the client never looks for credentials on the network.
+    let [endpoint, ..] = ["STEADYGRAPH_TEST_S3", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
+        .map(|name| std::env::var(name).expect("run this through scripts/with-s3"));
+    let relay = RELAY.get_or_init(|| relay::start(endpoint.parse().unwrap()));
     relay::mend();
-    server
+    environment.set("AWS_ENDPOINT_URL", format!("http://{relay}"));
+    let bucket = AmazonS3Builder::from_env().with_endpoint(format!("http://{endpoint}"));
+    Server {
+        bucket: bucket.with_allow_http(true).with_bucket_name(BUCKET).build().unwrap(),
+        runtime: tokio::runtime::Builder::new_multi_thread().enable_all().build().unwrap(),
+        _environment: environment,
+    }
 }
 
 impl Server {

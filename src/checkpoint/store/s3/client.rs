@@ -1,11 +1,13 @@
 //! Calling the asynchronous S3 client from any thread.
 
+use super::listing::ListingDenied;
+use super::settings::connect;
 use crate::checkpoint::store::IS_CANCELLED;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::sync::lock;
-use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
-use object_store::{BackoffConfig, ClientConfigKey, RetryConfig};
+use object_store::aws::AmazonS3;
 use std::collections::HashMap;
+use std::error::Error as StdError;
 use std::ffi::OsString;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
@@ -58,9 +60,9 @@ impl Address {
             (clients.settings, clients.buckets) = (settings, HashMap::new());
         }
         if !clients.buckets.contains_key(bucket) {
-            clients
-                .buckets
-                .insert(bucket.into(), connect(bucket).map_err(|cause| invalid(&cause))?);
+            let client = connect(bucket, &clients.settings);
+            let client = client.map_err(|cause| invalid(&with_root_cause(&cause)))?;
+            clients.buckets.insert(bucket.into(), client);
         }
         Ok(Self {
             bucket: clients.buckets[bucket].clone(),
@@ -94,9 +96,9 @@ impl<T> Pending<T> {
     pub(super) fn wait(self) -> Result<T> {
         let is_cancelled =
             || IS_CANCELLED.with(|flag| flag.get().is_some_and(|flag| flag.load(Relaxed)));
-        let answer = loop {
+        loop {
             match self.0.recv_timeout(Duration::from_millis(50)) {
-                Ok(answer) => break answer,
+                Ok(answer) => return answer.map_err(translate),
                 Err(mpsc::RecvTimeoutError::Timeout) => {
                     ensure!(!is_cancelled(), Io, "it was cancelled")
                 }
@@ -104,21 +106,42 @@ impl<T> Pending<T> {
                     return Err(error!(Io, "the S3 client gave up; check the `AWS_` variables"));
                 }
             }
-        };
-        answer.map_err(|cause| match cause {
-            object_store::Error::NotFound { .. } => error!(NotFound, "there is no such object"),
-            object_store::Error::Precondition { .. } => {
-                error!(Incomplete, "it changed while it was read; try again")
-            }
-            other => Error::new(ErrorKind::Io, with_root_cause(&other)),
-        })
+        }
     }
 }
 
+fn translate(cause: object_store::Error) -> Error {
+    match cause {
+        object_store::Error::NotFound { .. } => super::no_such_object(),
+        object_store::Error::Precondition { .. } => {
+            error!(Incomplete, "it changed while it was read; try again")
+        }
+        other if is_denial(&other) => error!(
+            Io,
+            "access is denied; check the credentials and the policy: {}",
+            with_root_cause(&other)
+        ),
+        other => Error::new(ErrorKind::Io, with_root_cause(&other)),
+    }
+}
+
+pub(super) fn is_denial(error: &object_store::Error) -> bool {
+    causes(error).any(|cause| {
+        matches!(cause.downcast_ref(), Some(object_store::Error::PermissionDenied { .. }))
+            || cause.is::<ListingDenied>()
+    })
+}
+
+fn causes<'a>(
+    error: &'a (dyn StdError + 'static),
+) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
+    std::iter::successors(Some(error), |&error| error.source())
+}
+
 /// The client's own message leaves out such things as a refused connection.
-fn with_root_cause(error: &dyn std::error::Error) -> String {
-    let root = std::iter::successors(Some(error), |error| error.source()).last();
-    let (message, root) = (error.to_string(), root.map(ToString::to_string).unwrap_or_default());
+fn with_root_cause(error: &object_store::Error) -> String {
+    let root = causes(error).last().map(ToString::to_string).unwrap_or_default();
+    let message = error.to_string();
     if message.contains(&root) { message } else { format!("{message}: {root}") }
 }
 
@@ -134,21 +157,4 @@ impl Clients {
             buckets: HashMap::new(),
         })
     }
-}
-
-fn connect(bucket: &str) -> object_store::Result<AmazonS3> {
-    // Few tries, since a follower has its own, and a caller is better told than kept for minutes.
-    let backoff = BackoffConfig { max_backoff: Duration::from_secs(2), ..BackoffConfig::default() };
-    let retry = RetryConfig { backoff, max_retries: 4, retry_timeout: Duration::from_secs(30) };
-    let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
-    // As for AWS's own tools, naming a plain endpoint is consent enough.
-    let endpoints = [AmazonS3ConfigKey::S3Endpoint, AmazonS3ConfigKey::Endpoint];
-    let endpoint = endpoints.iter().find_map(|key| builder.get_config_value(key));
-    if endpoint.is_some_and(|url| url.starts_with("http://"))
-        && std::env::var_os("AWS_ALLOW_HTTP").is_none()
-    {
-        builder =
-            builder.with_config(AmazonS3ConfigKey::Client(ClientConfigKey::AllowHttp), "true");
-    }
-    builder.build()
 }

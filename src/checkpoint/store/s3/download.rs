@@ -11,7 +11,7 @@ use std::ops::Range;
 
 /// After a jump, since a header or an index may be all that is wanted there.
 const SMALLEST_BLOCK: u64 = 256 << 10;
-const LARGEST_BLOCK: u64 = 4 << 20;
+pub(super) const LARGEST_BLOCK: u64 = 4 << 20;
 /// Requests under way, once blocks have their full size.
 const MOST_AHEAD: usize = 3;
 

@@ -2,12 +2,17 @@
 
 mod client;
 mod download;
+mod listing;
+mod lookup;
+mod settings;
+mod transport;
 mod upload;
 
 use super::{Blob, Claim, Entry, Fill, Fingerprint, Look, Store};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, error};
 use client::Address;
 use download::Download;
+use lookup::Found;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
 use std::path::Path;
 use upload::Upload;
@@ -20,8 +25,11 @@ impl Store for S3 {
         if is_surely_folder(url, &address) {
             return Ok(None);
         }
-        let meta = head(&address).map_err(failed("open", url))?;
-        Ok(Some(Box::new(Download::new(address, meta))))
+        match address.call(lookup::find).map_err(failed("open", url))? {
+            Found::Object(meta) => Ok(Some(Box::new(Download::new(address, meta)))),
+            Found::Folder => Ok(None),
+            Found::Nothing | Found::EmptyFolder => Err(failed("open", url)(no_such_object())),
+        }
     }
 
     fn look(&self, url: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<Look> {
@@ -36,7 +44,11 @@ impl Store for S3 {
         // Some tools make an empty object for the folder itself.
         let mut all = all.filter(|(key, _)| **key != address.key).peekable();
         if all.peek().is_none() && !is_surely_folder(url, &address) {
-            return Ok(Look::File(fingerprint(&head(&address).map_err(failed("find", url))?)));
+            return match address.call(lookup::find).map_err(failed("find", url))? {
+                Found::Object(meta) => Ok(Look::File(fingerprint(&meta))),
+                Found::Folder | Found::EmptyFolder => Ok(Look::Folder(Vec::new())),
+                Found::Nothing => Err(failed("find", url)(no_such_object())),
+            };
         }
         let entries = all.filter_map(|(key, fingerprint)| {
             Some(Entry { name: key.filename().filter(|name| wanted(name))?.into(), fingerprint })
@@ -52,7 +64,11 @@ impl Store for S3 {
 
     fn remove(&self, url: &Path) -> Result<()> {
         let removed = Address::of(url)?.call(|at| async move { at.bucket.delete(&at.key).await });
-        removed.map_err(failed("remove", url))
+        match removed {
+            // Some stores say so when an earlier try, whose answer was lost, has removed it.
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
+            other => other.map_err(failed("remove", url)),
+        }
     }
 
     /// There is no lock that a killed publisher would lose.
@@ -65,8 +81,8 @@ fn is_surely_folder(url: &Path, address: &Address) -> bool {
     address.key.is_root() || url.as_os_str().as_encoded_bytes().ends_with(b"/")
 }
 
-fn head(address: &Address) -> Result<ObjectMeta> {
-    address.call(|at| async move { at.bucket.head(&at.key).await })
+fn no_such_object() -> Error {
+    error!(NotFound, "there is no such object")
 }
 
 fn fingerprint(meta: &ObjectMeta) -> Fingerprint {

@@ -2,13 +2,19 @@
 
 use super::client::{Address, Pending};
 use crate::error::Result;
-use object_store::{MultipartUpload, ObjectStoreExt};
+use object_store::{
+    Attribute, Attributes, GetOptions, MultipartUpload, ObjectStore, ObjectStoreExt,
+};
+use std::borrow::Cow;
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
+use std::time::SystemTime;
 
 /// S3 takes 10,000 parts, which makes 156 GiB. Some stores need them all of one size.
 const PART: usize = 16 << 20;
 const MOST_UNDER_WAY: usize = 2;
+const TOKEN: Attribute = Attribute::Metadata(Cow::Borrowed("steadygraph-upload"));
 
 pub(super) struct Upload {
     address: Address,
@@ -16,19 +22,26 @@ pub(super) struct Upload {
     /// Only once there is more than one part.
     parts: Option<Box<dyn MultipartUpload>>,
     under_way: VecDeque<Pending<()>>,
+    /// Tells the object that these parts make from any other under the same key.
+    token: String,
 }
 
 impl Upload {
     pub(super) fn new(address: Address) -> Self {
-        Self { address, part: Vec::new(), parts: None, under_way: VecDeque::new() }
+        let token =
+            RandomState::new().hash_one((std::process::id(), SystemTime::now())).to_string();
+        Self { address, part: Vec::new(), parts: None, under_way: VecDeque::new(), token }
     }
 
     fn send_part(&mut self) -> Result<()> {
         let parts = match &mut self.parts {
             Some(parts) => parts,
-            none => none.insert(
-                self.address.call(|to| async move { to.bucket.put_multipart(&to.key).await })?,
-            ),
+            none => {
+                let options = Attributes::from_iter([(TOKEN, self.token.clone())]).into();
+                none.insert(self.address.call(|to| async move {
+                    to.bucket.put_multipart_opts(&to.key, options).await
+                })?)
+            }
         };
         let request = parts.put_part(std::mem::take(&mut self.part).into());
         self.under_way.push_back(self.address.start(request));
@@ -46,14 +59,26 @@ impl Upload {
         self.send_part()?;
         self.under_way.drain(..).try_for_each(Pending::wait)?;
         let Some(mut parts) = self.parts.take() else { return Ok(()) };
-        self.address.call(|_| async move {
-            let completed = parts.complete().await;
-            if completed.is_err() {
-                parts.abort().await.ok();
+        let token = self.token.clone();
+        self.address.call(|to| async move {
+            match parts.complete().await {
+                Ok(_) => Ok(()),
+                // Some stores forget an upload once a try, whose answer was lost, has completed it.
+                Err(object_store::Error::NotFound { .. }) if has_token(&to, &token).await => Ok(()),
+                Err(cause) => {
+                    parts.abort().await.ok();
+                    // A lost upload is a failure to write, and no missing object.
+                    Err(object_store::Error::Generic { store: "S3", source: cause.into() })
+                }
             }
-            completed.map(drop)
         })
     }
+}
+
+async fn has_token(address: &Address, token: &str) -> bool {
+    let options = GetOptions { head: true, ..GetOptions::default() };
+    let object = address.bucket.get_opts(&address.key, options).await;
+    object.is_ok_and(|object| object.attributes.get(&TOKEN).is_some_and(|its| **its == *token))
 }
 
 impl Write for Upload {
