@@ -179,7 +179,7 @@ impl Inventory {
         entries.iter().for_each(|entry| _ = asked.remove(&*entry.name));
         asked.iter().for_each(|gone| self.record(gone, Kind::Unexamined, None, now));
         self.examine(entries, now)?;
-        self.search_other_folders(now)?;
+        self.search_other_folders(now);
         if std::mem::take(&mut self.is_dirty) {
             self.changes += 1;
             self.take_stock();
@@ -257,9 +257,9 @@ impl Inventory {
     }
 
     /// They may hold anything, in any amount, so they are searched seldom.
-    fn search_other_folders(&mut self, now: Instant) -> Result<()> {
+    fn search_other_folders(&mut self, now: Instant) {
         if !self.has_other_folders && !self.is_dirty {
-            return Ok(());
+            return;
         }
         let is_due =
             |(_, item): &(&str, &Item)| matches!(item.kind, Kind::OtherFolder(due) if due <= now);
@@ -275,15 +275,12 @@ impl Inventory {
         let least = Duration::from_secs(if store::is_remote(&self.folder) { 30 } else { 1 });
         for name in due {
             let started = Instant::now();
-            let weights = match is_wanted.then(|| nested::latest_weights(&self.folder, &name, now))
-            {
-                Some(Err(cause)) if cause.is_denied() => None,
-                other => other.transpose()?.flatten(),
-            };
+            // A folder that cannot be searched is no reason to pass over the checkpoints.
+            let search = || nested::latest_weights(&self.folder, &name, now).ok().flatten();
+            let weights = is_wanted.then(search).flatten();
             let next = Instant::now() + least.max(started.elapsed() * 100);
             self.record(&name, Kind::OtherFolder(next), weights, now);
         }
-        Ok(())
     }
 
     /// After a change: ties shards to their indexes, and chooses what to watch.
