@@ -61,6 +61,24 @@ fn a_published_checkpoint_restores_into_an_export() {
 }
 
 #[test]
+fn a_hold_and_the_record_of_a_kept_run_are_obeyed() {
+    for release in releases() {
+        let folder = release.path().join("published");
+        let old = checkpoint_in(&folder);
+        let (name, tensors) = (old.file_stem().unwrap().display().to_string(), read(&old));
+        std::fs::remove_file(folder.join(".finished")).unwrap();
+        std::fs::write(folder.join(format!(".kept-{name}")), "").unwrap();
+        let mut publisher = Publisher::new(&folder).unwrap().keep(1);
+        let held = publisher.publish(&tensors, 1).unwrap();
+        let hold = format!(r#"{{"generation":{},"step":1,"version":1}}"#, publisher.generation());
+        std::fs::write(folder.join(".hold"), hold).unwrap();
+        publisher.publish(&tensors, 2).unwrap();
+        assert!(old.exists() && held.exists());
+        assert_eq!(report(&folder, "inspect .")["step"], 1);
+    }
+}
+
+#[test]
 fn a_fit_goes_on_through_its_data_as_it_would_have() {
     let runs = [("fit", FIT), ("crops", CROPS)].into_iter();
     for (release, (run, fit)) in runs.flat_map(|run| releases().into_iter().zip(repeat(run))) {

@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 
 /// A module may use those on earlier lines.
-const LAYERS: [&[&str]; 12] = [
-    &["dot", "error", "fork", "sync"],
+const LAYERS: [&[&str]; 14] = [
+    &["dot", "error", "fork"],
+    &["interrupt"],
+    &["sync"],
     &["device", "files", "stored"],
     &["memory"],
     &["tensor"],

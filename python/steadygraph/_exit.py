@@ -37,7 +37,8 @@ def is_exit_clean() -> bool:
 def run_pending() -> None:
     failures = []
     for key, (process, work) in list(PENDING.items()):
-        if process == os.getpid() and PENDING.pop(key, None):
+        if process == os.getpid() and key in PENDING:
+            cancel(key)
             try:
                 work()
             except Exception as failure:

@@ -13,7 +13,7 @@ from steadygraph._devices import DeviceInfo
 from steadygraph._errors import ArgumentError, Error, of_kind, of_restore
 from steadygraph._follower import Follower, OnRestore
 from steadygraph._records import RestoreReport, TensorInfo, Usage, Version
-from steadygraph._rules import Location, Rule, Rules, listed, whole_number
+from steadygraph._rules import Location, Rules, listed, whole_number
 from steadygraph.memory import Estimate
 
 if TYPE_CHECKING:

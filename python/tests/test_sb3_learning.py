@@ -79,9 +79,10 @@ def test_a_worker_gives_predicts_actions_at_each_version(path, full, algorithm, 
         try:
             compare = Compare(worker, path, location)
             total = 128 * (100 if full else 10)
-            model.learn(total, callback=[PublishCallback(location, every=128), compare])
+            with PublishCallback(location, every=128) as publish:
+                model.learn(total, callback=[publish, compare])
             assert compare.steps == list(range(0, total + 1, 128)) and compare.has_learned
-            assert worker.wait() == 0
+            assert worker.wait(100) == 0
         finally:
             worker.kill()
 
@@ -103,3 +104,42 @@ def test_each_learn_is_a_generation_and_ends_with_its_last_weights(path):
     )
     with pytest.raises(ValueError, match="`every`"):
         PublishCallback(location, every=0)
+
+
+def test_workers_are_sent_home_by_closing_and_not_by_the_end_of_a_learn(path):
+    model = sb3.A2C("MlpPolicy", "CartPole-v1", seed=0, device="cpu")
+    export(model, path)
+    location = path.with_name("run")
+    with PublishCallback(location) as callback:
+        for _ in range(3):
+            model.learn(10, callback=callback, reset_num_timesteps=False)
+            assert not (location / ".finished").exists()
+    status = sg.load(path).follow(location).status
+    assert (status.finished, status.version.step) == (True, 30)
+
+
+def test_workers_are_sent_home_by_a_clean_exit_alone(tmp_path):
+    program = """if True:
+        import multiprocessing, sys
+        from stable_baselines3 import A2C
+        from steadygraph.sb3 import PublishCallback
+
+        def train(folder, error):
+            model = A2C("MlpPolicy", "CartPole-v1", device="cpu")
+            for _ in range(2):
+                model.learn(5, callback=PublishCallback(folder))
+            if error:
+                raise error
+
+        errors = {"child": None, "crashed child": ValueError, "failed child": SystemExit(1)}
+        for case in errors.items():
+            child = multiprocessing.get_context("fork").Process(target=train, args=case)
+            child.start()
+            child.join()
+        train(sys.argv[1], ValueError if sys.argv[1] == "crashed" else None)
+    """
+    for name in ("main", "crashed"):
+        subprocess.run([sys.executable, "-c", program, name], cwd=tmp_path, capture_output=True)
+    runs = {run.name: (run / ".finished").exists() for run in tmp_path.iterdir()}
+    ended = {"main": True, "child": True}
+    assert runs == ended | {"crashed": False, "crashed child": False, "failed child": False}

@@ -85,9 +85,9 @@ fn settings_are_obeyed_and_bad_ones_are_named() {
 #[test]
 fn a_store_with_no_bulk_delete_is_pruned() {
     let mock = Mock::start();
-    for _ in 0..2 {
+    for steps in [1..5, 5..9] {
         let mut publisher = Publisher::new("s3://b/run").unwrap().keep(2);
-        (1..5).for_each(|step| _ = publisher.publish(&weights(1.0), step).unwrap());
+        steps.for_each(|step| _ = publisher.publish(&weights(1.0), step).unwrap());
         publisher.finish().unwrap();
         assert_eq!(mock.checkpoint_count(), 2);
     }
@@ -122,7 +122,7 @@ fn a_policy_for_one_prefix_is_enough() {
 fn files_are_found_under_a_policy_that_hides_missing_keys() {
     let (mock, model) = (Mock::start(), model());
     mock.state().policy = Some(Policy { keys: &["run/*"], listed_prefixes: &["run/*"] });
-    assert_refused(model.restore("s3://b/run/latest"), ErrorKind::NotFound, &["no such object"]);
+    assert_refused(model.restore("s3://b/run/latest"), ErrorKind::NotFound, &["run/latest"]);
     mock.put("run/latest", serialized(&weights(3.0)));
     let _follower = model.follow("s3://b/run/latest").unwrap();
     assert_eq!(served(&model), 3.0);

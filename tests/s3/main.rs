@@ -87,7 +87,8 @@ fn publishing_retention_and_following_work_as_in_a_folder() {
     let follower = model.follow(&location).unwrap();
     assert_eq!(follower.status().last_error.unwrap().kind(), ErrorKind::NotFound);
     server.put("run/notes.txt", "not ours".into());
-    for (first, keep) in [(10, 2), (5, 1)] {
+    // The second run does not continue the first, which stays with the record of that.
+    for (first, keep, others) in [(10, 2, 2), (5, 1, 5)] {
         let mut publisher = Publisher::new(&location).unwrap().keep(keep);
         for step in first..first + 3 {
             let path = publisher.publish(&weights(step as f32), step).unwrap();
@@ -96,7 +97,7 @@ fn publishing_retention_and_following_work_as_in_a_folder() {
         }
         publisher.finish().unwrap();
         eventually(|| follower.status().finished);
-        assert_eq!(server.names("run").len(), keep + 2);
+        assert_eq!(server.names("run").len(), keep + others);
     }
     assert_eq!((follower.status().restores, follower.status().refused), (6, 0));
     assert_refused(model.restore(url("run/missing.pt")), ErrorKind::NotFound, &["run/missing.pt"]);

@@ -90,7 +90,9 @@ class PublishCallback(BaseCallback):
         if self.model.num_timesteps > self._published:
             self._publish()
         if self._finish:
-            mark = functools.partial(_native.finish_closed, self._location, self._publisher.generation)
+            mark = functools.partial(
+                _native.finish_closed, self._location, self._publisher.generation
+            )
             self._mark_finished = mark
             _exit.at_exit(self._location, functools.partial(if_clean, mark))
         self._release()

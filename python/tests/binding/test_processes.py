@@ -133,3 +133,41 @@ def test_a_child_that_ends_leaves_its_parent_the_folder(script):
             print(error.kind)
     """)
     assert printed == "Busy\n"
+
+
+def test_a_forked_helper_does_not_keep_a_dead_trainers_folder(script):
+    script("""
+        import os
+
+        (read_end, write_end), (is_up, tell) = os.pipe(), os.pipe()
+        if not (trainer := os.fork()):
+            publisher = sg.Publisher("out")
+            if not os.fork():
+                os.close(write_end)
+                os.write(tell, b"up")
+                os.read(read_end, 1)
+            os._exit(0)
+        os.waitpid(trainer, 0)
+        os.read(is_up, 2)
+        sg.Publisher("out")
+    """)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_child_that_returns_writes_its_last_step(script, method):
+    script(f"""
+        import multiprocessing, pathlib
+
+        def train(folder):
+            global publisher
+            publisher = sg.Publisher(folder, in_background=True)
+            for step in (1, 2, 3):
+                publisher.publish({{"w": np.zeros(1 << 21, "f")}}, step)
+
+        if __name__ == "__main__":
+            for folder in "abc":
+                child = multiprocessing.get_context({method!r}).Process(target=train, args=[folder])
+                child.start()
+                child.join()
+                assert list(pathlib.Path(folder).glob("*step000000003*"))
+    """)

@@ -96,6 +96,12 @@ impl Inventory {
         own.filter_map(|(_, item)| item.weights.as_deref())
     }
 
+    /// Files whose names say nothing count only if no name does.
+    pub(super) fn checkpoints(&self) -> Vec<&Candidate> {
+        let named = Vec::from_iter(self.files().filter(|one| one.role == Role::Checkpoint));
+        if named.is_empty() { self.sniffed().collect() } else { named }
+    }
+
     /// The files that are checkpoints by their first bytes alone.
     pub(super) fn sniffed(&self) -> impl Iterator<Item = &Candidate> {
         let sniffed = self.roll.iter().filter(|(_, item)| item.kind == Kind::Sniffed(true));
@@ -353,7 +359,7 @@ fn is_of_interest(name: &str, pattern: Option<&Pattern>) -> bool {
     }
 }
 
-/// Does the work for each of `all`. Remote stores are slow to answer, and can be asked many things at once.
+/// Does the work for each of `all`. A remote store is slow to answer, so it is asked in parallel.
 fn each<T: Sync, U: Send>(
     all: &[T],
     is_remote: bool,

@@ -1,12 +1,16 @@
 //! Finding the newest checkpoint of a location, from evidence.
 //!
 //! An `Inventory` knows what a folder holds. `series` and `order` weigh the names against the times,
-//! and a [`Location`] adds what the folder's markers say. One restore and a follower ask it alike.
+//! and `decision` adds what the folder's markers say. One restore and a follower alike ask a
+//! [`Location`].
 
 mod candidate;
+mod decision;
 mod inventory;
+mod listing;
 mod location;
 pub(super) mod markers;
+mod meaning;
 pub(super) mod names;
 mod nested;
 mod order;
@@ -21,7 +25,8 @@ mod tests;
 mod tokens;
 
 pub(crate) use candidate::Candidate;
-pub(crate) use location::{Listing, Location, Query};
+pub(crate) use listing::{Listing, Query};
+pub(crate) use location::Location;
 
 use super::read::formats::{SIGNATURE, looks_like_checkpoint};
 use super::read::reader::Found;

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-const EXTENSION: &str = ".safetensors";
+pub(crate) const EXTENSION: &str = ".safetensors";
 const READABLE: [&str; 7] = ["safetensors", "pt", "pth", "bin", "ckpt", "zip", "npz"];
 const UNREADABLE: [&str; 7] = ["h5", "hdf5", "keras", "gguf", "msgpack", "distcp", "ocdbt"];
 const NO_WEIGHTS: [&str; 20] = [

@@ -60,16 +60,19 @@ pub(super) fn weights_of_save(
 
     let found = match weights[..] {
         [] => {
-            let other = shard.or(all.iter().find(|one| matches!(one.role, Role::Unreadable | Role::Shard)));
+            let other =
+                shard.or(all.iter().find(|one| matches!(one.role, Role::Unreadable | Role::Shard)));
             other.map(|one| Candidate { obstacle: passed_over::reason(one), ..one.clone() })
         }
         [only] => Some(only.clone()),
         [.., last] => Some(choose(&weights).cloned().unwrap_or_else(|| {
-            let (folder, names) = (location.join(entry), quoted(weights.iter().map(|one| inner(one))));
+            let (folder, names) =
+                (location.join(entry), quoted(weights.iter().map(|one| inner(one))));
             let example = location.join(order::pattern_of(entry)).join(inner(last));
             let obstacle = error!(
                 Mismatch,
-                "{} holds {names}, and nothing says which has the model's weights; name one, as in '{}'",
+                "{} holds {names}, and nothing says which has the model's weights; name \
+                 one, as in '{}'",
                 folder.display(),
                 example.display()
             );

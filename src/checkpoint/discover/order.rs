@@ -214,7 +214,8 @@ pub(super) fn unsettled(folder: &Path, one: &Candidate, other: &Candidate) -> Er
         _ if is_one_series && has_same_step => {
             error!(
                 Mismatch,
-                "{folder}: `{a}` and `{b}` have the same step; name one series, with `*` for its step"
+                "{folder}: `{a}` and `{b}` have the same step; name one series, with `*` for \
+                 its step"
             )
         }
         _ if is_one_series => error!(

@@ -6,7 +6,6 @@ use super::names::{self, Role};
 use super::place::Claim;
 use crate::checkpoint::store::timeline::PAUSE;
 use crate::error::{Error, error};
-use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 /// Something that was passed over.
@@ -52,68 +51,98 @@ pub(super) fn reason(one: &Candidate) -> Option<Error> {
     })
 }
 
-/// The weightiest thing that is newer than `newest`. `fits` says whether a file has the model's names.
+/// The gravest of what is newer than `newest`. `fits` says whether a file has the model's names.
 pub(super) fn find(
     inventory: &Inventory,
     newest: Option<&Candidate>,
     is_hugging_face: bool,
     fits: &dyn Fn(&Candidate) -> bool,
 ) -> Option<Note> {
-    let is_later = |one: &Candidate, margin: Duration| {
-        newest.is_none_or(|newest| match one.place.step.zip(newest.place.step) {
-            Some((own, theirs)) if one.role == Role::Unreadable => own > theirs,
-            Some((own, theirs)) if own == theirs => false,
-            _ => one.span.end > newest.span.end + margin && one.seen_at >= newest.seen_at,
-        })
+    let found = [
+        outranked_publisher(inventory, newest),
+        in_other_folder(inventory, newest, fits),
+        stray_file(inventory, newest, is_hugging_face),
+    ];
+    found.into_iter().flatten().max_by_key(|note| note.is_objection)
+}
+
+/// By its step if it has one, and else by more than `margin`.
+fn is_later(one: &Candidate, newest: Option<&Candidate>, margin: Duration) -> bool {
+    newest.is_none_or(|newest| match one.place.step.zip(newest.place.step) {
+        Some((own, theirs)) if one.role == Role::Unreadable => own > theirs,
+        Some((own, theirs)) if own == theirs => false,
+        _ => one.span.end > newest.span.end + margin && one.seen_at >= newest.seen_at,
+    })
+}
+
+fn stray_file(
+    inventory: &Inventory,
+    newest: Option<&Candidate>,
+    is_hugging_face: bool,
+) -> Option<Note> {
+    let lacks_index = |shard: &Candidate| {
+        let stem = names::stem_of_shard(&shard.name);
+        inventory.pattern.is_none()
+            && inventory.files().all(|one| names::stem_of_index(&one.name) != stem)
     };
-    let indexed: HashSet<&str> =
-        inventory.files().filter_map(|one| names::stem_of_index(&one.name)).collect();
     let is_stray = |one: &&Candidate| match one.role {
-        Role::Shard => {
-            inventory.pattern.is_none()
-                && names::stem_of_shard(&one.name).is_some_and(|stem| !indexed.contains(stem))
-                && is_later(one, Duration::ZERO)
-        }
+        Role::Shard => is_later(one, newest, Duration::ZERO) && lacks_index(one),
         // The Hub has one model in several frameworks' formats.
-        Role::Unreadable => (newest.is_none() || !is_hugging_face) && is_later(one, PAUSE),
-        Role::Temporary => is_later(one, Duration::ZERO),
+        Role::Unreadable => (newest.is_none() || !is_hugging_face) && is_later(one, newest, PAUSE),
+        Role::Temporary => is_later(one, newest, Duration::ZERO),
         _ => false,
     };
-    let sniffed = inventory.sniffed().filter(|one| {
-        newest.is_some_and(|newest| newest.role != Role::Unknown) && is_later(one, PAUSE)
-    });
+    let has_extension = newest.is_some_and(|newest| newest.role != Role::Unknown);
+    let sniffed = inventory.sniffed().filter(|one| has_extension && is_later(one, newest, PAUSE));
     let strays = inventory.files().filter(is_stray).chain(sniffed);
-    let stray =
-        strays.max_by_key(|one| (one.role == Role::Unreadable, one.time())).and_then(|one| {
-            let is_normal = matches!(one.role, Role::Temporary | Role::Unknown);
-            let wait = if is_normal { PAUSE.saturating_sub(one.rested()) } else { Duration::ZERO };
-            let is_objection = one.role == Role::Unreadable && one.place.step.is_some();
-            Some(Note { cause: reason(one)?, counts_from: Instant::now() + wait, is_objection })
-        });
+    let one = strays.max_by_key(|one| (one.role == Role::Unreadable, one.time()))?;
+    let may_be_renamed = matches!(one.role, Role::Temporary | Role::Unknown);
+    let wait = if may_be_renamed { PAUSE.saturating_sub(one.rested()) } else { Duration::ZERO };
+    let is_objection =
+        one.role == Role::Unreadable && one.step().and(newest.and_then(Candidate::step)).is_some();
+    Some(Note { cause: reason(one)?, counts_from: Instant::now() + wait, is_objection })
+}
 
-    let below = inventory.other_folders().filter_map(|(_, weights)| weights);
-    let below = below.filter(|one| {
-        newest.is_none() || (is_later(one, PAUSE) && !names::is_secondary(&one.name) && fits(one))
-    });
-    let below = below.max_by_key(|one| one.time()).map(|one| {
-        let (path, folder) = (one.path.display(), inventory.folder.join(one.entry()));
-        let cause = match newest {
-            Some(newest) => error!(Mismatch, "{path} is newer than {}, and is passed over, since its folder is not named for a step; name {} or the older file", newest.path.display(), folder.display()),
-            None => error!(NotFound, "{} holds no checkpoint of its own; for `{}`, name {}", inventory.folder.display(), one.name, folder.display()),
-        };
-        let is_objection = names::is_container(one.entry()) && newest.is_some_and(|newest| newest.place.claim != Claim::Latest);
-        Note { is_objection, ..Note::now(cause) }
-    });
-
-    // On S3 nothing keeps a second publisher out, and the one that started first may be the live one.
-    let is_outranked = |one: &&Candidate| {
-        let generation = newest.and_then(Candidate::generation);
-        one.generation().zip(generation).is_some_and(|(own, theirs)| own < theirs)
-            && newest.is_some_and(|newest| one.span.idle_after(&newest.span).least > PAUSE)
+fn in_other_folder(
+    inventory: &Inventory,
+    newest: Option<&Candidate>,
+    fits: &dyn Fn(&Candidate) -> bool,
+) -> Option<Note> {
+    let is_rival = |one: &Candidate| {
+        is_later(one, newest, PAUSE) && !names::is_secondary(&one.name) && fits(one)
     };
-    let outranked = inventory.files().filter(is_outranked).max_by_key(|one| one.time()).map(|one| {
-        let cause = error!(Busy, "{} is passed over, since a publisher that started later has written there too; restart its trainer", one.path.display());
-        Note::now(cause)
-    });
-    [outranked, below, stray].into_iter().flatten().max_by_key(|note| note.is_objection)
+    let found = inventory.other_folders().filter_map(|(_, weights)| weights);
+    let one = found.filter(|one| newest.is_none() || is_rival(one)).max_by_key(|one| one.time())?;
+    let (own, name, other) =
+        (inventory.folder.display(), &one.name, inventory.folder.join(one.entry()));
+    let other = other.display();
+    let Some(newest) = newest else {
+        let cause =
+            error!(NotFound, "{own} holds no checkpoint of its own; for `{name}`, name {other}");
+        return Some(Note::now(cause));
+    };
+    let cause = error!(
+        Mismatch,
+        "{own}: `{name}` is newer than `{}`, and is passed over, since its folder is not named \
+         for a step; name {other}, or the older file",
+        newest.name
+    );
+    let is_objection = names::is_container(one.entry()) && newest.place.claim != Claim::Latest;
+    Some(Note { is_objection, ..Note::now(cause) })
+}
+
+/// On S3 nothing keeps a second publisher out, and the one that started first may be the live one.
+fn outranked_publisher(inventory: &Inventory, newest: Option<&Candidate>) -> Option<Note> {
+    let (newest, generation) = (newest?, newest?.generation()?);
+    let is_outranked = |one: &&Candidate| {
+        one.span.end > newest.span.end
+            && one.generation().is_some_and(|own| own < generation)
+            && one.span.idle_after(&newest.span).least > PAUSE
+    };
+    let path = inventory.files().filter(is_outranked).max_by_key(|one| one.time())?.path.display();
+    Some(Note::now(error!(
+        Busy,
+        "{path} is passed over, since a publisher that started later has written there too; \
+         restart its trainer"
+    )))
 }

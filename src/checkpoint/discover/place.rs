@@ -1,24 +1,13 @@
 //! What a checkpoint's name says about its place in a run.
 
+use super::meaning::{COUNTERS, Meaning, STEP, apart, certain_value, date, joined, meanings};
 use super::names;
-use super::tokens::{Kind, Token, tokens};
+use super::tokens::{Token, tokens};
 use smallvec::SmallVec;
 use std::path::Path;
 
 /// The numbers that order a series, from the weightiest.
 pub(super) type Rank = SmallVec<[u64; 2]>;
-
-/// What trainers count, from the coarsest. A label may end in one of these, as `timestep` does.
-const COUNTERS: [&[&str]; 3] =
-    [&["epoch", "episode", "ep"], &["step"], &["iter", "iteration", "it", "update", "frame"]];
-const STEP: usize = 1;
-/// A number after one of these need not rise.
-const SCORES: [&str; 18] = [
-    "reward", "rew", "r", "return", "score", "loss", "acc", "accuracy", "val", "eval", "metric",
-    "mean", "elo", "lr", "ppl", "error", "rate", "temp",
-];
-/// A number after one of these tells one network from another.
-const IDENTIFIERS: [&str; 6] = ["seed", "rank", "fold", "trial", "worker", "size"];
 
 /// What a word such as `last` says, from the weakest claim to be the newest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,17 +35,6 @@ pub(super) struct Place {
     pub(super) claim: Claim,
     /// A word such as "epoch" or "checkpoint" says that its numbers count something.
     pub(super) is_labelled: bool,
-}
-
-/// What one number of a name is.
-#[derive(Clone, Copy, PartialEq)]
-enum Meaning {
-    /// A word, or a number that is part of what the network is called.
-    Identifier,
-    Score,
-    Date,
-    Counter(usize),
-    Bare,
 }
 
 impl Place {
@@ -155,158 +133,6 @@ fn without_rerun(stem: &str, is_lightnings: bool) -> (&str, u64) {
     split
         .filter(|(front, _)| is_lightnings || front.contains('=') || *front == "last")
         .unwrap_or((stem, 0))
-}
-
-fn meanings(tokens: &[Token<'_>]) -> Vec<Meaning> {
-    let word = |at: usize| {
-        tokens.get(at).filter(|token| token.kind == Kind::Word).map_or("", |token| token.text)
-    };
-    let label_of = |at: usize| at.checked_sub(1).map_or("", word);
-    let meaning = |(at, token): (usize, &Token<'_>)| match token.kind {
-        Kind::Word => Meaning::Identifier,
-        _ if IDENTIFIERS.contains(&label_of(at)) => Meaning::Identifier,
-        _ if SCORES.contains(&label_of(at)) || token.is_negative() => Meaning::Score,
-        // One as large as this is a Unix time.
-        Kind::Hash | Kind::Fraction(..1e9) => Meaning::Score,
-        _ => Meaning::Bare,
-    };
-    let mut meanings: Vec<Meaning> = tokens.iter().enumerate().map(meaning).collect();
-
-    if let Some(start) =
-        (0..tokens.len()).find(|&at| date(&tokens[at..]).is_some() && !is_counter(label_of(at)))
-    {
-        let days = if tokens[start].text.len() == 8 { 1 } else { 3 };
-        // Hours, minutes and seconds follow, perhaps after a `T`.
-        let first = start + days + usize::from(word(start + days) == "t");
-        let is_time = |token: &&Token<'_>| {
-            token.value().is_some()
-                && matches!(token.text.split('.').next().map(str::len), Some(2 | 6))
-        };
-        let end = first + tokens[first..].iter().take(3).take_while(is_time).count();
-        (start..end).filter(|&at| word(at).is_empty()).for_each(|at| meanings[at] = Meaning::Date);
-    }
-
-    for (counter, labels) in COUNTERS.iter().enumerate() {
-        let is_label = |word: &str| labels.iter().any(|label| is_form_of(word, label));
-        let free = |at: &usize| {
-            tokens[*at].value().is_some()
-                && !matches!(meanings[*at], Meaning::Date | Meaning::Counter(_))
-        };
-        // In `model_1000_steps_450` the plural counts what stands before it.
-        let counts = |at: &usize| {
-            let is_assigned = tokens.get(at + 2).is_some_and(|next| next.before == "=");
-            is_label(word(at + 1))
-                && word(at + 1).ends_with('s')
-                && !is_assigned
-                && meanings[*at] == Meaning::Bare
-        };
-        let all = || (0..tokens.len()).filter(free);
-        let before_label =
-            || all().find(|at| is_label(word(at + 1)) && meanings[*at] == Meaning::Bare);
-        let found =
-            all().find(counts).or(all().find(|&at| is_label(label_of(at)))).or_else(before_label);
-        // The number may be several groups of digits.
-        if let Some(at) = found {
-            let is_group = |at: &usize| {
-                is_group(&tokens[*at]) && *at > 0 && tokens[at - 1].digits(&[1, 2, 3]).is_some()
-            };
-            meanings[(0..=at).rev().find(|at| !is_group(at)).unwrap_or(at)] =
-                Meaning::Counter(counter);
-        }
-    }
-
-    // A time of day, or a date with no year, starts again from zero.
-    for at in 1..tokens.len() {
-        let is_pair = tokens[at - 1..=at].iter().all(|token| token.digits(&[2]).is_some());
-        if is_pair && ["-", ":"].contains(&tokens[at].before) && meanings[at] == Meaning::Bare {
-            meanings[at - 1..=at]
-                .iter_mut()
-                .filter(|one| **one == Meaning::Bare)
-                .for_each(|one| *one = Meaning::Score);
-        }
-    }
-    // Beside a counter, the numbers of `q1`, `ppo2` and `resnet50` are part of a name.
-    let is_attached = |at: usize| tokens[at].before.is_empty() && !label_of(at).is_empty();
-    let counts = |at: usize| match meanings[at] {
-        Meaning::Bare => !is_attached(at),
-        meaning => matches!(meaning, Meaning::Counter(_)),
-    };
-    if (0..tokens.len()).any(counts) {
-        let attached = meanings
-            .iter_mut()
-            .enumerate()
-            .filter(|(at, one)| **one == Meaning::Bare && is_attached(*at));
-        attached.for_each(|(_, one)| *one = Meaning::Identifier);
-    }
-    meanings
-}
-
-fn is_form_of(word: &str, label: &str) -> bool {
-    let singular = word.strip_suffix('s').filter(|_| label.len() > 2).unwrap_or(word);
-    singular == label || (label.len() > 3 && label != "iter" && singular.ends_with(label))
-}
-
-fn is_counter(word: &str) -> bool {
-    COUNTERS.iter().copied().flatten().any(|label| is_form_of(word, label))
-}
-
-/// Three digits that may go on with the number before them, as in `900_000`.
-fn is_group(token: &Token<'_>) -> bool {
-    token.digits(&[3]).is_some() && ["_", ",", "'", " "].contains(&token.before)
-}
-
-/// The number at `at` with its groups of digits joined, and how many tokens that takes.
-fn joined(tokens: &[Token<'_>], at: usize) -> Option<(f64, usize)> {
-    let value = tokens[at].value()?;
-    let groups = tokens[at + 1..].iter().take_while(|token| is_group(token));
-    let count = groups.clone().count();
-    let is_possible = count == 0
-        || (tokens[at].digits(&[1, 2, 3]).is_some() && !tokens[at].text.starts_with('0'));
-    is_possible.then(|| {
-        (groups.fold(value, |sum, group| sum * 1e3 + group.value().unwrap_or(0.0)), count + 1)
-    })
-}
-
-/// The number at `at` alone, unless what follows can only be its groups of digits.
-fn apart(tokens: &[Token<'_>], at: usize) -> Option<(f64, usize)> {
-    let count = joined(tokens, at).map_or(1, |joined| joined.1);
-    let is_grouped = count > 2
-        || (count == 2 && (tokens[at + 1].text.starts_with('0') || tokens[at + 1].before == ","));
-    Some((tokens[at].value()?, 1)).filter(|_| !is_grouped)
-}
-
-fn certain_value(tokens: &[Token<'_>], at: usize) -> Option<u64> {
-    let value = match (joined(tokens, at), apart(tokens, at)) {
-        (Some(one), Some(other)) => Some(one).filter(|one| *one == other),
-        (one, other) => one.or(other),
-    };
-    value.map(|value| value.0).filter(|value| value.fract() == 0.0).map(|value| value as u64)
-}
-
-/// A date at the start of `tokens` as `YYYYMMDD`, with the month first and with the day first.
-fn date(tokens: &[Token<'_>]) -> Option<[Option<f64>; 2]> {
-    let checked = |year: f64, month: f64, day: f64| {
-        let is_date = (1990.0..2100.0).contains(&year)
-            && (1.0..=12.0).contains(&month)
-            && (1.0..=31.0).contains(&day);
-        is_date.then_some(year * 1e4 + month * 1e2 + day)
-    };
-    let ways = match tokens {
-        [whole, ..] if whole.text.len() == 8 => {
-            let all = whole.digits(&[8])?;
-            [checked((all / 1e4).floor(), (all / 1e2).floor() % 1e2, all % 1e2); 2]
-        }
-        [year, month, day, ..] if year.text.len() == 4 => {
-            [checked(year.digits(&[4])?, month.digits(&[1, 2])?, day.digits(&[1, 2])?); 2]
-        }
-        [one, other, year, ..] => {
-            let (one, other, year) =
-                (one.digits(&[1, 2])?, other.digits(&[1, 2])?, year.digits(&[4])?);
-            [checked(year, one, other), checked(year, other, one)]
-        }
-        _ => return None,
-    };
-    Some(ways).filter(|ways| ways.iter().any(Option::is_some))
 }
 
 /// A date comes first, since it may be that of a run's start. Bare numbers count only where none

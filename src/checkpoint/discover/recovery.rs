@@ -1,6 +1,6 @@
 //! Going on from a folder whose newest checkpoints may be damaged.
 
-use super::location::{Location, Query};
+use super::{Location, Query};
 use crate::error::{Error, ErrorKind, Result};
 use std::path::{Path, PathBuf};
 

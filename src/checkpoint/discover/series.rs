@@ -17,7 +17,7 @@ pub(super) struct Newest<'a> {
     pub(super) candidate: &'a Candidate,
     /// One that may just as well be the newest.
     pub(super) rival: Option<&'a Candidate>,
-    /// Its name is lower than that of the file before, which is also how a copy over the folder begins.
+    /// Its name is lower than the one before, which is also how a copy over the folder begins.
     pub(super) has_gone_back: bool,
 }
 
@@ -164,7 +164,7 @@ fn among_level<'a>(level: Timeline<'_, 'a>) -> Newest<'a> {
     match stretch.0.iter().rfind(|one| !is_same_save(one)) {
         Some(_) if last.place.rank().is_empty() => by_times(level),
         Some(other) => Newest::unsettled(last, other),
-        None if stretch.is_unbroken() => {
+        None if stretch.0.len() > 1 && stretch.is_unbroken() => {
             let is_safetensors = |one: &&&Candidate| one.name.contains(".safetensors");
             Newest::settled(stretch.0.iter().rfind(is_safetensors).unwrap_or(&last))
         }

@@ -1,10 +1,10 @@
 //! Which of a folder's published checkpoints may be removed.
 //!
 //! A run that has finished is kept, unless the next publisher continues it. `.finished` goes when
-//! any publisher starts, so an empty file `.kept-NAME` records the last checkpoint of such a run.
+//! any publisher starts, so an empty file `.kept-genG-stepS` records the last checkpoint of such a run.
 
 use crate::checkpoint::discover::markers::{self, HOLD, Hold};
-use crate::checkpoint::discover::names::{parse_published, published_name};
+use crate::checkpoint::discover::names::{EXTENSION, parse_published, published_name};
 use crate::checkpoint::store::{self, Look};
 use crate::error::{ErrorKind, Result, error};
 use std::path::{Path, PathBuf};
@@ -35,14 +35,12 @@ impl Contents {
             Err(cause) if cause.kind() == ErrorKind::NotFound => Vec::new(),
             Err(cause) => return Err(cause),
         };
-        let sorted = |prefix: &str| {
-            let mut found = Vec::from_iter(
-                names.iter().filter_map(|name| parse_published(name.strip_prefix(prefix)?)),
-            );
-            found.sort_unstable();
-            found
-        };
-        let (published, kept) = (sorted(""), sorted(KEPT_PREFIX));
+        let kept =
+            |name: &String| parse_published(&[name.strip_prefix(KEPT_PREFIX)?, EXTENSION].concat());
+        let mut kept = Vec::from_iter(names.iter().filter_map(kept));
+        let mut published = Vec::from_iter(names.iter().filter_map(|name| parse_published(name)));
+        kept.sort_unstable();
+        published.sort_unstable();
         Ok(Self {
             published,
             kept,
@@ -61,7 +59,8 @@ pub(super) fn path_of(folder: &Path, (generation, step): Published) -> PathBuf {
 
 /// The record that keeps the run which ended with this checkpoint, and all before it.
 pub(super) fn record_of(folder: &Path, (generation, step): Published) -> PathBuf {
-    folder.join([KEPT_PREFIX, &published_name(generation, step)].concat())
+    folder
+        .join([KEPT_PREFIX, published_name(generation, step).trim_end_matches(EXTENSION)].concat())
 }
 
 /// Removes all but the `keep` newest, up to `newest`. A name that is ahead of that is a stray, and

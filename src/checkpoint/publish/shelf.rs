@@ -39,7 +39,11 @@ impl Shelf {
         // One failure may be chance, and a line for each would flood the log.
         if let Some(cause) = failure.filter(|_| count > 1 && count.is_power_of_two()) {
             let folder = self.folder.display();
-            log::warn!(target: "steadygraph", "old checkpoints pile up in {folder}, as removing them has failed {count} times in a row: {cause}");
+            log::warn!(
+                target: "steadygraph",
+                "old checkpoints pile up in {folder}, as removing them has failed {count} times \
+                 in a row: {cause}"
+            );
         }
         Ok(())
     }

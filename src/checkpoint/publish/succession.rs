@@ -90,8 +90,8 @@ impl Predecessor {
             None => Ok(()),
             Some(difference) => Err(error!(
                 Mismatch,
-                "{} is another model's checkpoint: {difference}; publish to another folder, or remove \
-                 that run's checkpoints",
+                "{} is another model's checkpoint: {difference}; publish to another folder, or \
+                 remove that run's checkpoints",
                 path.display()
             )),
         }

@@ -1,4 +1,6 @@
 //! Keeping a model on the newest checkpoint of a location.
+// The Python binding, which comes with `cli`, starts a follower in two steps.
+#![cfg_attr(not(feature = "cli"), allow(unreachable_pub))]
 
 mod board;
 mod follower;
