@@ -95,10 +95,7 @@ impl<'a> Decision<'a> {
         let gone =
             served.filter(|served| !is_there(served) && !has_started_over(&self.all, served));
         self.all.extend(gone);
-        self.all.sort_by(|a, b| {
-            let by_name = || (a.place.rank(), &a.name).cmp(&(b.place.rank(), &b.name));
-            a.time().cmp(&b.time()).then_with(by_name)
-        });
+        sort_by_time(&mut self.all);
         while self.listing.newer.len() < most
             && let Some(newest) = order::newest(&self.all, &context)
             && self.take(newest)
@@ -186,6 +183,18 @@ impl<'a> Decision<'a> {
         }
         listing.note = note;
     }
+}
+
+/// Equal times are in the order of the names. The keys are copied out, as there may be thousands.
+fn sort_by_time(all: &mut Vec<&Candidate>) {
+    let key = |one: &Candidate| {
+        (one.time(), [0, 1].map(|at| one.place.rank().get(at).copied().unwrap_or(0)))
+    };
+    let mut keyed = Vec::from_iter(all.drain(..).map(|one| (key(one), one)));
+    keyed.sort_unstable_by(|(own, a), (theirs, b)| {
+        own.cmp(theirs).then_with(|| (a.place.rank(), &a.name).cmp(&(b.place.rank(), &b.name)))
+    });
+    all.extend(keyed.into_iter().map(|(_, one)| one));
 }
 
 /// Whether the series of the checkpoint that is served has been removed, and begun again.

@@ -56,6 +56,8 @@ struct Item {
     kind: Kind,
     /// Each poll examines it.
     is_watched: bool,
+    /// That of its weights, at hand for going through thousands.
+    role: Role,
     seen_at: Instant,
     weights: Option<Box<Candidate>>,
 }
@@ -90,15 +92,22 @@ impl Inventory {
         }
     }
 
-    /// The files, and the weights in each save's folder.
-    pub(super) fn files(&self) -> impl Iterator<Item = &Candidate> {
-        let own = self.roll.iter().filter(|(_, item)| !matches!(item.kind, Kind::OtherFolder(_)));
-        own.filter_map(|(_, item)| item.weights.as_deref())
+    /// The files of some roles, and the weights in each save's folder.
+    pub(super) fn files(
+        &self,
+        has_role: impl Fn(Role) -> bool,
+    ) -> impl Iterator<Item = &Candidate> {
+        let is_own =
+            move |item: &Item| has_role(item.role) && !matches!(item.kind, Kind::OtherFolder(_));
+        self.roll
+            .iter()
+            .filter(move |(_, item)| is_own(item))
+            .filter_map(|(_, item)| item.weights.as_deref())
     }
 
     /// Files whose names say nothing count only if no name does.
     pub(super) fn checkpoints(&self) -> Vec<&Candidate> {
-        let named = Vec::from_iter(self.files().filter(|one| one.role == Role::Checkpoint));
+        let named = Vec::from_iter(self.files(|role| role == Role::Checkpoint));
         if named.is_empty() { self.sniffed().collect() } else { named }
     }
 
@@ -166,7 +175,16 @@ impl Inventory {
                     } else {
                         Kind::Ignored
                     };
-                    roll.insert(name, Item { kind, is_watched: true, seen_at: now, weights: None });
+                    roll.insert(
+                        name,
+                        Item {
+                            kind,
+                            is_watched: true,
+                            role: Role::Other,
+                            seen_at: now,
+                            weights: None,
+                        },
+                    );
                     kind == Kind::Unexamined
                 }
             };
@@ -259,6 +277,7 @@ impl Inventory {
                 was_rewritten || known_since.is_some_and(|since| since < self.last_arrival);
             self.last_arrival = now;
         }
+        item.role = weights.as_ref().map_or(Role::Other, |one| one.role);
         (item.weights, item.seen_at, self.is_dirty) = (weights.map(Box::new), now, true);
     }
 
@@ -277,7 +296,8 @@ impl Inventory {
             .map(|(name, _)| name.into())
             .collect();
         // A publisher's folder is its own.
-        let is_wanted = due.is_empty() || !self.files().any(|one| one.place.is_published());
+        let is_wanted = due.is_empty()
+            || !self.files(|role| role == Role::Checkpoint).any(|one| one.place.is_published());
         let least = Duration::from_secs(if store::is_remote(&self.folder) { 30 } else { 1 });
         for name in due {
             let started = Instant::now();
@@ -289,64 +309,67 @@ impl Inventory {
         }
     }
 
-    /// After a change: ties shards to their indexes, and chooses what to watch.
     fn take_stock(&mut self) {
-        let mut shards: HashMap<Box<str>, (Vec<Fingerprint>, Instant)> = HashMap::new();
-        let (mut times, mut unknown) = ([Vec::new(), Vec::new()], Vec::new());
-        self.has_other_folders = false;
-        for (name, item) in self.roll.iter() {
-            let time = (item.seen_at, item.weights.as_ref().map(|one| one.span.end));
-            match (item.kind, item.weights.as_deref()) {
-                (Kind::SaveFolder, _) => times[1].push(time),
-                (Kind::OtherFolder(_), _) => self.has_other_folders = true,
-                (_, None) => {}
-                (kind, Some(one)) => {
-                    times[0].push(time);
-                    unknown.extend(
-                        (one.role == Role::Unknown && kind == Kind::File)
-                            .then_some((one.span.end, name.to_owned())),
-                    );
-                    if let Some(stem) =
-                        names::stem_of_shard(name).filter(|_| one.role == Role::Shard)
-                    {
-                        let (files, seen_at) =
-                            shards.entry(stem.into()).or_insert((Vec::new(), one.seen_at));
-                        files.push(one.fingerprint);
-                        *seen_at = one.seen_at.max(*seen_at);
-                    }
-                }
-            }
-        }
-        self.counts = [times[0].len(), times[1].len()];
-        let recent = [(0, RECENT_FILES), (1, RECENT_FOLDERS)].map(|(kind, count)| {
-            let position = times[kind].len().checked_sub(count)?;
-            Some(*times[kind].select_nth_unstable(position).1)
-        });
-        for (name, item) in self.roll.iter_mut() {
-            let time = (item.seen_at, item.weights.as_ref().map(|one| one.span.end));
-            let is_recent = recent[usize::from(item.kind == Kind::SaveFolder)]
-                .is_none_or(|recent| time >= recent);
-            // A name with no number, such as `best.pt`, is there to be written again.
-            item.is_watched = is_recent || !name.bytes().any(|byte| byte.is_ascii_digit());
-            if let Some((one, stem)) = item
-                .weights
-                .as_mut()
-                .filter(|_| item.kind == Kind::File)
-                .zip(names::stem_of_index(name))
+        self.has_other_folders = self.other_folders().count() > 0;
+        self.choose_watched();
+        self.attach_shards();
+        self.sniff_unknown();
+    }
+
+    fn choose_watched(&mut self) {
+        let time = |item: &Item| (item.seen_at, item.weights.as_ref().map(|one| one.span.end));
+        let class = |item: &Item| usize::from(item.kind == Kind::SaveFolder);
+        // Per class, the times of the most recent, from the earliest.
+        let (mut recent, most) = ([Vec::new(), Vec::new()], [RECENT_FILES, RECENT_FOLDERS]);
+        self.counts = [0; 2];
+        for (_, item) in
+            self.roll.iter().filter(|(_, item)| item.weights.is_some() || class(item) == 1)
+        {
+            let (times, is_full) =
+                (&mut recent[class(item)], self.counts[class(item)] >= most[class(item)]);
+            self.counts[class(item)] += 1;
+            if !is_full
+                || times.first().is_some_and(|first: &(Instant, _)| {
+                    item.seen_at >= first.0 && time(item) > *first
+                })
             {
-                let (files, seen_at) = shards.remove(stem).unwrap_or((Vec::new(), one.seen_at));
-                one.set_shards(&files);
-                one.seen_at = one.seen_at.max(seen_at);
-                shards.insert(stem.into(), (files, seen_at));
+                times.drain(..usize::from(is_full));
+                times.insert(times.partition_point(|other| *other < time(item)), time(item));
             }
         }
-        unknown.sort();
-        for (_, name) in unknown.iter().rev().take(MOST_SNIFFED) {
-            let is_checkpoint = sniff(&self.folder.join(name));
-            self.roll
-                .get_mut(name)
-                .into_iter()
-                .for_each(|item| item.kind = Kind::Sniffed(is_checkpoint));
+        for (name, item) in self.roll.iter_mut() {
+            let is_recent = |first: &(Instant, _)| item.seen_at >= first.0 && time(item) >= *first;
+            // A name with no number, such as `best.pt`, is there to be written again.
+            item.is_watched = recent[class(item)].first().is_none_or(is_recent)
+                || !name.bytes().any(|byte| byte.is_ascii_digit());
+        }
+    }
+
+    /// Makes shards a part of their indexes.
+    fn attach_shards(&mut self) {
+        let mut shards: HashMap<String, Vec<(Fingerprint, Instant)>> = HashMap::new();
+        for one in self.files(|role| role == Role::Shard) {
+            let stem = names::stem_of_shard(&one.name).unwrap_or_default();
+            shards.entry(stem.into()).or_default().push((one.fingerprint, one.seen_at));
+        }
+        for (name, item) in self.roll.iter_mut().filter(|(_, item)| item.kind == Kind::File) {
+            if let Some((stem, index)) = names::stem_of_index(name).zip(item.weights.as_mut()) {
+                let own = shards.get(stem).map_or(&[][..], |own| own);
+                index.set_shards(&Vec::from_iter(own.iter().map(|shard| shard.0)));
+                index.seen_at = own.iter().map(|shard| shard.1).fold(index.seen_at, Instant::max);
+            }
+        }
+    }
+
+    fn sniff_unknown(&mut self) {
+        let unknown = self
+            .roll
+            .iter_mut()
+            .filter(|(_, item)| item.role == Role::Unknown && item.kind == Kind::File);
+        let mut unknown: Vec<&mut Item> = unknown.map(|(_, item)| item).collect();
+        unknown.sort_by_key(|item| item.weights.as_ref().map(|one| one.span.end));
+        for item in unknown.into_iter().rev().take(MOST_SNIFFED) {
+            item.kind = Kind::Sniffed(item.weights.as_ref().is_some_and(|one| sniff(&one.path)));
         }
     }
 }

@@ -115,6 +115,13 @@ impl Location {
         let is_valid = |(asked, listing): &&(Question, Listing)| {
             *asked == question && listing.expires.is_none_or(|time| Instant::now() < time)
         };
+        // A follower has restored the one checkpoint that it was given, and nothing else has changed.
+        if let Some((asked, listing)) = &mut self.last
+            && let ([only], Some(served)) = (&listing.newer[..], query.served)
+            && served.is_same(only)
+        {
+            (asked.served, listing.newer) = (question.served, Vec::new());
+        }
         let listing = match self.last.as_ref().filter(is_valid) {
             Some((_, listing)) => listing.clone(),
             None => {

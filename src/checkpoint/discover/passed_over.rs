@@ -83,7 +83,9 @@ fn stray_file(
     let lacks_index = |shard: &Candidate| {
         let stem = names::stem_of_shard(&shard.name);
         inventory.pattern.is_none()
-            && inventory.files().all(|one| names::stem_of_index(&one.name) != stem)
+            && inventory
+                .files(|role| role == Role::Checkpoint)
+                .all(|one| names::stem_of_index(&one.name) != stem)
     };
     let is_stray = |one: &&Candidate| match one.role {
         Role::Shard => is_later(one, newest, Duration::ZERO) && lacks_index(one),
@@ -94,7 +96,7 @@ fn stray_file(
     };
     let has_extension = newest.is_some_and(|newest| newest.role != Role::Unknown);
     let sniffed = inventory.sniffed().filter(|one| has_extension && is_later(one, newest, PAUSE));
-    let strays = inventory.files().filter(is_stray).chain(sniffed);
+    let strays = inventory.files(|role| role != Role::Checkpoint).filter(is_stray).chain(sniffed);
     let one = strays.max_by_key(|one| (one.role == Role::Unreadable, one.time()))?;
     let may_be_renamed = matches!(one.role, Role::Temporary | Role::Unknown);
     let wait = if may_be_renamed { PAUSE.saturating_sub(one.rested()) } else { Duration::ZERO };
@@ -139,7 +141,12 @@ fn outranked_publisher(inventory: &Inventory, newest: Option<&Candidate>) -> Opt
             && one.generation().is_some_and(|own| own < generation)
             && one.span.idle_after(&newest.span).least > PAUSE
     };
-    let path = inventory.files().filter(is_outranked).max_by_key(|one| one.time())?.path.display();
+    let path = inventory
+        .files(|role| role == Role::Checkpoint)
+        .filter(is_outranked)
+        .max_by_key(|one| one.time())?
+        .path
+        .display();
     Some(Note::now(error!(
         Busy,
         "{path} is passed over, since a publisher that started later has written there too; \

@@ -120,8 +120,10 @@ impl Place {
 /// The step that a file's name has, or its folder's. Also says whether the folder is named for one.
 pub(super) fn step_in_path(path: &Path) -> (Option<u64>, bool) {
     let step = |path: &Path| {
-        let name = path.file_name()?.to_str().filter(|name| name.contains(char::is_numeric))?;
-        Place::of(name).step
+        let name = path.file_name()?.to_str()?.to_ascii_lowercase();
+        // Reading a name is a good part of a small restore's time.
+        let may_have_step = ["step", "ckpt-", "checkpoint-"].iter().any(|word| name.contains(word));
+        may_have_step.then(|| Place::of(&name).step)?
     };
     let of_folder = path.parent().and_then(step);
     (step(path).or(of_folder), of_folder.is_some())

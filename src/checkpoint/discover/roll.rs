@@ -4,9 +4,12 @@
 //! most are found by one comparison, in a fraction of the time that hashing them would take.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 pub(super) struct Roll<T> {
     rows: Vec<Row<T>>,
+    /// The rows' names, one after another, so that a listing reads them in order.
+    names: String,
     positions: HashMap<Box<str>, usize>,
     /// The row that is expected next.
     cursor: usize,
@@ -22,15 +25,25 @@ pub(super) struct Roll<T> {
 }
 
 struct Row<T> {
-    name: Box<str>,
+    name: Range<usize>,
     value: T,
     called_at: u64,
 }
 
 impl<T> Default for Roll<T> {
     fn default() -> Self {
-        let (rows, positions, began) = Default::default();
-        Self { rows, positions, cursor: 0, clock: 0, began, listed: 0, found: 0, surprises: 0 }
+        let (rows, names, positions, began) = Default::default();
+        Self {
+            rows,
+            names,
+            positions,
+            cursor: 0,
+            clock: 0,
+            began,
+            listed: 0,
+            found: 0,
+            surprises: 0,
+        }
     }
 }
 
@@ -43,7 +56,7 @@ impl<T> Roll<T> {
 
     pub(super) fn insert(&mut self, name: &str, value: T) {
         self.positions.insert(name.into(), self.rows.len());
-        self.rows.push(Row { name: name.into(), value, called_at: self.clock });
+        self.rows.push(Row { name: append(&mut self.names, name), value, called_at: self.clock });
         (self.listed, self.found) = (self.listed + 1, self.found + 1);
     }
 
@@ -62,7 +75,10 @@ impl<T> Roll<T> {
 
     /// Notes that a name is in the listing. Gives its position and value, if it is on the roll.
     pub(super) fn call(&mut self, name: &str) -> Option<(usize, &mut T)> {
-        let is_next = |row: &Row<T>| *row.name == *name && row.called_at >= self.began[0];
+        let is_next = |row: &Row<T>| {
+            self.names.as_bytes()[row.name.clone()] == *name.as_bytes()
+                && row.called_at >= self.began[0]
+        };
         if !self.rows.get(self.cursor).is_some_and(is_next) {
             self.cursor = self.position(name)?;
             self.surprises += 1;
@@ -81,18 +97,29 @@ impl<T> Roll<T> {
         if disorder > self.rows.len() / 16 {
             self.rows.retain(|row| row.called_at >= self.began[0]);
             self.rows.sort_by_key(|row| row.called_at);
-            self.positions = self.rows.iter().map(|row| row.name.clone()).zip(0..).collect();
+            let (former, mut positions) = (std::mem::take(&mut self.names), HashMap::new());
+            for (position, row) in self.rows.iter_mut().enumerate() {
+                let name = &former[row.name.clone()];
+                positions.insert(name.into(), position);
+                row.name = append(&mut self.names, name);
+            }
+            self.positions = positions;
         }
         has_lost
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (&str, &T)> {
         let listed = self.rows.iter().filter(|row| row.called_at >= self.began[0]);
-        listed.map(|row| (&*row.name, &row.value))
+        listed.map(|row| (&self.names[row.name.clone()], &row.value))
     }
 
     pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (&str, &mut T)> {
         let listed = self.rows.iter_mut().filter(|row| row.called_at >= self.began[0]);
-        listed.map(|row| (&*row.name, &mut row.value))
+        listed.map(|row| (&self.names[row.name.clone()], &mut row.value))
     }
+}
+
+fn append(names: &mut String, name: &str) -> Range<usize> {
+    names.push_str(name);
+    names.len() - name.len()..names.len()
 }

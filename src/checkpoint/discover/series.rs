@@ -71,8 +71,11 @@ impl<'a> Timeline<'_, 'a> {
 pub(super) fn newest<'a>(members: &[&'a Candidate]) -> Newest<'a> {
     let all = Timeline(members);
     let top_by = |way: usize| {
-        let is_possible = members.iter().all(|one| one.place.ranks[way].is_some());
-        (0..members.len()).filter(|_| is_possible).max_by_key(|&at| key(members[at], way))
+        let higher = |top: usize, at: usize| {
+            members[at].place.ranks[way].as_ref()?;
+            Some(if key(members[at], way) > key(members[top], way) { at } else { top })
+        };
+        (0..members.len()).try_rfold(members.len() - 1, higher)
     };
     let (way, top) = match [top_by(0), top_by(1)] {
         [Some(one), Some(other)] if one != other => return by_times(all),
@@ -87,7 +90,8 @@ pub(super) fn newest<'a>(members: &[&'a Candidate]) -> Newest<'a> {
     let level: Vec<&Candidate> = members.iter().copied().filter(is_level).collect();
     let by_names = among_level(Timeline(&level));
     // In a ring the names prove nothing, so the times alone must.
-    if members.iter().any(|one| one.is_rewritten)
+    if all.last().place.slot.is_some()
+        && members.iter().any(|one| one.is_rewritten)
         && are_slots(all)
         && by_one_clock(all).rival.is_some()
     {

@@ -127,7 +127,7 @@ fn a_follower_examines_few_old_entries_and_decides_as_if_it_examined_all() {
         compare("a new start that left old files", 1);
         (FIRST_STEP + 1..step).for_each(|step| folder.remove(step));
         compare("their removal", 1);
-        assert!(quick.location.inventory.files().count() <= names.len() + 1, "{names:?}");
+        assert!(quick.location.inventory.files(|_| true).count() <= names.len() + 1, "{names:?}");
     }
 }
 

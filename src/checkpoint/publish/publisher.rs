@@ -193,7 +193,7 @@ pub(crate) fn finish_closed(folder: &Path, generation: u64) -> Result<()> {
     }
     match store::of(folder)?.claim(folder) {
         Ok(_claim) => newest()?.map_or(Ok(()), |last| mark_finished(folder, Some(last))),
-        Err(cause) if cause.kind() == crate::ErrorKind::Busy => Ok(()),
+        Err(cause) if cause.kind() == crate::error::ErrorKind::Busy => Ok(()),
         Err(cause) => Err(cause),
     }
 }
