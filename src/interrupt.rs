@@ -14,12 +14,18 @@ use std::time::{Duration, Instant};
 pub struct Interrupt {
     /// Once this is set, the work waits for nothing.
     pub cancelled: Option<Arc<AtomicBool>>,
-    /// The longest that the work waits for a pin.
-    pub pin_patience: Option<Duration>,
+    /// From then on too.
+    pub deadline: Option<Instant>,
+    /// The work waits only a moment for a pin, since another thread can take over.
+    pub is_brief: bool,
+    /// For how long earlier tries have waited for a pin.
+    pub waited_before: Duration,
+    /// The work is tried again anyway, so a fork need not wait for a store that hangs.
+    pub is_repeated: bool,
 }
 
 thread_local! {
-    /// Beside it: whether a wait for a pin was ended early.
+    /// This thread's interrupt, and whether it has ended a wait for a pin.
     static CURRENT: RefCell<(Interrupt, bool)> = RefCell::default();
 }
 
@@ -38,8 +44,24 @@ impl Interrupt {
     }
 }
 
-pub(crate) fn is_cancelled() -> bool {
-    CURRENT.with_borrow(|(own, _)| own.cancelled.as_ref().is_some_and(|flag| flag.load(Relaxed)))
+fn is_cancelled() -> bool {
+    CURRENT.with_borrow(|(own, _)| {
+        own.cancelled.as_ref().is_some_and(|flag| flag.load(Relaxed))
+            || own.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+    })
+}
+
+/// Fails if a wait for a store or a writer that has lasted this long should be given up.
+pub(crate) fn check_wait(waited: Duration) -> Result<()> {
+    let is_repeated = CURRENT.with_borrow(|(own, _)| own.is_repeated);
+    let gives_way = is_repeated && waited > Duration::from_secs(2) && fork::waits_for_this_thread();
+    ensure!(!is_cancelled() && !gives_way, Io, "it was given up after {waited:.0?} with no answer");
+    Ok(())
+}
+
+/// What is left of a restore's timeout.
+pub(crate) fn pin_patience(timeout: Duration) -> Duration {
+    timeout.saturating_sub(CURRENT.with_borrow(|(own, _)| own.waited_before))
 }
 
 /// Whether a restore that has waited this long for a pin should stop. A pin can last for minutes,
@@ -47,14 +69,10 @@ pub(crate) fn is_cancelled() -> bool {
 pub(crate) fn gives_up_on_pin(waited: Duration) -> bool {
     let gives_up = is_cancelled() || fork::waits_for_this_thread();
     CURRENT.with_borrow_mut(|(own, gave_up)| {
-        let gives_up = gives_up || own.pin_patience.is_some_and(|patience| waited >= patience);
+        let gives_up = gives_up || (own.is_brief && waited >= Duration::from_millis(50));
         *gave_up |= gives_up;
         gives_up
     })
-}
-
-pub(crate) fn has_given_up_on_pin() -> bool {
-    CURRENT.with_borrow(|current| current.1)
 }
 
 /// Sleeps until `is_over`, and says whether that came before the time was up.
@@ -68,7 +86,7 @@ pub(crate) fn wait_until(
         if waited >= most {
             return Ok(false);
         }
-        ensure!(!is_cancelled(), Io, "it was cancelled");
+        check_wait(waited)?;
         let nap = (waited / 4).clamp(Duration::from_millis(1), Duration::from_millis(20));
         std::thread::sleep(nap.min(most - waited));
     }

@@ -5,7 +5,7 @@ pub use crate::fork::hooks::{
 };
 pub use crate::interrupt::Interrupt;
 pub use crate::onnx::outline::{fill_outline, load_with_outline};
-pub use crate::runtime::Starting;
+pub use crate::runtime::{Start, Starting};
 
 use crate::checkpoint::Stamp;
 use crate::memory::SCRIPT_LINE;
@@ -34,14 +34,14 @@ pub fn model_at(
     Model::on(graph, options.backend()?, options, version)
 }
 
-/// The first round of following. A child that takes over its parent's follower checks no fit.
+/// The first round of following.
 pub fn start_following(
     model: &Model,
     location: &Path,
     options: FollowOptions,
-    checks_fit: bool,
+    start: Start<'_>,
 ) -> Result<Starting> {
-    model.start_following(location, options, checks_fit)
+    model.start_following(location, options, start)
 }
 
 /// Waits until a version like this is being served.
@@ -68,9 +68,9 @@ pub fn is_closed(follower: &Follower) -> bool {
     follower.is_closed()
 }
 
-/// Ends the following, and with `joins` waits for a callback that is under way.
-pub fn close(follower: &Follower, joins: bool) {
-    follower.close(joins);
+/// Ends the following.
+pub fn close(follower: &Follower) {
+    follower.close();
 }
 
 /// Finishes for a publisher that has been closed, unless another has come since.

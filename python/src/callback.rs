@@ -1,6 +1,7 @@
 //! Calling Python from the runtime's threads: for the log, and for a follower's callback.
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
+use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -11,15 +12,18 @@ static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
 /// Does nothing once the interpreter is ending, when asking for the GIL would end the thread.
 pub fn call(work: impl FnOnce(Python<'_>) -> PyResult<()>) {
     UNDER_WAY.fetch_add(1, SeqCst);
-    if !is_exiting() {
-        Python::try_attach(|py| work(py).unwrap_or_else(|cause| cause.write_unraisable(py, None)));
+    if !IS_EXITING.load(SeqCst) {
+        Python::try_attach(|py| {
+            // Ctrl-C is meant for the main thread's own code, which gets it once this call is over.
+            let pass_on = |cause: PyErr| match cause.is_instance_of::<PyKeyboardInterrupt>(py) {
+                true => py.import("_thread")?.call_method0("interrupt_main").map(drop),
+                false => Err(cause),
+            };
+            work(py).or_else(pass_on).unwrap_or_else(|cause| cause.write_unraisable(py, None));
+        });
     }
     // A callback that has forked returns in the child too, where the count has started again.
     UNDER_WAY.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)).ok();
-}
-
-pub fn is_exiting() -> bool {
-    IS_EXITING.load(SeqCst)
 }
 
 pub fn forget_other_threads() {

@@ -3,7 +3,7 @@
 //! Its waits hold up no fork: the only lock that they take is one that a child leaves alone.
 
 use crate::failure::{Failure, Outcome};
-use crate::{callback, graph, records};
+use crate::{graph, records};
 use pyo3::prelude::*;
 use std::time::Duration;
 use steadygraph::{__python, FollowUpdate, Version};
@@ -73,16 +73,7 @@ impl Follower {
         __python::is_closed(&self.0)
     }
 
-    /// The thread may be waiting for the GIL, which at the interpreter's end it never gets.
     fn close(&self, py: Python<'_>) {
-        py.detach(|| __python::close(&self.0, !callback::is_exiting()));
-    }
-}
-
-impl Drop for Follower {
-    fn drop(&mut self) {
-        if Python::try_attach(|py| self.close(py)).is_none() {
-            __python::close(&self.0, false);
-        }
+        py.detach(|| __python::close(&self.0));
     }
 }

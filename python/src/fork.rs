@@ -9,7 +9,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyMapping;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 use steadygraph::__python::Interrupt;
 use steadygraph::{__python, DType, TensorView, Version};
 
@@ -21,35 +22,56 @@ pub fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> T {
     py.detach(|| __python::between_forks(work))
 }
 
-/// For a restore. One that has to wait for a pin goes on in another thread, so that this one can
-/// handle Ctrl-C, and starts again after each fork.
+/// For a restore. One that has to wait for a pin or a remote store goes on in another thread, so
+/// that this one can handle Ctrl-C, and starts again after each fork that it gives way to.
 pub fn restoring<T: Send>(
     py: Python<'_>,
+    is_remote: bool,
     work: impl Fn() -> steadygraph::Result<T> + Sync,
 ) -> Outcome<T> {
-    const NAP: Duration = Duration::from_millis(2);
-    let briefly = Interrupt { cancelled: None, pin_patience: Some(Duration::from_millis(50)) };
-    match released(py, || briefly.during(&work)) {
-        (Err(_), true) => {}
-        (outcome, _) => return Ok(outcome?),
+    let (briefly, started) = (Interrupt { is_brief: true, ..Interrupt::default() }, Instant::now());
+    match (!is_remote).then(|| released(py, || briefly.during(&work))) {
+        None | Some((Err(_), true)) => {}
+        Some((outcome, _)) => return Ok(outcome?),
     }
-    let cancelled = Arc::new(AtomicBool::new(false));
-    let patiently = Interrupt { cancelled: Some(Arc::clone(&cancelled)), pin_patience: None };
-    let again = || loop {
-        match __python::between_forks(|| patiently.clone().during(&work)) {
-            (Err(_), true) if !cancelled.load(Relaxed) => {}
-            (outcome, _) => return outcome,
+    until_signal(py, |cancelled| {
+        let mut waited_before = Duration::ZERO;
+        loop {
+            let interrupt = Interrupt {
+                cancelled: Some(Arc::clone(&cancelled)),
+                waited_before,
+                ..Interrupt::default()
+            };
+            match __python::between_forks(|| interrupt.during(&work)) {
+                (Err(_), true) if !cancelled.load(Relaxed) => waited_before = started.elapsed(),
+                (outcome, _) => return outcome,
+            }
         }
-    };
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().spawn_scoped(scope, again).map_err(PyErr::from)?;
+    })
+}
+
+/// Works in another thread, and sets the flag that the work is given once a signal handler raises.
+pub fn until_signal<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce(Arc<AtomicBool>) -> steadygraph::Result<T> + Send,
+) -> Outcome<T> {
+    let (cancelled, is_done, caller) =
+        (Arc::new(AtomicBool::new(false)), AtomicBool::new(false), thread::current());
+    thread::scope(|scope| {
+        let work = || {
+            let outcome = work(Arc::clone(&cancelled));
+            is_done.store(true, Relaxed);
+            caller.unpark();
+            outcome
+        };
+        let other = thread::Builder::new().spawn_scoped(scope, work).map_err(PyErr::from)?;
         let mut signal = Ok(());
-        while !thread.is_finished() {
-            py.detach(|| std::thread::sleep(NAP));
+        while !is_done.load(Relaxed) && !other.is_finished() {
+            py.detach(|| thread::park_timeout(Duration::from_millis(20)));
             signal = signal.and_then(|()| py.check_signals());
             cancelled.store(signal.is_err(), Relaxed);
         }
-        let outcome = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let outcome = other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         signal?;
         Ok(outcome?)
     })

@@ -5,6 +5,7 @@ mod arrays;
 mod callback;
 mod caller;
 mod dlpack;
+mod exit;
 mod failure;
 mod follower;
 mod fork;
@@ -29,6 +30,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         callback::before_exit,
+        exit::finish_on_success,
         follower::Follower,
         fork::{after_fork_in_child, after_fork_in_parent, before_fork, prepare_for_forks},
         graph::{Estimate, Graph, Options},

@@ -2,13 +2,14 @@
 
 use crate::failure::Outcome;
 use crate::follower::Follower;
-use crate::fork::{released, restoring, resume_following};
-use crate::graph::{Graph, Options, Rules, binding};
+use crate::fork::{released, restoring, resume_following, until_signal};
+use crate::graph::{Graph, Options, Rules, binding, duration};
 use crate::loan::{Loan, Named, named};
 use crate::{arrays, callback, caller, records};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use steadygraph::__python::{Interrupt, Start};
 use steadygraph::{__python, FollowOptions, Model};
 
 type Record<'py> = Bound<'py, PyAny>;
@@ -18,6 +19,10 @@ type Record<'py> = Bound<'py, PyAny>;
 pub struct Core {
     pub model: Model,
     pub is_in_place: bool,
+}
+
+fn is_remote(path: &Path) -> bool {
+    path.to_str().is_some_and(|path| path.contains("://"))
 }
 
 #[pymethods]
@@ -57,7 +62,10 @@ impl Core {
     fn restore<'py>(&self, py: Python<'py>, path: PathBuf, rules: Rules) -> Outcome<Record<'py>> {
         resume_following(py)?;
         let binding = binding(&rules)?;
-        Ok(records::report(py, &restoring(py, || self.model.restore_with(&path, &binding))?)?)
+        Ok(records::report(
+            py,
+            &restoring(py, is_remote(&path), || self.model.restore_with(&path, &binding))?,
+        )?)
     }
 
     fn assign<'py>(
@@ -70,22 +78,27 @@ impl Core {
         resume_following(py)?;
         let (loan, binding) = (Loan::of_all(&tensors, self.model.device())?, binding(&rules)?);
         let views = Vec::from_iter(named(&tensors, &loan));
-        let report = restoring(py, || match step {
+        let report = restoring(py, false, || match step {
             Some(step) => self.model.assign_at(views.iter().cloned(), &binding, step),
             None => self.model.assign_with(views.iter().cloned(), &binding),
         })?;
         Ok(records::report(py, &report)?)
     }
 
+    /// `start` says whether the user has asked, and gives the follower of a parent that has forked.
     fn follow(
         &self,
         py: Python<'_>,
         location: PathBuf,
         rules: Rules,
         on_restore: Option<Py<PyAny>>,
-        checks_fit: bool,
+        wait: Option<f64>,
+        start: (bool, Option<Bound<'_, Follower>>),
     ) -> Outcome<Follower> {
         let mut options = FollowOptions::new().binding(&binding(&rules)?);
+        if let Some(seconds) = wait {
+            options = options.wait(duration("wait", seconds)?);
+        }
         if let Some(on_restore) = on_restore {
             options = options.on_restore(move |report| {
                 callback::call(|py| {
@@ -95,9 +108,22 @@ impl Core {
         }
         // Inherited followers go first, so that this one can replace them.
         resume_following(py)?;
-        let start = || __python::start_following(&self.model, &location, options, checks_fit);
-        // The GIL is held from here on, since the callback may fork.
-        Ok(Follower(released(py, start)?.finish()?))
+        let start = match &start {
+            (_, Some(parents)) => Start::Forked(&parents.get().0),
+            (true, None) => Start::New,
+            (false, None) => Start::Spawned,
+        };
+        let first_round = |cancelled| {
+            let interrupt = Interrupt { cancelled, ..Interrupt::default() };
+            let work = || __python::start_following(&self.model, &location, options, start);
+            __python::between_forks(|| interrupt.during(work).0)
+        };
+        let starting = match is_remote(&location) {
+            true => until_signal(py, |cancelled| first_round(Some(cancelled)))?,
+            false => py.detach(|| first_round(None))?,
+        };
+        // No fork is held up from here on, since the callback may make one.
+        Ok(Follower(starting.spawn()?))
     }
 
     fn weights<'py>(&self, py: Python<'py>) -> Outcome<(Bound<'py, PyDict>, Record<'py>)> {

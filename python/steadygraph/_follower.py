@@ -1,5 +1,6 @@
 """Keeping a model on the newest checkpoint, and holding all followers at one step."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -38,13 +39,23 @@ class Follower:
         rules: list[Rule],
         on_restore: OnRestore | None,
         *,
-        checks_fit: bool,
+        wait: float | None = None,
+        is_new: bool,
     ) -> None:
         self._location, self._rules, self._on_restore = os.fspath(location), rules, on_restore
         self._core: _native.Core | None = core
         self._last = FollowStatus(core.version())
-        self._thread: _native.Follower | None = self._start(core, checks_fit=checks_fit)
+        started = time.monotonic()
+        thread = core.follow(self._location, rules, self._callback(), wait, (is_new, None))
+        self._thread: _native.Follower | None = thread
         self._process = os.getpid()
+        if wait is not None:
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(thread.close)
+                left = wait - (time.monotonic() - started)
+                if not any(thread.wait_for_first(seconds) for seconds in slices(left)):
+                    thread.time_out(wait)
+                on_failure.pop_all()
         # Absolute, since a child process starts again from it.
         if "://" not in self._location:
             self._location = str(Path(self._location).absolute())
@@ -96,22 +107,17 @@ class Follower:
             self._last = thread.status()
         self._core = self._thread = None
 
-    def _start(self, core: _native.Core, *, checks_fit: bool) -> _native.Follower:
+    def _callback(self) -> Callable[[RestoreReport], None] | None:
         # The collector cannot see through the extension, so that must not hold the callback.
-        callback = functools.partial(call_back, weakref.ref(self)) if self._on_restore else None
-        return core.follow(self._location, self._rules, callback, checks_fit)
-
-    def _wait_for_first(self, timeout: float) -> None:
-        thread = self._thread
-        if thread and not any(thread.wait_for_first(seconds) for seconds in slices(timeout)):
-            thread.time_out(timeout)
+        return functools.partial(call_back, weakref.ref(self)) if self._on_restore else None
 
     def _running(self) -> _native.Follower | None:
         """Its thread, which a forked child has to start again."""
         if self._core is not None and self._process != os.getpid() and not self.closed:
-            self._process = os.getpid()
-            self._thread = None
-            self._thread = self._start(self._core, checks_fit=False)
+            self._process, start, self._thread = os.getpid(), (False, self._thread), None
+            self._thread = self._core.follow(
+                self._location, self._rules, self._callback(), None, start
+            )
         return self._thread if self._process == os.getpid() else None
 
     def __enter__(self) -> Self:

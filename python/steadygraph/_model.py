@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, astuple, dataclass
@@ -243,7 +242,7 @@ class Model(_native.Runner):
             wait: The seconds to wait for the first checkpoint, so that nothing runs on untrained
                 weights. By default it does not wait.
             on_restore: Called with the `RestoreReport` of each restore, on the follower's thread.
-                For a checkpoint that is there already, it is called before this returns.
+                For a restore that this call makes itself, it is called before this returns.
             rules: Those of `restore`.
 
         Raises:
@@ -256,12 +255,7 @@ class Model(_native.Runner):
             raise TypeError(f"`on_restore` must be a function, not a {type(on_restore).__name__}")
         declared = listed(rules)
         try:
-            follower = Follower(self._core, location, declared, on_restore, checks_fit=True)
-            with contextlib.ExitStack() as on_failure:
-                on_failure.callback(follower.close)
-                if wait is not None:
-                    follower._wait_for_first(wait)
-                on_failure.pop_all()
+            follower = Follower(self._core, location, declared, on_restore, wait=wait, is_new=True)
         except Error as cause:
             raise of_restore(cause) from None
         return self._keep(follower)
@@ -324,5 +318,5 @@ def unpickle(found: int, parts: dict[str, Any]) -> Model:
     source = Source(parts["outline"], Settings(**parts["settings"]), parts["why_not_restorable"])
     model = source.start(source.graph(parts["weights"]), Version(**parts["version"]))
     for location, rules in parts["followed"]:
-        model._keep(Follower(model._core, location, rules, None, checks_fit=False))
+        model._keep(Follower(model._core, location, rules, None, is_new=False))
     return model

@@ -136,10 +136,12 @@ def test_workers_are_sent_home_by_a_clean_exit_alone(tmp_path):
             child = multiprocessing.get_context("fork").Process(target=train, args=case)
             child.start()
             child.join()
-        train(sys.argv[1], ValueError if sys.argv[1] == "crashed" else None)
+        train(sys.argv[1], {"crashed": ValueError, "failed": SystemExit(1)}.get(sys.argv[1]))
     """
-    for name in ("main", "crashed"):
+    for name in ("main", "crashed", "failed"):
         subprocess.run([sys.executable, "-c", program, name], cwd=tmp_path, capture_output=True)
     runs = {run.name: (run / ".finished").exists() for run in tmp_path.iterdir()}
     ended = {"main": True, "child": True}
-    assert runs == ended | {"crashed": False, "crashed child": False, "failed child": False}
+    assert runs == ended | dict.fromkeys(
+        ["crashed", "failed", "crashed child", "failed child"], False
+    )

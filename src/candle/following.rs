@@ -4,7 +4,7 @@ use super::variables::{Checked, Loader};
 use crate::checkpoint::{Binding, Found, Provenance, Variables};
 use crate::error::Result;
 use crate::runtime::{FollowOptions, FollowStatus, FollowUpdate, Follower, RestoreReport, Version};
-use crate::runtime::{Followers, Served, Starting, Target};
+use crate::runtime::{Followers, Served, Start, Starting, Target};
 use crate::sync::lock;
 use candle_nn::VarMap;
 use std::fmt;
@@ -47,7 +47,7 @@ pub fn follow(vars: &VarMap, location: impl AsRef<Path>, binding: &Binding) -> R
     };
     let options = FollowOptions::new().binding(binding);
     let follower =
-        Starting::new(Arc::new(stager), location.as_ref(), options, None, true)?.finish()?;
+        Starting::new(Arc::new(stager), location.as_ref(), options, None, Start::New)?.finish()?;
     let mut follower = VarFollower { follower, waiting, version: Version::default() };
     follower.update().map(|_| follower)
 }

@@ -26,6 +26,7 @@ pub(crate) use read::picks::convert;
 #[cfg(any(feature = "candle", feature = "cli"))]
 pub(crate) use read::picks::with_picks;
 pub(crate) use read::reader::{Buffers, Found, Provenance, Reader};
+pub(crate) use read::shards::History;
 pub(crate) use read::source::{Catalog, InMemory, ReadBytes, Stamp, Stored};
 pub(crate) use read::values::{check_finite, convert_integers, widen};
 pub(crate) use store::Fingerprint;

@@ -6,8 +6,8 @@ use std::fs::File;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Writers {
     #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
-    Some,
-    None,
+    Open,
+    Closed,
     /// The file is another user's or on a network, or the system has no leases.
     Unknown,
 }
@@ -40,10 +40,10 @@ pub(crate) fn writers(file: &File) -> Writers {
     }
     if control(libc::F_SETLEASE, libc::F_RDLCK) == 0 {
         control(libc::F_SETLEASE, libc::F_UNLCK);
-        return Writers::None;
+        return Writers::Closed;
     }
     match std::io::Error::last_os_error().raw_os_error() {
-        Some(libc::EAGAIN) => Writers::Some,
+        Some(libc::EAGAIN) => Writers::Open,
         _ => Writers::Unknown,
     }
 }

@@ -92,7 +92,7 @@ impl Fit {
             (None, None) => {}
         }
 
-        let mut publisher = Publisher::new(&self.folder)?;
+        let mut publisher = Publisher::new(&self.folder)?.resuming(resumed.is_some());
         let model = self.folder.join(MODEL_FILE);
         if resumed.is_none() {
             // In this order, a model without a card is never ours.

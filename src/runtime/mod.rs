@@ -31,9 +31,9 @@ pub use session::{OnSwap, Session};
 pub use trainer::Trainer;
 pub use version::Version;
 
-#[cfg(any(feature = "candle", feature = "cli"))]
-pub use follow::Starting;
 #[cfg(feature = "candle")]
 pub(crate) use follow::{Followers, Served, Target};
+#[cfg(any(feature = "candle", feature = "cli"))]
+pub use follow::{Start, Starting};
 #[cfg(feature = "cli")]
 pub(crate) use profile::TimedKernel;

@@ -2,7 +2,7 @@
 
 use super::bank::Bank;
 use super::engine::Engine;
-use super::follow::{Followers, Served, Starting, Target};
+use super::follow::{Followers, Served, Start, Starting, Target};
 use super::loader::{Loader, Loading, Supply};
 use super::{
     Estimate, FollowOptions, Follower, Options, RestorePolicy, RestoreReport, Session, Version,
@@ -14,7 +14,7 @@ use crate::checkpoint::{self, Binding, Found, InMemory, Provenance, Stamp, Varia
 use crate::device::Device;
 use crate::error::{Error, Result, ensure, error};
 use crate::graph::{Entry, Graph, TensorInfo};
-use crate::interrupt::gives_up_on_pin;
+use crate::interrupt::{gives_up_on_pin, pin_patience};
 use crate::memory::beacon::Beacon;
 use crate::memory::{Owner, Reader, SwapCell, Usage};
 use crate::sync::lock;
@@ -90,7 +90,7 @@ impl Model {
         options: Options,
         version: Version,
     ) -> Result<Self> {
-        let (served, owner) = (served(graph)?, Owner::new("model", Location::caller()));
+        let (served, owner) = (without_training(graph)?, Owner::new("model", Location::caller()));
         let (engine, live) = Engine::start(served.as_ref().unwrap_or(graph), backend, &owner)?;
         Self::assemble(Arc::new(engine), options, owner, Bank { version, ..live })
     }
@@ -112,7 +112,7 @@ impl Model {
     /// The memory that a model of this graph would take, with one session of its first entry that
     /// runs at these named sizes, and with restores. It takes none, and needs no GPU.
     pub fn estimate(graph: &Graph, options: &Options, sizes: &[(&str, usize)]) -> Result<Estimate> {
-        Estimate::new(served(graph)?.as_ref().unwrap_or(graph), options, false, sizes)
+        Estimate::new(without_training(graph)?.as_ref().unwrap_or(graph), options, false, sizes)
     }
 
     /// A session for the first entry. Make one per thread, and keep it.
@@ -263,18 +263,18 @@ impl Model {
         location: impl AsRef<Path>,
         options: FollowOptions,
     ) -> Result<Follower> {
-        self.start_following(location.as_ref(), options, true)?.finish()
+        self.start_following(location.as_ref(), options, Start::New)?.finish()
     }
 
     pub(crate) fn start_following(
         &self,
         location: &Path,
         options: FollowOptions,
-        checks_fit: bool,
+        start: Start<'_>,
     ) -> Result<Starting> {
         self.0.engine.check_restorable()?;
         let interval = self.0.options.poll_interval;
-        Starting::new(Arc::new(self.clone()), location, options, interval, checks_fit)
+        Starting::new(Arc::new(self.clone()), location, options, interval, start)
     }
 
     /// An independent model with a copy of the live weights, such as an opponent for self-play.
@@ -378,7 +378,7 @@ impl Model {
         &self,
         fill: impl FnOnce(&mut Bank, &Bank) -> Result<(Origin, T)>,
     ) -> Result<(Version, T)> {
-        let writer = self.0.banks.writer(self.0.options.restore_timeout);
+        let writer = self.0.banks.writer(pin_patience(self.0.options.restore_timeout));
         let mut writer =
             writer.map_err(|holders| self.busy("the version before the live one", &holders))?;
         let (live, standby) = writer.sides();
@@ -398,7 +398,7 @@ impl Model {
         supply: Supply<'_>,
         origin: Origin,
     ) -> Result<Version> {
-        let paused = self.0.banks.pause(self.0.options.restore_timeout);
+        let paused = self.0.banks.pause(pin_patience(self.0.options.restore_timeout));
         let mut paused = paused.map_err(|holders| self.busy("the live version", &holders))?;
         let live = paused.live();
         loading.overwrite(live, supply)?;
@@ -410,7 +410,10 @@ impl Model {
 
     fn busy(&self, what: &str, holders: &[String]) -> Error {
         let (timeout, holders) = (self.0.options.restore_timeout, holders.join(" and "));
-        error!(Busy, "after {timeout:?} {what} is still held by {holders}; unpin it")
+        error!(
+            Busy,
+            "{what} is still held by {holders}, and a restore waits up to {timeout:?}; unpin it"
+        )
     }
 }
 
@@ -421,7 +424,7 @@ impl Origin {
 }
 
 /// The graph without its training entries, if it has any.
-fn served(graph: &Graph) -> Result<Option<Graph>> {
+fn without_training(graph: &Graph) -> Result<Option<Graph>> {
     graph.entries().iter().any(Entry::trains).then(|| graph.without_training()).transpose()
 }
 

@@ -47,7 +47,12 @@ fn publish_with(fault: Fault) -> Option<&'static str> {
         assert!(cause.to_string().contains("No space") && leftovers(folder.path()) == 0, "{cause}");
     }
     let last = Publisher::new(&folder).unwrap().keep(1).publish(&weights(3.0), 3).unwrap();
-    assert_eq!(files_in(folder.path()), [folder.path().join(".publisher.lock"), last]);
+    let mut left = files_in(folder.path());
+    // If the continuation could not be recorded, the finished run and its record stay.
+    if is_published && left[0].to_string_lossy().contains(".kept-") {
+        left.retain(|path| !path.to_string_lossy().contains("step000000001"));
+    }
+    assert_eq!(left, [folder.path().join(".publisher.lock"), last]);
     failed
 }
 

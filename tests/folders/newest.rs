@@ -6,7 +6,10 @@ use std::thread::sleep;
 use steadygraph::{ErrorKind, Publisher};
 
 /// Names in the order of their saves. A copy that has reset their times can be judged too.
-const TOLD_BY_NAMES: [&str; 17] = [
+const TOLD_BY_NAMES: [&str; 20] = [
+    "ep0-ba900-rank0.pt ep0-ba1000-rank0.pt",
+    "init.pt model_and_optimizer_100.pt",
+    "epoch=1-value_loss=0.3.ckpt last.ckpt",
     "step_500k.pt step_900k.pt step_1.5M.pt",
     "model_900k_steps.zip model_1.5M_steps.zip",
     "step_900_000.pt step_1_000_000.pt",
@@ -104,6 +107,88 @@ fn a_copy_that_is_slow_and_in_the_order_of_text_is_not_taken_for_a_restart() {
 }
 
 #[test]
+fn what_is_known_to_be_older_does_not_win_by_being_written_last() {
+    let late = ["init.pt", "policy_old.pt", "best_epoch_1.pt", "checkpoint-1/model.safetensors"];
+    let runs = ["epoch_3.pt", "policy.pt", "epoch_3.pt", "checkpoint-3/pytorch_model.bin"];
+    for (late, newest) in late.into_iter().zip(runs) {
+        let folder = tempfile::tempdir().unwrap();
+        if late.contains('/') {
+            put(
+                &folder.path().join("checkpoint-1/pytorch_model.bin"),
+                &foreign(1.0),
+                Some(at(MINUTE)),
+            );
+        }
+        put(&folder.path().join(newest), &foreign(3.0), Some(at(MINUTE * 3)));
+        put(&folder.path().join(late), &foreign(1.0), Some(at(MINUTE * 4)));
+        assert_eq!(restored(folder.path()).unwrap(), 3.0, "{late}");
+    }
+}
+
+#[test]
+fn the_time_that_a_copier_spends_on_other_files_is_no_pause() {
+    let folder = tempfile::tempdir().unwrap();
+    let names =
+        ["model_1000.pt".into()].into_iter().chain((0..30).map(|part| format!("logs/{part}.txt")));
+    for (position, name) in (0..).zip(names.chain(["model_900.pt".into()])) {
+        put(
+            &folder.path().join(name),
+            &foreign(position as f32),
+            Some(at(Duration::from_millis(101 * position))),
+        );
+    }
+    assert_eq!(restored(folder.path()).unwrap(), 0.0);
+}
+
+#[test]
+fn an_abandoned_checkpoint_that_is_copied_back_is_not_taken_for_a_slow_clock() {
+    let folder = tempfile::tempdir().unwrap();
+    for (step, time) in [(200, None), (300, None), (900, Some(at(MINUTE)))] {
+        sleep(Duration::from_millis(20));
+        put(&folder.path().join(format!("step_{step}.pt")), &foreign(step as f32), time);
+    }
+    assert_refused(
+        restored(folder.path()),
+        ErrorKind::Mismatch,
+        &["`step_300.pt`", "`step_900.pt`"],
+    );
+}
+
+#[test]
+fn a_folder_of_checkpoints_counts_beside_the_runs_own_files() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), model());
+    (0..40).for_each(|other| fs::create_dir(folder.path().join(format!("logs{other}"))).unwrap());
+    let follower = model.follow(&folder).unwrap();
+    for (k, name) in saves("init.pt checkpoints/step_1.pt checkpoints/step_2.pt final.pt") {
+        put(&folder.path().join(name), &foreign(k as f32), Some(at(MINUTE * k)));
+        fs::copy(format_fixture("layouts.npz"), folder.path().join("statistics.npz")).unwrap();
+        assert_eq!(restored(folder.path()).unwrap(), k as f32, "{name}");
+        eventually(|| served(&model) == k as f32 && follower.status().last_error.is_none());
+    }
+}
+
+#[test]
+fn a_folder_that_is_swapped_for_another_is_followed_afresh() {
+    let (root, model) = (tempfile::tempdir().unwrap(), model());
+    let [run, good, bad] = ["run", "good", "bad"].map(|name| root.path().join(name));
+    put(&good.join("step_5.pt"), &foreign(5.0), Some(at(MINUTE)));
+    put(&run.join("step_9.pt"), &foreign(9.0), None);
+    let _follower = model.follow(&run).unwrap();
+    fs::rename(&run, bad).and_then(|()| fs::rename(good, &run)).unwrap();
+    eventually(|| served(&model) == 5.0);
+}
+
+#[test]
+fn of_many_files_with_no_extension_the_highest_is_found() {
+    let folder = tempfile::tempdir().unwrap();
+    for step in (1..=200).map(|position| position * 77 % 201) {
+        let time = at(Duration::from_micros(if step == 200 { 0 } else { 1000 + step % 7 }));
+        put(&folder.path().join(format!("checkpoint_{step}")), &foreign(step as f32), Some(time));
+    }
+    assert_eq!(restored(folder.path()).unwrap(), 200.0);
+}
+
+#[test]
 fn a_quick_ring_of_names_is_followed_round_and_round() {
     let (folder, model) = (tempfile::tempdir().unwrap(), model());
     let _follower = model.follow(&folder).unwrap();
@@ -155,8 +240,9 @@ fn a_link_is_followed_wherever_it_is_pointed() {
             put(
                 &root.join(format!("checkpoint-{step}/model.safetensors")),
                 &foreign(step as f32),
-                Some(at(MINUTE * step)),
+                None,
             );
+            sleep(Duration::from_millis(30));
         }
         let follower = model.follow(root.join(location)).unwrap();
         for step in [2, 1, 2] {
@@ -186,10 +272,17 @@ fn two_networks_are_refused_unless_only_one_fits() {
         ["q1_step_5.pt", "q2_step_5.pt"],
         ["seed_1_900.pt", "seed_2_900.pt"],
         ["agent_0_step_5.pt", "agent_1_step_5.pt"],
+        ["q1.pt", "q2.pt"],
+        ["encoder.pt", "decoder.pt"],
     ];
-    for (pair, gap) in
-        pairs.into_iter().zip([MINUTE, Duration::ZERO, MINUTE, Duration::from_millis(50)])
-    {
+    for (pair, gap) in pairs.into_iter().zip([
+        MINUTE,
+        Duration::ZERO,
+        MINUTE,
+        Duration::from_millis(50),
+        Duration::ZERO,
+        Duration::from_millis(400),
+    ]) {
         let folder = tempfile::tempdir().unwrap();
         put(&folder.path().join(pair[0]), &foreign(1.0), Some(at(MINUTE)));
         put(&folder.path().join(pair[1]), &foreign(2.0), Some(at(MINUTE + gap)));
@@ -209,7 +302,7 @@ fn in_a_saves_folder_the_model_is_told_from_all_else() {
          global_step_7/data.pt global_step_7/actor/model_world_size_2_rank_0.pt global_step_7/actor/optim_world_size_2_rank_0.pt",
         "000007/pretrained_model/model.safetensors 000007/training_state/optimizer_state.safetensors \
          000007/pretrained_model/policy_preprocessor_step_3_normalizer_processor.safetensors",
-        "checkpoint-7/policy.pt checkpoint-7/critic/policy.pt checkpoint-7/optimizer.pt",
+        "checkpoint-7/policy.pt checkpoint-7/critic.pt checkpoint-7/opponent/model.safetensors checkpoint-7/optimizer.pt",
         "checkpoint-7/model.safetensors checkpoint-7/config.json checkpoint-7/consolidated.safetensors checkpoint-7/tf_model.h5",
     ];
     for layout in layouts {
@@ -243,7 +336,9 @@ fn whatever_looks_like_newer_weights_and_is_passed_over_is_reported() {
     let strays = [
         ("step_200.h5", true),
         ("step-200/__0_0.distcp", true),
-        ("checkpoints/step_200.pt", true),
+        ("step_200.pt.gz", false),
+        ("reach_target/step_200.pt", false),
+        ("optimizer_and_all.pt", false),
         ("step_200.pt.tmp", false),
         ("step_200.weights", false),
         ("another_run/step_200.pt", false),

@@ -19,6 +19,8 @@ fn following_another_models_checkpoint_fails_at_once_and_changes_nothing() {
         ErrorKind::InvalidArgument,
         &["`head`"],
     );
+    let briefly = FollowOptions::new().wait(Duration::ZERO);
+    assert_refused(model.follow_with_options("absent", briefly), ErrorKind::NotFound, &["absent"]);
     publisher.publish(&weights(2.0), 2).unwrap();
     assert!(matches!(follower.wait_for(2, PATIENCE), FollowUpdate::Newer(_)));
 
@@ -42,7 +44,7 @@ fn a_follower_replaces_those_that_feed_its_variables() {
     eventually(|| model.weights().unwrap() == weights(1.0));
 
     publishers[2].publish(&weights(3.0), 3).unwrap();
-    let third = model.follow(&c).unwrap();
+    let third = model.follow_with_options(&c, FollowOptions::new().wait(PATIENCE)).unwrap();
     publishers[..2]
         .iter_mut()
         .for_each(|publisher| _ = publisher.publish(&weights(2.0), 2).unwrap());
@@ -136,11 +138,14 @@ fn a_hold_rolls_all_followers_back_while_the_trainer_goes_on() {
 #[test]
 fn a_foreign_trainer_is_held_too_and_a_hold_that_cannot_be_kept_is_reported() {
     let (folder, model) = (tempfile::tempdir().unwrap(), model());
-    let path = |step: u32| folder.path().join(format!("checkpoints/checkpoint-{step}/model.pt"));
+    let path = |step: u32| folder.path().join(format!("checkpoints/model_{step}.pt"));
     (1..4).for_each(|step| put(&path(step), &foreign(step as f32), Some(at(MINUTE * step))));
     let follower = model.follow(&folder).unwrap();
     assert_eq!(hold(&folder, 1).unwrap(), path(1));
+    put(&folder.path().join("best_step_0.pt"), &foreign(9.0), None);
     eventually(|| served(&model) == 1.0);
+    assert_eq!(restored(folder.path()).unwrap(), 1.0);
+    fs::remove_file(folder.path().join("best_step_0.pt")).unwrap();
     fs::remove_file(path(1)).unwrap();
     assert_refused(restored(folder.path()), ErrorKind::NotFound, &["held at step 1"]);
     fs::write(folder.path().join("checkpoints/.hold"), "2").unwrap();

@@ -51,7 +51,7 @@ fn another_models_folder_is_refused_and_left_as_it_was() {
 fn a_finished_run_is_pruned_only_by_a_publisher_that_continues_it() {
     // The next run's first step and the offset of its weights, and whether it continues.
     for (first, offset, continues) in
-        [(5, 0.0, true), (4, 0.0, true), (4, 0.5, false), (0, 0.0, false)]
+        [(5, 0.0, true), (4, 0.0, true), (4, 0.5, false), (0, 0.0, false), (1000, 0.0, false)]
     {
         let folder = tempfile::tempdir().unwrap();
         let (publisher, finished) = run(folder.path(), 0..5, 0.0, 5);
@@ -68,13 +68,38 @@ fn a_finished_run_is_pruned_only_by_a_publisher_that_continues_it() {
         drop(publisher);
         let (publisher, third) = run(folder.path(), 1..3, 0.0, 2);
         publisher.finish().unwrap();
-        let (_publisher, fourth) = run(folder.path(), 20..22, 0.0, 2);
+        let (_publisher, fourth) = run(folder.path(), 3..5, 0.0, 2);
         assert_eq!(
             [&finished, &second, &third, &fourth].map(|paths| count_left(paths)),
             [if continues { 0 } else { 5 }, 0, 0, 2]
         );
-        assert_eq!(restored(folder.path()).unwrap(), 21.0);
+        assert_eq!(restored(folder.path()).unwrap(), 4.0);
     }
+}
+
+#[test]
+fn a_continuation_that_writes_nothing_does_not_give_a_finished_run_away() {
+    let folder = tempfile::tempdir().unwrap();
+    let (publisher, finished) = run(folder.path(), 0..3, 0.0, 3);
+    publisher.finish().unwrap();
+    let mut publisher = Publisher::new(&folder).unwrap();
+    // A folder in the way of its name makes the write fail.
+    let name = format!("gen{}-step000000003.safetensors", publisher.generation());
+    fs::create_dir(folder.path().join(&name)).unwrap();
+    assert!(publisher.publish(&weights(3.0), 3).is_err());
+    fs::remove_dir(folder.path().join(name)).unwrap();
+    drop(publisher);
+    run(folder.path(), 0..5, 0.0, 1);
+    assert_eq!(count_left(&finished), 3);
+}
+
+#[test]
+fn a_copy_of_an_old_step_under_another_name_takes_no_follower_back() {
+    let folder = tempfile::tempdir().unwrap();
+    let (_publisher, paths) = run(folder.path(), 1..4, 0.0, 3);
+    paths.iter().for_each(|path| set_time(path, at(MINUTE)));
+    fs::copy(&paths[0], folder.path().join("keep.safetensors")).unwrap();
+    assert_eq!(restored(folder.path()).unwrap(), 3.0);
 }
 
 #[test]

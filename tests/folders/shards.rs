@@ -72,7 +72,7 @@ fn a_finished_save_restores_after_a_copy_in_any_order() {
 #[test]
 fn a_slow_save_at_an_even_pace_restores_and_an_uneven_copy_does_after_its_cure() {
     let folder = tempfile::tempdir().unwrap();
-    write(folder.path(), 1.0, &[0, 1, 2, 3, 4], |position| Some(at(MINUTE * position as u32)));
+    write(folder.path(), 1.0, &[0, 1, 2, 3, 4], |position| Some(at(MINUTE / 3 * position as u32)));
     assert_eq!(restored(folder.path()).unwrap(), 1.0);
 
     write(folder.path(), 2.0, &[0, 1, 2, 3, 4], |position| {
@@ -112,16 +112,57 @@ fn the_records_of_the_hub_and_of_git_vouch_for_one_commit() {
     }
 
     let clone = download("clone");
-    for arguments in [["init", "--quiet"], ["add", "."]] {
-        assert!(
-            Command::new("git").args(arguments).current_dir(&clone).status().unwrap().success()
-        );
-    }
-    for folder in [snapshot, local, clone] {
+    let git = |arguments: &str| {
+        let mut git = Command::new("git");
+        git.args(["-c", "user.name=test", "-c", "user.email=test@example.com"])
+            .args(arguments.split(' '));
+        assert!(git.current_dir(&clone).status().unwrap().success());
+    };
+    ["init --quiet", "add .", "commit --quiet --no-gpg-sign -m save"].into_iter().for_each(git);
+    for folder in [snapshot, local, clone.clone()] {
         assert_eq!(restored(&folder).unwrap(), 1.0, "{}", folder.display());
         sleep(MILLISECOND * 50);
         write(&folder, 2.0, &[0], |_| None);
         assert_refused(restored(&folder), ErrorKind::Incomplete, &["two saves"]);
+    }
+    write_whole(&clone, 1.0);
+    sleep(MILLISECOND * 60);
+    write(&clone, 2.0, &[0], |_| None);
+    git("add .");
+    assert_refused(restored(&clone), ErrorKind::Incomplete, &["two saves"]);
+}
+
+#[test]
+fn neither_large_shards_nor_a_steps_folder_hide_a_partial_save() {
+    let root = tempfile::tempdir().unwrap();
+    let (large, own) = (root.path().join("large"), root.path().join("global_step_20"));
+    let names = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
+    let shard = |at: usize, k| serialized(&[(format!("w{at}"), filled(k, &[2_000_000]))].into());
+    let index = serde_json::json!({"weight_map": {"w0": names[0], "w1": names[1]}}).to_string();
+    let [first, second, again] = [shard(0, 1.0), shard(1, 1.0), shard(1, 2.0)];
+    for (name, bytes) in [(names[0], &first[..]), (names[1], &second), (INDEX, index.as_bytes())] {
+        put(&large.join(name), bytes, None);
+    }
+    write_whole(&own, 1.0);
+    sleep(MILLISECOND * 1000);
+    overwrite(large.join(names[1]), again);
+    overwrite(large.join(INDEX), index);
+    write(&own, 2.0, &[0, 1, 4], |_| None);
+    for folder in [large, own] {
+        assert_refused(checkpoint::read(folder).map(drop), ErrorKind::Incomplete, &["two saves"]);
+    }
+}
+
+#[test]
+fn a_follower_that_has_watched_a_slow_save_takes_it() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), model());
+    let _follower = model.follow(&folder).unwrap();
+    sleep(MILLISECOND * 20);
+    for k in [1.0, 2.0] {
+        write(folder.path(), k, &[0], |_| None);
+        sleep(MILLISECOND * 800);
+        write(folder.path(), k, &[1, 2, 3, 4], |_| None);
+        watch_rising(&model, |now| now == k);
     }
 }
 

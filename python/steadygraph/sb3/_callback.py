@@ -1,6 +1,7 @@
 """Publishes a model's weights during `learn`."""
 
 import functools
+import multiprocessing
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -90,11 +91,9 @@ class PublishCallback(BaseCallback):
         if self.model.num_timesteps > self._published:
             self._publish()
         if self._finish:
-            mark = functools.partial(
-                _native.finish_closed, self._location, self._publisher.generation
-            )
-            self._mark_finished = mark
-            _exit.at_exit(self._location, functools.partial(if_clean, mark))
+            run = self._location, self._publisher.generation
+            self._mark_finished = functools.partial(_native.finish_closed, *run)
+            _exit.at_exit(self._location, functools.partial(finish_if_clean, *run))
         self._release()
 
     def _publish(self) -> None:
@@ -103,7 +102,12 @@ class PublishCallback(BaseCallback):
         self._publisher.publish(state_dict(self.model), step=self._published)
 
 
-def if_clean(work: Callable[[], None]) -> None:
-    """A trainer that has crashed may be started again, so its workers should stay."""
-    if _exit.is_exit_clean():
-        work()
+def finish_if_clean(location: str, generation: int) -> None:
+    """A trainer that has failed may be started again, so its workers should stay."""
+    if not _exit.is_exit_clean():
+        return
+    # A child of `multiprocessing` may end without the C library's handlers.
+    if multiprocessing.parent_process() is None:
+        _native.finish_on_success(location, generation)
+    else:
+        _native.finish_closed(location, generation)

@@ -190,3 +190,55 @@ def test_the_interpreter_ends_cleanly_amid_callbacks(script):
             for step in range(20):
                 publisher.publish(model.weights(), step)
         """)
+
+
+def test_a_blocked_callback_is_reported_and_holds_up_no_close(model, constant, tmp_path):
+    publisher, entered, go_on = sg.Publisher(tmp_path), threading.Event(), threading.Event()
+    with model.follow(tmp_path, on_restore=lambda _: (entered.set(), go_on.wait())) as follower:
+        publisher.publish(constant(1), 1)
+        assert entered.wait(60)
+        assert follower.wait_newer(timeout=1.1) is None
+        assert "`on_restore`" in str(follower.status.last_error)
+    go_on.set()
+
+
+def test_a_forked_child_goes_on_from_where_its_parent_was(script):
+    script("""
+        import os
+
+        model, publisher = sg.load(POLICY), sg.Publisher("out")
+        weights, session = model.weights(), model.session()
+        publisher.publish(weights, step=1)
+        follower, pinned = model.follow("out"), session.pin()
+        manual = model.restore(weights, step=42).version
+        if not (child := os.fork()):
+            assert session.run(np.zeros((1, 4))).version == pinned
+            assert follower.wait_newer(timeout=0.2) is None and model.version == manual
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_a_store_that_hangs_holds_up_no_wait_and_no_ctrl_c(script):
+    script(
+        """
+        import os, pytest, signal, socket, threading
+
+        signal.alarm(100)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        silent = socket.create_server(("127.0.0.1", 0))
+        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        model = sg.load(POLICY, poll_interval=0.01)
+        with pytest.raises(sg.RestoreError, match="no answer"):
+            model.follow("s3://bucket/run", wait=0.1)
+        for call in (model.follow, model.restore):
+            threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+            with pytest.raises(KeyboardInterrupt):
+                call("s3://bucket/run")
+        """,
+        AWS_ACCESS_KEY_ID="mock",
+        AWS_SECRET_ACCESS_KEY="mock",
+        AWS_REGION="us-east-1",
+        AWS_READ_TIMEOUT="1h",
+        NO_PROXY="127.0.0.1",
+    )

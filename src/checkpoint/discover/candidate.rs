@@ -21,6 +21,8 @@ pub(crate) struct Candidate {
     pub(super) shards: u64,
     /// The writing of all its files.
     pub(super) span: Span,
+    /// When it was pointed at its target, if it is a link such as `latest`.
+    pub(super) linked_at: Option<SystemTime>,
     /// The poll that first found it so. It orders what coarse times cannot.
     pub(super) seen_at: Instant,
     /// A follower has seen it written again, after another had come.
@@ -45,6 +47,7 @@ impl Candidate {
             fingerprint,
             shards: 0,
             span: Span::of_writing(&fingerprint),
+            linked_at: None,
             seen_at,
             is_rewritten: false,
             obstacle: None,
@@ -74,6 +77,20 @@ impl Candidate {
     /// The entry of the location that it is, or lies in.
     pub(super) fn entry(&self) -> &str {
         self.name.split('/').next().unwrap_or_default()
+    }
+
+    /// The folder that has its entry.
+    pub(crate) fn folder(&self) -> &Path {
+        self.path.ancestors().nth(self.name.split('/').count()).unwrap_or(&self.path)
+    }
+
+    /// Whether it is the same file, or lies in the same save's folder.
+    pub(super) fn is_same_entry(&self, other: &Self) -> bool {
+        self.entry() == other.entry() && self.folder() == other.folder()
+    }
+
+    pub(super) fn arrival(&self) -> Span {
+        self.linked_at.map_or(Span::of_arrival(&self.fingerprint), Span::instant)
     }
 
     pub(crate) fn step(&self) -> Option<u64> {

@@ -1,9 +1,10 @@
 //! From a folder's inventory and markers to the checkpoints that are newer than the served one.
 
 use super::candidate::Candidate;
-use super::inventory::Inventory;
+use super::context::Context;
 use super::listing::{Listing, Query};
-use super::markers::{self, Hold, Markers};
+use super::location::Level;
+use super::markers::{self, Hold};
 use super::passed_over::{self, Note};
 use super::place::Place;
 use super::series::Newest;
@@ -13,23 +14,23 @@ use crate::error::{Error, ErrorKind, error};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+/// It looks past this many saves that cannot be restored.
+const MOST_OBSTACLES: usize = 16;
+
 struct Decision<'a> {
-    inventory: &'a Inventory,
-    markers: &'a Markers,
+    levels: &'a [Level],
+    folder: &'a Path,
     query: Query<'a>,
     /// The checkpoints that are still in question.
     all: Vec<&'a Candidate>,
     listing: Listing,
 }
 
-pub(super) fn decide(
-    inventory: &Inventory,
-    markers: &Markers,
-    hold: Option<Hold>,
-    query: &Query<'_>,
-) -> Listing {
-    let (all, listing) = (inventory.checkpoints(), Listing::default());
-    let mut decision = Decision { inventory, markers, query: *query, all, listing };
+/// `levels` are the location's own folder and those below it.
+pub(super) fn decide(levels: &[Level], hold: Option<Hold>, query: &Query<'_>) -> Listing {
+    let all = levels.iter().flat_map(|level| level.inventory.checkpoints()).collect();
+    let (folder, listing) = (&levels[0].inventory.folder, Listing::default());
+    let mut decision = Decision { levels, folder, query: *query, all, listing };
     if let Some(hold) = hold {
         decision.keep_held(hold);
         decision.rank(None);
@@ -47,12 +48,12 @@ pub(super) fn decide(
 
 impl<'a> Decision<'a> {
     fn keep_held(&mut self, hold: Hold) {
-        let is_held = |one: &&Candidate| hold.covers(one.generation(), one.step());
+        let is_held = |one: &&Candidate| hold.covers(one.generation(), one.place.count);
         self.all.retain(is_held);
         self.query.served = self.query.served.filter(is_held);
         self.listing.held = Some(hold.step);
         if self.all.is_empty() && self.query.served.is_none() {
-            let (folder, step) = (self.inventory.folder.display(), hold.step);
+            let (folder, step) = (self.folder.display(), hold.step);
             self.listing.objection = Some(error!(
                 NotFound,
                 "{folder} is held at step {step}, which is not there; `hold` another step, or \
@@ -63,10 +64,11 @@ impl<'a> Decision<'a> {
 
     /// Gives the checkpoint that TensorFlow's state file names.
     fn obey_state_file(&mut self) -> Option<PathBuf> {
+        let level = self.levels.iter().find(|level| level.markers.state.is_some())?;
         let (file, text) =
-            self.markers.state.as_ref().filter(|_| self.inventory.pattern.is_none())?;
+            level.markers.state.as_ref().filter(|_| level.inventory.pattern.is_none())?;
         self.all.iter().find(|one| one.is_tensorflows())?;
-        let folder = &self.inventory.folder;
+        let folder = &level.inventory.folder;
         let announced = markers::newest_index(file, text).map(|name| folder.join(name));
         let awaited = keep_announced(&mut self.all, announced.as_deref(), self.query.served);
         self.listing.objection = awaited.map(|cause| cause.context(folder.join(file).display()));
@@ -75,7 +77,12 @@ impl<'a> Decision<'a> {
 
     /// A publisher's marker names its last checkpoint, which may show later than the marker does.
     fn is_finished(&self) -> bool {
-        let Some(last) = self.markers.finished.as_ref().map(|text| Place::of(text.trim())) else {
+        let Some(last) = self
+            .levels
+            .iter()
+            .find_map(|level| level.markers.finished.as_ref())
+            .map(|text| Place::of(text.trim()))
+        else {
             return false;
         };
         let is_last = |one: &Candidate| one.place.is_published() && one.place.rank() >= last.rank();
@@ -86,23 +93,34 @@ impl<'a> Decision<'a> {
     /// Takes the newest again and again, until it comes to the one that is served.
     fn rank(&mut self, announced: Option<&Path>) {
         let Query { served, wanted, most, .. } = self.query;
-        let is_misfit = |one: &Candidate| misfit(&one.path, wanted).is_some();
-        let is_hugging_face = self.markers.is_hugging_face;
-        let context = order::Context { is_hugging_face, announced, is_misfit: &is_misfit };
+        let is_hugging_face = self.levels.iter().any(|level| level.markers.is_hugging_face);
+        let context = Context {
+            folder: Some(self.folder),
+            wanted,
+            is_hugging_face,
+            announced,
+            ..Context::default()
+        };
 
         // The one that is served counts even when it has gone, unless the trainer has started over.
-        let is_there = |served: &Candidate| self.all.iter().any(|one| one.name == served.name);
+        let is_there = |served: &Candidate| {
+            self.all.iter().any(|one| {
+                one.place.series == served.place.series
+                    && one.place.rank() == served.place.rank()
+                    && one.is_same_entry(served)
+            })
+        };
         let gone =
             served.filter(|served| !is_there(served) && !has_started_over(&self.all, served));
         self.all.extend(gone);
         sort_by_time(&mut self.all);
-        while self.listing.newer.len() < most
-            && let Some(newest) = order::newest(&self.all, &context)
-            && self.take(newest)
-        {
+        for _ in 0..most + MOST_OBSTACLES {
+            let newest =
+                (self.listing.newer.len() < most).then(|| order::newest(&self.all, &context));
+            let Some(newest) = newest.flatten().filter(|&newest| self.take(newest)) else { return };
             self.all.retain(|other| !std::ptr::eq(*other, newest.candidate));
             // What a rewritten file used to be still bounds how far a follower may fall back.
-            if let Some(served) = served.filter(|served| served.name == newest.candidate.name) {
+            if let Some(served) = served.filter(|served| served.is_same_entry(newest.candidate)) {
                 let position = self.all.partition_point(|other| other.time() <= served.time());
                 self.all.insert(position, served);
             }
@@ -115,7 +133,7 @@ impl<'a> Decision<'a> {
         let is_first = self.listing.newer.is_empty() && self.listing.note.is_none();
         if let Some(rival) = newest.rival {
             if is_first {
-                self.listing.objection = Some(order::unsettled(&self.inventory.folder, one, rival));
+                self.listing.objection = Some(order::unsettled(self.folder, one, rival));
             }
             return false;
         }
@@ -123,7 +141,10 @@ impl<'a> Decision<'a> {
             return false;
         }
         // What may be the start of a save, or of a copy, has to rest before it is believed.
-        let rest = match (is_lone_secondary, newest.has_gone_back) {
+        let may_be_first_of_two = self.query.served.is_none()
+            && self.levels[0].inventory.pattern.is_none()
+            && names::is_secondary(&one.name);
+        let rest = match (is_lone_secondary || may_be_first_of_two, newest.has_gone_back) {
             (true, _) => PAUSE,
             (false, true) => HICCUP,
             (false, false) => Duration::ZERO,
@@ -148,7 +169,7 @@ impl<'a> Decision<'a> {
     /// Whether a save's folder has only a critic or the like, which the user has not asked for.
     fn is_lone_secondary(&self, one: &Candidate) -> bool {
         let is_asked_for =
-            self.inventory.pattern.as_ref().is_some_and(|pattern| pattern.part.is_some());
+            self.levels[0].inventory.pattern.as_ref().is_some_and(|pattern| pattern.part.is_some());
         !is_asked_for
             && one.name.split_once('/').is_some_and(|(_, inner)| names::is_secondary(inner))
     }
@@ -168,14 +189,14 @@ impl<'a> Decision<'a> {
     }
 
     fn note_what_is_passed_over(&mut self) {
-        let Self { inventory, markers, query, listing, .. } = self;
+        let Self { levels, folder, query, listing, .. } = self;
         let newest = listing.newer.first().or(query.served);
         let fits =
             |one: &Candidate| query.wanted.is_some() && misfit(&one.path, query.wanted).is_none();
-        let mut note = passed_over::find(inventory, newest, markers.is_hugging_face, &fits);
+        let mut note = passed_over::find(levels, newest, &fits);
         if newest.is_none() && note.as_ref().is_none_or(|note| note.counts_from > Instant::now()) {
             listing.expires = note.map(|note| note.counts_from);
-            let folder = inventory.folder.display();
+            let folder = folder.display();
             note = Some(Note::now(error!(NotFound, "{folder} holds no checkpoint")));
         }
         if let Some(note) = note.as_ref().filter(|note| note.is_objection) {

@@ -5,7 +5,7 @@
 
 use super::candidate::Candidate;
 use super::names::{self, Role};
-use super::place::{Claim, Place};
+use super::place::{Place, Standing};
 use super::roll::Roll;
 use super::{markers, nested, sniff};
 use crate::checkpoint::store::timeline::Span;
@@ -26,7 +26,7 @@ const RECENT_FILES: usize = 8;
 const RECENT_FOLDERS: usize = 3;
 /// Bounds the time of one poll in a folder full of other things.
 const MOST_SNIFFED: usize = 64;
-const MOST_SEARCHED: usize = 8;
+const MOST_SEARCHED: usize = 16;
 
 /// The entries that the user has chosen, as in `q_net_*` or `global_step_*/actor`.
 pub(super) struct Pattern {
@@ -56,7 +56,7 @@ struct Item {
     kind: Kind,
     /// Each poll examines it.
     is_watched: bool,
-    /// That of its weights, at hand for going through thousands.
+    /// The role of `weights`, kept here so that a scan of thousands need not follow each pointer.
     role: Role,
     seen_at: Instant,
     weights: Option<Box<Candidate>>,
@@ -119,7 +119,8 @@ impl Inventory {
 
     /// The folders that are no one save, each with the weights that were written last in it.
     pub(super) fn other_folders(&self) -> impl Iterator<Item = (&str, Option<&Candidate>)> {
-        let others = self.roll.iter().filter(|(_, item)| matches!(item.kind, Kind::OtherFolder(_)));
+        let all = self.roll.iter().take_while(|_| self.has_other_folders);
+        let others = all.filter(|(_, item)| matches!(item.kind, Kind::OtherFolder(_)));
         others.map(|(name, item)| (name, item.weights.as_deref()))
     }
 
@@ -222,7 +223,10 @@ impl Inventory {
                         self.record(&name, Kind::Ignored, None, now)
                     }
                     Some(place) => saves.push((name, place)),
-                    None => self.record(&name, Kind::OtherFolder(now), None, now),
+                    None => {
+                        self.has_other_folders = true;
+                        self.record(&name, Kind::OtherFolder(now), None, now);
+                    }
                 }
                 continue;
             };
@@ -268,10 +272,13 @@ impl Inventory {
         let known_since = item.weights.as_ref().map(|then| then.seen_at);
         if let Some(one) = &mut weights {
             // A link such as `latest` is the trainer's word, as of the moment when it was pointed.
-            let linked_at = (one.place.claim == Claim::Latest && !names::is_usual_model(name))
-                .then(|| store::linked_at(&self.folder.join(name)));
-            one.span =
-                linked_at.flatten().map_or(one.span, |time| one.span.covering(Span::instant(time)));
+            let may_be_link =
+                one.place.standing == Standing::Latest && !names::is_usual_model(name);
+            one.linked_at =
+                may_be_link.then(|| store::linked_at(&self.folder.join(name))).flatten();
+            if let Some(time) = one.linked_at {
+                one.span = one.span.covering(Span::instant(time));
+            }
             let was_rewritten = item.weights.as_ref().is_some_and(|then| then.is_rewritten);
             one.is_rewritten =
                 was_rewritten || known_since.is_some_and(|since| since < self.last_arrival);
@@ -283,23 +290,20 @@ impl Inventory {
 
     /// They may hold anything, in any amount, so they are searched seldom.
     fn search_other_folders(&mut self, now: Instant) {
-        if !self.has_other_folders && !self.is_dirty {
-            return;
-        }
-        let is_due =
-            |(_, item): &(&str, &Item)| matches!(item.kind, Kind::OtherFolder(due) if due <= now);
-        let due: Vec<String> = self
-            .roll
-            .iter()
-            .filter(is_due)
-            .take(MOST_SEARCHED)
-            .map(|(name, _)| name.into())
-            .collect();
+        let all = self.roll.iter().take_while(|_| self.has_other_folders);
+        let mut due = Vec::from_iter(all.filter_map(|(name, item)| match item.kind {
+            Kind::OtherFolder(due) if due <= now => {
+                Some((!names::is_container(name), due, name.to_owned()))
+            }
+            _ => None,
+        }));
+        due.sort();
+        due.truncate(MOST_SEARCHED);
         // A publisher's folder is its own.
         let is_wanted = due.is_empty()
             || !self.files(|role| role == Role::Checkpoint).any(|one| one.place.is_published());
         let least = Duration::from_secs(if store::is_remote(&self.folder) { 30 } else { 1 });
-        for name in due {
+        for (_, _, name) in due {
             let started = Instant::now();
             // A folder that cannot be searched is no reason to pass over the checkpoints.
             let search = || nested::latest_weights(&self.folder, &name, now).ok().flatten();
@@ -310,7 +314,6 @@ impl Inventory {
     }
 
     fn take_stock(&mut self) {
-        self.has_other_folders = self.other_folders().count() > 0;
         self.choose_watched();
         self.attach_shards();
         self.sniff_unknown();
@@ -361,22 +364,29 @@ impl Inventory {
         }
     }
 
+    /// Where no name is a checkpoint's, any file may be the newest. Elsewhere only the latest matter.
     fn sniff_unknown(&mut self) {
+        let has_named = self.files(|role| role == Role::Checkpoint).next().is_some();
         let unknown = self
             .roll
             .iter_mut()
             .filter(|(_, item)| item.role == Role::Unknown && item.kind == Kind::File);
         let mut unknown: Vec<&mut Item> = unknown.map(|(_, item)| item).collect();
         unknown.sort_by_key(|item| item.weights.as_ref().map(|one| one.span.end));
-        for item in unknown.into_iter().rev().take(MOST_SNIFFED) {
-            item.kind = Kind::Sniffed(item.weights.as_ref().is_some_and(|one| sniff(&one.path)));
+        unknown.drain(..if has_named { unknown.len().saturating_sub(MOST_SNIFFED) } else { 0 });
+        let paths = Vec::from_iter(
+            unknown.iter().filter_map(|item| Some(item.weights.as_ref()?.path.clone())),
+        );
+        let found = each(&paths, store::is_remote(&self.folder), |path| Ok(sniff(path)));
+        for (item, is_checkpoint) in unknown.into_iter().zip(found.unwrap_or_default()) {
+            item.kind = Kind::Sniffed(is_checkpoint);
         }
     }
 }
 
 fn is_of_interest(name: &str, pattern: Option<&Pattern>) -> bool {
     match (names::role(name), pattern) {
-        (Role::Other, _) | (Role::Companion, None) => false,
+        (Role::Other, _) => false,
         (Role::Shard, _) | (_, None) => true,
         (_, Some(pattern)) => matches(&pattern.entry, name),
     }

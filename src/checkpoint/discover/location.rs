@@ -14,25 +14,26 @@ use std::time::Instant;
 
 /// A folder, those of its entries that match a pattern, or one checkpoint that is rewritten.
 pub(crate) struct Location {
-    pub(super) inventory: Inventory,
-    /// Where the path led when it was first listed so, and when that was.
-    target: Option<(PathBuf, Instant)>,
-    /// How many folders such as `checkpoints` it may still go down into.
-    descents: usize,
-    below: Option<Box<Location>>,
-    last: Option<(Question, Listing)>,
+    /// The location itself, and then each folder such as `checkpoints` below the one before.
+    pub(super) levels: Vec<Level>,
+    most_levels: usize,
+    last: Option<(Inputs, Listing)>,
 }
 
-enum Polled {
-    Folder(Markers),
-    File(Fingerprint),
+/// One folder of a location.
+pub(super) struct Level {
+    pub(super) inventory: Inventory,
+    pub(super) markers: Markers,
+    /// What its path led to at the last poll.
+    identity: Option<u64>,
+    /// When the path was last found to lead elsewhere, as a link that is pointed anew does.
+    replaced_at: Option<Instant>,
 }
 
 /// All that a listing depends on.
 #[derive(PartialEq)]
-struct Question {
-    changes: u64,
-    markers: Markers,
+struct Inputs {
+    levels: Vec<(u64, Option<Instant>, Markers)>,
     served: Option<((Fingerprint, u64), Instant)>,
     most: usize,
 }
@@ -53,51 +54,36 @@ impl Location {
             })
         });
         let folder = starred.filter(|_| pattern.is_some()).map_or(path, store::folder_of);
-        Self {
-            inventory: Inventory::new(folder.into(), pattern),
-            target: None,
-            descents: 3,
-            below: None,
-            last: None,
-        }
+        Self { levels: vec![Level::new(folder.into(), pattern)], most_levels: 4, last: None }
     }
 
     /// For a folder that is about to be written to.
     #[cfg(feature = "rollout")]
     pub(super) fn own_files_only(self) -> Self {
-        Self { descents: 0, ..self }
+        Self { most_levels: 1, ..self }
     }
 
-    /// Where its markers lie.
-    pub(crate) fn folder(&self) -> &Path {
-        self.below.as_ref().map_or(&self.inventory.folder, |below| below.folder())
+    /// The folders in which its markers may lie, from the top.
+    pub(crate) fn folders(&self) -> impl DoubleEndedIterator<Item = &Path> {
+        self.levels.iter().map(|level| &*level.inventory.folder)
     }
 
     /// The steps that its checkpoints are named for.
     pub(crate) fn steps(&self) -> Vec<u64> {
-        match &self.below {
-            Some(below) => below.steps(),
-            None => self.inventory.checkpoints().iter().filter_map(|one| one.step()).collect(),
-        }
+        let all = self.levels.iter().flat_map(|level| level.inventory.checkpoints());
+        all.filter_map(|one| one.place.count).collect()
     }
 
     /// The newest checkpoint of a step, as of the last listing.
     pub(crate) fn at_step(&self, step: u64) -> Listing {
-        let hold = Some(Hold { step, generation: None });
-        match &self.below {
-            Some(below) => below.at_step(step),
-            None => decide(&self.inventory, &Markers::default(), hold, &Query::default()),
-        }
+        decide(&self.levels, Some(Hold { step, generation: None }), &Query::default())
     }
 
     pub(crate) fn list(&mut self, query: &Query<'_>) -> Result<Listing> {
-        let (path, since) = (self.inventory.folder.clone(), self.follow_links());
-        // What was served from a link's former target has no bearing on its new one.
-        let query =
-            &Query { served: query.served.filter(|served| served.seen_at >= since), ..*query };
-        let markers = match self.poll() {
-            Ok(Polled::Folder(markers)) => markers,
-            Ok(Polled::File(file)) => return single(&path, file, query.served),
+        let path = self.levels[0].inventory.folder.clone();
+        match self.levels[0].poll() {
+            Ok(None) => self.poll_below()?,
+            Ok(Some(file)) => return single(&path, file, query.served),
             Err(cause) if cause.kind() == ErrorKind::NotFound => {
                 // A TensorFlow checkpoint goes by the prefix of its files.
                 let index = PathBuf::from(format!("{}.index", path.display()));
@@ -107,105 +93,121 @@ impl Location {
                 };
             }
             Err(cause) => return Err(cause),
+        }
+        let served = query
+            .served
+            .filter(|served| !self.levels.iter().any(|level| level.has_dropped(served)));
+        let levels = self
+            .levels
+            .iter()
+            .map(|level| (level.inventory.changes, level.replaced_at, level.markers.clone()));
+        let inputs = Inputs {
+            levels: levels.collect(),
+            served: served.map(|served| (served.state(), served.seen_at)),
+            most: query.most,
         };
+        let listing = self
+            .unchanged(&inputs, served)
+            .unwrap_or_else(|| self.answer(&Query { served, ..*query }));
+        Ok(self.last.insert((inputs, listing)).1.clone())
+    }
 
-        let served = query.served.map(|served| (served.state(), served.seen_at));
-        let question =
-            Question { changes: self.inventory.changes, markers, served, most: query.most };
-        let is_valid = |(asked, listing): &&(Question, Listing)| {
-            *asked == question && listing.expires.is_none_or(|time| Instant::now() < time)
+    /// The last listing, if it still holds.
+    fn unchanged(&mut self, inputs: &Inputs, served: Option<&Candidate>) -> Option<Listing> {
+        let (then, mut listing) = self.last.take()?;
+        let has_taken_it =
+            matches!((&listing.newer[..], served), ([only], Some(served)) if served.is_same(only));
+        if has_taken_it {
+            listing.newer.clear();
+        }
+        let holds = (&then.levels, then.most) == (&inputs.levels, inputs.most)
+            && (has_taken_it || then.served == inputs.served)
+            && listing.expires.is_none_or(|time| Instant::now() < time);
+        holds.then_some(listing)
+    }
+
+    fn poll_below(&mut self) -> Result<()> {
+        for depth in 1..self.most_levels {
+            let known = self.levels.get(depth).map(|level| &*level.inventory.folder);
+            let container = self.levels[depth - 1].container(known);
+            if container.as_deref() != known {
+                self.levels.truncate(depth);
+                self.levels.extend(container.map(|folder| Level::new(folder, None)));
+                self.last = None;
+            }
+            match self.levels.get_mut(depth).map(Level::poll) {
+                Some(Ok(None)) => {}
+                Some(Err(cause)) if cause.kind() != ErrorKind::NotFound => return Err(cause),
+                _ => {
+                    self.levels.truncate(depth);
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, query: &Query<'_>) -> Listing {
+        let held = self.levels.iter().filter(|_| query.obeys_hold).find_map(|level| {
+            let marker = level.inventory.folder.join(HOLD);
+            let unreadable =
+                |cause| error!(Corrupt, "{}: {cause}; `release` removes it", marker.display());
+            Some(Hold::parse(level.markers.hold.as_deref()?).map_err(unreadable))
+        });
+        let listing = match held.transpose() {
+            Ok(hold) => decide(&self.levels, hold, query),
+            Err(cause) => Listing { objection: Some(cause), ..Listing::default() },
         };
-        // A follower has restored the one checkpoint that it was given, and nothing else has changed.
-        if let Some((asked, listing)) = &mut self.last
-            && let ([only], Some(served)) = (&listing.newer[..], query.served)
-            && served.is_same(only)
+        for one in listing.newer.iter().chain(query.served) {
+            self.levels.iter_mut().for_each(|level| level.inventory.watch(one));
+        }
+        listing
+    }
+}
+
+impl Level {
+    fn new(folder: PathBuf, pattern: Option<Pattern>) -> Self {
+        let inventory = Inventory::new(folder, pattern);
+        Self { inventory, markers: Markers::default(), identity: None, replaced_at: None }
+    }
+
+    /// Gives the fingerprint if the path is a file's.
+    fn poll(&mut self) -> Result<Option<Fingerprint>> {
+        if let Some(identity) = store::identity(&self.inventory.folder)
+            && self.identity.replace(identity).is_some_and(|former| former != identity)
         {
-            (asked.served, listing.newer) = (question.served, Vec::new());
+            self.inventory =
+                Inventory::new(self.inventory.folder.clone(), self.inventory.pattern.take());
+            self.replaced_at = Some(Instant::now());
         }
-        let listing = match self.last.as_ref().filter(is_valid) {
-            Some((_, listing)) => listing.clone(),
-            None => {
-                let listing = self.answer(&question.markers, query);
-                listing.newer.iter().chain(query.served).for_each(|one| self.inventory.watch(one));
-                self.last.insert((question, listing)).1.clone()
-            }
-        };
-        self.below.as_mut().map_or(Ok(listing), |below| below.list(query))
-    }
-
-    /// Starts afresh if the path leads elsewhere now. Gives the time since which it has led there.
-    fn follow_links(&mut self) -> Instant {
-        let path = &self.inventory.folder;
-        let target = store::resolved(path);
-        match &self.target {
-            // A path that leads nowhere resolves to itself.
-            Some((known, since)) if *known == target || (target == *path && !path.exists()) => {
-                *since
-            }
-            _ => {
-                self.inventory = Inventory::new(path.clone(), self.inventory.pattern.take());
-                (self.below, self.last) = (None, None);
-                self.target.insert((target, Instant::now())).1
-            }
-        }
-    }
-
-    /// Markers are written last, so they are read first. One that turns out to be new, or gone,
-    /// costs a second poll.
-    fn poll(&mut self) -> Result<Polled> {
-        let mut is_second = false;
-        loop {
+        // Markers are written last, so they are read first. One that turns out to be new, or gone,
+        // costs a second poll.
+        for _ in 0..2 {
             let had = self.inventory.has_marker;
-            let markers = Markers::read(&self.inventory.folder, had)?;
+            self.markers = Markers::read(&self.inventory.folder, had)?;
             if let Some(file) = self.inventory.poll()? {
-                return Ok(Polled::File(file));
+                return Ok(Some(file));
             }
-            let has = self.inventory.has_marker;
-            if had[..markers::READ] == has[..markers::READ]
-                || std::mem::replace(&mut is_second, true)
-            {
-                return Ok(Polled::Folder(Markers {
-                    is_hugging_face: has[markers::READ],
-                    ..markers
-                }));
+            if self.markers.is_current(had, self.inventory.has_marker) {
+                break;
             }
         }
+        Ok(None)
     }
 
-    fn answer(&mut self, markers: &Markers, query: &Query<'_>) -> Listing {
-        let container = self.container().map(|name| self.inventory.folder.join(name));
-        if self.below.as_ref().map(|below| &below.inventory.folder) != container.as_ref() {
-            let below = |path: PathBuf| Self { descents: self.descents - 1, ..Self::new(&path) };
-            self.below = container.map(below).map(Box::new);
-        }
-        match markers.hold.as_deref().filter(|_| query.obeys_hold).map(Hold::parse).transpose() {
-            Ok(hold) => decide(&self.inventory, markers, hold, query),
-            Err(cause) => {
-                let cause = error!(
-                    Corrupt,
-                    "{}: {cause}; `release` removes it",
-                    self.inventory.folder.join(HOLD).display()
-                );
-                Listing { objection: Some(cause), ..Listing::default() }
-            }
-        }
+    /// What was served from a folder's predecessor has no bearing on what the folder holds now.
+    fn has_dropped(&self, served: &Candidate) -> bool {
+        self.replaced_at.is_some_and(|time| served.seen_at < time)
+            && served.path.starts_with(&self.inventory.folder)
     }
 
-    /// The one folder such as `checkpoints` that stands for this one, which has none of its own.
-    fn container(&self) -> Option<&str> {
-        let mut found = Vec::from_iter(
-            self.inventory.other_folders().filter(|(name, _)| names::is_container(name)),
-        );
-        if found.len() > 1 {
-            found.retain(|(_, weights)| weights.is_some());
-        }
-        let is_needed = || self.descents > 0 && self.inventory.checkpoints().is_empty();
-        match found[..] {
-            [(name, weights)] if (weights.is_some() || self.below.is_some()) && is_needed() => {
-                Some(name)
-            }
-            _ => None,
-        }
+    /// The one folder such as `checkpoints` that has weights. The `known` one stays while it is there.
+    fn container(&self, known: Option<&Path>) -> Option<PathBuf> {
+        let folder = &self.inventory.folder;
+        let is_known = |name: &str| known.is_some_and(|known| known.ends_with(name));
+        let all = self.inventory.other_folders().filter(|(name, _)| names::is_container(name));
+        let mut found = all.filter(|(name, weights)| weights.is_some() || is_known(name));
+        found.next().filter(|_| found.next().is_none()).map(|(name, _)| folder.join(name))
     }
 }
 

@@ -17,7 +17,7 @@ const CONFIGURATION: &str = "config.json";
 
 /// In the order in which they are believed. The first [`READ`] of them are read.
 pub(super) const ALL: [&str; 5] = [FINISHED, HOLD, COACH_STATE, TENSORFLOW_STATE, CONFIGURATION];
-pub(super) const READ: usize = 4;
+const READ: usize = 4;
 
 /// What a folder's markers say.
 #[derive(Clone, Default, PartialEq)]
@@ -39,6 +39,12 @@ impl Markers {
             .map(|text| (COACH_STATE, text))
             .or(text(3)?.map(|text| (TENSORFLOW_STATE, text)));
         Ok(Self { finished, hold, state, is_hugging_face: has[READ] })
+    }
+
+    /// Whether what was read for the markers that the folder `had` holds for those that it `has`.
+    pub(super) fn is_current(&mut self, had: [bool; ALL.len()], has: [bool; ALL.len()]) -> bool {
+        self.is_hugging_face = has[READ];
+        had[..READ] == has[..READ]
     }
 }
 

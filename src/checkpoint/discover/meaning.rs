@@ -14,6 +14,9 @@ const SCORES: [&str; 18] = [
 /// A number after one of these tells one network from another.
 const IDENTIFIERS: [&str; 6] = ["seed", "rank", "fold", "trial", "worker", "size"];
 
+/// So may a single digit after one of these, as in `agent_0_1100`.
+pub(super) const NETWORKS: [&str; 7] = ["q", "qf", "critic", "agent", "player", "expert", "env"];
+
 /// What one number of a name is.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Meaning {
@@ -29,6 +32,12 @@ pub(super) fn meanings(tokens: &[Token<'_>]) -> Vec<Meaning> {
     let meaning = |(at, token): (usize, &Token<'_>)| match token.kind {
         Kind::Word => Meaning::Identifier,
         _ if IDENTIFIERS.contains(&label_of(tokens, at)) => Meaning::Identifier,
+        Kind::Digits(..10.0)
+            if NETWORKS.contains(&label_of(tokens, at))
+                && tokens[at + 1..].iter().any(|later| later.value().is_some()) =>
+        {
+            Meaning::Identifier
+        }
         _ if SCORES.contains(&label_of(tokens, at)) || token.is_negative() => Meaning::Score,
         // One as large as this is a Unix time.
         Kind::Hash | Kind::Fraction(..1e9) => Meaning::Score,
@@ -44,9 +53,9 @@ pub(super) fn meanings(tokens: &[Token<'_>]) -> Vec<Meaning> {
 
 /// The first date, with its time of day.
 fn mark_date(tokens: &[Token<'_>], meanings: &mut [Meaning]) {
-    if let Some(start) = (0..tokens.len())
-        .find(|&at| date(&tokens[at..]).is_some() && !is_counter(label_of(tokens, at)))
-    {
+    if let Some(start) = (0..tokens.len()).find(|&at| {
+        date(&tokens[at..]).is_some() && !is_counter(label_of(tokens, at)) && !is_count(tokens, at)
+    }) {
         let days = if tokens[start].text.len() == 8 { 1 } else { 3 };
         // Hours, minutes and seconds follow, perhaps after a `T`.
         let first = start + days + usize::from(word(tokens, start + days) == "t");
@@ -108,19 +117,18 @@ fn mark_clock_times(tokens: &[Token<'_>], meanings: &mut [Meaning]) {
     }
 }
 
-/// Beside a counter, the numbers of `q1`, `ppo2` and `resnet50` are part of a name.
+/// In front of a counter, the numbers of `q1`, `ppo2` and `resnet50` are part of a name.
 fn mark_attached(tokens: &[Token<'_>], meanings: &mut [Meaning]) {
     let is_attached = |at: usize| tokens[at].before.is_empty() && !label_of(tokens, at).is_empty();
     let counts = |at: usize| match meanings[at] {
         Meaning::Bare => !is_attached(at),
         meaning => matches!(meaning, Meaning::Counter(_)),
     };
-    if (0..tokens.len()).any(counts) {
-        let attached = meanings
-            .iter_mut()
-            .enumerate()
-            .filter(|(at, one)| **one == Meaning::Bare && is_attached(*at));
-        attached.for_each(|(_, one)| *one = Meaning::Identifier);
+    let last = (0..tokens.len()).rfind(|&at| counts(at)).unwrap_or(0);
+    for (at, meaning) in meanings[..last].iter_mut().enumerate() {
+        if *meaning == Meaning::Bare && is_attached(at) {
+            *meaning = Meaning::Identifier;
+        }
     }
 }
 
@@ -136,6 +144,12 @@ fn label_of<'a>(tokens: &[Token<'a>], at: usize) -> &'a str {
 fn is_form_of(word: &str, label: &str) -> bool {
     let singular = word.strip_suffix('s').filter(|_| label.len() > 2).unwrap_or(word);
     singular == label || (label.len() > 3 && label != "iter" && singular.ends_with(label))
+}
+
+/// As in `20001024_steps`.
+fn is_count(tokens: &[Token<'_>], at: usize) -> bool {
+    let next = word(tokens, at + 1);
+    is_counter(next) && (next.ends_with('s') || at + 2 == tokens.len())
 }
 
 fn is_counter(word: &str) -> bool {

@@ -5,6 +5,7 @@
 //! [`Location`].
 
 mod candidate;
+mod context;
 mod decision;
 mod inventory;
 mod listing;
@@ -31,7 +32,7 @@ pub(crate) use location::Location;
 use super::read::formats::{SIGNATURE, looks_like_checkpoint};
 use super::read::reader::Found;
 use super::read::shards::History;
-use super::{Binding, Fingerprint, Reader, Variables, store};
+use super::{Binding, Reader, Variables, store};
 use crate::error::{Error, ErrorKind, Result, error};
 use std::path::Path;
 
@@ -47,13 +48,8 @@ pub(crate) fn find(path: &Path, query: &Query<'_>) -> Result<Found<'static>> {
         markers::folder_of_state_file(path).or(names::index_of_data(path)).unwrap_or(path.into());
     let missing = match store::of(&path)?.open(&path) {
         Ok(Some(blob)) => {
-            let (step, has_own_folder) = place::step_in_path(&path);
-            return Ok(Found {
-                path,
-                blob,
-                step,
-                history: History { served: &[], has_own_folder },
-            });
+            let step = place::step_in_path(&path);
+            return Ok(Found { path, blob, step, history: History::default() });
         }
         Ok(None) => None,
         Err(cause) if cause.kind() == ErrorKind::NotFound => Some(cause),
@@ -66,7 +62,7 @@ pub(crate) fn find(path: &Path, query: &Query<'_>) -> Result<Found<'static>> {
             missing.clone().filter(|_| cause.kind() == ErrorKind::NotFound).unwrap_or(cause)
         })?;
         let outcome = match (&listing.objection, listing.newer.first(), listing.complaint()) {
-            (None, Some(newest), _) => newest.open(&[]),
+            (None, Some(newest), _) => newest.open(History::default()),
             (_, _, Some(complaint)) => return Err(complaint),
             (_, _, None) => {
                 listing.wait_out()?;
@@ -83,19 +79,13 @@ pub(crate) fn find(path: &Path, query: &Query<'_>) -> Result<Found<'static>> {
 }
 
 impl Candidate {
-    /// `served` are its shards as a follower restored them last.
-    pub(crate) fn open<'a>(&self, served: &'a [Fingerprint]) -> Result<Found<'a>> {
+    pub(crate) fn open<'a>(&self, history: History<'a>) -> Result<Found<'a>> {
         let blob = store::of(&self.path)?.open(&self.path)?;
         let blob =
             blob.ok_or_else(|| error!(NotFound, "{} is no longer a file", self.path.display()))?;
-        let is_in_save_folder = self.name.contains('/') && self.place.is_numbered();
         // A link such as `latest` leads to a name that says more.
-        let (step, has_own_folder) = match self.place.is_published() || is_in_save_folder {
-            true => (None, is_in_save_folder && self.place.slot.is_none_or(|slot| slot > 9)),
-            false => place::step_in_path(&store::resolved(&self.path)),
-        };
-        let history = History { served, has_own_folder };
-        Ok(Found { path: self.path.clone(), blob, step: self.place.step.or(step), history })
+        let step = self.place.step.or_else(|| place::step_in_path(&store::resolved(&self.path)));
+        Ok(Found { path: self.path.clone(), blob, step, history })
     }
 }
 
@@ -103,7 +93,7 @@ impl Candidate {
 /// has other names or shapes than are wanted.
 pub(crate) fn misfit(path: &Path, wanted: Option<Wanted<'_>>) -> Option<Error> {
     match (Reader::peek(path), wanted) {
-        (Ok(catalog), Some((variables, binding))) => {
+        (Ok((catalog, _)), Some((variables, binding))) => {
             binding.bind(variables, catalog).err().map(|cause| cause.context(path.display()))
         }
         (Ok(_), None) => None,

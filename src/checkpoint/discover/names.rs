@@ -107,11 +107,14 @@ fn is_companion(name: &str) -> bool {
         "processor",
     ];
     let unnumbered = stem(name).trim_end_matches(|c: char| !c.is_alphabetic());
+    // `model_and_optimizer` has the weights too.
+    let is_apart = |front: &str| {
+        !front.ends_with(char::is_alphabetic)
+            && !matches!(words(front).next_back(), Some("with" | "and"))
+    };
     let is_at_an_end = |word: &&str| {
         name.strip_prefix(word).is_some_and(|rest| !rest.starts_with(char::is_alphabetic))
-            || unnumbered
-                .strip_suffix(word)
-                .is_some_and(|rest| !rest.ends_with(char::is_alphabetic))
+            || unnumbered.strip_suffix(word).is_some_and(is_apart)
     };
     // verl keeps its data loader's position in `data.pt`.
     name == "data.pt" || COMPANIONS.iter().any(is_at_an_end)
@@ -125,7 +128,10 @@ pub(super) fn words(name: &str) -> impl DoubleEndedIterator<Item = &str> {
 /// A name without the extensions that tell its format.
 pub(super) fn stem(mut name: &str) -> &str {
     let is_format = |end: &str| {
-        let all = READABLE.iter().chain(&UNREADABLE).chain(&["index", "json", "tar"]);
+        let all = READABLE
+            .iter()
+            .chain(&UNREADABLE)
+            .chain(&["index", "json", "tar", "pkl", "pickle", "gz"]);
         all.into_iter().any(|known| end.eq_ignore_ascii_case(known))
     };
     while let Some((front, _)) = name.rsplit_once('.').filter(|(_, end)| is_format(end)) {
@@ -139,21 +145,33 @@ pub(super) fn is_usual_model(name: &str) -> bool {
     matches!(stem(name), "model" | "pytorch_model" | "diffusion_pytorch_model")
 }
 
-/// Whether a path names a network that is trained beside the one that acts.
+pub(super) fn is_archive(name: &str) -> bool {
+    name.ends_with(".npz") || name.ends_with(".zip")
+}
+
+/// Whether a path names a network that is trained beside the one that acts, or is a copy of that.
 pub(super) fn is_secondary(path: &str) -> bool {
-    const SECONDARY: [&str; 10] = [
-        "target",
-        "targ",
-        "ema",
-        "swa",
-        "critic",
-        "value",
-        "ref",
-        "reference",
-        "teacher",
-        "discriminator",
-    ];
-    words(path).any(|word| SECONDARY.iter().any(|other| word.eq_ignore_ascii_case(other)))
+    const COPIES: [&str; 9] =
+        ["target", "targ", "ema", "swa", "ref", "reference", "teacher", "opponent", "adversary"];
+    has_network(path, &COPIES) || has_other_job(path)
+}
+
+/// Whether a path names a network that never acts.
+pub(super) fn has_other_job(path: &str) -> bool {
+    has_network(path, &["critic", "value", "discriminator"])
+}
+
+/// In `value_loss=0.3` and `target=200` the word names a score.
+fn has_network(path: &str, networks: &[&str]) -> bool {
+    let path = path.to_ascii_lowercase();
+    let mut parts = path.split_inclusive(|c: char| !c.is_alphabetic()).peekable();
+    std::iter::from_fn(|| Some((parts.next()?, parts.peek().copied().unwrap_or_default()))).any(
+        |(part, next)| {
+            let is_score = part.ends_with('=')
+                || ["loss", "error", "acc", "reward"].iter().any(|word| next.starts_with(word));
+            networks.contains(&part.trim_end_matches(|c: char| !c.is_alphabetic())) && !is_score
+        },
+    )
 }
 
 /// A folder that trainers put between a run's folder and its checkpoints.
@@ -182,7 +200,8 @@ pub(super) fn stem_of_shard(name: &str) -> Option<&str> {
     let (front, count) = name.rsplit_once("-of-")?;
     let (stem, number) = front.rsplit_once('-')?;
     let is_shard = number.parse::<u32>().is_ok() && count.split('.').next()?.parse::<u32>().is_ok();
-    is_shard.then(|| stem.strip_suffix(".data").unwrap_or(stem))
+    is_shard
+        .then(|| [".data", EXTENSION].iter().find_map(|end| stem.strip_suffix(end)).unwrap_or(stem))
 }
 
 /// `model` of `model.safetensors.index.json`, and of `model.index`.
@@ -210,6 +229,7 @@ mod tests {
             (Checkpoint, "3_Step-9.ckpt.index model.safetensors.index.json"),
             (Checkpoint, "sac_temp_0.2_step_100.pt temp=1-step=5.ckpt temp_0.7.pt sac_temp_2.pt"),
             (Checkpoint, "partial_obs_100.pt template.pt ppo_optimizer_adam_100.pt"),
+            (Checkpoint, "model_and_optimizer_100.pt step_200_with_optimizer.pt"),
             (Shard, "model-00001-of-00002.safetensors model.ckpt-5.data-00000-of-00001"),
             (Companion, "optimizer.pt rng_state_0.pth training_args.bin evaluations.npz"),
             (Companion, "step_100_optimizer.pt dqn_replay_buffer_500.npz data.pt"),

@@ -1,10 +1,11 @@
 //! Finding the weights in a subfolder, where a trainer may have put them a few levels down.
 
 use super::candidate::Candidate;
+use super::context::Context;
 use super::names::{self, Role};
-use super::place::{Claim, Place};
+use super::place::{Place, Standing};
 use super::{order, passed_over, sniff};
-use crate::checkpoint::store::timeline::{HICCUP, Span};
+use crate::checkpoint::store::timeline::{HICCUP, PAUSE, Span};
 use crate::checkpoint::store::{self, Fingerprint};
 use crate::error::{Result, error, quoted};
 use crate::graph::matches;
@@ -47,15 +48,26 @@ pub(super) fn weights_of_save(
             && names::is_usual_model(names::stem_of_shard(one.file_name()).unwrap_or_default())
             && !names::is_secondary(&inner(one))
     });
+    let folders = |one: &Candidate| inner(one).rsplit_once('/').unwrap_or_default().0.to_owned();
+    prefer(&mut weights, |one| !names::is_secondary(&folders(one)));
+    prefer(&mut weights, |one| !names::has_other_job(&inner(one)));
+    // `actor/huggingface/model.*` is the model, and `reward/model.*` need not be.
     prefer(&mut weights, |one| {
-        !names::is_secondary(inner(one).rsplit_once('/').unwrap_or_default().0)
+        is_usual(one) && folders(one).split_terminator('/').all(names::is_container)
     });
-    prefer(&mut weights, is_usual);
+    let lone_folder = weights
+        .first()
+        .map(|one| folders(one))
+        .filter(|first| weights.iter().all(|one| folders(one) == *first));
+    prefer(&mut weights, |one| is_usual(one) && lone_folder.is_some());
     // The model's index is still to come, and nothing else stands in for it.
     weights.retain(|one| shard.is_none() || (is_usual(one) && !names::is_secondary(&inner(one))));
     let depth = |one: &Candidate| one.name.matches('/').count();
     let shallowest = weights.iter().map(|one| depth(one)).min();
-    weights.retain(|one| Some(depth(one)) == shallowest);
+    weights.retain(|one| {
+        Some(depth(one)) == shallowest
+            || (is_usual(one) && !folders(one).split('/').all(names::is_container))
+    });
     weights.sort_by_key(|one| one.time());
 
     let found = match weights[..] {
@@ -68,7 +80,9 @@ pub(super) fn weights_of_save(
         [.., last] => Some(choose(&weights).cloned().unwrap_or_else(|| {
             let (folder, names) =
                 (location.join(entry), quoted(weights.iter().map(|one| inner(one))));
-            let example = location.join(order::pattern_of(entry)).join(inner(last));
+            let likeliest =
+                weights.iter().find(|one| !names::is_secondary(&inner(one))).unwrap_or(&last);
+            let example = location.join(order::pattern_of(entry)).join(inner(likeliest));
             let obstacle = error!(
                 Mismatch,
                 "{} holds {names}, and nothing says which has the model's weights; name \
@@ -81,20 +95,40 @@ pub(super) fn weights_of_save(
     };
     Ok(found.map(|found| {
         let step = place.step.or(found.place.step);
-        // The save has an optimizer's state too, but not what was put there much later.
-        let is_near = |one: &&Candidate| one.span.idle_after(&found.span).usual <= HICCUP;
-        let span = all.iter().filter(is_near).map(|one| one.span).fold(found.span, Span::covering);
-        Candidate { role: Role::Checkpoint, place: Place { step, ..place.clone() }, span, ..found }
+        let span = span_of_save(&found, &all);
+        Candidate {
+            role: Role::Checkpoint,
+            place: Place { step, count: step.or(place.count), ..place.clone() },
+            span,
+            ..found
+        }
     }))
+}
+
+/// A save has an optimizer's state too. What was put into its folder much later, such as the
+/// weights in another format, does not make it a later save.
+fn span_of_save(weights: &Candidate, all: &[Candidate]) -> Span {
+    let is_beside = |one: &&Candidate| {
+        one.name != weights.name
+            && (one.role == Role::Companion || names::is_usual_model(one.file_name()))
+    };
+    let others = all.iter().filter(is_beside).map(|one| one.span).max_by_key(|span| span.end);
+    match others.filter(|others| weights.span.idle_after(others).least > PAUSE) {
+        Some(earlier) => earlier,
+        None => {
+            let is_near = |one: &&Candidate| one.span.idle_after(&weights.span).usual <= HICCUP;
+            all.iter().filter(is_near).map(|one| one.span).fold(weights.span, Span::covering)
+        }
+    }
 }
 
 /// Several files of one folder may be a run, as in Lightning's `version_0/checkpoints`.
 fn choose<'a>(weights: &[&'a Candidate]) -> Option<&'a Candidate> {
     let is_one_folder = weights.iter().all(|one| one.path.parent() == weights[0].path.parent());
     let is_ordered =
-        weights.iter().all(|one| one.place.is_numbered() || one.place.claim != Claim::None);
-    let context = order::Context { is_hugging_face: false, announced: None, is_misfit: &|_| false };
-    let newest = order::newest(weights, &context).filter(|_| is_one_folder && is_ordered)?;
+        weights.iter().all(|one| one.place.is_numbered() || one.place.standing != Standing::None);
+    let newest =
+        order::newest(weights, &Context::default()).filter(|_| is_one_folder && is_ordered)?;
     newest.rival.is_none().then_some(newest.candidate)
 }
 

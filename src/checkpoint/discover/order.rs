@@ -1,26 +1,17 @@
 //! The newest of a location's checkpoints, whatever series they are of.
 
 use super::candidate::Candidate;
+use super::context::Context;
 use super::names;
-use super::place::Claim;
+use super::place::Standing;
 use super::series::{self, Newest, Timeline, has_arrived_after};
-use crate::checkpoint::store::timeline::{HICCUP, PAUSE};
+use crate::checkpoint::store::timeline::{PAUSE, Span};
 use crate::error::{Error, error};
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 /// Of a folder with more series than this, only the latest are compared.
 const MOST_SERIES: usize = 16;
-
-/// What a folder says beyond its checkpoints' names and times.
-pub(super) struct Context<'c> {
-    /// It has a `config.json`, so `model.*` is the model.
-    pub(super) is_hugging_face: bool,
-    /// The checkpoint that TensorFlow's state file names.
-    pub(super) announced: Option<&'c Path>,
-    /// Reads a header, to tell if a file is no checkpoint, or is another model's.
-    pub(super) is_misfit: &'c dyn Fn(&Candidate) -> bool,
-}
 
 /// One series, and the newest of it.
 struct Head<'a> {
@@ -29,7 +20,7 @@ struct Head<'a> {
 }
 
 /// How two checkpoints lie in time.
-#[derive(PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 enum Distance {
     /// They are of one save, or of a copy whose times mean nothing.
     Together,
@@ -53,7 +44,7 @@ pub(super) fn newest<'a>(all: &[&'a Candidate], context: &Context<'_>) -> Option
                 };
                 Newest::settled(members.iter().rfind(is_ahead).unwrap_or(named))
             }
-            None => series::newest(&members),
+            None => series::newest(&members, context),
         };
         Head { members, newest }
     };
@@ -62,10 +53,14 @@ pub(super) fn newest<'a>(all: &[&'a Candidate], context: &Context<'_>) -> Option
     heads.drain(..heads.len().saturating_sub(MOST_SERIES));
 
     let first = winner(&heads, all, context)?;
-    if first.rival.is_none() || heads.len() == 1 {
+    // Statistics and snapshots of code come in the archives that checkpoints do.
+    let is_other_data = |one: &Candidate| {
+        names::is_archive(&one.name) && !one.place.is_numbered() && context.is_misfit(one)
+    };
+    if heads.len() == 1 || (first.rival.is_none() && !is_other_data(first.candidate)) {
         return Some(first);
     }
-    heads.retain(|head| !(context.is_misfit)(head.newest.candidate));
+    heads.retain(|head| !context.is_misfit(head.newest.candidate));
     winner(&heads, all, context).or(Some(first))
 }
 
@@ -98,21 +93,48 @@ fn compare(
     context: &Context<'_>,
 ) -> Option<bool> {
     let (a, b) = (earlier.newest.candidate, later.newest.candidate);
-    let is_beside_model = |model: &Candidate, other: &Candidate| {
-        let is_variant = context.is_hugging_face
-            && !other.place.is_numbered()
-            && other.place.claim == Claim::None;
-        names::is_usual_model(&model.name) && (is_variant || names::is_secondary(&other.name))
+    if outranks(a, b, context) || outranks(b, a, context) {
+        return Some(outranks(b, a, context));
+    }
+    let at = |distance| match a.place.is_published() {
+        true => Some(distance != Distance::Together && !is_copy_of_published(b, a, context)),
+        false if b.place.is_published() => Some(true),
+        false => compare_foreign(earlier, later, distance, context),
     };
-    if is_beside_model(a, b) || is_beside_model(b, a) {
-        return Some(is_beside_model(b, a));
-    }
-    let distance = distance(a, b, all);
-    if a.place.is_published() || b.place.is_published() {
-        return Some(
-            b.place.is_published() || (distance != Distance::Together && !has_arrived_after(a, b)),
-        );
-    }
+    let (distance, if_together) = (distance(a, b, all), at(Distance::Together));
+    let found = at(distance);
+    let is_one_copy =
+        || context.is_bridged(a.span, b.span, Span::of_writing) && distance == Distance::Apart;
+    if found != if_together && is_one_copy() { if_together } else { found }
+}
+
+/// Whether the names alone put `one` first, whenever the two were written.
+fn outranks(one: &Candidate, other: &Candidate, context: &Context<'_>) -> bool {
+    let (own, theirs) = (one.place.standing, other.place.standing);
+    let is_variant =
+        context.is_hugging_face && !other.place.is_numbered() && theirs == Standing::None;
+    let is_earlier_best =
+        || theirs == Standing::Best && own != theirs && other.place.is_behind(&one.place);
+    (names::is_usual_model(&one.name) && (is_variant || names::is_secondary(&other.name)))
+        || (theirs == Standing::Older && own != theirs && other.place.rank().is_empty())
+        || is_earlier_best()
+}
+
+/// People copy a checkpoint under another name, to save it from retention.
+fn is_copy_of_published(one: &Candidate, newest: &Candidate, context: &Context<'_>) -> bool {
+    let stamp = context.stamp(one);
+    (stamp.generation.is_some()
+        && (stamp.generation, stamp.step) <= (newest.generation(), newest.step()))
+        || has_arrived_after(newest, one, context)
+}
+
+fn compare_foreign(
+    earlier: &Head<'_>,
+    later: &Head<'_>,
+    distance: Distance,
+    context: &Context<'_>,
+) -> Option<bool> {
+    let (a, b) = (earlier.newest.candidate, later.newest.candidate);
     if are_two_networks(earlier, later) {
         return None;
     }
@@ -121,36 +143,35 @@ fn compare(
     {
         return match distance {
             _ if after > before => Some(true),
-            _ if b.place.claim == Claim::Best || has_arrived_after(a, b) => Some(false),
             Distance::Together => Some(false),
+            _ if has_arrived_after(a, b, context) => Some(false),
             Distance::Close => None,
             Distance::Apart => Some(true),
         };
     }
-    let (claim_a, claim_b) = (claim(a, b), claim(b, a));
-    let is_plain_pair = claim_a == claim_b && a.place.is_numbered() == b.place.is_numbered();
+    let (standing_a, standing_b) = (standing(a, b), standing(b, a));
+    let are_alike = standing_a == standing_b && a.place.is_numbered() == b.place.is_numbered();
     match distance {
-        _ if has_arrived_after(a, b) && distance != Distance::Together => None,
+        Distance::Close | Distance::Apart if has_arrived_after(a, b, context) => None,
         Distance::Apart => Some(true),
-        Distance::Close if claim_b == Claim::Initial && claim_a != claim_b => Some(false),
-        Distance::Close => {
-            Some(true).filter(|_| !is_plain_pair || b.span.idle_after(&a.span).usual > HICCUP)
-        }
-        Distance::Together if claim_a != claim_b => Some(claim_b > claim_a),
-        // Such as `last` and `final`, which are one save.
-        Distance::Together if claim_a == Claim::Latest => Some(true),
+        // `last` and `final` are one save, and `latest_net_G` and `latest_net_D` are not.
+        _ if are_alike => (standing_a == Standing::Latest
+            && a.place.subject() == b.place.subject())
+        .then_some(true),
+        Distance::Close => Some(true),
+        Distance::Together if standing_a != standing_b => Some(standing_b > standing_a),
         Distance::Together => {
             // If a series has real times, the other name was saved with its newest.
-            let has_real_times =
-                |head: &Head| head.members.len() > 1 && !Timeline(&head.members).is_unbroken();
             let numbered = if b.place.is_numbered() { later } else { earlier };
-            (!is_plain_pair && has_real_times(numbered)).then_some(b.place.is_numbered())
+            let has_real_times =
+                numbered.members.len() > 1 && !Timeline(&numbered.members).is_unbroken();
+            has_real_times.then_some(b.place.is_numbered())
         }
     }
 }
 
 /// Beside `policy_100.pt`, `policy.pt` is the latest.
-fn claim(one: &Candidate, other: &Candidate) -> Claim {
+fn standing(one: &Candidate, other: &Candidate) -> Standing {
     let is_unnumbered_twin = other
         .place
         .series
@@ -158,10 +179,10 @@ fn claim(one: &Candidate, other: &Candidate) -> Claim {
         .is_some_and(|rest| rest.starts_with('_'))
         && !one.place.is_numbered()
         && other.place.is_numbered();
-    if one.place.claim == Claim::None && is_unnumbered_twin {
-        Claim::Latest
+    if one.place.standing == Standing::None && is_unnumbered_twin {
+        Standing::Latest
     } else {
-        one.place.claim
+        one.place.standing
     }
 }
 
@@ -183,7 +204,7 @@ fn are_two_networks(one: &Head<'_>, other: &Head<'_>) -> bool {
         return true;
     }
     let are_copies =
-        [a, b].iter().any(|head| matches!(head.place.claim, Claim::Best | Claim::Latest));
+        [a, b].iter().any(|head| matches!(head.place.standing, Standing::Best | Standing::Latest));
     let ranks =
         || HashSet::<&[u64]>::from_iter(one.members.iter().map(|member| member.place.rank()));
     !are_copies && !a.place.rank().is_empty() && {
@@ -192,47 +213,42 @@ fn are_two_networks(one: &Head<'_>, other: &Head<'_>) -> bool {
     }
 }
 
-/// A name with `*` for each number.
+/// A name with `*` for its numbers, but for those of `stage2` and `q1` in front of them.
 pub(super) fn pattern_of(name: &str) -> String {
-    let mut pattern: Vec<char> =
-        name.chars().map(|c| if c.is_ascii_digit() { '*' } else { c }).collect();
-    pattern.dedup_by(|a, b| *a == '*' && *b == '*');
-    pattern.into_iter().collect()
+    let last = name
+        .trim_end_matches(|c: char| !c.is_ascii_digit())
+        .trim_end_matches(|c: char| c.is_ascii_digit())
+        .len();
+    let mut pattern = String::new();
+    for (at, c) in name.char_indices() {
+        let is_attached = at < last && pattern.ends_with(char::is_alphanumeric);
+        match c.is_ascii_digit() && !is_attached {
+            true if pattern.ends_with('*') => {}
+            true => pattern.push('*'),
+            false => pattern.push(c),
+        }
+    }
+    pattern
 }
 
 /// Names both, and says how to choose.
 pub(super) fn unsettled(folder: &Path, one: &Candidate, other: &Candidate) -> Error {
-    let (a, b) = (&one.name, &other.name);
-    let example = if names::is_secondary(a) { other } else { one };
-    let numbered = pattern_of(names::stem(example.entry()));
-    let pattern =
-        folder.join(if numbered.ends_with('*') { numbered } else { pattern_of(example.entry()) });
-    let (folder, pattern) = (folder.display(), pattern.display());
-    let is_one_series = one.place.series == other.place.series;
-    let has_same_step = !one.place.rank().is_empty() && one.place.rank() == other.place.rank();
-    match () {
-        _ if is_one_series && has_same_step => {
-            error!(
-                Mismatch,
-                "{folder}: `{a}` and `{b}` have the same step; name one series, with `*` for \
-                 its step"
-            )
+    let [a, b] =
+        [one, other].map(|one| one.path.strip_prefix(folder).unwrap_or(&one.path).display());
+    let [first, second] = [one, other].map(|one| {
+        let numbered = pattern_of(names::stem(one.entry()));
+        one.folder().join(if numbered.ends_with('*') { numbered } else { pattern_of(one.entry()) })
+    });
+    let cure = match first == second {
+        true => "name one, or remove the other".into(),
+        false => format!("name one, as in '{}' or '{}'", first.display(), second.display()),
+    };
+    let doubt = match one.place.series == other.place.series {
+        _ if !one.place.rank().is_empty() && one.place.rank() == other.place.rank() => {
+            "have the same step"
         }
-        _ if is_one_series => error!(
-            Mismatch,
-            "{folder}: names and times do not settle whether `{a}` or `{b}` is newer; name one, or \
-             remove the older"
-        ),
-        _ if has_same_step => {
-            error!(
-                Mismatch,
-                "{folder}: `{a}` and `{b}` have the same step; name one series, as in '{pattern}'"
-            )
-        }
-        _ => error!(
-            Mismatch,
-            "{folder}: `{a}` and `{b}` may be two networks, or nothing says which is newer; name \
-             one, as in '{pattern}'"
-        ),
-    }
+        true => "could each be the newest, by their names and times",
+        false => "may be two networks, or nothing says which is newer",
+    };
+    error!(Mismatch, "{}: `{a}` and `{b}` {doubt}; {cure}", folder.display())
 }

@@ -9,10 +9,14 @@ use std::path::Path;
 /// The numbers that order a series, from the weightiest.
 pub(super) type Rank = SmallVec<[u64; 2]>;
 
+const LATEST: [&str; 5] = ["last", "latest", "final", "current", "newest"];
+const OLDER: [&str; 8] =
+    ["init", "initial", "pretrained", "untrained", "old", "prev", "previous", "backup"];
+
 /// What a word such as `last` says, from the weakest claim to be the newest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Claim {
-    Initial,
+pub(super) enum Standing {
+    Older,
     Best,
     #[default]
     None,
@@ -30,9 +34,13 @@ pub(super) struct Place {
     pub(super) rerun: u64,
     /// If the name says for certain.
     pub(super) step: Option<u64>,
+    /// Its step, or else its only number that counts: what a hold goes by.
+    pub(super) count: Option<u64>,
+    /// The finest counter that its name has a label for.
+    pub(super) counter: Option<usize>,
     /// Its only number, if that has no label, and so may be a slot in a ring of names.
     pub(super) slot: Option<u64>,
-    pub(super) claim: Claim,
+    pub(super) standing: Standing,
     /// A word such as "epoch" or "checkpoint" says that its numbers count something.
     pub(super) is_labelled: bool,
 }
@@ -41,12 +49,12 @@ impl Place {
     pub(super) fn of(name: &str) -> Self {
         if let Some((generation, step)) = names::parse_published(name) {
             let ranks = [Some([generation, step].into()), None];
-            return Self { ranks, step: Some(step), ..Self::default() };
+            return Self { ranks, step: Some(step), count: Some(step), ..Self::default() };
         }
         if names::is_usual_model(name) {
             return Self {
                 series: "model".into(),
-                claim: Claim::Latest,
+                standing: Standing::Latest,
                 ranks: [Some(Rank::new()), None],
                 ..Self::default()
             };
@@ -58,7 +66,9 @@ impl Place {
         let ranks = [true, false].map(|is_first_way| rank(&tokens, &meanings, is_first_way));
 
         let bare = Vec::from_iter((0..tokens.len()).filter(|&at| meanings[at] == Meaning::Bare));
-        let is_labelled = meanings.iter().any(|meaning| matches!(meaning, Meaning::Counter(_)));
+        let counter =
+            (0..COUNTERS.len()).rfind(|&counter| meanings.contains(&Meaning::Counter(counter)));
+        let is_labelled = counter.is_some();
         let lone = Some(&bare).filter(|bare| bare.len() == 1 && !is_labelled).map(|bare| bare[0]);
         let step = match meanings.iter().position(|meaning| *meaning == Meaning::Counter(STEP)) {
             Some(at) => certain_value(&tokens, at),
@@ -72,19 +82,24 @@ impl Place {
                 .and_then(|at| certain_value(&tokens, at)),
         };
         let says = |words: &[&str]| tokens.iter().any(|token| words.contains(&token.text));
-        let claim = match () {
-            _ if says(&["best"]) => Claim::Best,
-            _ if says(&["last", "latest", "final", "current", "newest"]) => Claim::Latest,
-            _ if says(&["init", "initial", "pretrained", "untrained"]) => Claim::Initial,
-            _ => Claim::None,
+        let standing = match () {
+            _ if says(&["best"]) => Standing::Best,
+            _ if says(&LATEST) => Standing::Latest,
+            _ if says(&OLDER) => Standing::Older,
+            _ => Standing::None,
         };
         Self {
             series: series(&tokens, &meanings).into(),
+            count: step.or(match ranks[0].as_deref() {
+                Some(&[only]) => Some(f64::from_bits(only) as u64),
+                _ => None,
+            }),
+            counter,
             ranks,
             rerun,
             step,
             slot: lone.and_then(|at| certain_value(&tokens, at)),
-            claim,
+            standing,
             is_labelled: is_labelled || says(&["checkpoint", "ckpt", "version", "snapshot"]),
         }
     }
@@ -98,7 +113,7 @@ impl Place {
             "#" if place.slot.is_some() => Some(Self { step: place.slot, ..place }),
             _ if names::is_container(name) => None,
             "#" => Some(place),
-            _ if matches!(place.claim, Claim::Best | Claim::Latest) => Some(place),
+            _ if matches!(place.standing, Standing::Best | Standing::Latest) => Some(place),
             _ => (place.is_labelled && place.series.contains('#')).then_some(place),
         }
     }
@@ -112,21 +127,40 @@ impl Place {
         self.ranks.iter().flatten().next().map_or(&[], |rank| rank)
     }
 
+    /// Whether the names count the same thing, and this one has the lower number.
+    pub(super) fn is_behind(&self, other: &Self) -> bool {
+        match self.step.zip(other.step) {
+            Some((own, theirs)) => own < theirs,
+            None => {
+                self.counter.is_some()
+                    && self.counter == other.counter
+                    && self.rank() < other.rank()
+            }
+        }
+    }
+
+    /// The words that say what it is of, beyond being a latest model.
+    pub(super) fn subject(&self) -> Vec<&str> {
+        let is_generic = |word: &&str| {
+            LATEST.contains(word) || ["model", "checkpoint", "ckpt", "weights"].contains(word)
+        };
+        self.series.split('_').filter(|word| !is_generic(word)).collect()
+    }
+
     pub(super) fn is_numbered(&self) -> bool {
         self.is_published() || self.series.contains('#')
     }
 }
 
-/// The step that a file's name has, or its folder's. Also says whether the folder is named for one.
-pub(super) fn step_in_path(path: &Path) -> (Option<u64>, bool) {
+/// The step that a file's name has, or its folder's.
+pub(super) fn step_in_path(path: &Path) -> Option<u64> {
     let step = |path: &Path| {
         let name = path.file_name()?.to_str()?.to_ascii_lowercase();
         // Reading a name is a good part of a small restore's time.
         let may_have_step = ["step", "ckpt-", "checkpoint-"].iter().any(|word| name.contains(word));
         may_have_step.then(|| Place::of(&name).step)?
     };
-    let of_folder = path.parent().and_then(step);
-    (step(path).or(of_folder), of_folder.is_some())
+    step(path).or_else(|| step(path.parent()?))
 }
 
 fn without_rerun(stem: &str, is_lightnings: bool) -> (&str, u64) {
@@ -137,8 +171,8 @@ fn without_rerun(stem: &str, is_lightnings: bool) -> (&str, u64) {
         .unwrap_or((stem, 0))
 }
 
-/// A date comes first, since it may be that of a run's start. Bare numbers count only where none
-/// has a label.
+/// A date comes first, since it may be that of a run's start. Bare numbers count where there is no
+/// step, from the last labelled one on, as in `epoch_1_batch_500`.
 fn rank(tokens: &[Token<'_>], meanings: &[Meaning], is_first_way: bool) -> Option<Rank> {
     let read = |at| if is_first_way { joined(tokens, at) } else { apart(tokens, at) };
     let mut values = Vec::new();
@@ -148,15 +182,18 @@ fn rank(tokens: &[Token<'_>], meanings: &[Meaning], is_first_way: bool) -> Optio
         let times = dated.skip(if tokens[start].text.len() == 8 { 0 } else { 2 });
         values.extend(times.filter_map(|at| tokens[at].value()));
     }
-    let dates = values.len();
+    let mut at = 0;
     for counter in 0..COUNTERS.len() {
-        if let Some(at) = meanings.iter().position(|meaning| *meaning == Meaning::Counter(counter))
+        if let Some(found) =
+            meanings.iter().position(|meaning| *meaning == Meaning::Counter(counter))
         {
-            values.push(read(at)?.0);
+            let (value, length) = read(found)?;
+            values.push(value);
+            at = at.max(found + length);
         }
     }
-    if values.len() == dates {
-        let mut at = 0;
+    if !meanings.contains(&Meaning::Counter(STEP)) {
+        let labelled = values.len();
         while let Some(skipped) =
             meanings[at..].iter().position(|meaning| *meaning == Meaning::Bare)
         {
@@ -165,7 +202,7 @@ fn rank(tokens: &[Token<'_>], meanings: &[Meaning], is_first_way: bool) -> Optio
             at += skipped + length;
         }
         if !is_first_way {
-            values[dates..].reverse();
+            values[labelled..].reverse();
         }
     }
     // Floats that are not negative order as their bits do.
@@ -217,6 +254,9 @@ mod tests {
             "ckpt_2026-12-31T23:50:00 ckpt_2027-01-01T00:00:00",
             "checkpoint_2027-01-02_10-09-59.900000 checkpoint_2027-01-02_10-10-00.100000 checkpoint_2027-01-02_10-10-00.300000",
             "2027-01-01_step_900 2027-01-02_step_100",
+            "ep0-ba200-rank0 ep0-ba300-rank0 ep1-ba5-rank0",
+            "epoch_1_batch_90 epoch_1_batch_100",
+            "rl_model_19999999_steps rl_model_20001024_steps",
             "model_1798546412.9 model_1798546413.1",
             "gen1-step000000500 gen2-step000000100 gen10-step000000001",
         ];
@@ -260,6 +300,7 @@ mod tests {
         let steps = [
             ("run/step_1.5M.pt", Some(1_500_000)),
             ("run/step_900_000.pt", Some(900_000)),
+            ("run/rl_model_20001024_steps.zip", Some(20_001_024)),
             ("run/step_100_250.pt", None),
             ("run/epoch=2-step=300-v1.ckpt", Some(300)),
             ("run/model.ckpt-100.index", Some(100)),
@@ -268,7 +309,7 @@ mod tests {
             ("2027/epoch_3.pt", None),
         ];
         for (path, step) in steps {
-            assert_eq!(step_in_path(path.as_ref()).0, step, "{path}");
+            assert_eq!(step_in_path(path.as_ref()), step, "{path}");
         }
     }
 

@@ -76,7 +76,7 @@ impl Follower {
     }
 
     fn poll_everything(&mut self) -> String {
-        self.location.inventory.watched().for_each(|is_watched| *is_watched = true);
+        self.location.levels[0].inventory.watched().for_each(|is_watched| *is_watched = true);
         self.poll()
     }
 }
@@ -97,7 +97,7 @@ fn a_follower_examines_few_old_entries_and_decides_as_if_it_examined_all() {
             let got = (0..polls).map(|_| quick.poll()).last().unwrap();
             let wanted = (0..polls.min(3)).map(|_| thorough.poll_everything()).last().unwrap();
             assert_eq!(got, wanted, "{names:?} after {event}");
-            quick.location.inventory.watched().filter(|is_watched| **is_watched).count()
+            quick.location.levels[0].inventory.watched().filter(|is_watched| **is_watched).count()
         };
         assert!(compare("the start", 3) < 16, "{names:?}");
         for oldest in FIRST_STEP..FIRST_STEP + 12 {
@@ -127,7 +127,10 @@ fn a_follower_examines_few_old_entries_and_decides_as_if_it_examined_all() {
         compare("a new start that left old files", 1);
         (FIRST_STEP + 1..step).for_each(|step| folder.remove(step));
         compare("their removal", 1);
-        assert!(quick.location.inventory.files(|_| true).count() <= names.len() + 1, "{names:?}");
+        assert!(
+            quick.location.levels[0].inventory.files(|_| true).count() <= names.len() + 1,
+            "{names:?}"
+        );
     }
 }
 

@@ -23,8 +23,8 @@ use std::time::Duration;
 /// # Ok::<(), steadygraph::Error>(())
 /// ```
 pub fn hold(location: impl AsRef<Path>, step: u64) -> Result<PathBuf> {
-    let location = list(location.as_ref())?;
-    let (listing, folder) = (location.at_step(step), location.folder());
+    let (path, location) = (location.as_ref(), list(location.as_ref())?);
+    let (listing, shown) = (location.at_step(step), path.display());
     let Some(held) = listing.newer.first() else {
         let mut steps = location.steps();
         steps.sort_unstable_by(|a, b| b.cmp(a));
@@ -33,8 +33,7 @@ pub fn hold(location: impl AsRef<Path>, step: u64) -> Result<PathBuf> {
         let missing = || {
             error!(
                 NotFound,
-                "{} has no checkpoint of step {step}; its steps are {steps}",
-                folder.display()
+                "{shown} has no checkpoint of step {step}; its names have the steps {steps}"
             )
         };
         return Err(listing
@@ -42,6 +41,8 @@ pub fn hold(location: impl AsRef<Path>, step: u64) -> Result<PathBuf> {
             .filter(|cause| cause.kind() != ErrorKind::NotFound)
             .unwrap_or_else(missing));
     };
+    // Beside the checkpoint, where its publisher looks.
+    let folder = held.folder();
     let (marker, store) = (folder.join(HOLD), store::of(folder)?);
     let (earlier, json) =
         (markers::read(&marker)?, Hold { step, generation: held.generation() }.to_json());
@@ -55,12 +56,22 @@ pub fn hold(location: impl AsRef<Path>, step: u64) -> Result<PathBuf> {
         }
         return Err(cause.context(format_args!("step {step} was not held")));
     }
+    location
+        .folders()
+        .filter(|other| *other != folder)
+        .try_for_each(|other| release_in(other).map(drop))?;
     Ok(held.path.clone())
 }
 
 /// Ends a [`hold`], so that followers take the newest checkpoint again. Gives the step that was held.
 pub fn release(location: impl AsRef<Path>) -> Result<Option<u64>> {
-    let marker = list(location.as_ref())?.folder().join(HOLD);
+    list(location.as_ref())?
+        .folders()
+        .try_fold(None, |step, folder| Ok(step.or(release_in(folder)?)))
+}
+
+fn release_in(folder: &Path) -> Result<Option<u64>> {
+    let marker = folder.join(HOLD);
     let Some(text) = markers::read(&marker)? else { return Ok(None) };
     store::of(&marker)?.remove(&marker)?;
     Ok(Hold::parse(&text).ok().map(|hold| hold.step))
@@ -70,7 +81,7 @@ fn list(path: &Path) -> Result<Location> {
     let mut location = Location::new(&store::absolute(path)?);
     let listing = location.list(&Query { obeys_hold: false, ..Query::default() })?;
     match listing.newer.first() {
-        Some(only) if only.path == location.folder() => Err(error!(
+        Some(only) if location.folders().next() == Some(&only.path) => Err(error!(
             InvalidArgument,
             "{} is one file; a hold is for a folder of checkpoints",
             path.display()

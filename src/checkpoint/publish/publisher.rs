@@ -63,7 +63,13 @@ impl Publisher {
         let generation =
             predecessor.as_ref().map_or(now, |earlier| now.max(earlier.newest.0.saturating_add(1)));
         Ok(Self {
-            shelf: Shelf { folder, generation, keep: 3, failures: Default::default() },
+            shelf: Shelf {
+                folder,
+                generation,
+                keep: 3,
+                continued: None,
+                failures: Default::default(),
+            },
             predecessor,
             last_step: None,
             may_be_infinite: Vec::new(),
@@ -98,6 +104,14 @@ impl Publisher {
     #[must_use]
     pub fn in_background(mut self) -> Self {
         self.is_in_background = true;
+        self
+    }
+
+    /// For a trainer that has resumed from this folder, and so continues its run from any step.
+    #[cfg(feature = "rollout")]
+    pub(crate) fn resuming(mut self, has_resumed: bool) -> Self {
+        self.shelf.continued =
+            self.predecessor.as_ref().filter(|_| has_resumed).map(|run| run.newest);
         self
     }
 
@@ -137,7 +151,10 @@ impl Publisher {
             predecessor
                 .check_same_model(&stored)
                 .or_else(|cause| predecessor.withdraw(folder).and(Err(cause)))?;
-            predecessor.hand_over(folder, step, &stored, &mut data)?;
+            predecessor.enter(folder)?;
+            if predecessor.is_continued_by(step, &stored, &mut data) {
+                self.shelf.continued = Some(predecessor.newest);
+            }
             self.predecessor = None;
         }
         if self.is_in_background && self.background.is_none() {
@@ -182,7 +199,7 @@ pub(super) fn mark_finished(folder: &Path, last: Option<Published>) -> Result<()
 #[cfg(feature = "cli")]
 pub(crate) fn finish_closed(folder: &Path, generation: u64) -> Result<()> {
     let newest = || -> Result<Option<Published>> {
-        Ok(super::retention::Contents::of(folder)?
+        Ok(super::retention::Shelved::of(folder)?
             .published
             .pop()
             .filter(|last| last.0 == generation))

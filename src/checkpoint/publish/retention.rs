@@ -15,7 +15,7 @@ const KEPT_PREFIX: &str = ".kept-";
 pub(super) type Published = (u64, u64);
 
 /// What publishers have left in a folder.
-pub(super) struct Contents {
+pub(super) struct Shelved {
     /// From the oldest.
     pub(super) published: Vec<Published>,
     /// The last checkpoint of each run that is kept.
@@ -23,7 +23,7 @@ pub(super) struct Contents {
     pub(super) hidden: Vec<String>,
 }
 
-impl Contents {
+impl Shelved {
     pub(super) fn of(folder: &Path) -> Result<Self> {
         let is_ours = |name: &str| name.starts_with('.') || parse_published(name).is_some();
         let names: Vec<String> = match store::of(folder)?.look(folder, &is_ours) {
@@ -65,8 +65,17 @@ pub(super) fn record_of(folder: &Path, (generation, step): Published) -> PathBuf
 
 /// Removes all but the `keep` newest, up to `newest`. A name that is ahead of that is a stray, and
 /// must not push a good checkpoint out.
-pub(super) fn prune(folder: &Path, newest: Published, keep: usize) -> Result<()> {
-    let (contents, store) = (Contents::of(folder)?, store::of(folder)?);
+pub(super) fn prune(
+    folder: &Path,
+    newest: Published,
+    keep: usize,
+    continued: Option<Published>,
+) -> Result<()> {
+    let mut contents = Shelved::of(folder)?;
+    // Only now is there a checkpoint that continues the run.
+    if let Some(last) = contents.kept.pop_if(|last| continued == Some(*last)) {
+        remove_if_there(&record_of(folder, last))?;
+    }
     let is_removable = |one: &&Published| contents.kept.last() < Some(*one) && **one <= newest;
     let mut outcome = Ok(());
     for &old in contents.published.iter().filter(is_removable).rev().skip(keep) {
@@ -74,11 +83,15 @@ pub(super) fn prune(folder: &Path, newest: Published, keep: usize) -> Result<()>
         let hold = markers::read(&folder.join(HOLD))?.as_deref().map(Hold::parse).transpose();
         let hold = hold.map_err(|cause| cause.context(folder.join(HOLD).display()))?;
         if !hold.is_some_and(|hold| hold.covers(Some(old.0), Some(old.1))) {
-            let removed = store.remove(&path_of(folder, old));
-            outcome = outcome.and(removed.or_else(|cause| {
-                if cause.kind() == ErrorKind::NotFound { Ok(()) } else { Err(cause) }
-            }));
+            outcome = outcome.and(remove_if_there(&path_of(folder, old)));
         }
     }
     outcome
+}
+
+pub(super) fn remove_if_there(path: &Path) -> Result<()> {
+    match store::of(path)?.remove(path) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
+        other => other,
+    }
 }

@@ -1,6 +1,6 @@
 //! The folder of one publisher: adding a checkpoint, and retiring the old ones.
 
-use super::retention::{self, path_of};
+use super::retention::{self, Published, path_of};
 use super::write::write_all;
 use crate::checkpoint::{ReadBytes, Stamp, Stored};
 use crate::error::{Error, Result};
@@ -13,6 +13,8 @@ pub(super) struct Shelf {
     pub(super) folder: PathBuf,
     pub(super) generation: u64,
     pub(super) keep: usize,
+    /// The last checkpoint of the finished run that this publisher continues.
+    pub(super) continued: Option<Published>,
     /// How many prunings in a row have failed, and why the last one did.
     pub(super) failures: Arc<Mutex<(u64, Option<Error>)>>,
 }
@@ -31,7 +33,9 @@ impl Shelf {
         let stamp = Stamp { generation: Some(self.generation), step: Some(step) };
         write_all(&self.path(step), stamp, tensors, data)?;
         // The new checkpoint is out by now, so what cannot be removed waits for the next one.
-        let failure = retention::prune(&self.folder, (self.generation, step), self.keep).err();
+        let failure =
+            retention::prune(&self.folder, (self.generation, step), self.keep, self.continued)
+                .err();
         let mut failures = lock(&self.failures);
         let count = if failure.is_some() { failures.0 + 1 } else { 0 };
         *failures = (count, failure.clone());

@@ -1,6 +1,6 @@
 //! A publisher's taking over of a folder that has an earlier run's checkpoints.
 
-use super::retention::{Contents, Published, path_of, record_of};
+use super::retention::{Published, Shelved, path_of, record_of, remove_if_there};
 use crate::checkpoint::bind::binding::unwrapped;
 use crate::checkpoint::discover::markers::FINISHED;
 use crate::checkpoint::read::source::Checksum;
@@ -18,13 +18,15 @@ pub(super) struct Predecessor {
     pub(super) newest: Published,
     /// The path and the tensors of the newest that can be read.
     readable: Option<(PathBuf, Vec<Stored>)>,
+    /// The highest step at which a publisher may still be going on with that run.
+    reach: u64,
     is_kept: bool,
     has_finished: bool,
 }
 
 /// Clears the finished marker, and what a killed publisher left half-written.
 pub(super) fn take_over(folder: &Path) -> Result<Option<Predecessor>> {
-    let (contents, store) = (Contents::of(folder)?, store::of(folder)?);
+    let (contents, store) = (Shelved::of(folder)?, store::of(folder)?);
     let mut predecessor = None;
     if let Some(&newest) = contents.published.last() {
         let has_finished = contents.has(FINISHED);
@@ -32,6 +34,7 @@ pub(super) fn take_over(folder: &Path) -> Result<Option<Predecessor>> {
         predecessor = Some(Predecessor {
             newest,
             readable: newest_readable(folder, &contents)?,
+            reach: reach(&contents.published, newest),
             is_kept,
             has_finished,
         });
@@ -45,7 +48,7 @@ pub(super) fn take_over(folder: &Path) -> Result<Option<Predecessor>> {
         let is_abandoned = || {
             store
                 .open(&path)
-                .is_ok_and(|blob| blob.is_some_and(|mut blob| blob.writers() != Writers::Some))
+                .is_ok_and(|blob| blob.is_some_and(|mut blob| blob.writers() != Writers::Open))
         };
         if name == FINISHED || (name.starts_with(TEMPORARY_PREFIX) && is_abandoned()) {
             store.remove(&path)?;
@@ -61,11 +64,18 @@ pub(super) fn take_over(folder: &Path) -> Result<Option<Predecessor>> {
     Ok(predecessor)
 }
 
-fn newest_readable(folder: &Path, contents: &Contents) -> Result<Option<(PathBuf, Vec<Stored>)>> {
+/// A run goes on at about the pace at which it saved. A first step far beyond that is another run's.
+fn reach(published: &[Published], (generation, last): Published) -> u64 {
+    let own = published.iter().filter(|one| one.0 == generation && one.1 < last);
+    let stride = last - own.map(|one| one.1).max().unwrap_or(0);
+    last.saturating_add(last.max(stride.max(1).saturating_mul(4)))
+}
+
+fn newest_readable(folder: &Path, contents: &Shelved) -> Result<Option<(PathBuf, Vec<Stored>)>> {
     for &published in contents.published.iter().rev() {
         let path = path_of(folder, published);
         match Reader::peek(&path) {
-            Ok(catalog) => return Ok(Some((path, catalog.tensors))),
+            Ok((catalog, _)) => return Ok(Some((path, catalog.tensors))),
             // Retention would remove what a later release has published, or what nobody has seen.
             Err(cause) if matches!(cause.kind(), ErrorKind::Unsupported | ErrorKind::Io) => {
                 return Err(cause);
@@ -105,14 +115,18 @@ impl Predecessor {
         Ok(())
     }
 
-    /// Lets retention have a finished run, if the first step of the new publisher continues it.
-    pub(super) fn hand_over(
+    /// Takes back the finished marker that a refusal has restored.
+    pub(super) fn enter(&self, folder: &Path) -> Result<()> {
+        if self.has_finished { remove_if_there(&folder.join(FINISHED)) } else { Ok(()) }
+    }
+
+    /// Whether the folder has a finished run, and a publisher's first step continues it.
+    pub(super) fn is_continued_by(
         &self,
-        folder: &Path,
         step: u64,
         tensors: &[Stored],
         data: &mut dyn ReadBytes,
-    ) -> Result<()> {
+    ) -> bool {
         let mut has_same_weights = || {
             let theirs = self.readable.iter().flat_map(|(_, tensors)| tensors);
             let sums = BTreeMap::from_iter(theirs.map(|stored| (&stored.name, stored.checksum)));
@@ -124,18 +138,9 @@ impl Predecessor {
                 },
             )
         };
-        let store = store::of(folder)?;
-        let continues =
-            self.is_kept && (step > self.newest.1 || (step == self.newest.1 && has_same_weights()));
-        // An earlier refusal has put the finished marker back.
-        let stale = [
-            continues.then(|| record_of(folder, self.newest)),
-            self.has_finished.then(|| folder.join(FINISHED)),
-        ];
-        stale.into_iter().flatten().try_for_each(|path| match store.remove(&path) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
-            other => other,
-        })
+        let last = self.newest.1;
+        self.is_kept
+            && ((step > last && step <= self.reach) || (step == last && has_same_weights()))
     }
 }
 

@@ -117,18 +117,17 @@ impl<'a> Reader<'a> {
         Ok((reader, catalog))
     }
 
-    /// A checkpoint's names and shapes alone, whether or not its writer is done.
-    pub(crate) fn peek(path: &Path) -> Result<Catalog> {
+    /// A checkpoint's names and shapes, and its stamp if it is ours, whether or not its writer is done.
+    pub(crate) fn peek(path: &Path) -> Result<(Catalog, Stamp)> {
         let blob = store::of(path)?.open(path)?;
         let blob = blob.ok_or_else(|| error!(NotFound, "{} is not a file", path.display()))?;
         let mut window = vec![0; READ_AHEAD];
         let mut files = Files::new(path.into(), blob, &mut window);
-        let parsed = formats::parse(&mut files, path).and_then(Contents::finish);
-        files
-            .check_unchanged()
-            .and(parsed)
-            .map(|parsed| parsed.0)
-            .map_err(|cause| cause.context(path.display()))
+        let parsed = formats::parse(&mut files, path).and_then(|contents| {
+            let stamp = contents.stamp.unwrap_or_default();
+            Ok((contents.finish()?.0, stamp))
+        });
+        files.check_unchanged().and(parsed).map_err(|cause| cause.context(path.display()))
     }
 
     /// Checksums show a file that is half written. All others need evidence that they are not.

@@ -17,18 +17,18 @@ impl Files<'_> {
     pub(super) fn check_writers(&mut self) -> Result<Duration> {
         let mut rest = Duration::ZERO;
         for file in 0..self.count() {
-            let mut writers = Writers::Some;
+            let mut writers = Writers::Open;
             // A child that the writer has just started has the descriptor until its `exec`.
             wait_until(HICCUP, || {
                 writers = self.writers(file);
-                if writers == Writers::Some {
+                if writers == Writers::Open {
                     self.check_unchanged().map(|()| false)
                 } else {
                     Ok(true)
                 }
             })?;
             ensure!(
-                writers != Writers::Some,
+                writers != Writers::Open,
                 Incomplete,
                 "{} is open for writing; it can be read once its writer has closed it",
                 self.describe(file)
@@ -43,7 +43,7 @@ impl Files<'_> {
     }
 
     pub(super) fn has_writer(&mut self) -> bool {
-        (0..self.count()).any(|file| self.writers(file) == Writers::Some)
+        (0..self.count()).any(|file| self.writers(file) == Writers::Open)
     }
 
     /// Waits until no file has changed for this long, and fails as soon as one does.

@@ -92,6 +92,15 @@ fn fingerprint(metadata: &Metadata) -> Fingerprint {
     Fingerprint { changed, born, ..Fingerprint::new(identity, metadata.len(), modified) }
 }
 
+pub(super) fn identity(path: &Path) -> Option<u64> {
+    let folder = fs::metadata(path).ok().filter(Metadata::is_dir)?;
+    // A new folder may be given the number of one that was just removed.
+    Some(
+        Fingerprint::new((folder.dev(), folder.ino(), folder.created().ok()), 0, UNIX_EPOCH)
+            .identity,
+    )
+}
+
 impl Opened {
     fn file(&mut self) -> Result<&File> {
         let file = match self.file.take() {

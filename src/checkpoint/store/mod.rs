@@ -54,7 +54,7 @@ pub(crate) trait Blob {
 
     /// An object appears only once it is whole.
     fn writers(&mut self) -> Writers {
-        Writers::None
+        Writers::Closed
     }
 }
 
@@ -205,6 +205,11 @@ pub(crate) fn read_start(path: &Path, most: usize) -> Result<Option<Vec<u8>>> {
 pub(crate) fn resolved(path: &Path) -> PathBuf {
     let real = (!is_remote(path)).then(|| path.canonicalize().ok());
     real.flatten().unwrap_or_else(|| path.into())
+}
+
+/// Changes when a local path comes to lead to another folder, through a link or a rename.
+pub(crate) fn identity(path: &Path) -> Option<u64> {
+    (!is_remote(path)).then(|| local::identity(path)).flatten()
 }
 
 /// When a symbolic link was pointed at its target. Any other path gives `None`.

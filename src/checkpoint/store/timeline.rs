@@ -69,10 +69,27 @@ impl Span {
         self.born.filter(|&born| since(born, self.end) <= HICCUP + self.duration(LOWEST_RATE))
     }
 
+    /// Among the shards of one save, a file that took far longer than its size explains at the
+    /// others' pace has been written again. So its birth is moved up to when that can have begun.
+    pub(crate) fn align_starts(spans: &mut [Self]) {
+        let seconds_per_byte = |span: &Self| {
+            Some(since(span.born?, span.end).as_secs_f64() / span.length.max(1) as f64)
+        };
+        let Some(pace) = spans.iter().filter_map(seconds_per_byte).reduce(f64::min) else { return };
+        for span in spans {
+            let seconds =
+                (pace * 4.0).clamp(4.0 / HIGHEST_RATE, 1.0 / LOWEST_RATE) * span.length as f64;
+            let earliest = span.end.checked_sub(AT_ONCE + Duration::from_secs_f64(seconds));
+            if span.start().is_some() {
+                span.born = span.born.max(earliest);
+            }
+        }
+    }
+
     pub(crate) fn idle_after(&self, earlier: &Self) -> Idle {
         // A file's time is that of the start of its last write, which may be all of it.
         let tail = earlier.duration(HIGHEST_RATE);
-        if let Some(born) = self.born.filter(|&born| born >= earlier.end) {
+        if let Some(born) = self.start().filter(|&born| born >= earlier.end) {
             let most = since(earlier.end, born);
             return Idle {
                 least: most.saturating_sub(tail),

@@ -200,7 +200,7 @@ impl<E: Env> Job<E> {
         self.folder = store::absolute(&self.folder)?;
         let mut agent = make_agent()?;
         let (resumes, note) = resume(agent.trainer(), &self.folder)?;
-        let mut publisher = Publisher::new(&self.folder)?;
+        let mut publisher = Publisher::new(&self.folder)?.resuming(resumes);
         // In this order, a policy without a checkpoint is never a job's.
         let mut published = agent.trainer().publish(&mut publisher)?;
         save_policy(agent.trainer(), &self.folder)?;

@@ -1,9 +1,11 @@
 //! What a follower's thread shares with those who watch it, wait for it or stop it.
 
 use super::Target;
+use super::tracker::Position;
 use crate::error::{Error, error};
 use crate::runtime::Version;
 use crate::sync::lock;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
@@ -66,6 +68,8 @@ pub(super) struct Board {
     process: u32,
     state: Mutex<State>,
     changed: Condvar,
+    /// For a forked child to go on from. Only rounds lock it, and a fork waits for those.
+    pub(super) position: Mutex<Position>,
     /// Ends the waits of a round.
     pub(super) is_cancelled: Arc<AtomicBool>,
 }
@@ -77,6 +81,8 @@ pub(super) struct State {
     pub(super) version: Version,
     /// Of the round that is under way.
     round_started: Option<Instant>,
+    /// Since when the thread has been in the log or the callback, if it is.
+    reporting_since: Option<Instant>,
     pub(super) is_closed: bool,
     replaced: Option<(Instant, Error)>,
 }
@@ -84,8 +90,17 @@ pub(super) struct State {
 impl Board {
     pub(super) fn new(target: Arc<dyn Target>, location: PathBuf, feeds: Vec<bool>) -> Self {
         let state = Mutex::new(State { version: target.served().version, ..State::default() });
-        let (changed, is_cancelled) = Default::default();
-        Self { target, location, feeds, process: std::process::id(), state, changed, is_cancelled }
+        let (changed, position, is_cancelled) = Default::default();
+        Self {
+            target,
+            location,
+            feeds,
+            process: std::process::id(),
+            state,
+            changed,
+            position,
+            is_cancelled,
+        }
     }
 
     pub(super) fn is_inherited(&self) -> bool {
@@ -96,19 +111,22 @@ impl Board {
         let (served, state) = (self.target.served(), lock(&self.state));
         let Findings { restores, refused, stale_since, last_error, finished, held_step } =
             state.findings.clone();
-        // A store that hangs gives no error.
-        let overdue =
-            state.round_started.filter(|started| started.elapsed() > Duration::from_secs(1));
-        let (replaced_at, replaced) = state.replaced.clone().unzip();
+        // A store that hangs gives no error, and nor does a callback.
+        let is_overdue = |since: &Instant| since.elapsed() > Duration::from_secs(1);
+        let overdue = state.round_started.filter(is_overdue);
+        let blocked = state.reporting_since.filter(is_overdue).map(|since| {
+            (since, error!(Busy, "it looks for no checkpoint until `on_restore` has returned"))
+        });
+        let (stopped_at, stopped) = state.replaced.clone().or(blocked).unzip();
         FollowStatus {
             version: served.version,
             restores,
             refused,
-            stale_for: replaced_at
+            stale_for: stopped_at
                 .or(stale_since)
                 .or(overdue)
                 .map_or(Duration::ZERO, |since| since.elapsed()),
-            last_error: replaced.or(last_error),
+            last_error: stopped.or(last_error),
             finished,
             age: served.written.map(|written| written.elapsed().unwrap_or_default()),
             restore_time: served.restore_time,
@@ -134,7 +152,16 @@ impl Board {
         }
         state.round_started = Some(Instant::now());
         drop(state);
-        let findings = round();
+        let findings = catch_unwind(AssertUnwindSafe(round)).unwrap_or_else(|_| {
+            let former = lock(&self.state).findings.clone();
+            let last_error =
+                Some(error!(Unsupported, "following has panicked; please report this"));
+            Findings {
+                last_error,
+                stale_since: former.stale_since.or(Some(Instant::now())),
+                ..former
+            }
+        });
         let version = self.target.served().version;
         let mut state = lock(&self.state);
         let has_restored = findings.restores > state.findings.restores;
@@ -151,12 +178,25 @@ impl Board {
         }
     }
 
-    /// Nothing is restored once this has returned.
-    pub(super) fn close(&self) {
+    /// Runs the user's code with the served version, unless the follower is closed.
+    pub(super) fn report(&self, work: impl FnOnce(Version)) {
+        let mut state = lock(&self.state);
+        if !state.is_closed {
+            let version = state.version;
+            state.reporting_since = Some(Instant::now());
+            drop(state);
+            work(version);
+            lock(&self.state).reporting_since = None;
+        }
+    }
+
+    /// Nothing is restored once this has returned. Says whether the thread is about to end, which
+    /// it is not while it runs the user's code.
+    pub(super) fn close(&self) -> bool {
         lock(&self.state).is_closed = true;
         self.is_cancelled.store(true, Relaxed);
         self.changed.notify_all();
-        drop(self.wait(Duration::MAX, |state| state.round_started.is_none()));
+        self.wait(Duration::MAX, |state| state.round_started.is_none()).reporting_since.is_none()
     }
 }
 

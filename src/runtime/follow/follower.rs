@@ -3,7 +3,7 @@
 use super::board::{Board, State};
 use super::journal::Journal;
 use super::options::OnRestore;
-use super::tracker::Tracker;
+use super::tracker::{Position, Tracker};
 use super::{FollowOptions, FollowStatus, FollowUpdate, Target};
 use crate::checkpoint::discover::Location;
 use crate::checkpoint::store;
@@ -17,7 +17,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Keeps a model on the newest good checkpoint of a location, until it is dropped.
 ///
@@ -59,83 +59,129 @@ pub struct Starting {
     interval: Duration,
     on_restore: Option<OnRestore>,
     wait: Option<Duration>,
+    /// One that waits replaces earlier followers only at its first restore, since it may fail.
+    is_admitted: bool,
+}
+
+/// Why a follower is started.
+#[derive(Clone, Copy)]
+pub enum Start<'a> {
+    /// The user has asked, and is told at once if the checkpoints are another model's.
+    New,
+    /// A spawned child follows what its parent does.
+    #[cfg(feature = "cli")]
+    Spawned,
+    /// A forked child goes on from where its parent's follower was.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    Forked(&'a Follower),
 }
 
 impl Starting {
-    /// With `checks_fit`, it fails if the checkpoint that is there is another model's.
     pub(crate) fn new(
         target: Arc<dyn Target>,
         location: &Path,
         options: FollowOptions,
         interval: Option<Duration>,
-        checks_fit: bool,
+        start: Start<'_>,
     ) -> Result<Self> {
-        /// The thread can wait for a pin. The caller need not.
-        const PIN_PATIENCE: Duration = Duration::from_millis(50);
         let FollowOptions { binding, wait, on_restore } = options;
         let usual = Duration::from_millis(if store::is_remote(location) { 1000 } else { 20 });
         // Absolute, so that a later change of directory does not move it.
         let (location, feeds) = (store::absolute(location)?, binding.feeds(target.variables())?);
         let mut tracker = Tracker::new(Arc::clone(&target), Location::new(&location), binding);
-        if checks_fit {
-            tracker.check_fit()?;
+        // Even with no time to wait, a checkpoint that is there gets the time to rest.
+        let deadline =
+            wait.and_then(|wait| Instant::now().checked_add(wait.max(Duration::from_secs(3))));
+        let interrupt = Interrupt { deadline, is_brief: true, ..Interrupt::current() };
+        match start {
+            Start::New => interrupt.clone().during(|| tracker.check_fit()).0?,
+            #[cfg(feature = "cli")]
+            Start::Spawned => {}
+            Start::Forked(parents) => tracker.position = lock(&parents.board.position).clone(),
         }
         let board = Arc::new(Board::new(target, location, feeds));
-        board.target.followers().admit(&board);
-        let (interval, journal) = (interval.unwrap_or(usual), Journal::default());
-        let mut starting = Self { board, tracker, journal, interval, on_restore, wait };
-        starting.round(Some(PIN_PATIENCE));
+        lock(&board.position).clone_from(&tracker.position);
+        if wait.is_none() {
+            board.target.followers().admit(&board);
+        }
+        let (interval, journal, is_admitted) =
+            (interval.unwrap_or(usual), Journal::default(), wait.is_none());
+        let mut starting =
+            Self { board, tracker, journal, interval, on_restore, wait, is_admitted };
+        starting.round(interrupt);
         Ok(starting)
     }
 
-    /// Tells of the first round, starts the thread, and waits if the options say so.
-    pub fn finish(mut self) -> Result<Follower> {
-        self.tell();
-        let (board, wait) = (Arc::clone(&self.board), self.wait);
+    /// Reports the first round, and starts the thread.
+    pub fn spawn(mut self) -> Result<Follower> {
+        self.report();
+        let board = Arc::clone(&self.board);
         let thread =
             thread::Builder::new().name("steadygraph-follow".into()).spawn(move || self.follow());
         let thread = thread.map_err(|cause| Error::io("follow", &board.location, &cause))?;
-        let follower = Follower { board, thread: Mutex::new(Some(thread)) };
+        Ok(Follower { board, thread: Mutex::new(Some(thread)) })
+    }
+
+    /// [`spawn`](Self::spawn), and the wait that the options ask for.
+    pub(crate) fn finish(self) -> Result<Follower> {
+        let (wait, began) = (self.wait, self.tracker.began);
+        let (follower, spent) = (self.spawn()?, began.elapsed().unwrap_or_default());
         match wait {
-            Some(timeout) if !follower.wait_for_first(timeout) => Err(follower.timed_out(timeout)),
+            Some(timeout) if !follower.wait_for_first(timeout.saturating_sub(spent)) => {
+                Err(follower.timed_out(timeout))
+            }
             _ => Ok(follower),
         }
     }
 
     fn follow(mut self) {
+        let cancelled = Some(Arc::clone(&self.board.is_cancelled));
+        let interrupt = Interrupt { cancelled, is_repeated: true, ..Interrupt::default() };
         while !self.board.wait(self.tracker.rest(self.interval), |state| state.is_closed).is_closed
         {
             // Not waited for, since the thread that forks may be about to close this follower.
             let Some(pass) = Pass::try_take() else { continue };
-            self.round(None);
+            self.round(interrupt.clone());
             drop(pass);
-            self.tell();
+            self.report();
         }
     }
 
-    fn round(&mut self, pin_patience: Option<Duration>) {
-        let interrupt =
-            Interrupt { cancelled: Some(Arc::clone(&self.board.is_cancelled)), pin_patience };
-        self.board.post(|| interrupt.during(|| self.tracker.round()).0);
+    fn round(&mut self, interrupt: Interrupt) {
+        let Self { board, tracker, is_admitted, .. } = self;
+        board.post(|| {
+            let mut findings = interrupt.clone().during(|| tracker.round()).0;
+            if let Some((report, _)) = tracker.unreported.as_ref().filter(|_| !*is_admitted) {
+                board.target.followers().admit(board);
+                *is_admitted = true;
+                // A follower that has just been replaced may have got one more restore in.
+                if board.target.served().version != report.version() {
+                    tracker.position = Position::default();
+                    findings = interrupt.during(|| tracker.round()).0;
+                }
+            }
+            if tracker.unreported.is_some() {
+                lock(&board.position).clone_from(&tracker.position);
+            }
+            findings
+        });
     }
 
     /// Loggers and callbacks are the user's code, so no lock is held here, and no fork held up.
-    fn tell(&mut self) {
-        if let Some((report, served)) = self.tracker.untold.take() {
-            self.journal.restored(&report, served.restore_time);
-            if let Some(callback) = &mut self.on_restore
-                && catch_unwind(AssertUnwindSafe(|| callback(&report))).is_err()
-            {
-                log::error!(target: "steadygraph", "`on_restore` has panicked, and is not called again");
-                self.on_restore = None;
+    fn report(&mut self) {
+        let Self { board, tracker, journal, on_restore, .. } = self;
+        board.report(|version| {
+            if let Some((report, served)) = tracker.unreported.take() {
+                journal.restored(&report, served.restore_time);
+                if let Some(callback) = on_restore
+                    && catch_unwind(AssertUnwindSafe(|| callback(&report))).is_err()
+                {
+                    log::error!(target: "steadygraph", "`on_restore` has panicked, and is dropped");
+                    *on_restore = None;
+                }
             }
-        }
-        let state = self.board.wait(Duration::ZERO, |_| true);
-        let version = Some(state.version).filter(|_| !state.is_closed);
-        drop(state);
-        version
-            .into_iter()
-            .for_each(|version| self.journal.review(&self.tracker.findings, version));
+            journal.review(&tracker.findings, version);
+        });
     }
 }
 
@@ -199,27 +245,25 @@ impl Follower {
         self.board.is_cancelled.load(std::sync::atomic::Ordering::Relaxed)
     }
 
-    /// Ends the following, and with `joins` waits for a callback that is under way.
-    pub(crate) fn close(&self, joins: bool) {
+    /// A callback that is under way is not waited for, since it may be waiting for the caller.
+    pub(crate) fn close(&self) {
         if self.board.is_inherited() {
             // A forked child has the handle and not the thread.
-            return self
-                .thread
-                .try_lock()
-                .into_iter()
-                .for_each(|mut own| std::mem::forget(own.take()));
+            if let Ok(mut thread) = self.thread.try_lock() {
+                std::mem::forget(thread.take());
+            }
+            return;
         }
-        self.board.close();
-        let thread = lock(&self.thread).take();
-        // A callback may close its own follower.
-        let other = thread.filter(|other| joins && other.thread().id() != thread::current().id());
-        other.map(JoinHandle::join);
+        let (is_ending, thread) = (self.board.close(), lock(&self.thread).take());
+        if let Some(thread) = thread.filter(|_| is_ending) {
+            thread.join().ok();
+        }
     }
 }
 
 impl Drop for Follower {
     fn drop(&mut self) {
-        self.close(true);
+        self.close();
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 /// So many lines of a level may come at once. After that there is one in each interval.
 const BURST: u32 = 10;
 const INTERVAL: Duration = Duration::from_secs(30);
-/// A half-written or missing checkpoint is normal for this long.
+/// A pin, or a half-written or missing checkpoint, is normal for this long.
 const GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -41,7 +41,8 @@ impl Journal {
             self.last_warning = None;
             return;
         };
-        let may_pass = matches!(cause.kind(), ErrorKind::Incomplete | ErrorKind::NotFound);
+        let may_pass =
+            matches!(cause.kind(), ErrorKind::Incomplete | ErrorKind::NotFound | ErrorKind::Busy);
         if may_pass && findings.stale_since.is_none_or(|since| since.elapsed() < GRACE) {
             return;
         }

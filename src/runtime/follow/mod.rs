@@ -13,7 +13,7 @@ pub use follower::Follower;
 pub use options::FollowOptions;
 
 pub(crate) use board::Followers;
-pub use follower::Starting;
+pub use follower::{Start, Starting};
 
 use super::{RestoreReport, Version};
 use crate::checkpoint::{Binding, Found, Provenance, Variables};

@@ -38,7 +38,8 @@ impl FollowOptions {
     }
 
     /// Waits this long for the first checkpoint. If none has been restored by then, following fails
-    /// with the reason, so a worker never acts on untrained weights.
+    /// with the reason, so a worker never acts on untrained weights. An earlier follower is then left
+    /// as it is.
     pub fn wait(mut self, timeout: Duration) -> Self {
         self.wait = Some(timeout);
         self

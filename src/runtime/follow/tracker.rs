@@ -3,15 +3,14 @@
 use super::board::Findings;
 use super::{Served, Target};
 use crate::checkpoint::discover::{self, Candidate, Listing, Location, Query};
-use crate::checkpoint::{Binding, Fingerprint};
+use crate::checkpoint::{Binding, Fingerprint, History};
 use crate::error::{Error, ErrorKind, Result};
-use crate::interrupt;
 use crate::runtime::RestoreReport;
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 /// How far it goes back from a newest checkpoint that is refused.
 const MOST_FALLBACKS: usize = 64;
@@ -43,18 +42,25 @@ impl Failure {
     }
 }
 
+/// The checkpoint that was restored last.
+#[derive(Clone, Default)]
+pub(super) struct Position {
+    served: Option<Candidate>,
+    /// Its shards, as they were read.
+    shards: Vec<Fingerprint>,
+}
+
 pub(super) struct Tracker {
     target: Arc<dyn Target>,
     location: Location,
     binding: Binding,
-    served: Option<Candidate>,
-    /// The shards of that checkpoint, as they were read.
-    served_shards: Vec<Fingerprint>,
+    pub(super) position: Position,
+    pub(super) began: SystemTime,
     /// Only for files that are still there and newer than the one served.
     failures: HashMap<PathBuf, Failure>,
     pub(super) findings: Findings,
     /// The last restore, until the log and the callback have had it.
-    pub(super) untold: Option<(RestoreReport, Served)>,
+    pub(super) unreported: Option<(RestoreReport, Served)>,
     /// How long the last look at the location took.
     listing_time: Duration,
     /// The rounds in a row in which the store has failed.
@@ -67,11 +73,11 @@ impl Tracker {
             target,
             location,
             binding,
-            served: None,
+            position: Position::default(),
             failures: HashMap::new(),
-            served_shards: Vec::new(),
+            began: SystemTime::now(),
             findings: Findings::default(),
-            untold: None,
+            unreported: None,
             listing_time: Duration::ZERO,
             failed_rounds: 0,
         }
@@ -79,7 +85,12 @@ impl Tracker {
 
     fn list(&mut self, most: usize) -> Result<Listing> {
         let wanted = Some((self.target.variables(), &self.binding));
-        self.location.list(&Query { served: self.served.as_ref(), most, obeys_hold: true, wanted })
+        self.location.list(&Query {
+            served: self.position.served.as_ref(),
+            most,
+            obeys_hold: true,
+            wanted,
+        })
     }
 
     /// Fails if the checkpoints that are there have other names or shapes than the model. Waiting
@@ -147,10 +158,6 @@ impl Tracker {
         self.failures = unchanged.collect();
 
         let (refusal, is_settled) = self.restore_newest(&listing.newer);
-        // Giving way to a fork says nothing about the pin.
-        if interrupt::has_given_up_on_pin() {
-            return;
-        }
         self.findings.last_error =
             listing.objection.clone().or(refusal).or_else(|| listing.complaint());
         (self.findings.finished, self.findings.held_step) =
@@ -196,16 +203,18 @@ impl Tracker {
     }
 
     fn restore(&mut self, candidate: &Candidate) -> Result<()> {
-        let is_rewritten = self.served.as_ref().is_some_and(|served| served.path == candidate.path);
-        let found = candidate.open(if is_rewritten { &self.served_shards } else { &[] })?;
+        let Position { served, shards } = &self.position;
+        let is_rewritten = served.as_ref().is_some_and(|served| served.path == candidate.path);
+        let served = if is_rewritten { &shards[..] } else { &[] };
+        let found = candidate.open(History { served, watched_since: Some(self.began) })?;
         let (report, mut provenance) = self.target.restore(found, &self.binding)?;
         let (mut served, read) = (candidate.clone(), provenance.files.remove(0));
         // Else the listing's stays, whose time has the precision of the other candidates'.
         if read != served.fingerprint {
             served.fingerprint = read;
         }
-        (self.served, self.served_shards) = (Some(served), provenance.files);
-        self.untold = Some((report, self.target.served()));
+        self.position = Position { served: Some(served), shards: provenance.files };
+        self.unreported = Some((report, self.target.served()));
         self.findings.restores += 1;
         Ok(())
     }

@@ -12,17 +12,18 @@ use crate::checkpoint::store::timeline::PAUSE;
 use crate::checkpoint::store::{self, Fingerprint};
 use crate::error::{Error, Result, error};
 use std::collections::HashSet;
+use std::ffi::OsStr;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use times::{Doubt, Evidence};
 
-/// What discovery and a follower know of a checkpoint's shards.
+/// What a follower knows of a checkpoint's shards.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct History<'a> {
     /// The shards of the same index, as a follower restored them last.
     pub(crate) served: &'a [Fingerprint],
-    /// The folder is named for one step.
-    pub(crate) has_own_folder: bool,
+    /// When it began to follow.
+    pub(crate) watched_since: Option<SystemTime>,
 }
 
 struct Shard<'a> {
@@ -42,18 +43,20 @@ pub(super) fn check_one_save(files: &Files<'_>, history: History<'_>) -> Result<
         Shard { name: path.strip_prefix(folder).unwrap_or(path), file: fingerprints[file] }
     };
     let shards: Vec<Shard> = (1..files.count()).map(shard).collect();
+    let is_local = !store::is_remote(folder);
     let mut evidence = Evidence {
         index: fingerprints[0],
         shards: &fingerprints[1..],
-        served: history.served,
+        history,
         others: &[],
         folder_born: None,
-        has_own_folder: history.has_own_folder,
+        has_own_folder: folder.file_name().is_some_and(is_named_for_one_save),
+        is_local,
     };
-    let is_local = !store::is_remote(folder);
-    if shards.len() < 2
-        || evidence.judge() == Ok(Duration::ZERO)
-        || (is_local && records::are_of_one_commit(&store::resolved(folder), &shards))
+    let at_first = if shards.len() < 2 { Ok(Duration::ZERO) } else { evidence.judge() };
+    let looks_torn = matches!(at_first, Err(Doubt::Torn(_) | Doubt::PartlyChanged(..)));
+    if at_first == Ok(Duration::ZERO)
+        || (is_local && records::are_of_one_commit(&store::resolved(folder), &shards, looks_torn))
     {
         return Ok(Duration::ZERO);
     }
@@ -75,6 +78,14 @@ pub(super) fn check_one_save(files: &Files<'_>, history: History<'_>) -> Result<
     evidence.others = &others;
     evidence.folder_born = is_local.then(|| folder.metadata().ok()?.created().ok()).flatten();
     evidence.judge().map_err(|doubt| refusal(&doubt, &shards, is_local))
+}
+
+/// Such as `checkpoint-500` or `global_step_20`, and not a run's `ppo_1M_steps`.
+fn is_named_for_one_save(name: &OsStr) -> bool {
+    let name = name.to_string_lossy().to_ascii_lowercase();
+    let label = name.trim_end_matches(|c: char| !c.is_alphabetic());
+    let has_number = name[label.len()..].contains(char::is_numeric);
+    has_number && ["checkpoint", "ckpt", "step", "global_step", "epoch", "iter"].contains(&label)
 }
 
 fn refusal(doubt: &Doubt, shards: &[Shard<'_>], is_local: bool) -> Error {

@@ -8,14 +8,14 @@ use crate::checkpoint::store::{self, Fingerprint};
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
-/// `folder` has no links in it.
-pub(super) fn are_of_one_commit(folder: &Path, shards: &[Shard<'_>]) -> bool {
+/// `folder` has no links in it. Shards that look torn must be committed, and not just staged.
+pub(super) fn are_of_one_commit(folder: &Path, shards: &[Shard<'_>], looks_torn: bool) -> bool {
     // A checkpoint may lie a few folders down in its repository.
     folder.ancestors().take(4).any(|root| {
         let inner = folder.strip_prefix(root).unwrap_or(folder);
         is_hub_snapshot(root, folder, shards)
             || is_hub_download(&root.join(".cache/huggingface/download").join(inner), shards)
-            || is_git_checkout(root, shards)
+            || is_git_checkout(root, shards, looks_torn)
     })
 }
 
@@ -44,7 +44,7 @@ fn is_hub_download(records: &Path, shards: &[Shard<'_>]) -> bool {
 }
 
 /// Git's index has the time and the size of each file as Git wrote or last compared it.
-fn is_git_checkout(root: &Path, shards: &[Shard<'_>]) -> bool {
+fn is_git_checkout(root: &Path, shards: &[Shard<'_>], needs_commit: bool) -> bool {
     /// In every version an entry has ten big-endian numbers, which these bytes run through from
     /// the time of modification to the size.
     const FROM_TIME_TO_SIZE: usize = 32;
@@ -62,5 +62,11 @@ fn is_git_checkout(root: &Path, shards: &[Shard<'_>]) -> bool {
                 && [size, [0; 4]].iter().any(|size| entry.ends_with(size))
         })
     };
-    shards.iter().all(|shard| is_listed(&shard.file))
+    // The extension `TREE` starts with the root's count of entries, which staging sets to -1.
+    let is_committed = || {
+        index
+            .windows(10)
+            .any(|part| part.starts_with(b"TREE") && part[8] == 0 && part[9].is_ascii_digit())
+    };
+    shards.iter().all(|shard| is_listed(&shard.file)) && (!needs_commit || is_committed())
 }

@@ -1,5 +1,6 @@
 //! Judging from their times whether shards are of one save.
 
+use super::History;
 use crate::checkpoint::read::settle::QUIET;
 use crate::checkpoint::store::Fingerprint;
 use crate::checkpoint::store::timeline::{
@@ -11,18 +12,20 @@ use std::time::{Duration, SystemTime};
 const IDLE_IN_COPY: Duration = Duration::from_millis(100);
 /// The same for a trainer that writes the shards in turn and then the index.
 const IDLE_IN_SAVE: Duration = Duration::from_millis(500);
+/// The same if it is as long between any two.
+const IDLE_IN_STEADY_SAVE: Duration = Duration::from_secs(60);
 
 pub(super) struct Evidence<'a> {
     pub(super) index: Fingerprint,
     /// In the order of their names.
     pub(super) shards: &'a [Fingerprint],
-    /// The shards of this index that a follower serves.
-    pub(super) served: &'a [Fingerprint],
+    pub(super) history: History<'a>,
     /// The folder's other files, which a copier may have been busy with between two shards.
     pub(super) others: &'a [Fingerprint],
     pub(super) folder_born: Option<SystemTime>,
     /// The folder is named for one step, so no other save is expected in it.
     pub(super) has_own_folder: bool,
+    pub(super) is_local: bool,
 }
 
 /// Why shards may be of several saves.
@@ -61,10 +64,16 @@ impl Evidence<'_> {
             true => (longest(&writing, |idle| (idle.least + idle.usual) / 2), IDLE_IN_SAVE),
             false => (longest(&writing, |idle| idle.usual), IDLE_IN_COPY),
         };
-        let is_slow_save = is_index_last
-            && is_one_arrival
-            && (self.has_own_folder || (has_all_changed && is_in_turn));
-        let is_steady = if is_in_turn { is_even(&writing) } else { is_slow_copy(&writing) };
+        // S3 has no `touch`, so there a prefix of its own vouches for a save in any order.
+        let is_one_save = match self.is_local {
+            true => is_in_turn && (self.has_own_folder || has_all_changed),
+            false => is_index_last && (self.has_own_folder || (has_all_changed && is_in_turn)),
+        };
+        let is_slow_save = is_one_save && is_one_arrival;
+        let is_steady = match is_in_turn {
+            true => is_even(&writing) && pause <= IDLE_IN_STEADY_SAVE,
+            false => is_slow_copy(&writing),
+        };
         if pause > limit && !is_slow_save && !is_steady {
             return Err(Doubt::Pause(pause));
         }
@@ -84,10 +93,12 @@ impl Evidence<'_> {
         })
     }
 
-    /// Says whether all have changed.
+    /// Says whether all have changed since the served save, or since the following began.
     fn compare_with_served(&self) -> Result<bool, Doubt> {
-        if self.served.len() != self.shards.len() {
-            return Ok(false);
+        let History { served, watched_since } = self.history;
+        if served.len() != self.shards.len() {
+            return Ok(watched_since
+                .is_some_and(|time| self.shards.iter().all(|shard| shard.written() > time)));
         }
         // `chmod` changes a fingerprint and no data. Within one second on S3, only the tag changes.
         let is_same = |(now, then): (&Fingerprint, &Fingerprint)| {
@@ -95,7 +106,7 @@ impl Evidence<'_> {
                 && (now == then || now.changed != then.changed)
         };
         let find =
-            |same: bool| self.shards.iter().zip(self.served).position(|pair| is_same(pair) == same);
+            |same: bool| self.shards.iter().zip(served).position(|pair| is_same(pair) == same);
         match (find(false), find(true)) {
             (Some(changed), Some(same)) => Err(Doubt::PartlyChanged(changed, same)),
             (_, same) => Ok(same.is_none()),
@@ -134,6 +145,7 @@ impl Evidence<'_> {
     /// From the first shard to the last, by one of their clocks.
     fn idle(&self, span_of: fn(&Fingerprint) -> Span) -> Vec<Idle> {
         let mut shards: Vec<Span> = self.shards.iter().map(span_of).collect();
+        Span::align_starts(&mut shards);
         shards.sort_by_key(|span| span.end);
         let mut others: Vec<Span> = self.others.iter().map(span_of).collect();
         others.sort_by_key(|span| span.end);

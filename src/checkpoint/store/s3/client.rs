@@ -2,8 +2,8 @@
 
 use super::listing::ListingDenied;
 use super::settings::connect;
-use crate::error::{Error, ErrorKind, Result, ensure, error};
-use crate::interrupt::is_cancelled;
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::interrupt::check_wait;
 use crate::sync::lock;
 use object_store::aws::AmazonS3;
 use std::collections::HashMap;
@@ -93,12 +93,11 @@ pub(super) struct Pending<T>(mpsc::Receiver<object_store::Result<T>>);
 
 impl<T> Pending<T> {
     pub(super) fn wait(self) -> Result<T> {
+        let started = std::time::Instant::now();
         loop {
             match self.0.recv_timeout(Duration::from_millis(50)) {
                 Ok(answer) => return answer.map_err(translate),
-                Err(mpsc::RecvTimeoutError::Timeout) => {
-                    ensure!(!is_cancelled(), Io, "it was cancelled")
-                }
+                Err(mpsc::RecvTimeoutError::Timeout) => check_wait(started.elapsed())?,
                 Err(_) => {
                     return Err(error!(Io, "the S3 client gave up; check the `AWS_` variables"));
                 }
