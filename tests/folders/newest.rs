@@ -266,6 +266,34 @@ fn a_link_is_followed_wherever_it_is_pointed() {
 }
 
 #[test]
+fn a_copy_that_makes_a_link_before_its_target_restores() {
+    let folder = tempfile::tempdir().unwrap();
+    symlink("010000", folder.path().join("last")).unwrap();
+    for (k, name) in [(2, "010000"), (1, "005000")] {
+        sleep(Duration::from_millis(10));
+        put(
+            &folder.path().join(name).join("model.safetensors"),
+            &foreign(k as f32),
+            Some(at(MINUTE * k)),
+        );
+    }
+    assert_eq!(restored(folder.path()).unwrap(), 2.0);
+}
+
+#[test]
+fn names_that_are_rotated_as_logs_are_have_the_newest_first() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |slot: u32| folder.path().join(format!("ckpt_{slot}.pt"));
+    (0..3).for_each(|slot| overwrite(path(slot), foreign(0.0)));
+    sleep(Duration::from_millis(400));
+    for slot in (0..3).rev() {
+        overwrite(path(slot), foreign(3.0 - slot as f32));
+        sleep(Duration::from_millis(12));
+    }
+    assert_eq!(restored(folder.path()).unwrap(), 3.0);
+}
+
+#[test]
 fn two_networks_are_refused_unless_only_one_fits() {
     let pairs = [
         ["q_net.pt", "target_net.pt"],

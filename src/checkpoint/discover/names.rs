@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 pub(crate) const EXTENSION: &str = ".safetensors";
-const READABLE: [&str; 7] = ["safetensors", "pt", "pth", "bin", "ckpt", "zip", "npz"];
+const READABLE: [&str; 8] =
+    ["safetensors", "pt", "pth", "bin", "ckpt", "zip", "npz", "cleanrl_model"];
 const UNREADABLE: [&str; 7] = ["h5", "hdf5", "keras", "gguf", "msgpack", "distcp", "ocdbt"];
 const NO_WEIGHTS: [&str; 20] = [
     "json",
@@ -91,7 +92,7 @@ fn is_temporary(name: &str) -> bool {
 }
 
 fn is_companion(name: &str) -> bool {
-    const COMPANIONS: [&str; 13] = [
+    const COMPANIONS: [&str; 16] = [
         "optim",
         "optimizer",
         "optim_states",
@@ -105,6 +106,9 @@ fn is_companion(name: &str) -> bool {
         "extra_state",
         "dataloader",
         "processor",
+        "normalizer",
+        "vecnormalize",
+        "obs_rms",
     ];
     let unnumbered = stem(name).trim_end_matches(|c: char| !c.is_alphabetic());
     // `model_and_optimizer` has the weights too.

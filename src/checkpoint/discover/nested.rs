@@ -71,11 +71,7 @@ pub(super) fn weights_of_save(
     weights.sort_by_key(|one| one.time());
 
     let found = match weights[..] {
-        [] => {
-            let other =
-                shard.or(all.iter().find(|one| matches!(one.role, Role::Unreadable | Role::Shard)));
-            other.map(|one| Candidate { obstacle: passed_over::reason(one), ..one.clone() })
-        }
+        [] => shard.and_then(unfit).or_else(|| all.iter().find_map(unfit)),
         [only] => Some(only.clone()),
         [.., last] => Some(choose(&weights).cloned().unwrap_or_else(|| {
             let (folder, names) =
@@ -103,6 +99,22 @@ pub(super) fn weights_of_save(
             ..found
         }
     }))
+}
+
+/// A file that shows a save with no weights to restore, with the reason.
+fn unfit(one: &Candidate) -> Option<Candidate> {
+    let may_be_weights =
+        [".pkl", ".pickle", ".npy", ".gz"].iter().any(|end| one.name.ends_with(end));
+    let obstacle = match one.role {
+        Role::Unreadable | Role::Shard => passed_over::reason(one),
+        Role::Unknown if may_be_weights => Some(error!(
+            Incomplete,
+            "{} is no checkpoint that can be read, and none lies beside it yet",
+            one.path.display()
+        )),
+        _ => None,
+    };
+    obstacle.is_some().then(|| Candidate { obstacle, ..one.clone() })
 }
 
 /// A save has an optimizer's state too. What was put into its folder much later, such as the

@@ -142,6 +142,12 @@ fn compare_foreign(
         a.place.step.zip(b.place.step).filter(|(before, after)| before != after)
     {
         return match distance {
+            // Each of `stage1` and `stage2` counts its own steps.
+            Distance::Together
+                if names::words(&a.place.series).eq(names::words(&b.place.series)) =>
+            {
+                None
+            }
             _ if after > before => Some(true),
             Distance::Together => Some(false),
             _ if has_arrived_after(a, b, context) => Some(false),
@@ -215,10 +221,7 @@ fn are_two_networks(one: &Head<'_>, other: &Head<'_>) -> bool {
 
 /// A name with `*` for its numbers, but for those of `stage2` and `q1` in front of them.
 pub(super) fn pattern_of(name: &str) -> String {
-    let last = name
-        .trim_end_matches(|c: char| !c.is_ascii_digit())
-        .trim_end_matches(|c: char| c.is_ascii_digit())
-        .len();
+    let last = before_last_number(name).len();
     let mut pattern = String::new();
     for (at, c) in name.char_indices() {
         let is_attached = at < last && pattern.ends_with(char::is_alphanumeric);
@@ -231,11 +234,21 @@ pub(super) fn pattern_of(name: &str) -> String {
     pattern
 }
 
+fn before_last_number(name: &str) -> &str {
+    name.trim_end_matches(|c: char| !c.is_ascii_digit())
+        .trim_end_matches(|c: char| c.is_ascii_digit())
+}
+
 /// Names both, and says how to choose.
 pub(super) fn unsettled(folder: &Path, one: &Candidate, other: &Candidate) -> Error {
     let [a, b] =
         [one, other].map(|one| one.path.strip_prefix(folder).unwrap_or(&one.path).display());
+    let is_told_by_digits = one.place.series != other.place.series
+        && pattern_of(one.entry()) == pattern_of(other.entry());
     let [first, second] = [one, other].map(|one| {
+        if is_told_by_digits {
+            return one.folder().join([before_last_number(one.entry()), "*"].concat());
+        }
         let numbered = pattern_of(names::stem(one.entry()));
         one.folder().join(if numbered.ends_with('*') { numbered } else { pattern_of(one.entry()) })
     });

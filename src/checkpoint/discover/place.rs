@@ -112,7 +112,7 @@ impl Place {
             // LeRobot and Orbax name a folder by its step alone.
             "#" if place.slot.is_some() => Some(Self { step: place.slot, ..place }),
             _ if names::is_container(name) => None,
-            "#" => Some(place),
+            "#" | "model_#" => Some(place),
             _ if matches!(place.standing, Standing::Best | Standing::Latest) => Some(place),
             _ => (place.is_labelled && place.series.contains('#')).then_some(place),
         }

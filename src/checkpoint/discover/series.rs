@@ -140,6 +140,14 @@ impl<'a> Disagreement<'_, 'a> {
             let has_gone_back = has_gone_back && all.typical_idle() < AT_ONCE;
             return Newest { has_gone_back, ..Newest::settled(last) };
         }
+        // As logs are rotated: each is written over with the one below it, and the lowest is new.
+        let is_overwritten = |one: &&Candidate| one.is_rewritten || one.span.is_overwritten();
+        if are_slots(all)
+            && self.descents(all) == all.0.len() - 1
+            && all.0.iter().any(is_overwritten)
+        {
+            return Newest { has_gone_back, ..Newest::settled(last) };
+        }
         let is_before_pause = stretch.0.len() < all.0.len() - top;
         match () {
             _ if is_before_pause
@@ -276,5 +284,7 @@ pub(super) fn has_arrived_after(one: &Candidate, other: &Candidate, context: &Co
     let is_apart = || {
         own.idle_after(&theirs).usual > HICCUP && !context.is_bridged(theirs, own, Span::of_arrival)
     };
-    one.fingerprint.born.is_some_and(|born| born > theirs.end) && (was_written_here || is_apart())
+    one.fingerprint != other.fingerprint
+        && one.linked_at.or(one.fingerprint.born).is_some_and(|born| born > theirs.end)
+        && (was_written_here || is_apart())
 }

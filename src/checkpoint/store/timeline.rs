@@ -69,6 +69,11 @@ impl Span {
         self.born.filter(|&born| since(born, self.end) <= HICCUP + self.duration(LOWEST_RATE))
     }
 
+    /// Whether it was there long before it was last written.
+    pub(crate) fn is_overwritten(&self) -> bool {
+        self.born.is_some() && self.start().is_none()
+    }
+
     /// Among the shards of one save, a file that took far longer than its size explains at the
     /// others' pace has been written again. So its birth is moved up to when that can have begun.
     pub(crate) fn align_starts(spans: &mut [Self]) {

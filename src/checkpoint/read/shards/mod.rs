@@ -50,7 +50,7 @@ pub(super) fn check_one_save(files: &Files<'_>, history: History<'_>) -> Result<
         history,
         others: &[],
         folder_born: None,
-        has_own_folder: folder.file_name().is_some_and(is_named_for_one_save),
+        has_own_folder: folder.iter().rev().take(3).any(is_named_for_one_save),
         is_local,
     };
     let at_first = if shards.len() < 2 { Ok(Duration::ZERO) } else { evidence.judge() };
@@ -80,12 +80,15 @@ pub(super) fn check_one_save(files: &Files<'_>, history: History<'_>) -> Result<
     evidence.judge().map_err(|doubt| refusal(&doubt, &shards, is_local))
 }
 
-/// Such as `checkpoint-500` or `global_step_20`, and not a run's `ppo_1M_steps`.
+/// Such as `checkpoint-500`, `global_step_20` or `005000`, and not a run's `ppo_1M_steps`.
 fn is_named_for_one_save(name: &OsStr) -> bool {
     let name = name.to_string_lossy().to_ascii_lowercase();
     let label = name.trim_end_matches(|c: char| !c.is_alphabetic());
     let has_number = name[label.len()..].contains(char::is_numeric);
-    has_number && ["checkpoint", "ckpt", "step", "global_step", "epoch", "iter"].contains(&label)
+    let is_padded_step = label.is_empty() && name.starts_with('0');
+    is_padded_step
+        || has_number
+            && ["checkpoint", "ckpt", "step", "global_step", "epoch", "iter"].contains(&label)
 }
 
 fn refusal(doubt: &Doubt, shards: &[Shard<'_>], is_local: bool) -> Error {
