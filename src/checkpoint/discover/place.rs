@@ -9,6 +9,8 @@ use std::path::Path;
 /// The numbers that order a series, from the weightiest.
 pub(super) type Rank = SmallVec<[u64; 2]>;
 
+/// The series of a publisher's files. No other has a slash.
+const PUBLISHED: &str = "/";
 const LATEST: [&str; 5] = ["last", "latest", "final", "current", "newest"];
 const OLDER: [&str; 8] =
     ["init", "initial", "pretrained", "untrained", "old", "prev", "previous", "backup"];
@@ -25,7 +27,7 @@ pub(super) enum Standing {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Place {
-    /// Names of one series differ only in their numbers. It is empty for a publisher's files.
+    /// Names of one series differ only in their numbers.
     pub(super) series: Box<str>,
     /// A name may be read in two ways: `1_500` as one number or two, `01-02-2027` with the month or
     /// the day first, and bare numbers from the left or the right. A way that cannot be gives `None`.
@@ -49,7 +51,13 @@ impl Place {
     pub(super) fn of(name: &str) -> Self {
         if let Some((generation, step)) = names::parse_published(name) {
             let ranks = [Some([generation, step].into()), None];
-            return Self { ranks, step: Some(step), count: Some(step), ..Self::default() };
+            return Self {
+                ranks,
+                step: Some(step),
+                count: Some(step),
+                series: PUBLISHED.into(),
+                ..Self::default()
+            };
         }
         if names::is_usual_model(name) {
             return Self {
@@ -119,7 +127,7 @@ impl Place {
     }
 
     pub(super) fn is_published(&self) -> bool {
-        self.series.is_empty()
+        *self.series == *PUBLISHED
     }
 
     /// By the first way of reading the name that can be.

@@ -61,8 +61,8 @@ pub(super) struct Tracker {
     pub(super) findings: Findings,
     /// The last restore, until the log and the callback have had it.
     pub(super) unreported: Option<(RestoreReport, Served)>,
-    /// How long the last look at the location took.
-    listing_time: Duration,
+    /// How long the last two looks at the location took. One alone may have been held up.
+    listing_times: [Duration; 2],
     /// The rounds in a row in which the store has failed.
     failed_rounds: u32,
 }
@@ -78,7 +78,7 @@ impl Tracker {
             began: SystemTime::now(),
             findings: Findings::default(),
             unreported: None,
-            listing_time: Duration::ZERO,
+            listing_times: [Duration::ZERO; 2],
             failed_rounds: 0,
         }
     }
@@ -115,7 +115,8 @@ impl Tracker {
     pub(super) fn rest(&self, interval: Duration) -> Duration {
         /// In a large folder, looking takes at most about this share of a core.
         const REST_PER_LOOK: u32 = 20;
-        let rest = interval.max((self.listing_time * REST_PER_LOOK).min(Duration::from_secs(2)));
+        let listing_time = self.listing_times[0].min(self.listing_times[1]);
+        let rest = interval.max((listing_time * REST_PER_LOOK).min(Duration::from_secs(2)));
         if self.failed_rounds == 0 {
             return rest;
         }
@@ -142,7 +143,7 @@ impl Tracker {
         // Ordering more than the newest is needed only once that has been refused.
         let (started, was_refused) = (Instant::now(), !self.failures.is_empty());
         let listing = self.list(if was_refused { MOST_FALLBACKS } else { 1 });
-        self.listing_time = started.elapsed();
+        self.listing_times = [self.listing_times[1], started.elapsed()];
         let listing = match listing {
             Ok(listing) => listing,
             Err(cause) => {
