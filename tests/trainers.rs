@@ -284,8 +284,10 @@ fn a_save_that_has_not_ended_is_neither_restored_nor_given_up() {
     let follower = model.follow(folder).unwrap();
     eventually(|| follower.status().refused == 1);
     assert!(!follower.status().finished);
-    write_shard(folder, 1, 2.0);
+    assert_eq!(follower.status().restores, 0);
+    // The trainer saves anew. After so long a pause, the second shard alone would prove nothing.
+    (0..2).for_each(|shard| write_shard(folder, shard, 3.0));
     write_index(folder);
     eventually(|| follower.status().finished);
-    assert_eq!(served(&model), 2.0);
+    assert_eq!(served(&model), 3.0);
 }
