@@ -64,6 +64,7 @@ pub mod onnx;
 #[cfg(feature = "rollout")]
 pub mod rollout;
 mod runtime;
+mod seed;
 mod stored;
 mod sync;
 mod tensor;

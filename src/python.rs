@@ -10,7 +10,8 @@ pub use crate::runtime::{Start, Starting};
 use crate::checkpoint::Stamp;
 use crate::memory::SCRIPT_LINE;
 use crate::{
-    Error, FollowOptions, FollowUpdate, Follower, Graph, Model, Options, Result, Tensor, Version,
+    Error, FollowOptions, FollowUpdate, Follower, Graph, Model, Options, Result, Tensor, Trainer,
+    Version,
 };
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -32,6 +33,11 @@ pub fn model_at(
 ) -> Result<Model> {
     let version = Version::new(sequence, Stamp { generation, step });
     Model::on(graph, options.backend()?, options, version)
+}
+
+/// For a trainer whose graph the binding has built, so that no user has chosen the builder's seed.
+pub fn seed_from_system(trainer: &mut Trainer) {
+    trainer.seed_from_system();
 }
 
 /// The first round of following.

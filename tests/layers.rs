@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 /// A module may use those on earlier lines.
 const LAYERS: [&[&str]; 14] = [
-    &["dot", "error", "fork"],
+    &["dot", "error", "fork", "seed"],
     &["interrupt"],
     &["sync"],
     &["device", "files", "stored"],

@@ -76,3 +76,52 @@ fn a_seed_repeats_the_draws_on_any_threads_and_sessions_differ_without_one() {
     );
     assert!(draw(&mut shared.session().unwrap()) != draw(&mut shared.session().unwrap()));
 }
+
+#[test]
+fn a_models_seed_repeats_each_of_its_sessions_and_unseeded_models_differ() {
+    let two_sessions = |options: Options| {
+        let model = Model::new(&graph(), options.threads(1)).unwrap();
+        [(); 2].map(|()| draw(&mut model.session().unwrap()))
+    };
+    let seeded = |seed| two_sessions(Options::default().seed(seed));
+    let (reference, mut by_hand) = (seeded(7), model(1).session().unwrap());
+    by_hand.seed(7);
+    assert!(reference == seeded(7) && reference[0] == draw(&mut by_hand));
+    let unseeded = || two_sessions(Options::default());
+    let all = [reference, seeded(8), unseeded(), unseeded()].concat();
+    assert!((1..all.len()).all(|index| !all[..index].contains(&all[index])));
+}
+
+/// The first two numbers that the session would draw next, in a forked child.
+#[expect(unsafe_code)]
+fn drawn_in_a_fork(session: &mut Session) -> [u8; 8] {
+    use std::io::{Read, Write};
+    let (mut reader, mut writer) = std::io::pipe().unwrap();
+    let mut drawn = [0; 8];
+    // SAFETY: the child makes a warm run, which takes no lock, and leaves through `_exit`.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            let outputs = session.run(&[]).unwrap();
+            writer.write_all(&outputs.get(0).unwrap().as_bytes().unwrap()[..8]).unwrap();
+            libc::_exit(0);
+        }
+        libc::waitpid(child, std::ptr::null_mut(), 0);
+    }
+    drop(writer);
+    reader.read_exact(&mut drawn).unwrap();
+    drawn
+}
+
+#[test]
+fn a_fork_seeds_an_inherited_session_anew_unless_its_seed_was_given() {
+    for (seed, distinct) in [(None, 3), (Some(7), 1)] {
+        let mut session = model(1).session().unwrap();
+        seed.into_iter().for_each(|seed| session.seed(seed));
+        draw(&mut session);
+        let children = [(); 2].map(|()| drawn_in_a_fork(&mut session));
+        let parent = bytemuck::cast_slice(&draw(&mut session)[0][..2]).try_into().unwrap();
+        let all: std::collections::BTreeSet<_> = children.into_iter().chain([parent]).collect();
+        assert_eq!(all.len(), distinct);
+    }
+}

@@ -46,6 +46,7 @@ pub struct Options {
     pub inner: steadygraph::Options,
     pub device: Device,
     pub is_in_place: bool,
+    pub is_seeded: bool,
 }
 
 #[pymethods]
@@ -57,6 +58,7 @@ impl Options {
         in_place: bool,
         restore_timeout: f64,
         poll_interval: Option<f64>,
+        seed: Option<u64>,
     ) -> Outcome<Self> {
         let device = device.parse()?;
         let inner = steadygraph::Options::default()
@@ -66,7 +68,8 @@ impl Options {
         let interval = poll_interval.map(|it| duration("poll_interval", it)).transpose()?;
         let inner = interval.into_iter().fold(inner, steadygraph::Options::poll_interval);
         let inner = threads.into_iter().fold(inner, steadygraph::Options::threads);
-        Ok(Self { inner, device, is_in_place: in_place })
+        let inner = seed.into_iter().fold(inner, steadygraph::Options::seed);
+        Ok(Self { inner, device, is_in_place: in_place, is_seeded: seed.is_some() })
     }
 }
 

@@ -159,7 +159,7 @@ impl Session {
         self.model.get().run_on(&mut **claim(&self.lane, "session")?, inputs, out)
     }
 
-    /// Restarts the random draws. Give each worker process a seed of its own.
+    /// Restarts the random draws, so that they repeat.
     fn seed(&self, seed: u64) -> Outcome<()> {
         self.with(|session| session.seed(seed))
     }

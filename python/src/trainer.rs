@@ -114,8 +114,11 @@ impl Trainer {
         let [predict, train] = graph.0.entries() else {
             return Err(refusal(ErrorKind::InvalidArgument, "the graph is not a trainer's"));
         };
-        let trainer =
+        let mut trainer =
             caller::make(py, || steadygraph::Trainer::new(&graph.0, options.inner.clone()))?;
+        if !options.is_seeded {
+            steadygraph::__python::seed_from_system(&mut trainer);
+        }
         Ok(Self {
             inner: Mutex::new((trainer, [(); 2].map(|()| Pace::new(options.device, false)))),
             inputs: Ports::new(py, predict.inputs()),

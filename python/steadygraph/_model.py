@@ -34,11 +34,13 @@ class Settings:
     threads: int | None = None
     restore_timeout: float = 10.0
     poll_interval: float | None = None
+    seed: int | None = None
 
     def options(self) -> _native.Options:
         threads = None if self.threads is None else whole_number("threads", self.threads, 1)
+        seed = None if self.seed is None else whole_number("seed", self.seed)
         return _native.Options(
-            self.device, threads, self.in_place, self.restore_timeout, self.poll_interval
+            self.device, threads, self.in_place, self.restore_timeout, self.poll_interval, seed
         )
 
     def with_state(self, graph: _native.Graph) -> _native.Graph:
@@ -77,6 +79,7 @@ def load(
     in_place: bool = False,
     restore_timeout: float = 10.0,
     poll_interval: float | None = None,
+    seed: int | None = None,
 ) -> Model:
     """Compiles an ONNX file, with its own weights as version 0.
 
@@ -89,10 +92,11 @@ def load(
         in_place: Holds the weights once and not twice. Runs then pause while a restore writes.
         restore_timeout: The seconds that a restore waits for a pinned session.
         poll_interval: The seconds between a follower's looks. The default is 0.02, and 1 on S3.
+        seed: Makes the random draws repeat. By default they differ in each process.
     """
     carried, capacities = dict(state or {}), dict(capacity or {})
     settings = Settings(
-        str(device), carried, capacities, in_place, threads, restore_timeout, poll_interval
+        str(device), carried, capacities, in_place, threads, restore_timeout, poll_interval, seed
     )
     settings.options()
     graph, outline = _native.Graph.load(path)
@@ -299,8 +303,11 @@ class Model(_native.Runner):
         followed = [(one._location, one._rules) for one in followers if not one.closed]
         weights, version = self._core.weights()
         # Plain data, so that the classes here may change under a stored pickle.
-        parts = {"weights": weights, "version": asdict(version), "followed": followed}
-        return unpickle, (PICKLE_FORMAT, asdict(self._source) | parts)
+        parts = asdict(self._source)
+        parts |= {"weights": weights, "version": asdict(version), "followed": followed}
+        # The format fixes the keys of `settings`, and lets the parts gain optional ones.
+        parts["seed"] = parts["settings"].pop("seed")
+        return unpickle, (PICKLE_FORMAT, parts)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(one.name for one in side) for side in self._tensors[:2])
@@ -315,7 +322,8 @@ def unpickle(found: int, parts: dict[str, Any]) -> Model:
             f"it has version {found} of the pickled model format, and steadygraph "
             f"{_native.VERSION} reads up to version {PICKLE_FORMAT}; upgrade steadygraph",
         )
-    source = Source(parts["outline"], Settings(**parts["settings"]), parts["why_not_restorable"])
+    settings = Settings(**parts["settings"], seed=parts.get("seed"))
+    source = Source(parts["outline"], settings, parts["why_not_restorable"])
     model = source.start(source.graph(parts["weights"]), Version(**parts["version"]))
     for location, rules in parts["followed"]:
         model._keep(Follower(model._core, location, rules, None, is_new=False))

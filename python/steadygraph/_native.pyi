@@ -112,6 +112,7 @@ class Options:
         in_place: bool,
         restore_timeout: float,
         poll_interval: float | None,
+        seed: int | None,
     ) -> Self: ...
 
 @final

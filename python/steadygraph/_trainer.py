@@ -49,7 +49,7 @@ class Trainer:
     `torch.optim` does, with the same defaults.
 
     Args:
-        model: It gives the graph, the device and the threads too.
+        model: It gives the graph, the device, the threads and the seed too.
         loss: The mean over all terms. "cross_entropy" takes logits with the classes last, and
             integer labels; "huber" has a delta of 1.
         output: The output that the loss is of. The default is the first of floats.

@@ -168,3 +168,21 @@ def test_mistakes_are_named(path):
         Worker(model, envs, 5)
     with pytest.raises(ValueError, match=r"shape \(3, 1\).*take \(3,\)"):
         Worker(model, envs, 5, act=lambda outputs: greedy(outputs)[:, None]).collect()
+
+
+@pytest.mark.parametrize(("seed", "distinct"), [(None, 3), (5, 1)])
+def test_forked_children_play_their_own_episodes_unless_a_seed_was_given(seed, distinct):
+    program = f"""if True:
+        import os, gymnasium, steadygraph as sg
+        from steadygraph.rollout import Worker
+
+        model, envs = sg.load({str(CARTPOLE / "policy.onnx")!r}), gymnasium.make_vec("CartPole-v1")
+        worker = Worker(model, envs, 50, act=lambda out: out["logits"].argmax(-1), seed={seed})
+        for _ in range(3):
+            if not os.fork():
+                print(worker.collect().last_observations.tolist(), flush=True)
+                os._exit(0)
+            assert os.wait()[1] == 0
+    """
+    lines = subprocess.check_output([sys.executable, "-c", program], timeout=300).splitlines()
+    assert (len(lines), len(set(lines))) == (3, distinct)

@@ -18,9 +18,9 @@ pub(super) struct Run {
     /// A checkpoint, or a folder for its newest; may be repeated
     #[arg(long, value_name = "CKPT", num_args = 1..)]
     weights: Vec<PathBuf>,
-    /// Seeds the draws of a model that samples
-    #[arg(long, value_name = "S", default_value = "0")]
-    seed: u64,
+    /// Seeds the draws of a model that samples [default: from the system]
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
     #[command(flatten)]
     names: BindingArgs,
 }
@@ -29,7 +29,7 @@ impl Run {
     pub(super) fn execute(self) -> Result<Report> {
         let (model, binding) = (self.model.model()?, self.names.binding());
         let mut session = model.session()?;
-        session.seed(self.seed);
+        self.seed.into_iter().for_each(|seed| session.seed(seed));
         let inputs = read_inputs(&self.input, session.entry())?;
         let mut restored = String::new();
         for checkpoint in &self.weights {

@@ -19,7 +19,7 @@ pub(super) struct Engine {
     pub(super) compiled: Compiled,
     pub(super) backend: Arc<dyn Backend>,
     pub(super) constants: Region,
-    /// How many there have been, so that each draws its own random numbers.
+    /// How many there have been, so that each draws its own random numbers from the model's seed.
     pub(super) sessions: AtomicU64,
     pub(super) assign_layout: Layout,
     /// The elements in the largest piece.

@@ -31,6 +31,7 @@ pub struct Options {
     pub(super) restore_policy: RestorePolicy,
     pub(super) restore_timeout: Duration,
     pub(super) poll_interval: Option<Duration>,
+    pub(super) seed: Option<u64>,
 }
 
 /// Where a restore puts the new weights.
@@ -56,6 +57,7 @@ impl Default for Options {
             instruction_set: None,
             restore_timeout: Duration::from_secs(10),
             poll_interval: None,
+            seed: None,
         }
     }
 }
@@ -98,6 +100,16 @@ impl Options {
     /// and on S3, where each look is paid for, 1 s.
     pub fn poll_interval(mut self, interval: Duration) -> Self {
         self.poll_interval = Some(interval);
+        self
+    }
+
+    /// Makes the random draws repeat. A model's first session draws as after
+    /// [`Session::seed`](crate::Session::seed) with this number, and each later one differently. By
+    /// default each session takes a seed from the system, anew after a fork.
+    ///
+    /// For a [`Trainer`](crate::Trainer) it replaces the builder's seed.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
         self
     }
 

@@ -7,6 +7,7 @@ use crate::backend;
 use crate::error::Result;
 use crate::graph::{Entry, mix};
 use crate::memory::Reader;
+use crate::seed::Seed;
 use crate::tensor::{Tensor, TensorView};
 use std::fmt;
 use std::panic::Location;
@@ -43,7 +44,7 @@ pub struct Session {
     version: Version,
     /// For how many more runs a pin lasts that [`OnSwap::Pin`] has made.
     pinned_for: u64,
-    seed: u64,
+    seed: Seed,
     runs_since_seed: u64,
 }
 
@@ -69,13 +70,18 @@ impl Session {
         line: &'static Location<'static>,
     ) -> Result<Self> {
         let owner = model.0.owner.part("session", line);
+        let seed = model.0.options.seed.map_or_else(Seed::from_system, |seed| {
+            // Not `seed + earlier`, since workers are often given consecutive seeds.
+            let earlier = model.0.engine.sessions.fetch_add(1, Relaxed);
+            Seed::Given(if earlier == 0 { mix(1, seed) } else { mix(mix(0, seed), earlier) })
+        });
         Ok(Self {
             weights: model.reader(&owner),
             workspace: Workspace::new(&model.0.engine, entry, &owner)?,
             on_swap: OnSwap::default(),
             version: Version::default(),
             pinned_for: 0,
-            seed: mix(0, model.0.engine.sessions.fetch_add(1, Relaxed)),
+            seed,
             runs_since_seed: 0,
         })
     }
@@ -98,7 +104,7 @@ impl Session {
         {
             self.workspace.reset_state();
         }
-        let (key, version) = (mix(self.seed, self.runs_since_seed), bank.version);
+        let (key, version) = (mix(self.seed.get(), self.runs_since_seed), bank.version);
         let outcome = bank
             .whole()
             .and_then(|weights| self.workspace.run(backend::Bank::Pinned(weights), inputs, key));
@@ -144,10 +150,10 @@ impl Session {
 
     /// Restarts the random draws: they depend on the seed and on the runs since.
     ///
-    /// Without it, the sessions of a model differ from each other, and repeat from one process to
-    /// the next. So give each worker process a seed of its own.
+    /// Without it or [`Options::seed`](crate::Options::seed), the seed comes from the system, and
+    /// anew in a forked child.
     pub fn seed(&mut self, seed: u64) {
-        (self.seed, self.runs_since_seed) = (mix(1, seed), 0);
+        (self.seed, self.runs_since_seed) = (Seed::Given(mix(1, seed)), 0);
     }
 
     /// Keeps this session on the live version until [`unpin`](Self::unpin), for example through an

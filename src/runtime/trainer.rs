@@ -11,6 +11,7 @@ use crate::checkpoint::{self, Binding, Publisher, ReadBytes, Reader, Stamp, Stor
 use crate::error::{ErrorKind, Result, error};
 use crate::graph::{Entry, Graph, RESERVED, Weights, mix};
 use crate::memory::{Owner, Usage};
+use crate::seed::Seed;
 use crate::stored;
 use crate::tensor::{Tensor, TensorView};
 use std::collections::BTreeMap;
@@ -69,14 +70,20 @@ pub struct Trainer {
     restore_policy: RestorePolicy,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Progress {
     step: u64,
-    seed: u64,
+    seed: Seed,
     /// Of training entries.
     runs_since_seed: u64,
     /// Of other entries, since the last of those. It is not saved.
     plain_runs: u64,
+}
+
+impl Progress {
+    fn seeded(step: u64, seed: Seed) -> Self {
+        Self { step, seed, runs_since_seed: 0, plain_runs: 0 }
+    }
 }
 
 impl Trainer {
@@ -88,12 +95,13 @@ impl Trainer {
         let engine = Arc::new(engine);
         let workspaces =
             (0..graph.entries().len()).map(|entry| Workspace::new(&engine, entry, &owner));
+        let seed = options.seed.unwrap_or(graph.entries()[0].updates.seed);
         Ok(Self {
             workspaces: workspaces.collect::<Result<_>>()?,
             engine,
             owner,
             bank,
-            progress: Progress { seed: graph.entries()[0].updates.seed, ..Progress::default() },
+            progress: Progress::seeded(0, Seed::Given(seed)),
             records: BTreeMap::new(),
             restore_policy: options.restore_policy,
         })
@@ -109,7 +117,7 @@ impl Trainer {
     pub fn run(&mut self, entry: &str, inputs: &[TensorView<'_>]) -> Result<Outputs<'_>> {
         let (workspace, progress) =
             (&mut self.workspaces[self.engine.entry_named(entry)?], &mut self.progress);
-        let key = mix(mix(1, progress.seed), progress.runs_since_seed);
+        let key = mix(mix(1, progress.seed.get()), progress.runs_since_seed);
         let trains = workspace.entry().trains();
         let key = if trains { key } else { mix(key, progress.plain_runs) };
         self.bank.whole()?;
@@ -160,9 +168,14 @@ impl Trainer {
     }
 
     /// Restarts the random draws, such as dropout's. They change with each run, and at first
-    /// follow from the [builder's seed](crate::GraphBuilder::with_seed).
+    /// follow from [`Options::seed`] or else the [builder's seed](crate::GraphBuilder::with_seed).
     pub fn seed(&mut self, seed: u64) {
-        self.progress = Progress { step: self.progress.step, seed, ..Progress::default() };
+        self.progress = Progress::seeded(self.progress.step, Seed::Given(seed));
+    }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn seed_from_system(&mut self) {
+        self.progress = Progress::seeded(self.progress.step, Seed::from_system());
     }
 
     /// Keeps a value, such as a position in the data, in each checkpoint from now on. The name
@@ -270,7 +283,8 @@ impl Trainer {
             .enumerate()
             .filter_map(|(index, copy)| copy.as_ref().map(Tensor::view).or(in_place(index)));
         let Progress { step, seed, runs_since_seed, .. } = self.progress;
-        let progress = [stored::TRAINER.version, step, seed, runs_since_seed].map(u64::cast_signed);
+        let progress =
+            [stored::TRAINER.version, step, seed.get(), runs_since_seed].map(u64::cast_signed);
         let named = variables.iter().map(|variable| variable.name()).zip(views);
         let named = named.chain(self.records.iter().map(|(key, value)| (&key[..], value.view())));
         work(named.chain([(PROGRESS, TensorView::new(&progress, &[4])?)]).collect())
@@ -326,7 +340,7 @@ fn read_progress(file: &mut dyn ReadBytes, tensors: &[Stored]) -> Result<Progres
     let numbers: &[u64] = bytemuck::cast_slice(numbers.as_slice::<i64>().unwrap_or_default());
     stored::TRAINER.check(numbers.first().copied())?;
     let &[_, step, seed, runs_since_seed] = numbers else { return Err(missing()) };
-    Ok(Progress { step, seed, runs_since_seed, plain_runs: 0 })
+    Ok(Progress { step, seed: Seed::Given(seed), runs_since_seed, plain_runs: 0 })
 }
 
 fn read_records(file: &mut dyn ReadBytes, tensors: &[Stored]) -> Result<BTreeMap<String, Tensor>> {

@@ -1,5 +1,6 @@
 """The loop between a model and its environments."""
 
+import os
 import secrets
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,7 +31,8 @@ class Worker:
         envs: In any autoreset mode. They are reset here, and are the caller's to close.
         steps: The steps of each environment in a batch.
         act: Makes the actions from the model's outputs. By default they are the output `actions`.
-        seed: For the environments and the model's sampling. By default a random one.
+        seed: For the environments and the model's sampling. By default a random one, which a
+            forked child draws anew, starting new episodes.
     """
 
     def __init__(
@@ -48,16 +50,21 @@ class Worker:
                 "make one with `gymnasium.make_vec`"
             )
         check_arguments(model, steps, act)
-        # Unseeded sessions would draw the same samples in every worker process.
-        seed = secrets.randbits(31) if seed is None else seed
+        self._model, self._envs = model, envs
         self._steps = steps
         self._act = act
         self._action_shape = envs.action_space.shape
-        self._episodes = Episodes(envs, seed)
-        self._feed = Feed(model, self._episodes)
         self._session = model.session()
-        self._session.seed(seed)
         self._stateful = bool(model.state)
+        self._start(seed)
+
+    def _start(self, seed: int | None) -> None:
+        self._drawn_in = os.getpid() if seed is None else None
+        seed = secrets.randbits(31) if seed is None else seed
+        self._episodes = Episodes(self._envs, seed)
+        self._feed = Feed(self._model, self._episodes)
+        self._session.reset_state()
+        self._session.seed(seed)
 
     def __iter__(self) -> Iterator[Batch]:
         """Collects batches without end."""
@@ -66,6 +73,9 @@ class Worker:
 
     def collect(self) -> Batch:
         """Takes the next `steps` steps. Episodes go on from one batch to the next."""
+        # Forked children would all play the episodes that the inherited environments have in store.
+        if self._drawn_in not in (None, os.getpid()):
+            self._start(None)
         version = self._session.pin()
         try:
             return self._collect(version)

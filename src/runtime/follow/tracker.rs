@@ -7,7 +7,6 @@ use crate::checkpoint::{Binding, Fingerprint, History};
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::RestoreReport;
 use std::collections::HashMap;
-use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -123,7 +122,7 @@ impl Tracker {
         let doubled =
             rest.max(Duration::from_millis(20)).saturating_mul(1 << self.failed_rounds.min(16));
         // Uneven, so that workers do not all come back to a store at the same moment.
-        let share = 0.5 + fastrand::Rng::with_seed(RandomState::new().hash_one(())).f64() / 2.0;
+        let share = 0.5 + fastrand::Rng::with_seed(crate::seed::entropy()).f64() / 2.0;
         rest.max(doubled.min(LONGEST_BACK_OFF).mul_f64(share))
     }
 
