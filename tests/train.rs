@@ -143,6 +143,18 @@ fn a_killed_worker_is_replaced_a_killed_trainer_resumes_and_ctrl_c_leaves_nothin
     );
 }
 
+#[test]
+fn a_killed_job_leaves_a_trained_policy() {
+    let (fresh, killed) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    report(start("train cartpole --dir DIR --workers 0 --steps 0", fresh.path()));
+    let mut job = start("train cartpole --dir DIR --workers 0 --keep-going", killed.path());
+    metrics(killed.path(), |line| line["step"].as_u64() > Some(0));
+    job.kill().and_then(|()| job.wait()).unwrap();
+    let [first, left] =
+        [fresh, killed].map(|job| std::fs::read(job.path().join("policy.onnx")).unwrap());
+    assert!(first.len() == left.len() && first != left);
+}
+
 const BRIEF: &str = "train cartpole --dir DIR --workers 0 --steps";
 
 #[test]

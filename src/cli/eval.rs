@@ -1,7 +1,7 @@
 use super::arguments::{ComputeArgs, KeyArgs};
 use super::bar::{Bar, pace};
 use super::dataset::{DataArgs, share};
-use super::fit::FeedingArgs;
+use super::fit::{FeedingArgs, check_numbering};
 use super::report::Report;
 use crate::data::{self, Loader, Source};
 use crate::error::{Result, ensure};
@@ -34,14 +34,17 @@ pub(super) struct Eval {
 impl Eval {
     pub(super) fn execute(mut self) -> Result<Report> {
         let (options, binding) = (self.compute.options()?, self.keys.binding());
-        let Trained { architecture, weights, card } =
+        let Trained { architecture, weights, card, step: own_step } =
             Trained::find(&self.model, self.weights.take())?;
         let source = self.open(&architecture, card.as_ref())?;
         let batch = self.feeding.batch(&architecture)?;
-        let usual =
-            card.and_then(|card| card.normalization).unwrap_or(architecture.normalization());
+        let usual = card.as_ref().and_then(|card| card.normalization.clone());
+        let usual = usual.unwrap_or(architecture.normalization());
         let classes = || fit::classes_of_head(weights.as_deref(), &binding);
         let classifier = self.feeding.classifier(architecture, &*source, usual, classes, 0)?;
+        card.iter().try_for_each(|card| self.feeding.check_bytes(card, &classifier))?;
+        let known = card.as_ref().map_or(&[][..], |card| &card.class_names);
+        check_numbering(&*source, known, classifier.classes)?;
         let normalization = classifier.normalization.clone();
         let loading = self.data.loading(batch).classes(classifier.classes);
         let mut loader = Loader::evaluation(source, loading)?;
@@ -58,6 +61,7 @@ impl Eval {
             });
         })?;
 
+        let step = step.or(own_step);
         let text = step.map_or(String::new(), |step| format!("step {step}: ")) + &summary(&score);
         let json = json!({
             "accuracy": score.accuracy(), "top5_accuracy": score.top5_accuracy(), "loss": score.loss(),
@@ -90,10 +94,17 @@ impl Eval {
             }
             None => data.reading(&architecture.picture_shape()),
         };
-        match self.holdout {
-            Some(share) => Ok(data::hold_out(data.open(reading)?, share)?.1),
-            None => data.open(reading.for_evaluation()),
-        }
+        let Some(share) = self.holdout else { return data.open(reading.for_evaluation()) };
+        let (trained_on, held) = data::hold_out(data.open(reading)?, share)?;
+        let then = card.map_or(trained_on.samples(), |card| card.samples);
+        ensure!(
+            then == trained_on.samples(),
+            Mismatch,
+            "the run trained on {then} samples, and --holdout leaves {} of this data set, so these \
+             are not the ones that it set aside; give the run's own data",
+            trained_on.samples()
+        );
+        Ok(held)
     }
 }
 

@@ -85,6 +85,19 @@ impl FeedingArgs {
         Ok(batch)
     }
 
+    /// A model that was trained on floats has no rule for bytes.
+    pub(super) fn check_bytes(&self, card: &Card, classifier: &Classifier) -> Result<()> {
+        ensure!(
+            self.normalize.is_some()
+                || card.normalization.is_some()
+                || classifier.normalization.is_none(),
+            InvalidArgument,
+            "the model was trained on {}, and these are bytes; say with --normalize how they become that",
+            card.dtype
+        );
+        Ok(())
+    }
+
     /// `usual` is the normalization if none was asked for.
     pub(super) fn classifier(
         &self,
@@ -111,7 +124,7 @@ impl FeedingArgs {
 impl Fit {
     pub(super) fn execute(self) -> Result<Report> {
         let (stop, options) = (crate::rollout::stop_on_signals()?, self.compute.options()?);
-        let architecture = Architecture::open(&self.model)?;
+        let (architecture, _) = Architecture::open(&self.model)?;
         let (model, batch) =
             (architecture.identity(&self.model)?, self.feeding.batch(&architecture)?);
         let (start, usual) = (self.pretrained(&architecture), architecture.normalization());
@@ -125,6 +138,12 @@ impl Fit {
             self.classes.is_none_or(|wanted| wanted == classes),
             InvalidArgument,
             "the model has {classes} classes, and --classes changes only a ResNet's"
+        );
+        ensure!(
+            source.class_names().len() != 1,
+            InvalidInput,
+            "all samples of --data are of the class `{}`, and a classifier needs two or more",
+            source.class_names()[0]
         );
         let card = Card {
             model,
@@ -147,6 +166,7 @@ impl Fit {
                 InvalidInput,
                 "--validation has {held:?}, and --data {source:?}"
             );
+            check_numbering(&*held, source.class_names(), classes)?;
             Loader::evaluation(held, loading.clone())
         });
         let (validation, training) =
@@ -228,6 +248,21 @@ impl Fit {
         });
         Report::new(text, json)
     }
+}
+
+/// Where no names are `known` from training, a set's named classes are numbered in their order. That
+/// is the model's order only if the set has them all.
+pub(super) fn check_numbering(source: &dyn Source, known: &[String], classes: usize) -> Result<()> {
+    let names = source.class_names();
+    ensure!(
+        !known.is_empty() || names.is_empty() || names.len() == classes,
+        InvalidInput,
+        "the data has {} named class(es), {}, and nothing says which of the model's {classes} they \
+         are; give samples of all classes, or a table with each picture's number (--labels)",
+        names.len(),
+        crate::error::quoted(names)
+    );
+    Ok(())
 }
 
 fn classes_of(source: &dyn Source) -> Result<usize> {

@@ -1,4 +1,5 @@
-//! `fit.json`: what a folder's checkpoints were made from.
+//! What a run's weights were made from. It is `fit.json`, and the model's file and each checkpoint
+//! have a copy.
 
 use super::Normalization;
 use crate::error::{Error, Result, ensure, error};
@@ -13,7 +14,7 @@ pub(super) const CARD_FILE: &str = "fit.json";
 const ONLY_FOR_THE_START: [&str; 2] = ["--weights", "--new-head"];
 
 /// It keeps a run from resuming as another, and tells an evaluation how to read its data.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Card {
     pub(crate) model: String,
     /// The loader's position tells the rest of the data.
@@ -39,10 +40,13 @@ impl Card {
             Err(cause) if matches!(cause.kind(), NotFound | NotADirectory) => return Ok(None),
             other => other.map_err(|cause| Error::io("read", &path, &cause))?,
         };
-        let json: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        let path = path.display();
-        stored::FIT.check(json["version"].as_u64()).map_err(|cause| cause.context(&path))?;
-        Self::parse(&json).map(Some).ok_or_else(|| error!(Corrupt, "{path} is damaged"))
+        let json = serde_json::from_slice(&bytes).unwrap_or_default();
+        Self::from_json(&json).map(Some).map_err(|cause| cause.context(path.display()))
+    }
+
+    pub(super) fn from_json(json: &Value) -> Result<Self> {
+        stored::FIT.check(json["version"].as_u64())?;
+        Self::parse(json).ok_or_else(|| error!(Corrupt, "it is damaged"))
     }
 
     fn parse(json: &Value) -> Option<Self> {
@@ -66,16 +70,27 @@ impl Card {
         })
     }
 
-    pub(super) fn write(&self, folder: &Path) -> Result<()> {
-        let json = json!({
+    pub(super) fn to_json(&self) -> Value {
+        json!({
             "version": stored::FIT.version,
             "model": self.model, "samples": self.samples, "dtype": self.dtype, "shape": self.shape,
             "classes": self.classes, "class_names": self.class_names,
             "size": self.size, "resize": self.resize,
             "normalization": self.normalization.as_ref().map(Normalization::to_string),
             "settings": self.settings,
-        });
+        })
+    }
+
+    pub(super) fn write(&self, folder: &Path) -> Result<()> {
+        let json = self.to_json();
         crate::files::replace(&folder.join(CARD_FILE), |file| writeln!(file, "{json:#}"))
+    }
+
+    /// The copy for files that travel. It has no path, and is the same in every start of a run.
+    pub(super) fn portable(&self) -> Self {
+        let mut copy = self.clone();
+        copy.settings.retain(|flag, _| !ONLY_FOR_THE_START.contains(&&flag[..]));
+        copy
     }
 
     /// Says how the run that began with `first` differs from this one.

@@ -18,6 +18,8 @@ pub(super) const LEARN: &str = "learn";
 /// Follows the accumulated gradients, at a rate.
 pub(super) const STEP: &str = "step";
 const SERVE: &str = "classify";
+/// The key of the run's card in the model's file.
+const PROPERTY: &str = "steadygraph.classifier";
 
 type MakeResNet = fn(&mut GraphBuilder, &str, usize) -> Result<ResNet>;
 
@@ -31,10 +33,11 @@ impl Architecture {
     /// The ResNets' last layer.
     pub(crate) const HEAD: &str = "fc";
 
-    pub(crate) fn open(name: &Path) -> Result<Self> {
+    /// It also gives the file's [`PROPERTY`], if `fit` wrote one.
+    pub(crate) fn open(name: &Path) -> Result<(Self, Option<String>)> {
         match name.to_str() {
-            Some("resnet18") => return Ok(Self::ResNet(ResNet::resnet18)),
-            Some("resnet50") => return Ok(Self::ResNet(ResNet::resnet50)),
+            Some("resnet18") => return Ok((Self::ResNet(ResNet::resnet18), None)),
+            Some("resnet50") => return Ok((Self::ResNet(ResNet::resnet50), None)),
             _ => ensure!(
                 name.exists(),
                 NotFound,
@@ -42,7 +45,7 @@ impl Architecture {
                 name.display()
             ),
         }
-        let graph = onnx::load(name)?;
+        let (graph, property) = onnx::metadata::load_with_property(name, PROPERTY)?;
         let entry = &graph.entries()[0];
         ensure!(
             matches!(entry.inputs(), [input] if !input.shape().is_empty()),
@@ -50,7 +53,7 @@ impl Architecture {
             "a classifier has one input, for a batch of samples, and {} is {entry}",
             name.display()
         );
-        Ok(Self::Imported(graph))
+        Ok((Self::Imported(graph), property))
     }
 
     /// Tells it from other models. It does not depend on where the file is, or on the release.
@@ -205,14 +208,15 @@ pub(super) struct Servable(Arc<Structure>);
 
 impl Servable {
     /// Writes it as ONNX with a trainer's weights, and copies nothing of the optimizer's.
-    pub(super) fn save(&self, trainer: &Trainer, path: &Path) -> Result<()> {
+    pub(super) fn save(&self, trainer: &Trainer, property: String, path: &Path) -> Result<()> {
         let mut weights = trainer.weights()?;
         let initial = self.0.variables.iter().map(|variable| {
             let name = variable.name();
             weights.remove(name).ok_or_else(|| error!(InvalidGraph, "`{name}` is a reserved name"))
         });
         let initial = Arc::new(Weights(initial.collect::<Result<_>>()?));
-        onnx::save(&Graph { structure: Arc::clone(&self.0), initial }, SERVE, path)
+        let graph = Graph { structure: Arc::clone(&self.0), initial };
+        onnx::metadata::save_with_property(&graph, SERVE, path, (PROPERTY, property))
     }
 }
 

@@ -6,6 +6,7 @@
 
 mod card;
 mod classifier;
+mod folder;
 mod input;
 mod metrics;
 mod pixels;
@@ -23,18 +24,18 @@ pub(crate) use schedule::{Decay, Schedule};
 pub(crate) use score::{Score, evaluate};
 pub(crate) use trained::{Trained, classes_of_head};
 
-use crate::checkpoint::{Binding, Publisher, discover::recovery, store};
+use crate::checkpoint::{Binding, discover::recovery};
 use crate::data::Loader;
-use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::error::{ErrorKind, Result, error};
 use crate::nn::Optimizer;
 use crate::runtime::{Options, Trainer};
-use card::CARD_FILE;
+use folder::Folder;
 use run::Run;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-/// The classifier, with the weights from the run's start or, once it has stopped, its end.
+/// The classifier, with the weights of the run's last save.
 pub(crate) const MODEL_FILE: &str = "model.onnx";
 const METRICS_FILE: &str = "metrics.jsonl";
 
@@ -76,7 +77,7 @@ impl Fit {
         validation: Option<Loader>,
         watcher: &mut dyn Watcher,
     ) -> Result<Progress> {
-        self.check_folder()?;
+        let vacancy = folder::check(&self.folder, &self.card)?;
         let (graph, servable) =
             classifier.training(&self.optimizer, self.accumulate > 1, self.seed)?;
         let mut trainer = Trainer::new(&graph, self.options.clone())?;
@@ -84,7 +85,7 @@ impl Fit {
         drop(graph);
         let resumed = recovery::resume_newest(&self.folder, |checkpoint| {
             let resumed = trainer.resume(checkpoint).and_then(|()| training.resume(&trainer));
-            resumed.map(|()| trainer.steps()).map_err(|cause| self.taken(cause))
+            resumed.map(|()| trainer.steps()).map_err(|cause| folder::taken(&self.folder, cause))
         })?;
         match (&resumed, &self.start) {
             (Some(resumed), _) => resumed.note.iter().for_each(|note| watcher.note(note)),
@@ -92,54 +93,13 @@ impl Fit {
             (None, None) => {}
         }
 
-        let mut publisher = Publisher::new(&self.folder)?.resuming(resumed.is_some());
-        let model = self.folder.join(MODEL_FILE);
-        if resumed.is_none() {
-            // In this order, a model without a card is never ours.
-            self.card.write(&self.folder)?;
-            servable.save(&trainer, &model)?;
-        }
-        let run = Run::new(self, &mut trainer, &mut publisher, training, validation, watcher)?;
+        let mut folder = Folder::lock(&self.folder, &self.card, vacancy, servable, &mut trainer)?;
+        let run = Run::new(self, &mut trainer, &mut folder, training, validation, watcher)?;
         let end = run.until_stopped()?;
-        trainer.trim();
-        servable.save(&trainer, &model)?;
         if end.is_finished {
-            publisher.finish()?;
+            folder.finish()?;
         }
         Ok(end)
-    }
-
-    /// Until its first checkpoint a run has nothing to lose, so any other may take its place.
-    fn check_folder(&self) -> Result<()> {
-        let is_local = !store::is_remote(&self.folder);
-        ensure!(is_local, Unsupported, "a run keeps its metrics in a folder, so --dir must be one");
-        let newest = recovery::checkpoints_in(&self.folder)?.into_iter().next();
-        let checked = match (Card::read(&self.folder)?, newest) {
-            (Some(first), Some(_)) => self.card.check_follows(&first),
-            (Some(_), None) => Ok(()),
-            (None, newest) => {
-                let ours = [MODEL_FILE, METRICS_FILE].map(|name| self.folder.join(name));
-                let foreign =
-                    newest.into_iter().chain(ours).find(|path| path.symlink_metadata().is_ok());
-                foreign.map_or(Ok(()), |path| {
-                    Err(error!(Mismatch, "it has {} and no {CARD_FILE}", path.display()))
-                })
-            }
-        };
-        checked.map_err(|cause| self.taken(cause))
-    }
-
-    /// A mismatch means that the folder is another run's.
-    fn taken(&self, cause: Error) -> Error {
-        if cause.kind() != ErrorKind::Mismatch {
-            return cause;
-        }
-        let folder = self.folder.display();
-        error!(
-            Mismatch,
-            "{folder} belongs to another run: {cause}. Give another --dir, with `--weights \
-             {folder}` to start from that run's weights"
-        )
     }
 }
 

@@ -1,9 +1,9 @@
 //! The loop: step, save, validate.
 
 use super::classifier::{LEARN, STEP};
+use super::folder::Folder;
 use super::metrics::Metrics;
 use super::{Fit, METRICS_FILE, Score, score};
-use crate::checkpoint::Publisher;
 use crate::data::Loader;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::rss_bytes_of;
@@ -53,7 +53,7 @@ pub(crate) struct Progress {
 pub(super) struct Run<'a> {
     fit: &'a Fit,
     trainer: &'a mut Trainer,
-    publisher: &'a mut Publisher,
+    folder: &'a mut Folder,
     training: Loader,
     validation: Option<Loader>,
     metrics: Metrics,
@@ -86,7 +86,7 @@ impl<'a> Run<'a> {
     pub(super) fn new(
         fit: &'a Fit,
         trainer: &'a mut Trainer,
-        publisher: &'a mut Publisher,
+        folder: &'a mut Folder,
         training: Loader,
         validation: Option<Loader>,
         watcher: &'a mut dyn Watcher,
@@ -104,7 +104,7 @@ impl<'a> Run<'a> {
         Ok(Self {
             fit,
             trainer,
-            publisher,
+            folder,
             training,
             validation,
             metrics,
@@ -184,7 +184,7 @@ impl<'a> Run<'a> {
         if self.trainer.steps() > self.saved.0 {
             self.metrics.sync()?;
             self.training.record(self.trainer)?;
-            self.trainer.publish(self.publisher)?;
+            self.folder.save(self.trainer)?;
             self.saved = (self.trainer.steps(), Instant::now());
         }
         Ok(())

@@ -12,6 +12,8 @@ mod export;
 mod import;
 mod known;
 mod manifest;
+#[cfg(feature = "cli")]
+pub(crate) mod metadata;
 mod ops;
 #[cfg(feature = "cli")]
 pub(crate) mod outline;
@@ -89,11 +91,14 @@ fn check_file(found: &std::fs::Metadata) -> Result<()> {
 /// checkpoint of the whole graph restores into it. For trained weights, see
 /// [`Trainer::graph`](crate::Trainer::graph).
 pub fn save(graph: &Graph, entry: &str, path: impl AsRef<Path>) -> Result<()> {
-    let model = export::export(graph, entry)?;
+    write(&export::export(graph, entry)?, path.as_ref())
+}
+
+fn write(model: &proto::Model, path: &Path) -> Result<()> {
     ensure!(
         model.encoded_len() < i32::MAX as usize,
         Unsupported,
         "an ONNX file holds less than 2 GiB"
     );
-    crate::files::replace(path.as_ref(), |file| file.write_all(&model.encode_to_vec()))
+    crate::files::replace(path, |file| file.write_all(&model.encode_to_vec()))
 }

@@ -5,6 +5,7 @@
 mod common;
 mod models;
 mod refusals;
+mod results;
 mod resuming;
 
 use common::*;
@@ -69,6 +70,12 @@ impl Bench {
         let output = self.start(arguments).wait_with_output().unwrap();
         let complaint = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.code() == Some(1) && complaint.contains(words), "{complaint}");
+    }
+
+    /// Each file of a run, with its bytes.
+    fn contents(&self, run: &str) -> Vec<(Vec<u8>, PathBuf)> {
+        let files = files_in(&self.path(run)).into_iter();
+        files.map(|path| (std::fs::read(&path).unwrap(), path)).collect()
     }
 
     /// The whole lines of a run's metrics.

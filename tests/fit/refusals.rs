@@ -8,11 +8,7 @@ const FIT: &str = "fit model.onnx --data data.safetensors --dir run --steps 4";
 fn a_folder_belongs_to_one_model_one_data_set_and_one_set_of_settings() {
     let bench = Bench::new();
     bench.report(FIT);
-    let contents = || {
-        let files = files_in(&bench.path("run")).into_iter();
-        files.map(|path| (std::fs::read(&path).unwrap(), path)).collect::<Vec<_>>()
-    };
-    let before = contents();
+    let before = bench.contents("run");
     bench.save_model("other.onnx", shape!["batch", 3, SIDE, SIDE], |g, x| cnn(g, x, Mode::Train));
     let ((x, mut labels), fewer) = (pictures(SAMPLES), pictures(SAMPLES - 1));
     labels.reverse();
@@ -30,7 +26,7 @@ fn a_folder_belongs_to_one_model_one_data_set_and_one_set_of_settings() {
     ] {
         bench.assert_refuses(&command, words);
     }
-    assert!(contents() == before);
+    assert!(bench.contents("run") == before);
 
     // Defaults may be spelt out, and files may move.
     std::fs::rename(bench.path("model.onnx"), bench.path("moved.onnx")).unwrap();

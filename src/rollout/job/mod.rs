@@ -22,11 +22,13 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const POLICY_FILE: &str = "policy.onnx";
 /// How long an evaluation may go on past the time limit.
 const GRACE: Duration = Duration::from_secs(1);
+/// The least time from one writing of the policy's file to the next, since rounds may be far shorter.
+const POLICY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Trains an [`Agent`] on experience from worker processes, in rounds: take a batch from each
 /// worker, learn, publish.
@@ -210,7 +212,7 @@ impl<E: Env> Job<E> {
         recorder.progress.note = note;
         let (mut goal, judge) = (self.goal.take(), load_policy(&self.folder, Device::Cpu)?);
         let (mut crew, mut due) = (Crew::new(&self, agent.trainer().steps())?, 0);
-        let mut request = None;
+        let (mut request, mut policy_is_due) = (None, Instant::now());
         let is_over = loop {
             let step = agent.trainer().steps();
             let is_last = step >= self.max_steps || recorder.elapsed() >= self.max_time;
@@ -236,6 +238,11 @@ impl<E: Env> Job<E> {
                 request = None;
                 let loss = agent.learn(&crew.batches)?;
                 if agent.trainer().steps() > step {
+                    // It comes first, so that no kill leaves the first weights beside later ones.
+                    if Instant::now() >= policy_is_due {
+                        save_policy(agent.trainer(), &self.folder)?;
+                        policy_is_due = Instant::now() + POLICY_INTERVAL;
+                    }
                     published = agent.trainer().publish(&mut publisher)?;
                 }
                 recorder.add_round(&crew.batches, agent.trainer().steps(), loss);
