@@ -21,7 +21,7 @@ use std::ops::Range;
 
 /// The left operand of a block stays in the second-level cache, and a strip of the right one in the
 /// first.
-const BLOCK_ROWS: usize = 36 * TILE_ROWS;
+pub(super) const BLOCK_ROWS: usize = 36 * TILE_ROWS;
 const BLOCK_COLUMNS: usize = 512;
 /// The same for operands that are [staged](staging), which have to fit the scratch.
 const STAGED_COLUMNS: usize = 128;
@@ -165,10 +165,25 @@ impl Job<'_> {
         columns: Range<usize>,
         scratch: &mut Scratch,
     ) {
-        let Self { product, frame, finish, .. } = self;
-        let (k, n, mut scratch) =
-            (frame.size(product.k), frame.size(product.n), scratch.as_flattened_mut());
+        let mut scratch = scratch.as_flattened_mut();
         let rows = self.row_starts(rows, columns.start, carve(&mut scratch, BLOCK_ROWS));
+        // SAFETY: passed on from the caller.
+        unsafe { self.rows(isa, matrix, rows, columns, scratch) }
+    }
+
+    /// # Safety
+    /// As for [`block`](Self::block), with at most [`BLOCK_ROWS`] rows of the matrix. In the output
+    /// and the addend they start at the first of the columns.
+    pub(super) unsafe fn rows<I: Isa>(
+        &self,
+        isa: I,
+        matrix: usize,
+        rows: &[Row],
+        columns: Range<usize>,
+        mut scratch: &mut [u64],
+    ) {
+        let Self { product, frame, finish, .. } = self;
+        let (k, n) = (frame.size(product.k), frame.size(product.n));
         let table: &mut [isize] = carve(&mut scratch, BLOCK_DEPTH);
         let first_column = matrix * frame.size(product.column_step);
         let is_staged = product.unpacked.is_some();

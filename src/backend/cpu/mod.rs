@@ -17,6 +17,7 @@ mod lines;
 mod map;
 mod math;
 mod matmul;
+mod outliers;
 mod pack;
 #[cfg(target_arch = "x86_64")]
 mod pinned;

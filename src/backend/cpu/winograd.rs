@@ -3,18 +3,20 @@
 //! A patch of 6×6 inputs and each 3×3 of weights are evaluated at 36 points. Each point is then a
 //! matrix product over the channels, from which 4×4 outputs are interpolated. The weights are
 //! evaluated anew in each run, while they are in the cache, so a bank holds nothing more.
+//! Outputs that [a far larger neighbour](outliers) would spoil are computed directly instead.
 #![allow(unsafe_code)]
 
 use super::block::{Block, DENSE, Row, Upcoming, WIDEST_TILE};
 use super::isa::Isa;
 use super::lanes::{LINE, load, store};
 use super::math;
-use super::matmul::{Job, cost};
+use super::matmul::{BLOCK_ROWS, Job, cost};
+use super::outliers::{self, Energies, Exceptions, Outputs};
 use super::strided::position;
 use super::threads::{Crew, Scratch, ScratchRow, carve};
 use super::tile::Panels;
 use crate::compile::kernel::View;
-use fearless_simd::SimdFloat;
+use fearless_simd::{SimdBase, SimdFloat};
 use std::ops::Range;
 
 /// Along each axis the points are 0, ±A, ±B and infinity. These round less than 1 and 2 do.
@@ -114,16 +116,18 @@ impl Plan<'_> {
     ) {
         let (count, channels, mut scratch) =
             (range.len(), self.channels, scratch.as_flattened_mut());
-        let [input_pitch, sum_pitch] = [channels, COLUMNS].map(|length| count * length + LINE);
-        let [inputs, sums, weights] = [POINTS * input_pitch, POINTS * sum_pitch, 6 * WEIGHT_PITCH]
-            .map(|length| carve::<f32>(&mut scratch, length).as_mut_ptr());
         let (patches, rows): (&mut [Patch], &mut [Row]) =
             (carve(&mut scratch, count), carve(&mut scratch, count));
+        let [direct, empty] = [(); 2].map(|()| carve::<Outputs>(&mut scratch, count));
+        let (mut buffers, [input_pitch, sum_pitch]) =
+            (&mut *scratch, [channels, COLUMNS].map(|length| count * length + LINE));
+        let [inputs, sums, weights] = [POINTS * input_pitch, POINTS * sum_pitch, 6 * WEIGHT_PITCH]
+            .map(|length| carve::<f32>(&mut buffers, length).as_mut_ptr());
         for (own, index) in range.enumerate() {
             (patches[own], rows[own]) = (self.patch(index), [own * channels, own * COLUMNS, 0]);
         }
         // SAFETY: the job's views were checked, and the buffers were carved to these sizes.
-        unsafe { self.evaluate_inputs(isa, patches, inputs, input_pitch) };
+        unsafe { self.evaluate_inputs(isa, patches, (inputs, input_pitch), [direct, empty]) };
         for column in columns.clone().step_by(COLUMNS) {
             let width = COLUMNS.min(columns.end - column);
             for first in (0..channels).step_by(DEPTH) {
@@ -159,7 +163,51 @@ impl Plan<'_> {
                 }
             }
             // SAFETY: as above, and the caller vouches for the output.
-            unsafe { self.interpolate(isa, patches, (sums, sum_pitch), column..column + width) };
+            unsafe {
+                self.interpolate(isa, (patches, empty), (sums, sum_pitch), column..column + width)
+            };
+        }
+        if direct.iter().any(|&outputs| outputs != 0) {
+            // SAFETY: passed on from the caller. The buffers are no longer in use.
+            unsafe { self.redo(isa, (patches, direct), columns, scratch) };
+        }
+    }
+
+    /// Computes some outputs of each patch again, as any other convolution's.
+    ///
+    /// # Safety
+    /// As for [`block`](Self::block).
+    #[cold]
+    unsafe fn redo<I: Isa>(
+        &self,
+        isa: I,
+        (patches, direct): (&[Patch], &[Outputs]),
+        columns: Range<usize>,
+        mut scratch: &mut [u64],
+    ) {
+        let shifts = [0, columns.start, columns.start];
+        let mut waiting = patches.iter().zip(direct).flat_map(|(patch, &direct)| {
+            let [.., lines, pixels] = *patch;
+            let places = (0..lines).flat_map(move |y| (0..pixels).map(move |x| (y, x)));
+            places.filter(move |&(y, x)| outliers::has(direct, y, x)).map(|(y, x)| -> Row {
+                std::array::from_fn(|which| {
+                    (patch[which] + shifts[which]).wrapping_add_signed(self.steps[which].to(y, x))
+                })
+            })
+        });
+        let rows: &mut [Row] = carve(&mut scratch, BLOCK_ROWS);
+        loop {
+            let mut count = 0;
+            for row in waiting.by_ref().take(BLOCK_ROWS) {
+                (rows[count], count) = (row, count + 1);
+            }
+            if count == 0 {
+                return;
+            }
+            #[cfg(test)]
+            outliers::tests::DIRECT.set(outliers::tests::DIRECT.get() + count);
+            // SAFETY: these outputs exist, and the caller vouches for them.
+            unsafe { self.job.rows(isa, 0, &rows[..count], columns.clone(), scratch) };
         }
     }
 
@@ -188,6 +236,8 @@ impl Plan<'_> {
         Upcoming { panels, length: if is_there { length } else { 0 }, last: None }
     }
 
+    /// Also finds each patch's [`Exceptions`].
+    ///
     /// # Safety
     /// `to` has `pitch` floats for each point, with a row of channels for each patch.
     #[inline(never)]
@@ -195,8 +245,8 @@ impl Plan<'_> {
         &self,
         isa: I,
         patches: &[Patch],
-        to: *mut f32,
-        pitch: usize,
+        (to, pitch): (*mut f32, usize),
+        [direct, empty]: [&mut [Outputs]; 2],
     ) {
         isa.enter(
             #[inline(always)]
@@ -206,15 +256,17 @@ impl Plan<'_> {
                     let ys: [_; 6] = std::array::from_fn(|y| self.steps[0].to(y.min(lines + 1), 0));
                     let xs: [_; 6] =
                         std::array::from_fn(|x| self.steps[0].to(0, x.min(pixels + 1)));
+                    let mut energies = Energies::new(isa);
                     for channel in (0..self.channels).step_by(I::LANES) {
                         let from = self.job.a.as_ptr().wrapping_add(start + channel);
                         let to = to.wrapping_add(index * self.channels + channel);
                         let mut grid = [[isa.splat(0.0); 6]; 6];
-                        for (line, y) in grid.iter_mut().zip(ys) {
+                        for (y, line) in grid.iter_mut().enumerate() {
                             for (value, x) in line.iter_mut().zip(xs) {
                                 // SAFETY: it lies in the window of an output that exists.
-                                *value = unsafe { load(isa, from.wrapping_offset(y + x)) };
+                                *value = unsafe { load(isa, from.wrapping_offset(ys[y] + x)) };
                             }
+                            energies.add_line(y, line);
                             *line = evaluate(isa, *line);
                         }
                         for x in 0..6 {
@@ -226,9 +278,37 @@ impl Plan<'_> {
                             }
                         }
                     }
+                    let found = match energies.exceptions([lines, pixels]) {
+                        Some(found) => found,
+                        // SAFETY: these are the pixels that were just read.
+                        None => unsafe { self.inspect(isa, start, [&ys, &xs]) },
+                    };
+                    (direct[index], empty[index]) = (found.direct, found.empty);
                 }
             },
         );
+    }
+
+    /// # Safety
+    /// Each sum of `start`, a `y` and an `x` is the place of a pixel in the input.
+    #[inline(always)]
+    unsafe fn inspect<I: Isa>(
+        &self,
+        isa: I,
+        start: usize,
+        [ys, xs]: [&[isize; 6]; 2],
+    ) -> Exceptions {
+        let mut peaks = [isa.splat(0.0); 36];
+        for (line, y) in peaks.chunks_exact_mut(6).zip(ys) {
+            for channel in (0..self.channels).step_by(I::LANES) {
+                let from = self.job.a.as_ptr().wrapping_add(start + channel).wrapping_offset(*y);
+                for (peak, &x) in line.iter_mut().zip(xs) {
+                    // SAFETY: passed on from the caller.
+                    *peak = peak.max(unsafe { load(isa, from.wrapping_offset(x)) }.abs());
+                }
+            }
+        }
+        outliers::inspect(isa, &peaks)
     }
 
     /// Evaluates some columns and channels at the six points of one line.
@@ -282,7 +362,7 @@ impl Plan<'_> {
     unsafe fn interpolate<I: Isa>(
         &self,
         isa: I,
-        patches: &[Patch],
+        (patches, empty): (&[Patch], &[Outputs]),
         (sums, pitch): (*const f32, usize),
         columns: Range<usize>,
     ) {
@@ -292,6 +372,7 @@ impl Plan<'_> {
             || {
                 for (index, &[_, start, addend, lines, pixels]) in patches.iter().enumerate() {
                     let place = |y, x| start.wrapping_add_signed(self.steps[1].to(y, x));
+                    let empty = empty[index];
                     for column in columns.clone().step_by(I::LANES) {
                         let from = sums.wrapping_add(index * COLUMNS + column - columns.start);
                         let mut grid = [[isa.splat(0.0); 4]; 6];
@@ -308,6 +389,10 @@ impl Plan<'_> {
                             for (y, value) in values.into_iter().enumerate().take(lines) {
                                 let addend = addend.wrapping_add_signed(self.steps[2].to(y, x));
                                 let mut value = [value];
+                                if empty != 0 && outliers::has(empty, y, x) {
+                                    // A product, so that a NaN among the weights still shows.
+                                    value[0] *= isa.splat(0.0);
+                                }
                                 finish.vectors(
                                     isa,
                                     &mut value,
