@@ -6,6 +6,7 @@ mod running;
 
 use running::*;
 use std::fs;
+use std::os::unix::process::CommandExt;
 
 /// Runs jobs that leak 2 MiB a step side by side, and gives the steps that each took.
 fn leaky_jobs<const N: usize>(
@@ -139,13 +140,68 @@ fn an_interrupt_reaches_the_job_once_and_ends_it_all() {
     assert_eq!(ended.number("restarts"), 0.0);
 }
 
+/// The process that a job is a child of.
+fn supervising_child(supervisor: &std::process::Child) -> String {
+    let id = supervisor.id();
+    fs::read_to_string(format!("/proc/{id}/task/{id}/children")).unwrap()
+}
+
 #[test]
-fn the_job_is_asked_to_stop_if_the_supervisor_is_killed() {
-    let mut supervisor = start(&["supervise"], &["sh", "-c", "echo $$; exec sleep 600"]);
-    let job = announced(&mut supervisor);
+fn the_whole_job_ends_however_the_supervisor_is_killed() {
+    let jobs = [
+        "echo $$; exec sleep 600",
+        "sh -c 'echo $$; exec sleep 600'; exit",
+        "(setsid sh -c 'echo $$; exec sleep 600' &); sleep 600",
+        "trap '' TERM; sh -c 'echo $$; exec sleep 600'; exit",
+    ];
+    // Only the end of its grace stops this one.
+    let stubborn = ("0.2", "trap : TERM; sh -c 'echo $$; exec sleep 600'; exit");
+    for (grace, job) in jobs.map(|job| ("600", job)).into_iter().chain([stubborn]) {
+        for victim in ["the command", "its group", "its child"] {
+            let mut supervisor =
+                command(&wrapped(&["supervise", "--grace", grace], &["sh", "-c", job]));
+            let mut supervisor = supervisor.process_group(0).spawn().unwrap();
+            let (job, child) = (announced(&mut supervisor), supervising_child(&supervisor));
+            let child = child.trim().parse().unwrap();
+            match victim {
+                "the command" => send("KILL", supervisor.id()),
+                "its group" => send("KILL", format!("-{}", supervisor.id())),
+                _ => send("KILL", child),
+            }
+            wait_until(|| [job, child].iter().all(|&id| matches!(state(id), None | Some('Z'))));
+            let status = supervisor.wait().unwrap();
+            assert_eq!(status.code(), (victim == "its child").then_some(137));
+        }
+    }
+}
+
+#[test]
+fn a_job_gets_to_save_when_the_supervisor_is_killed_and_is_not_started_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let job = program(&["job", folder.path().to_str().unwrap(), "orderly", "1000"]);
+    let mut supervisor =
+        start(&["supervise"], &[&["sh", "-c", r#""$@"; exit"#, "sh"], &job[..]].concat());
+    let read = |name| fs::read_to_string(folder.path().join(name)).unwrap_or_default();
+    wait_until(|| !read("log").is_empty());
     supervisor.kill().unwrap();
-    supervisor.wait().unwrap();
-    wait_until(|| matches!(state(job), None | Some('Z')));
+    // The output ends with the last process that could write to it.
+    let stderr = String::from_utf8(supervisor.wait_with_output().unwrap().stderr).unwrap();
+    assert!(stderr.contains("was killed") && !stderr.contains("restart"), "{stderr}");
+    let steps = read("log").lines().count();
+    assert!(steps < 1000 && read("checkpoint") == steps.to_string());
+}
+
+#[test]
+fn the_job_reads_the_terminal_and_hears_ctrl_c_once() {
+    let counting = program(&["counts_signals"]);
+    let folder = tempfile::tempdir().unwrap();
+    let heard = folder.path().join("heard");
+    // Only the terminal's own group may set its modes.
+    let script = r#"trap : INT TERM; stty -echo; "$@"; echo $? >"$0""#;
+    let job = [&["sh", "-c", script, heard.to_str().unwrap()], &counting[..]].concat();
+    let typed = [program(&["presses_ctrl_c"]), wrapped(&["supervise", "--quiet"], &job)].concat();
+    assert_eq!(finish(command(&typed).spawn().unwrap()).code, 130);
+    assert_eq!(fs::read_to_string(heard).unwrap(), "1\n");
 }
 
 #[test]

@@ -60,6 +60,15 @@ fn a_gigabyte_that_ten_children_share_counts_once() {
 }
 
 #[test]
+fn memory_counts_once_while_its_sharers_come_and_go() {
+    let watch = |manner| start(&["watch", "--threshold", "260m"], &program(&["churns", manner]));
+    for ended in ["orphans", "execs", "spawns"].map(watch).map(finish) {
+        assert!((200.0..260.0).contains(&(ended.number("peak_held_bytes") / MIB)), "{ended:?}");
+        assert!(ended.json["threshold_seconds"].is_null(), "{ended:?}");
+    }
+}
+
+#[test]
 fn attaching_leaves_the_process_alone_and_a_mapped_file_is_not_held() {
     let mut process = command(&program(&["maps_a_file"])).spawn().unwrap();
     let id = announced(&mut process).to_string();

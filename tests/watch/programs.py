@@ -86,6 +86,28 @@ def shared(kind: str) -> None:
         os.waitpid(child, 0)
 
 
+def churns(manner: str) -> None:
+    """200 MiB stay shared, while the processes that share them come and go."""
+    block = touched(200 * MIB)
+
+    def family() -> None:
+        for _ in range(3):
+            os.fork()
+        time.sleep(0.03)
+
+    def starts_another_program() -> None:
+        time.sleep(0.01)
+        os.execvp("true", ["true"])
+
+    for _ in ticks(4):
+        if manner == "spawns":
+            for _ in range(50):
+                os.waitpid(os.posix_spawnp("true", ["true"], {}), 0)
+        else:
+            os.waitpid(forked(family if manner == "orphans" else starts_another_program), 0)
+    block.close()
+
+
 def maps_a_file() -> None:
     # Under the tree, since the temporary folder may be shared memory.
     with tempfile.TemporaryFile(dir=Path(__file__).parent) as file:

@@ -65,7 +65,7 @@ pub(crate) fn announced(child: &mut Child) -> u32 {
     line.trim().parse().unwrap()
 }
 
-pub(crate) fn send(signal: &str, process: u32) {
+pub(crate) fn send(signal: &str, process: impl std::fmt::Display) {
     let text = format!("kill -{signal} {process}");
     assert!(Command::new("sh").args(["-c", &text]).status().unwrap().success());
 }

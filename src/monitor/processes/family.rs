@@ -23,6 +23,8 @@ pub(crate) struct Family {
     pub(crate) peak_rss_bytes: usize,
     /// Children of ours that are no part of the command.
     pub(crate) outsiders: Vec<u32>,
+    /// The process group that the command starts in, which is the one that hears the terminal.
+    pub(crate) group: Option<u32>,
     /// Many programs take a second request to stop as an order to quit without saving.
     asked: BTreeSet<u32>,
 }
@@ -39,19 +41,30 @@ impl Family {
         let mut command = Command::new(program);
         signals.unblock_in(command.args(arguments));
         prepare(&mut command);
-        system::adopt_orphans();
-        let outsiders = procfs.children(std::process::id(), 1);
+        let outsiders = Self::outsiders(procfs);
         let child = command
             .spawn()
             .map_err(|cause| error!(Io, "cannot run `{}`: {cause}", program.display()))?;
-        Ok(Self {
+        Ok(Self::of(procfs, child.id(), outsiders))
+    }
+
+    /// The children that there are already. From now on, orphans become children too.
+    pub(crate) fn outsiders(procfs: &Procfs) -> Vec<u32> {
+        system::adopt_orphans();
+        procfs.children(std::process::id(), 1)
+    }
+
+    /// That of a child which was started after the [`outsiders`](Self::outsiders) were listed.
+    pub(crate) fn of(procfs: &Procfs, root: u32, outsiders: Vec<u32>) -> Self {
+        Self {
             procfs: procfs.clone(),
-            root: child.id(),
+            root,
             status: None,
             peak_rss_bytes: 0,
             outsiders,
+            group: procfs.stat(std::process::id()).map(|stat| stat.group),
             asked: BTreeSet::new(),
-        })
+        }
     }
 
     /// The root and the orphans, after reaping those that have ended. With none, all is over.
@@ -80,8 +93,7 @@ impl Family {
     /// Passes on a signal that this process got, unless the terminal has done so.
     pub(crate) fn pass_on(&mut self, signal: Signal, tree: &Tree) {
         let group = |id| self.procfs.stat(id).map(|stat| stat.group);
-        let own_group = group(std::process::id());
-        let has_heard = |id| signal.is_from_keyboard && group(id) == own_group;
+        let has_heard = |id| signal.is_from_keyboard && group(id) == self.group;
         let heard = tree.members.keys().copied().chain([self.root]);
         let mut asked: Vec<u32> =
             heard.filter(|&id| has_heard(id) && !self.ignores(id, signal.number)).collect();
@@ -105,6 +117,19 @@ impl Family {
                 system::send(id, SIGCONT);
             }
         }
+    }
+
+    /// Whether asking could not move any of these, so that waiting for them is of no use.
+    pub(crate) fn are_deaf(&self, heads: &[u32], signal: i32) -> bool {
+        let mut waiting = heads.to_vec();
+        while let Some(id) = waiting.pop() {
+            let Some(stat) = self.procfs.stat(id).filter(|stat| !stat.has_ended) else { continue };
+            if !stat.ignores(signal) || (id != self.root && !stat.ignores(SIGTERM)) {
+                return false;
+            }
+            waiting.extend(self.procfs.children(id, stat.threads));
+        }
+        true
     }
 
     /// The head whose descendants and itself hold the most.

@@ -23,6 +23,11 @@ pub(crate) struct Stat {
     pub(crate) has_ended: bool,
     /// It has run no program of its own, so it began with its parent's pages.
     pub(crate) is_fork: bool,
+    /// Forks of one start of a program have the same: the address of its first stack, which is
+    /// drawn anew at each start. It is 0 for another user's process, and for one that is ending.
+    pub(crate) lineage: u64,
+    /// Its own page faults, which a fork begins without.
+    pub(crate) faults: u64,
     ignored_signals: u64,
 }
 
@@ -96,6 +101,8 @@ impl Procfs {
             start_tick: field(22)?,
             has_ended: matches!(fields[0], "Z" | "X") && threads <= 1,
             is_fork: field(9)? & FORKED_WITHOUT_EXEC != 0,
+            lineage: field(28).unwrap_or(0),
+            faults: field(10).unwrap_or(0).saturating_add(field(12).unwrap_or(0)),
             ignored_signals: field(33)?,
         })
     }

@@ -3,6 +3,8 @@
 #![expect(unsafe_code)]
 
 use libc::c_int;
+use std::ffi::CStr;
+use std::io;
 use std::mem::zeroed;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
@@ -75,8 +77,8 @@ impl Signals {
                 libc::sigtimedwait(&raw const self.blocked, &raw mut info, &raw const most);
             (number, info.si_code)
         };
-        let is_from_keyboard =
-            origin == libc::SI_KERNEL && matches!(number, libc::SIGINT | libc::SIGQUIT);
+        let is_from_keyboard = matches!(origin, libc::SI_KERNEL | libc::SI_QUEUE)
+            && matches!(number, libc::SIGINT | libc::SIGQUIT);
         (number > 0 && number != libc::SIGCHLD).then_some(Signal { number, is_from_keyboard })
     }
 
@@ -96,16 +98,78 @@ pub(crate) fn adopt_orphans() {
     }
 }
 
+/// This process gets SIGTERM when its parent ends. It is allowed between fork and exec.
+fn end_with(parent: u32) {
+    // SAFETY: The calls take only numbers.
+    unsafe {
+        #[cfg(target_os = "linux")]
+        libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGTERM as libc::c_ulong);
+        if libc::getppid().cast_unsigned() != parent {
+            libc::kill(libc::getpid(), libc::SIGTERM);
+        }
+    }
+}
+
 /// The command gets SIGTERM if this process is killed.
 pub(crate) fn end_with_this_process(command: &mut Command) {
-    // SAFETY: The call takes numbers, and is allowed between fork and exec.
+    let parent = std::process::id();
+    // SAFETY: The function is allowed between fork and exec.
     unsafe {
-        command.pre_exec(|| {
-            #[cfg(target_os = "linux")]
-            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGTERM as libc::c_ulong);
+        command.pre_exec(move || {
+            end_with(parent);
             Ok(())
         });
     }
+}
+
+/// Gives the child's id to the parent. The child gets SIGTERM when the parent ends, and has this
+/// name. Call it before any thread is made.
+pub(crate) fn fork(_name: &CStr) -> io::Result<Option<u32>> {
+    let parent = std::process::id();
+    // SAFETY: There is one thread, so the child finds no lock taken.
+    match unsafe { libc::fork() } {
+        ..0 => Err(io::Error::last_os_error()),
+        0 => {
+            end_with(parent);
+            #[cfg(target_os = "linux")]
+            // SAFETY: This option reads a string that ends with a zero.
+            unsafe {
+                libc::prctl(libc::PR_SET_NAME, _name.as_ptr());
+            }
+            Ok(None)
+        }
+        child => Ok(Some(child.cast_unsigned())),
+    }
+}
+
+/// This process's group, unless its leader is outside the container, where no call can name it.
+pub(crate) fn group() -> Option<i32> {
+    // SAFETY: The call takes nothing.
+    Some(unsafe { libc::getpgrp() }).filter(|&group| group > 0)
+}
+
+/// Moves this process to a group of its own, from which it may still write to the terminal.
+pub(crate) fn leave_group() {
+    // SAFETY: Zeroes are a valid set, and each pointer is to it or null.
+    unsafe {
+        let mut blocked = zeroed();
+        libc::sigemptyset(&raw mut blocked);
+        libc::sigaddset(&raw mut blocked, libc::SIGTTOU);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const blocked, std::ptr::null_mut());
+        libc::setpgid(0, 0);
+    }
+}
+
+/// Sends a signal on to a child, so that its [`Signals::wait`] tells it as this one's did.
+pub(crate) fn relay(child: u32, signal: Signal) {
+    #[cfg(target_os = "linux")]
+    if signal.is_from_keyboard {
+        let nothing = libc::sigval { sival_ptr: std::ptr::null_mut() };
+        // SAFETY: The pointer is passed on as a number.
+        unsafe { libc::sigqueue(child.cast_signed(), signal.number, nothing) };
+        return;
+    }
+    send(child, signal.number);
 }
 
 /// Whether the signal could be sent.

@@ -2,10 +2,12 @@
 //!
 //! Proportional sizes cost milliseconds a gigabyte to read, so they are read as often as a share of
 //! the processor pays for. In between they are carried forward by the changes in resident sizes,
-//! which cost nothing. That misses pages copied on write until the next reading.
+//! which cost nothing. That misses pages copied on write until the next reading. Where it is in
+//! doubt whether a page is new, it is taken not to be, so that no threshold fires on a guess.
 
 use super::procfs::{Pages, Procfs, Stat};
 use super::system::processor_time;
+use crate::memory::page_bytes;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -14,6 +16,11 @@ pub(crate) const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 const SAMPLING_SHARE: f64 = 0.0045;
 /// Of one core, for reading proportional sizes.
 pub(crate) const READING_SHARE: f64 = 0.003;
+
+/// A child that borrows its parent's memory touches fewer pages than this before its own program starts.
+const FEW_FAULTS: u64 = 32;
+
+type Found = BTreeMap<u32, (Stat, Pages)>;
 
 pub(crate) struct Member {
     pub(crate) stat: Stat,
@@ -79,6 +86,7 @@ impl Tree {
             let cost = (processor_time() - before_reading).as_secs_f64();
             self.last_reading = Some((Instant::now(), cost / bytes));
         }
+        self.restore_lost_shares();
         // This takes in what the caller did since the last sample.
         let cost = (before_reading - self.spent).as_secs_f64();
         self.sample_cost += (cost - self.sample_cost) / 3.0;
@@ -89,7 +97,7 @@ impl Tree {
         self.next_sample = Instant::now() + Duration::from_secs_f64(interval);
     }
 
-    fn find(&self, roots: &[u32]) -> BTreeMap<u32, (Stat, Pages)> {
+    fn find(&self, roots: &[u32]) -> Found {
         let known = self.members.iter().map(|(&id, member)| (id, Some(member.stat.start_tick)));
         let mut waiting: Vec<_> = roots.iter().map(|&id| (id, None)).chain(known).collect();
         let mut found = BTreeMap::new();
@@ -105,6 +113,10 @@ impl Tree {
                 found.insert(id, (stat, self.procfs.resident(id).unwrap_or_default()));
             }
         }
+        let borrowers = found.iter().filter(|(_, child)| borrows_memory(child, &found));
+        for id in Vec::from_iter(borrowers.map(|(&id, _)| id)) {
+            found.remove(&id);
+        }
         found
     }
 
@@ -115,16 +127,15 @@ impl Tree {
         let mut seen_shared =
             former.values().map(|it| it.resident.shared_memory).max().unwrap_or(0);
         for (&id, (stat, resident)) in &found {
-            let identity = |stat: &Stat| (stat.start_tick, stat.is_fork);
-            let known = former.remove(&id).filter(|it| identity(&it.stat) == identity(stat));
-            let (before, mut share) = match (&known, found.get(&stat.parent)) {
-                (Some(known), _) => (known.resident, known.share),
-                (None, Some((_, parents))) if stat.is_fork => (*parents, Pages::default()),
-                (None, None) if stat.is_fork => (*resident, Pages::default()),
-                (None, _) => Default::default(),
+            let known = former.remove(&id).filter(|it| is_same_memory(&it.stat, stat));
+            let mut share = known.as_ref().map_or_else(Pages::default, |known| known.share);
+            share.anonymous = match &known {
+                Some(known) => {
+                    (share.anonymous + resident.anonymous).saturating_sub(known.resident.anonymous)
+                }
+                None if stat.is_fork => grown_since_fork(stat, *resident, &found),
+                None => resident.anonymous,
             };
-            share.anonymous =
-                (share.anonymous + resident.anonymous).saturating_sub(before.anonymous);
             share.shared_memory = resident
                 .shared_memory
                 .min(share.shared_memory + resident.shared_memory.saturating_sub(seen_shared));
@@ -141,28 +152,86 @@ impl Tree {
         }
     }
 
+    /// A process that ends or frees a page takes its share along, though others still hold the
+    /// page. But no process has a page twice, so those that may share pages hold at least as much
+    /// as the largest of them.
+    fn restore_lost_shares(&mut self) {
+        self.raise_to_largest(|stat| stat.lineage, |pages| &mut pages.anonymous);
+        self.raise_to_largest(|_| 0, |pages| &mut pages.shared_memory);
+    }
+
+    fn raise_to_largest(&mut self, group: fn(&Stat) -> u64, kind: fn(&mut Pages) -> &mut usize) {
+        let mut groups = BTreeMap::<u64, Vec<&mut Member>>::new();
+        for member in self.members.values_mut() {
+            groups.entry(group(&member.stat)).or_default().push(member);
+        }
+        for mut members in groups.into_values() {
+            let sum: usize = members.iter_mut().map(|it| *kind(&mut it.share)).sum();
+            // Of equals the oldest gets it, as the likeliest to stay.
+            let rank = |it: &&mut Member| (*kind(&mut { it.resident }), !it.stat.start_tick);
+            if let Some(largest) = members.into_iter().max_by_key(rank) {
+                *kind(&mut largest.share) += kind(&mut largest.resident).saturating_sub(sum);
+            }
+        }
+    }
+
     fn read_shares(&mut self, roots: &[u32]) {
         let read = |(&id, member): (&u32, &Member)| self.procfs.proportional(id, member.resident);
         let shares: Vec<Option<Pages>> = self.members.iter().map(read).collect();
         let after = self.find(roots);
+        let stayed = |id: &u32, member: &Member| {
+            let (stat, resident) = after.get(id)?;
+            (is_same_memory(stat, &member.stat) && resident.total() > 0).then_some(resident.held())
+        };
         // If the sharers of a page come or go between one reading and the next, its shares do not
         // add up to one.
-        let held_after = |id: &u32| after.get(id).map_or(0, |(_, resident)| resident.held());
-        let changed =
-            self.members.iter().map(|(id, it)| it.resident.held().abs_diff(held_after(id)));
-        let arrived = after.keys().filter(|id| !self.members.contains_key(id)).map(held_after);
-        let held: usize = shares.iter().flatten().map(|share| share.held()).sum();
-        let doubt = self.most_held_bytes().saturating_sub(held).min(changed.chain(arrived).sum());
-        if self.last_reading.is_some() && self.members.len() > 1 && doubt > held / 20 {
+        let (mut changed, mut held) = (0, 0);
+        for ((id, member), share) in self.members.iter().zip(&shares) {
+            let (before, now) = (member.resident.held(), stayed(id, member));
+            changed += before.abs_diff(now.unwrap_or(0));
+            held += now.and(*share).map_or(0, Pages::held);
+        }
+        let arrived = after.iter().filter(|(id, _)| !self.members.contains_key(id));
+        changed += arrived.map(|(_, (_, resident))| resident.held()).sum::<usize>();
+        // All that has left counts as shared here, whatever the shares of the others now say.
+        let doubt = self.most_held_bytes().saturating_sub(held).min(changed);
+        if self.members.len() > 1 && doubt > held / 20 {
             return;
         }
         for ((id, member), share) in self.members.iter_mut().zip(shares) {
-            // A reading also fails if the process ends, or starts another program meanwhile.
-            let share = share.or_else(|| self.procfs.proportional(*id, member.resident));
-            if share.is_some() || self.procfs.resident(*id).is_some() {
+            if stayed(id, member).is_some() {
                 self.is_approximate |= share.is_none();
                 member.share = share.unwrap_or(member.resident);
             }
         }
     }
 }
+
+/// Whether it is the same process, and has started no other program.
+fn is_same_memory(a: &Stat, b: &Stat) -> bool {
+    (a.start_tick, a.is_fork, a.lineage) == (b.start_tick, b.is_fork, b.lineage)
+}
+
+/// What the process that it was forked from holds. There is none once that has begun to end, or
+/// has started another program.
+fn origin(fork: &Stat, found: &Found) -> Option<Pages> {
+    let (parent, resident) = found.get(&fork.parent)?;
+    (fork.is_fork && parent.lineage == fork.lineage && resident.anonymous > 0).then_some(*resident)
+}
+
+/// The anonymous bytes that a fork surely has of its own, when it is first seen.
+fn grown_since_fork(fork: &Stat, resident: Pages, found: &Found) -> usize {
+    let Some(origin) = origin(fork, found) else { return 0 };
+    // The parent may have freed what it passed on, but a page of the fork's own took it a fault.
+    let touched = (fork.faults as usize).saturating_mul(page_bytes());
+    resident.anonymous.saturating_sub(origin.anonymous).min(touched)
+}
+
+/// A child of `vfork` or `posix_spawn` shows all its parent's figures as its own. A true fork does
+/// not inherit the pages of mapped files.
+fn borrows_memory((stat, resident): &(Stat, Pages), found: &Found) -> bool {
+    stat.faults < FEW_FAULTS && origin(stat, found).is_some_and(|it| it.files == resident.files)
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests;

@@ -1,5 +1,6 @@
 //! Runs a resumable job in segments, each a fresh process, so that any leak is given back.
 
+mod guard;
 mod patience;
 mod segment;
 
@@ -9,6 +10,7 @@ use super::processes::procfs::Procfs;
 use super::processes::system::Signals;
 use crate::error::Result;
 use crate::memory::allowance::Limits;
+use guard::Guard;
 use patience::Patience;
 use segment::Cause;
 use std::ffi::OsString;
@@ -49,9 +51,10 @@ pub(crate) enum End {
 }
 
 impl Supervise {
-    /// It blocks signals for good, so it is the last thing that a process does.
+    /// It forks, and returns only in the child. So it is the last thing that a process does.
     pub(crate) fn run(&self, listen: &mut dyn FnMut(Event)) -> Result<(End, Tally)> {
         let (procfs, signals) = (Procfs::open()?, Signals::block());
+        let guard = Guard::fork(self, (&procfs, &signals), listen)?;
         let cgroups = Limits::of(std::process::id()).cgroups;
         let (mut tally, mut patience) = (Tally::default(), Patience::new(self.most_crashes));
         loop {
@@ -63,13 +66,18 @@ impl Supervise {
                 }
             };
             // A command that had to be killed may be a shell that sits on the request.
-            let segment =
-                match segment::run(self, tally.kills > 0, (&procfs, &signals), refresh, listen) {
-                    Err(cause) if tally.restarts > 0 => {
-                        return Ok((End::GaveUp(cause.to_string()), tally));
-                    }
-                    segment => segment?,
-                };
+            let segment = match segment::run(
+                self,
+                tally.kills > 0,
+                (&procfs, &signals, &guard),
+                refresh,
+                listen,
+            ) {
+                Err(cause) if tally.restarts > 0 => {
+                    return Ok((End::GaveUp(cause.to_string()), tally));
+                }
+                segment => segment?,
+            };
             tally.peak_bytes = tally.peak_bytes.max(segment.peak_bytes);
             let mut ending = describe(segment.status);
             if let Some(finding) =

@@ -1,11 +1,12 @@
 //! One run of the job, from its start until none of its processes is left.
 
+use super::guard::Guard;
 use super::{Event, Supervise};
 use crate::error::Result;
 use crate::memory::human_bytes;
-use crate::monitor::processes::family::{Family, signal_name};
+use crate::monitor::processes::family::signal_name;
 use crate::monitor::processes::procfs::Procfs;
-use crate::monitor::processes::system::{self, Signals};
+use crate::monitor::processes::system::Signals;
 use crate::monitor::processes::tree::{READING_SHARE, SHORTEST_INTERVAL, Tree};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
@@ -37,11 +38,11 @@ pub(super) struct Segment {
 pub(super) fn run(
     job: &Supervise,
     reaches_past_command: bool,
-    (procfs, signals): (&Procfs, &Signals),
+    (procfs, signals, guard): (&Procfs, &Signals, &Guard),
     mut each_sample: impl FnMut(),
     listen: &mut dyn FnMut(Event),
 ) -> Result<Segment> {
-    let mut family = Family::start(procfs, signals, &job.command, system::end_with_this_process)?;
+    let mut family = guard.start(job, procfs, signals)?;
     let (mut tree, started) = (Tree::new(procfs.clone()), Instant::now());
     let (mut ending, mut over_since) = (None::<(Cause, Instant)>, None::<Instant>);
     let (mut peak_bytes, mut is_killing, mut is_deaf) = (0, false, false);
@@ -93,6 +94,8 @@ pub(super) fn run(
             let fault = if is_far_over || over_since.is_some_and(|since| since.elapsed() >= OVERRUN)
             {
                 Some(format!("it holds {}, which is over the limit", human_bytes(held)))
+            } else if guard.is_gone() && family.are_deaf(&heads, job.signal) {
+                Some("`supervise` was killed, and the job ignores the request to stop".into())
             } else {
                 (since.elapsed() >= job.grace)
                     .then(|| format!("it has not stopped in {:?}", job.grace))
@@ -119,7 +122,11 @@ pub(super) fn run(
                     family.pass_on(signal, &tree);
                 }
                 ending = Some((Cause::Interrupt(signal.number), Instant::now()));
-                listen(Event::Note("waiting for the job to stop; Ctrl-C kills it".into()));
+                let note = match guard.is_gone() {
+                    true => "`supervise` was killed; stopping its job",
+                    false => "waiting for the job to stop; Ctrl-C kills it",
+                };
+                listen(Event::Note(note.into()));
             }
             // Tools such as `timeout` send one request twice, so only a person is taken to insist.
             (Some(signal), Some((Cause::Interrupt(_), since))) => {
