@@ -137,6 +137,11 @@ fn a_worker_follows_a_publisher_to_the_end_past_a_bad_checkpoint() {
         "{report}"
     );
     assert!(report["mean_return"].as_f64().unwrap() >= 475.0, "{report}");
+    if cfg!(target_os = "linux") {
+        let [private, resident, peak] = ["private_bytes", "rss_bytes", "peak_rss_bytes"]
+            .map(|key| report[key].as_u64().unwrap());
+        assert!(0 < private && private < resident && resident <= peak, "{report}");
+    }
 }
 
 #[test]

@@ -180,6 +180,28 @@ fn trimming_gives_memory_back_to_the_system_and_a_refused_size_breaks_nothing() 
 }
 
 #[test]
+#[allow(unsafe_code)]
+fn private_memory_leaves_out_code_and_what_a_fork_shares() {
+    if !has_its_own_process() {
+        return;
+    }
+    let (before, block) = (process(), std::hint::black_box(vec![1u8; 32 * MIB]));
+    assert!(before.private_bytes + MIB < before.rss_bytes, "{before:?}");
+    assert!(process().private_bytes.abs_diff(before.private_bytes + block.len()) < 3 * MIB);
+    let mut status = -1;
+    // SAFETY: the child leaves through `_exit`, and the parent only waits for it.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            let own = process();
+            libc::_exit(i32::from(own.private_bytes > 8 * MIB || own.rss_bytes < block.len()));
+        }
+        libc::waitpid(child, &mut status, 0);
+    }
+    assert_eq!(status, 0);
+}
+
+#[test]
 fn the_weights_of_a_dropped_graph_do_not_stay_resident() {
     if !has_its_own_process() {
         return;

@@ -28,6 +28,8 @@ mod wrapping;
 
 pub(crate) use arguments::size as parse_size;
 
+use crate::error::error;
+use crate::memory::exhaustion;
 use clap::{Parser, Subcommand};
 use report::Report;
 use std::ffi::OsString;
@@ -88,8 +90,18 @@ pub fn main() -> ExitCode {
     run(std::env::args_os().collect())
 }
 
+/// The words are made now, since there will be no memory for them then.
+fn refuse_when_memory_runs_out(as_json: bool) {
+    let cause = error!(OutOfMemory, "{}", exhaustion::explanation());
+    let stderr = format!("error: {cause}\n");
+    // Another program may have left its last line open.
+    let stdout = as_json.then(|| format!("\n{}\n", Report::of_failure(cause).json_line()));
+    exhaustion::exit_in_place_of_abort([stdout.unwrap_or_default(), stderr]);
+}
+
 pub(crate) fn run(arguments: Vec<OsString>) -> ExitCode {
     let cli = Cli::parse_from(arguments);
+    refuse_when_memory_runs_out(cli.json);
     let report = match cli.command {
         Command::Run(command) => command.execute(),
         Command::Bench(command) => command.execute(),

@@ -22,12 +22,17 @@ impl Report {
         Self { text: String::new(), json: json!({}), failure: Some(cause) }
     }
 
-    pub(super) fn print(mut self, as_json: bool) -> Result<()> {
+    /// The object, with the failure in it.
+    pub(super) fn json_line(&mut self) -> String {
         if let Some(cause) = &self.failure {
             let kind = format!("{:?}", cause.kind());
             self.json["error"] = json!({"kind": kind, "message": cause.to_string()});
         }
-        let text = if as_json { self.json.to_string() } else { printable(self.text.trim_end()) };
+        self.json.to_string()
+    }
+
+    pub(super) fn print(mut self, as_json: bool) -> Result<()> {
+        let text = if as_json { self.json_line() } else { printable(self.text.trim_end()) };
         match writeln!(io::stdout(), "{text}") {
             Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
                 Err(error!(Io, "cannot print: {cause}"))

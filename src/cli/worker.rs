@@ -1,6 +1,6 @@
 use super::arguments::{BindingArgs, EnvName, ModelArgs, count, seconds};
 use super::report::{Progress, Report};
-use crate::memory::{ProcessUsage, human_bytes, unmap_idle_code};
+use crate::memory::{ProcessUsage, human_bytes};
 use crate::rollout::{self, Batch, CartPole, Env, Exploration, RecentReturns, Taxi};
 use crate::{FollowOptions, FollowStatus, Model, Result, Version};
 use serde_json::json;
@@ -56,13 +56,7 @@ impl Worker {
         /// How often the clock, the follower and signals are looked at.
         const STEPS_PER_LOOK: usize = 64;
         let (interrupted, options) = (rollout::stop_on_signals()?, self.model.compute.options()?);
-        // Each stage of starting up runs code that the next does not.
-        unmap_idle_code();
-        let graph = self.model.graph()?;
-        unmap_idle_code();
-        let model = Model::new(&graph, options)?;
-        drop(graph);
-        unmap_idle_code();
+        let model = Model::new(&self.model.graph()?, options)?;
         let following = FollowOptions::new().binding(&self.names.binding());
         let following = self.wait.into_iter().fold(following, FollowOptions::wait);
         let follower = model.follow_with_options(&self.follow, following)?;
@@ -103,6 +97,7 @@ impl Worker {
                 "warning: no checkpoint was restored, so it acted on the model's own weights",
             );
         }
+        let usage = ProcessUsage::now().ok();
         let json = json!({
             "steps": tally.steps, "episodes": tally.episodes, "mean_return": tally.recent.mean(),
             "restores": status.restores, "refused": status.refused, "last_error": complaint,
@@ -114,7 +109,9 @@ impl Worker {
             "held_step": status.held_step,
             "finished": status.finished, "seconds": started.elapsed().as_secs_f64(),
             "nodes": model.node_count(),
-            "peak_rss_bytes": ProcessUsage::now().ok().map(|usage| usage.peak_rss_bytes),
+            "private_bytes": usage.map(|usage| usage.private_bytes),
+            "rss_bytes": usage.map(|usage| usage.rss_bytes),
+            "peak_rss_bytes": usage.map(|usage| usage.peak_rss_bytes),
         });
         Ok(Report::new(tally.summary(&status, &model), json))
     }
@@ -122,14 +119,17 @@ impl Worker {
 
 impl Tally {
     fn summary(&self, status: &FollowStatus, model: &Model) -> String {
+        let memory = ProcessUsage::now().map_or(String::new(), |usage| {
+            let [private, resident] = [usage.private_bytes, usage.rss_bytes].map(human_bytes);
+            format!("{private} private, {resident} resident")
+        });
         format!(
-            "return {}  version {}  refused {}  {:.2} M steps/s  {} nodes  {}",
+            "return {}  version {}  refused {}  {:.2} M steps/s  {} nodes  {memory}",
             self.recent.mean().map_or("-".into(), |mean| format!("{mean:.1}")),
             self.version,
             status.refused,
             self.steps as f64 / self.started.elapsed().as_secs_f64() / 1e6,
             model.node_count(),
-            ProcessUsage::now().map_or(String::new(), |usage| human_bytes(usage.rss_bytes)),
         )
     }
 }

@@ -27,6 +27,8 @@ impl Allowance {
 pub(crate) struct Limits {
     /// Its own cgroup's folder, and then those above.
     pub(crate) cgroups: Vec<PathBuf>,
+    /// A cgroup above those has a limit, as a container's task or pod may. Only version 1 tells.
+    has_hidden_limit: bool,
     meminfo: PathBuf,
 }
 
@@ -37,7 +39,8 @@ impl Limits {
 
     fn under(root: &Path, process: u32) -> Self {
         let cgroups = cgroup_folders(root, process).unwrap_or_default();
-        Self { cgroups, meminfo: root.join("proc/meminfo") }
+        let has_hidden_limit = cgroups.last().and_then(|top| inherited_limit(top)).is_some();
+        Self { cgroups, has_hidden_limit, meminfo: root.join("proc/meminfo") }
     }
 
     /// The one with the least room. Without `/proc` it is the machine's size, with nothing used.
@@ -60,7 +63,11 @@ impl Limits {
 
     /// The same without the machine, so `None` unless a cgroup has a limit.
     pub(crate) fn of_cgroups(&self) -> Option<Allowance> {
-        self.cgroups.iter().filter_map(|folder| of_cgroup(folder)).min_by_key(Allowance::free_bytes)
+        let own = self.cgroups.iter().filter_map(|folder| of_cgroup(folder, own_limit(folder)?));
+        // What the hidden cgroup's other children use cannot be seen.
+        let top = self.cgroups.last().filter(|_| self.has_hidden_limit);
+        let hidden = top.and_then(|top| of_cgroup(top, inherited_limit(top)?));
+        own.chain(hidden).min_by_key(Allowance::free_bytes)
     }
 }
 
@@ -91,19 +98,27 @@ fn cgroup_folders(root: &Path, process: u32) -> Option<Vec<PathBuf>> {
     Some(below.unwrap_or(Path::new("")).ancestors().map(|part| mount.join(part)).collect())
 }
 
-fn of_cgroup(folder: &Path) -> Option<Allowance> {
+/// What the first of these files says, of which each version has one.
+fn number(folder: &Path, names: [&str; 2]) -> Option<usize> {
+    let mut buffer = [0; 32];
+    names.into_iter().find_map(|name| read(&folder.join(name), &mut buffer)?.trim().parse().ok())
+}
+
+fn own_limit(folder: &Path) -> Option<usize> {
+    number(folder, ["memory.max", "memory.limit_in_bytes"]).filter(|&limit| limit < capacity())
+}
+
+/// The least of its own limit and those of all cgroups above it, whether or not they are mounted.
+fn inherited_limit(folder: &Path) -> Option<usize> {
     let mut buffer = [0; MOST_BYTES];
-    let mut number = |names: [&str; 2]| {
-        names
-            .into_iter()
-            .find_map(|name| read(&folder.join(name), &mut buffer)?.trim().parse::<usize>().ok())
-    };
-    let limit_bytes =
-        number(["memory.max", "memory.limit_in_bytes"]).filter(|&limit| limit < capacity())?;
-    let (charged, stat) = (
-        number(["memory.current", "memory.usage_in_bytes"])?,
-        read(&folder.join("memory.stat"), &mut buffer)?,
-    );
+    value(read(&folder.join("memory.stat"), &mut buffer)?, "hierarchical_memory_limit")
+        .filter(|&limit| limit < capacity())
+}
+
+fn of_cgroup(folder: &Path, limit_bytes: usize) -> Option<Allowance> {
+    let mut buffer = [0; MOST_BYTES];
+    let charged = number(folder, ["memory.current", "memory.usage_in_bytes"])?;
+    let stat = read(&folder.join("memory.stat"), &mut buffer)?;
     // Shared memory is page cache too, but cannot be dropped, and is on neither list of files.
     let droppable = ["active_file", "inactive_file", "slab_reclaimable"].into_iter();
     let droppable =
@@ -117,7 +132,7 @@ fn of_cgroup(folder: &Path) -> Option<Allowance> {
 
 /// The start of one of the kernel's files. Read into strings that grow, at each growth of a block,
 /// they would fragment the heap.
-fn read<'a>(path: &Path, buffer: &'a mut [u8]) -> Option<&'a str> {
+pub(super) fn read<'a>(path: &Path, buffer: &'a mut [u8]) -> Option<&'a str> {
     let length = File::open(path).ok()?.read(buffer).ok()?;
     str::from_utf8(&buffer[..length]).ok()
 }
@@ -171,8 +186,12 @@ mod tests {
     }
 
     #[test]
-    fn version_1_is_found_in_a_container_and_beside_version_2() {
-        let files = |limit| {
+    fn version_1_is_found_in_a_container_and_beside_version_2_with_the_limits_above_it() {
+        const NONE: &str = "9223372036854771712\n";
+        let files = |limit, inherited| {
+            let stat = format!(
+                "inactive_file 0\nhierarchical_memory_limit {inherited}total_inactive_file 209715200\n"
+            );
             tightest(&[
                 MEMINFO,
                 ("proc/7/cgroup", "4:cpu,memory:/docker/abc\n0::/\n"),
@@ -182,11 +201,14 @@ mod tests {
                 ),
                 ("m/memory.limit_in_bytes", limit),
                 ("m/memory.usage_in_bytes", "314572800\n"),
-                ("m/memory.stat", "inactive_file 0\ntotal_inactive_file 209715200\n"),
+                ("m/memory.stat", &stat),
             ])
         };
-        assert_eq!(files("1073741824\n"), (1024, 100, "the cgroup"));
-        assert_eq!(files("9223372036854771712\n"), (8192, 2048, "the machine"));
+        assert_eq!(files("1073741824\n", "1073741824\n"), (1024, 100, "the cgroup"));
+        assert_eq!(files(NONE, NONE), (8192, 2048, "the machine"));
+        for own in [NONE, "1073741824\n"] {
+            assert_eq!(files(own, "536870912\n"), (512, 100, "the cgroup"));
+        }
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Refusing what would get the process killed.
 
 use super::allowance::{Allowance, Limits};
-use super::{Snapshot, human_bytes};
+use super::{Snapshot, human_bytes, rlimit};
 use crate::error::{Error, Result, error};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -20,7 +20,7 @@ static UNCHECKED: AtomicUsize = AtomicUsize::new(STRIDE);
 /// Bounds the sum of all blocks on the host, for the whole process. What is held already stays.
 ///
 /// With `None`, the default, a block may take what the machine has left. What the process's cgroup
-/// has left bounds it either way. Work that does not fit is refused as
+/// and `ulimit` leave bounds it either way. Work that does not fit is refused as
 /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) before it allocates. For a GPU's limit, see
 /// `cuda::set_memory_policy`.
 pub fn set_limit(bytes: Option<usize>) {
@@ -30,16 +30,20 @@ pub fn set_limit(bytes: Option<usize>) {
 /// How many more bytes blocks on the host could take now.
 pub fn available() -> usize {
     let own = LIMIT.load(Relaxed).saturating_sub(TAKEN.load(Relaxed));
-    system().map_or(own, |allowance| own.min(room(&allowance)))
+    system().map_or(own, |(room, _)| own.min(room))
 }
 
-/// A limit that the user sets takes the place of the machine's, which may have swap.
-fn system() -> Option<Allowance> {
+/// The least room that any of the system's limits leaves, and that limit.
+fn system() -> Option<(usize, Allowance)> {
     static OWN: LazyLock<Limits> = LazyLock::new(|| Limits::of(std::process::id()));
-    match LIMIT.load(Relaxed) {
+    // A limit that the user sets takes the place of the machine's, which may have swap.
+    let shared = match LIMIT.load(Relaxed) {
         NO_LIMIT => Some(OWN.tightest()),
         _ => OWN.of_cgroups(),
-    }
+    };
+    let shared = shared.map(|allowance| (room(&allowance), allowance));
+    let own = rlimit::tightest().map(|it| (room(&it).min(rlimit::room(&it)), it));
+    shared.into_iter().chain(own).min_by_key(|&(room, _)| room)
 }
 
 /// A little is left over, for the process to carry on with.
@@ -52,10 +56,8 @@ pub(crate) fn check_room(bytes: usize) -> Result<()> {
     if bytes < STRIDE && UNCHECKED.fetch_add(bytes, Relaxed) + bytes < STRIDE {
         return Ok(());
     }
-    match system()
-        .filter(|allowance| bytes.saturating_add(BEING_COMMITTED.load(Relaxed)) > room(allowance))
-    {
-        Some(Allowance { limit_bytes, used_bytes, source }) => {
+    match system().filter(|&(room, _)| bytes.saturating_add(BEING_COMMITTED.load(Relaxed)) > room) {
+        Some((_, Allowance { limit_bytes, used_bytes, source })) => {
             let (limit, used) = (human_bytes(limit_bytes), human_bytes(used_bytes));
             Err(refusal(bytes, format_args!("{source} allows {limit}, of which {used} is in use")))
         }

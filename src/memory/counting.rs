@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
+/// Requests that the inner allocator could not meet.
+pub(super) static FAILURES: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     /// It has no destructor, so using it never allocates.
@@ -69,7 +71,9 @@ fn record(new_size: usize, old_size: usize) {
 }
 
 fn counted(block: *mut u8, new_size: usize, old_size: usize) -> *mut u8 {
-    if !block.is_null() {
+    if block.is_null() {
+        FAILURES.fetch_add(1, Relaxed);
+    } else {
         ALLOCATIONS.fetch_add(1, Relaxed);
         record(new_size, old_size);
     }

@@ -1,13 +1,13 @@
 //! The host's page source: anonymous mappings.
 #![allow(unsafe_code)]
 
-use super::human_bytes;
 use super::region::{PageSource, Span};
+use super::{human_bytes, rlimit};
 use crate::device::Device;
 use crate::error::{Error, Result, ensure, error};
 use std::{io, ptr};
 
-/// Addresses are cheap, so a reservation leaves room to grow in place.
+/// Addresses are cheap unless `ulimit` bounds them, so a reservation leaves room to grow in place.
 pub(super) const HEADROOM: usize = 4;
 
 pub(crate) struct HostPages;
@@ -50,7 +50,8 @@ impl PageSource for HostPages {
 
     fn allocate(&self, bytes: usize) -> Result<Span> {
         let bytes = whole_pages(bytes)?;
-        let mut span = reserve(bytes * HEADROOM).or_else(|_| reserve(bytes))?;
+        let roomy = Some(bytes * HEADROOM).filter(|&roomy| rlimit::can_spare(roomy));
+        let mut span = reserve(roomy.unwrap_or(bytes)).or_else(|_| reserve(bytes))?;
         // SAFETY: the reservation is new, at least `bytes` long, and known to nobody else.
         unsafe { self.extend(&mut span, bytes).inspect_err(|_| self.release(span))? };
         Ok(span)
@@ -101,49 +102,5 @@ pub(crate) fn return_free_heap() {
     // SAFETY: it touches only free memory.
     unsafe {
         libc::malloc_trim(0);
-    }
-}
-
-/// Unmaps the program's own code and constants, which come back from the page cache as they are used.
-///
-/// The kernel maps far more around each page than is run, so what starting up has touched would
-/// otherwise be most of a small worker's resident memory. A debugger's breakpoints are lost.
-#[cfg(feature = "cli")]
-pub(crate) fn unmap_idle_code() {
-    #[cfg(target_os = "linux")]
-    {
-        unsafe extern "C" fn unmap(
-            object: *mut libc::dl_phdr_info,
-            _: usize,
-            _: *mut libc::c_void,
-        ) -> libc::c_int {
-            // SAFETY: the loader describes an object that is loaded, with that many headers.
-            let (base, headers) = unsafe {
-                (
-                    (*object).dlpi_addr,
-                    std::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into()),
-                )
-            };
-            for header in headers
-                .iter()
-                .filter(|it| it.p_type == libc::PT_LOAD && it.p_flags & libc::PF_W == 0)
-            {
-                let start = (base + header.p_vaddr) as usize;
-                let end = (start + header.p_filesz as usize) / page_bytes() * page_bytes();
-                let start = start.next_multiple_of(page_bytes());
-                // SAFETY: these whole pages are never written, so the file holds the same bytes.
-                unsafe {
-                    libc::madvise(
-                        ptr::without_provenance_mut(start),
-                        end.saturating_sub(start),
-                        libc::MADV_DONTNEED,
-                    )
-                };
-            }
-            // The first object is the program.
-            1
-        }
-        // SAFETY: the callback takes no data.
-        unsafe { libc::dl_iterate_phdr(Some(unmap), ptr::null_mut()) };
     }
 }

@@ -17,11 +17,14 @@ pub(crate) mod allowance;
 pub(crate) mod beacon;
 mod budget;
 mod counting;
+#[cfg(feature = "cli")]
+pub(crate) mod exhaustion;
 mod growth;
 mod host;
 mod ledger;
 mod process;
 mod region;
+mod rlimit;
 mod snapshot;
 mod swap;
 
@@ -34,8 +37,6 @@ pub use process::ProcessUsage;
 pub use snapshot::{Change, Difference, Snapshot};
 
 pub(crate) use budget::check_room;
-#[cfg(feature = "cli")]
-pub(crate) use host::unmap_idle_code;
 pub(crate) use host::{HostPages, page_bytes, return_free_heap};
 pub(crate) use ledger::Owner;
 #[cfg(feature = "cli")]
@@ -45,6 +46,7 @@ pub(crate) use process::rss_bytes_of;
 #[cfg(feature = "cuda")]
 pub(crate) use region::Span;
 pub(crate) use region::{PageSource, Region};
+pub(crate) use rlimit::has_room_for_stack;
 pub(crate) use swap::{Reader, SwapCell};
 
 /// Every buffer starts at a multiple of this and is padded to one: a cache line, and the widest

@@ -8,8 +8,10 @@ use std::path::Path;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ProcessUsage {
-    /// Resident memory, counted page by page.
+    /// Resident memory, counted page by page. It takes in mapped code, which processes share.
     pub rss_bytes: usize,
+    /// The part of it that no file backs and no other process shares: blocks, heap and stacks.
+    pub private_bytes: usize,
     /// The highest that resident memory has been.
     pub peak_rss_bytes: usize,
     /// Running threads.
@@ -33,10 +35,14 @@ impl ProcessUsage {
         let descriptors = descriptors.map_err(|cause| Error::io("list", folder, &cause))?.count();
         let status = read("status")?;
         // The figure in `status` lags by a batch of pages per core; the roll-up is exact.
-        let exact = read("smaps_rollup").and_then(|rollup| field(&rollup, "Rss:"));
-        let rss_bytes = exact.or_else(|_| field(&status, "VmRSS:"))? << 10;
+        let rollup = read("smaps_rollup").unwrap_or_default();
+        let rss_bytes = field(&rollup, "Rss:").or_else(|_| field(&status, "VmRSS:"))? << 10;
+        let anonymous = field(&rollup, "Anonymous:").or_else(|_| field(&status, "RssAnon:"));
+        // A fork shares anonymous pages, and a program that was just built has dirty ones of code.
+        let bounds = anonymous.into_iter().chain(field(&rollup, "Private_Dirty:"));
         Ok(Self {
             rss_bytes,
+            private_bytes: bounds.map(|kib| kib << 10).fold(rss_bytes, usize::min),
             peak_rss_bytes: rss_bytes.max(field(&status, "VmHWM:")? << 10),
             threads: field(&status, "Threads:")?,
             descriptors,

@@ -32,6 +32,11 @@ controls:
   `worker` processes with 1,024 environments each share two cores, with their default
   threads and with one each.
 
+memory:
+  A private row is the highest anonymous memory seen in samples 2 ms apart: what each
+  further worker costs. A resident row is the kernel's own peak, which adds the mapped
+  code that all workers share.
+
 from Python:
   The `python-` rows put our Python package beside ONNX Runtime's, in the same venv. Each
   enters with a plain call, and with its output bound to an array. For memory both call the

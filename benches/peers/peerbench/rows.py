@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from . import paths
 
@@ -9,6 +10,8 @@ CONVOLUTIONAL = {"nature", "resnet50", "mobilenet"}
 # Not a plain list of layers, so a side that reads no ONNX would need it written by hand.
 BRANCHING = {"resnet50", "mobilenet", "minilm", "distilgpt2"}
 VERBS = {"train": "train step"}
+
+MemoryKind = Literal["private", "resident"]
 
 
 @dataclass(frozen=True)
@@ -63,17 +66,18 @@ class MemoryRow:
     """A worker on one of the examples. The target is the most MiB that it may hold."""
 
     example: str
+    kind: MemoryKind
     target: float
 
     @property
     def name(self) -> str:
         """What `--rows` matches."""
-        return f"memory-{self.example}"
+        return f"memory-{self.kind}-{self.example}"
 
     @property
     def title(self) -> str:
         """What the table shows."""
-        return f"resident memory of a {self.example} worker"
+        return f"{self.kind} memory of a {self.example} worker"
 
 
 @dataclass(frozen=True)
@@ -81,17 +85,18 @@ class PythonMemoryRow:
     """The least Python worker. The target is the least ratio of the peer's size to ours."""
 
     example: str
+    kind: MemoryKind
     target: float
 
     @property
     def name(self) -> str:
         """What `--rows` matches."""
-        return f"python-memory-{self.example}"
+        return f"python-memory-{self.kind}-{self.example}"
 
     @property
     def title(self) -> str:
         """What the table shows."""
-        return f"resident memory of a {self.example} worker in Python"
+        return f"{self.kind} memory of a {self.example} worker in Python"
 
 
 @dataclass(frozen=True)
@@ -160,7 +165,9 @@ ROWS: list[Row] = [
     ),
     DISTURBED,
     CROWDED,
-    MemoryRow("cartpole", target=10),
+    MemoryRow("cartpole", "private", target=2),
+    MemoryRow("cartpole", "resident", target=10),
     SpeedRow("run", "cartpole", batch=1, target=5, from_python=True),
-    PythonMemoryRow("cartpole", target=1),
+    PythonMemoryRow("cartpole", "private", target=1),
+    PythonMemoryRow("cartpole", "resident", target=1),
 ]

@@ -5,7 +5,7 @@
 //! jobs and then sleep, and stand back while the cores are crowded.
 #![allow(unsafe_code)]
 
-use crate::memory::ALIGNMENT;
+use crate::memory::{ALIGNMENT, has_room_for_stack};
 use smallvec::SmallVec;
 use std::ops::Range;
 use std::ptr;
@@ -127,7 +127,8 @@ impl Pool {
             let board = Arc::clone(&self.board);
             let builder = thread::Builder::new().name(format!("steadygraph-{index}"));
             let builder = builder.stack_size(STACK_BYTES);
-            builder.spawn(move || board.serve(index)).ok()
+            has_room_for_stack(STACK_BYTES)
+                .then(|| builder.spawn(move || board.serve(index)).ok())?
         };
         let workers: Vec<_> = (1..self.threads).map_while(spawn).collect();
         // A starting thread allocates, and that must not spill into the next, warm run.
