@@ -126,14 +126,14 @@ impl DataArgs {
 }
 
 impl TrainingDataArgs {
-    /// `input` is as for [`DataArgs::reading`].
-    pub(super) fn open(&self, input: &[usize]) -> Result<Sets> {
+    /// `input` is as for [`DataArgs::reading`]. `classes` are those of the data, if they are known.
+    pub(super) fn open(&self, input: &[usize], classes: Option<&[String]>) -> Result<Sets> {
         let crop = match self.crop {
             CropName::Center => Crop::Center,
             CropName::Random => Crop::Random,
             CropName::Resized => Crop::Resized,
         };
-        let reading = self.common.reading(input);
+        let reading = classes.into_iter().fold(self.common.reading(input), Reading::class_names);
         let all = self.common.open(reading.clone().crop(crop).flip(self.flip))?;
         if let Some(share) = self.holdout {
             let (training, held) = data::hold_out(all, share)?;

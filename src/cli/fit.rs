@@ -1,10 +1,10 @@
 use super::arguments::{ComputeArgs, KeyArgs, as_a_set, count, needs_weights};
 use super::bar::{Bar, pace};
-use super::dataset::TrainingDataArgs;
+use super::dataset::{Sets, TrainingDataArgs};
 use super::learning::LearningArgs;
 use super::report::Report;
 use crate::Binding;
-use crate::data::{Loader, Source};
+use crate::data::{Loader, Source, canonical};
 use crate::error::{Result, ensure};
 use crate::fit::{
     self, Architecture, Card, Classifier, MODEL_FILE, Normalization, Pretrained, Progress, Sample,
@@ -13,7 +13,7 @@ use crate::fit::{
 use crate::memory::human_bytes;
 use clap::value_parser;
 use serde_json::json;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Component, PathBuf};
 
 const MOST_CLASSES: usize = 1 << 20;
@@ -128,7 +128,7 @@ impl Fit {
         let (model, batch) =
             (architecture.identity(&self.model)?, self.feeding.batch(&architecture)?);
         let (start, usual) = (self.pretrained(&architecture), architecture.normalization());
-        let sets = self.data.open(&architecture.picture_shape())?;
+        let sets = self.open(&architecture.picture_shape())?;
         let source = &*sets.training;
         let classes = || self.classes.map_or_else(|| classes_of(source), Ok);
         let classifier =
@@ -195,6 +195,24 @@ impl Fit {
         };
         let end = fit.run(classifier, training, validation, &mut display)?;
         Ok(self.report(&end, display.samples_per_step))
+    }
+
+    /// A run that has begun keeps every class that it has, also one that a new run would take for a
+    /// part of the data set or for a missing label. The loader then tells whether the data is the same.
+    fn open(&self, input: &[usize]) -> Result<Sets> {
+        let fresh = self.data.open(input, None);
+        let Ok(Some(Card { class_names: stored, .. })) = fit::card_to_resume(&self.dir) else {
+            return fresh;
+        };
+        let known: HashSet<String> = stored.iter().map(|name| canonical(name)).collect();
+        let lacks_some = |sets: &Sets| {
+            let own = sets.training.class_names();
+            (1..stored.len()).contains(&own.len()) && own.iter().all(|name| known.contains(name))
+        };
+        if fresh.as_ref().is_ok_and(|sets| !lacks_some(sets)) {
+            return fresh;
+        }
+        self.data.open(input, Some(&stored)).or(fresh)
     }
 
     fn pretrained(&self, architecture: &Architecture) -> Option<Pretrained> {

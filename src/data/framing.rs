@@ -210,6 +210,10 @@ impl Source for Framed {
         self.arrays.name(index)
     }
 
+    fn checksums(&self) -> Result<Vec<(String, Option<u32>)>> {
+        self.arrays.checksums()
+    }
+
     fn identity(&self) -> u64 {
         self.framing.digest(self.arrays.identity())
     }

@@ -106,6 +106,10 @@ impl Source for Part {
         mix(mix(self.source.identity(), self.held), self.is_held.into())
     }
 
+    fn checksums(&self) -> Result<Vec<(String, Option<u32>)>> {
+        self.source.checksums()
+    }
+
     fn revision(&self, index: u64) -> u64 {
         self.source.revision(self.run_at(index).start)
     }

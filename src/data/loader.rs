@@ -13,10 +13,13 @@ use crate::tensor::{Extents, Tensor, TensorView, byte_length, describe};
 use std::fmt;
 use std::ops::Range;
 use std::panic::Location;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-/// The name of the trainer's record.
+/// The names of the trainer's records: the position, and the source's checksums.
 const RECORD: &str = "loader";
+const CHECKSUMS: &str = "loader_checksums";
+/// It stands for the checksum of what is damaged.
+const UNKNOWN: i64 = -1;
 
 /// Streams a [`Source`] in batches.
 ///
@@ -55,6 +58,8 @@ pub struct Loader {
     lent: Option<Range<usize>>,
     x: Region,
     labels: Vec<i64>,
+    /// The source's, once they have been asked for.
+    checksums: OnceLock<Vec<i64>>,
 }
 
 /// Samples and their labels, borrowed from a [`Loader`].
@@ -129,6 +134,7 @@ impl Loader {
             lent: None,
             x: owner.host_region(Purpose::Samples),
             labels: Vec::new(),
+            checksums: OnceLock::new(),
             owner,
         })
     }
@@ -172,17 +178,44 @@ impl Loader {
     pub fn record(&self, trainer: &mut Trainer) -> Result<()> {
         let numbers = self.numbers().map(u64::cast_signed);
         trainer.set_record(RECORD, Tensor::new(&numbers, &[numbers.len()])?);
+        let sums = match self.checksums.get() {
+            Some(sums) => sums,
+            None => self.keep_checksums(&self.work.source.checksums()?),
+        };
+        if !sums.is_empty() {
+            trainer.set_record(CHECKSUMS, Tensor::new(sums, &[sums.len()])?);
+        }
         Ok(())
     }
 
-    /// Goes on from the position in a trainer that has resumed, reading nothing before it. It is
+    /// Goes on from the position in a trainer that has resumed, replaying nothing before it. It is
     /// refused if the data, the seed, the rank or the shuffle's bound is another.
     pub fn resume(&mut self, trainer: &Trainer) -> Result<()> {
         let record = trainer.record(RECORD);
         let record = record.ok_or_else(|| error!(Mismatch, "it has no position in a data set"));
-        record
-            .and_then(|record| self.go_to(bytemuck::cast_slice(record.as_slice::<i64>()?)))
-            .map_err(|cause| cause.context("the checkpoint cannot be resumed with this data"))
+        let resumed = record.and_then(|record| {
+            let numbers = bytemuck::cast_slice(record.as_slice::<i64>()?);
+            // The position's own refusals say more, and cost nothing.
+            self.terms().decode(numbers, self.samples_per_epoch())?;
+            trainer.record(CHECKSUMS).map_or(Ok(()), |then| self.check_contents(then))?;
+            self.go_to(numbers)
+        });
+        resumed.map_err(|cause| cause.context("the checkpoint cannot be resumed with this data"))
+    }
+
+    fn check_contents(&self, then: &Tensor) -> Result<()> {
+        let now = self.work.source.checksums()?;
+        for ((name, now), &then) in now.iter().zip(then.as_slice::<i64>()?) {
+            let is_same = then == UNKNOWN || now.is_none_or(|now| then == i64::from(now));
+            ensure!(is_same, Mismatch, "{name} has changed since");
+        }
+        self.keep_checksums(&now);
+        Ok(())
+    }
+
+    fn keep_checksums(&self, sums: &[(String, Option<u32>)]) -> &Vec<i64> {
+        self.checksums
+            .get_or_init(|| sums.iter().map(|sum| sum.1.map_or(UNKNOWN, i64::from)).collect())
     }
 
     /// Every block of memory that the loader holds.

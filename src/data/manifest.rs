@@ -1,6 +1,6 @@
 //! The file in which a pack says what it holds, and how far it has come.
 
-use super::shards::files::Pair;
+use super::shards::{Shards, files::Pair};
 use crate::error::{Error, Result, ensure, error};
 use crate::stored;
 use serde_json::{Value, from_value, json};
@@ -21,6 +21,8 @@ pub(super) struct Manifest {
     /// A digest of the revisions of the samples before that position.
     pub(super) revisions: u64,
     pub(super) is_finished: bool,
+    /// A digest of the shards' checksums, once it is finished. Not every stored pack has one.
+    pub(super) checksums: Option<u64>,
 }
 
 pub(super) fn shard_name(index: u64) -> String {
@@ -49,6 +51,7 @@ impl Manifest {
                 position: from_value(field("position"))?,
                 revisions: from_value(field("revisions"))?,
                 is_finished: from_value(field("finished"))?,
+                checksums: from_value(field("checksums"))?,
             })
         };
         parse().map(Some).map_err(malformed)
@@ -64,27 +67,37 @@ impl Manifest {
             "position": self.position,
             "revisions": self.revisions,
             "finished": self.is_finished,
+            "checksums": self.checksums,
         });
         crate::files::replace(&folder.join(NAME), |file| writeln!(file, "{fields:#}"))
     }
 
     /// Those of a pack that can be trained on.
-    pub(super) fn shards(&self, folder: &Path) -> Result<Vec<Pair>> {
+    pub(super) fn finished_shards(&self, folder: &Path) -> Result<Shards> {
         ensure!(
             self.is_finished,
             Incomplete,
             "the pack in {} is not finished; run the same `pack` again",
             folder.display()
         );
-        self.written(folder).map(|name| name.map(|name| [name.clone(), name])).collect()
+        self.written_shards(folder)
     }
 
-    /// The names of the shards so far, each checked to be there.
-    pub(super) fn written(&self, folder: &Path) -> impl Iterator<Item = Result<String>> {
-        (0..self.shards).map(shard_name).map(|name| {
+    /// Those so far, of which there must be one.
+    pub(super) fn written_shards(&self, folder: &Path) -> Result<Shards> {
+        let pair = |name: String| -> Result<Pair> {
             let is_there = folder.join(&name).is_file();
             ensure!(is_there, NotFound, "the pack in {} has lost {name}", folder.display());
-            Ok(name)
-        })
+            Ok([name.clone(), name])
+        };
+        let pairs = (0..self.shards).map(shard_name).map(pair).collect::<Result<Vec<_>>>()?;
+        let shards = Shards::open(folder, &pairs)?;
+        ensure!(
+            self.checksums.is_none_or(|own| own == shards.digest_of_checksums()),
+            Corrupt,
+            "some shards in {} are not the ones that `pack` wrote there; copy or pack it again",
+            folder.display()
+        );
+        Ok(shards)
     }
 }

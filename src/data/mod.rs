@@ -34,6 +34,7 @@ mod naming;
 mod open;
 mod order;
 mod pack;
+mod parts;
 mod pictures;
 mod position;
 mod reading;
@@ -44,6 +45,8 @@ mod source;
 pub use holdout::hold_out;
 pub use loader::{Batch, Loader};
 pub use loading::Loading;
+#[cfg(feature = "cli")]
+pub(crate) use naming::{are_same_classes, canonical};
 #[cfg(feature = "cli")]
 pub(crate) use open::has_evaluation_part;
 pub use open::open;

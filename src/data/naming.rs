@@ -1,17 +1,16 @@
-//! What the names of files say: which are stray, which belong together, and which are for training.
+//! What the names of files say: which are stray, which belong together, and which are one label.
 
 use crate::error::{Error, Result};
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::DirEntry;
 use std::ops::Range;
 use std::path::Path;
+use unicode_normalization::UnicodeNormalization;
 
 const SAMPLES: [&str; 9] =
     ["x", "xs", "images", "image", "imgs", "inputs", "features", "samples", "data"];
 const LABELS: [&str; 6] = ["y", "ys", "labels", "label", "targets", "target"];
-const TRAINING: [&str; 2] = ["train", "training"];
-/// The first that a folder has is the one to evaluate on.
-const EVALUATION: [&str; 6] = ["val", "valid", "validation", "eval", "test", "testing"];
 
 /// A folder's entries in no order, without what systems and editors leave there.
 pub(super) fn entries(folder: &Path) -> Result<impl Iterator<Item = Result<DirEntry>>> {
@@ -34,8 +33,12 @@ pub(super) fn has_extension(path: impl AsRef<Path>, extensions: &[&str]) -> bool
     path.as_ref().extension().is_some_and(is_known)
 }
 
+pub(super) fn name_of(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
 /// Where the runs of letters lie. A capital after a small letter starts one, as in `trainX`.
-fn words(name: &str) -> impl Iterator<Item = Range<usize>> {
+pub(super) fn words(name: &str) -> impl Iterator<Item = Range<usize>> {
     let bytes = name.as_bytes();
     let joins = move |at: usize| {
         at > 0
@@ -77,19 +80,47 @@ pub(super) fn number(label: &str) -> Option<i64> {
         .filter(|_| decimals.len() != 3 && decimals.bytes().all(|digit| digit == b'0'))
 }
 
-pub(super) fn is_part(name: &str) -> bool {
-    TRAINING.iter().chain(&EVALUATION).any(|part| name.eq_ignore_ascii_case(part))
+/// The one spelling of all that look like this label: composed, as Windows types it and macOS may not
+/// store it, with single plain spaces, and without marks that cannot be seen.
+pub(crate) fn canonical(label: &str) -> String {
+    // The joiners are not among them, since they change how letters and emoji look.
+    let is_invisible = |c: &char| {
+        matches!(c, '\u{ad}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}')
+            || matches!(c, '\u{2060}' | '\u{2066}'..='\u{2069}' | '\u{feff}')
+    };
+    let visible: String = label.chars().filter(|c| !is_invisible(c)).nfc().collect();
+    visible.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-/// Where some are named for training and others for evaluation, keeps one kind.
-pub(super) fn keep_part<T>(items: &mut Vec<T>, name: impl Fn(&T) -> &str, is_for_evaluation: bool) {
-    let is = |item: &T, words: &[&str]| without(name(item), words).next().is_some();
-    let has = |word| items.iter().any(|item| is(item, &[word]) && !is(item, &TRAINING));
-    let Some(part) = EVALUATION.into_iter().find(|&word| has(word)) else { return };
-    if items.iter().any(|item| is(item, &TRAINING)) {
-        items.retain(|item| match is_for_evaluation {
-            true => is(item, &[part]) && !is(item, &TRAINING),
-            false => is(item, &TRAINING),
-        });
+/// Stored names may have any spelling.
+pub(crate) fn are_same_classes(a: &[String], b: &[String]) -> bool {
+    a.iter().map(|name| canonical(name)).eq(b.iter().map(|name| canonical(name)))
+}
+
+/// Finds a label among the names of classes.
+pub(super) struct Numbering {
+    by_name: HashMap<String, usize>,
+    /// If all names are numbers, `01` and `1.0` are the class `1`.
+    by_value: HashMap<i64, usize>,
+}
+
+impl Numbering {
+    pub(super) fn new(names: &[String]) -> Self {
+        let numbered = || names.iter().enumerate().rev();
+        let spellings = numbered().map(|(at, name)| (canonical(name), at));
+        let exact = numbered().map(|(at, name)| (name.clone(), at));
+        let values = numbered().map(|(at, name)| Some((number(&canonical(name))?, at)));
+        let by_value = values.collect::<Option<_>>().unwrap_or_default();
+        Self { by_name: spellings.chain(exact).collect(), by_value }
+    }
+
+    pub(super) fn has_only_numbers(&self) -> bool {
+        !self.by_value.is_empty()
+    }
+
+    pub(super) fn find(&self, label: &str) -> Option<usize> {
+        let plain = canonical(label);
+        let named = self.by_name.get(label).or_else(|| self.by_name.get(&plain));
+        named.or_else(|| self.by_value.get(&number(&plain)?)).copied()
     }
 }

@@ -2,7 +2,8 @@
 
 use super::framing::Framed;
 use super::manifest::Manifest;
-use super::naming::{entries, has_extension, is_part, keep_part};
+use super::naming::{entries, has_extension, name_of};
+use super::parts::{self, has_both, is_part, keep_part};
 use super::pictures::table::{self, Table};
 use super::pictures::{Listing, Pictures, folder};
 use super::shards::{Shards, files};
@@ -76,17 +77,19 @@ fn from_table(path: &Path, folder: &Path, reading: &Reading) -> Result<Arc<dyn S
             folder.display()
         )
     })?;
-    pictures(table.list(reading.label_column.as_deref())?, reading)
+    pictures(table.list(reading)?, reading)
 }
 
 fn from_folder(path: &Path, reading: &Reading) -> Result<Arc<dyn Source>> {
     if let Some(manifest) = Manifest::read(path)? {
-        let mut shards = Shards::open(path, &manifest.shards(path)?)?;
+        let mut shards = manifest.finished_shards(path)?;
         shards.name_classes(manifest.class_names, reading);
         return Framed::wrap(shards, reading);
     }
     let classes = folder::classes(path)?;
-    let (has_arrays, tables) = files_in(path, reading)?;
+    let (has_arrays, mut tables) = files_in(path)?;
+    let are_parts = has_both(tables.iter().map(|table| name_of(table)));
+    keep_part(&mut tables, |table| name_of(table), reading.is_for_evaluation);
     // Beside folders of classes, a table may be a stray one, such as a list of mistakes.
     let may_be_stray = classes.len() > 1 && !classes.iter().any(|class| is_part(name_of(class)));
     let mut usable = Vec::new();
@@ -95,8 +98,9 @@ fn from_folder(path: &Path, reading: &Reading) -> Result<Arc<dyn Source>> {
         let Some(table) = (if may_be_stray { table.ok().flatten() } else { table? }) else {
             continue;
         };
-        let listing = table.list(reading.label_column.as_deref())?;
-        if !may_be_stray || 2 * listing.length >= folder::count(&classes)? {
+        let listing = table.list(reading)?;
+        let listed = listing.length + listing.in_other_parts;
+        if !may_be_stray || are_parts || 2 * listed >= folder::count(&classes)? {
             usable.push((file, listing));
         }
     }
@@ -113,13 +117,8 @@ fn from_folder(path: &Path, reading: &Reading) -> Result<Arc<dyn Source>> {
         let pairs = files::in_folder(path, reading.is_for_evaluation)?;
         return Framed::wrap(Shards::open(path, &pairs)?, reading);
     }
-    let mut parts = folder::subfolders(path)?;
-    parts.retain(|part| is_part(name_of(part)));
-    if classes.iter().all(|class| parts.contains(class)) {
-        keep_part(&mut parts, |part| name_of(part), reading.is_for_evaluation);
-        if let [part] = &parts[..] {
-            return from_folder(part, reading);
-        }
+    if let Some(inner) = parts::inner(path, &classes, reading)? {
+        return from_folder(&inner, reading);
     }
     if let ([file], 0 | 1) = (&tables[..], classes.len()) {
         return from_table(file, path, reading);
@@ -130,15 +129,11 @@ fn from_folder(path: &Path, reading: &Reading) -> Result<Arc<dyn Source>> {
         "{} holds no data set: no folders of pictures by class, no CSV of labels, and no shards",
         path.display()
     );
-    pictures(folder::list(path, &classes)?, reading)
-}
-
-fn name_of(path: &Path) -> &str {
-    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    pictures(folder::list(path, &classes, reading.is_for_evaluation)?, reading)
 }
 
 /// Whether there are any of arrays, and those that may be tables.
-fn files_in(folder: &Path, reading: &Reading) -> Result<(bool, Vec<PathBuf>)> {
+fn files_in(folder: &Path) -> Result<(bool, Vec<PathBuf>)> {
     let (mut has_arrays, mut tables) = (false, Vec::new());
     for entry in entries(folder)? {
         let path = entry?.path();
@@ -148,6 +143,5 @@ fn files_in(folder: &Path, reading: &Reading) -> Result<(bool, Vec<PathBuf>)> {
         }
     }
     tables.sort_unstable();
-    keep_part(&mut tables, |table| name_of(table), reading.is_for_evaluation);
     Ok((has_arrays, tables))
 }

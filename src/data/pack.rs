@@ -4,7 +4,7 @@
 //! is, with the loader's position. So a pack that was killed goes on after its last whole shard.
 
 use super::manifest::{self, Manifest, shard_name};
-use super::naming::entries;
+use super::naming::{are_same_classes, entries};
 use super::{Loader, Loading, Source};
 use crate::checkpoint::{self, store};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
@@ -61,6 +61,9 @@ pub fn pack(
             let found = found.and_then(|()| {
                 let is_same = revisions(0, loader.passed()) == earlier.revisions;
                 ensure!(is_same, Mismatch, "some of its pictures have changed since");
+                if earlier.shards > 0 {
+                    earlier.written_shards(folder)?.verify()?;
+                }
                 Ok(())
             });
             found.map_err(|cause| {
@@ -68,7 +71,6 @@ pub fn pack(
                 Error::new(cause.kind(), message)
                     .context(format_args!("the pack in {}", folder.display()))
             })?;
-            earlier.written(folder).try_for_each(|shard| shard.map(drop))?;
             earlier
         }
         None => fresh.write(folder).map(|()| fresh)?,
@@ -96,6 +98,9 @@ pub fn pack(
         manifest.revisions = revisions(manifest.revisions, passed.end..loader.passed().end);
         manifest.position = loader.numbers().into();
         manifest.is_finished = loader.epoch() > 0;
+        if manifest.is_finished && manifest.shards > 0 {
+            manifest.checksums = Some(manifest.written_shards(folder)?.digest_of_checksums());
+        }
         manifest.write(folder)?;
     }
 }
@@ -121,7 +126,7 @@ fn claim(folder: &Path) -> Result<store::Claim> {
 fn check_same(earlier: &Manifest, fresh: &Manifest) -> Result<()> {
     let Manifest { sample, samples_per_shard, class_names, .. } = earlier;
     ensure!(*sample == fresh.sample, Mismatch, "its samples are {sample}, not {}", fresh.sample);
-    ensure!(*class_names == fresh.class_names, Mismatch, "it has other classes");
+    ensure!(are_same_classes(class_names, &fresh.class_names), Mismatch, "it has other classes");
     ensure!(
         *samples_per_shard == fresh.samples_per_shard,
         Mismatch,

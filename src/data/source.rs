@@ -73,6 +73,14 @@ pub trait Source: Send + Sync {
         0
     }
 
+    /// Checksums of its contents, so that a resume after an edit is refused. Each has the name of
+    /// what it covers. They are stored, and compared in order as far as both lists go; `None` is
+    /// for what is damaged, and so may be replaced. A loader asks once, when it first records or
+    /// resumes.
+    fn checksums(&self) -> Result<Vec<(String, Option<u32>)>> {
+        Ok(Vec::new())
+    }
+
     /// Changes when a sample is edited, so that a pack with the old one is known to be stale.
     fn revision(&self, _index: u64) -> u64 {
         0

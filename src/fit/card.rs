@@ -101,7 +101,7 @@ impl Card {
             ensure!(then == now, Mismatch, "it is of another {kind}: {then}, not {now}");
         }
         ensure!(
-            first.class_names == self.class_names,
+            crate::data::are_same_classes(&first.class_names, &self.class_names),
             Mismatch,
             "it is of another data set, whose classes are {}",
             crate::error::quoted(&first.class_names)

@@ -71,6 +71,11 @@ pub(super) fn check(folder: &Path, card: &Card) -> Result<Vacancy> {
     Ok(Vacancy { has_checkpoints: true, model_step })
 }
 
+/// That of the run in a folder, if it has a checkpoint.
+pub(crate) fn card_to_resume(folder: &Path) -> Result<Option<Card>> {
+    Ok(newest_in(folder)?.and(Card::read(folder)?))
+}
+
 /// A mismatch means that the folder is another run's.
 pub(super) fn taken(folder: &Path, cause: Error) -> Error {
     if cause.kind() != ErrorKind::Mismatch {

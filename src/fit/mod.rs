@@ -17,6 +17,7 @@ mod trained;
 
 pub(crate) use card::Card;
 pub(crate) use classifier::{Architecture, Classifier};
+pub(crate) use folder::card_to_resume;
 pub(crate) use input::Sample;
 pub(crate) use pixels::Normalization;
 pub(crate) use run::{Progress, Watcher};

@@ -4,6 +4,7 @@
 mod common;
 mod order;
 mod pack;
+mod parts;
 mod pictures;
 mod shards;
 mod tables;

@@ -95,6 +95,32 @@ fn a_pack_goes_on_after_a_repair_and_refuses_any_other_change() {
 }
 
 #[test]
+fn no_sample_of_a_damaged_shard_is_given_out() {
+    let (pictures, packed) = (pets(), tempfile::tempdir().unwrap());
+    let (from, to, flags) = (pictures.path(), packed.path(), "--size 8 --shard-size 400");
+    pack(from, to, flags).unwrap();
+    let (shard, good) = (to.join("shard-000001.safetensors"), read(to, &small()).unwrap());
+    let whole = std::fs::read(&shard).unwrap();
+    // These cover the labels and the pixels.
+    for at in (whole.len() - 2 * (192 + 8)..whole.len()).step_by(7) {
+        let mut bytes = whole.clone();
+        bytes[at] ^= 1;
+        put(&shard, bytes);
+        for reading in [small(), small().size(4, 4)] {
+            assert_refused(read(to, &reading), ErrorKind::Corrupt, &["shard-000001", "checksum"]);
+        }
+        let (samples, said) =
+            read_skipping(data::open(to, &small()).unwrap(), Loading::batches_of(3));
+        assert!(samples == good[..2] && said.len() == 2);
+    }
+    assert_refused(read(&shard, &small()), ErrorKind::Corrupt, &["checksum"]);
+    assert!(pack(from, to, flags).unwrap_err().contains("fails its checksum"));
+
+    std::fs::copy(to.join("shard-000000.safetensors"), &shard).unwrap();
+    assert_refused(read(to, &small()), ErrorKind::Corrupt, &["not the ones that `pack` wrote"]);
+}
+
+#[test]
 fn a_part_that_is_left_out_is_mentioned() {
     let (set, packs) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     for name in ["train/cat/a.png", "train/dog/b.png", "val/cat/c.png", "val/dog/d.png"] {

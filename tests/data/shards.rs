@@ -66,6 +66,9 @@ fn parts_for_training_and_for_testing_are_never_mixed() {
     for names in [
         "train_x.npy train_y.npy test_x.npy test_y.npy",
         "train/x.npy train/y.npy val/x.npy val/y.npy",
+        "train_x.npy train_y.npy dev_x.npy dev_y.npy",
+        "x.npy y.npy x_test.npy y_test.npy",
+        "training_set/x.npy training_set/y.npy test_set/x.npy test_set/y.npy",
     ] {
         let (folder, names) = (tempfile::tempdir().unwrap(), Vec::from_iter(names.split(' ')));
         pair(folder.path(), [names[0], names[1]], &[1, 2]);
@@ -120,6 +123,38 @@ fn shards_that_do_not_fit_are_refused_by_name() {
     let weights = "examples/cartpole/checkpoints";
     assert_refused(read(weights, &Reading::default()), ErrorKind::Mismatch, &["`x` and `y`"]);
     assert_refused(read(ARRAYS, &small()), ErrorKind::InvalidArgument, &["f64[2, 2]", "cropped"]);
+}
+
+#[test]
+fn the_checksums_of_large_shards_cover_every_stretch_of_them() {
+    use std::os::unix::fs::FileExt;
+    const ROW: u64 = 1 << 20;
+    let folder = tempfile::tempdir().unwrap();
+    // The files have holes, so they take no room.
+    let shards = [(0, 300), (1, 1), (2, 699)].map(|(number, rows)| {
+        let (path, header) = (
+            folder.path().join(format!("x{number}.npy")),
+            npy("|u1", &format!("{rows}, {ROW}"), &[]),
+        );
+        put(&path, &header);
+        put(
+            folder.path().join(format!("y{number}.npy")),
+            npy("|u1", &format!("{rows},"), &vec![0; rows as usize]),
+        );
+        let (file, length) = (
+            std::fs::File::options().write(true).open(path).unwrap(),
+            header.len() as u64 + rows * ROW,
+        );
+        file.set_len(length).unwrap();
+        (file, length)
+    });
+    let sums = || data::open(&folder, &Reading::default()).unwrap().checksums().unwrap();
+    let before = sums();
+    for (file, length) in &shards {
+        file.write_all_at(&vec![1; ROW as usize], length - ROW).unwrap();
+    }
+    let changed = before.iter().zip(sums()).map(|(before, now)| *before != now);
+    assert!(changed.eq([true, false, true, false, true, false]));
 }
 
 #[test]

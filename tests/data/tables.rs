@@ -39,6 +39,9 @@ fn every_way_to_write_a_table_gives_what_the_folders_give() {
         CLEAN.lines().rev().take(4).collect::<Vec<_>>().join("\n"),
         numbered.replace(",1", ",1.0"),
         numbered.replace(",1", ",1.000e+00") + "Total,2\n",
+        numbered.replace('\n', ",\n").replace("file,label,", "file,label,size") + ",,Total\n",
+        each_line(&|line| format!("7,{line}\n")) + "Total,,2\n",
+        CLEAN.replacen(",cat", ",\u{feff}cat\u{a0}", 1).replacen(",dog", ",do\u{200b}g", 1),
         numbered,
     ];
     let utf16 = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -72,11 +75,11 @@ fn bad_rows_are_named_and_counted() {
     let (samples, said) = read_skipping(source, Loading::batches_of(2).classes(2));
     assert_eq!((labels(&samples), said.len()), (vec![0], 5));
     let wanted = [
-        ["c.jpg", "no label"],
-        ["a.png", "label -1"],
-        ["gone.png", "no such file"],
-        ["d e.png", "label 2"],
-        ["b.png", "`n/a`"],
+        ["c.jpg, listed on line 4", "no label"],
+        ["a.png, listed on line 6", "label -1"],
+        ["gone.png, listed on line 1", "no such file"],
+        ["d e.png, listed on line 5", "label 2"],
+        ["b.png, listed on line 3", "`n/a`"],
     ];
     for (said, words) in said.iter().zip(wanted) {
         assert!(words.iter().chain(&["labels.csv"]).all(|word| said.contains(word)), "{said}");
@@ -84,10 +87,77 @@ fn bad_rows_are_named_and_counted() {
 }
 
 #[test]
+fn a_row_without_a_picture_is_named_by_its_line_and_makes_no_class() {
+    let rows = "Pets\n\nid,file,label\n\"1\n\",cat/a.png,cat\n\n\n2,,eel\n3,dog/c.jpg,dog\n4,,eel";
+    for ending in ["\n", "\r\n", "\r"] {
+        let folder = with_table(rows.replace('\n', ending));
+        let source = data::open(folder.path().join("labels.csv"), &small()).unwrap();
+        assert_eq!(source.class_names(), ["cat", "dog"]);
+        let said = read_skipping(source, Loading::batches_of(2)).1;
+        assert!(said.len() == 2 && said.iter().all(|said| said.contains("names no picture")));
+        for line in ["line 8 of", "line 10 of"] {
+            assert!(said.iter().any(|said| said.starts_with(line)), "{said:?}");
+        }
+    }
+}
+
+#[test]
+fn spellings_that_look_alike_are_one_class_in_tables_folders_and_packs() {
+    let name = "caf\u{e9} noir";
+    let others = [
+        "cafe\u{301} noir",
+        "caf\u{e9}\u{a0}noir",
+        "caf\u{e9}  noir ",
+        "\u{feff}caf\u{e9} noir\u{200e}",
+    ];
+    for other in others {
+        let (folder, packed) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        for class in [name, other, "tea"] {
+            put(folder.path().join(class).join("a.png"), form("rgb.png"));
+        }
+        // The table spells a file's name in its own way.
+        let table =
+            with_table(format!("cat/a.png,{name}\ncat/b.png,{other}\ndog/the\u{301}.png,tea\n"));
+        put(table.path().join("dog/th\u{e9}.png"), form("rgb.png"));
+        for path in [folder.path(), &table.path().join("labels.csv")] {
+            let source = data::open(path, &small()).unwrap();
+            assert_eq!(source.class_names(), [name, "tea"]);
+            assert_eq!(labels(&pass(source).unwrap()), [0, 0, 1]);
+        }
+        let source = data::open(&folder, &small()).unwrap();
+        data::pack(source, &packed, Loading::batches_of(2), |_| ()).unwrap();
+        let trained = small().class_names(&["tea".into(), other.into()]);
+        for path in [&folder, &packed] {
+            assert_eq!(labels(&read(path, &trained).unwrap()).iter().sum::<i64>(), 2);
+        }
+    }
+}
+
+#[test]
+fn a_word_for_a_missing_value_is_no_class_unless_it_was_trained_on() {
+    for word in ["NA", "#N/A", "nan", "NULL"] {
+        let folder = with_table(CLEAN.replacen(",dog", &format!(",{word}"), 1));
+        assert_eq!(data::open(&folder, &small()).unwrap().class_names(), ["cat", "dog"]);
+        assert_refused(read(&folder, &small()), ErrorKind::InvalidInput, &["line 4", "missing"]);
+        let trained = small().class_names(&["cat", "dog", word].map(String::from));
+        assert!(labels(&read(&folder, &trained).unwrap()).contains(&2));
+    }
+}
+
+#[test]
+fn a_number_is_the_class_that_has_it_as_its_name() {
+    let folder = with_table("cat/a.png,1.0\ncat/b.png,2.0\n");
+    let trained = small().class_names(&["01", "02", "10"].map(String::from));
+    assert_eq!(labels(&read(folder.path().join("labels.csv"), &trained).unwrap()), [0, 1]);
+}
+
+#[test]
 fn what_could_be_misread_is_refused() {
     let two = "file,kind,age\ncat/a.png,cat,3\ndog/c.jpg,dog,1\n";
-    let cases: [(&[u8], _); 6] = [
+    let cases: [(&[u8], _); 8] = [
         (b"cat/a.png,cat\ncat/b.png,Cat\n", "`Cat` and `cat`"),
+        ("cat/a.png,fish\ncat/b.png,\u{fb01}sh\n".as_bytes(), "spell them alike"),
+        ("cat/a.png,it's\ncat/b.png,it\u{2019}s\n".as_bytes(), "spell them alike"),
         (two.as_bytes(), "--label-column"),
         (b"cat/a.png,\"cat\ndog/c.jpg,dog\n", "not closed"),
         (b"cat/a.png,caf\xe9\n", "not UTF-8"),

@@ -1,6 +1,7 @@
 //! The `fit` and `eval` commands, through the binary.
 #![cfg(all(target_os = "linux", feature = "cli"))]
 
+mod changes;
 #[path = "../common/mod.rs"]
 mod common;
 mod models;

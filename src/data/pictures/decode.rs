@@ -39,7 +39,7 @@ pub(super) fn decode(path: &Path, max_pixels: u64, scratch: &mut Scratch) -> Res
     }
 }
 
-fn read<'a>(path: &Path, max_pixels: u64, buffer: &'a mut Region) -> Result<&'a [u8]> {
+pub(super) fn read<'a>(path: &Path, max_pixels: u64, buffer: &'a mut Region) -> Result<&'a [u8]> {
     let failed = |cause: io::Error| match cause.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::NotADirectory | io::ErrorKind::InvalidFilename => {
             error!(NotFound, "there is no such file")

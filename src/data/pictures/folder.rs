@@ -1,7 +1,8 @@
 //! Pictures in a folder for each class.
 
 use super::{Listing, is_picture};
-use crate::data::naming::entries;
+use crate::data::naming::{entries, name_of};
+use crate::data::parts::{has_both, is_part, keep_part};
 use crate::error::{Result, ensure};
 use std::fs::DirEntry;
 use std::ops::ControlFlow;
@@ -52,6 +53,16 @@ pub(in crate::data) fn classes(root: &Path) -> Result<Vec<PathBuf>> {
     Ok(classes)
 }
 
+/// Whether no picture lies in the folder itself.
+pub(in crate::data) fn holds_only_folders(folder: &Path) -> Result<bool> {
+    for entry in entries(folder)? {
+        if is_picture(entry?.file_name()) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 pub(in crate::data) fn count(classes: &[PathBuf]) -> Result<u64> {
     let mut pictures = 0;
     for folder in classes {
@@ -63,15 +74,46 @@ pub(in crate::data) fn count(classes: &[PathBuf]) -> Result<u64> {
     Ok(pictures)
 }
 
-pub(in crate::data) fn list(root: &Path, classes: &[PathBuf]) -> Result<Listing> {
-    let mut listing = Listing::new(root, None);
+/// The parts may lie within the classes, as in `cat/train` and `cat/test`.
+pub(in crate::data) fn list(
+    root: &Path,
+    classes: &[PathBuf],
+    is_for_evaluation: bool,
+) -> Result<Listing> {
+    let (mut listing, mut parts) = (Listing::new(root, None), Vec::new());
+    let add = |listing: &mut Listing, class: &str, path: &Path| {
+        listing.add(class, path.strip_prefix(root).unwrap_or(path), None)
+    };
+    let add_all = |listing: &mut Listing, class: &str, folder: &Path| {
+        walk(folder, 1, &mut |path| add(listing, class, path).map(ControlFlow::Continue)).map(drop)
+    };
+    let mut split = None;
     for folder in classes {
-        let class = folder.file_name().unwrap_or_default().to_str();
-        ensure!(class.is_some(), Unsupported, "the name of {} is not UTF-8", folder.display());
-        _ = walk(folder, 0, &mut |path| {
-            let path = path.strip_prefix(root).unwrap_or(path);
-            listing.add(class.unwrap_or_default(), path).map(ControlFlow::Continue)
-        })?;
+        let (class, before) = (name_of(folder), parts.len());
+        ensure!(!class.is_empty(), Unsupported, "the name of {} is not UTF-8", folder.display());
+        for entry in entries(folder)? {
+            let entry = entry?;
+            match (entry.path(), is_folder(&entry)) {
+                (path, true) if is_part(name_of(&path)) => parts.push((class, path)),
+                (path, true) => add_all(&mut listing, class, &path)?,
+                (path, false) if is_picture(&path) => add(&mut listing, class, &path)?,
+                _ => {}
+            }
+        }
+        split = split
+            .or(has_both(parts[before..].iter().map(|part| name_of(&part.1))).then_some(folder));
     }
+    if let Some(folder) = split {
+        ensure!(
+            listing.length == 0,
+            InvalidInput,
+            "{} has parts for training and for evaluation, and some pictures of {} are in neither; \
+             move each into a part",
+            folder.display(),
+            root.display()
+        );
+        keep_part(&mut parts, |part| name_of(&part.1), is_for_evaluation);
+    }
+    parts.iter().try_for_each(|(class, part)| add_all(&mut listing, class, part))?;
     Ok(listing)
 }

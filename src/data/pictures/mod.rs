@@ -7,20 +7,30 @@ pub(super) mod table;
 
 use super::Reading;
 use super::framing::Framing;
-use super::naming::{has_extension, number};
-use super::source::{Samples, Source, digest, unknown_class};
-use crate::error::{Result, ensure, error};
+use super::naming::{Numbering, canonical, has_extension, number};
+use super::parts::{has_both, is_part};
+use super::source::{Samples, Scratch, Source, digest, is_bad_sample, unknown_class};
+use crate::error::{Result, ensure, error, quoted};
 use crate::graph::mix;
+use crate::memory::Owner;
 use crate::tensor::DType;
 use list::{List, Sorter};
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
+use std::panic::Location;
 use std::path::{Path, PathBuf};
+use unicode_normalization::UnicodeNormalization;
 
 /// Their names are kept in memory. So many come from a column that holds something else.
 const MOST_CLASSES: usize = 1 << 18;
+/// What R, pandas, databases and spreadsheets write for a value that is missing.
+const MISSING: [&str; 10] =
+    ["NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "#REF!"];
+/// The most pictures, and about the most bytes of their files, that a resume compares.
+const MOST_COMPARED: u64 = 1024;
+const MOST_COMPARED_BYTES: u64 = 16 << 20;
 
 /// Some are formats that are not decoded. Those are named as bad, since passing over them would
 /// lose data in silence.
@@ -29,13 +39,17 @@ fn is_picture(path: impl AsRef<Path>) -> bool {
     has_extension(&path, &["jpg", "jpeg", "jpe", "jfif", "png"]) || has_extension(&path, &refused)
 }
 
-/// The pictures that have been found so far. A record is a class, a zero byte and a path.
+/// The pictures that have been found so far. A record is a label as it was spelt, a path and, for a
+/// table, the number of a line, with a zero byte between each and the next.
 pub(super) struct Listing {
     root: PathBuf,
     table: Option<PathBuf>,
     records: Sorter,
     pub(super) length: u64,
-    classes: BTreeSet<String>,
+    /// The rows of its table that were left out.
+    pub(super) in_other_parts: u64,
+    /// Each spelling of a label, with its [`canonical`] one.
+    classes: BTreeMap<String, String>,
     /// How many more labels are numbers than are not.
     lead_of_numbers: i64,
 }
@@ -48,44 +62,100 @@ impl Listing {
             table,
             records: Sorter::default(),
             length: 0,
-            classes: BTreeSet::new(),
+            in_other_parts: 0,
+            classes: BTreeMap::new(),
             lead_of_numbers: 0,
         }
     }
 
-    fn add(&mut self, class: &str, path: &Path) -> Result<()> {
+    fn add(&mut self, class: &str, path: &Path, line: Option<u64>) -> Result<()> {
         if !class.is_empty() {
-            self.lead_of_numbers += if number(class).is_some() { 1 } else { -1 };
-            if !self.classes.contains(class) {
-                self.classes.insert(class.into());
+            if !self.classes.contains_key(class) {
+                // A folder of characters may have one for the space.
+                let plain = Some(canonical(class)).filter(|plain| !plain.is_empty());
+                self.classes.insert(class.into(), plain.unwrap_or_else(|| class.into()));
             }
+            self.lead_of_numbers += if number(&self.classes[class]).is_some() { 1 } else { -1 };
         }
         let is_few = self.classes.len() <= MOST_CLASSES;
         ensure!(is_few, InvalidInput, "there are more than {MOST_CLASSES} different labels");
         self.length += 1;
-        self.records.push([class.as_bytes(), path.as_os_str().as_bytes()].join(&0))
+        let mut record = [class.as_bytes(), path.as_os_str().as_bytes()].join(&0);
+        record.extend(line.iter().flat_map(|line| format!("\0{line}").into_bytes()));
+        self.records.push(record)
     }
+}
+
+/// The spelling by which each class is sorted. One that has a single spelling keeps the place that
+/// torchvision gives it.
+fn places_of(classes: &BTreeMap<String, String>) -> HashMap<&String, &String> {
+    let mut places = HashMap::new();
+    for (spelling, name) in classes {
+        places.entry(name).or_insert(if classes.contains_key(name) { name } else { spelling });
+    }
+    places
+}
+
+fn names_in_order(places: &HashMap<&String, &String>, is_table: bool) -> Vec<String> {
+    let mut names = Vec::from_iter(places.keys().map(|&name| name.clone()));
+    names.retain(|name| !(is_table && MISSING.contains(&&name[..])));
+    names.sort_by_key(|name| places[name]);
+    if names.iter().all(|name| number(name).is_some()) {
+        names.sort_by_key(|name| number(name));
+    }
+    names
 }
 
 /// Labels that are typed get spelled in several ways, which must not become several classes. A
 /// single letter may well be a class in each case.
-fn check_spelling(names: &[String], table: &Path) -> Result<()> {
-    let mut spellings = HashMap::new();
+fn check_labels(names: &[String], table: &Path) -> Result<()> {
+    let (mut spellings, table) = (HashMap::new(), table.display());
+    let plain = |c: char| match c {
+        '\u{2018}' | '\u{2019}' => '\'',
+        '\u{201c}' | '\u{201d}' => '"',
+        '\u{2010}'..='\u{2014}' | '\u{2212}' => '-',
+        _ => c,
+    };
     for name in names.iter().filter(|name| name.chars().count() > 1) {
-        if let Some(other) = spellings.insert(name.trim_end_matches('.').to_lowercase(), name) {
-            let table = table.display();
+        let likeness: String = name.trim_end_matches('.').nfkc().map(plain).collect();
+        if let Some(other) = spellings.insert(likeness.to_lowercase(), name) {
             return Err(error!(
                 InvalidInput,
                 "{table} has the labels `{other}` and `{name}`; spell them alike, or further apart"
             ));
         }
     }
+    ensure!(
+        !names.iter().all(|name| is_part(name)) || !has_both(names.iter().map(String::as_str)),
+        InvalidInput,
+        "the labels of {table} would be {}, which are parts of a data set; name the column of the \
+         classes (--label-column)",
+        quoted(names)
+    );
     Ok(())
 }
 
-fn split(record: &[u8]) -> (&str, &Path) {
-    let (class, path) = record.split_at(record.iter().position(|&byte| byte == 0).unwrap_or(0));
-    (str::from_utf8(class).unwrap_or_default(), Path::new(OsStr::from_bytes(&path[1..])))
+/// Sorts the records again with the usual spelling of each label, so that the order of a class's
+/// pictures does not depend on who typed which.
+fn respelt(records: Sorter, usual: &HashMap<&str, &str>) -> Result<Sorter> {
+    if usual.is_empty() {
+        return Ok(records);
+    }
+    let (list, mut records) = (records.finish(|_| ())?, Sorter::default());
+    for index in 0..list.length {
+        let record = list.get(index)?;
+        let own = split(&record).0;
+        records.push([usual.get(own).unwrap_or(&own).as_bytes(), &record[own.len()..]].concat())?;
+    }
+    Ok(records)
+}
+
+/// The label, the path and the line.
+fn split(record: &[u8]) -> (&str, &Path, &str) {
+    let mut fields = record.split(|&byte| byte == 0);
+    let [class, path, line] = [(); 3].map(|()| fields.next().unwrap_or_default());
+    let text = |bytes| str::from_utf8(bytes).unwrap_or_default();
+    (text(class), Path::new(OsStr::from_bytes(path)), text(line))
 }
 
 pub(super) struct Pictures {
@@ -108,26 +178,29 @@ impl Pictures {
         let Listing { root, table, records, classes, lead_of_numbers, .. } = listing;
         // A few words among numbers are slips, which must not turn all labels into names.
         let are_numbers = (table.is_some() || reading.keeps_numbers) && lead_of_numbers > 0;
-        let mut class_names = reading.class_names.clone();
+        let (mut class_names, places) = (reading.class_names.clone(), places_of(&classes));
         if class_names.is_empty() && !are_numbers {
-            class_names.extend(classes.iter().cloned());
-            table.iter().try_for_each(|table| check_spelling(&class_names, table))?;
-            if class_names.iter().all(|name| number(name).is_some()) {
-                class_names.sort_by_key(|name| number(name));
-            }
+            class_names = names_in_order(&places, table.is_some());
+            table.iter().try_for_each(|table| check_labels(&class_names, table))?;
         }
-        let named: HashMap<&String, i64> = class_names.iter().zip(0..).collect();
-        let are_indices = are_numbers && !classes.iter().any(|class| named.contains_key(class));
-        let label = |class: String| {
-            let label = if are_indices { number(&class) } else { named.get(&class).copied() };
-            Some((class, label?))
+        let named = Numbering::new(&class_names);
+        let are_indices = are_numbers
+            && !named.has_only_numbers()
+            && classes.keys().all(|class| named.find(class).is_none());
+        let label = |(class, name): (&String, &String)| {
+            let label = if are_indices { number(name)? } else { named.find(class)? as i64 };
+            Some((class.clone(), label))
         };
-        let labels: HashMap<String, i64> = classes.into_iter().filter_map(label).collect();
+        let labels: HashMap<String, i64> = classes.iter().filter_map(label).collect();
+        let strays = classes.iter().map(|(spelling, name)| (&spelling[..], &places[name][..]));
+        let strays =
+            strays.filter(|&(own, usual)| own != usual && labels.get(own) == labels.get(usual));
+        let records = respelt(records, &strays.collect())?;
 
-        // Not the files' contents, so that a run can go on once a damaged one is replaced.
+        // The files' contents are for `checksums`, since a damaged one may be replaced.
         let mut identity = framing.digest(0);
         let list = records.finish(|record| {
-            let (class, path) = split(record);
+            let (class, path, _) = split(record);
             let label = labels.get(class).map_or(u64::MAX, |label| label.cast_unsigned());
             identity = digest(mix(identity, label), path.as_os_str().as_bytes());
         })?;
@@ -138,6 +211,10 @@ impl Pictures {
     fn label(&self, class: &str) -> Result<i64> {
         self.labels.get(class).copied().ok_or_else(|| match class {
             "" => error!(InvalidInput, "it has no label"),
+            _ if MISSING.contains(&class) => error!(
+                InvalidInput,
+                "its label `{class}` stands for a missing one, so a class needs another name"
+            ),
             _ if self.class_names.is_empty() => {
                 error!(InvalidInput, "its label `{class}` is not a whole number, as the others are")
             }
@@ -147,6 +224,17 @@ impl Pictures {
 
     fn path(&self, index: u64) -> Result<PathBuf> {
         Ok(self.root.join(split(&self.list.get(index)?).1))
+    }
+
+    /// That of a picture's file, with the file's length. A bad picture has none.
+    fn checksum(&self, path: &Path, scratch: &mut Scratch) -> Result<(Option<u32>, u64)> {
+        let file = decode::read(path, self.max_pixels, &mut scratch.spare);
+        let found = file.map(|file| (Some(crc32fast::hash(file)), file.len() as u64));
+        match decode::decode(path, self.max_pixels, scratch) {
+            Ok(_) => found,
+            Err(cause) if is_bad_sample(&cause) => Ok((None, found.map_or(0, |found| found.1))),
+            Err(cause) => Err(cause),
+        }
     }
 }
 
@@ -175,7 +263,8 @@ impl Source for Pictures {
     fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()> {
         for (place, index) in (first..).take(to.labels.len()).enumerate() {
             let (record, one) = (self.list.get(index)?, &mut to.part(place, 1));
-            let (class, path) = split(&record);
+            let (class, path, _) = split(&record);
+            ensure!(path != Path::new(""), InvalidInput, "its row names no picture");
             one.labels[0] = self.label(class)?;
             let sides = decode::decode(&self.root.join(path), self.max_pixels, one.scratch)?;
             self.framing.frame(sides, index, one)?;
@@ -188,11 +277,34 @@ impl Source for Pictures {
     }
 
     fn name(&self, index: u64) -> String {
-        match (self.path(index), &self.table) {
-            (Ok(path), Some(table)) => format!("{}, listed in {}", path.display(), table.display()),
-            (Ok(path), None) => path.display().to_string(),
-            (Err(_), _) => format!("picture {index}"),
+        let Ok(record) = self.list.get(index) else { return format!("picture {index}") };
+        let (_, name, line) = split(&record);
+        let path = self.root.join(name);
+        match self.table.as_deref().map(Path::display) {
+            Some(table) if name == Path::new("") => format!("line {line} of {table}"),
+            Some(table) => format!("{}, listed on line {line} of {table}", path.display()),
+            None => path.display().to_string(),
         }
+    }
+
+    fn checksums(&self) -> Result<Vec<(String, Option<u32>)>> {
+        let mut scratch = Scratch::new(&Owner::new("loader", Location::caller()));
+        let (count, mut sums, mut bytes) = (self.samples().min(MOST_COMPARED), Vec::new(), 0);
+        // With its bits reversed, a count is spread over the whole list wherever it stops.
+        let turns =
+            (0..MOST_COMPARED).map(|turn| turn.reverse_bits() >> (64 - MOST_COMPARED.ilog2()));
+        for turn in turns.filter(|&turn| turn < count) {
+            let path = self.path(turn * self.samples() / count)?;
+            let (sum, length) = self
+                .checksum(&path, &mut scratch)
+                .map_err(|cause| cause.context(path.display()))?;
+            sums.push((path.display().to_string(), sum));
+            bytes += length;
+            if bytes >= MOST_COMPARED_BYTES {
+                break;
+            }
+        }
+        Ok(sums)
     }
 
     fn identity(&self) -> u64 {

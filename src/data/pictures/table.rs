@@ -4,13 +4,18 @@
 //! row that names a picture, and its header is the row above.
 
 use super::{Listing, folder, is_picture};
+use crate::data::Reading;
+use crate::data::naming::canonical;
+use crate::data::parts::{has_role, is_part, keep_pieces};
 use crate::error::{Error, Result, ensure, error, quoted};
 use csv::ByteRecord;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use unicode_normalization::UnicodeNormalization;
 
 pub(in crate::data) const EXTENSIONS: [&str; 2] = ["csv", "tsv"];
 const DELIMITERS: [u8; 5] = *b",;\t| ";
@@ -19,6 +24,12 @@ const HEAD_BYTES: u64 = 1 << 20;
 /// The first that a header has is the label's.
 const HEADINGS: [&str; 9] =
     ["label", "labels", "class", "classname", "category", "target", "y", "labelid", "classid"];
+/// Those of a column that may say which part of the data set a row is in.
+const PART_HEADINGS: [&str; 9] =
+    ["split", "set", "subset", "partition", "usage", "dataset", "datasplit", "phase", "stage"];
+/// A column with more values names something else.
+const MOST_PARTS: usize = 4096;
+const TOTALS: [&str; 5] = ["total", "totals", "grandtotal", "subtotal", "sum"];
 
 type Row = Vec<String>;
 
@@ -33,12 +44,42 @@ pub(in crate::data) struct Table {
     file_column: usize,
 }
 
-fn rows(path: &Path, delimiter: u8, most_bytes: u64) -> Result<impl Iterator<Item = Result<Row>>> {
+/// Text whose lines all end in `\n`, since those are what the parser counts.
+struct UnixLines<R> {
+    text: R,
+    is_after_return: bool,
+}
+
+impl<R: Read> Read for UnixLines<R> {
+    fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let (count, mut kept) = (self.text.read(to)?, 0);
+            for at in 0..count {
+                let byte = to[at];
+                to[kept] = if byte == b'\r' { b'\n' } else { byte };
+                kept += usize::from(!(self.is_after_return && byte == b'\n'));
+                self.is_after_return = byte == b'\r';
+            }
+            if kept > 0 || count == 0 {
+                return Ok(kept);
+            }
+        }
+    }
+}
+
+/// Each with the number of the line that it starts on.
+fn rows(
+    path: &Path,
+    delimiter: u8,
+    most_bytes: u64,
+) -> Result<impl Iterator<Item = Result<(u64, Row)>>> {
     let file = File::open(path).map_err(|cause| Error::io("open", path, &cause))?;
     let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
+    let text = UnixLines { text: text.take(most_bytes).chain(&b"\n"[..]), is_after_return: false };
     let mut format = csv::ReaderBuilder::new();
-    let reader = format.delimiter(delimiter).has_headers(false).flexible(true);
-    let cells = |record: ByteRecord| {
+    let mut reader =
+        format.delimiter(delimiter).has_headers(false).flexible(true).from_reader(text);
+    let cells = |record: &ByteRecord| {
         // A quote after a space is not the parser's to remove.
         let cell = |text: Cow<'_, str>| {
             let unquoted = text.trim().strip_prefix('"').and_then(|text| text.strip_suffix('"'));
@@ -46,9 +87,14 @@ fn rows(path: &Path, delimiter: u8, most_bytes: u64) -> Result<impl Iterator<Ite
         };
         record.iter().map(String::from_utf8_lossy).map(cell).collect()
     };
-    let records = reader.from_reader(text.take(most_bytes)).into_byte_records();
-    Ok(records.map(move |record| {
-        record.map(cells).map_err(|cause| Error::io("read", path, &cause.into()))
+    let mut record = ByteRecord::new();
+    Ok(std::iter::from_fn(move || {
+        let read = reader.read_byte_record(&mut record);
+        // The record's own position lies before the blank lines above it.
+        let breaks = record.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
+        let line = reader.position().line().saturating_sub(1 + breaks);
+        let row = read.map(|has_row| has_row.then(|| (line, cells(&record))));
+        row.map_err(|cause| Error::io("read", path, &cause.into())).transpose()
     }))
 }
 
@@ -60,12 +106,23 @@ fn filled(row: &Row) -> usize {
     row.iter().filter(|cell| !cell.is_empty()).count()
 }
 
-/// The file under `root` that a cell names, perhaps with Windows' slashes or with no extension.
+/// A heading, or a word in a cell, without the ways to write it.
+fn plain(text: &str) -> String {
+    canonical(text).to_lowercase().replace([' ', '_', '-', ':'], "")
+}
+
+/// The file under `root` that a cell names, perhaps with Windows' slashes, with no extension, or
+/// with its accents stored in the other way.
 fn find(root: &Path, cell: &str) -> Option<PathBuf> {
     let name = relative(cell);
     let extensions = ["", ".jpg", ".png", ".jpeg", ".JPG", ".PNG", ".JPEG"];
     let tried = if is_picture(&name) { &extensions[..1] } else { &extensions[1..] };
-    let mut names = tried.iter().map(|extension| PathBuf::from(format!("{name}{extension}")));
+    let others =
+        (!name.is_ascii()).then(|| [name.nfc().collect(), name.nfd().collect(), canonical(&name)]);
+    let with_extensions =
+        |name: String| tried.iter().map(move |end| PathBuf::from(format!("{name}{end}")));
+    let mut names =
+        [name].into_iter().chain(others.into_iter().flatten()).flat_map(with_extensions);
     names.find(|name| root.join(name).is_file())
 }
 
@@ -76,7 +133,9 @@ fn relative(cell: &str) -> String {
 impl Table {
     /// Gives `None` if its first rows name no picture in `folder`, nor in a subfolder of that.
     pub(in crate::data) fn open(path: &Path, folder: &Path) -> Result<Option<Self>> {
-        let head = |&delimiter| rows(path, delimiter, HEAD_BYTES)?.take(HEAD_ROWS).collect();
+        let head = |&delimiter| {
+            rows(path, delimiter, HEAD_BYTES)?.take(HEAD_ROWS).map(|row| Ok(row?.1)).collect()
+        };
         let heads: Vec<Vec<Row>> = DELIMITERS.iter().map(head).collect::<Result<_>>()?;
         if let Some(table) = Self::under(path, folder, &heads) {
             return Ok(Some(table));
@@ -133,10 +192,49 @@ impl Table {
         self.above.iter().rfind(|row| filled(row) > 1 && !is_rule(row))
     }
 
+    /// The column that says which rows are for training, as `split` with `train` and `test` does.
+    fn part_column(&self) -> Option<usize> {
+        let is_it = |(column, heading): &(usize, &String)| {
+            PART_HEADINGS.contains(&&plain(heading)[..])
+                && self.head.iter().any(|row| is_part(cell(row, *column)))
+        };
+        Some(self.header()?.iter().enumerate().find(is_it)?.0)
+    }
+
+    /// The values of that column whose rows are left out.
+    fn other_parts(&self, column: usize, is_for_evaluation: bool) -> Result<BTreeSet<String>> {
+        let mut all = BTreeSet::new();
+        for row in self.body()? {
+            let row = row?.1;
+            // The header may come again, and a note has nothing there.
+            if filled(&row) > 1 && Some(&row) != self.header() && !self.is_total(&row) {
+                all.insert(cell(&row, column).to_owned());
+            }
+            if all.len() > MOST_PARTS {
+                return Ok(BTreeSet::new());
+            }
+        }
+        let mut kept = Vec::from_iter(all.clone());
+        keep_pieces(&mut kept, |part| part, is_for_evaluation);
+        all.retain(|part| !kept.contains(part));
+        Ok(all)
+    }
+
+    fn body(&self) -> Result<impl Iterator<Item = Result<(u64, Row)>>> {
+        Ok(rows(&self.path, self.delimiter, u64::MAX)?.skip(self.above.len()))
+    }
+
+    /// For a row whose first word says so, wherever that stands. It may count the pictures in their
+    /// column, which names no picture even if there is a `4.png`.
+    fn is_total(&self, row: &Row) -> bool {
+        let first = row.iter().find(|cell| !cell.is_empty());
+        !is_picture(cell(row, self.file_column))
+            && first.is_some_and(|first| TOTALS.contains(&&plain(first)[..]))
+    }
+
     fn label_column(&self, heading: Option<&str>) -> Result<usize> {
         let (nothing, path) = (Row::new(), self.path.display());
         let header = self.header().unwrap_or(&nothing);
-        let plain = |text: &str| text.to_lowercase().replace([' ', '_', '-'], "");
         let named = |heading: &str| {
             let is_it =
                 |&at: &usize| at != self.file_column && plain(&header[at]) == plain(heading);
@@ -155,6 +253,7 @@ impl Table {
         // One with no heading beside others that have one numbers the rows, as pandas writes it.
         let could_be = |&column: &usize| {
             column != self.file_column
+                && Some(column) != self.part_column()
                 && (header.is_empty() || !cell(header, column).is_empty())
                 && self.head.iter().any(|row| !cell(row, column).is_empty())
         };
@@ -170,11 +269,14 @@ impl Table {
         }
     }
 
-    pub(in crate::data) fn list(&self, heading: Option<&str>) -> Result<Listing> {
-        let (label_column, path) = (self.label_column(heading)?, self.path.display());
+    pub(in crate::data) fn list(&self, reading: &Reading) -> Result<Listing> {
+        let label_column = self.label_column(reading.label_column.as_deref())?;
+        let part_column = self.part_column().filter(|&column| column != label_column);
+        let others = part_column.map(|column| self.other_parts(column, reading.is_for_evaluation));
+        let (others, path) = (others.transpose()?.unwrap_or_default(), self.path.display());
         let mut listing = Listing::new(&self.root, Some(&self.path));
-        for row in rows(&self.path, self.delimiter, u64::MAX)?.skip(self.above.len()) {
-            let row = row?;
+        for row in self.body()? {
+            let (line, row) = row?;
             let (name, label) = (cell(&row, self.file_column), cell(&row, label_column));
             ensure!(
                 row.iter().all(|cell| !cell.lines().skip(1).any(|line| self.is_row(line))),
@@ -185,16 +287,38 @@ impl Table {
             ensure!(
                 ![name, label].concat().contains([char::REPLACEMENT_CHARACTER, '\0']),
                 InvalidInput,
-                "the row of `{name}` and `{label}` in {path} is not UTF-8; save the file as that"
+                "the row of `{name}` and `{label}` on line {line} of {path} is not UTF-8; save the \
+                 file as that"
             );
+            // A plain name is not looked up before it is read.
             let file =
-                if is_picture(name) { Some(relative(name).into()) } else { find(&self.root, name) };
-            // Blank rows, notes, a total, and the header again where files were joined.
-            let is_note = filled(&row) < 2 && !row.iter().any(|cell| self.is_row(cell));
-            let is_total = name.trim_end_matches(':').eq_ignore_ascii_case("total");
-            if file.is_some() || !(is_note || is_total || Some(&row) == self.header()) {
-                listing.add(label, &file.unwrap_or_else(|| relative(name).into()))?;
+                (!name.is_ascii() || !is_picture(name)).then(|| find(&self.root, name)).flatten();
+            let is_sample = is_picture(name) || file.is_some();
+            // A class or a picture may be called `total`.
+            let is_total = self.is_total(&row)
+                && !(is_sample
+                    && [name, label].iter().any(|own| TOTALS.contains(&&plain(own)[..])));
+            // Blank rows, notes, and the header again where files were joined.
+            let is_note = || filled(&row) < 2 && !row.iter().any(|cell| self.is_row(cell));
+            if is_total || (!is_sample && (is_note() || Some(&row) == self.header())) {
+                continue;
             }
+            if let Some(part) = part_column.map(|column| cell(&row, column)) {
+                ensure!(
+                    others.is_empty() || has_role(part),
+                    InvalidInput,
+                    "line {line} of {path} has `{part}` where other rows say which part they are in; \
+                     write `train`, `val` or `test` there"
+                );
+                if others.contains(part) {
+                    listing.in_other_parts += 1;
+                    continue;
+                }
+            }
+            // Neither what labels no picture nor what cannot be seen may become a class.
+            let is_blank = !label.is_ascii() && canonical(label).is_empty();
+            let label = if name.is_empty() || is_blank { "" } else { label };
+            listing.add(label, &file.unwrap_or_else(|| relative(name).into()), Some(line))?;
         }
         Ok(listing)
     }

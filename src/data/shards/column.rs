@@ -2,21 +2,33 @@
 //!
 //! It is never mapped: that would count as resident memory, and kill the process if the file shrank.
 
-use crate::checkpoint::StoredType;
 use crate::checkpoint::read::arrays::{self, Array};
+use crate::checkpoint::{Stored, StoredType};
 use crate::error::{Error, Result, ensure, error, quoted};
 use crate::files::read_soon;
+use crate::sync::lock;
 use crate::tensor::{DType, Extents};
 use std::fs::File;
+use std::io::{BufReader, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::{Mutex, OnceLock};
+
+/// A checksum is taken in pieces of this size, which stay in the cache.
+const PIECE_BYTES: usize = 64 << 10;
 
 pub(super) struct Column {
     pub(super) path: Box<Path>,
     /// Without one, each read opens the file.
     file: Option<File>,
     start: u64,
+    pub(super) bytes: u64,
+    /// The CRC-32 that a file of ours has for it.
+    pub(super) checksum: Option<u32>,
+    /// Whether it matches that. One thread finds out, and the lock holds the others meanwhile.
+    is_intact: OnceLock<bool>,
+    verifying: Mutex<()>,
 }
 
 pub(super) struct Layout {
@@ -31,8 +43,49 @@ impl Column {
     pub(super) fn open(path: &Path, key: &str, stays_open: bool) -> Result<(Self, Layout)> {
         let named = |cause: Error| cause.context(path.display());
         let file = File::open(path).map_err(|cause| Error::io("open", path, &cause))?;
-        let (start, layout) = find(&arrays::locate(path).map_err(named)?, key).map_err(named)?;
-        Ok((Self { path: path.into(), file: stays_open.then_some(file), start }, layout))
+        let arrays = arrays::locate(path).map_err(named)?;
+        let (stored, start, layout) = find(&arrays, key).map_err(named)?;
+        let checksum = stored.checksum.map(|_| stored_crc32(&file, key)).transpose();
+        let checksum = checksum.map_err(|cause| Error::io("read", path, &cause))?.flatten();
+        let column = Self {
+            path: path.into(),
+            file: stays_open.then_some(file),
+            start,
+            bytes: stored.byte_length().map_err(named)? as u64,
+            checksum,
+            is_intact: OnceLock::new(),
+            verifying: Mutex::new(()),
+        };
+        Ok((column, layout))
+    }
+
+    /// The first call reads the whole array, if it has a checksum.
+    pub(super) fn verify(&self) -> Result<()> {
+        let Some(checksum) = self.checksum else { return Ok(()) };
+        if self.is_intact.get().is_none() {
+            let _turn = lock(&self.verifying);
+            if self.is_intact.get().is_none() {
+                self.is_intact.set(self.crc32(0, 0..self.bytes)? == checksum).ok();
+            }
+        }
+        ensure!(
+            self.is_intact.get() == Some(&true),
+            Corrupt,
+            "the file fails its checksum, so it is damaged; copy or pack it again"
+        );
+        Ok(())
+    }
+
+    /// Takes the checksum `so_far` on over these bytes.
+    #[cold]
+    pub(super) fn crc32(&self, so_far: u32, bytes: Range<u64>) -> Result<u32> {
+        let (mut sum, mut piece) = (crc32fast::Hasher::new_with_initial(so_far), [0; PIECE_BYTES]);
+        for offset in bytes.clone().step_by(PIECE_BYTES) {
+            let piece = &mut piece[..PIECE_BYTES.min((bytes.end - offset) as usize)];
+            self.read(offset, piece)?;
+            sum.update(piece);
+        }
+        Ok(sum.finalize())
     }
 
     /// No failure is a bad sample's, since the file was whole when it was opened.
@@ -59,7 +112,18 @@ impl Column {
     }
 }
 
-fn find(arrays: &[Array], key: &str) -> Result<(u64, Layout)> {
+/// From a header that has passed its own checksum.
+fn stored_crc32(file: &File, key: &str) -> std::io::Result<Option<u32>> {
+    let mut length = [0; 8];
+    file.read_exact_at(&mut length, 0)?;
+    let mut header = BufReader::new(file).take(u64::from_le_bytes(length).saturating_add(8));
+    header.read_exact(&mut length)?;
+    let header: serde_json::Value = serde_json::from_reader(header)?;
+    let sum = header["__metadata__"][format!("steadygraph.crc32.{key}")].as_str();
+    Ok(sum.and_then(|sum| sum.parse().ok()))
+}
+
+fn find<'a>(arrays: &'a [Array], key: &str) -> Result<(&'a Stored, u64, Layout)> {
     let found =
         arrays.iter().find(|array| [key, arrays::NAMELESS].contains(&&array.stored.name[..]));
     let Array { stored, start } = found.ok_or_else(|| {
@@ -74,7 +138,11 @@ fn find(arrays: &[Array], key: &str) -> Result<(u64, Layout)> {
     })?;
     let (&rows, shape) = (stored.shape.split_first())
         .ok_or_else(|| error!(Mismatch, "`{key}` is one number, not a row for each sample"))?;
-    Ok((start, Layout { dtype: stored.dtype.clone(), rows: rows as u64, shape: shape.into() }))
+    Ok((
+        stored,
+        start,
+        Layout { dtype: stored.dtype.clone(), rows: rows as u64, shape: shape.into() },
+    ))
 }
 
 /// How labels are stored.

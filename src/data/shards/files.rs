@@ -1,6 +1,7 @@
 //! Finding the files of shards, and pairing samples with labels.
 
-use crate::data::naming::{entries, has_extension, keep_part, keys_as_labels, keys_as_samples};
+use crate::data::naming::{entries, has_extension, keys_as_labels, keys_as_samples};
+use crate::data::parts::keep_pieces;
 use crate::error::{Result, ensure, error};
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -25,7 +26,7 @@ pub(in crate::data) fn in_folder(folder: &Path, is_for_evaluation: bool) -> Resu
         return Err(unpaired(&folder.join(lone)));
     }
     ensure!(!pairs.is_empty(), NotFound, "{} has no shards", folder.display());
-    keep_part(&mut pairs, |pair| &pair[0], is_for_evaluation);
+    keep_pieces(&mut pairs, |pair| &pair[0], is_for_evaluation);
     Ok(pairs)
 }
 

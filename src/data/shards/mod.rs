@@ -4,7 +4,7 @@ mod column;
 pub(super) mod files;
 
 use super::Reading;
-use super::naming::number;
+use super::naming::{Numbering, canonical, number};
 use super::source::{Samples, Source, digest, is_bad_sample, unknown_class};
 use crate::checkpoint::StoredType;
 use crate::error::{Result, ensure, error};
@@ -18,6 +18,9 @@ use std::path::Path;
 const KEPT_OPEN: usize = 32;
 /// So much of the start of each array goes into the identity.
 const PROBE_BYTES: usize = 2048;
+/// Of samples that have no checksums, a resume compares so many blocks, evenly spread.
+const COMPARED_BLOCKS: u64 = 1024;
+const BLOCK_BYTES: u64 = 256 << 10;
 
 struct Shard {
     /// The numbers of its samples.
@@ -62,6 +65,7 @@ impl Shard {
 
     fn read_labels(&self, row: u64, labels: &mut [i64]) -> Result<()> {
         let (width, count) = (self.label_type.width(), labels.len());
+        self.y.verify()?;
         self.y.read(row * width as u64, &mut bytemuck::cast_slice_mut(labels)[..count * width])?;
         self.label_type.widen(labels)
     }
@@ -115,15 +119,15 @@ impl Shards {
     /// Says what the stored labels stand for, and numbers them as `wanted` does, if it has any.
     pub(super) fn name_classes(&mut self, stored: Vec<String>, reading: &Reading) {
         let wanted = &reading.class_names;
-        let own = |name: &str| usize::try_from(number(name)?).ok();
+        let own = |name: &str| usize::try_from(number(&canonical(name))?).ok();
         let are_numbers = reading.keeps_numbers && stored.iter().all(|name| own(name).is_some());
         if stored.is_empty() || (wanted.is_empty() && !are_numbers) || *wanted == stored {
             self.class_names = stored;
             return;
         }
+        let named = Numbering::new(wanted);
         let renumber = |name: String| {
-            let position = wanted.iter().position(|other| *other == name);
-            let number = if are_numbers { own(&name) } else { position };
+            let number = if are_numbers { own(&name) } else { named.find(&name) };
             (name, number)
         };
         self.renumbered = stored.into_iter().map(renumber).collect();
@@ -136,6 +140,7 @@ impl Shards {
             let shard = self.shard_of(first + place as u64);
             let row = first + place as u64 - shard.first;
             let count = (labels.len() - place).min((shard.rows - row) as usize);
+            shard.x.verify()?;
             shard.x.read(row * bytes as u64, &mut x[place * bytes..][..count * bytes])?;
             shard.read_labels(row, &mut labels[place..][..count])?;
             place += count;
@@ -146,6 +151,21 @@ impl Shards {
             }
         }
         Ok(())
+    }
+
+    fn columns(&self) -> impl Iterator<Item = &Column> {
+        self.shards.iter().flat_map(|shard| [&shard.x, &shard.y])
+    }
+
+    /// Reads all that has a checksum.
+    pub(super) fn verify(&self) -> Result<()> {
+        self.columns()
+            .try_for_each(|one| one.verify().map_err(|cause| cause.context(one.path.display())))
+    }
+
+    /// A digest of the files' own checksums, which reads nothing.
+    pub(super) fn digest_of_checksums(&self) -> u64 {
+        self.columns().map(|column| column.checksum.map_or(u64::MAX, u64::from)).fold(0, mix)
     }
 
     fn shard_of(&self, index: u64) -> &Shard {
@@ -212,6 +232,28 @@ impl Source for Shards {
 
     fn prefers_runs(&self) -> bool {
         true
+    }
+
+    fn checksums(&self) -> Result<Vec<(String, Option<u32>)>> {
+        let all: u64 = self.shards.iter().map(|shard| shard.x.bytes).sum();
+        let stride = all.div_ceil(COMPARED_BLOCKS).max(BLOCK_BYTES);
+        let (mut sums, mut start) = (Vec::new(), 0);
+        for Shard { x, y, .. } in &self.shards {
+            // The blocks lie in all shards' samples, laid end to end.
+            let end = start + x.bytes;
+            let blocks = (start / stride * stride..end).step_by(stride as usize);
+            let mut blocks = blocks
+                .map(|at| at.max(start) - start..(at + BLOCK_BYTES).clamp(start, end) - start);
+            let of_x =
+                x.checksum.map_or_else(|| blocks.try_fold(0, |sum, at| x.crc32(sum, at)), Ok)?;
+            let of_y = y.checksum.map_or_else(|| y.crc32(0, 0..y.bytes), Ok)?;
+            sums.extend(
+                [(x, of_x), (y, of_y)]
+                    .map(|(one, sum)| (one.path.display().to_string(), Some(sum))),
+            );
+            start = end;
+        }
+        Ok(sums)
     }
 
     fn identity(&self) -> u64 {
