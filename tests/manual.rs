@@ -11,7 +11,7 @@ use steadygraph::data::{self, Crop, Loader, Loading, Reading};
 use steadygraph::rollout::{Agent, CartPole, Dqn, DqnSettings};
 use steadygraph::{
     Binding, DType, Device, ErrorKind, GraphBuilder, Model, Options, Publisher, State, Tensor,
-    TensorView, Trainer, cuda, memory, nn, onnx, shape,
+    TensorView, Trainer, memory, nn, onnx, shape,
 };
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
@@ -259,7 +259,6 @@ fn following_from_candle() {
 #[ignore = "needs two GPUs, or the stand-in driver"]
 fn on_a_gpu() -> Outcome {
     let graph = graph();
-    cuda::set_graph_capture(0, false)?;
     let model = Model::new(&graph, Options::default().device(Device::Cuda(1)))?;
     model.assign(&weights(2.0))?;
     assert_eq!((model.device(), served(&model)), (Device::Cuda(1), 2.0));

@@ -4,6 +4,7 @@
 mod arrays;
 mod callback;
 mod caller;
+mod cuda;
 mod dlpack;
 mod exit;
 mod failure;
@@ -30,14 +31,13 @@ mod _native {
     #[pymodule_export]
     use crate::{
         callback::before_exit,
+        cuda::{LocalCaptureMode, wait_for_stream},
         exit::finish_on_success,
         follower::Follower,
         fork::{after_fork_in_child, after_fork_in_parent, before_fork, prepare_for_forks},
         graph::{Estimate, Graph, Options},
         model::Core,
-        process::{
-            Snapshot, available, command, cpu, gpus, parse_size, set_graph_capture, set_limit,
-        },
+        process::{Snapshot, available, command, cpu, gpus, parse_size, set_limit},
         publisher::{Publisher, finish_closed, hold, release},
         session::{Runner, Session},
         trainer::Trainer,

@@ -41,14 +41,6 @@ pub fn set_limit(device: &str, bytes: Option<usize>) -> Outcome<()> {
 }
 
 #[pyfunction]
-pub fn set_graph_capture(py: Python<'_>, device: &str, is_on: bool) -> Outcome<()> {
-    match device.parse()? {
-        Device::Cuda(index) => Ok(released(py, || cuda::set_graph_capture(index, is_on))?),
-        _ => Ok(()),
-    }
-}
-
-#[pyfunction]
 pub fn available() -> usize {
     memory::available()
 }

@@ -11,7 +11,7 @@ import atexit as _atexit
 import os as _os
 
 from steadygraph import _native, memory
-from steadygraph._devices import DeviceInfo, devices, set_graph_capture
+from steadygraph._devices import DeviceInfo, devices
 from steadygraph._errors import (
     ArgumentError,
     DeviceError,
@@ -65,7 +65,6 @@ __all__ = [
     "load",
     "memory",
     "release",
-    "set_graph_capture",
 ]
 
 _atexit.register(_native.before_exit)

@@ -3,7 +3,7 @@
 # The values are of libraries that may not be installed.
 # ruff: noqa: ANN401
 
-import ctypes
+import contextlib
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from steadygraph._errors import InputError, of_kind, quoted
+from steadygraph import _native
+from steadygraph._errors import InputError, quoted
 
 OWN_TYPES = {"bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
 DLPACK_CUDA = 2
 DLPACK_LEGACY_STREAM = 1
+ANY_MODE = contextlib.nullcontext()
 
 
 def flatten(tensors: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
@@ -40,7 +42,9 @@ def adapt(name: str, value: Any, wanted: str | None, device: str) -> object:
     torch = sys.modules.get("torch")
     try:
         if torch is not None and isinstance(value, torch.Tensor):
-            return from_torch(torch, name, value, wanted, device)
+            # PyTorch waits and allocates as it converts a tensor, or copies it to the host.
+            with _native.LocalCaptureMode() if value.is_cuda else ANY_MODE:
+                return from_torch(torch, name, value, wanted, device)
         if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
             kind, index = value.__dlpack_device__()
             if kind == DLPACK_CUDA:
@@ -96,7 +100,8 @@ def from_torch(torch: Any, name: str, tensor: Any, wanted: str | None, device: s
         tensor = tensor.to(getattr(torch, target))
     tensor = tensor.resolve_neg().contiguous()
     if tensor.is_cuda:
-        torch.cuda.current_stream(tensor.device).synchronize()
+        stream = torch.cuda.current_stream(tensor.device)
+        _native.wait_for_stream(tensor.device.index, stream.cuda_stream)
     return torch.utils.dlpack.to_dlpack(tensor)
 
 
@@ -104,16 +109,8 @@ def from_gpu(name: str, value: Any, index: int, device: str) -> object:
     """For CuPy, JAX and the like, which DLPack gives no way to convert."""
     if device != f"cuda:{index}":
         raise InputError(f"`{name}` is on cuda:{index}; copy it to {device} first")
-    capsule = value.__dlpack__(stream=DLPACK_LEGACY_STREAM)
+    with _native.LocalCaptureMode():
+        capsule = value.__dlpack__(stream=DLPACK_LEGACY_STREAM)
     # The producer has made the legacy stream wait for its work, and our streams wait for no other.
-    driver, card, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_void_p()
-    status = driver.cuDeviceGet(ctypes.byref(card), index)
-    status = status or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), card)
-    if not status:
-        if not (status := driver.cuCtxPushCurrent_v2(context)):
-            status = driver.cuStreamSynchronize(None)
-            driver.cuCtxPopCurrent_v2(ctypes.byref(context))
-        driver.cuDevicePrimaryCtxRelease_v2(card)
-    if status:
-        raise of_kind("Device", f"cannot wait for `{name}` on {device}: CUDA error {status}")
+    _native.wait_for_stream(index, DLPACK_LEGACY_STREAM)
     return capsule

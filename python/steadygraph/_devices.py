@@ -26,11 +26,3 @@ def devices() -> list[DeviceInfo]:
     Like any use of CUDA, it leaves processes that are forked from this one unable to use a GPU.
     """
     return [DeviceInfo("cpu", *_native.cpu()), *(DeviceInfo(*gpu) for gpu in _native.gpus())]
-
-
-def set_graph_capture(on: bool, device: str | DeviceInfo = "cuda") -> None:
-    """Sets whether runs on a GPU are captured as CUDA graphs, as they are by default.
-
-    Turn it off if other threads call `torch.cuda.synchronize()`, which fails during a capture.
-    """
-    _native.set_graph_capture(str(device), on)

@@ -184,7 +184,7 @@ impl Workspace {
             return Err(refusal);
         };
         if bytes <= room {
-            // Whatever a GPU has captured of the other program goes with these.
+            // A GPU's graphs of the other program go with these.
             self.queue.trim();
             self.arena.trim();
         }

@@ -7,7 +7,6 @@ use steadygraph::Session;
 const GEMM: &str = "cublasSgemmStridedBatched";
 /// The fewest rows that are worth cuBLAS.
 const LARGE: usize = 256;
-/// It gives this too when something else has spoilt a capture.
 const EXECUTION_FAILED: i32 = 13;
 
 fn session() -> Session {
@@ -29,7 +28,7 @@ fn only_a_large_product_starts_and_calls_it() {
     }
     let (nothing, mut session) = (controls::levels(), session());
     assert_eq!((products(&mut session, 8), count("cublasCreate_v2")), (0, 0));
-    assert_eq!([LARGE, 8, LARGE, LARGE].map(|rows| products(&mut session, rows)), [1, 0, 1, 0]);
+    assert_eq!([LARGE, 8, LARGE, LARGE].map(|rows| products(&mut session, rows)), [1, 0, 1, 1]);
     session.trim();
     assert_eq!((count("cublasDestroy_v2"), products(&mut session, LARGE)), (1, 1));
     drop(session);
@@ -62,9 +61,13 @@ fn our_kernels_step_in_when_it_does_not_start() {
 #[ignore = "needs a GPU or the stand-in driver"]
 fn our_kernels_step_in_when_it_is_absent() {
     let (folder, paths) = (tempfile::tempdir().unwrap(), std::env::var_os("LD_LIBRARY_PATH"));
-    let mut drivers = std::env::split_paths(paths.as_ref().unwrap()).map(|p| p.join("libcuda.so"));
+    let mut drivers =
+        std::env::split_paths(paths.as_ref().unwrap()).map(|p| p.join("libcuda.so.1"));
     let driver = drivers.find(|path| path.exists()).expect("this test needs the stand-in driver");
-    std::fs::copy(driver, folder.path().join("libcuda.so")).unwrap();
+    for name in ["libcuda.so", "libcuda.so.1"] {
+        std::os::unix::fs::symlink(driver.canonicalize().unwrap(), folder.path().join(name))
+            .unwrap();
+    }
     if is_alone_with(&[("LD_LIBRARY_PATH", folder.path().as_ref())]) {
         assert_eq!((products(&mut session(), LARGE), count("cublasCreate_v2")), (0, 0));
     }
@@ -92,20 +95,13 @@ fn our_kernels_step_in_for_good_when_it_cannot_multiply() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in driver"]
-fn a_failure_in_a_capture_is_forgiven_and_one_outside_takes_its_graphs() {
+fn a_run_that_uses_it_is_launched_and_the_sessions_others_are_replayed() {
     if !is_alone() {
         return;
     }
-    // Only the second spoils the capture.
-    for (function, calls) in [(c"cublasSetWorkspace_v2", 1), (c"cublasSgemmStridedBatched", 2)] {
-        let mut session = session();
-        products(&mut session, LARGE + 1);
-        products(&mut session, LARGE);
-        controls::fail(Some(function), 0, 1, EXECUTION_FAILED);
-        assert_eq!([(); 3].map(|()| products(&mut session, LARGE)), [calls, 1, 0]);
-        assert_eq!(count("graph_execs"), 1);
-        controls::fail(Some(function), 0, 2, EXECUTION_FAILED);
-        products(&mut session, LARGE + 1);
-        assert_eq!((count("graph_execs"), products(&mut session, LARGE)), (0, 0));
+    let mut session = session();
+    for (rows, graphs) in [(LARGE, [0, 0]), (8, [1, 2]), (LARGE, [0, 0]), (8, [0, 3])] {
+        let thrice = || (0..3).for_each(|_| _ = products(&mut session, rows));
+        assert_eq!(rise(["cuGraphCreate", "cuGraphLaunch"], thrice), graphs, "{rows} rows");
     }
 }

@@ -16,6 +16,14 @@ unsafe fn control<F: Copy>(name: &str) -> F {
     *unsafe { sys::culib().get(name) }.expect("this test needs the stand-in driver")
 }
 
+/// Lets this thread begin one capture. A real driver needs no such leave.
+pub(crate) fn allow_capture() {
+    // SAFETY: that is its type.
+    if let Ok(allow) = unsafe { sys::culib().get::<extern "C" fn()>("standin_allow_capture") } {
+        allow();
+    }
+}
+
 pub(crate) fn require() {
     count("calls");
 }

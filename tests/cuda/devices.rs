@@ -99,3 +99,24 @@ fn each_worker_gets_its_gpu_and_the_limit() {
         assert_fails(command(&line).arg(folder.path()), words);
     }
 }
+
+#[test]
+#[ignore = "needs a GPU or the stand-in driver"]
+fn a_toolkits_stubs_are_never_loaded() {
+    // Like the toolkit's, they have no version in their files' names. These end whoever loads them.
+    let (stubs, paths) = (tempfile::tempdir().unwrap(), std::env::var("LD_LIBRARY_PATH").unwrap());
+    let source = stubs.path().join("stub.cpp");
+    std::fs::write(&source, "#include <cstdlib>\nint loaded = (std::abort(), 1);").unwrap();
+    for name in ["libcuda.so", "libcublas.so"] {
+        let mut compiler = std::process::Command::new("g++");
+        printed(
+            compiler.args(["-shared", "-fPIC", "-o"]).arg(stubs.path().join(name)).arg(&source),
+            0,
+        );
+    }
+    if is_alone_with(&[("LD_LIBRARY_PATH", format!("{}:{paths}", stubs.path().display()).as_ref())])
+    {
+        gpu_model(&mlp(&[512, 512])).session().unwrap().reserve(&[("batch", 256)]).unwrap();
+        assert!(std::fs::read_to_string("/proc/self/maps").unwrap().contains("libcublas.so.13"));
+    }
+}

@@ -70,11 +70,27 @@ impl Embedder {
         // SAFETY: each handle is made before it is used, and destroyed once.
         self.within(|| unsafe {
             check(sys::cuStreamCreate(&raw mut stream, flags));
+            crate::controls::allow_capture();
             check(sys::cuStreamBeginCapture_v2(stream, GLOBAL));
             std::thread::scope(|scope| _ = scope.spawn(work));
             check(sys::cuStreamEndCapture(stream, &raw mut graph));
             check(sys::cuGraphDestroy(graph));
             check(sys::cuStreamDestroy_v2(stream));
+        });
+    }
+
+    /// Waits for the whole device over and over, as `torch.cuda.synchronize()` does, while another
+    /// thread does `work`. No wait may fail.
+    pub(crate) fn synchronize_beside(&self, work: impl FnOnce() + Send) {
+        self.within(|| {
+            std::thread::scope(|scope| {
+                let other = scope.spawn(work);
+                while !other.is_finished() {
+                    // SAFETY: the context is current.
+                    check(unsafe { sys::cuCtxSynchronize() });
+                    std::thread::yield_now();
+                }
+            });
         });
     }
 

@@ -1,22 +1,22 @@
-//! When runs are captured and replayed, and when their graphs go.
+//! When runs get graphs and are replayed, and when their graphs go.
 
-use crate::controls::{self, OUT_OF_MEMORY, count, rise};
+use crate::controls::{self, INVALID_VALUE, OUT_OF_MEMORY, count, rise};
 use crate::{common::*, harness::*, networks::*};
-use steadygraph::{Binding, DType, Model, TensorView, Trainer, cuda, shape};
+use steadygraph::{Binding, DType, Model, TensorView, Trainer, shape};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Way {
     Launched,
-    Captured,
+    Built,
     Replayed,
 }
-use Way::{Captured, Launched, Replayed};
+use Way::{Built, Launched, Replayed};
 
 #[track_caller]
 fn way_of(run: impl FnOnce()) -> Way {
     match rise(["cuLaunchKernel", "cuGraphInstantiateWithFlags", "cuGraphLaunch"], run) {
         [(1..), _, 0] => Launched,
-        [(1..), 1, 1] => Captured,
+        [0, 1, 1] => Built,
         [0, 0, 1] => Replayed,
         counts => panic!("one run made {counts:?} launches, graphs and replays"),
     }
@@ -24,7 +24,7 @@ fn way_of(run: impl FnOnce()) -> Way {
 
 #[track_caller]
 fn assert_starts_afresh(mut run: impl FnMut()) {
-    assert_eq!([(); 3].map(|()| way_of(&mut run)), [Launched, Captured, Replayed]);
+    assert_eq!([(); 3].map(|()| way_of(&mut run)), [Launched, Built, Replayed]);
 }
 
 #[test]
@@ -96,7 +96,7 @@ fn ten_thousand_shapes_keep_a_bounded_number_of_graphs() {
     let held = controls::levels()[..3].to_vec();
     for shape in 1..10_000 {
         assert_eq!(rise(["allocations"], || assert_eq!(way_of(|| run(shape)), Launched)), [0]);
-        assert_eq!(way_of(|| run(shape)), Captured);
+        assert_eq!(way_of(|| run(shape)), Built);
         assert!(count("graph_execs") <= 32);
         if shape % 20 == 0 {
             assert_eq!(way_of(|| run(0)), Replayed, "a shape in use was evicted");
@@ -141,7 +141,7 @@ fn graphs_go_when_only_the_state_moves() {
         let ways =
             [(); 6].map(|()| way_of(|| outputs.push(step(&mut session, &[index.view()]).unwrap())));
         // Runs use the state's two places in turn.
-        assert_eq!(ways, [Launched, Launched, Captured, Captured, Replayed, Replayed]);
+        assert_eq!(ways, [Launched, Launched, Built, Built, Replayed, Replayed]);
         session.set_state(&[random(0, &[5000, 3]).view()]).unwrap();
         outputs
     });
@@ -150,7 +150,7 @@ fn graphs_go_when_only_the_state_moves() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in driver"]
-fn a_capture_that_is_spoilt_or_finds_no_memory_falls_back_to_launches() {
+fn a_run_whose_graph_cannot_be_built_is_launched() {
     if !is_alone() {
         return;
     }
@@ -160,18 +160,18 @@ fn a_capture_that_is_spoilt_or_finds_no_memory_falls_back_to_launches() {
     let mut undisturbed = Trainer::new(&graph, on_gpu()).unwrap();
     (0..3).for_each(|_| learn(&mut undisturbed));
     for function in [
-        c"cuStreamBeginCapture_v2",
-        c"cuMemcpyHtoDAsync_v2",
-        c"cuLaunchKernel",
-        c"cuStreamEndCapture",
+        c"cuGraphCreate",
+        c"cuGraphAddMemcpyNode",
+        c"cuGraphAddKernelNode_v2",
         c"cuGraphInstantiateWithFlags",
     ] {
-        for code in (900..=908).chain([OUT_OF_MEMORY]) {
+        // Only memory may be there the next time.
+        for (code, next) in [(OUT_OF_MEMORY, Built), (INVALID_VALUE, Launched)] {
             let mut trainer = Trainer::new(&graph, on_gpu()).unwrap();
             learn(&mut trainer);
             controls::fail(Some(function), 0, 1, code);
             let ways = [(); 2].map(|()| way_of(|| learn(&mut trainer)));
-            assert_eq!(ways, [Launched, Captured], "{function:?} with {code}");
+            assert_eq!(ways, [Launched, next], "{function:?} with {code}");
             assert!(everything(&trainer) == everything(&undisturbed));
         }
     }
@@ -179,20 +179,17 @@ fn a_capture_that_is_spoilt_or_finds_no_memory_falls_back_to_launches() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in driver"]
-fn capture_is_turned_off_for_one_gpu_before_it_is_opened_or_after() {
+fn a_small_policy_is_one_graph_of_kernels_alone() {
     if !is_alone() {
         return;
     }
-    let ways = |model: &Model| {
-        let mut session = model.session().unwrap();
-        [(); 3].map(|()| way_of(|| _ = served_by(&mut session)))
-    };
-    cuda::set_graph_capture(0, false).unwrap();
-    let model = gpu_model(&graph());
-    assert_eq!((ways(&model), count("cuStreamBeginCapture_v2")), ([Launched; 3], 0));
-    cuda::set_graph_capture(0, true).unwrap();
-    cuda::set_graph_capture(1, false).unwrap();
-    assert_eq!(ways(&model), [Launched, Captured, Replayed]);
-    cuda::set_graph_capture(0, false).unwrap();
-    assert_eq!(ways(&model), [Launched; 3]);
+    let (mut session, obs) = (
+        gpu_model(&steadygraph::onnx::load(POLICY).unwrap()).session().unwrap(),
+        random(0, &[1, 4]),
+    );
+    let [launches, nodes, copies] =
+        rise(["cuLaunchKernel", "cuGraphAddKernelNode_v2", "cuGraphAddMemcpyNode"], || {
+            assert_starts_afresh(|| _ = session.run(&[obs.view()]).unwrap());
+        });
+    assert_eq!((nodes, copies), (launches, 0));
 }

@@ -84,7 +84,7 @@ impl Life {
         let model =
             self.attempt(|| Model::new(&script.served, on_gpu().restore_policy(script.policy)))?;
         let session = &mut self.attempt(|| model.session())?;
-        // Each of the state's two places is launched, captured and replayed.
+        // Each of the state's two places is launched, built as a graph and replayed.
         (0..6).try_for_each(|_| self.run(session))?;
         self.replace(script, &model, || model.restore(script.file("weights")).map(drop))?;
         self.run(session)?;

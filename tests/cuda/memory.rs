@@ -122,10 +122,7 @@ fn warm_runs_and_steps_take_nothing_from_the_heap_or_the_ledger() {
     }
     let model = Model::new(&accumulator(), on_gpu()).unwrap();
     let mut trainer = Trainer::new(&autoencoder(&[2, 3, 2]), on_gpu()).unwrap();
-    // cudarc allocates as it looks a function up, so those for graphs are called once before.
     let mut session = model.session().unwrap();
-    (0..4).for_each(|_| assert!(session.run(&[indices(&[1]).view()]).is_ok()));
-    session.trim();
     let mut work = |batch: usize| {
         session.reset_state();
         for _ in 0..5 {
@@ -136,7 +133,7 @@ fn warm_runs_and_steps_take_nothing_from_the_heap_or_the_ledger() {
     };
     work(40);
     let (gpu, heap) = (cuda::memory(0), HeapUsage::now());
-    // More sizes than there are graphs, so that some are launched, captured, replayed and evicted.
+    // More sizes than there are graphs, so that some are launched, built, replayed and evicted.
     (1..=40).flat_map(|batch| [batch, batch, 7]).for_each(work);
     assert_eq!((HeapUsage::now(), cuda::memory(0)), (heap, gpu));
 }

@@ -5,7 +5,7 @@ use steadygraph::{Binding, ErrorKind, Model, Session, onnx, shape};
 
 const TOLERANCE: f32 = 2e-5;
 
-/// Launched, captured and then replayed, which must give the same bits.
+/// Launched, built as a graph and then replayed, which must give the same bits.
 fn run_thrice(session: &mut Session, inputs: &Tensors) -> Tensors {
     let [first, later @ ..] = [(); 3].map(|()| run_in(session, inputs));
     assert!(later.iter().all(|outputs| *outputs == first), "a replay differs from its launch");

@@ -51,8 +51,27 @@ fn runs_and_restores_do_not_spoil_another_threads_capture() {
         model.weights().unwrap();
     };
     follow(1.0);
-    // Meanwhile we launch, capture and replay.
+    // Meanwhile we launch, build graphs and replay them.
     embedder.capture_beside(|| (2..8).for_each(|k| follow(k as f32)));
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in driver"]
+fn another_threads_waits_for_the_whole_device_disturb_nothing_and_never_fail() {
+    if !is_alone() {
+        return;
+    }
+    let graph = mlp(&[4, 8, 2]);
+    let [mut gpu, mut cpu] = [gpu_model(&graph), cpu_model(&graph)].map(|it| it.session().unwrap());
+    Embedder::on(0).synchronize_beside(|| {
+        // Each size gets a graph. That of the last has nodes for the copy engine.
+        for batch in (1..300).chain([9000]) {
+            let inputs = [("x".into(), random(batch as u64, &[batch, 4]))].into();
+            let wanted = run_in(&mut cpu, &inputs);
+            (0..3)
+                .for_each(|_| assert_all_close(&run_in(&mut gpu, &inputs), &wanted, 2e-5, "a run"));
+        }
+    });
 }
 
 #[test]

@@ -9,7 +9,8 @@
 With neither, it builds if there is cargo, and then runs.
 
 stages:
-  tests      The CUDA tests that hold on any driver.
+  tests      The CUDA tests that hold on any driver, among them runs beside a thread that
+             waits for the whole device, and beside one that captures a graph.
   memory     The ledger, held to the goals, and what the driver counts beyond a bare
              context, which may be 32 MiB more for the kernels' code, streams and graphs.
   restores   Of a 117 MB model, with all checks, beside one copy from pinned memory.
@@ -80,8 +81,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.minutes is not None and not 0 < args.minutes <= 24 * 60:
         parser.error("--minutes must be positive, and at most a day")
-    if args.stand_in and not (args.rehearse and (args.stand_in / "libcuda.so").exists()):
-        parser.error("--stand-in needs --rehearse, and a folder that holds libcuda.so")
+    if args.stand_in and not (args.rehearse and (args.stand_in / "libcuda.so.1").exists()):
+        parser.error("--stand-in needs --rehearse, and a folder that holds libcuda.so.1")
     if paths.MANIFEST.exists() and args.command == "build":
         parser.error("this is a bundle already; build in the repository")
     if paths.MANIFEST.exists() and args.rehearse and not args.stand_in:

@@ -9,7 +9,7 @@ use steadygraph::cuda::{self, MemoryPolicy};
 use steadygraph::memory::Purpose;
 use steadygraph::{ErrorKind, Model, RestorePolicy, Session, Tensor, checkpoint, onnx};
 
-/// Both banks have then been launched, captured and replayed.
+/// Both banks have then been launched, built as graphs and replayed.
 const WARM_UP: usize = 8;
 
 fn reading(context: &Context) -> Result<Value> {

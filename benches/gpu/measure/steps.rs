@@ -12,7 +12,7 @@ use steadygraph::{
     DType, Graph, GraphBuilder, Model, Outputs, Tensor, TensorView, Trainer, onnx, shape,
 };
 
-/// Enough for a launch, a capture and a replay.
+/// Enough for a launch, the building of a graph, and a replay.
 const CHECKED_CALLS: usize = 3;
 const NETWORK: &str = "reloadable.onnx";
 const WEIGHTS: &str = "weights-0.safetensors";

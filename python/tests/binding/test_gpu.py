@@ -48,14 +48,13 @@ def with_pytorch(script, has_gpu):
 
 
 @pytest.fixture
-def on_gpu(script, has_gpu, root, tmp_path):
+def on_gpu(script, has_gpu, root):
     if has_gpu:
         return script
     folder = root / "target/standin"
-    if not (folder / "libcuda.so").exists():
+    if not (folder / "libcuda.so.1").exists():
         pytest.skip("run `tests/cuda/standin/build target/standin` first")
-    (tmp_path / "libcuda.so.1").symlink_to(folder / "libcuda.so")
-    return lambda text: script(text, LD_LIBRARY_PATH=f"{folder}:{tmp_path}")
+    return lambda text: script(text, LD_LIBRARY_PATH=str(folder))
 
 
 def test_the_processor_is_always_a_device(script):
@@ -77,6 +76,27 @@ def test_tensors_on_the_gpu_go_in_as_they_are(on_gpu):
     assert gpu.memory().gpu.live_bytes > 0
     for model, given, why in [(cpu, obs, "copy it to cpu"), (gpu, obs.T.copy().T, "contiguous")]:
         np.testing.assert_raises_regex(sg.InputError, why, model.run, OnGpu(given))
+    """)
+
+
+def test_the_wait_for_a_tensor_leaves_another_threads_capture_alone(on_gpu):
+    on_gpu(f"""{PRODUCER}
+    from concurrent.futures import ThreadPoolExecutor
+
+    model, obs = sg.load(POLICY, device="cuda"), np.ones((1, 4), np.float32)
+    wanted, given = model.run(obs)["logits"], OnGpu(obs)
+    stream, graph, mode = c.c_void_p(), c.c_void_p(), c.c_int(0)
+    assert not driver.cuCtxPushCurrent_v2(context)
+    assert not driver.cuStreamCreate(c.byref(stream), 1)
+    getattr(driver, "standin_allow_capture", int)()
+    # In the global mode, as PyTorch captures.
+    assert not driver.cuStreamBeginCapture_v2(stream, 0)
+    with ThreadPoolExecutor(1) as other:
+        for outputs in other.map(model.run, [given] * 3):
+            np.testing.assert_array_equal(outputs["logits"], wanted)
+        assert not other.submit(driver.cuThreadExchangeStreamCaptureMode, c.byref(mode)).result()
+    assert not driver.cuStreamEndCapture(stream, c.byref(graph))
+    assert mode.value == 0, "the thread was left in our mode"
     """)
 
 
@@ -140,6 +160,26 @@ def test_pytorchs_pending_work_is_waited_for(with_pytorch):
             torch.cuda._sleep(50_000_000)
             logits = model.run(obs.neg_())["logits"]
             np.testing.assert_allclose(logits, module(obs).cpu(), atol=1e-5)
+    """)
+
+
+def test_pytorch_synchronizes_and_captures_beside_our_runs(with_pytorch):
+    with_pytorch(f"""{MODULE}
+    from concurrent.futures import ThreadPoolExecutor
+
+    model, on_cpu, graph = sg.load(POLICY, device="cuda"), sg.load(POLICY), torch.cuda.CUDAGraph()
+    batches = [np.zeros((batch, 4), np.float32) for batch in range(1, 300) for _ in range(3)]
+    with ThreadPoolExecutor(1) as other:
+        runs = other.submit(lambda: list(map(model.run, batches)))
+        while not runs.done():
+            torch.cuda.synchronize()
+        runs.result()
+        with torch.cuda.graph(graph):
+            doubled = obs * 2
+            for either in (model, on_cpu):
+                other.submit(either.run, obs).result()
+    graph.replay()
+    assert torch.equal(doubled, obs * 2)
     """)
 
 

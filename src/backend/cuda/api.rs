@@ -77,14 +77,6 @@ pub fn set_memory_policy(index: u32, policy: MemoryPolicy) -> Result<()> {
     Gpu::set_policy(index, policy)
 }
 
-/// Sets whether runs on the GPU with this number are captured as CUDA graphs, as they are by default.
-///
-/// Turn it off if other threads wait for the whole device, as `torch.cuda.synchronize()` does: that
-/// fails during a capture. This waits for captures in progress, and their graphs stay in use.
-pub fn set_graph_capture(index: u32, is_on: bool) -> Result<()> {
-    Gpu::set_capture(index, is_on)
-}
-
 /// What this process holds on the GPU with this number, if any model is on it.
 pub fn memory(index: u32) -> Option<GpuUsage> {
     Gpu::if_open(index).map(|gpu| gpu.usage())

@@ -3,8 +3,10 @@
 
 use super::context::Handle;
 use super::gpu::Gpu;
+use super::library::{Library, invoke};
 use super::stream::Stream;
 use cudarc::cublas::sys::{self, cublasOperation_t as Operation, cublasStatus_t as Status};
+use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
@@ -14,17 +16,21 @@ pub(super) const WORKSPACE_BYTES: usize = 4 << 20;
 /// cuBLAS 13 loads on older GPUs too, and then has no kernels for them.
 const OLDEST_CAPABILITY: (u32, u32) = (7, 5);
 
-/// `cudarc` loads 11 and 10 too, if it finds nothing newer.
+/// A link may give an older one these names.
 const OLDEST_VERSION: i32 = 120_000;
 
-const FUNCTIONS: [&str; 6] = [
-    "cublasCreate_v2",
-    "cublasDestroy_v2",
-    "cublasGetVersion_v2",
-    "cublasSetStream_v2",
-    "cublasSetWorkspace_v2",
-    "cublasSgemmStridedBatched",
-];
+const NAMES: [&CStr; 2] = [c"libcublas.so.13", c"libcublas.so.12"];
+
+const FUNCTIONS: &str = "\
+    cublasCreate_v2 cublasDestroy_v2 cublasGetVersion_v2 cublasSetStream_v2 cublasSetWorkspace_v2 \
+    cublasSgemmStridedBatched";
+
+/// Calls cuBLAS, which is there, and says whether that succeeded.
+macro_rules! succeeds {
+    ($($call:tt)+) => {
+        invoke!(library(), sys, $($call)+) == Status::CUBLAS_STATUS_SUCCESS
+    };
+}
 
 pub(super) struct Blas {
     handle: Handle<sys::cublasHandle_t>,
@@ -52,20 +58,15 @@ pub(super) struct Gemm {
 
 /// Whether it is worth trying on this GPU.
 pub(super) fn is_offered(gpu: &Gpu) -> bool {
-    gpu.capability >= OLDEST_CAPABILITY && is_present()
+    gpu.capability >= OLDEST_CAPABILITY && library().is_some()
 }
 
-fn is_present() -> bool {
-    static IS_PRESENT: OnceLock<bool> = OnceLock::new();
+fn library() -> Option<&'static Library> {
+    static LIBRARY: OnceLock<Option<Library>> = OnceLock::new();
     // SAFETY: this loads the system's cuBLAS, and calls nothing.
-    *IS_PRESENT.get_or_init(|| unsafe {
-        sys::is_culib_present()
-            && FUNCTIONS.iter().all(|name| sys::culib().get::<*const ()>(*name).is_ok())
-    })
-}
-
-fn succeeds(status: Status) -> bool {
-    status == Status::CUBLAS_STATUS_SUCCESS
+    let load = |name| unsafe { Library::open(name) }.ok();
+    let is_whole = |library: &Library| library.first_missing(FUNCTIONS).is_none();
+    LIBRARY.get_or_init(|| NAMES.into_iter().filter_map(load).find(is_whole)).as_ref()
 }
 
 impl Blas {
@@ -78,7 +79,7 @@ impl Blas {
         let (mut handle, mut version) = (std::ptr::null_mut(), 0);
         // SAFETY: the functions are there, and the stream outlives this.
         unsafe {
-            if !succeeds(sys::cublasCreate_v2(&raw mut handle)) {
+            if !succeeds!(cublasCreate_v2(&raw mut handle)) {
                 return None;
             }
             let blas = Self {
@@ -86,9 +87,9 @@ impl Blas {
                 has_failed: false.into(),
                 gpu: Arc::clone(&stream.gpu),
             };
-            let is_ready = succeeds(sys::cublasGetVersion_v2(handle, &raw mut version))
+            let is_ready = succeeds!(cublasGetVersion_v2(handle, &raw mut version))
                 && version >= OLDEST_VERSION
-                && succeeds(sys::cublasSetStream_v2(handle, stream.handle.0.cast()));
+                && succeeds!(cublasSetStream_v2(handle, stream.handle.0.cast()));
             is_ready.then_some(blas)
         }
     }
@@ -109,30 +110,27 @@ impl Blas {
         // SAFETY: the caller vouches for the addresses. cuBLAS reads by columns, so it is asked for
         // the transposed product.
         let is_queued = unsafe {
-            succeeds(sys::cublasSetWorkspace_v2(
-                self.handle.0,
-                workspace as *mut _,
-                WORKSPACE_BYTES,
-            )) && succeeds(sys::cublasSgemmStridedBatched(
-                self.handle.0,
-                Operation::CUBLAS_OP_N,
-                of_a,
-                n,
-                m,
-                k,
-                &1.0,
-                b.start as *const f32,
-                b.pitch,
-                b.distance,
-                a.start as *const f32,
-                a.pitch,
-                a.distance,
-                &0.0,
-                output.start as *mut f32,
-                output.pitch,
-                output.distance,
-                batch,
-            ))
+            succeeds!(cublasSetWorkspace_v2(self.handle.0, workspace as *mut _, WORKSPACE_BYTES,))
+                && succeeds!(cublasSgemmStridedBatched(
+                    self.handle.0,
+                    Operation::CUBLAS_OP_N,
+                    of_a,
+                    n,
+                    m,
+                    k,
+                    &1.0,
+                    b.start as *const f32,
+                    b.pitch,
+                    b.distance,
+                    a.start as *const f32,
+                    a.pitch,
+                    a.distance,
+                    &0.0,
+                    output.start as *mut f32,
+                    output.pitch,
+                    output.distance,
+                    batch,
+                ))
         };
         self.has_failed.store(!is_queued, Relaxed);
         #[cfg(test)]
@@ -143,11 +141,7 @@ impl Blas {
 
 impl Drop for Blas {
     fn drop(&mut self) {
-        self.gpu.context.clean_up(|_| {
-            // It waits for the whole device.
-            let _alone = self.gpu.captures.write();
-            // SAFETY: nothing else has the handle.
-            unsafe { sys::cublasDestroy_v2(self.handle.0) };
-        });
+        // SAFETY: nothing else has the handle.
+        self.gpu.context.clean_up(|_| _ = unsafe { succeeds!(cublasDestroy_v2(self.handle.0)) });
     }
 }

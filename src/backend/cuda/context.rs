@@ -57,7 +57,7 @@ impl Card {
 
 pub(super) struct Context {
     pub(super) card: Card,
-    handle: Handle<sys::CUcontext>,
+    pub(super) handle: Handle<sys::CUcontext>,
     /// For [`download`](Self::download). On the default stream it would wait for an embedder's work.
     downloads: Handle<sys::CUstream>,
 }
@@ -74,8 +74,38 @@ unsafe impl<T> Sync for Handle<*mut T> {}
 /// Proof that a context is current on this thread. The context and the capture mode from before come
 /// back on drop, so an embedder's own CUDA code keeps them.
 pub(super) struct Current {
-    former_mode: Option<CaptureMode>,
+    mode: Option<LocalCaptureMode>,
     _thread: PhantomData<*const ()>,
+}
+
+/// While it lives, this thread's calls leave other threads' captures alone. In the default mode, a
+/// wait or an allocation would fail, and spoil them. It is to be dropped on the same thread.
+#[cfg_attr(not(feature = "cli"), expect(unreachable_pub))]
+pub struct LocalCaptureMode {
+    former: CaptureMode,
+}
+
+impl LocalCaptureMode {
+    /// For calls that another library makes on our behalf. It opens no context.
+    #[cfg(feature = "cli")]
+    pub fn enter() -> Result<Self> {
+        driver::start()?;
+        Self::exchange()
+    }
+
+    fn exchange() -> Result<Self> {
+        let mut mode = CaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // SAFETY: the driver is started, and takes only a place for the mode.
+        unsafe { call!(cuThreadExchangeStreamCaptureMode(&raw mut mode)) }?;
+        Ok(Self { former: mode })
+    }
+}
+
+impl Drop for LocalCaptureMode {
+    fn drop(&mut self) {
+        // SAFETY: it takes only a place for the mode.
+        unsafe { insist!(cuThreadExchangeStreamCaptureMode(&mut { self.former })) }.ok();
+    }
 }
 
 impl Context {
@@ -100,12 +130,8 @@ impl Context {
         driver::check_not_forked()?;
         // SAFETY: the context is retained.
         unsafe { call!(cuCtxPushCurrent_v2(self.handle.0)) }?;
-        let mut current = Current { former_mode: None, _thread: PhantomData };
-        // In the default mode, our waits would spoil an embedder's capture in any other thread.
-        let mut mode = CaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        // SAFETY: it takes only a place for the mode.
-        unsafe { call!(cuThreadExchangeStreamCaptureMode(&raw mut mode)) }?;
-        current.former_mode = Some(mode);
+        let mut current = Current { mode: None, _thread: PhantomData };
+        current.mode = Some(LocalCaptureMode::exchange()?);
         Ok(current)
     }
 
@@ -114,6 +140,15 @@ impl Context {
         if let Ok(current) = self.enter().or_else(|_| self.enter()) {
             work(&current);
         }
+    }
+
+    /// # Safety
+    /// The stream is one of this context's, or names a default stream.
+    #[cfg(feature = "cli")]
+    pub(super) unsafe fn wait_for(&self, stream: sys::CUstream) -> Result<()> {
+        let _current = self.enter()?;
+        // SAFETY: passed on from the caller.
+        Ok(unsafe { call!(cuStreamSynchronize(stream)) }?)
     }
 
     /// The source is on this GPU, and no work on it is pending.
@@ -145,10 +180,7 @@ impl Drop for Context {
 
 impl Drop for Current {
     fn drop(&mut self) {
-        if let Some(mode) = self.former_mode {
-            // SAFETY: it takes only a place for the mode.
-            unsafe { insist!(cuThreadExchangeStreamCaptureMode(&mut { mode })) }.ok();
-        }
+        self.mode = None;
         // SAFETY: the context on top of this thread's stack is ours.
         unsafe { insist!(cuCtxPopCurrent_v2(&mut std::ptr::null_mut())) }.ok();
     }

@@ -1,8 +1,9 @@
 //! Finding the driver, calling it, and what its errors mean.
 //!
-//! `cudarc` panics at a missing library or function, so every one is looked for first, once.
+//! Every function is looked for first, once, so that an old driver is refused by name.
 #![allow(unsafe_code)]
 
+use super::library::{Library, invoke};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 pub(super) use cudarc::driver::sys;
 use std::ffi::CStr;
@@ -17,12 +18,15 @@ const FUNCTIONS: &str = "\
     cuInit cuDriverGetVersion cuGetErrorName cuDeviceGetCount cuDeviceGet cuDeviceGetName \
     cuDeviceTotalMem_v2 cuDeviceGetAttribute cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 \
     cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuModuleLoadData cuModuleGetFunction cuModuleUnload \
-    cuLaunchKernel cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamBeginCapture_v2 \
-    cuStreamEndCapture cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy \
+    cuLaunchKernel cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuGraphCreate \
+    cuGraphAddKernelNode_v2 cuGraphAddMemcpyNode cuGraphInstantiateWithFlags cuGraphLaunch \
+    cuGraphDestroy cuGraphExecDestroy \
     cuEventCreate cuEventRecord cuEventSynchronize cuEventDestroy_v2 cuMemGetAllocationGranularity \
     cuMemAddressReserve cuMemAddressFree cuMemCreate cuMemRelease cuMemMap cuMemUnmap \
     cuMemSetAccess cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuMemcpyHtoDAsync_v2 \
     cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemsetD8Async cuThreadExchangeStreamCaptureMode";
+
+static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
 
 /// The driver's state does not survive a fork, and using it there can hang.
 static IS_FORKED: AtomicBool = AtomicBool::new(false);
@@ -47,17 +51,22 @@ impl From<Failure> for Error {
         let (Failure { function, code }, mut name) = (failure, std::ptr::null());
         // SAFETY: there is a driver, since it has failed. It gives a static string, or leaves null.
         let name = unsafe {
-            sys::cuGetErrorName(code, &raw mut name);
+            invoke!(library(), sys, cuGetErrorName(code, &raw mut name));
             if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
         };
         let kind = match code as u32 {
             2 => ErrorKind::OutOfMemory,
-            // Something else in the process, such as waiting for the whole device, spoilt a capture.
+            // The caller is capturing a stream of its own, during which nothing can be waited for.
             900..=908 => ErrorKind::Busy,
             _ => ErrorKind::Device,
         };
-        let cure =
-            if failure.is_fatal() { "; only a new process can use this GPU again" } else { "" };
+        let cure = match code {
+            CUresult::CUDA_ERROR_STUB_LIBRARY => {
+                "; libcuda.so.1 is the toolkit's stub, so take its folder out of LD_LIBRARY_PATH"
+            }
+            _ if failure.is_fatal() => "; only a new process can use this GPU again",
+            _ => "",
+        };
         Self::new(
             kind,
             format!("{function} gave {} ({}){cure}", name.to_string_lossy(), code as u32),
@@ -68,7 +77,11 @@ impl From<Failure> for Error {
 /// Calls the driver, which must have been [started](start), and gives `Result<(), Failure>`.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
-        match $crate::backend::cuda::driver::sys::$function($($argument),*) {
+        match $crate::backend::cuda::library::invoke!(
+            $crate::backend::cuda::driver::library(),
+            cudarc::driver::sys,
+            $function($($argument),*)
+        ) {
             $crate::backend::cuda::driver::sys::CUresult::CUDA_SUCCESS => Ok(()),
             code => Err($crate::backend::cuda::driver::Failure { function: stringify!($function), code }),
         }
@@ -118,9 +131,8 @@ pub(super) fn check_not_forked() -> Result<()> {
 
 /// Starts the driver, and counts its GPUs. That opens no context.
 pub(super) fn start() -> Result<u32> {
-    static LOADED: OnceLock<Result<()>> = OnceLock::new();
     check_not_forked()?;
-    LOADED.get_or_init(load).clone()?;
+    LIBRARY.get_or_init(load).as_ref().map_err(Error::clone)?;
     // SAFETY: the functions are there, and take no more than a place for their result.
     unsafe {
         let version = get!(cuDriverGetVersion())?;
@@ -139,28 +151,32 @@ pub(super) fn start() -> Result<u32> {
     }
 }
 
-fn load() -> Result<()> {
+/// `None` until the driver has been [started](start).
+pub(super) fn library() -> Option<&'static Library> {
+    LIBRARY.get()?.as_ref().ok()
+}
+
+fn load() -> Result<Library> {
     extern "C" fn in_child() {
         IS_FORKED.store(true, Relaxed);
     }
-    // SAFETY: this loads the system's driver, which is what was asked for. The handler only stores.
-    unsafe {
-        ensure!(
-            sys::is_culib_present(),
+    // SAFETY: this loads the system's driver, which is what was asked for.
+    let library = unsafe { Library::open(c"libcuda.so.1") }.map_err(|cause| {
+        error!(
             Device,
-            "there is no NVIDIA driver: libcuda.so.1 cannot be loaded; install one, \
-             or pass the GPU into the container, or use the CPU"
-        );
-        let is_missing = |name: &&str| sys::culib().get::<*const ()>(*name).is_err();
-        if let Some(missing) = FUNCTIONS.split(' ').find(is_missing) {
-            return Err(error!(
-                Device,
-                "the NVIDIA driver lacks {missing}; install one for CUDA 12 or later (525 or newer)"
-            ));
-        }
-        libc::pthread_atfork(None, None, Some(in_child));
+            "there is no NVIDIA driver ({cause}); install one, or pass the GPU into the container, \
+             or use the CPU"
+        )
+    })?;
+    if let Some(missing) = library.first_missing(FUNCTIONS) {
+        return Err(error!(
+            Device,
+            "the NVIDIA driver lacks {missing}; install one for CUDA 12 or later (525 or newer)"
+        ));
     }
-    Ok(())
+    // SAFETY: the handler only stores.
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    Ok(library)
 }
 
 #[cfg(test)]

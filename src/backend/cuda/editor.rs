@@ -6,7 +6,7 @@
 
 use super::launch::{self, Frame, Status, Tail};
 use super::memory::address_in;
-use super::stream::{Event, Stream};
+use super::stream::{Event, Sink, Stream};
 use crate::backend::cpu::Cpu;
 use crate::backend::{Bank, Editor, Memory};
 use crate::compile::{Home, Layout, Program};

@@ -10,34 +10,19 @@ use crate::error::{Result, ensure};
 use crate::memory::GpuUsage;
 use crate::sync::lock;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError, RwLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 /// That of the PTX: a GTX 1080's.
 const OLDEST_CAPABILITY: (u32, u32) = (6, 1);
 
-static REGISTRY: Mutex<BTreeMap<u32, (Settings, Weak<Gpu>)>> = Mutex::new(BTreeMap::new());
-
-/// They outlast the GPU's being closed.
-#[derive(Clone, Copy)]
-struct Settings {
-    policy: MemoryPolicy,
-    may_capture: bool,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self { policy: MemoryPolicy::default(), may_capture: true }
-    }
-}
+/// A policy outlasts its GPU's being closed.
+static REGISTRY: Mutex<BTreeMap<u32, (MemoryPolicy, Weak<Gpu>)>> = Mutex::new(BTreeMap::new());
 
 /// The fields drop in this order, with the context last.
 pub(super) struct Gpu {
     pub(super) pool: Pool,
     pub(super) functions: Functions,
     _modules: Modules,
-    /// Whether they are allowed. Giving memory back can wait for the whole device, which spoils
-    /// every capture on it. So captures share this, and the page sources take it alone.
-    pub(super) captures: RwLock<bool>,
     pub(super) capability: (u32, u32),
     pub(super) context: Arc<Context>,
 }
@@ -47,16 +32,16 @@ impl Gpu {
         // Before the lock, which another thread may have held when the process was forked.
         super::driver::check_not_forked()?;
         let mut registry = lock(&REGISTRY);
-        let (settings, open) = registry.entry(index).or_default();
+        let (policy, open) = registry.entry(index).or_default();
         if let Some(gpu) = open.upgrade() {
             return Ok(gpu);
         }
-        let gpu = Arc::new(Self::new(index, *settings)?);
+        let gpu = Arc::new(Self::new(index, *policy)?);
         *open = Arc::downgrade(&gpu);
         Ok(gpu)
     }
 
-    fn new(index: u32, Settings { policy, may_capture }: Settings) -> Result<Self> {
+    fn new(index: u32, policy: MemoryPolicy) -> Result<Self> {
         let context = Arc::new(Context::open(index)?);
         let capability @ (major, minor) = context.card.compute_capability()?;
         ensure!(
@@ -69,7 +54,6 @@ impl Gpu {
             functions: Functions::load(&mut modules)?,
             pool: Pool::new(&context, policy)?,
             _modules: modules,
-            captures: RwLock::new(may_capture),
             capability,
             context,
         })
@@ -89,24 +73,13 @@ impl Gpu {
 
     pub(super) fn set_policy(index: u32, wanted: MemoryPolicy) -> Result<()> {
         let mut registry = lock(&REGISTRY);
-        let (Settings { policy, .. }, open) = registry.entry(index).or_default();
+        let (policy, open) = registry.entry(index).or_default();
         ensure!(
             *policy == wanted || open.strong_count() == 0,
             Busy,
             "cuda:{index} is in use; set its memory policy before its first model is made"
         );
         *policy = wanted;
-        Ok(())
-    }
-
-    pub(super) fn set_capture(index: u32, is_on: bool) -> Result<()> {
-        super::driver::check_not_forked()?;
-        let mut registry = lock(&REGISTRY);
-        let (settings, open) = registry.entry(index).or_default();
-        settings.may_capture = is_on;
-        if let Some(gpu) = open.upgrade() {
-            *gpu.captures.write().unwrap_or_else(PoisonError::into_inner) = is_on;
-        }
         Ok(())
     }
 }

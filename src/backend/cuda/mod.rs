@@ -2,10 +2,10 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | `driver`, `context`, `stream`, `blas` | the driver's and cuBLAS's calls, and the objects that they make |
+//! | `library`, `driver`, `context`, `stream`, `graph`, `blas` | the driver's and cuBLAS's calls, and the objects that they make |
 //! | `gpu`, `memory` | an open device, and its page sources |
 //! | `params`, `functions`, `launch` | the kernels of `kernels/`, and which of them runs how |
-//! | `queue`, `replay`, `editor` | runs, their captured graphs, and restores |
+//! | `queue`, `replay`, `editor` | runs, which of them are replayed, and restores |
 
 pub mod api;
 mod blas;
@@ -14,7 +14,9 @@ mod driver;
 mod editor;
 mod functions;
 mod gpu;
+mod graph;
 mod launch;
+mod library;
 mod memory;
 mod params;
 mod queue;
@@ -29,6 +31,8 @@ use crate::error::Result;
 use crate::memory::{GpuUsage, Owner, PageSource, Region};
 use crate::tensor::{DType, Tensor};
 use context::Context;
+#[cfg(feature = "cli")]
+pub use context::LocalCaptureMode;
 use gpu::Gpu;
 use std::sync::Arc;
 
@@ -136,13 +140,28 @@ impl Backend for Cuda {
     }
 }
 
-/// Copies from a GPU that may be open for its owner alone.
-pub(super) fn download(index: u32, address: u64, to: &mut [u8]) -> Result<()> {
+/// The GPU may be open for another library alone.
+fn with_context(index: u32, work: impl FnOnce(&Context) -> Result<()>) -> Result<()> {
     driver::check_not_forked()?;
     match Gpu::if_open(index) {
-        Some(gpu) => gpu.context.download(address, to),
-        None => Context::open(index)?.download(address, to),
+        Some(gpu) => work(&gpu.context),
+        None => work(&Context::open(index)?),
     }
+}
+
+pub(super) fn download(index: u32, address: u64, to: &mut [u8]) -> Result<()> {
+    with_context(index, |context| context.download(address, to))
+}
+
+/// Waits for another library's stream, and disturbs no capture in another thread.
+///
+/// # Safety
+/// `stream` is the handle of a live stream in that GPU's primary context, or of a default stream.
+#[cfg(feature = "cli")]
+#[expect(unsafe_code)]
+pub unsafe fn wait_for_stream(index: u32, stream: usize) -> Result<()> {
+    // SAFETY: passed on from the caller.
+    with_context(index, |context| unsafe { context.wait_for(stream as _) })
 }
 
 #[cfg(test)]

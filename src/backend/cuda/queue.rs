@@ -4,22 +4,23 @@
 use super::Cuda;
 use super::blas::Blas;
 use super::editor::{GpuEditor, Uploads};
+use super::graph::Graph;
 use super::launch::{Frame, Status, Tail, bank_of, most_launches, side_by_side, suits_blas};
 use super::memory::{PinnedPages, address_in};
-use super::replay::Replays;
+use super::replay::{Replays, Way};
 use super::stream::Stream;
 use crate::backend::{Editor, Memory, Queue, Transfers};
 use crate::compile::kernel::Kernel;
 use crate::compile::{Extent, Layout, Program};
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::memory::{Owner, Purpose, Region};
 use crate::tensor::Elements;
 use std::ops::Range;
 use std::sync::Arc;
 
-/// A graph takes the driver's memory for each launch, so a long loop is not captured.
-const MOST_CAPTURED_LAUNCHES: usize = 8192;
+/// A graph takes the driver's memory for each launch, so a long loop gets none.
+const MOST_NODES: usize = 8192;
 
 /// Up to this size a kernel copies from or to pinned memory, since handing over to the copy engine
 /// and back takes longer.
@@ -76,7 +77,7 @@ impl GpuQueue {
                 }
             }
         }
-        let launch = || {
+        let launch = |frame: &Frame<'_>| {
             let is_small = |place: &Range<usize>| place.len() <= MOST_BYTES_BY_KERNEL;
             let on_host = |place: &Range<usize>| address_in(pinned, place.clone());
             let upload = |stretch: Range<usize>| {
@@ -85,7 +86,7 @@ impl GpuQueue {
                     true => {
                         frame.copy_each([[on_host(&stretch), to, stretch.len() as u64]].into_iter())
                     }
-                    false => stream.upload(pinned, stretch, to),
+                    false => frame.sink.upload(pinned, stretch, to),
                 }
             };
             let mut stretch = 0..Status::BYTES;
@@ -106,7 +107,7 @@ impl GpuQueue {
             frame
                 .copy_each(small.map(|(from, place)| [from, on_host(place), place.len() as u64]))?;
             let mut large = downloads.filter(|(_, place)| !is_small(place));
-            large.try_for_each(|(from, place)| stream.download(from, pinned, place.clone()))
+            large.try_for_each(|(from, place)| frame.sink.download(from, pinned, place.clone()))
         };
 
         let states = program.state.iter().map(|state| layout.extent(state.current).start as i64);
@@ -118,16 +119,31 @@ impl GpuQueue {
             pinned.epoch(),
             memory.state.as_deref().map_or(0, Region::epoch),
         ];
-        let Some(graph) = replays.sight(key, bank_of(memory).epoch(), epochs) else {
-            return launch();
-        };
-        if graph.is_none() && most_launches(program, layout) <= MOST_CAPTURED_LAUNCHES {
-            let captured = stream.capture(launch)?;
-            // Whatever spoils a capture fails cuBLAS too, so only a plain launch can condemn it.
-            let has_blas_failed = blas.as_ref().is_some_and(Blas::take_failure);
-            *graph = captured.filter(|_| !has_blas_failed);
+        let way = replays.sight(key, bank_of(memory).epoch(), epochs);
+        if matches!(way, Way::Build) {
+            let parts = (program, layout, prepared.tail);
+            match Graph::build(&stream.gpu, |sink| launch(&Frame::new((sink, None), parts, memory)))
+            {
+                Ok(graph) => *way = Way::Replay(graph),
+                // Launches need no memory, and the next run tries again.
+                Err(cause) if cause.kind() == ErrorKind::OutOfMemory => {}
+                // If the fault is the device's, the launches meet it too.
+                Err(cause) => {
+                    log::warn!(target: "steadygraph", "a run goes without a CUDA graph: {cause}");
+                    *way = Way::Launch;
+                }
+            }
         }
-        graph.as_ref().map_or_else(launch, |graph| stream.replay(graph))
+        if let Way::Replay(graph) = way {
+            return graph.replay(stream);
+        }
+        launch(&frame)?;
+        if matches!(way, Way::First) {
+            // Only a capture could put cuBLAS's kernels in a graph.
+            let fits = !frame.has_used_blas.get() && most_launches(program, layout) <= MOST_NODES;
+            *way = if fits { Way::Build } else { Way::Launch };
+        }
+        Ok(())
     }
 }
 
@@ -170,7 +186,7 @@ impl Queue for GpuQueue {
         let queued = self.enqueue(program, layout, &memory);
         let finished = self.stream.finish();
         if self.blas.as_ref().is_some_and(Blas::take_failure) {
-            // Our kernels took over. The graphs go too, so that a replay rounds as a launch does.
+            // Our kernels took over, so the runs that it served can now have graphs.
             self.replays.clear();
             self.blas = None;
         }

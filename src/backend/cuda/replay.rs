@@ -1,10 +1,10 @@
-//! A queue's captured graphs, each of which replays one kind of run with a single call.
+//! A queue's graphs, each of which replays one kind of run with a single call.
 //!
-//! A kind is captured the second time that it is seen, so shapes that never come back, as in
-//! decoding, cost no capture. The least recently used kind makes room for a new one.
+//! A kind gets its graph the second time that it is seen, so shapes that never come back, as in
+//! decoding, cost none. The least recently used kind makes room for a new one.
 #![forbid(unsafe_code)]
 
-use super::stream::Graph;
+use super::graph::Graph;
 
 /// Two banks and a state's two places make four kinds of one shape.
 const MOST_KINDS: usize = 32;
@@ -25,12 +25,23 @@ struct Kind {
     bank: u64,
     /// 0 if the slot is empty.
     last_used: u64,
-    graph: Option<Graph>,
+    way: Way,
+}
+
+/// How the next run of a kind is made.
+pub(super) enum Way {
+    /// By launches, which show whether a graph can hold it.
+    First,
+    /// By a graph that is built for it.
+    Build,
+    Replay(Graph),
+    /// By launches, for good.
+    Launch,
 }
 
 impl Kind {
     fn forget(&mut self) {
-        (self.last_used, self.graph) = (0, None);
+        (self.last_used, self.way) = (0, Way::First);
     }
 }
 
@@ -38,7 +49,7 @@ impl Replays {
     /// Takes the memory for keys of this length, once.
     pub(super) fn reserve(&mut self, key_length: usize) {
         let empty =
-            || Kind { key: Vec::with_capacity(key_length), bank: 0, last_used: 0, graph: None };
+            || Kind { key: Vec::with_capacity(key_length), bank: 0, last_used: 0, way: Way::First };
         self.kinds.resize_with(MOST_KINDS, empty);
     }
 
@@ -46,13 +57,13 @@ impl Replays {
         self.kinds.iter_mut().for_each(Kind::forget);
     }
 
-    /// Notes a run. If its kind has been seen before, this is the place of its graph.
+    /// Notes a run, and gives its kind's way. [`reserve`](Self::reserve) has been called.
     pub(super) fn sight(
         &mut self,
         key: impl Iterator<Item = i64> + Clone,
         bank: u64,
         epochs: [u64; 3],
-    ) -> Option<&mut Option<Graph>> {
+    ) -> &mut Way {
         if std::mem::replace(&mut self.epochs, epochs) != epochs {
             self.clear();
         }
@@ -69,12 +80,13 @@ impl Replays {
         };
         if let Some(known) = self.kinds.iter().position(is_same) {
             self.kinds[known].last_used = self.clock;
-            return Some(&mut self.kinds[known].graph);
+            return &mut self.kinds[known].way;
         }
-        let oldest = self.kinds.iter_mut().min_by_key(|kind| kind.last_used)?;
-        (oldest.bank, oldest.last_used, oldest.graph) = (bank, self.clock, None);
+        let oldest =
+            self.kinds.iter_mut().min_by_key(|kind| kind.last_used).expect("there are slots");
+        (oldest.bank, oldest.last_used, oldest.way) = (bank, self.clock, Way::First);
         oldest.key.clear();
         oldest.key.extend(key);
-        None
+        &mut oldest.way
     }
 }

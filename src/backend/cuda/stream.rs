@@ -1,5 +1,4 @@
-//! Streams, their events, and the graphs that they capture. Their methods need the context to be
-//! current.
+//! Streams and their events. Their methods need the context to be current.
 #![allow(unsafe_code)]
 
 use super::context::Handle;
@@ -7,9 +6,9 @@ use super::driver::{Failure, call, get, insist, sys};
 use super::functions::Function;
 use super::gpu::Gpu;
 use super::memory::address_in;
-use crate::error::ErrorKind::{Busy, OutOfMemory};
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::memory::Region;
+use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
@@ -29,16 +28,51 @@ pub(super) struct Grid {
     pub(super) shared_bytes: usize,
 }
 
-impl Stream {
-    pub(super) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
-        Ok(Self { handle: gpu.context.new_stream()?, gpu: Arc::clone(gpu) })
+/// A copy between pinned memory and the device.
+pub(super) struct Transfer {
+    pub(super) host: *mut c_void,
+    pub(super) device: u64,
+    pub(super) bytes: usize,
+    pub(super) is_upload: bool,
+}
+
+/// Where work goes, to be done in order: a [`Stream`], or a graph that is being built.
+pub(super) trait Sink {
+    fn gpu(&self) -> &Gpu;
+
+    /// # Safety
+    /// It points at the argument that its function takes.
+    unsafe fn kernel(&self, kernel: &sys::CUDA_KERNEL_NODE_PARAMS) -> Result<()>;
+
+    /// # Safety
+    /// The host has that many pinned bytes there.
+    unsafe fn transfer(&self, transfer: Transfer) -> Result<()>;
+
+    fn upload(&self, pinned: &Region, range: Range<usize>, to: u64) -> Result<()> {
+        self.copy_pinned(pinned, range, to, true)
     }
 
-    pub(super) fn finish(&self) -> Result<()> {
-        // SAFETY: the stream is alive.
-        Ok(unsafe { insist!(cuStreamSynchronize(self.handle.0)) }?)
+    fn download(&self, from: u64, pinned: &Region, range: Range<usize>) -> Result<()> {
+        self.copy_pinned(pinned, range, from, false)
     }
 
+    fn copy_pinned(
+        &self,
+        pinned: &Region,
+        range: Range<usize>,
+        device: u64,
+        is_upload: bool,
+    ) -> Result<()> {
+        let (bytes, host) = (range.len(), address_in(pinned, range) as *mut _);
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the range lies in the region.
+        unsafe { self.transfer(Transfer { host, device, bytes, is_upload }) }
+    }
+}
+
+impl dyn Sink + '_ {
     /// An empty grid does nothing.
     pub(super) fn launch<P>(&self, function: &Function<P>, grid: Grid, params: &P) -> Result<()> {
         let Grid { blocks: [across, down], threads, shared_bytes } = grid;
@@ -49,38 +83,69 @@ impl Stream {
         #[cfg(test)]
         super::tests::note(|tally| tally.launches += 1);
         let mut arguments = [ptr::from_ref(params).cast_mut().cast()];
-        // SAFETY: `P` is the kernel's one argument, which the driver copies at once.
+        let kernel = sys::CUDA_KERNEL_NODE_PARAMS {
+            func: function.handle.0,
+            gridDimX: across as u32,
+            gridDimY: down as u32,
+            gridDimZ: 1,
+            blockDimX: threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shared_bytes as u32,
+            kernelParams: arguments.as_mut_ptr(),
+            extra: ptr::null_mut(),
+            // These two are read only if there is no `func`.
+            kern: ptr::null_mut(),
+            ctx: ptr::null_mut(),
+        };
+        // SAFETY: `P` is the kernel's one argument.
+        unsafe { self.kernel(&kernel) }
+    }
+}
+
+impl Sink for Stream {
+    fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
+    unsafe fn kernel(&self, kernel: &sys::CUDA_KERNEL_NODE_PARAMS) -> Result<()> {
+        // SAFETY: the driver copies the kernel's argument at once.
         Ok(unsafe {
             call!(cuLaunchKernel(
-                function.handle.0,
-                across as u32,
-                down as u32,
-                1,
-                threads as u32,
-                1,
-                1,
-                shared_bytes as u32,
+                kernel.func,
+                kernel.gridDimX,
+                kernel.gridDimY,
+                kernel.gridDimZ,
+                kernel.blockDimX,
+                kernel.blockDimY,
+                kernel.blockDimZ,
+                kernel.sharedMemBytes,
                 self.handle.0,
-                arguments.as_mut_ptr(),
-                ptr::null_mut()
+                kernel.kernelParams,
+                kernel.extra
             ))
         }?)
     }
 
-    pub(super) fn upload(&self, pinned: &Region, range: Range<usize>, to: u64) -> Result<()> {
-        let (bytes, from) = (range.len(), address_in(pinned, range) as *const _);
+    unsafe fn transfer(&self, Transfer { host, device, bytes, is_upload }: Transfer) -> Result<()> {
         // SAFETY: see the type.
-        unless_empty(bytes, || unsafe {
-            call!(cuMemcpyHtoDAsync_v2(to, from, bytes, self.handle.0))
-        })
+        Ok(unsafe {
+            match is_upload {
+                true => call!(cuMemcpyHtoDAsync_v2(device, host, bytes, self.handle.0)),
+                false => call!(cuMemcpyDtoHAsync_v2(host, device, bytes, self.handle.0)),
+            }
+        }?)
+    }
+}
+
+impl Stream {
+    pub(super) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        Ok(Self { handle: gpu.context.new_stream()?, gpu: Arc::clone(gpu) })
     }
 
-    pub(super) fn download(&self, from: u64, pinned: &Region, range: Range<usize>) -> Result<()> {
-        let (bytes, to) = (range.len(), address_in(pinned, range) as *mut _);
-        // SAFETY: see the type.
-        unless_empty(bytes, || unsafe {
-            call!(cuMemcpyDtoHAsync_v2(to, from, bytes, self.handle.0))
-        })
+    pub(super) fn finish(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        Ok(unsafe { insist!(cuStreamSynchronize(self.handle.0)) }?)
     }
 
     pub(super) fn copy(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
@@ -94,42 +159,6 @@ impl Stream {
         // SAFETY: see the type.
         unless_empty(bytes, || unsafe { call!(cuMemsetD8Async(address, 0, bytes, self.handle.0)) })
     }
-
-    /// Records what `work` queues, and runs none of it. `None` if that cannot be done just now.
-    pub(super) fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Option<Graph>> {
-        let Some(_shared) = self.gpu.captures.try_read().ok().filter(|are_on| **are_on) else {
-            return Ok(None);
-        };
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        // SAFETY: the capture is ended whatever `work` does, and the recording is destroyed once.
-        let record = || unsafe {
-            call!(cuStreamBeginCapture_v2(self.handle.0, mode))?;
-            let (queued, mut recording) = (work(), ptr::null_mut());
-            let ended = call!(cuStreamEndCapture(self.handle.0, &raw mut recording));
-            // Only the end tells that it was spoilt, if cuBLAS was the one to run into that.
-            let graph = ended.map_err(Error::from).and(queued);
-            let graph = graph.and_then(|()| Ok(get!(cuGraphInstantiateWithFlags(recording, 0))?));
-            if !recording.is_null() {
-                insist!(cuGraphDestroy(recording)).ok();
-            }
-            graph
-        };
-        match record() {
-            Ok(handle) => Ok(Some(Graph { handle: Handle(handle), gpu: Arc::clone(&self.gpu) })),
-            // Plain launches need no memory, and meet any fault of the work itself again.
-            Err(cause) if matches!(cause.kind(), Busy | OutOfMemory) => Ok(None),
-            Err(cause) => Err(cause),
-        }
-    }
-
-    /// The memory that it was captured with is still there.
-    pub(super) fn replay(&self, graph: &Graph) -> Result<()> {
-        // SAFETY: see the type.
-        unsafe { call!(cuGraphLaunch(graph.handle.0, self.handle.0)) }?;
-        #[cfg(test)]
-        super::tests::note(|tally| tally.replays += 1);
-        Ok(())
-    }
 }
 
 fn unless_empty(bytes: usize, call: impl FnOnce() -> Result<(), Failure>) -> Result<()> {
@@ -140,19 +169,6 @@ impl Drop for Stream {
     fn drop(&mut self) {
         // SAFETY: no work is pending, and nothing else has the handle.
         self.gpu.context.clean_up(|_| _ = unsafe { insist!(cuStreamDestroy_v2(self.handle.0)) });
-    }
-}
-
-/// Captured work, with its addresses and sizes fixed.
-pub(super) struct Graph {
-    handle: Handle<sys::CUgraphExec>,
-    gpu: Arc<Gpu>,
-}
-
-impl Drop for Graph {
-    fn drop(&mut self) {
-        // SAFETY: it is not running, and nothing else has the handle.
-        self.gpu.context.clean_up(|_| _ = unsafe { insist!(cuGraphExecDestroy(self.handle.0)) });
     }
 }
 

@@ -8,7 +8,6 @@ use crate::backend::cpu::Cpu;
 use crate::{Model, Options};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::process::Command;
 use std::sync::Arc;
 
 /// What a thread has queued. Graphs and cuBLAS are done without in silence, so right results do not
@@ -45,21 +44,7 @@ fn every_kernel_in_the_ptx_is_known_and_takes_an_argument_of_our_size() {
     }
 }
 
-/// Starts this test again in a process of its own, unless this is one. While another test gives
-/// memory back, a run goes uncaptured.
-fn is_alone() -> bool {
-    let thread = std::thread::current();
-    let arguments = ["--ignored", "--exact", thread.name().unwrap()];
-    if std::env::args().skip(1).eq(arguments) {
-        return true;
-    }
-    let child = Command::new(std::env::current_exe().unwrap()).args(arguments).output().unwrap();
-    let [text, errors] = [&child.stdout, &child.stderr].map(|text| String::from_utf8_lossy(text));
-    assert!(child.status.success() && text.contains(" 1 passed"), "{text}\n{errors}");
-    false
-}
-
-/// Runs it that many times, of which all but the first must be replays.
+/// Runs it that many times. All but the first must be replays, unless it uses cuBLAS.
 fn check(case: &Case, gpu: &Arc<Gpu>, uses_blas: bool, times: usize) -> Tally {
     let backend = Cuda { gpu: Arc::clone(gpu), host: Cpu::new(None, 1).unwrap().into(), uses_blas };
     let model =
@@ -67,7 +52,8 @@ fn check(case: &Case, gpu: &Arc<Gpu>, uses_blas: bool, times: usize) -> Tally {
     TALLY.take();
     case.check(&case.run(&model, times), &format!("cuda, cuBLAS {uses_blas}"));
     let (tally, name) = (TALLY.take(), &case.name);
-    assert_eq!(tally.replays, times - 1, "{name} was not captured and replayed");
+    let replays = if tally.blas_products == 0 { times - 1 } else { 0 };
+    assert_eq!(tally.replays, replays, "the replays of {name}");
     assert!(tally.launches + tally.blas_products <= tally.most_launches, "{name}: {tally:?}");
     case.check_weights(&model, "cuda");
     tally
@@ -75,10 +61,7 @@ fn check(case: &Case, gpu: &Arc<Gpu>, uses_blas: bool, times: usize) -> Tally {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in driver"]
-fn every_case_agrees_with_the_reference_when_launched_captured_and_replayed() {
-    if !is_alone() {
-        return;
-    }
+fn every_case_agrees_with_the_reference_when_launched_and_replayed() {
     let gpu = Gpu::open(0).unwrap();
     for case in cases::all() {
         check(&case, &gpu, true, 3);
@@ -88,11 +71,8 @@ fn every_case_agrees_with_the_reference_when_launched_captured_and_replayed() {
 #[test]
 #[ignore = "needs a GPU or the stand-in driver"]
 fn every_large_case_agrees_with_the_cpu_with_and_without_cublas() {
-    /// Shapes alone decide this. Each is launched once and captured once.
+    /// Shapes alone decide this. Each is launched twice.
     const SUITED_PRODUCTS: usize = 6;
-    if !is_alone() {
-        return;
-    }
     let (gpu, mut products, mut tiles) = (Gpu::open(0).unwrap(), 0, BTreeSet::new());
     for case in cases::large() {
         let without = check(&case, &gpu, false, 1);

@@ -14,14 +14,17 @@ FAULTS := $(patsubst standin/%.cpp,objects/%.o,$(wildcard standin/faults/*.cpp))
 
 .DELETE_ON_ERROR:
 
-libcublas.so: libcuda.so objects/cublas.o
-	$(CXX) $(LINK) -Wl,-soname,$@,-rpath,'$$ORIGIN' -o $@ objects/cublas.o libcuda.so
+# As in a real installation, the names without a version are links. The tests' own calls use them.
+libcublas.so.13: libcuda.so.1 objects/cublas.o
+	$(CXX) $(LINK) -Wl,-soname,$@,-rpath,'$$ORIGIN' -o $@ objects/cublas.o libcuda.so.1
+	ln -sf $@ libcublas.so
 
-libcuda.so: $(KERNELS) $(DRIVER) sources
+libcuda.so.1: $(KERNELS) $(DRIVER) sources
 	$(CXX) $(LINK) -Wl,-soname,$@ -o $@ $(KERNELS) $(DRIVER) -pthread
+	ln -sf $@ libcuda.so
 
-faults: $(FAULTS) libcublas.so
-	$(CXX) -Wl,-rpath,'$$ORIGIN' -o $@ $^ libcuda.so -pthread
+faults: $(FAULTS) libcublas.so.13
+	$(CXX) -Wl,-rpath,'$$ORIGIN' -o $@ $^ libcuda.so.1 -pthread
 
 objects/cublas.o: HOST += -O3
 objects/faults/%.o: HOST += -O0

@@ -31,6 +31,8 @@ constexpr int ATTRIBUTE_VIRTUAL_MEMORY = 102;
 constexpr unsigned STREAM_NON_BLOCKING = 1;
 constexpr int CAPTURE_GLOBAL = 0;
 constexpr int CAPTURE_THREAD_LOCAL = 1;
+constexpr int MEMORY_HOST = 1;
+constexpr int MEMORY_DEVICE = 2;
 constexpr int LOCATION_DEVICE = 1;
 constexpr int ALLOCATION_PINNED = 1;
 constexpr int ACCESS_READ_WRITE = 3;
@@ -52,6 +54,30 @@ struct AllocationProperties {
 struct AccessDescription {
     Location location;
     int flags;
+};
+
+// CUDA_KERNEL_NODE_PARAMS_v2
+struct KernelNode {
+    Handle function;
+    unsigned grid[3], block[3], shared_bytes;
+    void **parameters, **extra;
+    Handle library_kernel, context;
+};
+
+// The source's or the target's half of a CUDA_MEMCPY3D.
+struct CopyEnd {
+    size_t x, y, z, level;
+    int memory;
+    void* host;
+    Address device;
+    Handle array;
+    void* reserved;
+    size_t pitch, height;
+};
+
+struct CopyNode {
+    CopyEnd from, to;
+    size_t width, height, depth;
 };
 
 extern "C" {
@@ -90,6 +116,11 @@ Status cuEventDestroy_v2(Handle event);
 Status cuThreadExchangeStreamCaptureMode(int* mode);
 Status cuStreamBeginCapture_v2(Handle stream, int mode);
 Status cuStreamEndCapture(Handle stream, Handle* graph);
+Status cuGraphCreate(Handle* graph, unsigned flags);
+Status cuGraphAddKernelNode_v2(Handle* node, Handle graph, const Handle* dependencies, size_t count,
+                               const KernelNode* kernel);
+Status cuGraphAddMemcpyNode(Handle* node, Handle graph, const Handle* dependencies, size_t count,
+                            const CopyNode* copy, Handle context);
 Status cuGraphInstantiateWithFlags(Handle* exec, Handle graph, uint64_t flags);
 Status cuGraphLaunch(Handle exec, Handle stream);
 Status cuGraphDestroy(Handle graph);
@@ -134,4 +165,5 @@ int64_t standin_count(const char* what, int device);
 void standin_set(const char* what, int64_t value);
 void standin_fail(const char* function_or_null, int64_t skip, int64_t times, int code);
 const char* standin_last_failed();
+void standin_allow_capture();
 }

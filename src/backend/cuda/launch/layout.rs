@@ -3,7 +3,7 @@
 use super::{Frame, MANY_BLOCKS, grid, total};
 use crate::backend::cuda::QUAD;
 use crate::backend::cuda::params::{self, Copies, Divisor, MOST_COPIES, THREADS};
-use crate::backend::cuda::stream::Stream;
+use crate::backend::cuda::stream::Sink;
 use crate::compile::Packing;
 use crate::compile::kernel::{BufferId, Carry, Loop, Pack, Size};
 use crate::error::Result;
@@ -22,7 +22,7 @@ struct Source {
 }
 
 impl Source {
-    fn launch(self, stream: &Stream) -> Result<()> {
+    fn launch(self, sink: &dyn Sink) -> Result<()> {
         const SIDE: usize = 32;
         let Self { matrices, dtype, lengths: [batch, rows, columns], strides, taps, output, pitch } =
             self;
@@ -42,8 +42,8 @@ impl Source {
             row_stride: strides[0],
             column_stride: strides[1],
         };
-        stream.launch(
-            &stream.gpu.functions.pack,
+        sink.launch(
+            &sink.gpu().functions.pack,
             grid([batch * row_tiles * column_tiles, 1]),
             &params,
         )
@@ -52,7 +52,7 @@ impl Source {
 
 /// Packs a variable's elements from `first` on into its home: whole rows, or whole panels of them.
 pub(in crate::backend::cuda) fn pack_piece(
-    stream: &Stream,
+    sink: &dyn Sink,
     (from, dtype, count): (u64, DType, usize),
     first: usize,
     Packing { k, n, by_columns, taps }: Packing,
@@ -66,7 +66,7 @@ pub(in crate::backend::cuda) fn pack_piece(
     };
     let output = home + (offset * size_of::<f32>()) as u64;
     Source { matrices: params::View::at(from), dtype, lengths, strides, taps, output, pitch }
-        .launch(stream)
+        .launch(sink)
 }
 
 impl Frame<'_> {
@@ -81,7 +81,7 @@ impl Frame<'_> {
             output: self.buffer(pack.output),
             pitch: n.next_multiple_of(QUAD),
         };
-        source.launch(self.stream)
+        source.launch(self.sink)
     }
 
     pub(super) fn repeat(

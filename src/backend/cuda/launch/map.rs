@@ -6,7 +6,7 @@ use crate::backend::cuda::params::{
     self, Access, Axis, CELLS, Cell, Check, Divisor, Guarded, Guards, Job, Kind, MOST_GUARDS,
     MOST_JOBS, Step, THREADS,
 };
-use crate::backend::cuda::stream::{Grid, Stream};
+use crate::backend::cuda::stream::{Grid, Sink};
 use crate::backend::refusal::TOO_LARGE;
 use crate::compile::kernel::{BufferId, Code, Guard, Instruction, Map, Update, View};
 use crate::compile::registers::Registers;
@@ -53,10 +53,10 @@ impl Assembly {
     }
 
     /// Launches the jobs so far, if one more of that many cells might not fit.
-    fn make_room(&mut self, cells: usize, stream: &Stream) -> Result<()> {
+    fn make_room(&mut self, cells: usize, sink: &dyn Sink) -> Result<()> {
         if self.params.job_count as usize == MOST_JOBS || self.step_count + cells > self.first_axis
         {
-            self.launch(stream)?;
+            self.launch(sink)?;
             let commits = self.params.commits;
             *self = Self::new(self.order, self.params.status);
             self.params.commits = commits;
@@ -121,8 +121,8 @@ impl Assembly {
         self.push(step, dtype)
     }
 
-    fn launch(&mut self, stream: &Stream) -> Result<()> {
-        let (all, params) = (&stream.gpu.functions, &mut self.params);
+    fn launch(&mut self, sink: &dyn Sink) -> Result<()> {
+        let (all, params) = (&sink.gpu().functions, &mut self.params);
         let halves = params.register_count as usize * (1 + usize::from(self.has_wide_words));
         let threads_for = |quads: usize| SHARED_BYTES / (halves * quads * LANES * size_of::<u32>());
         let jobs = &mut params.jobs[..params.job_count as usize];
@@ -140,7 +140,7 @@ impl Assembly {
             end = end.max(job.first_block + job.blocks);
         }
         let shared_bytes = threads * halves * quads * LANES * size_of::<u32>();
-        stream.launch(function, Grid { blocks: [end as usize, 1], threads, shared_bytes }, params)
+        sink.launch(function, Grid { blocks: [end as usize, 1], threads, shared_bytes }, params)
     }
 }
 
@@ -173,12 +173,12 @@ impl Frame<'_> {
                 assembly.order = Order::AtOnce;
             }
             let count = self.layout.size(*count);
-            assembly.make_room(cells_of(code) + 1 + output.axes.len(), self.stream)?;
+            assembly.make_room(cells_of(code) + 1 + output.axes.len(), self.sink)?;
             self.assemble(&mut assembly, count, code, registers, &[])?;
             assembly.store(registers[code.len() - 1].index, output.dtype, &self.view(output)?)?;
             assembly.end_job(count)?;
         }
-        assembly.launch(self.stream)
+        assembly.launch(self.sink)
     }
 
     /// An update reads no variable that another writes.
@@ -187,7 +187,7 @@ impl Frame<'_> {
         assembly.params.commits = 1;
         for Update { count, code, registers, stores } in updates {
             let count = self.layout.size(*count);
-            assembly.make_room(cells_of(code) + stores.len(), self.stream)?;
+            assembly.make_room(cells_of(code) + stores.len(), self.sink)?;
             self.assemble(&mut assembly, count, code, registers, stores)?;
             for &(variable, result) in stores {
                 let variable = dense(self.buffer(variable), count);
@@ -195,7 +195,7 @@ impl Frame<'_> {
             }
             assembly.end_job(count)?;
         }
-        assembly.launch(self.stream)
+        assembly.launch(self.sink)
     }
 
     fn assemble(
@@ -256,7 +256,7 @@ impl Frame<'_> {
 
 /// Notes in the status a float that is not finite as an `f32`.
 pub(in crate::backend::cuda) fn check(
-    stream: &Stream,
+    sink: &dyn Sink,
     (values, dtype, count): (u64, DType, usize),
     allows_infinite: bool,
     status: u64,
@@ -264,12 +264,12 @@ pub(in crate::backend::cuda) fn check(
     let blocks = total([count])?.div_ceil(THREADS * LANES).min(8 * MANY_BLOCKS);
     let (dtype, count, allows_infinite) = (dtype as u32, count as u32, allows_infinite.into());
     let params = Check { status, values, dtype, count, allows_infinite };
-    stream.launch(&stream.gpu.functions.check, grid([blocks, 1]), &params)
+    sink.launch(&sink.gpu().functions.check, grid([blocks, 1]), &params)
 }
 
 /// Copies floats of any width as `f32`.
 pub(in crate::backend::cuda) fn convert(
-    stream: &Stream,
+    sink: &dyn Sink,
     (from, dtype, count): (u64, DType, usize),
     to: u64,
 ) -> Result<()> {
@@ -278,5 +278,5 @@ pub(in crate::backend::cuda) fn convert(
     assembly.push(load, dtype)?;
     assembly.store(0, DType::F32, &dense(to, count))?;
     assembly.end_job(count)?;
-    assembly.launch(stream)
+    assembly.launch(sink)
 }

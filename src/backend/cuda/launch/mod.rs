@@ -20,19 +20,20 @@ pub(super) use status::Status;
 use super::blas::Blas;
 use super::functions::{Function, Functions};
 use super::params::{self, Axis, Divisor, MOST_COPIES, NO_OP, THREADS};
-use super::stream::{Grid, Stream};
+use super::stream::{Grid, Sink};
 use crate::backend::{Bank, Memory};
 use crate::compile::kernel::{BufferId, Epilogue, Kernel, Loop, Size, View};
 use crate::compile::{Layout, Program, Space};
 use crate::error::{Result, ensure};
 use crate::memory::{ALIGNMENT, Region};
+use std::cell::Cell;
 use std::ops::Range;
 
 /// Enough blocks to fill the largest GPUs.
 const MANY_BLOCKS: usize = 256;
 
 /// What an arena holds after the layout's buffers: the status, a copy of the inputs, and scratch.
-/// The inputs are copied so that a captured graph finds them where it did before.
+/// The inputs are copied so that a graph finds them where it did before.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Tail {
     pub(super) status: usize,
@@ -103,8 +104,9 @@ pub(super) fn side_by_side(
 
 /// A program with all its addresses.
 pub(super) struct Frame<'a> {
-    stream: &'a Stream,
+    pub(super) sink: &'a dyn Sink,
     blas: Option<&'a Blas>,
+    pub(super) has_used_blas: Cell<bool>,
     program: &'a Program,
     layout: &'a Layout,
     arena: u64,
@@ -117,15 +119,16 @@ pub(super) struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     pub(super) fn new(
-        (stream, blas): (&'a Stream, Option<&'a Blas>),
+        (sink, blas): (&'a dyn Sink, Option<&'a Blas>),
         (program, layout, tail): (&'a Program, &'a Layout, Tail),
         memory: &Memory<'_>,
     ) -> Self {
         assert!(tail.end <= memory.arena.len());
         let arena = memory.arena.address();
         Self {
-            stream,
+            sink,
             blas,
+            has_used_blas: Cell::new(false),
             program,
             layout,
             arena,
@@ -181,11 +184,11 @@ impl<'a> Frame<'a> {
     }
 
     fn functions(&self) -> &'a Functions {
-        &self.stream.gpu.functions
+        &self.sink.gpu().functions
     }
 
     fn launch<P>(&self, function: &Function<P>, blocks: [usize; 2], params: &P) -> Result<()> {
-        self.stream.launch(function, grid(blocks), params)
+        self.sink.launch(function, grid(blocks), params)
     }
 
     pub(super) fn buffer(&self, buffer: BufferId) -> u64 {

@@ -148,6 +148,7 @@ impl Frame<'_> {
         let blas = self.blas.filter(|_| suits_blas(product, self.layout));
         let needs_finish = match blas.zip(as_gemm(&params)) {
             Some((blas, gemm)) if blas.multiply(&gemm, self.scratch) => {
+                self.has_used_blas.set(true);
                 let epilogue = &params.epilogue;
                 [epilogue.bias, epilogue.scale, epilogue.shift, epilogue.addend.start] != [0; 4]
                     || epilogue.activation != NO_OP

@@ -153,7 +153,6 @@ impl PageSource for Gpu {
 
     unsafe fn release(&self, span: Span) {
         self.context.clean_up(|current| {
-            let _alone = self.captures.write();
             let (backing, usage) = &mut *lock(&self.pool.books);
             backing.release(current, usage, span);
             usage.live_bytes -= span.committed;
@@ -183,8 +182,7 @@ impl PageSource for PinnedPages {
 
     unsafe fn release(&self, span: Span) {
         self.0.context.clean_up(|_| {
-            let (_alone, start) =
-                (self.0.captures.write(), std::ptr::with_exposed_provenance_mut(span.start));
+            let start = std::ptr::with_exposed_provenance_mut(span.start);
             // SAFETY: the caller gives it up.
             unsafe { insist!(cuMemFreeHost(start)) }.ok();
         });

@@ -29,6 +29,8 @@ int current_device() {
     return device;
 }
 
+Handle current_context() { return FIRST_CONTEXT + current_device(); }
+
 void Object::require_current() const {
     REQUIRE(device == current_device(), "wrong context: the %s is of device %d, but %d is current",
             kind, device, current_device());

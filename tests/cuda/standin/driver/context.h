@@ -14,7 +14,9 @@ int pushed_device();
 // The same, but it must be there and its context open.
 int current_device();
 
-// Queued and captured work shares ownership, so that it can tell when one has been destroyed.
+Handle current_context();
+
+// Queued work and graphs share ownership, so that they can tell when one has been destroyed.
 struct Object {
     explicit Object(const char* kind) : kind(kind), device(current_device()) {}
     virtual ~Object() = default;

@@ -40,6 +40,23 @@ void run_now(Work work, Span host) {
 
 }  // namespace
 
+Work copy_work(const CopyNode& node) {
+    const auto& [from, to, width, height, depth] = node;
+    REQUIRE(width && height == 1 && depth == 1, "only copies of one row of bytes are modelled");
+    for (const CopyEnd& end : {from, to}) {
+        REQUIRE(!end.level && !end.reserved, "a reserved field is not 0");
+        REQUIRE(!end.x && !end.y && !end.z && !end.array, "offsets and arrays are not modelled");
+        REQUIRE(!end.pitch || end.pitch >= width, "a pitch is less than the width");
+    }
+    const bool is_upload = from.memory == MEMORY_HOST && to.memory == MEMORY_DEVICE;
+    REQUIRE(is_upload || (from.memory == MEMORY_DEVICE && to.memory == MEMORY_HOST),
+            "only copies between the host and the device are modelled");
+    Work work =
+        is_upload ? upload({to.device, width}, from.host) : download(to.host, {from.device, width});
+    work.footprint.add_pinned(host_span(is_upload ? from.host : to.host, width));
+    return work;
+}
+
 extern "C" {
 
 Status cuMemcpyHtoDAsync_v2(Address to, const void* from, size_t size, Handle stream) {

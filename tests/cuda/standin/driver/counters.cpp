@@ -32,7 +32,8 @@ constexpr std::string_view FUNCTIONS[] = {
     "cuMemcpyDtoHAsync_v2", "cuMemcpyDtoDAsync_v2", "cuMemcpyHtoD_v2", "cuMemcpyDtoH_v2",
     "cuMemsetD8Async", "cublasCreate_v2", "cublasDestroy_v2", "cublasSetStream_v2",
     "cublasSetWorkspace_v2", "cublasSgemmStridedBatched", "cublasGetVersion_v2",
-    "cuThreadExchangeStreamCaptureMode",
+    "cuThreadExchangeStreamCaptureMode", "cuGraphCreate", "cuGraphAddKernelNode_v2",
+    "cuGraphAddMemcpyNode",
 };
 // clang-format on
 

@@ -1,17 +1,32 @@
-// Capture and replay.
+// Graphs: building, capturing and replaying them.
+#include <utility>
+
 #include "driver/stream.h"
 
 namespace standin {
 namespace {
 
-// A whole graph is one piece of work.
+// A node's handle is its graph's, followed by its position in this many bits.
+constexpr int POSITION_BITS = 24;
+
 struct Graph : Object {
     static constexpr const char* KIND = "graph";
-    explicit Graph(Work work) : Object(KIND), work(std::move(work)) {}
+    explicit Graph(std::vector<Work> nodes = {}) : Object(KIND), nodes(std::move(nodes)) {}
 
-    const Work work;
+    Handle last_node() const { return handle << POSITION_BITS | nodes.size(); }
+
+    // Nodes with no path between them would run at once.
+    Handle append(Work work, const Handle* dependencies, size_t count) {
+        REQUIRE(nodes.empty() ? count == 0 : count == 1 && *dependencies == last_node(),
+                "only chains are modelled: a node must depend on just the one before");
+        nodes.push_back(std::move(work));
+        return last_node();
+    }
+
+    std::vector<Work> nodes;
 };
 
+// A whole graph is one piece of work.
 struct Exec : Object {
     static constexpr const char* KIND = "graph exec";
     explicit Exec(Work work) : Object(KIND), work(std::move(work)) {}
@@ -19,7 +34,7 @@ struct Exec : Object {
     const Work work;
 };
 
-thread_local bool capturing;
+thread_local bool capturing, may_capture;
 thread_local int thread_mode = CAPTURE_GLOBAL;
 int global_captures;
 
@@ -39,7 +54,7 @@ Work join(std::vector<Work> steps) {
 
 void require_alive(const Work& work) {
     for (const auto& object : work.footprint.objects) {
-        REQUIRE(object->handle, "the graph refers to a %s that has gone since capture",
+        REQUIRE(object->handle, "the graph refers to a %s that has gone since it was made",
                 object->kind);
     }
 }
@@ -60,6 +75,8 @@ Status fail_on_stream(Handle handle, Status failure) {
 
 extern "C" {
 
+void standin_allow_capture() { may_capture = true; }
+
 Status cuThreadExchangeStreamCaptureMode(int* mode) {
     ENTER();
     require_modelled(*mode);
@@ -69,6 +86,8 @@ Status cuThreadExchangeStreamCaptureMode(int* mode) {
 
 Status cuStreamBeginCapture_v2(Handle handle, int mode) {
     ENTER();
+    REQUIRE(std::exchange(may_capture, false),
+            "a capture breaks other threads' waits for the device: build the graph node by node");
     require_not_capturing();
     require_modelled(mode);
     const auto stream = get_stream(handle);
@@ -94,7 +113,30 @@ Status cuStreamEndCapture(Handle handle, Handle* graph) {
     if (call.refusal) return call.refusal;
     if (capture.invalidated) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
     tally("allocations", stream->device);
-    *graph = add_object(std::make_shared<Graph>(join(std::move(capture.steps))));
+    *graph = add_object(std::make_shared<Graph>(std::move(capture.steps)));
+    return CUDA_SUCCESS;
+}
+
+Status cuGraphCreate(Handle* graph, unsigned flags) {
+    ENTER();
+    REQUIRE(flags == 0, "the flags must be 0");
+    tally("allocations", current_device());
+    *graph = add_object(std::make_shared<Graph>());
+    return CUDA_SUCCESS;
+}
+
+Status cuGraphAddKernelNode_v2(Handle* node, Handle graph, const Handle* dependencies, size_t count,
+                               const KernelNode* kernel) {
+    ENTER();
+    *node = get_object<Graph>(graph)->append(kernel_work(*kernel), dependencies, count);
+    return CUDA_SUCCESS;
+}
+
+Status cuGraphAddMemcpyNode(Handle* node, Handle graph, const Handle* dependencies, size_t count,
+                            const CopyNode* copy, Handle context) {
+    ENTER();
+    REQUIRE(context == current_context(), "wrong context: %#lx is not the current one", context);
+    *node = get_object<Graph>(graph)->append(copy_work(*copy), dependencies, count);
     return CUDA_SUCCESS;
 }
 
@@ -102,10 +144,11 @@ Status cuGraphInstantiateWithFlags(Handle* exec, Handle handle, uint64_t) {
     ENTER();
     require_not_capturing();
     const auto graph = get_object<Graph>(handle);
-    require_alive(graph->work);
+    Work whole = join(graph->nodes);
+    require_alive(whole);
     tally("allocations", graph->device);
     tally("graph_execs", graph->device);
-    *exec = add_object(std::make_shared<Exec>(graph->work));
+    *exec = add_object(std::make_shared<Exec>(std::move(whole)));
     return CUDA_SUCCESS;
 }
 

@@ -75,6 +75,31 @@ void count_transfers(const Launch& launch, const void* argument, int device) {
 
 }  // namespace
 
+Work kernel_work(const KernelNode& node) {
+    const auto& [function, grid, block, shared_bytes, parameters, extra, library_kernel, context] =
+        node;
+    REQUIRE(!library_kernel && !context, "only a module's functions are modelled");
+    const auto module = get_object<Module>(function >> INDEX_BITS);
+    const size_t index = function % (1 << INDEX_BITS);
+    REQUIRE(index < module->functions.size(), "%#lx is not a function", function);
+    const auto [kernel, static_shared] = module->functions[index];
+    const Launch launch = {kernel, {grid[0], grid[1], grid[2]}, block[0], shared_bytes};
+    require_within_limits(launch, static_shared);
+    REQUIRE(block[1] == 1 && block[2] == 1, "only one-dimensional blocks are modelled");
+    REQUIRE(parameters && !extra, "only arguments in kernelParams are modelled");
+
+    std::vector<ArgumentChunk> argument(kernel->argument_size / sizeof(ArgumentChunk) + 1);
+    std::memcpy(argument.data(), parameters[0], kernel->argument_size);
+    Work work;
+    work.footprint.add(module);
+    work.footprint.add_pointers_in(argument.data(), kernel->argument_size);
+    work.run = [launch, argument = std::move(argument), device = current_device()] {
+        run_grid(launch, argument.data(), settings().backward);
+        count_transfers(launch, argument.data(), device);
+    };
+    return work;
+}
+
 extern "C" {
 
 Status cuModuleLoadData(Handle* module, const void* image) {
@@ -118,24 +143,8 @@ Status cuLaunchKernel(Handle function, unsigned grid_x, unsigned grid_y, unsigne
                       unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                       Handle stream, void** parameters, void** extra) {
     ENTER_STREAM(stream);
-    const auto module = get_object<Module>(function >> INDEX_BITS);
-    const size_t index = function % (1 << INDEX_BITS);
-    REQUIRE(index < module->functions.size(), "%#lx is not a function", function);
-    const auto [kernel, static_shared] = module->functions[index];
-    const Launch launch = {kernel, {grid_x, grid_y, grid_z}, block_x, shared_bytes};
-    require_within_limits(launch, static_shared);
-    REQUIRE(block_y == 1 && block_z == 1, "only one-dimensional blocks are modelled");
-    REQUIRE(parameters && !extra, "only arguments in kernelParams are modelled");
-
-    std::vector<ArgumentChunk> argument(kernel->argument_size / sizeof(ArgumentChunk) + 1);
-    std::memcpy(argument.data(), parameters[0], kernel->argument_size);
-    Work work;
-    work.footprint.add(module);
-    work.footprint.add_pointers_in(argument.data(), kernel->argument_size);
-    work.run = [launch, argument = std::move(argument), device = current_device()] {
-        run_grid(launch, argument.data(), settings().backward);
-        count_transfers(launch, argument.data(), device);
-    };
+    Work work = kernel_work({function, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z},
+                             shared_bytes, parameters, extra, 0, 0});
     return get_stream(stream)->submit(std::move(work));
 }
 }

@@ -39,6 +39,10 @@ struct Stream : Object {
 
 std::shared_ptr<Stream> get_stream(Handle stream);
 
+// Each checks its description, and copies what it needs of it.
+Work kernel_work(const KernelNode& node);
+Work copy_work(const CopyNode& node);
+
 // For calls that wait, allocate or free.
 void require_not_capturing();
 

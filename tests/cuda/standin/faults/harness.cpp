@@ -162,7 +162,10 @@ std::vector<float> peek(Address address, size_t floats) {
     return values;
 }
 
-void begin_capture() { OK(cuStreamBeginCapture_v2(stream, CAPTURE_THREAD_LOCAL)); }
+void begin_capture(int mode) {
+    standin_allow_capture();
+    OK(cuStreamBeginCapture_v2(stream, mode));
+}
 
 Handle capture(const std::function<void()>& steps) {
     Handle graph, exec;

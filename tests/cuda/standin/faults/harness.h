@@ -61,5 +61,5 @@ void run(const char* kernel, Toy argument, Shape shape = {});
 // Does not wait for the stream.
 std::vector<float> peek(Address address, size_t floats);
 
-void begin_capture();
+void begin_capture(int mode = CAPTURE_THREAD_LOCAL);
 Handle capture(const std::function<void()>& steps);

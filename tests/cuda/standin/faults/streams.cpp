@@ -180,7 +180,7 @@ CASE(free_during_capture, "this thread is capturing") {
 }
 
 static void wait_beside_a_global_capture(int mode) {
-    OK(cuStreamBeginCapture_v2(stream, CAPTURE_GLOBAL));
+    begin_capture(CAPTURE_GLOBAL);
     on_another_thread([&] {
         OK(cuThreadExchangeStreamCaptureMode(&mode));
         EXPECT(mode == CAPTURE_GLOBAL);
@@ -204,7 +204,7 @@ CASE(launch_into_a_foreign_capture, "another thread is capturing") {
     capture([] { on_another_thread([] { launch("increment", {}); }); });
 }
 
-CASE(replay_after_remapping, "gone since capture") {
+CASE(replay_after_remapping, "gone since it was made") {
     const Address base = mapped(1);
     const Handle exec = capture([&] { OK(launch("touch", {base, 0})); });
     OK(cuMemUnmap(base, GRANULE));
