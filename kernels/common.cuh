@@ -92,7 +92,7 @@ INLINE float* place_of(const View& view, u32 position) {
   return view.start + offset_of(view, position);
 }
 
-// What changes from run to run, and so cannot be an argument in a captured graph.
+// What changes from run to run, and so cannot be an argument in a graph.
 struct Status {
   u64 key;
   // 0, or one more than the output buffer of the first kernel that refused the run.

@@ -11,14 +11,17 @@ pub use crate::runtime::{Start, Starting};
 use crate::checkpoint::Stamp;
 use crate::memory::SCRIPT_LINE;
 use crate::{
-    Error, FollowOptions, FollowUpdate, Follower, Graph, Model, Options, Result, Tensor, Trainer,
-    Version,
+    Error, FollowOptions, FollowUpdate, Follower, Graph, Model, Options, Outputs, Result, Session,
+    Tensor, TensorView, Trainer, Version,
 };
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
+
+/// A shape that takes no allocation.
+pub type Extents = crate::tensor::Extents;
 
 /// A copy of the live weights, with their version.
 pub fn versioned_weights(model: &Model) -> Result<(BTreeMap<String, Tensor>, Version)> {
@@ -34,6 +37,17 @@ pub fn model_at(
 ) -> Result<Model> {
     let version = Version::new(sequence, Stamp { generation, step });
     Model::on(graph, options.backend()?, options, version)
+}
+
+/// A run that is refused, before it changes anything, unless the outputs at these positions have
+/// these shapes, which are those of the arrays in `out`.
+#[inline]
+pub fn run_into<'a>(
+    session: &'a mut Session,
+    inputs: &[TensorView<'_>],
+    shapes: &[(usize, Extents)],
+) -> Result<Outputs<'a>> {
+    session.run_into(inputs, shapes)
 }
 
 /// For a trainer whose graph the binding has built, so that no user has chosen the builder's seed.

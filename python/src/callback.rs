@@ -11,6 +11,7 @@ static UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
 
 /// Does nothing once the interpreter is ending, when asking for the GIL would end the thread.
 pub fn call(work: impl FnOnce(Python<'_>) -> PyResult<()>) {
+    crate::daemon::protect();
     UNDER_WAY.fetch_add(1, SeqCst);
     if !IS_EXITING.load(SeqCst) {
         Python::try_attach(|py| {

@@ -63,7 +63,7 @@ pub unsafe fn view<'a>(capsule: &Bound<'_, PyCapsule>, name: &str) -> Outcome<Te
     match header.device_type {
         _ if count == 0 => Ok(TensorView::from_bytes(dtype, &[], &shape)?),
         _ if !is_dense => Err(unfit("is not contiguous; on a GPU it has to be")),
-        _ if start.is_null() => Err(unfit("has no data")),
+        _ if header.data.is_null() => Err(unfit("has no data")),
         CPU | PINNED => {
             // SAFETY: the capsule keeps that many dense elements alive.
             let bytes =

@@ -31,6 +31,7 @@ impl From<PyErr> for Failure {
 
 impl From<Failure> for PyErr {
     fn from(failure: Failure) -> Self {
+        crate::daemon::protect();
         match failure {
             Failure::Raised(error) => *error,
             Failure::Refusal(kind, message) => Python::attach(|py| {

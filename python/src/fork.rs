@@ -3,7 +3,7 @@
 //! Python forks with the GIL held, so a call that keeps the GIL cannot be caught midway.
 
 use crate::failure::Outcome;
-use crate::{arrays, callback, loan, records};
+use crate::{arrays, callback, daemon, loan, records};
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
@@ -19,6 +19,7 @@ static IS_NEWBORN: AtomicBool = AtomicBool::new(false);
 
 /// Works without the GIL, while forks wait.
 pub fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> T {
+    daemon::protect();
     py.detach(|| __python::between_forks(work))
 }
 
@@ -55,6 +56,7 @@ pub fn until_signal<T: Send>(
     py: Python<'_>,
     work: impl FnOnce(Arc<AtomicBool>) -> steadygraph::Result<T> + Send,
 ) -> Outcome<T> {
+    daemon::protect();
     let (cancelled, is_done, caller) =
         (Arc::new(AtomicBool::new(false)), AtomicBool::new(false), thread::current());
     thread::scope(|scope| {
@@ -81,6 +83,7 @@ pub fn until_signal<T: Send>(
 /// midway, and a child that another thread forked just then would wait for it for ever.
 #[pyfunction]
 pub fn prepare_for_forks(py: Python<'_>) -> Outcome<()> {
+    daemon::protect();
     loan::adapter(py)?;
     let version = records::version(py, Version::default())?;
     records::outputs(&version)?;
@@ -94,6 +97,7 @@ pub fn prepare_for_forks(py: Python<'_>) -> Outcome<()> {
 /// as a data loader's, never do.
 #[inline]
 pub fn resume_following(py: Python<'_>) -> PyResult<()> {
+    daemon::protect();
     if IS_NEWBORN.load(Relaxed) {
         IS_NEWBORN.store(false, Relaxed);
         py.import("steadygraph._follower")?.call_method0("restart_all")?;

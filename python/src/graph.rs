@@ -1,5 +1,6 @@
 //! What a model or a trainer is made from, and what it would take.
 
+use crate::daemon::protected;
 use crate::failure::{Outcome, refusal};
 use crate::fork::released;
 use crate::loan::{Loan, Named, named};
@@ -80,7 +81,10 @@ pub struct Graph(pub steadygraph::Graph);
 impl Graph {
     /// Also gives the file without its weights.
     #[staticmethod]
-    fn load(py: Python<'_>, path: PathBuf) -> Outcome<(Self, Bound<'_, PyBytes>)> {
+    fn load(
+        py: Python<'_>,
+        #[pyo3(from_py_with = protected)] path: PathBuf,
+    ) -> Outcome<(Self, Bound<'_, PyBytes>)> {
         let (graph, outline) = released(py, || __python::load_with_outline(&path))?;
         Ok((Self(graph), PyBytes::new(py, &outline)))
     }

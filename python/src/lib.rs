@@ -5,6 +5,7 @@ mod arrays;
 mod callback;
 mod caller;
 mod cuda;
+mod daemon;
 mod dlpack;
 mod exit;
 mod failure;

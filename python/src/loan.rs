@@ -30,6 +30,7 @@ pub struct Loan<'py> {
 impl<'py> Loan<'py> {
     #[inline]
     pub fn new(device: Device) -> Self {
+        crate::daemon::protect();
         Self { device, views: SmallVec::new(), owners: SmallVec::new() }
     }
 

@@ -1,5 +1,6 @@
 //! A model's weights: all that `Model` does but run.
 
+use crate::daemon::protected;
 use crate::failure::Outcome;
 use crate::follower::Follower;
 use crate::fork::{released, restoring, resume_following, until_signal};
@@ -59,7 +60,12 @@ impl Core {
         records::version(py, self.model.version())
     }
 
-    fn restore<'py>(&self, py: Python<'py>, path: PathBuf, rules: Rules) -> Outcome<Record<'py>> {
+    fn restore<'py>(
+        &self,
+        py: Python<'py>,
+        #[pyo3(from_py_with = protected)] path: PathBuf,
+        rules: Rules,
+    ) -> Outcome<Record<'py>> {
         resume_following(py)?;
         let binding = binding(&rules)?;
         Ok(records::report(
@@ -89,7 +95,7 @@ impl Core {
     fn follow(
         &self,
         py: Python<'_>,
-        location: PathBuf,
+        #[pyo3(from_py_with = protected)] location: PathBuf,
         rules: Rules,
         on_restore: Option<Py<PyAny>>,
         wait: Option<f64>,

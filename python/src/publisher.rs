@@ -1,29 +1,46 @@
 //! Writing the checkpoints that workers follow.
 
+use crate::daemon::protected;
 use crate::failure::{Failure, Outcome, claim, refusal};
 use crate::fork::released;
 use crate::loan::{Loan, Named, named};
 use pyo3::prelude::*;
+use pyo3::sync::MutexExt;
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use steadygraph::{__python, Device, ErrorKind};
 
 #[pyclass(frozen, module = "steadygraph._native")]
 pub struct Publisher {
     /// `None` once it is closed.
     inner: Mutex<Option<steadygraph::Publisher>>,
+    /// The process is ending, so nothing may be left to the background.
+    is_exiting: AtomicBool,
     #[pyo3(get)]
     generation: u64,
 }
 
 impl Publisher {
+    /// At exit, the main thread and a daemon thread that still publishes take turns.
+    fn claim(&self, py: Python<'_>) -> Outcome<MutexGuard<'_, Option<steadygraph::Publisher>>> {
+        match self.is_exiting.load(Relaxed) {
+            true => Ok(self.inner.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)),
+            false => claim(&self.inner, "publisher"),
+        }
+    }
+
     pub fn with<T: Send>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&mut steadygraph::Publisher) -> steadygraph::Result<T> + Send,
     ) -> Outcome<T> {
-        match &mut *claim(&self.inner, "publisher")? {
-            Some(publisher) => Ok(released(py, || work(publisher))?),
+        match &mut *self.claim(py)? {
+            Some(publisher) => Ok(released(py, || {
+                let done = work(publisher)?;
+                if self.is_exiting.load(Relaxed) { publisher.flush() } else { Ok(()) }
+                    .map(|()| done)
+            })?),
             None => Err(refusal(ErrorKind::InvalidArgument, "the publisher is closed")),
         }
     }
@@ -34,7 +51,7 @@ impl Publisher {
     #[new]
     fn new(
         py: Python<'_>,
-        location: PathBuf,
+        #[pyo3(from_py_with = protected)] location: PathBuf,
         keep: usize,
         background: bool,
         allow_infinite: Vec<String>,
@@ -42,7 +59,11 @@ impl Publisher {
         let inner = released(py, || steadygraph::Publisher::new(location))?.keep(keep);
         let inner = allow_infinite.iter().fold(inner, |inner, name| inner.allow_infinite(name));
         let inner = if background { inner.in_background() } else { inner };
-        Ok(Self { generation: inner.generation(), inner: Mutex::new(Some(inner)) })
+        Ok(Self {
+            generation: inner.generation(),
+            inner: Mutex::new(Some(inner)),
+            is_exiting: false.into(),
+        })
     }
 
     fn publish(
@@ -60,13 +81,20 @@ impl Publisher {
         self.with(py, steadygraph::Publisher::flush)
     }
 
+    /// It stays open, for daemon threads and for later exit handlers.
+    fn flush_at_exit(&self, py: Python<'_>) -> Outcome<()> {
+        self.is_exiting.store(true, Relaxed);
+        let Some(publisher) = &mut *self.claim(py)? else { return Ok(()) };
+        Ok(released(py, || publisher.flush())?)
+    }
+
     fn retention_error(&self, py: Python<'_>) -> Outcome<Option<PyErr>> {
         let error = self.with(py, |publisher| Ok(publisher.retention_error()))?;
         Ok(error.map(|error| Failure::from(error).into()))
     }
 
     fn close(&self, py: Python<'_>, finish: bool) -> Outcome<()> {
-        let Some(mut publisher) = claim(&self.inner, "publisher")?.take() else { return Ok(()) };
+        let Some(mut publisher) = self.claim(py)?.take() else { return Ok(()) };
         Ok(released(py, move || if finish { publisher.finish() } else { publisher.flush() })?)
     }
 }
@@ -77,11 +105,18 @@ pub fn finish_closed(py: Python<'_>, folder: PathBuf, generation: u64) -> Outcom
 }
 
 #[pyfunction]
-pub fn hold(py: Python<'_>, location: PathBuf, step: u64) -> Outcome<std::ffi::OsString> {
+pub fn hold(
+    py: Python<'_>,
+    #[pyo3(from_py_with = protected)] location: PathBuf,
+    step: u64,
+) -> Outcome<std::ffi::OsString> {
     Ok(released(py, || steadygraph::hold(location, step))?.into())
 }
 
 #[pyfunction]
-pub fn release(py: Python<'_>, location: PathBuf) -> Outcome<Option<u64>> {
+pub fn release(
+    py: Python<'_>,
+    #[pyo3(from_py_with = protected)] location: PathBuf,
+) -> Outcome<Option<u64>> {
     Ok(released(py, || steadygraph::release(location))?)
 }

@@ -16,6 +16,7 @@ type Record<'py> = PyResult<Bound<'py, PyAny>>;
 
 pub fn make<'py>(py: Python<'py>, class: &str, fields: impl PyCallArgs<'py>) -> Record<'py> {
     static RECORDS: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    crate::daemon::protect();
     let module = RECORDS.get_or_try_init(py, || py.import(MODULE).map(Bound::unbind))?;
     // Interned, since Python's cache of attributes would keep thousands of copies of the name.
     module.bind(py).getattr(PyString::intern(py, class))?.call1(fields)

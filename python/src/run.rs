@@ -28,6 +28,9 @@ pub struct Ports(Vec<Port>);
 /// The arrays that the caller gave for outputs, with their positions.
 pub type Targets<'py> = SmallVec<[(usize, Array<'py>); 4]>;
 
+/// Their shapes, in a form that can pass between threads.
+pub type Shapes = SmallVec<[(usize, steadygraph::__python::Extents); 4]>;
+
 /// What a run gave, in a form that can pass between threads. It is too large to move about.
 pub type Results<'a> = SmallVec<[TensorView<'a>; 4]>;
 
@@ -86,7 +89,7 @@ impl Ports {
         self.0.iter().map(|port| port.name.as_str()).collect()
     }
 
-    /// Checks all of `out` that can be checked before the run.
+    /// Checks all of `out` but its shapes, which depend on the inputs.
     #[inline]
     pub fn targets<'py>(&self, out: Option<&Bound<'py, PyMapping>>) -> Outcome<Targets<'py>> {
         let mut targets = Targets::new();
@@ -122,18 +125,12 @@ impl Ports {
         version: &Bound<'py, PyAny>,
     ) -> Outcome<Bound<'py, PyAny>> {
         let py = version.py();
-        for (position, array) in targets {
-            let (name, given, shape) =
-                (&self.0[*position].name, array.shape(), views[*position].shape());
-            if given != shape {
-                return Err(unfit(format!(
-                    "`{name}` must have the shape {shape:?}, not {given:?}"
-                )));
-            }
-        }
         let outputs = records::outputs(version)?;
         for (position, (port, view)) in self.0.iter().zip(views).enumerate() {
             let array = match targets.iter().find(|target| target.0 == position) {
+                Some((_, array)) if array.shape() != view.shape() => {
+                    return Err(unfit(format!("`{}` was reshaped during the run", port.name)));
+                }
                 Some((_, array)) => arrays::fill(array, view).map(|()| array.clone())?,
                 None => arrays::copy_of(py, view)?,
             };

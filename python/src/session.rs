@@ -1,15 +1,17 @@
 //! The two classes whose `run` Python calls directly.
 
+use crate::daemon::protected;
 use crate::failure::{Outcome, claim, lock, refusal};
 use crate::loan::Loan;
 use crate::model::Core;
-use crate::run::{Pace, Ports, Results, gather};
+use crate::run::{Pace, Ports, Results, Shapes, gather};
 use crate::{arrays, caller, fork, graph, records};
+use numpy::PyUntypedArrayMethods;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping};
 use std::sync::Mutex;
-use steadygraph::{ErrorKind, OnSwap, Version};
+use steadygraph::{__python, ErrorKind, OnSwap, Version};
 
 /// A session with what its last runs have taught.
 struct Lane {
@@ -69,8 +71,11 @@ impl Runner {
         self.inputs.borrow(inputs, &mut loan)?;
         let views = loan.views();
         let mut outputs = Results::new();
-        let [used, oldest] =
-            pace.run(py, views, || Ok(gather(session.run(views)?, &mut outputs)))?;
+        let mut shapes = Shapes::new();
+        shapes.extend(targets.iter().map(|(position, array)| (*position, array.shape().into())));
+        let [used, oldest] = pace.run(py, views, || {
+            Ok(gather(__python::run_into(session, views, &shapes)?, &mut outputs))
+        })?;
         let delivered = self.outputs.deliver(&outputs, &targets, version.of(py, used)?)?;
         if oldest != used {
             delivered.setattr(intern!(py, "_state_version"), state_version.of(py, oldest)?)?;
@@ -96,7 +101,7 @@ impl Runner {
     fn run<'py>(
         &self,
         inputs: &Bound<'py, PyAny>,
-        out: Option<&Bound<'py, PyMapping>>,
+        #[pyo3(from_py_with = protected)] out: Option<Bound<'py, PyMapping>>,
     ) -> Outcome<Bound<'py, PyAny>> {
         if !self.core.model.entries()[0].state().is_empty() {
             let cure = "this model has state, which a session keeps: use `model.session().run`";
@@ -104,7 +109,7 @@ impl Runner {
         }
         let idle = lock(&self.idle).pop();
         let mut lane = idle.map_or_else(|| self.lane(inputs.py()), Ok)?;
-        let outcome = self.run_on(&mut lane, inputs, out);
+        let outcome = self.run_on(&mut lane, inputs, out.as_ref());
         lock(&self.idle).push(lane);
         outcome
     }
@@ -125,6 +130,13 @@ pub struct Session {
     lane: Mutex<Box<Lane>>,
     /// It keeps the model's followers going.
     model: Py<Runner>,
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        // Freeing the model may run Python.
+        crate::daemon::protect();
+    }
 }
 
 impl Session {
@@ -148,15 +160,14 @@ impl Session {
 
 #[pymethods]
 impl Session {
-    /// As `Model.run`, going on from the session's state. A refused input leaves that as it was,
-    /// but a wrong shape in `out` is found only after the state has moved on.
+    /// As `Model.run`, going on from the session's state. A refused run leaves that as it was.
     #[pyo3(signature = (inputs, *, out=None))]
     fn run<'py>(
         &self,
         inputs: &Bound<'py, PyAny>,
-        out: Option<&Bound<'py, PyMapping>>,
+        #[pyo3(from_py_with = protected)] out: Option<Bound<'py, PyMapping>>,
     ) -> Outcome<Bound<'py, PyAny>> {
-        self.model.get().run_on(&mut **claim(&self.lane, "session")?, inputs, out)
+        self.model.get().run_on(&mut **claim(&self.lane, "session")?, inputs, out.as_ref())
     }
 
     /// Restarts the random draws, so that they repeat.
@@ -221,11 +232,11 @@ impl Session {
     fn reserve(
         &self,
         py: Python<'_>,
-        sizes: Option<&Bound<'_, PyMapping>>,
+        #[pyo3(from_py_with = protected)] sizes: Option<Bound<'_, PyMapping>>,
         more: Option<&Bound<'_, PyDict>>,
     ) -> Outcome<()> {
         let mut all = graph::Sizes::new();
-        for mapping in sizes.into_iter().chain(more.map(|more| more.as_mapping())) {
+        for mapping in sizes.iter().chain(more.map(|more| more.as_mapping())) {
             all.extend(mapping.items()?.extract::<graph::Sizes>()?);
         }
         self.released(py, |session| session.reserve(&graph::borrowed(&all)))

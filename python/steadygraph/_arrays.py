@@ -88,9 +88,27 @@ def from_numpy(name: str, array: NDArray[Any], wanted: str | None) -> NDArray[An
     return np.where(np.isnan(wide), 0x7FC0, nearest_even).astype(np.uint16)
 
 
+def check_storage(name: str, tensor: Any) -> None:
+    """A tensor with no memory gives its offset as its address, and reading it crashes."""
+    try:
+        if tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel():
+            return
+    except RuntimeError:
+        pass
+    if hasattr(tensor, "full_tensor"):
+        cure = "call its `full_tensor()`, on every rank, and give the result"
+    else:
+        cure = "give a plain tensor, as `to_dense()`, `dequantize()` or a full state dict holds"
+    kind = type(tensor).__name__
+    raise InputError(f"`{name}` cannot be read: this {kind} has no dense data of its own; {cure}")
+
+
 def from_torch(torch: Any, name: str, tensor: Any, wanted: str | None, device: str) -> object:
     own = str(tensor.dtype).removeprefix("torch.")
     target = target_type(name, own, wanted)
+    if not (tensor.is_cpu or tensor.is_cuda):
+        tensor = tensor.cpu()
+    check_storage(name, tensor)
     tensor = tensor.detach()
     if own != target and not is_float(target):
         return from_numpy(name, tensor.numpy(force=True), target)

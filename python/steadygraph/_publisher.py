@@ -38,9 +38,9 @@ class Publisher:
         _native.prepare_for_forks()
         self._inner = _native.Publisher(location, keep, in_background, names(allow_infinite))
         if in_background:
+            weakref.finalize(self, close_in, os.getpid(), self._inner).atexit = False
             # The interpreter need not free its objects as it ends, and the last step would be lost.
-            close = weakref.finalize(self, close_in, os.getpid(), self._inner)
-            _exit.at_exit(id(self._inner), close)
+            _exit.at_exit(id(self._inner), self._inner.flush_at_exit)
 
     @property
     def generation(self) -> int:

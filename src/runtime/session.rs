@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::graph::{Entry, mix};
 use crate::memory::Reader;
 use crate::seed::Seed;
-use crate::tensor::{Tensor, TensorView};
+use crate::tensor::{Extents, Tensor, TensorView};
 use std::fmt;
 use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
@@ -91,6 +91,15 @@ impl Session {
     ///
     /// It waits for no restore but one that is [in place](crate::RestorePolicy::InPlace).
     pub fn run(&mut self, inputs: &[TensorView<'_>]) -> Result<Outputs<'_>> {
+        self.run_into(inputs, &[])
+    }
+
+    /// Refuses the run unless the outputs at these positions will have these shapes.
+    pub(crate) fn run_into(
+        &mut self,
+        inputs: &[TensorView<'_>],
+        shapes: &[(usize, Extents)],
+    ) -> Result<Outputs<'_>> {
         let pin = match self.on_swap {
             OnSwap::Pin(runs @ 1..) if !self.weights.is_pinned() => Some(runs),
             _ => None,
@@ -105,9 +114,12 @@ impl Session {
             self.workspace.reset_state();
         }
         let (key, version) = (mix(self.seed.get(), self.runs_since_seed), bank.version);
-        let outcome = bank
-            .whole()
-            .and_then(|weights| self.workspace.run(backend::Bank::Pinned(weights), inputs, key));
+        let outcome = bank.whole().and_then(|weights| {
+            for (position, shape) in shapes {
+                self.workspace.check_output(inputs, *position, shape)?;
+            }
+            self.workspace.run(backend::Bank::Pinned(weights), inputs, key)
+        });
         drop(bank);
         outcome.inspect_err(|_| pin.into_iter().for_each(|_| self.unpin()))?;
         (self.version, self.runs_since_seed) = (version, self.runs_since_seed + 1);

@@ -7,7 +7,7 @@ use super::state::Kept;
 use crate::backend::{Bank, Memory, Queue, Transfers};
 use crate::compile::{Layout, Program};
 use crate::device::Device;
-use crate::error::{Error, ErrorKind, Result, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::graph::Entry;
 use crate::memory::{self, Owner, Purpose, Region, human_bytes};
 use crate::tensor::{DType, Extents, TensorView};
@@ -86,6 +86,26 @@ impl Workspace {
         if !program.state.is_empty() {
             self.advance_state();
         }
+        Ok(())
+    }
+
+    /// Fails unless a run of these inputs gives an output the shape of the caller's array for it.
+    pub(super) fn check_output(
+        &mut self,
+        inputs: &[TensorView<'_>],
+        position: usize,
+        given: &[usize],
+    ) -> Result<()> {
+        if !self.is_bound_to(inputs) {
+            self.bind_to(inputs)?;
+        }
+        let (name, shape) =
+            (self.entry().outputs()[position].name(), &self.output_shapes[position][..]);
+        ensure!(
+            shape == given,
+            InvalidInput,
+            "in `out`, `{name}` must have the shape {shape:?}, not {given:?}"
+        );
         Ok(())
     }
 

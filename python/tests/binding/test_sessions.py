@@ -83,3 +83,33 @@ def test_reserved_memory_makes_runs_warm_and_is_given_back(model):
     assert model.memory() == reserved
     session.trim()
     assert model.memory().committed_bytes == idle < reserved.committed_bytes
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize(
+    "wrong", [np.zeros((3, 1), "f"), np.zeros(2, "f"), np.zeros((2, 1)), [[0.0], [0.0]]]
+)
+def test_a_wrong_out_moves_neither_the_state_nor_the_draws(parsed, has_run, wrong):
+    noisy = SUM.replace("next = Add(sum, x)", "noise = RandomNormalLike(x) next = Add(sum, noise)")
+    model = parsed(noisy, state={"sum": "next"})
+    refused, untouched = model.session(), model.session()
+    for session in (refused, untouched):
+        session.seed(1)
+        if has_run:
+            sums(session)
+    with pytest.raises(sg.InputError, match="in `out`, `y` must"):
+        refused.run(ONES, out={"y": wrong})
+    right = np.zeros((2, 1), "f")
+    refused.run(ONES, out={"y": right})
+    assert [right.ravel().tolist(), sums(refused)] == [sums(untouched), sums(untouched)]
+
+
+def test_a_wrong_out_takes_no_room_in_a_cache(parsed):
+    text = """(float[n] x, float[past] seen) => (float[m] y, float[m] next)
+        { next = Concat<axis = 0>(seen, x) y = Neg(next) }"""
+    session = parsed(text, state={"seen": "next"}, capacity={"past": 2}).session()
+    out = {"y": np.zeros(1, "f")}
+    session.run([1], out=out)
+    with pytest.raises(sg.InputError, match=r"shape \[2\], not \[1\]"):
+        session.run([2], out=out)
+    assert session.run([3])["y"].tolist() == [-1, -3]
