@@ -69,6 +69,12 @@ fn memory_counts_once_while_its_sharers_come_and_go() {
 }
 
 #[test]
+fn a_process_is_counted_after_its_first_thread_has_ended() {
+    let ended = run(&["watch"], &program(&["outlives_its_first_thread"]));
+    assert!((100.0..140.0).contains(&(ended.number("peak_held_bytes") / MIB)), "{ended:?}");
+}
+
+#[test]
 fn attaching_leaves_the_process_alone_and_a_mapped_file_is_not_held() {
     let mut process = command(&program(&["maps_a_file"])).spawn().unwrap();
     let id = announced(&mut process).to_string();

@@ -7,6 +7,7 @@ import signal
 import struct
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -106,6 +107,17 @@ def churns(manner: str) -> None:
         else:
             os.waitpid(forked(family if manner == "orphans" else starts_another_program), 0)
     block.close()
+
+
+def outlives_its_first_thread() -> None:
+    def work() -> None:
+        time.sleep(0.2)
+        with touched(100 * MIB):
+            time.sleep(2)
+        os._exit(0)
+
+    threading.Thread(target=work).start()
+    ctypes.CDLL(None).pthread_exit(None)
 
 
 def maps_a_file() -> None:

@@ -40,6 +40,7 @@ impl Stat {
 /// Bytes in memory, by kind.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Pages {
+    /// With what is swapped out, since leaked pages are the first to go there.
     pub(crate) anonymous: usize,
     pub(crate) shared_memory: usize,
     pub(crate) files: usize,
@@ -117,12 +118,22 @@ impl Procfs {
         Some(text.trim_end_matches('\0').replace('\0', " ")).filter(|line| !line.is_empty())
     }
 
+    /// A file that tells of its memory. Once its first thread has ended, only the others' do.
+    fn read_sizes(&self, process: u32, file: &str) -> Option<String> {
+        let read = |file: &str| self.read(process, file).filter(|text| text.contains(" kB\n"));
+        read(file).or_else(|| {
+            let threads = self.numbered(&format!("{process}/task"));
+            threads.iter().find_map(|thread| read(&format!("task/{thread}/{file}")))
+        })
+    }
+
     /// Counts a shared page in full. It takes microseconds.
     pub(crate) fn resident(&self, process: u32) -> Option<Pages> {
-        let text = self.read(process, "status")?;
+        let text = self.read_sizes(process, "status")?;
         let bytes = |label| number_after(&text, label).map(|kib| kib << 10);
         Some(Pages {
-            anonymous: bytes("\nRssAnon:").or_else(|| bytes("\nVmRSS:"))?,
+            anonymous: bytes("\nRssAnon:").or_else(|| bytes("\nVmRSS:"))?
+                + bytes("\nVmSwap:").unwrap_or(0),
             shared_memory: bytes("\nRssShmem:").unwrap_or(0),
             files: bytes("\nRssFile:").unwrap_or(0),
         })
@@ -130,7 +141,7 @@ impl Procfs {
 
     /// Divides a shared page among its users. The kernel visits every page for it.
     pub(crate) fn proportional(&self, process: u32, resident: Pages) -> Option<Pages> {
-        let text = self.read(process, "smaps_rollup")?;
+        let text = self.read_sizes(process, "smaps_rollup")?;
         let bytes = |label| number_after(&text, label).map(|kib| kib << 10);
         let total = bytes("\nPss:")?;
         // Before Linux 5.3 there is only the sum.
@@ -141,6 +152,13 @@ impl Procfs {
         // The process may have grown since `resident` was read, and the two must agree.
         let own = part("\nPss_Anon:", resident.anonymous);
         let others = bytes("\nAnonymous:").unwrap_or(resident.anonymous).saturating_sub(own);
+        // The roll-up's own sum of swapped pages would take in shared memory.
+        let swapped = |own| {
+            let kib = number_after(&self.read_sizes(process, "status")?, "\nVmSwap:")?;
+            Some((kib << 10).saturating_sub(own))
+        };
+        let others =
+            others + bytes("\nSwapPss:").filter(|&own| own > 0).and_then(swapped).unwrap_or(0);
         Some(Pages {
             anonymous: resident.anonymous.saturating_sub(others),
             shared_memory: part("\nPss_Shmem:", resident.shared_memory).min(resident.shared_memory),
@@ -183,7 +201,7 @@ mod tests {
 
     #[test]
     #[cfg(target_os = "linux")]
-    fn an_old_kernel_and_an_awkward_name_are_read() {
+    fn an_old_kernel_an_awkward_name_and_swap_are_read() {
         let (root, own) = (tempfile::tempdir().unwrap(), std::process::id());
         let write = |process: u32, file: &str, text: &str| {
             fs::create_dir_all(root.path().join(process.to_string())).unwrap();
@@ -207,5 +225,13 @@ mod tests {
         assert!(stat.is_fork && stat.ignores(libc::SIGINT) && !stat.ignores(libc::SIGTERM));
         let resident = Pages { anonymous: 300 << 10, shared_memory: 0, files: 100 << 10 };
         assert_eq!(procfs.proportional(child, resident).unwrap().held(), 150 << 10);
+
+        // Half of what it has in memory is shared with one other, and all that it has in swap.
+        write(child, "status", "\nRssAnon: 400 kB\nVmSwap: 1000 kB\n");
+        let rollup = "\nPss: 300 kB\nPss_Anon: 300 kB\nAnonymous: 400 kB\nSwapPss: 500 kB\n";
+        write(child, "smaps_rollup", rollup);
+        let resident = procfs.resident(child).unwrap();
+        assert_eq!(resident.held(), 1400 << 10);
+        assert_eq!(procfs.proportional(child, resident).unwrap().held(), 800 << 10);
     }
 }
