@@ -1,5 +1,6 @@
 //! Training one output of a loaded model towards a target.
 
+use crate::daemon::protected;
 use crate::failure::{Outcome, claim, refusal};
 use crate::fork::released;
 use crate::graph::{Graph, Options, Rules, binding};
@@ -166,18 +167,22 @@ impl Trainer {
         arrays::dict_of(py, self.with(py, |trainer| trainer.weights())?)
     }
 
-    fn save(&self, py: Python<'_>, path: PathBuf) -> Outcome<()> {
+    fn save(&self, py: Python<'_>, #[pyo3(from_py_with = protected)] path: PathBuf) -> Outcome<()> {
         self.with(py, |trainer| trainer.save(path))
     }
 
-    fn resume(&self, py: Python<'_>, path: PathBuf) -> Outcome<()> {
+    fn resume(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = protected)] path: PathBuf,
+    ) -> Outcome<()> {
         self.with(py, |trainer| trainer.resume(path))
     }
 
     fn restore<'py>(
         &self,
         py: Python<'py>,
-        path: PathBuf,
+        #[pyo3(from_py_with = protected)] path: PathBuf,
         rules: Rules,
     ) -> Outcome<Bound<'py, PyAny>> {
         let binding = binding(&rules)?;

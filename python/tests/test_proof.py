@@ -83,10 +83,30 @@ def test_a_branch_on_a_weight_is_refused(export, net):
         export(module)
 
 
-def test_the_legacy_exporter_may_not_bake_a_number(export, net):
+def test_a_number_taken_from_a_weight_follows_a_restore(export, net):
     module = net(lambda self, x: self.rnn(x)[0] * self.fc.bias[0].item(), rnn=nn.RNN(3, 3))
-    with pytest.raises(sg.ExportError, match="cannot export"):
-        export(module, torch.randn(2, 2, 3))
+    model = sg.load(export(module, x := torch.randn(2, 2, 3)).path)
+    module.fc.bias.data += 1
+    model.restore(module.state_dict())
+    torch.testing.assert_close(torch.tensor(model.run(x)["output"]), module(x).detach())
+
+
+def test_an_op_that_the_runtime_lacks_is_refused_by_name(export, net, path):
+    with pytest.raises(sg.ExportError, match=r"(?s)cannot run.*TopK"):
+        export(net(lambda self, x: self.fc(x).topk(2).values))
+    assert not path.exists()
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.AvgPool2d(2, divisor_override=5),
+        lambda x: nn.functional.interpolate(x, (2, 3), None, "bilinear", True, antialias=True),
+    ],
+)
+def test_an_op_that_pytorch_mistranslates_is_refused(export, net, layer):
+    with pytest.raises(sg.ExportError, match="mistranslates"):
+        export(net(lambda self, x: layer(x)), torch.randn(2, 1, 7, 7))
 
 
 def test_state_kept_in_a_buffer_is_refused(export, net):

@@ -180,8 +180,12 @@ def test_statistics_that_cannot_go_into_the_file_are_refused(path):
         export(model.policy, path)
 
 
-def test_a_model_loaded_without_its_statistics_gets_a_warning(path):
-    envs = VecNormalize(VecFrameStack(env(VECTOR, CHOICE), 2))
-    make(sb3.A2C, envs).learn(5).save(path.with_name("saved.zip"))
-    with pytest.warns(UserWarning, match="will not normalise"):
-        export(sb3.A2C.load(path.with_name("saved.zip"), device="cpu"), path)
+@pytest.mark.parametrize("algorithm", [sb3.A2C, sb3.DQN])
+def test_a_model_loaded_without_its_statistics_is_refused(path, algorithm):
+    def loaded(envs):
+        make(algorithm, envs).learn(5).save(path.with_name("saved.zip"))
+        return algorithm.load(path.with_name("saved.zip"), device="cpu")
+
+    export(loaded(VecFrameStack(env(VECTOR, CHOICE), 2)), path)
+    with pytest.raises(sg.ExportError, match="would not normalise"):
+        export(loaded(VecNormalize(VecFrameStack(env(VECTOR, CHOICE), 2))), path)

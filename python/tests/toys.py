@@ -7,8 +7,8 @@ import steadygraph as sg
 from gymnasium import spaces
 
 
-def model(path, text, **options):
-    header = '<ir_version: 9, opset_import: ["" : 20]>'
+def model(path, text, opset=20, **options):
+    header = f'<ir_version: 9, opset_import: ["" : {opset}]>'
     onnx.save(onnx.parser.parse_model(f"{header} toy {text}"), path)
     return sg.load(path, threads=1, **options)
 

@@ -22,7 +22,8 @@ pub(super) fn gradient(
     let share = match (&node.op, position) {
         (Op::StopGradient | Op::Unary(UnaryOp::Floor | UnaryOp::Round), _) => return Ok(None),
         (Op::Composite(_), 0) | (Op::BatchNorm { .. }, 1..) => return Ok(None),
-        (Op::TrainedNorm, 0 | 4..) | (Op::Unpool { .. }, 1..) => return Ok(None),
+        (Op::TrainedNorm, 0 | 4..) | (Op::Unpool { .. } | Op::ByMode, 1..) => return Ok(None),
+        (Op::Dropout(_) | Op::ByMode, _) => Ok(dy),
         (Op::Cast(_) | Op::Assume(_) | Op::BatchNorm { .. } | Op::Unpool { .. }, _) => Ok(dy),
         (Op::TrainedNorm, _) => trained_norm(g, position, &operands, dy),
         (Op::Unary(op), _) => unary(g, *op, x, y, dy),

@@ -1,6 +1,6 @@
 //! Why a kernel refuses a run, in the same words on every device.
 
-use crate::compile::kernel::{Guard, Picks};
+use crate::compile::kernel::{Guard, Picks, Subject};
 use crate::error::{Error, error};
 
 /// The square of anything smaller is finite.
@@ -13,9 +13,11 @@ pub(super) fn not_finite(guard: &Guard, value: f32) -> Error {
 
 #[cold]
 pub(super) fn out_of_range(picks: &Picks, index: i64, position: usize, length: usize) -> Error {
-    let subject = &picks.subject;
-    error!(
-        InvalidInput,
-        "{subject}: index {index}, at position {position}, is out of range for a length of {length}"
-    )
+    match &picks.subject {
+        Subject::Indexing(subject) => error!(
+            InvalidInput,
+            "{subject}: index {index}, at position {position}, is out of range for a length of {length}"
+        ),
+        Subject::Requirement(reason) => error!(InvalidInput, "at position {position}, {reason}"),
+    }
 }

@@ -27,9 +27,9 @@ pub(super) struct Worker {
     /// Stop after this long, if the finished marker or a signal has not come first
     #[arg(long, value_name = "S", value_parser = seconds)]
     seconds: Option<Duration>,
-    /// Seeds the starts of episodes, and a policy that samples
-    #[arg(long, value_name = "S", default_value = "0")]
-    seed: u64,
+    /// Seeds the starts of episodes, and a policy that samples [default: from the system]
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
     #[command(flatten)]
     names: BindingArgs,
 }
@@ -60,7 +60,8 @@ impl Worker {
         let following = FollowOptions::new().binding(&self.names.binding());
         let following = self.wait.into_iter().fold(following, FollowOptions::wait);
         let follower = model.follow_with_options(&self.follow, following)?;
-        let mut worker = rollout::Worker::new(&model, vec![E::default(); self.envs], self.seed)?;
+        let seed = self.seed.unwrap_or_else(crate::seed::entropy);
+        let mut worker = rollout::Worker::new(&model, vec![E::default(); self.envs], seed)?;
 
         let (started, recent) = (Instant::now(), RecentReturns::new(self.envs));
         let mut tally = Tally { started, steps: 0, episodes: 0, recent, version: model.version() };

@@ -286,8 +286,16 @@ pub(crate) struct Picks {
     pub(crate) indices: View,
     pub(crate) per_element: bool,
     pub(crate) count: Size,
-    /// Names the indices and the data, for the error about an index out of range.
-    pub(crate) subject: Arc<str>,
+    pub(crate) subject: Subject,
+}
+
+/// What the error about an index out of range speaks of.
+#[derive(Clone, Debug)]
+pub(crate) enum Subject {
+    /// Names the indices and the data.
+    Indexing(Arc<str>),
+    /// The indices are a check's faults, and this is its reason.
+    Requirement(Arc<str>),
 }
 
 #[derive(Clone, Debug)]

@@ -83,7 +83,8 @@ pub(crate) fn evaluate(
     loader: &mut Loader,
     mut watch: impl FnMut(&Score),
 ) -> Result<(Score, Option<u64>)> {
-    let model = Model::new(&classifier.scoring()?, options)?;
+    // A model that samples gets the same score each time.
+    let model = Model::new(&classifier.scoring()?, options.seed(0))?;
     if let Some((checkpoint, binding)) = weights {
         model.restore_with(checkpoint, binding)?;
         model.trim();

@@ -1,6 +1,6 @@
 //! Copying an entry of a sealed graph into a builder.
 
-use super::{Entry, Graph, GraphBuilder, Op, ScanOp, Value, reachable};
+use super::{Entry, Graph, GraphBuilder, Op, ScanOp, Value, reachable, scans_of};
 use crate::error::{Result, ensure};
 use crate::tensor::Dim;
 use std::collections::HashMap;
@@ -32,11 +32,13 @@ impl GraphBuilder {
         own.prefixes.extend(naming.prefixes.iter().map(|wrapper| named(wrapper)));
         own.why_not_restorable =
             own.why_not_restorable.take().or(naming.why_not_restorable.clone());
+        own.why_not_trainable = own.why_not_trainable.take().or(naming.why_not_trainable.clone());
+        own.may_have_lost_weights |= naming.may_have_lost_weights;
         Ok(values)
     }
 
     /// Computes an entry's outputs from these inputs and variables. Named sizes become those of the
-    /// inputs. If `training`, batch norms use the batch's statistics.
+    /// inputs. If `training`, batch norms use the batch's statistics, and dropout drops.
     #[track_caller]
     pub(crate) fn copy_entry(
         &mut self,
@@ -48,7 +50,7 @@ impl GraphBuilder {
     ) -> Result<Vec<Value>> {
         let (nodes, mut scans) = (&graph.structure.nodes, HashMap::new());
         let (sizes, mut copies) = self.match_inputs(entry, inputs)?;
-        let is_needed = reachable(nodes, entry.roots());
+        let (is_needed, scan_of) = (reachable(nodes, entry.roots()), scans_of(nodes)?);
         for (id, node) in nodes.iter().enumerate().filter(|&(id, _)| is_needed[id]) {
             let operands: Vec<Value> =
                 node.operands.iter().map(|operand| copies[operand]).collect();
@@ -73,6 +75,11 @@ impl GraphBuilder {
                         momentum.get(),
                     )
                 }
+                (Op::Dropout(_), _) if training && scan_of[id].is_some() => {
+                    Err(self.invalid("a dropout inside a scan cannot be trained"))
+                }
+                (Op::Dropout(probability), &[x]) if training => self.drop_out(x, probability.get()),
+                (Op::ByMode, &[_, in_training]) if training => Ok(in_training),
                 (Op::Scan(_), _) if self.open_scan.is_some() => {
                     Err(self.invalid("scans do not nest"))
                 }

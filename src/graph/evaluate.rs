@@ -87,6 +87,8 @@ impl Evaluator<'_> {
             | Op::TrainedNorm
             | Op::Unpool { .. }
             | Op::StopGradient
+            | Op::Dropout(_)
+            | Op::ByMode
             | Op::Assume(_) => same(0),
             Op::Reduce { op, axis } => self.reduce(*op, *axis, at),
             Op::MatMul => self.matmul(at),
@@ -123,6 +125,7 @@ impl Evaluator<'_> {
                 }
                 self.at(part, &moved(at, *axis, index))
             }
+            Op::Require(_) => self.at(0, &self.picked(0, false, at)?),
             Op::Gather { axis } => self.at(0, &self.picked(*axis, false, at)?),
             Op::GatherElements { axis } => self.at(0, &self.picked(*axis, true, at)?),
         })

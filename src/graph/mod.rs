@@ -3,6 +3,7 @@
 
 mod builder;
 mod composites;
+mod condition;
 mod copy;
 mod draw;
 mod elementwise;
@@ -30,11 +31,11 @@ pub use state::State;
 pub use updates::Updates;
 pub use window::Window;
 
+pub(crate) use condition::Condition;
 pub(crate) use naming::{Naming, RESERVED, is_under, matches};
 pub(crate) use op::{BinaryOp, Composite, Fused, Number, Op, ReduceOp, ScanOp, UnaryOp};
 pub(crate) use op::{Node, NodeId, Origin, Type, reachable};
 pub(crate) use random::{mix, uniform};
-pub(crate) use rules::Condition;
 pub(crate) use scalar::{Scalar, round_to, wrap_to};
 pub(crate) use sealed::Structure;
 #[cfg(feature = "cli")]

@@ -10,6 +10,10 @@ pub(crate) const RESERVED: &str = "steadygraph.";
 pub(crate) struct Naming {
     /// Why restores are refused, and the cure, if one would leave some weight stale.
     pub(crate) why_not_restorable: Option<String>,
+    /// Why training it would not train the module that it came from, and the cure.
+    pub(crate) why_not_trainable: Option<String>,
+    /// Its exporter drops weights without a trace, so a key that is left over may be one of those.
+    pub(crate) may_have_lost_weights: bool,
     /// Other names of variables.
     pub(crate) ties: HashMap<String, String>,
     /// Patterns for keys that are passed over unless they feed a variable.

@@ -1,5 +1,6 @@
 //! The closed set of primitives, and the nodes that apply them.
 
+use super::Condition;
 use super::window::Stride;
 use crate::tensor::{DType, Dim, Shape, Tensor, describe};
 use smallvec::SmallVec;
@@ -35,10 +36,19 @@ pub(crate) enum Op {
     Update,
     /// Refuses the run unless its operand and the squares of that are finite. It says what that is.
     Guard(Arc<str>),
-    /// Its operand, in runs where the first is at most the second. Others are refused.
-    Assume([Dim; 2]),
+    /// Its operand, in runs whose sizes meet the condition. Others are refused.
+    Assume(Condition),
+    /// `(one, faults)`: a gather from one element, so that any fault other than 0 refuses the run
+    /// or the restore. The text says why.
+    #[cfg_attr(not(feature = "onnx"), expect(dead_code))]
+    Require(Arc<str>),
     /// Its operand, through which no gradient flows.
     StopGradient,
+    /// Its operand. A copy in training mode drops each element with this probability.
+    Dropout(Number),
+    /// `(value, value in training)`: the first. A copy in training mode takes the second.
+    #[cfg_attr(not(feature = "onnx"), expect(dead_code))]
+    ByMode,
 
     Unary(UnaryOp),
     Binary(BinaryOp),
@@ -247,9 +257,8 @@ impl Op {
             | Self::Scan(ScanOp::Loop { length: dim, .. } | ScanOp::Stacked { length: dim }) => {
                 vec![dim]
             }
-            Self::Slice { start, length, .. } | Self::Assume([start, length]) => {
-                vec![start, length]
-            }
+            Self::Slice { start, length, .. } => vec![start, length],
+            Self::Assume(condition) => vec![&mut condition.left, &mut condition.right],
             Self::Random { shape, .. } | Self::Reshape(shape) | Self::Broadcast(shape) => {
                 shape.iter_mut().collect()
             }

@@ -1,7 +1,7 @@
 //! Sampling. A draw is a pure function of the run's key, its op and its position, so it does not
 //! depend on the threads or on what else is drawn.
 
-use super::BinaryOp::Mul;
+use super::BinaryOp::{Div, Less, Mul};
 use super::{GraphBuilder, Op, Value};
 use crate::error::Result;
 use crate::tensor::Dim;
@@ -42,6 +42,19 @@ impl GraphBuilder {
             (self.with_number(Mul, log, -2.0)?, self.with_number(Mul, turn, TAU)?);
         let (radius, cosine) = (self.sqrt(square)?, self.cos(angle)?);
         self.mul(radius, cosine)
+    }
+
+    /// Zeroes each element with this probability, and scales the rest up to keep the mean.
+    #[track_caller]
+    pub(crate) fn drop_out(&mut self, x: Value, probability: f32) -> Result<Value> {
+        if probability >= 1.0 {
+            return self.with_number(Mul, x, 0.0);
+        }
+        let (draws, probability) = (self.uniform(&self.shape(x)?)?, f64::from(probability));
+        let (drops, zero) =
+            (self.with_number(Less, draws, probability)?, self.scalar_like(x, 0.0)?);
+        let scaled = self.with_number(Div, x, 1.0 - probability)?;
+        self.select(drops, zero, scaled)
     }
 
     /// Draws a position along the last axis, which is dropped, with the probabilities

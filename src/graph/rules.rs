@@ -1,40 +1,15 @@
 //! The type and shape rule of each primitive.
 
+use super::condition::{Condition, Relation};
 use super::{BinaryOp, Op, ReduceOp, ScanOp, Stride, Type};
 use crate::error::{Error, Result, ensure, error};
 use crate::tensor::{DType, Dim, MAX_RANK, Shape, bracketed, check_terms, element_count, shape_of};
-use std::fmt;
 
 /// No value may have more elements than this, so that byte counts cannot overflow.
 const MOST_ELEMENTS: i64 = 1 << 48;
 
 /// Expressions can double with each layer, and must be stopped before that takes for ever.
 const MOST_PARTS: usize = 1000;
-
-/// A rule that holds for some sizes only, so that each run with new sizes has to check it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Condition {
-    Equal(Dim, Dim),
-    AtMost(Dim, Dim),
-}
-
-impl Condition {
-    pub(crate) fn holds(&self, size: &impl Fn(&str) -> Option<i64>) -> Option<bool> {
-        Some(match self {
-            Self::Equal(a, b) => a.evaluate(size)? == b.evaluate(size)?,
-            Self::AtMost(a, b) => a.evaluate(size)? <= b.evaluate(size)?,
-        })
-    }
-}
-
-impl fmt::Display for Condition {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Equal(a, b) => write!(f, "{a} = {b}"),
-            Self::AtMost(a, b) => write!(f, "{a} <= {b}"),
-        }
-    }
-}
 
 /// Settles what can be settled now, and collects the rest.
 #[derive(Default)]
@@ -44,7 +19,7 @@ impl Demands {
     fn equal(&mut self, a: &Dim, b: &Dim) -> Result<()> {
         if a != b {
             ensure!((a - b).fixed().is_none(), InvalidGraph, "{a} and {b} differ");
-            self.0.push(Condition::Equal(a.clone(), b.clone()));
+            self.0.push(Condition::equal(a.clone(), b.clone()));
         }
         Ok(())
     }
@@ -52,9 +27,22 @@ impl Demands {
     fn at_most(&mut self, a: &Dim, b: &Dim) -> Result<()> {
         if !b.at_least(a) {
             ensure!(!a.at_least(b + 1), InvalidGraph, "{a} exceeds {b}");
-            self.0.push(Condition::AtMost(a.clone(), b.clone()));
+            self.0.push(Condition::at_most(a.clone(), b.clone()));
         }
         Ok(())
+    }
+
+    fn meet(&mut self, condition: &Condition) -> Result<()> {
+        let Condition { left, relation, right } = condition;
+        match relation {
+            Relation::Equal => self.equal(left, right),
+            Relation::AtMost => self.at_most(left, right),
+            Relation::Unequal => {
+                ensure!(left != right, InvalidGraph, "it needs a length other than {right}");
+                self.0.extend((left - right).fixed().is_none().then(|| condition.clone()));
+                Ok(())
+            }
+        }
     }
 
     fn shape(&mut self, shape: &[Dim]) -> Result<Shape> {
@@ -111,10 +99,10 @@ impl Op {
                 ensure!(is_wide, Unsupported, "only f32 and i64 variables can be written");
                 Ok((*first).clone())
             }
-            (Self::Assume([low, high]), [x]) => demands.at_most(low, high).map(|()| (*x).clone()),
-            (Self::StopGradient, [x]) | (Self::BatchNorm { .. }, [x, _, _, _, _, _]) => {
-                Ok((*x).clone())
-            }
+            (Self::Assume(condition), [x]) => demands.meet(condition).map(|()| (*x).clone()),
+            (Self::StopGradient | Self::Dropout(_), [x])
+            | (Self::BatchNorm { .. }, [x, _, _, _, _, _]) => Ok((*x).clone()),
+            (Self::ByMode, [a, b]) => same_type(a, b),
             (Self::TrainedNorm | Self::Unpool { .. }, [x, _, _, ..]) => Ok((*x).clone()),
             (Self::Unary(_) | Self::Guard(_), [x]) => floats(x).map(|()| (*x).clone()),
             (Self::Binary(op), [a, b]) => binary(*op, a, b),
@@ -159,6 +147,7 @@ impl Op {
                 }
                 Ok(first.with_dim(*axis, total))
             }
+            (Self::Require(_), [one, faults]) => gathered(one, faults, 0, false),
             (Self::Gather { axis }, [data, indices]) => gathered(data, indices, *axis, false),
             (Self::GatherElements { axis }, [data, indices]) => {
                 gathered(data, indices, *axis, true)

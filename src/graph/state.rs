@@ -141,7 +141,7 @@ impl Entry {
                     Some(0) => {}
                     Some(_) => return Err(misfit()),
                     None => self.conditions.push((
-                        Condition::Equal(given.clone(), wanted.clone()),
+                        Condition::equal(given.clone(), wanted.clone()),
                         graph.nodes[next.node].origin.clone(),
                     )),
                 }

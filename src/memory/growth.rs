@@ -5,7 +5,7 @@ use super::counting::bytes_of_thread;
 use std::cell::Cell;
 use std::hint::black_box;
 
-/// Enough for both banks to be taken, and for a GPU's graphs to be captured.
+/// Enough for both banks to be taken, and for a GPU's graphs to be built.
 const WARM_UPS: usize = 4;
 /// Enough for a `Vec` that is pushed to to double.
 const REPEATS: usize = 32;

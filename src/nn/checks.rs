@@ -2,7 +2,7 @@
 
 use crate::error::Result;
 use crate::graph::BinaryOp::Less;
-use crate::graph::{GraphBuilder, Op, Origin, Value};
+use crate::graph::{Condition, GraphBuilder, Op, Origin, Value};
 use crate::tensor::{DType, Dim, bracketed};
 use std::panic::Location;
 
@@ -36,7 +36,8 @@ pub(super) fn at_least(
         Some(size) if size >= least as i64 => Ok(x),
         Some(size) => Err(g.invalid(format_args!("{rule}, and has {size}"))),
         None => {
-            noted(g, &format!("{rule}, so it"), |g| g.apply(Op::Assume([least.into(), size]), &[x]))
+            let assumed = Op::Assume(Condition::at_most(least.into(), size));
+            noted(g, &format!("{rule}, so it"), |g| g.apply(assumed, &[x]))
         }
     }
 }

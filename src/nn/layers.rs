@@ -2,8 +2,7 @@
 
 use super::{Init, Mode, checks, parameter};
 use crate::error::Result;
-use crate::graph::BinaryOp::{Div, Less};
-use crate::graph::{GraphBuilder, Value, Window};
+use crate::graph::{GraphBuilder, Number, Op, Value, Window};
 
 /// `torch.nn.Linear`
 #[derive(Clone, Copy, Debug)]
@@ -151,11 +150,9 @@ pub fn dropout(g: &mut GraphBuilder, x: Value, chance: f32, mode: Mode) -> Resul
             "the chance of a dropout is at least 0 and below 1, not {chance}"
         )));
     }
-    if mode == Mode::Eval || chance == 0.0 {
-        return Ok(x);
+    match mode {
+        _ if chance == 0.0 => Ok(x),
+        Mode::Eval => g.apply(Op::Dropout(Number::new(chance)), &[x]),
+        Mode::Train => g.drop_out(x, chance),
     }
-    let draws = g.uniform(&g.shape(x)?)?;
-    let (drops, zero) = (g.with_number(Less, draws, chance.into())?, g.scalar_like(x, 0.0)?);
-    let scaled = g.with_number(Div, x, 1.0 - f64::from(chance))?;
-    g.select(drops, zero, scaled)
 }

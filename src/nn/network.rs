@@ -19,14 +19,18 @@ impl Network {
     /// Makes its variables, with their initial values, under `prefix` and their own names.
     ///
     /// An export that is [not restorable](Graph::why_not_restorable) is refused: with its weights
-    /// merged or folded, it would train as another model.
+    /// merged or folded, it would train as another model. So is one whose module does something in
+    /// training that the file could not record.
     #[track_caller]
     pub fn new(g: &mut GraphBuilder, prefix: &str, graph: &Graph) -> Result<Self> {
-        match graph.why_not_restorable() {
-            Some(reason) => Err(error!(
+        if let Some(reason) = graph.why_not_restorable() {
+            return Err(error!(
                 NotRestorable,
                 "this model cannot be trained, only run by `Network::frozen`: {reason}"
-            )),
+            ));
+        }
+        match &graph.structure.naming.why_not_trainable {
+            Some(reason) => Err(error!(Unsupported, "this model cannot be trained: {reason}")),
             None => Self::copy(g, prefix, graph),
         }
     }
@@ -53,7 +57,8 @@ impl Network {
         Ok(network)
     }
 
-    /// The outputs for these inputs. The mode decides which statistics its batch norms use.
+    /// The outputs for these inputs. The mode decides which statistics its batch norms use, and
+    /// whether its dropouts drop.
     #[track_caller]
     pub fn forward(
         &self,

@@ -9,6 +9,8 @@ const FOR_ANY_FILE: usize = 64 << 20;
 /// The densest of ONNX's own node tests, a resize and the recurrent layers, take about a hundred.
 const PER_BYTE: usize = 1000;
 const MOST: usize = 2 << 30;
+/// Of [`Dim::work_done`]: about half a second. A language model of 30 layers takes a fiftieth of it.
+const MOST_SYMBOLIC_WORK: u64 = 20_000_000;
 /// A node's inputs, its outputs, and the entries of a list of axes, lengths or the like.
 const MOST_LISTED: usize = 1 << 16;
 
@@ -16,11 +18,13 @@ const MOST_LISTED: usize = 1 << 16;
 pub(super) struct Allowance {
     most: usize,
     spent: usize,
+    work_at_start: u64,
 }
 
 impl Allowance {
     pub(super) fn for_file(length: usize) -> Self {
-        Self { most: (FOR_ANY_FILE + PER_BYTE * length).min(MOST), spent: 0 }
+        let most = (FOR_ANY_FILE + PER_BYTE * length).min(MOST);
+        Self { most, spent: 0, work_at_start: Dim::work_done() }
     }
 
     pub(super) fn spend(&mut self, bytes: usize) -> Result<()> {
@@ -31,7 +35,18 @@ impl Allowance {
             "the graph grows too large: the limit for a file of its size is {} MiB",
             self.most >> 20
         );
+        ensure!(
+            self.has_time(),
+            Unsupported,
+            "its arithmetic on named sizes takes too long: the limit is {} million steps",
+            MOST_SYMBOLIC_WORK / 1_000_000
+        );
         Ok(())
+    }
+
+    /// This limit does not rise with the file's size, which costs nothing to pad.
+    pub(super) fn has_time(&self) -> bool {
+        Dim::work_done() - self.work_at_start <= MOST_SYMBOLIC_WORK
     }
 
     pub(super) fn spend_on_nodes(&mut self, nodes: &[Node]) -> Result<()> {

@@ -6,7 +6,7 @@ use super::known::Knowledge;
 use super::provenance::Provenance;
 use super::{ops, proto, tensors};
 use crate::error::{Result, ensure, error, quoted};
-use crate::graph::{Graph, GraphBuilder, Origin, Value};
+use crate::graph::{Condition, Graph, GraphBuilder, Op, Origin, Value};
 use crate::tensor::{DType, Dim, Tensor};
 use prost::Message;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -20,6 +20,10 @@ const MOST_INPUTS: usize = 10_000;
 const MOST_SIZE_NAME_BYTES: usize = 1024;
 /// It is JSON, which takes up to a hundred times its room once parsed.
 const MOST_MANIFEST_BYTES: usize = 16 << 20;
+
+/// Begins the refusal of a run whose sizes the export did not trace.
+const TRACED: &str =
+    "the module takes another path at these sizes than at its export's, so the file";
 
 /// What a name in the file stands for.
 #[derive(Clone)]
@@ -48,6 +52,7 @@ pub(super) struct Importer<'a> {
     /// The names from which some node computes.
     pub(super) used: HashSet<&'a str>,
     pub(super) float_types: HashMap<&'a str, DType>,
+    pub(super) differences: ops::Differences<'a>,
     line: &'static Location<'static>,
     /// The main graph's names, then those of each subgraph that is being imported. An output that
     /// is not supported is an error only once it is used.
@@ -81,6 +86,7 @@ pub(super) fn import(
         path,
         used: used_names(graph),
         float_types: HashMap::new(),
+        differences: ops::Differences::new(graph),
         line,
         scopes: vec![HashMap::new()],
     };
@@ -96,16 +102,29 @@ pub(super) fn import(
         Unsupported,
         "it has too many inputs: the limit is {MOST_INPUTS}"
     );
-    let inputs =
-        inputs.into_iter().map(|input| importer.input(input)).collect::<Result<Vec<_>>>()?;
+    // Other exporters' names only look like expressions: their `past + 1` may be any length.
+    let sizes = provenance.manifest.as_ref().map(|_| size_names(&inputs)).unwrap_or_default();
+    let inputs = inputs.into_iter().map(|input| importer.input(input, &sizes));
+    let inputs = inputs.collect::<Result<Vec<_>>>()?;
+    let assumes = provenance.manifest.iter().flat_map(|manifest| &manifest.assumes);
+    let assumes = assumes.map(|text| importer.assumption(text, &sizes));
+    let assumes = assumes.collect::<Result<Vec<_>>>()?;
     graph.nodes.iter().try_for_each(|node| importer.node(node))?;
-    let outputs =
-        graph.outputs.iter().map(|output| Ok((output.name.as_str(), importer.output(output)?)));
+    let outputs = graph.outputs.iter().map(|output| {
+        let value = importer.output(output, &assumes)?;
+        Ok((output.name.as_str(), value))
+    });
     let outputs = outputs.collect::<Result<Vec<_>>>()?;
 
     importer.builder.origin = Some(Origin { line, label: Some("sealing".into()) });
     importer.builder.entry("main", &inputs, &outputs)?;
     importer.builder.seal()
+}
+
+/// The names of the inputs' axes, among which the names of sizes are.
+fn size_names<'a>(inputs: &[&'a proto::ValueInfo]) -> HashSet<&'a str> {
+    let shapes = inputs.iter().filter_map(|input| input.tensor_type()?.shape.as_ref());
+    shapes.flat_map(|shape| &shape.dims).map(|dim| dim.name.as_str()).collect()
 }
 
 fn check_manifest_length(model: &proto::Model) -> Result<()> {
@@ -240,7 +259,14 @@ impl<'a> Importer<'a> {
         })
     }
 
-    fn input(&mut self, input: &'a proto::ValueInfo) -> Result<Value> {
+    fn assumption(&mut self, text: &str, sizes: &HashSet<&str>) -> Result<Condition> {
+        let condition = Condition::parse(text, &|name| sizes.contains(name));
+        self.allowance.spend(text.len())?;
+        condition.ok_or_else(|| error!(InvalidGraph, "its manifest: `assumes` is malformed"))
+    }
+
+    /// An axis whose name is an expression over `sizes` has that length.
+    fn input(&mut self, input: &'a proto::ValueInfo, sizes: &HashSet<&str>) -> Result<Value> {
         self.within(format!("input `{}`", input.name), |this| {
             let ty =
                 input.tensor_type().ok_or_else(|| error!(Unsupported, "it is not a tensor"))?;
@@ -251,7 +277,8 @@ impl<'a> Importer<'a> {
                 _ if dim.name.is_empty() || dim.name == "?" => {
                     Dim::named(&format!("{}_axis{axis}", input.name))
                 }
-                _ => Dim::named(&dim.name),
+                _ => Dim::parse(&dim.name, &|name| sizes.contains(name))
+                    .unwrap_or_else(|| Dim::named(&dim.name)),
             };
             tensors::check_rank(shape.dims.len())?;
             let shape: Vec<Dim> = shape.dims.iter().enumerate().map(dim).collect();
@@ -260,6 +287,7 @@ impl<'a> Importer<'a> {
                 Unsupported,
                 "the name of a size is too long: the limit is {MOST_SIZE_NAME_BYTES} bytes"
             );
+            this.allowance.spend(weight(&shape))?;
             let dtype = tensors::dtype(ty.element.into())?;
             this.note_type(&input.name, dtype);
             let value = this.builder.input(&input.name, dtype, &shape)?;
@@ -268,9 +296,15 @@ impl<'a> Importer<'a> {
         })
     }
 
-    fn output(&mut self, output: &proto::ValueInfo) -> Result<Value> {
+    fn output(&mut self, output: &proto::ValueInfo, assumes: &[Condition]) -> Result<Value> {
         self.within(format!("output `{}`", output.name), |this| {
-            let value = this.lookup(&output.name)?.tensor()?;
+            let mut value = this.lookup(&output.name)?.tensor()?;
+            for condition in assumes {
+                value = this.within(TRACED.into(), |this| {
+                    this.builder.apply(Op::Assume(condition.clone()), &[value])
+                })?;
+                this.settle()?;
+            }
             this.spend_on_operands(&[value])?;
             let declared =
                 output.tensor_type().and_then(|ty| tensors::dtype(ty.element.into()).ok());

@@ -67,7 +67,9 @@ impl Knowledge {
             return Ok(Fact::Unknown);
         }
         allowance.spend(self.cost_of_deriving(node))?;
-        Ok(match self.derive(node, nodes) {
+        let derived = self.derive(node, nodes, allowance);
+        allowance.spend(0)?;
+        Ok(match derived {
             Some(dims) => as_tensor(&dims, &node.ty)
                 .map_or(Fact::Symbolic(dims), |tensor| Fact::Tensor(Arc::new(tensor))),
             None => Fact::Unknown,
@@ -111,8 +113,9 @@ impl Knowledge {
         }
     }
 
-    fn derive(&self, node: &Node, nodes: &[Node]) -> Option<Vec<Dim>> {
+    fn derive(&self, node: &Node, nodes: &[Node], allowance: &Allowance) -> Option<Vec<Dim>> {
         let operand = |position: usize| self.dims(node.operands[position]);
+        let binary = |op, a: &Dim, b: &Dim| allowance.has_time().then(|| binary(op, a, b))?;
         match &node.op {
             Op::Size(dim) => Some(vec![short(dim.clone())?]),
             Op::Cast(DType::Bool) => {

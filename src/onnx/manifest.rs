@@ -3,10 +3,10 @@
 
 use super::proto::{self, property};
 use crate::error::{Result, error, quoted};
-use crate::graph::{Graph, Naming, TensorInfo};
+use crate::graph::{Condition, Graph, Naming, Op, TensorInfo};
 use crate::stored;
 use serde_json::{Value, json};
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 const KEY: &str = "steadygraph.manifest";
 
@@ -14,6 +14,8 @@ pub(super) struct Manifest {
     /// Any other initializer is a constant.
     pub(super) variables: HashSet<String>,
     pub(super) naming: Naming,
+    /// The conditions on sizes under which the file is right.
+    pub(super) assumes: Vec<String>,
 }
 
 /// The manifest of a file that has this graph's variables, and this many nodes.
@@ -22,7 +24,7 @@ pub(super) fn describe(graph: &Graph, nodes: usize) -> proto::Property {
     let those = |is_one: &dyn Fn(&str) -> bool| {
         names.clone().filter(|name| is_one(name)).collect::<Vec<_>>()
     };
-    let json = json!({
+    let mut json = json!({
         "version": stored::MANIFEST.version,
         "parameters": those(&|name| !naming.frozen.contains(name) && !naming.untrained.contains(name)),
         "buffers": those(&|name| !naming.frozen.contains(name) && naming.untrained.contains(name)),
@@ -33,7 +35,26 @@ pub(super) fn describe(graph: &Graph, nodes: usize) -> proto::Property {
         "prefixes": naming.prefixes,
         "nodes": nodes,
     });
+    if let Some(reason) = &naming.why_not_trainable {
+        json["why_not_trainable"] = json!(reason);
+    }
+    let assumes = assumptions(graph);
+    if !assumes.is_empty() {
+        json["assumes"] = json!(assumes);
+    }
     proto::Property { key: KEY.into(), value: json.to_string() }
+}
+
+/// Those that can be read back, which a size with a sign in its name cannot.
+fn assumptions(graph: &Graph) -> BTreeSet<String> {
+    let sizes: HashSet<&str> = graph.entries()[0].size_names().collect();
+    let conditions = graph.structure.nodes.iter().filter_map(|node| match &node.op {
+        Op::Assume(condition) => Some(condition.to_string()),
+        _ => None,
+    });
+    conditions
+        .filter(|text| Condition::parse(text, &|name| sizes.contains(name)).is_some())
+        .collect()
 }
 
 impl Manifest {
@@ -61,6 +82,8 @@ impl Manifest {
         let listed = [names("parameters")?, names("buffers")?, names("frozen")?].concat();
         let naming = Naming {
             why_not_restorable: signs_of_editing(graph, &listed, number("nodes")?),
+            why_not_trainable: text(&json["why_not_trainable"]),
+            may_have_lost_weights: false,
             ties: ties.ok_or_else(|| malformed("ties"))?,
             unused: names("unused")?,
             prefixes: names("prefixes")?,
@@ -69,7 +92,8 @@ impl Manifest {
             untrained: [names("buffers")?, names("frozen")?].concat().into_iter().collect(),
             may_be_infinite: names("infinite")?.into_iter().collect(),
         };
-        Ok(Self { variables: listed.into_iter().collect(), naming })
+        let assumes = if json["assumes"].is_null() { Vec::new() } else { names("assumes")? };
+        Ok(Self { variables: listed.into_iter().collect(), naming, assumes })
     }
 }
 

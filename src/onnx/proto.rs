@@ -73,7 +73,20 @@ pub(super) struct Node {
     pub(super) metadata: Vec<Property>,
 }
 
+/// Marks, in a node's metadata, one that means more in training than other runtimes can see.
+pub(super) mod mark {
+    pub(in crate::onnx) const KEY: &str = "steadygraph.training";
+    /// On an `Identity`.
+    pub(in crate::onnx) const STOP_GRADIENT: &str = "stop_gradient";
+    /// On a `Where` whose condition is false, and would be true in training mode.
+    pub(in crate::onnx) const BY_MODE: &str = "by_mode";
+}
+
 impl Node {
+    pub(super) fn has_mark(&self, mark: &str) -> bool {
+        property(&self.metadata, mark::KEY) == Some(mark)
+    }
+
     /// Nodes need not have names, but their outputs do.
     pub(super) fn label(&self) -> &str {
         if self.name.is_empty() {

@@ -2,7 +2,8 @@
 //!
 //! PyTorch's exporters, left to their defaults, delete zero biases, fold batch norms under the
 //! convolution's name, merge equal tensors and store transposed copies. Such a file is right for
-//! the weights that it was exported with, and silently wrong for any others.
+//! the weights that it was exported with, and silently wrong for any others. tf2onnx, which Keras
+//! exports with, does the same and cannot be told not to.
 
 use super::manifest::Manifest;
 use super::proto::{self, property};
@@ -21,13 +22,14 @@ const LEGACY_DERIVED: &str = "onnx::";
 enum Exporter {
     Dynamo,
     Legacy,
+    TensorFlow,
     Other,
 }
 
 pub(super) struct Provenance<'a> {
     graph: &'a proto::Graph,
     exporter: Exporter,
-    manifest: Option<Manifest>,
+    pub(super) manifest: Option<Manifest>,
     /// What dynamo says that each of its inputs and initializers is.
     kinds: HashMap<&'a str, &'a str>,
     /// Values from which shapes, axes and the like are computed.
@@ -45,10 +47,11 @@ impl<'a> Provenance<'a> {
         let properties = properties.chain(graph.nodes.iter().map(|node| &node.metadata));
         let by_dynamo = |key: &str| key.starts_with("pkg.torch.") || key == REWRITE_RULE;
         let is_dynamo = properties.chain([&graph.metadata]).flatten().any(|p| by_dynamo(&p.key));
-        let exporter = match model.producer_name == "pytorch" {
+        let exporter = match model.producer_name.as_str() {
             _ if is_dynamo => Exporter::Dynamo,
-            true => Exporter::Legacy,
-            false => Exporter::Other,
+            "pytorch" => Exporter::Legacy,
+            "tf2onnx" | "keras2onnx" => Exporter::TensorFlow,
+            _ => Exporter::Other,
         };
         let kinds =
             values().filter_map(|v| Some((v.name.as_str(), property(&v.metadata, INPUT_KIND)?)));
@@ -86,6 +89,7 @@ impl<'a> Provenance<'a> {
                 let constants = constants.map(|tensor| tensor.name.clone()).collect();
                 Naming {
                     why_not_restorable: self.why_not_restorable(),
+                    may_have_lost_weights: self.exporter == Exporter::TensorFlow,
                     untrained,
                     constants,
                     ..Naming::default()
@@ -101,12 +105,54 @@ impl<'a> Provenance<'a> {
                 self.signs_of_legacy_folding()?,
                 "dynamo=False, do_constant_folding=False, keep_initializers_as_inputs=True",
             ),
+            Exporter::TensorFlow => return self.why_tf2onnx_is_not_restorable(),
             Exporter::Other => return None,
         };
         Some(format!(
             "{evidence}, so new weights would leave stale ones behind; \
              export it again with `steadygraph.export`, or with `torch.onnx.export(..., {recipe})`"
         ))
+    }
+
+    fn why_tf2onnx_is_not_restorable(&self) -> Option<String> {
+        let weights = self.graph.initializers.iter().filter(|tensor| self.is_variable(tensor));
+        let weights: HashSet<&str> =
+            weights.filter(|t| !t.dims.is_empty()).map(|tensor| tensor.name.as_str()).collect();
+        let names = self.graph.initializers.iter().map(|tensor| tensor.name.as_str());
+        let folded = names.filter(|name| weights.contains(name) && is_folded_by_tf2onnx(name));
+        if let Some(evidence) = evidence("tf2onnx folded or rearranged weights into", folded) {
+            return Some(format!(
+                "{evidence}, which no checkpoint holds; export the model anew for each set of weights"
+            ));
+        }
+        let evidence = evidence("there is no bias after", self.unbiased(&weights).into_iter())?;
+        Some(format!(
+            "{evidence}, and tf2onnx drops a bias that is 0, as a new layer's is, without a trace; \
+             export the model again once each layer has a bias that is not 0"
+        ))
+    }
+
+    /// The weights of products and convolutions to whose result no other weight is added.
+    fn unbiased(&self, weights: &HashSet<&str>) -> Vec<&'a str> {
+        let (mut biased, mut found) = (HashSet::new(), Vec::new());
+        for node in self.graph.nodes.iter().rev() {
+            let weight = node.inputs.iter().find(|input| weights.contains(input.as_str()));
+            let is_biased = node.outputs.iter().any(|output| biased.contains(output));
+            match node.op_type.as_str() {
+                "Add" if weight.is_some() => biased.extend(&node.inputs),
+                "BatchNormalization" => biased.extend(node.inputs.first()),
+                "Reshape" | "Transpose" | "Squeeze" | "Identity" if is_biased => {
+                    biased.extend(node.inputs.first())
+                }
+                "MatMul" | "Gemm" | "Einsum" | "Conv" | "ConvTranspose"
+                    if !is_biased && node.inputs.len() < 3 =>
+                {
+                    found.extend(weight.map(String::as_str))
+                }
+                _ => {}
+            }
+        }
+        found
     }
 
     fn signs_of_dynamo_optimiser(&self) -> Option<String> {
@@ -161,6 +207,15 @@ impl<'a> Provenance<'a> {
         evidence("the exporter folded weights into", folded.map(|tensor| tensor.name.as_str()))
             .or_else(|| evidence("the exporter merged equal weights and lost", lost))
     }
+}
+
+/// A folded tensor is named after the op that computed it, and one that tf2onnx made ends in a count.
+fn is_folded_by_tf2onnx(name: &str) -> bool {
+    const COMPUTED: [&str; 8] =
+        ["mul", "sub", "add", "truediv", "rsqrt", "concat", "merged_input", "strided_slice"];
+    let last = name.rsplit('/').next().unwrap_or(name).to_lowercase();
+    let op = last.trim_end_matches(|c: char| c.is_ascii_digit() || matches!(c, ':' | '_'));
+    COMPUTED.contains(&op) || last.contains("__") || last.contains("fused_bn")
 }
 
 /// The values that reach an input which has to be known before a run.

@@ -4,6 +4,7 @@
 //! `a + a + 2` are equal as values of the type. Floor division, `min` and `max` that do not
 //! simplify become opaque factors. Named sizes are never negative, which is what lets them simplify.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{Add, Mul, Neg, Sub};
@@ -36,6 +37,11 @@ enum Factor {
     FloorDiv(Expr, Expr),
     Min(Expr, Expr),
     Max(Expr, Expr),
+}
+
+thread_local! {
+    /// See [`Dim::work_done`].
+    static WORK: Cell<u64> = const { Cell::new(0) };
 }
 
 /// One step of [`Dim::rebuild`], whose operands are rebuilt already.
@@ -159,6 +165,12 @@ impl Dim {
         })
     }
 
+    /// The terms and factors that this thread's arithmetic has handled so far, which measures its time.
+    #[cfg(feature = "onnx")]
+    pub(crate) fn work_done() -> u64 {
+        WORK.get()
+    }
+
     /// How many products it adds up.
     pub(super) fn term_count(&self) -> usize {
         if let Expr::Sum(terms) = &self.0 { terms.len() } else { 1 }
@@ -238,6 +250,7 @@ impl Dim {
     fn sum(parts: impl IntoIterator<Item = (Vec<Factor>, i64)>) -> Self {
         let mut terms = Terms::new();
         for (factors, scale) in parts {
+            WORK.set(WORK.get() + 4 + factors.len() as u64);
             let total = terms.entry(factors).or_insert(0);
             *total = total.saturating_add(scale);
         }

@@ -4,6 +4,8 @@
 mod dim;
 mod dtype;
 mod host;
+#[cfg(feature = "onnx")]
+mod parse;
 
 pub use dim::Dim;
 #[cfg(feature = "onnx")]

@@ -246,7 +246,11 @@ fn symbolic_division_gives_up_early_and_is_counted() {
     for (divide, fmod) in [("Div", Vec::new()), ("Mod", attribute("fmod", &number(3, 1)))] {
         let wide = [ints("width", &[256]), op("Expand", &["6", "width"], "wide")].concat();
         let often = node(divide, &["wide", "sum"], &["quotient"], &fmod);
-        assert_unloaded(&[start.clone(), wide, often, shaped.clone()], (Unsupported, GROWS, 1));
+        let graph = [start.clone(), wide, often, shaped.clone()].concat();
+        assert_unloaded(std::slice::from_ref(&graph), (Unsupported, GROWS, 1));
+        // A larger file may make a larger graph, and gets no more time.
+        let padded = [graph, zeros("padding", FLOAT, &[1 << 20])];
+        assert_unloaded(&padded, (Unsupported, "the limit is 20 million steps", 24));
     }
 }
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.backends import mha
 from torch.distributions import Distribution
 
 from steadygraph._errors import ExportError, quoted
@@ -37,6 +38,10 @@ def borrowed(module: nn.Module) -> Iterator[None]:
         raise ExportError(f"{quoted(hollow)} hold no data yet; initialise the module first")
     with ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        # The fast path is not traced, and gives other results for padding.
+        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
         # Validation branches on values, which cannot be traced.
         undo.callback(Distribution.set_default_validate_args, Distribution._validate_args)
         Distribution.set_default_validate_args(False)

@@ -71,8 +71,12 @@ def sampled_outputs(graph: ir.Graph) -> set[str]:
     return {str(value.name) for value in graph.outputs if value in sampled}
 
 
-def fix_draws(graph: ir.Graph) -> None:
-    """Does to the graph what `FixedDraws` does to PyTorch. The scores become further outputs."""
+def fix_draws(graph: ir.Graph) -> bool:
+    """Does to the graph what `FixedDraws` does to PyTorch, and says whether that changed it.
+
+    The scores become further outputs.
+    """
+    count = len(graph)
     for node in list(graph):
         tape = ir.tape.Tape()
         fixed = fixed_draw(node, tape)
@@ -89,6 +93,7 @@ def fix_draws(graph: ir.Graph) -> None:
             scores.outputs[0].dtype = ir.DataType.FLOAT
             graph.append(scores)
             graph.outputs.append(scores.outputs[0])
+    return len(graph) != count
 
 
 def fixed_draw(node: ir.Node, tape: ir.tape.Tape) -> ir.Value | None:

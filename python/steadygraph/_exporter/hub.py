@@ -1,9 +1,12 @@
-"""What transformers models declare about their own checkpoints, read without importing it."""
+"""What transformers models declare about their own checkpoints, read without requiring it."""
 
 import re
+import sys
 from collections.abc import Sequence
 
 from torch import nn
+
+from steadygraph._exporter.borrowing import identity
 
 # Buffers that older checkpoints hold, in places where today's models have none.
 ONCE_SAVED = ("rotary_emb.inv_freq", "position_ids")
@@ -21,6 +24,30 @@ def base_prefixes(module: nn.Module, variables: Sequence[Sequence[str]]) -> list
         for prefix in prefixes
         if variables and all(any(key.startswith(prefix) for key in keys) for keys in variables)
     ]
+
+
+def saved_names(module: nn.Module, path: str = "") -> dict[str, str]:
+    """The other name under which `save_pretrained` writes each key that it only renames."""
+    saving = sys.modules.get("transformers.modeling_utils")
+    revert = getattr(saving, "revert_weight_conversion", None)
+    if saving is None or revert is None:
+        return {}
+    if not isinstance(module, saving.PreTrainedModel):
+        found = (saved_names(child, f"{path}{name}.") for name, child in module.named_children())
+        return {key: name for names in found for key, name in names.items()}
+    state = module.state_dict()
+    keys: dict[object, list[str]] = {}
+    for key, tensor in state.items():
+        keys.setdefault(identity(tensor), []).append(key)
+    names: dict[object, list[str]] = {}
+    for name, tensor in revert(module, dict(state)).items():
+        if name in state and identity(tensor) != identity(state[name]):
+            # One name then stands for two tensors, and no checkpoint says for which.
+            return {}
+        names.setdefault(identity(tensor), []).append(name)
+    # Tied keys are one tensor, so it does not matter which of them gets which name.
+    pairs = (zip(own, names.get(tensor, []), strict=False) for tensor, own in keys.items())
+    return {path + key: path + name for some in pairs for key, name in some if name not in state}
 
 
 def ignorable_keys(module: nn.Module) -> list[str]:

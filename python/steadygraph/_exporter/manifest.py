@@ -58,6 +58,9 @@ def describe(
     frozen = [name for name in tensors if name in held or name in weights.unsaved]
     refuse_copies({n: t for n, t in tensors.items() if n not in weights.saved}, weights, held)
     aliases = {name: [n for n in weights.names(t) if n in weights.saved] for name, t in fed.items()}
+    renamed = hub.saved_names(weights.module)
+    for keys in aliases.values():
+        keys += [renamed[key] for key in keys if key in renamed]
     ties = {key: name for name, keys in aliases.items() for key in keys if key != name}
 
     prefixes = declared.prefixes([key for key in weights.keys if key not in held])
@@ -69,8 +72,9 @@ def describe(
         )
     known = {*fed, *ties, *frozen}
     unused = [key for key in (*weights.keys, *weights.unsaved) if key not in known]
+    unused += [renamed[key] for key in (*unused, *frozen) if key in renamed]
     unused += hub.ignorable_keys(weights.module) + patterns(declared.ignore, prefixes)
-    parameters = [name for name in fed if isinstance(weights.saved[name], nn.Parameter)]
+    parameters = [name for name in fed if is_trained(weights.saved[name])]
     return {
         "version": VERSION,
         "parameters": parameters,
@@ -82,6 +86,10 @@ def describe(
         "infinite": [name for name in (*fed, *frozen) if tensors[name].isinf().any()],
         "nodes": len(graph),
     }
+
+
+def is_trained(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and tensor.requires_grad
 
 
 def patterns(names: Iterable[str], prefixes: Sequence[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -11,7 +12,7 @@ from steadygraph._errors import ExportError
 from steadygraph._exporter import manifest, naming, proof, tracing
 from steadygraph._exporter.borrowing import borrowed
 from steadygraph._exporter.signature import Call
-from steadygraph._exporter.supported import warn_of_unsupported_ops
+from steadygraph._exporter.training import Training, study
 from steadygraph._exporter.weights import Weights
 
 # A protobuf message ends at 2 GiB, and the nodes need room too.
@@ -30,21 +31,45 @@ def run(
     # Beside the target, because a rename is atomic only within one file system.
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
         draft = Path(folder, path.name)
-        with borrowed(call.module):
-            weights = Weights(call.module)
-            declared.check(weights)
-            outputs = call.name_outputs(output_names)
-            model, sources = tracing.trace(call, len(outputs))
-            tensors = naming.assign(model.graph, sources, weights, call.names, outputs)
-            described = manifest.describe(model.graph, tensors, weights, declared)
-            model.metadata_props[manifest.KEY] = json.dumps(described)
-            save(model, draft, external_data)
-            proof.prove(draft, call, held=declared.frozen_keys(weights))
+        write = partial(write_proven, call, output_names, declared, draft, external_data)
+        training = study(call)
+        try:
+            write(training)
+        except ExportError as error:
+            if not training.switching:
+                raise
+            write(training.without_switching(call, error))
         data = draft.with_name(f"{draft.name}.data")
         if data.exists():
             data.replace(path.with_name(data.name))
         draft.replace(path)
-    warn_of_unsupported_ops(model.graph)
+
+
+def write_proven(
+    call: Call,
+    output_names: Sequence[str] | None,
+    declared: manifest.Declared,
+    draft: Path,
+    external_data: bool,
+    training: Training,
+) -> None:
+    with borrowed(call.module):
+        weights = Weights(call.module)
+        declared.check(weights)
+        outputs = call.name_outputs(output_names)
+        model, sources, guards = tracing.trace(call, training, len(outputs))
+        tensors = naming.assign(model.graph, sources, weights, call.names, outputs)
+        described = manifest.describe(model.graph, tensors, weights, declared)
+        if training.why_not_trainable:
+            described["why_not_trainable"] = training.why_not_trainable
+        model.metadata_props[manifest.KEY] = json.dumps(described)
+        save(model, draft, external_data)
+        assumes = proof.prove(draft, call, declared.frozen_keys(weights), guards)
+    if assumes:
+        # The proof has changed the tensors that `model` shares with the module.
+        written = ir.load(draft, format="protobuf")
+        written.metadata_props[manifest.KEY] = json.dumps(described | {"assumes": assumes})
+        ir.save(written, draft, format="protobuf")
 
 
 def save(model: ir.Model, path: Path, external_data: bool) -> None:

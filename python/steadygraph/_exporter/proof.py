@@ -11,10 +11,14 @@ import onnx
 import onnx_ir as ir
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from steadygraph._errors import ExportError, quoted, summary
-from steadygraph._exporter import choices, manifest
+from steadygraph._errors import Error, ExportError, quoted, summary
+from steadygraph._exporter import assumptions, choices, manifest
+from steadygraph._exporter.assumptions import Guard, Sizes
+from steadygraph._exporter.modes import Function, name_of
 from steadygraph._exporter.signature import Call
+from steadygraph._model import load
 
 CHANGES = (0.3, 0.03, 0.003)
 """The most by which an element moves, as a share of itself. Zeros move by up to this much.
@@ -35,46 +39,111 @@ NEAR_TIES = 0.01
 
 
 class Observed(NamedTuple):
-    """What PyTorch gives with changed weights."""
+    """What PyTorch gives at some sizes."""
 
-    state: dict[str, torch.Tensor]
+    sizes: Sizes
     inputs: list[torch.Tensor]
-    references: list[tuple[torch.Tensor, float]]
-    """The outputs and then the scores behind choices, each with its slack for rounding."""
+    results: list[torch.Tensor]
+    """The outputs, and then the scores behind choices."""
     escaped: set[str]
+    calls: list[str]
+    slack: Sequence[float] = ()
+    """For each result, how far rounding alone may move it."""
 
 
-def prove(path: Path, call: Call, held: set[str]) -> None:
-    """Raises unless the file follows the module. Leaves other weights in the module."""
+class Calls(TorchFunctionMode):
+    """Lists the functions that a module calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: list[str] = []
+
+    def __torch_function__(
+        self,
+        func: Function,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        self.names.append(name_of(func))
+        return func(*args, **(kwargs or {}))
+
+
+def prove(path: Path, call: Call, held: set[str], guards: Sequence[Guard]) -> list[str]:
+    """Raises unless the file follows the module, and gives the conditions on sizes for that.
+
+    It leaves other weights in the module.
+    """
     torch.manual_seed(0)
     try:
         onnx.checker.check_model(path)
     except onnx.checker.ValidationError as error:
         raise ExportError(f"PyTorch's exporter made an invalid file: {summary(error)}") from error
-    state, inputs, references, escaped = observe(call, held)
+    state, observed = observe(call, held, guards)
+    file = Comparable(path, state)
+    if fault := file.fault(call, observed):
+        raise ExportError(fault)
+    if unproven := file.sampled if observed.escaped else None:
+        warn(f"{quoted(sorted(unproven))} not proven: drawn by {quoted(sorted(observed.escaped))}")
 
-    model = ir.load(path)
-    described = json.loads(model.metadata_props[manifest.KEY])
-    for name in described["parameters"] + described["buffers"]:
-        model.graph.initializers[name].const_value = ir.tensor(state[name].numpy(), name=name)
-    names = [str(value.name) for value in model.graph.outputs]
-    unproven = choices.sampled_outputs(model.graph) if escaped else set()
-    choices.fix_draws(model.graph)
-    actual = run_file(model, path.with_name(f"{path.name}.proof"), call.names, inputs)
+    def is_right(sizes: Sizes) -> bool:
+        retrain(call.module, state)
+        try:
+            other = run_module(call, sizes, call.resized(observed.inputs, sizes))
+        except Exception:
+            # Where PyTorch cannot take an empty tensor, an empty result is still right.
+            return 0 in sizes.values()
+        # Other calls may agree on these values alone, but single steps get shortcuts everywhere.
+        is_same_path = other.calls == observed.calls or min(sizes.values()) <= 1
+        return is_same_path and not file.fault(call, with_slack(call, held, other))
 
-    for name, ours, (theirs, slack) in zip(names, actual, references, strict=False):
-        if name not in unproven and (fault := difference(ours, theirs, slack)):
-            raise disagreement(f"`{name}` {fault}")
-    for scores in [] if unproven else actual[len(names) :]:
-        faults = [
-            difference(scores.flatten(), theirs.flatten().float(), slack)
-            for theirs, slack in references[len(names) :]
-            if theirs.numel() == scores.numel()
-        ]
-        if faults and all(faults):
-            raise disagreement(f"the input of an argmax or a sample {faults[0]}")
-    if unproven:
-        warn(f"{quoted(sorted(unproven))} not proven: drawn by {quoted(sorted(escaped))}")
+    return assumptions.needed(guards, call.sizes, is_right)
+
+
+class Comparable:
+    """The file on this runtime, with new weights, fixed draws and the scores behind its choices."""
+
+    def __init__(self, path: Path, state: Mapping[str, torch.Tensor]) -> None:
+        model = ir.load(path, format="protobuf")
+        self.names = [str(value.name) for value in model.graph.outputs]
+        self.sampled = choices.sampled_outputs(model.graph)
+        described = json.loads(model.metadata_props[manifest.KEY])
+        try:
+            self._model = load(path, threads=torch.get_num_threads(), in_place=True)
+            if choices.fix_draws(model.graph):
+                described["nodes"] = len(model.graph)
+                model.metadata_props[manifest.KEY] = json.dumps(described)
+                ir.save(model, fixed := path.with_name(f"{path.name}.proof"), format="protobuf")
+                self._model = load(fixed, threads=torch.get_num_threads(), in_place=True)
+            self._model.restore(state)
+        except Error as error:
+            cause = str(error).removeprefix(f"{path}: ")
+            raise ExportError(f"steadygraph cannot run the module: {cause}") from error
+
+    def fault(self, call: Call, observed: Observed) -> str | None:
+        """Says how the file's results differ from PyTorch's, if they do."""
+        try:
+            outputs = self._model.run(dict(zip(call.names, observed.inputs, strict=True)))
+        except Error as error:
+            shapes = [tuple(tensor.shape) for tensor in observed.inputs]
+            return (
+                f"the file does not run on inputs of shapes {shapes}, as the module does: {error}"
+            )
+        actual, count = [torch.tensor(array) for array in outputs.values()], len(self.names)
+        references = list(zip(observed.results, observed.slack, strict=True))
+        unproven = self.sampled if observed.escaped else set()
+        for name, ours, (theirs, slack) in zip(self.names, actual, references, strict=False):
+            if name not in unproven and (fault := difference(ours, theirs, slack)):
+                return disagreement(f"`{name}` {fault}", observed)
+        for scores in [] if unproven else actual[count:]:
+            faults = [
+                difference(scores.flatten(), theirs.flatten().float(), slack)
+                for theirs, slack in references[count:]
+                if theirs.numel() == scores.numel()
+            ]
+            if faults and all(faults):
+                return disagreement(f"the input of an argmax or a sample {faults[0]}", observed)
+        return None
 
 
 def warn(message: str) -> None:
@@ -84,13 +153,14 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=inside + 2)
 
 
-def disagreement(fault: str) -> ExportError:
-    return ExportError(
+def disagreement(fault: str, observed: Observed) -> str:
+    wide = any(tensor.dtype == torch.float64 for tensor in (*observed.inputs, *observed.results))
+    return (
         f"with other weights and sizes, the file disagrees with PyTorch: {fault}. Either a weight "
         "became a constant (a cached copy, a view kept as an attribute, `.item()`, `.numpy()`) or "
         "a dynamic size did. Compute from the module's own tensors in `forward`, or declare it "
-        "with `keep` or `dynamic_axes`"
-    )
+        "with `keep` or `dynamic_axes`. Failing that, PyTorch's exporter mistranslates an op"
+    ) + (", or the module needs its float64, which is computed as float32 here" if wide else "")
 
 
 def perturbed(tensor: torch.Tensor, change: float) -> torch.Tensor:
@@ -103,7 +173,10 @@ def perturbed(tensor: torch.Tensor, change: float) -> torch.Tensor:
     return tensor.roll(1)
 
 
-def observe(call: Call, held: set[str]) -> Observed:
+def observe(
+    call: Call, held: set[str], guards: Sequence[Guard]
+) -> tuple[dict[str, torch.Tensor], Observed]:
+    """Gives changed weights, and what PyTorch makes of them."""
     initial = snapshot(call.module.train())
     if broken := [key for key, value in initial.items() if value.isnan().any()]:
         raise ExportError(f"there is NaN in {quoted(broken)}")
@@ -112,18 +185,20 @@ def observe(call: Call, held: set[str]) -> Observed:
             key: perturbed(value, change) for key, value in initial.items() if key not in held
         }
         state = retrain(call.module, changed)
-        inputs, outputs, draws = run_module(call)
+        observed = run_a_trial(call, guards)
         after = call.module.state_dict()
         if written := [key for key, value in state.items() if not torch.equal(value, after[key])]:
             raise ExportError(
                 f"the forward pass changes {quoted(written)} in eval mode, which the file would "
                 "not; pass such state in as an input and return it as an output"
             )
-        results = [*outputs, *draws.scores]
-        references = list(zip(results, rounding(call, held, inputs, results), strict=True))
-        if all(slack <= STEADY * scale_of(result) for result, slack in references):
+        observed = with_slack(call, held, observed)
+        pairs = zip(observed.results, observed.slack, strict=True)
+        if all(slack <= STEADY * scale_of(result) for result, slack in pairs):
             break
-    return Observed(state, inputs, references, draws.escaped)
+    if same := [name for name, size in observed.sizes.items() if size == call.sizes[name]]:
+        warn(f"{quoted(same)} proven only at the example's size, as the module refused others")
+    return state, observed
 
 
 def snapshot(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -152,7 +227,8 @@ def trials(call: Call) -> Iterator[tuple[dict[str, int], list[torch.Tensor]]]:
     apart = {name: size + step for step, (name, size) in enumerate(sizes.items(), start=1)}
     together = [{name: size + step for name, size in sizes.items()} for step in (1, -1)]
     alone = [sizes | {name: size + 1} for name, size in sizes.items()]
-    for chosen in (apart, *together, *alone, sizes):
+    further = {name: size + 2 for name, size in sizes.items()}
+    for chosen in (apart, *together, further, *alone, sizes):
         inputs = call.resized(call.example, chosen)
         # An example of zeros would hide the first layer's weights.
         yield chosen, [varied(tensor) for tensor in inputs]
@@ -166,22 +242,29 @@ def varied(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def run_module(call: Call) -> tuple[list[torch.Tensor], list[torch.Tensor], choices.FixedDraws]:
-    """Runs the first of the trials that the module accepts."""
+def run_module(call: Call, sizes: Sizes, inputs: list[torch.Tensor]) -> Observed:
+    copies = [tensor.clone() for tensor in inputs]
+    with choices.FixedDraws() as draws, Calls() as calls:
+        outputs = call(copies)
+    # An output may be a view of a weight, which is about to change again.
+    results = [*(output.clone() for output in outputs), *draws.scores]
+    return Observed(sizes, inputs, results, draws.escaped, calls.names)
+
+
+def run_a_trial(call: Call, guards: Sequence[Guard]) -> Observed:
+    """Runs the first of the trials that the trace covers and the module accepts."""
+    reason = "tracing assumed other sizes"
     for sizes, inputs in trials(call):
+        if not all(assumptions.holds(guard, sizes) for guard in guards):
+            continue
         try:
-            with choices.FixedDraws() as draws:
-                outputs = call([tensor.clone() for tensor in inputs])
+            observed = run_module(call, sizes, inputs)
         except Exception as error:
             reason = summary(error)
             continue
-        if any(output.isnan().any() for output in outputs):
-            reason = "its outputs hold NaN"
-            continue
-        if same := [name for name, size in sizes.items() if size == call.sizes[name]]:
-            warn(f"{quoted(same)} proven only at the example's size, as the module refused others")
-        # An output may be a view of a weight, which is about to change again.
-        return inputs, [output.clone() for output in outputs], draws
+        if not any(result.isnan().any() for result in observed.results):
+            return observed
+        reason = "its outputs hold NaN"
     raise ExportError(
         f"the file cannot be proven, because the module fails once its weights change: {reason}. "
         "Put tensors that must keep their values in `keep`"
@@ -189,58 +272,19 @@ def run_module(call: Call) -> tuple[list[torch.Tensor], list[torch.Tensor], choi
 
 
 @torch.no_grad()
-def rounding(
-    call: Call, held: set[str], inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
-) -> list[float]:
-    """How far rounding alone may move each result. A deep network can amplify it greatly."""
+def with_slack(call: Call, held: set[str], observed: Observed) -> Observed:
+    """Measures the slack by jittering the weights. A deep network can amplify rounding greatly."""
     for key, value in call.module.state_dict().items():
         if key not in held and isinstance(value, torch.Tensor) and value.is_floating_point():
             value.mul_(1 + JITTER * torch.randn_like(value))
-    with choices.FixedDraws() as draws:
-        outputs = call([tensor.clone() for tensor in inputs])
-    return [
+    jittered = run_module(call, observed.sizes, observed.inputs)
+    slack = [
         float((first.double() - second.double()).abs().nan_to_num(posinf=0.0).max())
         if first.numel() and first.shape == second.shape
         else 0.0
-        for first, second in zip(results, [*outputs, *draws.scores], strict=True)
+        for first, second in zip(observed.results, jittered.results, strict=True)
     ]
-
-
-def run_file(
-    model: ir.Model, path: Path, names: Sequence[str], inputs: Sequence[torch.Tensor]
-) -> list[torch.Tensor]:
-    ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
-    feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
-    try:
-        return [torch.tensor(array) for array in evaluate(path, feed)]
-    except Exception as error:
-        raise ExportError(
-            f"the file does not run on inputs of shapes {[tuple(t.shape) for t in inputs]}, "
-            f"as the module does: {summary(error)}"
-        ) from error
-
-
-def evaluate(path: Path, feed: Mapping[str, object]) -> Sequence[object]:
-    try:
-        import onnxruntime
-    except ImportError:
-        return evaluate_slowly(path, feed)
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.log_severity_level = 4
-    try:
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
-        # It has no kernel for many ops in float64 and the small integer types.
-        return evaluate_slowly(path, feed)
-    return session.run(None, feed)
-
-
-def evaluate_slowly(path: Path, feed: Mapping[str, object]) -> Sequence[object]:
-    from onnx.reference import ReferenceEvaluator
-
-    return list(ReferenceEvaluator(onnx.load(path, format="protobuf")).run(None, dict(feed)))
+    return observed._replace(slack=slack)
 
 
 def scale_of(result: torch.Tensor) -> float:
@@ -260,7 +304,8 @@ def difference(ours: torch.Tensor, theirs: torch.Tensor, slack: float) -> str | 
         return f"differs in {wrong} of {theirs.numel()} places" if wrong > allowed else None
     scale = scale_of(theirs)
     own = theirs.abs().nan_to_num(posinf=0.0)
-    gap = torch.where(ours == theirs, 0.0, (ours - theirs).abs())
+    is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+    gap = torch.where(is_same, 0.0, (ours - theirs).abs())
     allowance = TOLERANCE * own.clamp(min=scale) + min(slack, MOST_SLACK * scale) + 1e-7
     if (gap <= allowance).all():
         return None

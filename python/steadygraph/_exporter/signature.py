@@ -1,6 +1,8 @@
 """A module's call as ONNX sees it: flat, named tensors in and out."""
 
 import inspect
+import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +13,10 @@ from torch.utils import _pytree as pytree
 
 from steadygraph._errors import ExportError, quoted, summary
 from steadygraph._exporter.borrowing import portable
+
+FACTOR = r"(?:\d+|[^\W\d]\w*)"
+LENGTH = re.compile(rf"(?=.*[^\W\d]){FACTOR}(?: *[-+*] *{FACTOR})*")
+"""A name, or a sum of products of names and numbers, such as `past + seq`."""
 
 
 class Call:
@@ -73,10 +79,11 @@ class Call:
         """Repeats or drops entries along the dynamic axes, so that the values stay valid."""
         result = []
         for tensor, axes in zip(inputs, self.axes, strict=True):
-            for axis, name in axes.items():
+            for axis, text in axes.items():
                 if tensor.shape[axis] == 0:
                     tensor = tensor.new_zeros((*tensor.shape[:axis], 1, *tensor.shape[axis + 1 :]))
-                tensor = tensor.index_select(axis, torch.arange(sizes[name]) % tensor.shape[axis])
+                places = torch.arange(length_of(text, sizes)) % tensor.shape[axis]
+                tensor = tensor.index_select(axis, places)
             result.append(tensor.contiguous())
         return result
 
@@ -89,15 +96,39 @@ class Call:
         return self.module(*positional, **arguments)
 
     def _measure(self, inputs: Sequence[torch.Tensor]) -> dict[str, int]:
+        found = [
+            (text, tensor.shape[axis], f"axis {axis} of `{name}`")
+            for name, tensor, axes in zip(self.names, inputs, self.axes, strict=True)
+            for axis, text in axes.items()
+        ]
         sizes: dict[str, int] = {}
-        for input_name, tensor, axes in zip(self.names, inputs, self.axes, strict=True):
-            for axis, name in axes.items():
-                if sizes.setdefault(name, tensor.shape[axis]) != tensor.shape[axis]:
-                    raise ExportError(
-                        f"`{name}` is {tensor.shape[axis]} on axis {axis} of `{input_name}` but "
-                        f"{sizes[name]} before that; name the axes that vary in `dynamic_axes`"
-                    )
+        for text, length, where in sorted(found, key=lambda one: not one[0].isidentifier()):
+            if text.isidentifier():
+                sizes.setdefault(text, length)
+            try:
+                expected = length_of(text, sizes)
+            except KeyError as name:
+                raise ExportError(
+                    f"`{text}` on {where} needs an axis whose length is {name} alone"
+                ) from None
+            if expected != length:
+                raise ExportError(
+                    f"`{text}` is {length} on {where} but {expected} before that; name the axes "
+                    "that vary in `dynamic_axes`"
+                )
         return sizes
+
+
+def length_of(text: str, sizes: Mapping[str, Any]) -> Any:  # noqa: ANN401
+    """The value of a `LENGTH`, as a number or, if the sizes are symbols, as an expression."""
+    terms = re.findall(r"([-+]?)([^-+]+)", text.replace(" ", ""))
+    return sum(
+        math.prod(
+            (int(factor) if factor.isdigit() else sizes[factor] for factor in term.split("*")),
+            start=-1 if sign == "-" else 1,
+        )
+        for sign, term in terms
+    )
 
 
 def listed(names: Iterable[str]) -> list[str]:
@@ -144,12 +175,12 @@ def resolve_axes(
             raise ExportError(f"`dynamic_axes` names `{name}`, but the inputs are {quoted(inputs)}")
         rank = inputs[name].ndim
         if not isinstance(axes, Mapping) or not all(
-            axis in range(-rank, rank) and isinstance(size, str) and size.isidentifier()
+            axis in range(-rank, rank) and isinstance(size, str) and LENGTH.fullmatch(size)
             for axis, size in axes.items()
         ):
             raise ExportError(
                 f"`dynamic_axes` gives {axes!r} for `{name}`, which has {rank} axes; "
-                'expected axes with names, such as {0: "batch"}'
+                'expected axes with names or sums, such as {0: "batch", 1: "past + seq"}'
             )
     return [
         {axis % tensor.ndim: size for axis, size in given.get(name, {}).items()}

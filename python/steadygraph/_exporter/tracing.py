@@ -1,54 +1,64 @@
 """Runs PyTorch's exporter with the settings under which every weight stays an initializer."""
 
-import io
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-import onnx
 import onnx_ir as ir
-import onnxscript  # noqa: F401  (torch imports it late; a missing one should be reported early)
 import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import nn
-from torch.jit._trace import TracerWarning
 
 from steadygraph._errors import ExportError, summary
+from steadygraph._exporter import assumptions, rewriting
+from steadygraph._exporter.layers import OPSET
 from steadygraph._exporter.signature import Call
-
-OPSET = 20
+from steadygraph._exporter.training import Training
 
 Sources: TypeAlias = dict[ir.Value, torch.Tensor]
 """The module's tensor behind each initializer that has one."""
 
 
+class Trace(NamedTuple):
+    model: ir.Model
+    sources: Sources
+    guards: list[assumptions.Guard]
+
+
 class Flat(nn.Module):
     """Takes and returns plain tensors. Under its one child, no weight's name is also an op's."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, training: Training) -> None:
         super().__init__()
         self.root = call.module
         self.call = call
+        self.rewriter = lambda: rewriting.Rewriter(training)
         self.training = False
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(self.call(inputs))
+        with self.rewriter().active():
+            return tuple(self.call(inputs))
 
 
-def trace(call: Call, outputs: int) -> tuple[ir.Model, Sources]:
-    flat = Flat(call)
+def trace(call: Call, training: Training, outputs: int) -> Trace:
     try:
-        with quiet():
-            model, sources = by_either_exporter(flat)
+        with quiet(), torch.enable_grad():
+            program = by_dynamo(Flat(call, training))
     except Exception as error:
         raise explained(error) from error
+    model = program.model
     if (len(model.graph.inputs), len(model.graph.outputs)) != (len(call.names), outputs):
         raise ExportError("PyTorch's exporter dropped an input or output; remove the unused ones")
+    raw = {v: getattr(v.const_value, "raw", None) for v in model.graph.initializers.values()}
+    sources = {value: tensor for value, tensor in raw.items() if isinstance(tensor, torch.Tensor)}
+    rewriting.turn_dropout_off(model.graph)
     RemoveUnusedNodesPass()(model)
     strip_notes(model)
-    return model, sources
+    assert program.exported_program is not None
+    return Trace(model, sources, assumptions.of_trace(program.exported_program, call))
 
 
 def explained(error: BaseException) -> ExportError:
@@ -65,67 +75,39 @@ def explained(error: BaseException) -> ExportError:
     return ExportError(f"PyTorch cannot export the module: {summary(error)}\n{advice}")
 
 
-def by_either_exporter(flat: Flat) -> tuple[ir.Model, Sources]:
-    try:
-        return by_dynamo(flat)
-    except torch.onnx.OnnxExporterError:
-        # Dynamo unrolls nn.RNN, which fixes the sequence length. Nothing else falls back: what
-        # dynamo refuses, the legacy tracer tends to record as it went for the example.
-        if not any(isinstance(part, nn.RNN) for part in flat.modules()):
-            raise
-    return by_legacy(flat)
-
-
-def by_dynamo(flat: Flat) -> tuple[ir.Model, Sources]:
+def by_dynamo(flat: Flat) -> torch.onnx.ONNXProgram:
     call = flat.call
+    dynamic = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in call.axes]
     program = torch.onnx.export(
         flat,
         tuple(call.example),
-        dynamic_shapes=(tuple(call.axes),) if call.sizes else None,
+        dynamic_shapes=(tuple(dynamic),) if call.sizes else None,
+        custom_translation_table=rewriting.TRANSLATIONS,
         opset_version=OPSET,
         dynamo=True,
         optimize=False,
         verbose=False,
     )
     assert program is not None
+    names: dict[str, str] = {}
     for value, name, axes in zip(program.model.graph.inputs, call.names, call.axes, strict=True):
         assert value.shape is not None
         for axis, size in axes.items():
             if isinstance(value.shape[axis], int):
                 raise torch.onnx.OnnxExporterError(f"`{size}` of `{name}` was fixed by tracing")
-        # An axis that the graph ties to another comes back under that one's name.
+            names.setdefault(str(value.shape[axis]), size if size.isidentifier() else f"({size})")
         value.shape = ir.Shape([axes.get(axis, dim) for axis, dim in enumerate(value.shape)])
-    initializers = program.model.graph.initializers.values()
-    raw = {value: getattr(value.const_value, "raw", None) for value in initializers}
-    return program.model, {
-        v: tensor for v, tensor in raw.items() if isinstance(tensor, torch.Tensor)
-    }
+    for value in program.model.graph.outputs:
+        if value.shape is not None and value.producer() is not None:
+            value.shape = ir.Shape([renamed(dim, names) for dim in value.shape])
+    return program
 
 
-def by_legacy(flat: Flat) -> tuple[ir.Model, Sources]:
-    call = flat.call
-    names = [f"input:{index}" for index in range(len(call.names))]
-    buffer = io.BytesIO()
-    with warnings.catch_warnings():
-        # Each of these marks a value that became a constant. PyTorch's own only check shapes.
-        warnings.filterwarnings("error", category=TracerWarning, module=r"(?!torch\.)")
-        torch.onnx.export(
-            flat,
-            tuple(call.example),
-            buffer,  # type: ignore[arg-type, unused-ignore]
-            input_names=names,
-            dynamic_axes=dict(zip(names, call.axes, strict=True)),
-            opset_version=OPSET,
-            dynamo=False,
-            do_constant_folding=False,
-            keep_initializers_as_inputs=True,
-        )
-    model = ir.from_proto(onnx.load_from_string(buffer.getvalue()))
-    model.ir_version = 10
-    for value in model.graph.initializers.values():
-        model.graph.inputs.remove(value)
-    state = flat.state_dict(keep_vars=True)
-    return model, {v: state[name] for name, v in model.graph.initializers.items() if name in state}
+def renamed(dim: int | ir.SymbolicDim, names: dict[str, str]) -> int | str:
+    """A length in the caller's names, in place of the tracer's."""
+    if isinstance(dim, int):
+        return dim
+    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(dim))
 
 
 @contextmanager
@@ -147,7 +129,8 @@ def strip_notes(model: ir.Model) -> None:
     for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():
             node.doc_string = None
-            node.metadata_props.clear()
+            for key in [key for key in node.metadata_props if key != rewriting.MARK]:
+                del node.metadata_props[key]
             for value in node.outputs:
                 value.metadata_props.clear()
                 if not value.is_graph_output():

@@ -286,7 +286,10 @@ impl<'a> Attempt<'a> {
         }
         let missing: Vec<&str> = self.missing(variables).collect();
         if !missing.is_empty() || !self.unused.is_empty() {
-            return Err(suggest::mismatch(&missing, &self.unused));
+            let fed = self.feeds.iter().map(|feed| tensors[feed.tensor].name.as_str());
+            let may_be_lost = variables.naming.may_have_lost_weights
+                || (missing.is_empty() && suggest::share_a_layer(&self.unused, fed));
+            return Err(suggest::mismatch(&missing, &self.unused, may_be_lost));
         }
         self.check_types(variables, tensors)
     }

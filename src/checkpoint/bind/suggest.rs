@@ -1,10 +1,12 @@
 //! The error for names that do not match, with the rule that would make them.
 
+use super::binding::unwrapped;
 use crate::error::{Error, ErrorKind, quoted};
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashSet};
 
-pub(super) fn mismatch(missing: &[&str], unused: &[&str]) -> Error {
+/// If the unused keys `may_be_lost` from the model's file, no rule would make the restore right.
+pub(super) fn mismatch(missing: &[&str], unused: &[&str], may_be_lost: bool) -> Error {
     let mut message = String::from("the names are not the model's");
     if !missing.is_empty() {
         message += &format!("\n  variables not fed ({}): {}", missing.len(), quoted(missing));
@@ -18,6 +20,11 @@ pub(super) fn mismatch(missing: &[&str], unused: &[&str]) -> Error {
                 "\n  `rename({from:?}, {to:?})` (--rename {from}={to}) would feed {count} of them"
             )
         }
+        None if missing.is_empty() && may_be_lost => {
+            "\n  the model's file has probably lost these weights, or is of another model; without \
+             them it would give other results than the checkpoint's, so export it again"
+                .into()
+        }
         None if missing.is_empty() => {
             "\n  if the model does not need these keys, declare them with `ignore` (--ignore)"
                 .into()
@@ -28,6 +35,24 @@ pub(super) fn mismatch(missing: &[&str], unused: &[&str]) -> Error {
         }
     };
     Error::new(ErrorKind::Mismatch, message)
+}
+
+/// Whether an unused key is the bias, or another usual weight, of a layer that has a key which is fed.
+pub(super) fn share_a_layer<'a>(unused: &[&str], mut fed: impl Iterator<Item = &'a str>) -> bool {
+    const PARTS: [&str; 7] = ["bias", "biases", "weight", "kernel", "gamma", "beta", "scale"];
+    let split = |key: &str| {
+        let plain = unwrapped(key);
+        let (layer, part) = plain.rsplit_once(['.', '/']).unwrap_or(("", &plain));
+        (layer.to_string(), PARTS.contains(&part.trim_end_matches(":0")))
+    };
+    let layers: HashSet<String> =
+        unused.iter().map(|key| split(key)).filter(|key| key.1).map(|key| key.0).collect();
+    // A fed key still has the name of its branch before it.
+    fed.any(|key| {
+        let layer = split(key).0;
+        let starts = layer.match_indices(['.', '/']).map(|(at, _)| at + 1);
+        starts.chain([0]).any(|start| layers.contains(&layer[start..]))
+    })
 }
 
 /// The change of prefix that feeds the most missing variables, and how many.

@@ -117,7 +117,18 @@ impl Stored {
     }
 
     pub(crate) fn unusable(&self) -> Error {
-        error!(Unsupported, "`{}` has the type {}", self.name, self.dtype)
+        let dtype = self.dtype.to_string();
+        let cure = match dtype == "wrapper_subclass" {
+            true => ", as a DTensor has; save its `full_tensor()`",
+            false => "",
+        };
+        error!(Unsupported, "`{}` has the type {dtype}{cure}", self.name)
+    }
+
+    /// The CRC-32 of its data alone, if the file has that.
+    #[cfg(feature = "data")]
+    pub(crate) fn stored_crc32(&self) -> Option<u32> {
+        if let Some(Checksum::Crc32 { seed: 0, sum }) = self.checksum { Some(sum) } else { None }
     }
 
     /// Opening a file has checked that this does not overflow.

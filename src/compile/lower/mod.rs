@@ -139,6 +139,8 @@ impl Lowering<'_> {
             | Op::BatchNorm { .. }
             | Op::TrainedNorm
             | Op::StopGradient
+            | Op::Dropout(_)
+            | Op::ByMode
             | Op::Assume(_) => {
                 unreachable!("the passes remove it")
             }
@@ -147,6 +149,7 @@ impl Lowering<'_> {
             }
             Op::Unpool { kernel, strides } => self.unpool(id, kernel, strides),
             Op::Reduce { op, axis } => self.reduce(id, *op, *axis),
+            Op::Require(_) => self.gather(id, 0, false),
             Op::Gather { axis } => self.gather(id, *axis, false),
             Op::GatherElements { axis } => self.gather(id, *axis, true),
             Op::Scatter { axis, per_element, combine } => {

@@ -1,10 +1,11 @@
 //! Reductions, gathers and scatters, which all work along one axis of a dense tensor.
 
 use super::{Contents, Lowering};
-use crate::compile::kernel::{AroundAxis, Gather, Kernel, Picks, Reduce, Scatter};
+use crate::compile::kernel::{AroundAxis, Gather, Kernel, Picks, Reduce, Scatter, Subject};
 use crate::compile::strided::Strided;
 use crate::graph::{BinaryOp, NodeId, Op, ReduceOp};
 use crate::tensor::element_count;
+use std::sync::Arc;
 
 impl Lowering<'_> {
     pub(super) fn reduce(&mut self, id: NodeId, op: ReduceOp, axis: usize) -> Strided {
@@ -48,10 +49,15 @@ impl Lowering<'_> {
         };
         let node = &self.nodes[id];
         let [data_name, indices_name] = [0, 1].map(|at| self.source_name(node.operands[at]));
-        let subject =
-            format!("{indices_name} indexes axis {axis} of {data_name} ({})", node.origin);
+        let subject = match &node.op {
+            Op::Require(reason) => Subject::Requirement(Arc::clone(reason)),
+            _ => Subject::Indexing(
+                format!("{indices_name} indexes axis {axis} of {data_name} ({})", node.origin)
+                    .into(),
+            ),
+        };
         let (indices, count) = (self.view(&indices), self.size(&count));
-        Picks { from, indices, per_element, count, subject: subject.into() }
+        Picks { from, indices, per_element, count, subject }
     }
 
     fn around_axis(&mut self, value: Strided, axis: usize) -> AroundAxis {

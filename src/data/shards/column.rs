@@ -9,7 +9,6 @@ use crate::files::read_soon;
 use crate::sync::lock;
 use crate::tensor::{DType, Extents};
 use std::fs::File;
-use std::io::{BufReader, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -45,8 +44,7 @@ impl Column {
         let file = File::open(path).map_err(|cause| Error::io("open", path, &cause))?;
         let arrays = arrays::locate(path).map_err(named)?;
         let (stored, start, layout) = find(&arrays, key).map_err(named)?;
-        let checksum = stored.checksum.map(|_| stored_crc32(&file, key)).transpose();
-        let checksum = checksum.map_err(|cause| Error::io("read", path, &cause))?.flatten();
+        let checksum = stored.stored_crc32();
         let column = Self {
             path: path.into(),
             file: stays_open.then_some(file),
@@ -110,17 +108,6 @@ impl Column {
             None => File::open(&self.path).map(|file| work(&file)),
         }
     }
-}
-
-/// From a header that has passed its own checksum.
-fn stored_crc32(file: &File, key: &str) -> std::io::Result<Option<u32>> {
-    let mut length = [0; 8];
-    file.read_exact_at(&mut length, 0)?;
-    let mut header = BufReader::new(file).take(u64::from_le_bytes(length).saturating_add(8));
-    header.read_exact(&mut length)?;
-    let header: serde_json::Value = serde_json::from_reader(header)?;
-    let sum = header["__metadata__"][format!("steadygraph.crc32.{key}")].as_str();
-    Ok(sum.and_then(|sum| sum.parse().ok()))
 }
 
 fn find<'a>(arrays: &'a [Array], key: &str) -> Result<(&'a Stored, u64, Layout)> {

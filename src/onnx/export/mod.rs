@@ -12,6 +12,7 @@ use writer::{Writer, attribute};
 
 const OPSET: i64 = 20;
 const IR_VERSION: i64 = 9;
+const IR_VERSION_WITH_NODE_METADATA: i64 = 10;
 
 pub(super) fn export(graph: &Graph, entry: &str) -> Result<proto::Model> {
     if let Some(reason) = graph.why_not_restorable() {
@@ -61,9 +62,10 @@ pub(super) fn export(graph: &Graph, entry: &str) -> Result<proto::Model> {
     let describe = |tensors: &[TensorInfo]| {
         tensors.iter().map(|info| value_info(info.name(), &info.ty)).collect()
     };
+    let has_marks = nodes.iter().any(|node| matches!(node.op, Op::StopGradient | Op::ByMode));
     let nodes = exporter.out.finish();
     Ok(proto::Model {
-        ir_version: IR_VERSION,
+        ir_version: if has_marks { IR_VERSION_WITH_NODE_METADATA } else { IR_VERSION },
         producer_name: "steadygraph".into(),
         opset_import: vec![proto::OperatorSet { domain: String::new(), version: OPSET }],
         metadata: vec![manifest::describe(&graph, nodes.len())],

@@ -4,7 +4,8 @@ use super::writer::Writer;
 use super::writer::attribute::{float, int, ints, text};
 use crate::error::{Result, error};
 use crate::graph::{BinaryOp, Composite, Node, Op, ReduceOp, Stride, Type, UnaryOp};
-use crate::onnx::{proto, tensors};
+use crate::onnx::proto::{self, mark};
+use crate::onnx::tensors;
 use crate::tensor::{DType, Dim, element_count};
 
 /// Gives the name of the node's value.
@@ -21,7 +22,17 @@ pub(super) fn export(w: &mut Writer, node: &Node, x: &[&str], types: &[&Type]) -
             let like = filled(w, 0.0, shape)?;
             w.emit("RandomUniformLike", &[&like], vec![float("low", f32::MIN_POSITIVE)])
         }
-        Op::StopGradient | Op::Assume(_) | Op::TrainedNorm | Op::Unpool { .. } => x[0].into(),
+        Op::Assume(_) | Op::TrainedNorm | Op::Unpool { .. } => x[0].into(),
+        Op::StopGradient => w.emit_marked("Identity", x, mark::STOP_GRADIENT),
+        Op::Dropout(probability) => {
+            let ratio = w.scalar(probability.get())?;
+            w.emit("Dropout", &[x[0], &ratio], Vec::new())
+        }
+        Op::ByMode => {
+            let is_training = w.scalar(false)?;
+            w.emit_marked("Where", &[&is_training, x[1], x[0]], mark::BY_MODE)
+        }
+        Op::Require(_) => w.emit("Gather", x, Vec::new()),
         Op::Unary(UnaryOp::Log1p) => {
             let one = w.scalar(1f32)?;
             let sum = w.emit("Add", &[x[0], &one], Vec::new());

@@ -86,6 +86,15 @@ impl<'a> Writer<'a> {
         output
     }
 
+    /// As [`emit`](Self::emit), with one of the [marks](proto::mark) for training.
+    pub(super) fn emit_marked(&mut self, op: &str, inputs: &[&str], mark: &str) -> String {
+        let output = self.emit(op, inputs, Vec::new());
+        let property = proto::Property { key: proto::mark::KEY.into(), value: mark.into() };
+        let nodes = if self.is_in_body { &mut self.body } else { &mut self.main };
+        nodes.last_mut().into_iter().for_each(|node| node.metadata.push(property.clone()));
+        output
+    }
+
     pub(super) fn emit_as(
         &mut self,
         op: &str,

@@ -1,12 +1,13 @@
 //! Elementwise arithmetic, comparisons, logic and casts.
 
 use super::Handler::One;
-use super::{Call, Table};
+use super::{Call, Table, float64};
 use crate::error::Result;
 use crate::graph::BinaryOp::{
     self, Add, Div, Equal, Less, LessEqual, Max, Min, Mul, Pow, Rem, Sub,
 };
 use crate::graph::{Op, ReduceOp, UnaryOp, Value};
+use crate::onnx::proto::mark;
 use crate::onnx::tensors;
 use crate::tensor::DType;
 
@@ -20,7 +21,7 @@ pub(super) const OPS: Table = &[
     ("Ceil", One(ceil)),
     ("Clip", One(clip)),
     ("Cos", One(|c| unary(c, UnaryOp::Cos))),
-    ("Div", One(|c| chain(c, Div))),
+    ("Div", One(|c| scale(c, Div))),
     ("Equal", One(|c| chain(c, Equal))),
     ("Erf", One(|c| unary(c, UnaryOp::Erf))),
     ("Exp", One(|c| unary(c, UnaryOp::Exp))),
@@ -36,7 +37,7 @@ pub(super) const OPS: Table = &[
     ("Mean", One(mean)),
     ("Min", One(|c| chain(c, Min))),
     ("Mod", One(modulo)),
-    ("Mul", One(|c| chain(c, Mul))),
+    ("Mul", One(|c| scale(c, Mul))),
     ("Neg", One(|c| unary(c, UnaryOp::Neg))),
     ("Not", One(|c| not(c, c.arg(0)?))),
     ("Or", One(|c| chain(c, Max))),
@@ -75,7 +76,17 @@ fn subtract(c: &mut Call) -> Result<Value> {
     {
         return c.log_softmax(x, axis as isize);
     }
-    chain(c, Sub)
+    match c.args()?[..] {
+        [a, b] if c.type_in_file(0)? == DType::F64 => float64::subtract(c, a, b),
+        _ => chain(c, Sub),
+    }
+}
+
+fn scale(c: &mut Call, op: BinaryOp) -> Result<Value> {
+    match c.args()?[..] {
+        [a, b] => float64::scale(c, op, a, b),
+        _ => chain(c, op),
+    }
 }
 
 fn tan(c: &mut Call) -> Result<Value> {
@@ -196,5 +207,9 @@ fn sign(c: &mut Call) -> Result<Value> {
 
 fn select(c: &mut Call) -> Result<Value> {
     let (condition, a, b) = (c.arg(0)?, c.arg(1)?, c.arg(2)?);
+    if c.node.has_mark(mark::BY_MODE) {
+        let in_training = c.shape(b).and_then(|shape| c.broadcast(a, &shape))?;
+        return c.apply(Op::ByMode, &[b, in_training]);
+    }
     c.select(condition, a, b)
 }

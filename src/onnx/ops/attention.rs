@@ -4,7 +4,7 @@ use super::Handler::{Many, One};
 use super::{Call, Item, Table, tensors};
 use crate::error::{Result, ensure, error};
 use crate::graph::BinaryOp::{Div, Equal, LessEqual, Mul};
-use crate::graph::Value;
+use crate::graph::{ReduceOp, Value};
 use crate::tensor::{DType, Dim};
 
 pub(super) const OPS: Table = &[("Attention", Many(attention)), ("RotaryEmbedding", One(rotary))];
@@ -65,17 +65,26 @@ fn attention(c: &mut Call) -> Result<Vec<Item>> {
     }
     let bias = bias(c, &count, &total)?;
     let masked = bias.map_or(Ok(capped), |bias| c.add(capped, bias))?;
-    let mut weights = c.softmax(masked, -1)?;
-    if bias.is_some() {
-        // A query whose keys are all masked gives zeros.
-        let same = c.equal(weights, weights)?;
-        let (is_nan, zero) = (c.with_number(Equal, same, 0.0)?, c.scalar_like(weights, 0.0)?);
-        weights = c.select(is_nan, zero, weights)?;
-    }
-    let mixed = c.matmul(weights, values)?;
+    let [weights, mixed] = mix(c, capped, bias, values)?;
     let stage =
         [scores, capped, masked, weights].get(c.int("qk_matmul_output_mode", 0) as usize).copied();
     Ok(tensors([as_given(c, mixed)?, cache[0], cache[1]].into_iter().chain(stage)))
+}
+
+/// The weights, and the values mixed by them. A query whose keys are all masked gives zeros. The
+/// mask tells which those are, so that a NaN in the inputs still shows and gradients have none.
+fn mix(c: &mut Call, scores: Value, bias: Option<Value>, values: Value) -> Result<[Value; 2]> {
+    let Some(bias) = bias else {
+        let weights = c.softmax(scores, -1)?;
+        return Ok([weights, c.matmul(weights, values)?]);
+    };
+    let (largest, zero) = (c.reduce(ReduceOp::Max, bias, &[-1], true)?, c.scalar_like(bias, 0.0)?);
+    let sees_nothing = c.with_number(Equal, largest, f64::NEG_INFINITY)?;
+    let bias = c.select(sees_nothing, zero, bias)?;
+    let masked = c.add(scores, bias)?;
+    let weights = c.softmax(masked, -1)?;
+    let mixed = c.matmul(weights, values)?;
+    Ok([c.select(sees_nothing, zero, weights)?, c.select(sees_nothing, zero, mixed)?])
 }
 
 /// What is added to the scores: the given mask, and minus infinity where a key is out of reach.
@@ -88,7 +97,10 @@ fn bias(c: &mut Call, queries: &Dim, keys: &Dim) -> Result<Option<Value>> {
             *mask = c.select(*mask, zero, never)?;
         }
         let (shape, last) = (c.shape(*mask)?, c.axis(-1, c.rank(*mask)?)?);
-        *mask = c.pad(*mask, last, [&Dim::ZERO, &(keys - &shape[last])], Some(never))?;
+        // Opset 23 broadcasts a short mask, and later ones pad it.
+        if c.opset() > 23 {
+            *mask = c.pad(*mask, last, [&Dim::ZERO, &(keys - &shape[last])], Some(never))?;
+        }
     }
     for is_allowed in reach(c, queries, keys)? {
         bias = Some(c.select(is_allowed, bias.unwrap_or(zero), never)?);

@@ -2,20 +2,31 @@
 
 use super::Handler::{Many, One};
 use super::{Call, Item, Table, tensors};
-use crate::error::{Result, ensure};
+use crate::error::{Result, error};
 use crate::graph::BinaryOp::Mul;
-use crate::graph::Value;
+use crate::graph::{Number, Op, Scalar, Value};
 use crate::tensor::Tensor;
 
 pub(super) const OPS: Table =
     &[("Dropout", Many(dropout)), ("Gemm", One(gemm)), ("MatMul", One(matmul))];
 
 fn dropout(c: &mut Call) -> Result<Vec<Item>> {
-    c.disregard(&["ratio", "seed"]);
-    let is_training = c.number(2)?.is_some_and(|flag| flag.int() != 0);
-    let drops = is_training && c.number(1)?.is_none_or(|ratio| ratio.float() != 0.0);
-    ensure!(!drops, Unsupported, "it is in training mode; call `.eval()` before the export");
-    let x = c.arg(0)?;
+    c.disregard(&["seed"]);
+    let (is_training, stated) =
+        (c.number(2)?.is_some_and(|flag| flag.int() != 0), c.float("ratio", 0.5));
+    let ratio = c.number(1).map(|ratio| ratio.map_or(stated, Scalar::float));
+    let mut x = c.arg(0)?;
+    match ratio {
+        Ok(0.0) => {}
+        _ if is_training => {
+            return Err(error!(
+                Unsupported,
+                "it is in training mode; call `.eval()` before the export"
+            ));
+        }
+        Ok(ratio) => x = c.apply(Op::Dropout(Number::new(ratio)), &[x])?,
+        Err(cause) => c.naming.why_not_trainable = Some(format!("a dropout's ratio {cause}")),
+    }
     let (kept, shape) = (c.constant(Tensor::new(&[true], &[])?)?, c.shape(x)?);
     Ok(tensors([x, c.broadcast(kept, &shape)?]))
 }
@@ -31,7 +42,8 @@ fn gemm(c: &mut Call) -> Result<Value> {
     let (alpha, beta) = (c.float("alpha", 1.0), c.float("beta", 1.0));
     let product = c.matmul(factors[0], factors[1])?;
     let product = scaled(c, product, alpha)?;
-    let Some(addend) = c.optional(2)? else { return Ok(product) };
+    // With a beta of 0 the addend is not read, so not even a NaN in it counts.
+    let Some(addend) = c.optional(2)?.filter(|_| beta != 0.0) else { return Ok(product) };
     let addend = scaled(c, addend, beta)?;
     c.add(product, addend)
 }

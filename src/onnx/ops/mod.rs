@@ -5,6 +5,7 @@ mod arithmetic;
 mod attention;
 mod control;
 mod einsum;
+mod float64;
 mod indexing;
 mod layers;
 mod norms;
@@ -22,6 +23,8 @@ use super::call::Call;
 use super::import::Item;
 use crate::error::Result;
 use crate::graph::Value;
+
+pub(super) use float64::Differences;
 
 #[derive(Clone, Copy)]
 pub(super) enum Handler {

@@ -1,5 +1,8 @@
 //! Resizing. Along each axis in turn, an element is a weighted sum of a few others, at places and
 //! with weights that are worked out here.
+//!
+//! Lengths and nearest places are rounded as `f32` arithmetic rounds them, as in PyTorch and ONNX
+//! Runtime: a scale of 0.8 is stored a little too large, and in `f64` 4 / 0.8 would fall short of 5.
 
 use super::Handler::One;
 use super::shapes::resolved;
@@ -36,8 +39,8 @@ const MAPPINGS: [(&str, Mapping); 6] = [
         half_pixel(axis, at) + (axis.from - axis.to as f64 / axis.scale) / 2.0
     }),
     ("pytorch_half_pixel", |axis, at| if axis.to > 1 { half_pixel(axis, at) } else { 0.0 }),
-    ("align_corners", |axis, at| if axis.to > 1 { at * axis.corner_step() } else { 0.0 }),
-    ("asymmetric", |axis, at| at / axis.scale),
+    ("align_corners", |axis, at| if axis.to > 1 { single(at * axis.corner_step()) } else { 0.0 }),
+    ("asymmetric", |axis, at| single(at / axis.scale)),
     ("tf_crop_and_resize", |axis, at| match axis.region {
         [start, end] if axis.to > 1 => {
             start * (axis.from - 1.0) + at * (end - start) * axis.corner_step()
@@ -47,7 +50,11 @@ const MAPPINGS: [(&str, Mapping); 6] = [
 ];
 
 fn half_pixel(axis: &Axis, at: f64) -> f64 {
-    (at + 0.5) / axis.scale - 0.5
+    single((at + 0.5) / axis.scale) - 0.5
+}
+
+fn single(x: f64) -> f64 {
+    f64::from(x as f32)
 }
 
 impl Axis {
@@ -220,9 +227,9 @@ fn changed_axes(c: &mut Call, crops: bool) -> Result<Vec<Axis>> {
         }
         let from = fixed(&shape[index])?;
         let (scale, to) = match (scales.get(position), common) {
-            (Some(&scale), _) => (scale, (from * (region[1] - region[0]) * scale).floor()),
+            (Some(&scale), _) => (scale, single(from * (region[1] - region[0]) * scale).floor()),
             (None, Some(scale)) => (scale, (from * scale + 0.5).floor()),
-            (None, None) => (fixed(&sizes[position])? / from, fixed(&sizes[position])?),
+            (None, None) => (single(fixed(&sizes[position])? / from), fixed(&sizes[position])?),
         };
         changed.push(Axis {
             index,
@@ -231,6 +238,10 @@ fn changed_axes(c: &mut Call, crops: bool) -> Result<Vec<Axis>> {
             scale,
             region,
         });
+    }
+    // PyTorch and ONNX Runtime copy where a scale is too near 1 to change any length.
+    if !crops && changed.iter().all(|axis| axis.to as f64 == axis.from) {
+        changed.clear();
     }
     Ok(changed)
 }

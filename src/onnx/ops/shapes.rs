@@ -3,7 +3,7 @@
 use super::Handler::One;
 use super::{Call, Table};
 use crate::error::{Result, ensure};
-use crate::graph::{Op, Value};
+use crate::graph::{Condition, Op, Value};
 use crate::onnx::tensors::check_rank;
 use crate::tensor::{Dim, check_terms, element_count};
 
@@ -110,7 +110,7 @@ fn squeeze(c: &mut Call) -> Result<Value> {
             let is_used =
                 c.importer.used.contains(c.node.outputs.first().map_or("", String::as_str));
             for length in shape.iter().filter(|length| is_used && length.fixed().is_none()) {
-                x = c.apply(Op::Assume([2.into(), length.clone()]), &[x])?;
+                x = c.apply(Op::Assume(Condition::at_most(2.into(), length.clone())), &[x])?;
             }
             (0..shape.len()).filter(|&axis| shape[axis].is(1)).collect()
         }

@@ -1,10 +1,11 @@
 //! Ops that make tensors, or pass them on unchanged.
 
 use super::Handler::{Many, One};
-use super::{Call, Table};
+use super::{Call, Item, Table, tensors};
 use crate::error::{Result, ensure, error};
 use crate::graph::BinaryOp::{Add, Equal, Less};
 use crate::graph::Value;
+use crate::onnx::proto::mark;
 use crate::onnx::tensors::decode;
 use crate::tensor::{DType, Dim, Tensor};
 
@@ -12,11 +13,19 @@ pub(super) const OPS: Table = &[
     ("Constant", One(constant)),
     ("ConstantOfShape", One(constant_of_shape)),
     ("EyeLike", One(eye)),
-    ("Identity", Many(|c| Ok(vec![c.item(0)?.clone()]))),
+    ("Identity", Many(identity)),
     ("OneHot", One(one_hot)),
     ("Range", One(range)),
     ("Trilu", One(triangle)),
 ];
+
+fn identity(c: &mut Call) -> Result<Vec<Item>> {
+    if !c.node.has_mark(mark::STOP_GRADIENT) || !c.dtype(c.arg(0)?)?.is_float() {
+        return Ok(vec![c.item(0)?.clone()]);
+    }
+    let x = c.arg(0)?;
+    Ok(tensors([c.stop_gradient(x)?]))
+}
 
 fn tensor_attribute(c: &Call) -> Result<Option<Tensor>> {
     let tensor = c.attribute("value").and_then(|attribute| attribute.tensor.as_ref());

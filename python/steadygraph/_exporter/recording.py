@@ -1,0 +1,152 @@
+"""Runs a module once, and records what it computes from what, apart from dropout and batch norm."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils.weak import WeakIdKeyDictionary
+
+from steadygraph._exporter.modes import Function, modal, name_of
+from steadygraph._exporter.signature import Call
+
+ALIASED = (
+    "writes in place to a tensor whose gradient is stopped, and takes a gradient through the same "
+    "memory; write that step out of place"
+)
+
+
+class Setting(NamedTuple):
+    """The mode of one call of a modal function."""
+
+    part: nn.Module
+    function: Function
+    value: float
+
+
+class Return(NamedTuple):
+    """The end of one call of a part of the module."""
+
+    part: nn.Module
+    dataflow: int
+    form: tuple[torch.Size, torch.dtype] | None
+    """That of its result, if this is one tensor."""
+
+
+class Recording(TorchFunctionMode):
+    """Labels each tensor with a hash of how it was made, so that two runs can be compared."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self.settings: list[Setting] = []
+        self.returns: list[Return] = []
+        self.obstacles: list[tuple[nn.Module, str]] = []
+        """What a part does to gradients that no file can record."""
+        self._labels = WeakIdKeyDictionary()
+        self._open: list[tuple[nn.Module, list[int]]] = [(call.module, [])]
+        """The calls under way, each with the label of its arguments and then of its writes."""
+        self._detached: set[torch.UntypedStorage] = set()
+        self._overwritten: set[torch.UntypedStorage] = set()
+
+        inputs = [tensor.clone() for tensor in call.example]
+        buffers = dict(call.module.named_buffers())
+        for name, tensor in [*enumerate(inputs), *call.module.named_parameters(), *buffers.items()]:
+            self._labels[tensor] = hash(name)
+        self._counters = {id(t) for n, t in buffers.items() if n.endswith("num_batches_tracked")}
+        with ExitStack() as stack:
+            for part in call.module.modules():
+                stack.enter_context(part.register_forward_pre_hook(self._enter, with_kwargs=True))
+                stack.enter_context(part.register_forward_hook(self._leave))
+            # No backward pass follows, so no activation has to be kept for one.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: 0, torch.empty))
+            with torch.enable_grad(), self:
+                self.outputs = call(inputs)
+        self._check_gradients(self.outputs)
+
+    def __torch_function__(
+        self,
+        func: Function,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> object:
+        name, kwargs = name_of(func), kwargs or {}
+        if args and id(args[0]) in self._counters:
+            return func(*args, **kwargs)
+        if how := modal(func, args):
+            arguments = how.bind(args, kwargs)
+            self.settings.append(Setting(self._open[-1][0], func, how.setting(arguments)))
+            args, kwargs = (), how.in_eval_mode(arguments)
+        given = tensors_in((args, kwargs))
+        before = [(version_of(tensor), tensor.requires_grad) for tensor in given]
+        label = hash((name, torch.is_grad_enabled(), self._label_of((args, kwargs))))
+
+        result = func(*args, **kwargs)
+
+        for tensor, (version, had_gradient) in zip(given, before, strict=True):
+            if version_of(tensor) != version:
+                self._note_write(tensor, had_gradient, label)
+        made = [tensor for tensor in tensors_in(result) if not any(tensor is t for t in given)]
+        for position, tensor in enumerate(made):
+            self._labels[tensor] = hash((label, position))
+            if name in ("detach", "data") or (tensor._is_view() and not torch.is_grad_enabled()):
+                self._detached.add(tensor.untyped_storage())
+        if made and torch.is_grad_enabled() and name not in ("detach", "data"):
+            self._check_gradients(given)
+        if name in ("register_hook", "detach_") and before[0][1]:
+            self._obstruct(f"calls `{name}`; use `detach()` to change a gradient")
+        if func is functional.embedding and kwargs.get("scale_grad_by_freq"):
+            self._obstruct("has `scale_grad_by_freq`; turn that off")
+        return result
+
+    def _label_of(self, values: object) -> int:
+        def label(leaf: object) -> object:
+            if isinstance(leaf, torch.Tensor):
+                return self._labels.get(leaf, 0)
+            is_plain = isinstance(leaf, int | float | str | slice | torch.dtype | None)
+            return repr(leaf) if is_plain else type(leaf)
+
+        return hash(tuple(map(label, pytree.tree_leaves(values))))
+
+    def _note_write(self, tensor: torch.Tensor, had_gradient: bool, label: int) -> None:
+        self._labels[tensor] = label
+        self._open[-1][1].append(label)
+        storage = tensor.untyped_storage()
+        if not torch.is_grad_enabled() if had_gradient else storage in self._detached:
+            self._overwritten.add(storage)
+
+    def _check_gradients(self, tensors: Sequence[torch.Tensor]) -> None:
+        if any(t.requires_grad and t.untyped_storage() in self._overwritten for t in tensors):
+            self._obstruct(ALIASED)
+
+    def _obstruct(self, reason: str) -> None:
+        self.obstacles.append((self._open[-1][0], reason))
+
+    def _enter(self, part: nn.Module, args: object, kwargs: object) -> None:
+        self._open.append((part, [self._label_of((args, kwargs))]))
+
+    def _leave(self, part: nn.Module, args: Sequence[object], result: object) -> object:
+        arguments, *writes = self._open.pop()[1]
+        form = (result.shape, result.dtype) if isinstance(result, torch.Tensor) else None
+        self.returns.append(Return(part, hash((self._label_of(result), *writes)), form))
+        if isinstance(result, torch.Tensor) and is_layer(part):
+            # A layer that differs by mode must not make all that follows it seem to differ too.
+            result = result.clone() if any(result is given for given in args) else result
+            self._labels[result] = hash((part, arguments))
+        return result
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_layer(part: nn.Module) -> bool:
+    return next(part.children(), None) is None
+
+
+def tensors_in(values: object) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)]

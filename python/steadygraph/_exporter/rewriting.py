@@ -1,0 +1,179 @@
+"""Changes PyTorch's calls while they are traced, so that the file keeps what training needs."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import FunctionType
+from typing import Any
+from unittest.mock import patch
+
+import onnx_ir as ir
+import torch
+from onnxscript import opset20 as op
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from steadygraph._exporter import layers
+from steadygraph._exporter.modes import (
+    DROPOUTS,
+    MODAL,
+    RECURRENT,
+    Arguments,
+    Function,
+    modal,
+    name_of,
+)
+from steadygraph._exporter.recording import tensors_in
+from steadygraph._exporter.training import AS_IN_EVAL, Training
+
+MARK = "steadygraph.training"
+"""The key, in a node's metadata, of what the node means in training."""
+IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
+
+
+def stop_gradient(x: ir.Value) -> ir.Value:
+    same: Any = op.Identity(x)  # type: ignore[type-var, unused-ignore]
+    same.producer().metadata_props[MARK] = "stop_gradient"
+    return same
+
+
+def log_sigmoid(x: ir.Value) -> Any:  # noqa: ANN401
+    """The exporter's own is the logarithm of a sigmoid, and so infinite below -88."""
+    return op.Neg(op.Softplus(op.Neg(x)))
+
+
+TRANSLATIONS: dict[Function, Function] = {
+    torch.ops.aten.detach.default: stop_gradient,
+    torch.ops.aten.log_sigmoid.default: log_sigmoid,
+}
+
+
+def turn_dropout_off(graph: ir.Graph) -> None:
+    """Each `Dropout` was traced as in training, and stands for one that drops only there."""
+    for node in graph.all_nodes():
+        if node.op_type == "Dropout":
+            node.resize_inputs(2)
+
+
+def undispatched(function: Function) -> Function:
+    """One of `torch.nn.functional`, which runs its own body although a mode is active."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, names, argdefs=function.__defaults__)
+
+
+class Rewriter(TorchFunctionMode):
+    """Is active during one forward pass in eval mode."""
+
+    def __init__(self, training: Training) -> None:
+        super().__init__()
+        self._training = training
+        self._settings = deque(training.settings)
+        self._given: str | None = None
+        """The modes that calls are meant for, inside one that has set their mode already."""
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for part in self._training.switching:
+                both = partial(self._in_both_modes, part, part.forward)
+                stack.enter_context(patch.object(part, "forward", both))
+            with self:
+                yield
+        if self._settings:
+            self._lose_track()
+
+    def __torch_function__(
+        self,
+        func: Function,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> object:
+        name, kwargs = name_of(func), dict(kwargs or {})
+        if name == "data":
+            return args[0].detach()
+        if torch.is_grad_enabled():
+            return self._call(func, args, kwargs)
+        if name in IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+            others = pytree.tree_map_only(Tensor, Tensor.detach, args[1:])
+            return func(*args[:1], *others, **kwargs)
+        result, given = self._call(func, args, kwargs), tensors_in((args, kwargs))
+
+        def stopped(tensor: Tensor) -> Tensor:
+            if not tensor.is_floating_point() or any(tensor is other for other in given):
+                return tensor
+            # A write to a view of it would be stopped too, even one that is made with gradients.
+            return tensor.detach() if tensor._is_view() else tensor.detach().clone()
+
+        return pytree.tree_map_only(Tensor, stopped, result) if tensors_in(result) else result
+
+    def _call(self, func: Function, args: Sequence[Any], kwargs: Arguments) -> object:
+        if how := modal(func, args):
+            arguments = how.bind(args, kwargs)
+            return self._modal(func, arguments, how.setting(arguments))
+        if func is functional.batch_norm:
+            return layers.plain_batch_norm(MODAL[func].bind(args, kwargs), takes_batch=True)
+        written = layers.REWRITTEN[func](*args, **kwargs) if func in layers.REWRITTEN else None
+        return func(*args, **kwargs) if written is None else written
+
+    def _modal(self, func: Function, given: Arguments, setting: float) -> object:
+        in_eval, in_training = self._settings_of(func, setting)
+
+        def drop(x: Tensor) -> Tensor:
+            if in_eval:
+                return x * (torch.rand_like(x) < 1 - in_eval) / (1 - in_eval or 1)
+            return torch.dropout(x, in_training, train=True) if in_training else x
+
+        if func in DROPOUTS:
+            x, shared = given["input"], DROPOUTS[func]
+            if not (in_eval or in_training):
+                return x
+            # Without a batch axis, `dropout2d` takes the first two axes all the same.
+            kept = x.shape[: 2 if shared == 2 else x.ndim - (shared or 0)]
+            y = x * drop(x.new_ones(*kept, *[1] * (x.ndim - len(kept)))) if shared else drop(x)
+            return x.copy_(y) if given["inplace"] else y
+        if func in RECURRENT:
+            return layers.recurrent(RECURRENT[func], given, drop)
+        if func is functional.scaled_dot_product_attention:
+            return layers.attention(given, drop)
+        if func is functional.batch_norm:
+            return (
+                func(**given) if in_eval or in_training else layers.plain_batch_norm(given, False)
+            )
+        # Multi-head attention is opened up, for the attention inside it.
+        arguments = given | {"training": True, "dropout_p": in_eval or in_training}
+        with patch.object(self, "_given", "both" if in_eval else "training"), self:
+            return undispatched(func)(**arguments)
+
+    def _settings_of(self, func: Function, setting: float) -> tuple[float, float]:
+        """The call's setting in eval mode, and in training mode."""
+        if self._given:
+            return (setting if self._given == "both" else 0.0), setting
+        if self._settings and self._settings[0].function is func:
+            return setting, self._settings.popleft().value
+        self._lose_track()
+        return setting, 1.0 if func is functional.batch_norm else 0.0
+
+    def _lose_track(self) -> None:
+        reason = f"it has other dropouts or batch norms when it is traced; {AS_IN_EVAL}"
+        self._training.why_not_trainable = self._training.why_not_trainable or reason
+
+    def _in_both_modes(
+        self, part: nn.Module, forward: Function, *args: object, **kwargs: object
+    ) -> Tensor:
+        with patch.object(self, "_given", "both"):
+            with patch.object(part, "training", True):
+                copies, named = pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs))
+                in_training = forward(*copies, **named)
+            in_eval = forward(*args, **kwargs)
+        return torch.onnx.ops.symbolic(
+            "Where",
+            [torch.tensor(False), in_training, in_eval],
+            dtype=in_eval.dtype,
+            shape=in_eval.shape,
+            version=layers.OPSET,
+            metadata_props={MARK: "by_mode"},
+        )

@@ -1,0 +1,65 @@
+//! What the sizes of a run must meet.
+
+use crate::tensor::Dim;
+use std::fmt;
+
+/// A rule about sizes that only a run can settle.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Condition {
+    pub(super) left: Dim,
+    pub(super) relation: Relation,
+    pub(super) right: Dim,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Relation {
+    Equal,
+    #[cfg_attr(not(feature = "onnx"), expect(dead_code))]
+    Unequal,
+    AtMost,
+}
+
+impl Relation {
+    fn sign(self) -> &'static str {
+        match self {
+            Self::Equal => " = ",
+            Self::Unequal => " != ",
+            Self::AtMost => " <= ",
+        }
+    }
+}
+
+impl Condition {
+    pub(crate) fn equal(left: Dim, right: Dim) -> Self {
+        Self { left, relation: Relation::Equal, right }
+    }
+
+    pub(crate) fn at_most(left: Dim, right: Dim) -> Self {
+        Self { left, relation: Relation::AtMost, right }
+    }
+
+    /// Reads a condition as it is displayed, if `is_size` knows all its names.
+    #[cfg(feature = "onnx")]
+    pub(crate) fn parse(text: &str, is_size: &dyn Fn(&str) -> bool) -> Option<Self> {
+        [Relation::Equal, Relation::Unequal, Relation::AtMost].into_iter().find_map(|relation| {
+            let (left, right) = text.split_once(relation.sign())?;
+            let (left, right) = (Dim::parse(left, is_size)?, Dim::parse(right, is_size)?);
+            Some(Self { left, relation, right })
+        })
+    }
+
+    pub(crate) fn holds(&self, size: &impl Fn(&str) -> Option<i64>) -> Option<bool> {
+        let (left, right) = (self.left.evaluate(size)?, self.right.evaluate(size)?);
+        Some(match self.relation {
+            Relation::Equal => left == right,
+            Relation::Unequal => left != right,
+            Relation::AtMost => left <= right,
+        })
+    }
+}
+
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}{}", self.left, self.relation.sign(), self.right)
+    }
+}
