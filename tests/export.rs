@@ -254,9 +254,10 @@ fn sampling_draws_the_same_from_the_same_seed() -> Result<()> {
     const ROWS: usize = 20_000;
     let inputs =
         [("logits".into(), Tensor::new(&[0f32, 1.5, -1.0].repeat(ROWS), &[ROWS, 3])?)].into();
-    let (folder, loaded) = saved("sampling", &graph, "act")?;
-    let wanted = run(&Model::new(&graph, Options::default())?, &inputs);
-    assert_close(&run(&loaded, &inputs), &wanted, "sampling");
+    let (folder, _) = saved("sampling", &graph, "act")?;
+    let seeded = |graph: &Graph| Model::new(graph, Options::default().seed(0));
+    let (wanted, loaded) = (run(&seeded(&graph)?, &inputs), onnx::load(folder.join("model.onnx"))?);
+    assert_close(&run(&seeded(&loaded)?, &inputs), &wanted, "sampling");
     leave(&folder, 0, &inputs, &wanted)
 }
 
@@ -305,5 +306,38 @@ fn what_cannot_be_saved_is_refused_and_leaves_no_file() -> Result<()> {
     assert_refused(save("clash"), ErrorKind::Unsupported, &["`weight`"]);
     assert_refused(save("train"), ErrorKind::Unsupported, &["updates"]);
     assert!(!path.exists());
+    Ok(())
+}
+
+#[test]
+fn what_training_needs_is_saved_too() -> Result<()> {
+    let mut g = GraphBuilder::new();
+    let x = g.input("x", DType::F32, shape!["batch", 2])?;
+    let live = nn::Linear::new(&mut g, "live", 2, 8)?.forward(&mut g, x)?;
+    let target = nn::Linear::new(&mut g, "target", 2, 8)?.forward(&mut g, x)?;
+    let (live, target) = (nn::dropout(&mut g, live, 0.5, Mode::Eval)?, g.stop_gradient(target)?);
+    let y = g.sub(live, target)?;
+    g.entry("main", &[x], &[("y", y)])?;
+    let built = g.seal()?;
+    let (folder, model) = saved("marks", &built, "main")?;
+    let inputs = draw(&built, 3);
+    leave(&folder, 0, &inputs, &run(&model, &inputs))?;
+
+    let trained = |network: &Graph, mode| {
+        let mut g = GraphBuilder::new();
+        let x = g.input("x", DType::F32, shape!["batch", 2])?;
+        let y = nn::Network::new(&mut g, "", network)?.forward(&mut g, &[x], mode)?[0];
+        let (loss, rate) = (g.mean(y, &[0, 1])?, g.scalar_like(y, 0.1)?);
+        let step = nn::Optimizer::sgd().minimize(&mut g, loss, rate)?;
+        g.training_entry("train", &[x], &[], step)?;
+        let mut trainer = Trainer::new(&g.seal()?, Options::default())?;
+        trainer.run("train", &[inputs["x"].view()])?;
+        trainer.weights()
+    };
+    let loaded = onnx::load(folder.join("model.onnx"))?;
+    let after = trained(&loaded, Mode::Train)?;
+    assert_eq!(after, trained(&built, Mode::Train)?);
+    assert_ne!(after, trained(&loaded, Mode::Eval)?, "dropout drew nothing");
+    assert_eq!(after["target.bias"], model.weights()?["target.bias"]);
     Ok(())
 }

@@ -6,7 +6,7 @@ mod common;
 use common::*;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Output};
-use steadygraph::{ErrorKind, Model, Options, Tensor, memory, onnx};
+use steadygraph::{DType, ErrorKind, GraphBuilder, Model, Options, Tensor, memory, onnx, shape};
 
 const MIB: usize = 1 << 20;
 const STEADYGRAPH: &str = env!("CARGO_BIN_EXE_steadygraph");
@@ -112,4 +112,24 @@ fn a_program_gets_nearly_all_its_addresses_and_goes_on_after_a_refusal() {
     sessions.truncate(1);
     model.restore(&policy_checkpoints()[0]).unwrap();
     sessions[0].run(&[filled(0.1, &[4096, 4]).view()]).unwrap();
+}
+
+#[test]
+fn a_graph_too_large_to_build_or_to_compile_is_refused() {
+    if !has_its_own_process() {
+        return;
+    }
+    let chain = |length: usize| {
+        let mut g = GraphBuilder::new();
+        let x = g.input("x", DType::F32, shape!["batch", 8])?;
+        let weight = g.variable("w", filled(0.1, &[8, 8]))?;
+        let y = (0..length).try_fold(x, |y, _| g.matmul(y, weight))?;
+        g.entry("main", &[x], &[("y", y)])?;
+        Model::new(&g.seal()?, Options::default().threads(1)).map(drop)
+    };
+    allow_addresses(60 * MIB);
+    for length in [1_000_000, 100_000, 30_000] {
+        assert_refused(chain(length), ErrorKind::OutOfMemory, &["`ulimit -v` allows"]);
+    }
+    chain(1000).unwrap();
 }

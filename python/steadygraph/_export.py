@@ -32,7 +32,8 @@ def export(
     The module is left as it was found, but no other thread may use it during the call.
 
     Args:
-        module: Exported in eval mode, on the CPU, with half precision widened to float32.
+        module: The file runs as it does in eval mode, with half precision widened to float32. It
+            trains as the module does, with its dropout, stopped gradients and frozen parts.
         args: An example: a tuple of positional arguments, or the only one. Each tensor or NumPy
             array in it, also inside dicts, lists and tuples, is an input. The rest are constants.
         path: The file to write. An older one is replaced only once the new one is proven.
@@ -40,7 +41,8 @@ def export(
         output_names: One per returned tensor. By default dict keys, or `output`, `output.0`...
         kwargs: Keyword arguments of the example. Their inputs follow those of `args`.
         dynamic_axes: Every axis whose size may vary, as `{"ids": {0: "batch", 1: "seq"}}`.
-            By default axis 0 of each input, called `batch`. `{}` fixes all sizes.
+            A length may be a sum, such as `past + seq`. By default axis 0 of each input, called
+            `batch`. `{}` fixes all sizes.
         keep: Tensors that keep their exported value and that checkpoints need not hold. Each
             entry is a state dict key or a leading part of one, where `*` stands for any text.
         ignore: Keys that checkpoints hold and the module lacks, written as for `keep`.
@@ -49,8 +51,8 @@ def export(
         external_data: Puts the weights in `<path>.data`, as is always done from 1.5 GiB up.
 
     Raises:
-        ExportError: If the module cannot be traced, or the file disagrees with PyTorch once the
-            weights of both have been changed.
+        ExportError: If the module cannot be traced, this runtime cannot run the file, or the two
+            disagree once the weights of both have been changed.
     """
     try:
         from steadygraph._exporter import manifest, pipeline, signature

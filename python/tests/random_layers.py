@@ -219,6 +219,10 @@ def resize(r, shape):
         how["recompute_scale_factor"] = r.choice([None, None, True])
     if how["mode"] in smooth:
         how[r.choice(["align_corners", "antialias"][: 1 + (axes(shape) == 2)])] = flip(r)
+        # Otherwise PyTorch's exporter drops the scale, or its gradient is not that of its result.
+        scales = zip(shape[2:], how.get("scale_factor", ()), strict=False)
+        if any(how.get("antialias") or int(length * scale) == length for length, scale in scales):
+            how["recompute_scale_factor"] = True
     return Apply(f"F.interpolate(x, **{how})")
 
 

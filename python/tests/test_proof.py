@@ -102,6 +102,7 @@ def test_an_op_that_the_runtime_lacks_is_refused_by_name(export, net, path):
     [
         nn.AvgPool2d(2, divisor_override=5),
         lambda x: nn.functional.interpolate(x, (2, 3), None, "bilinear", True, antialias=True),
+        lambda x: nn.functional.interpolate(x, None, 0.8, "bilinear", antialias=True),
     ],
 )
 def test_an_op_that_pytorch_mistranslates_is_refused(export, net, layer):

@@ -30,6 +30,7 @@ pub(crate) use program::{Compiled, Home, Layout, Packing, Program, Space, StateB
 
 use crate::error::Result;
 use crate::graph::Structure;
+use crate::memory::check_room;
 
 /// What the compiler has to know about a back end.
 #[derive(Clone, Copy, Debug)]
@@ -47,7 +48,14 @@ pub(crate) struct Target {
 }
 
 pub(crate) fn compile(graph: &Structure, target: Target) -> Result<Compiled> {
+    // The heap aborts when it is full. These are the most that each stage was seen to take of it.
+    let check = |nodes: usize, bytes_each: usize| {
+        check_room(nodes * bytes_each)
+            .map_err(|it| it.context(format_args!("compiling {nodes} nodes")))
+    };
+    check(graph.nodes.len(), 1024)?;
     let draft = passes::optimise(graph)?;
+    check(draft.nodes.len(), 2560)?;
     let lowered = lower::lower(&draft, graph, target);
     Ok(split::split(lowered, &graph.entries))
 }

@@ -4,6 +4,7 @@ use super::sealed::{Entry, Graph, Structure, TensorInfo};
 use super::updates::Effects;
 use super::{Naming, Node, NodeId, Op, Origin, Scalar, Type, Updates};
 use crate::error::{Error, Result, ensure, error};
+use crate::memory::check_room;
 use crate::tensor::{DType, Dim, Tensor, shape_of};
 use smallvec::SmallVec;
 use std::collections::HashMap;
@@ -234,6 +235,9 @@ impl GraphBuilder {
         let types = types.collect::<Result<Vec<&Type>>>()?;
         let origin = self.origin();
         let (ty, _) = op.infer(&types).map_err(|cause| cause.context(&origin))?;
+        // The heap aborts when it is full. A node has parts of its own there, and a full list doubles.
+        let moved = if self.nodes.len() == self.nodes.capacity() { self.nodes.len() } else { 0 };
+        check_room((2 + moved) * size_of::<Node>())?;
         let operands = operands.iter().map(|value| value.node).collect();
         Ok(self.push(Node { op, operands, ty, origin }))
     }

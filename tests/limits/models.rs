@@ -246,10 +246,14 @@ fn symbolic_division_gives_up_early_and_is_counted() {
     for (divide, fmod) in [("Div", Vec::new()), ("Mod", attribute("fmod", &number(3, 1)))] {
         let wide = [ints("width", &[256]), op("Expand", &["6", "width"], "wide")].concat();
         let often = node(divide, &["wide", "sum"], &["quotient"], &fmod);
-        let graph = [start.clone(), wide, often, shaped.clone()].concat();
-        assert_unloaded(std::slice::from_ref(&graph), (Unsupported, GROWS, 1));
+        let graph = [start.clone(), wide.clone(), often, shaped.clone()];
+        assert_unloaded(&graph, (Unsupported, GROWS, 1));
         // A larger file may make a larger graph, and gets no more time.
-        let padded = [graph, zeros("padding", FLOAT, &[1 << 20])];
+        let names: Vec<_> = (0..20).map(|at| format!("q{at}")).collect();
+        let often = joined(names.len(), |at| node(divide, &["wide", "sum"], &[&names[at]], &fmod));
+        let (all, padding) =
+            (node("Concat", &names, &["quotient"], &[]), zeros("padding", FLOAT, &[1 << 20]));
+        let padded = [start.clone(), wide, often, all, shaped.clone(), padding];
         assert_unloaded(&padded, (Unsupported, "the limit is 20 million steps", 24));
     }
 }

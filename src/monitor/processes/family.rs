@@ -123,7 +123,13 @@ impl Family {
     pub(crate) fn are_deaf(&self, heads: &[u32], signal: i32) -> bool {
         let mut waiting = heads.to_vec();
         while let Some(id) = waiting.pop() {
-            let Some(stat) = self.procfs.stat(id).filter(|stat| !stat.has_ended) else { continue };
+            let Some(stat) = self.procfs.stat(id).filter(|stat| !stat.has_ended) else {
+                // A head that has just ended may have left orphans that nobody has asked yet.
+                if heads.contains(&id) {
+                    return false;
+                }
+                continue;
+            };
             if !stat.ignores(signal) || (id != self.root && !stat.ignores(SIGTERM)) {
                 return false;
             }
