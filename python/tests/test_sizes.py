@@ -50,6 +50,20 @@ def test_what_only_chose_between_kernels_is_not_checked(export):
     assert "assumes" not in export(torch.nn.Sequential(*layers), torch.randn(2, 2, 5, 5)).manifest
 
 
+@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Mistral", "GPT2", "GPTNeoX"])
+def test_a_language_model_takes_a_first_token_alone(path, family):
+    small = {"hidden_size": 16, "num_attention_heads": 4, "num_hidden_layers": 1, "vocab_size": 9}
+    small |= {"num_key_value_heads": 2, "sliding_window": None} if "GPT" not in family else {}
+    config = getattr(transformers, f"{family}Config")(intermediate_size=8, **small)
+    module = CachedLanguageModel(transformers.AutoModelForCausalLM.from_config(config).eval())
+    module.export(path)
+    model = sg.load(path)
+    for sizes in [(1, 1, 0), (1, 1, 1), (3, 1, 5), (1, 300, 0)]:
+        inputs = module.example(*sizes)
+        wanted = module(*inputs.values())[0].detach()
+        np.testing.assert_allclose(model.run(inputs)["logits"], wanted, atol=1e-5)
+
+
 class Padded(CachedLanguageModel):
     def forward(self, ids, mask, *past):
         cache = transformers.DynamicCache(list(zip(past[::2], past[1::2], strict=True)))

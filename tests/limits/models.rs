@@ -246,16 +246,26 @@ fn symbolic_division_gives_up_early_and_is_counted() {
     for (divide, fmod) in [("Div", Vec::new()), ("Mod", attribute("fmod", &number(3, 1)))] {
         let wide = [ints("width", &[256]), op("Expand", &["6", "width"], "wide")].concat();
         let often = node(divide, &["wide", "sum"], &["quotient"], &fmod);
-        let graph = [start.clone(), wide.clone(), often, shaped.clone()];
-        assert_unloaded(&graph, (Unsupported, GROWS, 1));
-        // A larger file may make a larger graph, and gets no more time.
-        let names: Vec<_> = (0..20).map(|at| format!("q{at}")).collect();
-        let often = joined(names.len(), |at| node(divide, &["wide", "sum"], &[&names[at]], &fmod));
-        let (all, padding) =
-            (node("Concat", &names, &["quotient"], &[]), zeros("padding", FLOAT, &[1 << 20]));
-        let padded = [start.clone(), wide, often, all, shaped.clone(), padding];
-        assert_unloaded(&padded, (Unsupported, "the limit is 20 million steps", 24));
+        assert_unloaded(&[start.clone(), wide, often, shaped.clone()], (Unsupported, GROWS, 1));
     }
+}
+
+#[test]
+fn a_larger_file_gets_no_more_time_for_symbolic_arithmetic() {
+    let quotients: Vec<_> = (0..200).map(|at| format!("q{at}")).collect();
+    let graph = [
+        ["s", "t"].map(|name| input(name, FLOAT, &[name])).concat(),
+        node("Concat", &["s", "t"], &["all"], &[]),
+        op("Shape", &["all"], "sum"),
+        op("Shape", &["t"], "0"),
+        joined(6, |at| node("Mul", &vec![at.to_string(); 2], &[(at + 1).to_string()], &[])),
+        [ints("width", &[256]), op("Expand", &["6", "width"], "wide")].concat(),
+        joined(quotients.len(), |at| op("Div", &["wide", "sum"], &quotients[at])),
+        node("Concat", &quotients, &["shape"], &[]),
+        [op("ConstantOfShape", &["shape"], "y"), output("y")].concat(),
+        zeros("padding", FLOAT, &[1 << 20]),
+    ];
+    assert_unloaded(&graph, (Unsupported, "the limit is 20 million steps", 24));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 """The conditions on sizes under which a trace holds, such as that of a branch on the batch."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice, permutations, product
 from typing import Any, TypeAlias
 
 import sympy
@@ -13,8 +14,8 @@ Sizes: TypeAlias = Mapping[str, int]
 Guard: TypeAlias = Any
 """A condition in SymPy, over the names of the dynamic axes."""
 
-LARGEST_TRIED = 256
-"""A condition that only larger sizes break is kept untried, since those may take long to run."""
+FURTHEST_TRIED = 256
+"""A condition that only sizes further above the example's break is kept untried, since those may take long to run."""
 
 
 def symbol(name: str) -> Any:  # noqa: ANN401
@@ -65,21 +66,24 @@ def needed(guards: Sequence[Guard], example: Sizes, is_right: Callable[[Sizes], 
 
     kept = []
     for guard in guards:
-        tried = list(breaches(guard, example))
+        tried = breaches(guard, example)
         alone = [s for s in tried if all(holds(g, s) for g in guards if g is not guard)]
         if not (tried and all(map(is_right_at, alone or tried))):
             kept += conditions(guard, example)
     return list(dict.fromkeys(kept))
 
 
-def breaches(guard: Guard, example: Sizes) -> Iterator[Sizes]:
-    """The nearest sizes that break it, below and above the example's along each axis."""
-    for name, size in example.items():
-        if symbol(name) in guard.free_symbols:
-            for steps in (range(size - 1, -1, -1), range(size + 1, size + LARGEST_TRIED)):
-                changed = ({**example, name: step} for step in steps)
-                if broken := next((s for s in changed if not holds(guard, s)), None):
-                    yield broken
+def breaches(guard: Guard, example: Sizes) -> list[Sizes]:
+    """The nearest sizes that break it along each axis, or else the smallest along several."""
+    names = [name for name in example if symbol(name) in guard.free_symbols]
+    found: list[Sizes] = []
+    for name, size in ((name, example[name]) for name in names):
+        for steps in (range(size - 1, -1, -1), range(size + 1, size + FURTHEST_TRIED)):
+            changed = ({**example, name: step} for step in steps)
+            found += islice((sizes for sizes in changed if not holds(guard, sizes)), 1)
+    lengths = product(range(3), repeat=min(len(names), 4))
+    small = ({**example, **dict(zip(names, own, strict=False))} for own in lengths)
+    return found or [*islice((sizes for sizes in small if not holds(guard, sizes)), 8)]
 
 
 def conditions(guard: Guard, example: Sizes) -> list[str]:
@@ -87,6 +91,10 @@ def conditions(guard: Guard, example: Sizes) -> list[str]:
         return [text for part in guard.args for text in conditions(part, example)]
     if isinstance(guard, sympy.Or):
         return conditions(next(part for part in guard.args if holds(part, example)), example)
+    for length, least in permutations(guard.args, 2) if isinstance(guard, sympy.Eq) else ():
+        # A slice that was not cut short is recorded as `min(512, seq) = seq`.
+        if type(least).__name__ == "Min" and length in least.args:
+            return [f"{written(length)} <= {written(n)}" for n in least.args if n != length]
     try:
         if guard.rel_op in ("==", "!="):
             return [f"{written(guard.lhs)} {guard.rel_op.replace('==', '=')} {written(guard.rhs)}"]

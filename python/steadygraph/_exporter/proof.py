@@ -90,8 +90,9 @@ def prove(path: Path, call: Call, held: set[str], guards: Sequence[Guard]) -> li
         retrain(call.module, state)
         try:
             other = run_module(call, sizes, call.resized(observed.inputs, sizes))
+            file.run(call, other)
         except Exception:
-            # Where PyTorch cannot take an empty tensor, an empty result is still right.
+            # Where either cannot take an empty tensor, no wrong result comes of one.
             return 0 in sizes.values()
         # Other calls may agree on these values alone, but single steps get shortcuts everywhere.
         is_same_path = other.calls == observed.calls or min(sizes.values()) <= 1
@@ -120,16 +121,19 @@ class Comparable:
             cause = str(error).removeprefix(f"{path}: ")
             raise ExportError(f"steadygraph cannot run the module: {cause}") from error
 
+    def run(self, call: Call, observed: Observed) -> list[torch.Tensor]:
+        outputs = self._model.run(dict(zip(call.names, observed.inputs, strict=True)))
+        return [torch.tensor(array) for array in outputs.values()]
+
     def fault(self, call: Call, observed: Observed) -> str | None:
         """Says how the file's results differ from PyTorch's, if they do."""
         try:
-            outputs = self._model.run(dict(zip(call.names, observed.inputs, strict=True)))
+            actual, count = self.run(call, observed), len(self.names)
         except Error as error:
             shapes = [tuple(tensor.shape) for tensor in observed.inputs]
             return (
                 f"the file does not run on inputs of shapes {shapes}, as the module does: {error}"
             )
-        actual, count = [torch.tensor(array) for array in outputs.values()], len(self.names)
         references = list(zip(observed.results, observed.slack, strict=True))
         unproven = self.sampled if observed.escaped else set()
         for name, ours, (theirs, slack) in zip(self.names, actual, references, strict=False):
