@@ -61,6 +61,11 @@ fn fields<'a>(array: &'a Array<'_>) -> &'a PyArrayObject_fields {
     unsafe { &*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr()) }
 }
 
+/// Whether both have the same first element.
+pub fn is_same(a: &Array<'_>, b: &Array<'_>) -> bool {
+    !a.is_empty() && !b.is_empty() && fields(a).data == fields(b).data
+}
+
 /// Where the elements of a dense array lie.
 #[inline]
 pub fn memory(array: &Array<'_>) -> *mut [u8] {

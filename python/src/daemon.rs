@@ -7,11 +7,11 @@
 
 use pyo3::prelude::*;
 
-/// Makes this thread safe for the rest of its life. Each call does this before it can run Python.
+/// Makes this thread safe. Each call does this before it can run Python.
 #[inline]
 pub fn protect() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    glibc::HANDLER.try_with(|_| ()).ok();
+    glibc::HANDLER.try_with(glibc::Handler::arm).ok();
 }
 
 /// For an argument whose conversion may run Python, as that of a path or a mapping does.
@@ -27,7 +27,7 @@ mod glibc {
     use std::ffi::{c_int, c_void};
     use std::time::Duration;
 
-    /// Room for a `_pthread_cleanup_buffer`.
+    /// Room for a `_pthread_cleanup_buffer`, whose last word points at the one pushed before it.
     type Buffer = [usize; 4];
 
     unsafe extern "C" {
@@ -43,22 +43,28 @@ mod glibc {
     /// one's buffer is on the heap, which counts as passed from the start.
     pub struct Handler(*mut Buffer);
 
-    thread_local!(pub static HANDLER: Handler = Handler::push());
+    thread_local!(pub static HANDLER: Handler = Handler(Box::into_raw(Box::default())));
 
     impl Handler {
-        fn push() -> Self {
-            let buffer = Box::into_raw(Box::default());
-            // SAFETY: the buffer lives until it is popped.
+        /// Pushes it unless the thread has a handler. Any `longjmp`, by which libjpeg and libpng
+        /// report errors, drops the list of handlers.
+        #[inline]
+        pub fn arm(&self) {
+            let (mut probe, nothing) = (Buffer::default(), std::ptr::null_mut());
+            // SAFETY: each buffer lives until it is popped.
             unsafe {
-                _pthread_cleanup_push(buffer, stop_if_python_has_ended, std::ptr::null_mut())
-            };
-            Self(buffer)
+                _pthread_cleanup_push(&raw mut probe, stop_if_python_has_ended, nothing);
+                _pthread_cleanup_pop(&raw mut probe, 0);
+                if probe[3] == 0 {
+                    _pthread_cleanup_push(self.0, stop_if_python_has_ended, nothing);
+                }
+            }
         }
     }
 
     impl Drop for Handler {
         fn drop(&mut self) {
-            // SAFETY: this thread has pushed the buffer, which is a box.
+            // SAFETY: the buffer is a box. It has none before it, so popping it empties the list.
             unsafe {
                 _pthread_cleanup_pop(self.0, 0);
                 drop(Box::from_raw(self.0));

@@ -5,10 +5,9 @@ use crate::failure::{Failure, Outcome, claim, refusal};
 use crate::fork::released;
 use crate::loan::{Loan, Named, named};
 use pyo3::prelude::*;
-use pyo3::sync::MutexExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, PoisonError};
 use steadygraph::{__python, Device, ErrorKind};
 
 #[pyclass(frozen, module = "steadygraph._native")]
@@ -22,12 +21,17 @@ pub struct Publisher {
 }
 
 impl Publisher {
-    /// At exit, the main thread and a daemon thread that still publishes take turns.
-    fn claim(&self, py: Python<'_>) -> Outcome<MutexGuard<'_, Option<steadygraph::Publisher>>> {
-        match self.is_exiting.load(Relaxed) {
-            true => Ok(self.inner.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)),
-            false => claim(&self.inner, "publisher"),
-        }
+    /// Works on it without the GIL, and lets go of it before that is taken back: a daemon thread may
+    /// never get it. At exit, the main thread and a daemon thread that still publishes take turns.
+    fn claimed<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut Option<steadygraph::Publisher>) -> Outcome<T> + Send,
+    ) -> Outcome<T> {
+        released(py, || match self.is_exiting.load(Relaxed) {
+            true => work(&mut self.inner.lock().unwrap_or_else(PoisonError::into_inner)),
+            false => work(&mut *claim(&self.inner, "publisher")?),
+        })
     }
 
     pub fn with<T: Send>(
@@ -35,14 +39,15 @@ impl Publisher {
         py: Python<'_>,
         work: impl FnOnce(&mut steadygraph::Publisher) -> steadygraph::Result<T> + Send,
     ) -> Outcome<T> {
-        match &mut *self.claim(py)? {
-            Some(publisher) => Ok(released(py, || {
-                let done = work(publisher)?;
-                if self.is_exiting.load(Relaxed) { publisher.flush() } else { Ok(()) }
-                    .map(|()| done)
-            })?),
-            None => Err(refusal(ErrorKind::InvalidArgument, "the publisher is closed")),
-        }
+        self.claimed(py, |publisher| {
+            let closed = || refusal(ErrorKind::InvalidArgument, "the publisher is closed");
+            let publisher = publisher.as_mut().ok_or_else(closed)?;
+            let done = work(publisher)?;
+            if self.is_exiting.load(Relaxed) {
+                publisher.flush()?;
+            }
+            Ok(done)
+        })
     }
 }
 
@@ -84,8 +89,7 @@ impl Publisher {
     /// It stays open, for daemon threads and for later exit handlers.
     fn flush_at_exit(&self, py: Python<'_>) -> Outcome<()> {
         self.is_exiting.store(true, Relaxed);
-        let Some(publisher) = &mut *self.claim(py)? else { return Ok(()) };
-        Ok(released(py, || publisher.flush())?)
+        self.claimed(py, |publisher| Ok(publisher.iter_mut().try_for_each(|open| open.flush())?))
     }
 
     fn retention_error(&self, py: Python<'_>) -> Outcome<Option<PyErr>> {
@@ -94,8 +98,10 @@ impl Publisher {
     }
 
     fn close(&self, py: Python<'_>, finish: bool) -> Outcome<()> {
-        let Some(mut publisher) = self.claim(py)?.take() else { return Ok(()) };
-        Ok(released(py, move || if finish { publisher.finish() } else { publisher.flush() })?)
+        self.claimed(py, |publisher| {
+            let Some(mut publisher) = publisher.take() else { return Ok(()) };
+            Ok(if finish { publisher.finish() } else { publisher.flush() }?)
+        })
     }
 }
 

@@ -101,6 +101,9 @@ impl Ports {
             let dtype = arrays::shown_as(port.dtype);
             let array = out.get_item(&port.key)?.cast_into::<PyUntypedArray>().ok();
             match array.filter(|it| arrays::type_of(it) == Some(dtype) && arrays::is_writable(it)) {
+                Some(array) if targets.iter().any(|other| arrays::is_same(&other.1, &array)) => {
+                    return Err(unfit(format!("`{}` has another output's array", port.name)));
+                }
                 Some(array) => targets.push((position, array)),
                 None => {
                     let (name, dtype) = (&port.name, arrays::type_name(dtype));

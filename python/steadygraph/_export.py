@@ -55,12 +55,16 @@ def export(
             disagree once the weights of both have been changed.
     """
     try:
+        import torch
+
         from steadygraph._exporter import manifest, pipeline, signature
     except ModuleNotFoundError as error:
         raise ExportError(
             f"exporting needs `{error.name}`: install steadygraph with its `export` extra"
         ) from error
 
-    call = signature.Call(module, args, kwargs or {}, input_names, dynamic_axes)
     declared = manifest.Declared(signature.listed(keep), signature.listed(ignore), prefix)
-    pipeline.run(call, output_names, declared, Path(path), external_data)
+    # Under inference mode, nothing would show how gradients flow.
+    with torch.inference_mode(False):
+        call = signature.Call(module, args, kwargs or {}, input_names, dynamic_axes)
+        pipeline.run(call, output_names, declared, Path(path), external_data)

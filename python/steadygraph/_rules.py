@@ -62,5 +62,5 @@ def listed(rules: Mapping[str, object]) -> list[Rule]:
 
 def whole_number(name: str, number: int, least: int = 0) -> int:
     if not least <= (number := operator.index(number)) < 2**64:
-        raise ArgumentError(f"`{name}` must be from {least} up, and not {number}")
+        raise ArgumentError(f"`{name}` must be from {least} up, and below 2**64, and not {number}")
     return number

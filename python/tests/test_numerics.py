@@ -81,6 +81,8 @@ NORMALISERS = {
     "divided": lambda self, x: ((x - self.mean) / self.std).float(),
     "narrowed first": lambda self, x: (x - self.mean).float() / self.std.float(),
     "multiplied": lambda self, x: (self.std.reciprocal() * (self.mean - x[:, :3])).float(),
+    "cleaned first": lambda self, x: ((x.nan_to_num() * 1 - self.mean) / self.std).float(),
+    "batch norm": lambda self, x: functional.batch_norm(x, self.mean, self.std**2).float(),
     "unscaled": lambda self, x: (x - self.mean).float(),
 }
 
@@ -94,11 +96,36 @@ def test_a_float64_normaliser_is_right_or_refused(export, net, kind):
     module = net(NORMALISERS[kind], **buffers, fc=None)
     model = sg.load(export(module, torch.zeros(1, 3).double()).path)
     model.restore(fair := statistics([0.1, -50, 1e3 if kind == "unscaled" else 1e9], 1e7))
-    with pytest.raises(sg.RestoreError, match=r"position 2, `mean` and the input `x` are float64"):
+    with pytest.raises(sg.RestoreError, match=r"position 2, .* are float64"):
         model.restore(statistics([0, 0, 1.8e9], 30.0))
     module.load_state_dict(fair)
     x = fair["mean"] + torch.randn(4, 3) * (1 if kind == "unscaled" else 1e7)
     np.testing.assert_allclose(model.run(x)["output"], module(x), atol=1e-4)
+
+
+def test_a_float64_batch_norm_is_right_or_refused(export):
+    module = nn.BatchNorm1d(3).double()
+    model = sg.load(export(module, torch.randn(2, 3).double()).path)
+    module.running_mean += 1.8e9
+    with pytest.raises(sg.RestoreError, match="float64"):
+        model.restore(module.state_dict())
+
+
+def test_a_constant_feature_passes_a_float64_normaliser(export, net):
+    mean, std = nn.Buffer(torch.zeros(3).double()), nn.Buffer(torch.ones(3).double())
+    module = net(lambda self, x: (x - self.mean) / (self.std + 1e-8), mean=mean, std=std, fc=None)
+    model = sg.load(export(module, torch.zeros(1, 3).double()).path)
+    model.restore({"mean": np.float64([0.1, 70.3, 1]), "std": np.float64([0, 1e-17, 2])})
+    np.testing.assert_allclose(model.run([[0.1, 70.3, 2]])["output"], [[0, 0, 0.5]])
+
+
+def test_an_outlier_leaves_outputs_that_give_it_no_weight(export):
+    masked = nn.Conv2d(64, 64, 3, padding=1).requires_grad_(False)
+    masked.weight[:, :, 2] = 0
+    module, x = nn.Sequential(nn.MaxPool2d(1), masked), torch.randn(2, 64, 16, 16)
+    model = sg.load(export(module, x).path)
+    x[0, 3, 10, 10] = 1e9
+    np.testing.assert_allclose(model.run(x)["output"][:, :, 9], module(x)[:, :, 9], atol=1e-4)
 
 
 def test_the_difference_of_two_float64_inputs_is_right_or_refused(export, net):

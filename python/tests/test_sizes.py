@@ -37,6 +37,21 @@ def test_a_branch_that_agrees_on_the_example_is_checked_too(export, net):
     assert file.manifest["assumes"] == ["batch <= 8"]
 
 
+def test_a_branch_for_a_single_sample_is_tried_on_large_values(export, net):
+    module = net(lambda self, x: self.fc(x if x.shape[0] > 1 else x.clamp(-9, 9)))
+    assert export(module).manifest["assumes"] == ["2 <= batch"]
+    with pytest.raises(sg.ExportError, match="as in the example"):
+        export(module, torch.zeros(1, 3))
+
+
+@pytest.mark.parametrize("crop", [slice(-512, None), slice(512), slice(-16, None)])
+def test_a_context_may_be_cropped(export, net, crop):
+    module = net(lambda self, x: self.fc(x[:, crop]).mean(1))
+    file = export(module, torch.randn(2, 4, 3), dynamic_axes={"x": {0: "batch", 1: "time"}})
+    x = torch.randn(1, 700, 3)
+    np.testing.assert_allclose(sg.load(file.path).run(x)["output"], module(x).detach(), atol=1e-5)
+
+
 def test_a_branch_between_two_axes_is_checked(export, net):
     module = net(lambda self, x, y: x.sum(0) * (1 + (x.shape[0] > y.shape[0] and 1)) + y.sum(0))
     axes = {"x": {0: "rows"}, "y": {0: "others"}}

@@ -1,6 +1,7 @@
 """An export trains as its module does, or its training is refused with the cause."""
 
 import copy
+import random
 
 import numpy as np
 import pytest
@@ -46,7 +47,23 @@ def written_under_no_grad(self, x):
     return total * hidden * part
 
 
+def frozen_for_a_while(self, x):
+    self.other.requires_grad_(False)
+    self.fc.bias.requires_grad = False
+    first = self.other(self.fc(x))
+    self.requires_grad_(True)
+    return first + self.fc(x)
+
+
+def with_a_cache(self, x):
+    if not hasattr(self, "table"):
+        self.table = torch.arange(3).sin()
+    return self.other(self.fc(x).detach() + self.table)
+
+
 STOPS = {
+    "frozen for a while": frozen_for_a_while,
+    "with a cache": with_a_cache,
     "detach": lambda self, x: self.other(self.fc(x).detach()) * self.fc(x),
     "torch.detach": lambda self, x: self.other(x) * torch.detach(self.fc(x)),
     "data": lambda self, x: self.fc(x) * self.other(x).data + x @ self.other.weight.data,
@@ -180,6 +197,11 @@ class Sorting(nn.Module):
         return x.sort().values if self.training else x
 
 
+class Jittering(nn.Module):
+    def forward(self, x):
+        return x * random.random() if self.training else x
+
+
 def clamped_through_data(self, x):
     hidden = self.fc(x)
     hidden.data.clamp_(-0.1, 0.1)
@@ -199,11 +221,16 @@ def through_layer(self, x):
 UNTRAINABLE = {
     "ReversedBackward": (lambda self, x: Reversed.apply(self.fc(x)), None),
     "writes `layer.mean`": (through_layer, Averaging()),
-    "BatchNorm1d.* computes something else": (through_layer, nn.BatchNorm1d(3, momentum=None)),
+    "BatchNorm1d.* has no `momentum`": (through_layer, nn.BatchNorm1d(3, momentum=None)),
     "Sorting.* cannot be exported in training mode": (through_layer, Sorting()),
     "`Net` computes something else": (lambda self, x: self.fc(x) + self.training, None),
     "writes in place": (clamped_through_data, None),
     "register_hook": (hooked, None),
+    "`Net` computes something": (
+        lambda s, x: x * 2 if s.training and torch.rand([]) < 0.1 else s.fc(x),
+        None,
+    ),
+    "Python's or NumPy's generator": (through_layer, Jittering()),
 }
 
 
@@ -211,10 +238,11 @@ UNTRAINABLE = {
 def test_what_no_file_can_record_runs_and_is_not_trained(export, net, words):
     forward, layer = UNTRAINABLE[words]
     module, x = net(forward, layer=layer), torch.randn(5, 3)
-    model = sg.load(export(module).path)
+    with torch.inference_mode():
+        model = sg.load(export(module).path)
     np.testing.assert_allclose(model.run(x)["output"], module.eval()(x).detach(), atol=1e-6)
     with pytest.raises(sg.Error, match=f"(?s)cannot be trained.*{words}"):
         sg.Trainer(model)
     if layer:
-        module.train().layer.training = False
+        module.train().layer.eval()
         assert_steps_as_pytorch(module, export(module), x)

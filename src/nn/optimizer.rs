@@ -287,7 +287,10 @@ impl Optimizer {
             });
         let trained: Vec<_> = trained.collect();
         if trained.is_empty() {
-            return Err(g.invalid("the loss depends on no variable that may be trained"));
+            return Err(g.invalid(
+                "the loss depends on no variable that may be trained: each is frozen, as by \
+                 `requires_grad=False`, or behind a stopped gradient, as under `no_grad`",
+            ));
         }
         Ok(trained)
     }

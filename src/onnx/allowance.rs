@@ -9,7 +9,7 @@ const FOR_ANY_FILE: usize = 64 << 20;
 /// The densest of ONNX's own node tests, a resize and the recurrent layers, take about a hundred.
 const PER_BYTE: usize = 1000;
 const MOST: usize = 2 << 30;
-/// Of [`Dim::work_done`]: about half a second. A language model of 30 layers takes a fiftieth of it.
+/// Of [`Dim::work_done`]: about half a second.
 const MOST_SYMBOLIC_WORK: u64 = 20_000_000;
 /// A node's inputs, its outputs, and the entries of a list of axes, lengths or the like.
 const MOST_LISTED: usize = 1 << 16;
@@ -35,8 +35,12 @@ impl Allowance {
             "the graph grows too large: the limit for a file of its size is {} MiB",
             self.most >> 20
         );
+        self.check_steps()
+    }
+
+    pub(super) fn check_steps(&self) -> Result<()> {
         ensure!(
-            self.has_time(),
+            self.has_steps_left(),
             Unsupported,
             "its arithmetic on named sizes takes too long: the limit is {} million steps",
             MOST_SYMBOLIC_WORK / 1_000_000
@@ -45,7 +49,7 @@ impl Allowance {
     }
 
     /// This limit does not rise with the file's size, which costs nothing to pad.
-    pub(super) fn has_time(&self) -> bool {
+    pub(super) fn has_steps_left(&self) -> bool {
         Dim::work_done() - self.work_at_start <= MOST_SYMBOLIC_WORK
     }
 

@@ -23,7 +23,7 @@ const MOST_MANIFEST_BYTES: usize = 16 << 20;
 
 /// Begins the refusal of a run whose sizes the export did not trace.
 const TRACED: &str =
-    "the module takes another path at these sizes than at its export's, so the file";
+    "the module takes another path at these sizes, so export it again for them: this file";
 
 /// What a name in the file stands for.
 #[derive(Clone)]

@@ -68,7 +68,7 @@ impl Knowledge {
         }
         allowance.spend(self.cost_of_deriving(node))?;
         let derived = self.derive(node, nodes, allowance);
-        allowance.spend(0)?;
+        allowance.check_steps()?;
         Ok(match derived {
             Some(dims) => as_tensor(&dims, &node.ty)
                 .map_or(Fact::Symbolic(dims), |tensor| Fact::Tensor(Arc::new(tensor))),
@@ -115,7 +115,7 @@ impl Knowledge {
 
     fn derive(&self, node: &Node, nodes: &[Node], allowance: &Allowance) -> Option<Vec<Dim>> {
         let operand = |position: usize| self.dims(node.operands[position]);
-        let binary = |op, a: &Dim, b: &Dim| allowance.has_time().then(|| binary(op, a, b))?;
+        let binary = |op, a: &Dim, b: &Dim| allowance.has_steps_left().then(|| binary(op, a, b))?;
         match &node.op {
             Op::Size(dim) => Some(vec![short(dim.clone())?]),
             Op::Cast(DType::Bool) => {

@@ -1,8 +1,13 @@
 """The conditions on sizes under which a trace holds, such as that of a branch on the batch."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
 from itertools import islice, permutations, product
-from typing import Any, TypeAlias
+from threading import get_ident
+from typing import Any, NamedTuple, TypeAlias
+from unittest.mock import patch
 
 import sympy
 import torch
@@ -14,16 +19,50 @@ Sizes: TypeAlias = Mapping[str, int]
 Guard: TypeAlias = Any
 """A condition in SymPy, over the names of the dynamic axes."""
 
-FURTHEST_TRIED = 256
-"""A condition that only sizes further above the example's break is kept untried, since those may take long to run."""
+NEAR = 256
+"""Sizes are searched one by one this far from the example's, and beyond by a guard's numbers."""
+MOST_ELEMENTS = 1 << 22
+"""In the inputs and outputs of a trial beyond that."""
+
+
+class Guards(NamedTuple):
+    """All that tracing assumed."""
+
+    branches: list[Guard]
+    """What the module's own code asked about sizes."""
+    others: list[Guard]
+    """What PyTorch's functions asked. Most of it only chose between equivalent kernels."""
+
+    def hold(self, sizes: Sizes) -> bool:
+        return all(holds(guard, sizes) for guard in (*self.branches, *self.others))
+
+
+class Branches:
+    """Collects the conditions on sizes that Python code branches on while it is traced."""
+
+    def __init__(self) -> None:
+        self.taken: list[Any] = []
+
+    def noted(self, unless: Callable[[], bool]) -> AbstractContextManager[object]:
+        self.taken.clear()
+        decide, thread = torch.SymBool.__bool__, get_ident()
+
+        def noting(condition: torch.SymBool) -> bool:
+            outcome: bool = decide(condition)
+            if get_ident() == thread and not unless():
+                self.taken.append(
+                    condition.node.expr if outcome else sympy.Not(condition.node.expr)
+                )
+            return outcome
+
+        return patch.object(torch.SymBool, "__bool__", noting)
 
 
 def symbol(name: str) -> Any:  # noqa: ANN401
     return sympy.Symbol(name, integer=True, nonnegative=True)
 
 
-def of_trace(program: torch.export.ExportedProgram, call: Call) -> list[Guard]:
-    """All that tracing assumed. Much of it only chose between PyTorch's equivalent kernels."""
+def of_trace(program: torch.export.ExportedProgram, call: Call, branches: Branches) -> Guards:
     nodes = {node.name: node for node in program.graph.nodes}
     inputs = [nodes[name].meta["val"] for name in program.graph_signature.user_inputs]
     symbols, declared, guards = {name: symbol(name) for name in call.sizes}, {}, []
@@ -33,7 +72,7 @@ def of_trace(program: torch.export.ExportedProgram, call: Call) -> list[Guard]:
             declared[traced._expr] = length_of(text, symbols)
             guards.append(sympy.Eq(traced._expr, traced.expr))
     if not declared:
-        return []
+        return Guards([], [])
     known = traced.shape_env
     for length, bounds in known.var_to_range.items():
         if length in declared:
@@ -42,10 +81,14 @@ def of_trace(program: torch.export.ExportedProgram, call: Call) -> list[Guard]:
     guards += [sympy.Eq(length, other) for length, other in known.replacements.items()]
     guards += [guard.expr for guard in known.guards]
     guards += [one.expr for asserts in known.deferred_runtime_asserts.values() for one in asserts]
-    # The others are about tensors' values, which the runtime checks itself.
-    guards = [guard.xreplace(declared) for guard in guards if guard.free_symbols <= set(declared)]
-    parts = (part for guard in guards for part in sympy.And.make_args(sympy.to_nnf(guard, False)))
-    return [part for part in dict.fromkeys(parts) if part.free_symbols]
+
+    def in_own_names(guards: Sequence[Any]) -> list[Guard]:
+        # The others are about tensors' values, which the runtime checks itself.
+        named = (one.xreplace(declared) for one in guards if one.free_symbols <= set(declared))
+        parts = (part for one in named for part in sympy.And.make_args(sympy.to_nnf(one, False)))
+        return [part for part in dict.fromkeys(parts) if part.free_symbols]
+
+    return Guards(in_own_names(branches.taken), in_own_names(guards))
 
 
 def holds(guard: Guard, sizes: Sizes) -> bool:
@@ -55,32 +98,54 @@ def holds(guard: Guard, sizes: Sizes) -> bool:
         return False
 
 
-def needed(guards: Sequence[Guard], example: Sizes, is_right: Callable[[Sizes], bool]) -> list[str]:
-    """As the runtime reads them, those without which the file has not been seen to be right."""
-    verdicts: dict[tuple[int, ...], bool] = {}
+def needed(
+    guards: Guards, call: Call, elements: int, is_right: Callable[[Sizes], bool]
+) -> list[str]:
+    """As the runtime reads them, those without which the file may be wrong.
 
-    def is_right_at(sizes: Sizes) -> bool:
-        if (key := tuple(sizes.values())) not in verdicts:
-            verdicts[key] = is_right(sizes)
-        return verdicts[key]
+    At the example's sizes, the inputs and outputs have this many `elements`.
+    """
+    example, kept = call.sizes, []
+    is_right_at = cache(lambda lengths: is_right(dict(zip(example, lengths, strict=True))))
 
-    kept = []
-    for guard in guards:
+    def is_affordable(sizes: Sizes) -> bool:
+        growth = math.prod(max(1, sizes[name] / size) for name, size in example.items())
+        is_near = all(sizes[name] < size + NEAR for name, size in example.items())
+        return is_near or elements * growth <= MOST_ELEMENTS
+
+    for guard in (*guards.branches, *guards.others):
         tried = breaches(guard, example)
-        alone = [s for s in tried if all(holds(g, s) for g in guards if g is not guard)]
-        if not (tried and all(map(is_right_at, alone or tried))):
+        if guard in guards.branches:
+            # A real branch may agree on any values that are tried. But libraries take shortcuts
+            # for a single step and for an empty cache, and must not be refused those.
+            may_go = all(min(sizes.values()) <= 1 for sizes in tried)
+        else:
+            may_go = all(map(is_affordable, tried))
+        if not (tried and may_go and all(is_right_at(tuple(sizes.values())) for sizes in tried)):
+            if not holds(guard, call.given_sizes):
+                raise ExportError(
+                    f"the module takes another path where {guard} is false, as in the example, "
+                    "and no size below 2 can be traced; leave that axis out of `dynamic_axes`"
+                )
             kept += conditions(guard, example)
     return list(dict.fromkeys(kept))
 
 
 def breaches(guard: Guard, example: Sizes) -> list[Sizes]:
-    """The nearest sizes that break it along each axis, or else the smallest along several."""
+    """Sizes that break it: the nearest along each axis and one beyond, or else the smallest."""
     names = [name for name in example if symbol(name) in guard.free_symbols]
+    numbers = sorted(abs(int(n)) + step for n in guard.atoms(sympy.Integer) for step in (0, 1, 2))
     found: list[Sizes] = []
     for name, size in ((name, example[name]) for name in names):
-        for steps in (range(size - 1, -1, -1), range(size + 1, size + FURTHEST_TRIED)):
+        above = [*range(size + 1, size + NEAR), *(n for n in numbers if n >= size + NEAR)]
+        for steps in (range(size - 1, -1, -1), above):
             changed = ({**example, name: step} for step in steps)
-            found += islice((sizes for sizes in changed if not holds(guard, sizes)), 1)
+            if nearest := next((sizes for sizes in changed if not holds(guard, sizes)), None):
+                beyond = {
+                    **example,
+                    name: max(0, nearest[name] + 3 * (1 if steps is above else -1)),
+                }
+                found += [nearest] if holds(guard, beyond) else [nearest, beyond]
     lengths = product(range(3), repeat=min(len(names), 4))
     small = ({**example, **dict(zip(names, own, strict=False))} for own in lengths)
     return found or [*islice((sizes for sizes in small if not holds(guard, sizes)), 8)]
@@ -97,14 +162,20 @@ def conditions(guard: Guard, example: Sizes) -> list[str]:
             return [f"{written(length)} <= {written(n)}" for n in least.args if n != length]
     try:
         if guard.rel_op in ("==", "!="):
-            return [f"{written(guard.lhs)} {guard.rel_op.replace('==', '=')} {written(guard.rhs)}"]
-        most = guard.gts - int(guard.rel_op in ("<", ">"))
-        return [f"{written(guard.lts)} <= {written(most)}"]
+            return [balanced(guard.lhs - guard.rhs, guard.rel_op.replace("==", "="))]
+        return [balanced(guard.lts - guard.gts + int(guard.rel_op in ("<", ">")), "<=")]
     except (AttributeError, ValueError):
         raise ExportError(
             f"the traced module is right only where {guard}, which a run cannot check; leave that "
             "axis out of `dynamic_axes`"
         ) from None
+
+
+def balanced(difference: Any, sign: str) -> str:  # noqa: ANN401
+    """Compares it with 0, with its negative terms moved to the right."""
+    terms = sympy.Add.make_args(sympy.expand(difference, deep=False))
+    right = -sympy.Add(*(term for term in terms if term.could_extract_minus_sign()))
+    return f"{written(sympy.Add(*terms, right))} {sign} {written(right)}"
 
 
 def written(length: Any) -> str:  # noqa: ANN401

@@ -11,12 +11,10 @@ import onnx
 import onnx_ir as ir
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from steadygraph._errors import Error, ExportError, quoted, summary
 from steadygraph._exporter import assumptions, choices, manifest
-from steadygraph._exporter.assumptions import Guard, Sizes
-from steadygraph._exporter.modes import Function, name_of
+from steadygraph._exporter.assumptions import Guards, Sizes
 from steadygraph._exporter.signature import Call
 from steadygraph._model import load
 
@@ -34,6 +32,8 @@ JITTER = 2e-6
 """A change in the weights whose effect exceeds that of float32 rounding, but not by much."""
 MOST_SLACK = 0.01
 """The most that is put down to amplified rounding, as a share of the output's largest value."""
+LARGE = 100.0
+"""What inputs are scaled by, to tell two paths apart."""
 NEAR_TIES = 0.01
 """The share of an integer output that rounding may tip the other way."""
 
@@ -46,30 +46,11 @@ class Observed(NamedTuple):
     results: list[torch.Tensor]
     """The outputs, and then the scores behind choices."""
     escaped: set[str]
-    calls: list[str]
     slack: Sequence[float] = ()
     """For each result, how far rounding alone may move it."""
 
 
-class Calls(TorchFunctionMode):
-    """Lists the functions that a module calls."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: list[str] = []
-
-    def __torch_function__(
-        self,
-        func: Function,
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        self.names.append(name_of(func))
-        return func(*args, **(kwargs or {}))
-
-
-def prove(path: Path, call: Call, held: set[str], guards: Sequence[Guard]) -> list[str]:
+def prove(path: Path, call: Call, held: set[str], guards: Guards) -> list[str]:
     """Raises unless the file follows the module, and gives the conditions on sizes for that.
 
     It leaves other weights in the module.
@@ -86,19 +67,23 @@ def prove(path: Path, call: Call, held: set[str], guards: Sequence[Guard]) -> li
     if unproven := file.sampled if observed.escaped else None:
         warn(f"{quoted(sorted(unproven))} not proven: drawn by {quoted(sorted(observed.escaped))}")
 
-    def is_right(sizes: Sizes) -> bool:
+    def agrees(sizes: Sizes, gain: float) -> bool:
         retrain(call.module, state)
+        inputs = [t * gain if t.is_floating_point() else t for t in observed.inputs]
         try:
-            other = run_module(call, sizes, call.resized(observed.inputs, sizes))
+            other = run_module(call, sizes, call.resized(inputs, sizes))
             file.run(call, other)
         except Exception:
             # Where either cannot take an empty tensor, no wrong result comes of one.
             return 0 in sizes.values()
-        # Other calls may agree on these values alone, but single steps get shortcuts everywhere.
-        is_same_path = other.calls == observed.calls or min(sizes.values()) <= 1
-        return is_same_path and not file.fault(call, with_slack(call, held, other))
+        return not file.fault(call, with_slack(call, held, other))
 
-    return assumptions.needed(guards, call.sizes, is_right)
+    def is_right(sizes: Sizes) -> bool:
+        """Large values show a bound that only one path has, unless they upset every comparison."""
+        return agrees(sizes, 1) and (agrees(sizes, LARGE) or not agrees(observed.sizes, LARGE))
+
+    elements = sum(tensor.numel() for tensor in (*observed.inputs, *observed.results))
+    return assumptions.needed(guards, call, elements, is_right)
 
 
 class Comparable:
@@ -177,9 +162,7 @@ def perturbed(tensor: torch.Tensor, change: float) -> torch.Tensor:
     return tensor.roll(1)
 
 
-def observe(
-    call: Call, held: set[str], guards: Sequence[Guard]
-) -> tuple[dict[str, torch.Tensor], Observed]:
+def observe(call: Call, held: set[str], guards: Guards) -> tuple[dict[str, torch.Tensor], Observed]:
     """Gives changed weights, and what PyTorch makes of them."""
     initial = snapshot(call.module.train())
     if broken := [key for key, value in initial.items() if value.isnan().any()]:
@@ -248,18 +231,18 @@ def varied(tensor: torch.Tensor) -> torch.Tensor:
 @torch.no_grad()
 def run_module(call: Call, sizes: Sizes, inputs: list[torch.Tensor]) -> Observed:
     copies = [tensor.clone() for tensor in inputs]
-    with choices.FixedDraws() as draws, Calls() as calls:
+    with choices.FixedDraws() as draws:
         outputs = call(copies)
     # An output may be a view of a weight, which is about to change again.
     results = [*(output.clone() for output in outputs), *draws.scores]
-    return Observed(sizes, inputs, results, draws.escaped, calls.names)
+    return Observed(sizes, inputs, results, draws.escaped)
 
 
-def run_a_trial(call: Call, guards: Sequence[Guard]) -> Observed:
+def run_a_trial(call: Call, guards: Guards) -> Observed:
     """Runs the first of the trials that the trace covers and the module accepts."""
     reason = "tracing assumed other sizes"
     for sizes, inputs in trials(call):
-        if not all(assumptions.holds(guard, sizes) for guard in guards):
+        if not guards.hold(sizes):
             continue
         try:
             observed = run_module(call, sizes, inputs)

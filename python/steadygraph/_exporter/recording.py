@@ -40,8 +40,11 @@ class Return(NamedTuple):
 class Recording(TorchFunctionMode):
     """Labels each tensor with a hash of how it was made, so that two runs can be compared."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, coin: float = 0.5) -> None:
+        """Each `torch.rand` of one number gives `coin`, since the module may branch on it."""
         super().__init__()
+        self.tosses = 0
+        self._coin = coin
         self.settings: list[Setting] = []
         self.returns: list[Return] = []
         self.obstacles: list[tuple[nn.Module, str]] = []
@@ -86,6 +89,9 @@ class Recording(TorchFunctionMode):
         label = hash((name, torch.is_grad_enabled(), self._label_of((args, kwargs))))
 
         result = func(*args, **kwargs)
+        if name in ("rand", "uniform_") and result.numel() == 1:
+            self.tosses += 1
+            result.fill_(self._coin)
 
         for tensor, (version, had_gradient) in zip(given, before, strict=True):
             if version_of(tensor) != version:

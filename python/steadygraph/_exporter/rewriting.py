@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from enum import Enum, auto
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -16,7 +17,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from steadygraph._exporter import layers
+from steadygraph._exporter import functions
 from steadygraph._exporter.modes import (
     DROPOUTS,
     MODAL,
@@ -64,14 +65,23 @@ def undispatched(function: Function) -> Function:
     return FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
 
+class MeantFor(Enum):
+    BOTH_MODES = auto()
+    TRAINING = auto()
+
+
 class Rewriter(TorchFunctionMode):
     """Is active during one forward pass in eval mode."""
 
     def __init__(self, training: Training) -> None:
         super().__init__()
+        self.is_in_call = False
+        """Whether one of PyTorch's functions is running, and not the module's own code."""
+        self._frozen: set[int] = set()
+        """The ids of the parameters whose gradients the forward pass has turned off for now."""
         self._training = training
         self._settings = deque(training.settings)
-        self._given: str | None = None
+        self._meant_for: MeantFor | None = None
         """The modes that calls are meant for, inside one that has set their mode already."""
 
     @contextmanager
@@ -92,18 +102,36 @@ class Rewriter(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> object:
-        name, kwargs = name_of(func), dict(kwargs or {})
+        outer, self.is_in_call = self.is_in_call, True
+        try:
+            return self._with_gradients_stopped(func, args, dict(kwargs or {}))
+        finally:
+            self.is_in_call = outer
+
+    def _with_gradients_stopped(
+        self, func: Function, args: Sequence[Any], kwargs: Arguments
+    ) -> object:
+        name = name_of(func)
         if name == "data":
             return args[0].detach()
+        if name.startswith("requires_grad") or func == Tensor.requires_grad.__set__:
+            had_gradient, result = args[0].requires_grad, func(*args, **kwargs)
+            if had_gradient != args[0].requires_grad:
+                (self._frozen.add if had_gradient else self._frozen.discard)(id(args[0]))
+            return result
+        if self._frozen:
+            args, kwargs = pytree.tree_map(
+                lambda leaf: leaf.detach() if id(leaf) in self._frozen else leaf, (args, kwargs)
+            )
         if torch.is_grad_enabled():
             return self._call(func, args, kwargs)
         if name in IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")):
             others = pytree.tree_map_only(Tensor, Tensor.detach, args[1:])
             return func(*args[:1], *others, **kwargs)
-        result, given = self._call(func, args, kwargs), tensors_in((args, kwargs))
+        result, operands = self._call(func, args, kwargs), tensors_in((args, kwargs))
 
         def stopped(tensor: Tensor) -> Tensor:
-            if not tensor.is_floating_point() or any(tensor is other for other in given):
+            if not tensor.is_floating_point() or any(tensor is other for other in operands):
                 return tensor
             # A write to a view of it would be stopped too, even one that is made with gradients.
             return tensor.detach() if tensor._is_view() else tensor.detach().clone()
@@ -115,8 +143,10 @@ class Rewriter(TorchFunctionMode):
             arguments = how.bind(args, kwargs)
             return self._modal(func, arguments, how.setting(arguments))
         if func is functional.batch_norm:
-            return layers.plain_batch_norm(MODAL[func].bind(args, kwargs), takes_batch=True)
-        written = layers.REWRITTEN[func](*args, **kwargs) if func in layers.REWRITTEN else None
+            return functions.plain_batch_norm(MODAL[func].bind(args, kwargs), takes_batch=True)
+        written = (
+            functions.REWRITTEN[func](*args, **kwargs) if func in functions.REWRITTEN else None
+        )
         return func(*args, **kwargs) if written is None else written
 
     def _modal(self, func: Function, given: Arguments, setting: float) -> object:
@@ -136,22 +166,25 @@ class Rewriter(TorchFunctionMode):
             y = x * drop(x.new_ones(*kept, *[1] * (x.ndim - len(kept)))) if shared else drop(x)
             return x.copy_(y) if given["inplace"] else y
         if func in RECURRENT:
-            return layers.recurrent(RECURRENT[func], given, drop)
+            return functions.recurrent(RECURRENT[func], given, drop)
         if func is functional.scaled_dot_product_attention:
-            return layers.attention(given, drop)
+            return functions.attention(given, drop)
         if func is functional.batch_norm:
             return (
-                func(**given) if in_eval or in_training else layers.plain_batch_norm(given, False)
+                func(**given)
+                if in_eval or in_training
+                else functions.plain_batch_norm(given, False)
             )
         # Multi-head attention is opened up, for the attention inside it.
         arguments = given | {"training": True, "dropout_p": in_eval or in_training}
-        with patch.object(self, "_given", "both" if in_eval else "training"), self:
+        meant_for = MeantFor.BOTH_MODES if in_eval else MeantFor.TRAINING
+        with patch.object(self, "_meant_for", meant_for), self:
             return undispatched(func)(**arguments)
 
     def _settings_of(self, func: Function, setting: float) -> tuple[float, float]:
         """The call's setting in eval mode, and in training mode."""
-        if self._given:
-            return (setting if self._given == "both" else 0.0), setting
+        if self._meant_for:
+            return (setting if self._meant_for is MeantFor.BOTH_MODES else 0.0), setting
         if self._settings and self._settings[0].function is func:
             return setting, self._settings.popleft().value
         self._lose_track()
@@ -164,7 +197,7 @@ class Rewriter(TorchFunctionMode):
     def _in_both_modes(
         self, part: nn.Module, forward: Function, *args: object, **kwargs: object
     ) -> Tensor:
-        with patch.object(self, "_given", "both"):
+        with patch.object(self, "_meant_for", MeantFor.BOTH_MODES):
             with patch.object(part, "training", True):
                 copies, named = pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs))
                 in_training = forward(*copies, **named)
@@ -174,6 +207,6 @@ class Rewriter(TorchFunctionMode):
             [torch.tensor(False), in_training, in_eval],
             dtype=in_eval.dtype,
             shape=in_eval.shape,
-            version=layers.OPSET,
+            version=functions.OPSET,
             metadata_props={MARK: "by_mode"},
         )

@@ -49,8 +49,9 @@ class Call:
         # Clones, since the tracer takes one tensor passed twice for one input.
         given = [portable(torch.as_tensor(self._leaves[slot])).clone() for slot in self._slots]
         self.axes = resolve_axes(dict(zip(self.names, given, strict=True)), dynamic_axes)
+        self.given_sizes = self._measure(given)
         # The tracer builds a size of 0 or 1 into the graph, even on an axis that it calls dynamic.
-        self.sizes = {name: max(size, 2) for name, size in self._measure(given).items()}
+        self.sizes = {name: max(size, 2) for name, size in self.given_sizes.items()}
         self.example = self.resized(given, self.sizes)
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -14,7 +14,7 @@ from torch import nn
 
 from steadygraph._errors import ExportError, summary
 from steadygraph._exporter import assumptions, rewriting
-from steadygraph._exporter.layers import OPSET
+from steadygraph._exporter.functions import OPSET
 from steadygraph._exporter.signature import Call
 from steadygraph._exporter.training import Training
 
@@ -25,7 +25,7 @@ Sources: TypeAlias = dict[ir.Value, torch.Tensor]
 class Trace(NamedTuple):
     model: ir.Model
     sources: Sources
-    guards: list[assumptions.Guard]
+    guards: assumptions.Guards
 
 
 class Flat(nn.Module):
@@ -35,18 +35,20 @@ class Flat(nn.Module):
         super().__init__()
         self.root = call.module
         self.call = call
-        self.rewriter = lambda: rewriting.Rewriter(training)
+        self.plan = training
+        self.branches = assumptions.Branches()
         self.training = False
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with self.rewriter().active():
+        rewriter = rewriting.Rewriter(self.plan)
+        with self.branches.noted(unless=lambda: rewriter.is_in_call), rewriter.active():
             return tuple(self.call(inputs))
 
 
 def trace(call: Call, training: Training, outputs: int) -> Trace:
     try:
         with quiet(), torch.enable_grad():
-            program = by_dynamo(Flat(call, training))
+            program = by_dynamo(flat := Flat(call, training))
     except Exception as error:
         raise explained(error) from error
     model = program.model
@@ -58,7 +60,9 @@ def trace(call: Call, training: Training, outputs: int) -> Trace:
     RemoveUnusedNodesPass()(model)
     strip_notes(model)
     assert program.exported_program is not None
-    return Trace(model, sources, assumptions.of_trace(program.exported_program, call))
+    return Trace(
+        model, sources, assumptions.of_trace(program.exported_program, call, flat.branches)
+    )
 
 
 def explained(error: BaseException) -> ExportError:
@@ -68,7 +72,7 @@ def explained(error: BaseException) -> ExportError:
         error = error.__cause__
     advice = (
         "Write that operation in terms of others."
-        if traced
+        if traced or isinstance(error, NotImplementedError | TypeError)
         else "The forward pass may not branch on a tensor's values, nor loop over or fix the size "
         "of a dynamic axis; `dynamic_axes` says which axes those are."
     )

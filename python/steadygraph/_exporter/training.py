@@ -1,21 +1,28 @@
 """Finds out how a module's training differs from the eval mode that it is traced in."""
 
+import pickle
+import random
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
+import numpy as np
 import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn import functional
+from torch.nn.modules.dropout import _DropoutNd
 
 from steadygraph._errors import quoted, summary
 from steadygraph._exporter.borrowing import borrowed
 from steadygraph._exporter.recording import Recording, Setting, is_layer, version_of
 from steadygraph._exporter.signature import Call
 
-AS_IN_EVAL = "to train it as it runs in eval mode, export it with `training = False` on that part"
+AS_IN_EVAL = (
+    "to train it as it runs in eval mode, call `train()` on the module and then `eval()` on that "
+    "part, and export again"
+)
 
 
 class UntrainableError(Exception):
@@ -42,22 +49,46 @@ def study(call: Call) -> Training:
     """Runs the module in both modes, and leaves it as it was."""
     modes = {part: part.training for part in call.module.modules()}
     # A module that is wholly in eval mode was put there to run, and not to freeze a part of it.
-    is_training = any(part.training and part._parameters for part in modes)
+    is_training = any(
+        part.training and (part._parameters or isinstance(part, _DropoutNd)) for part in modes
+    )
     with borrowed(call.module):
         try:
+            # A first run may fill a cache.
+            Recording(call)
             in_eval = Recording(call)
             before = state_of(call.module)
             call.module.train()
             for part, training in modes.items() if is_training else ():
                 part.training = training
-            in_training = Recording(call)
-            check_state(call.module, before)
-            check_gradients(call.module, in_training)
-            return compare(call.module, in_eval, in_training)
+            return in_training_mode(call, in_eval, before)
         except UntrainableError as reason:
             return Training(why_not_trainable=str(reason))
         except Exception as error:
             return Training(why_not_trainable=f"it fails in training mode: {summary(error)}")
+
+
+def in_training_mode(
+    call: Call, in_eval: Recording, before: Mapping[str, torch.Tensor]
+) -> Training:
+    generators, found = python_generators(), []
+    for coin in (1e-9, 1 - 1e-7):
+        recording = Recording(call, coin)
+        check_state(call.module, before)
+        check_gradients(call.module, recording)
+        found.append(compare(call.module, in_eval, recording))
+        if not recording.tosses:
+            break
+    if python_generators() != generators:
+        raise UntrainableError(
+            "a part draws from Python's or NumPy's generator in training mode, which a file "
+            f"cannot; draw with PyTorch or, {AS_IN_EVAL}"
+        )
+    return max(found, key=lambda training: len(training.switching))
+
+
+def python_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def place(module: nn.Module, part: nn.Module) -> str:
@@ -114,6 +145,8 @@ def compare(module: nn.Module, in_eval: Recording, in_training: Recording) -> Tr
             raise differs(parent_of(module, [one.part for one in (plain, trained) if one]))
         if plain != trained:
             part, fits = plain.part, plain.form is not None and plain.form == trained.form
+            if part in norms and getattr(part, "momentum", 0) is None:
+                raise UntrainableError(f"`{place(module, part)}` has no `momentum`; give it one")
             if not (fits and is_layer(part)) or part in norms:
                 raise differs(part)
             switching[part] = None

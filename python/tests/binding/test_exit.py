@@ -57,6 +57,7 @@ def ends_well(script, text):
         "publisher.publish({'w': Stays()}, 1)",
         "trainer.step(obs, Stays())",
         "trainer.run(Stays())",
+        "trainer.save(Stays())",
     ],
 )
 def test_a_daemon_thread_is_in_python_code_that_its_first_call_has_called(script, call):
@@ -156,3 +157,40 @@ def test_no_step_is_lost_while_a_daemon_thread_publishes_in_the_background(scrip
     """)
     newest = max(file.stem for file in (tmp_path / "out").glob("*.safetensors"))
     assert int(newest.rpartition("step")[2]) >= int(printed)
+
+
+def test_a_daemon_thread_has_made_a_longjmp_since_its_first_call(script):
+    text = """
+    import io, PIL.Image
+
+    PIL.Image.new("RGB", (32, 32)).save(saved := io.BytesIO(), "JPEG")
+    damaged = bytearray(saved.getvalue())
+    table = damaged.index(bytes([0xFF, 0xC4])) + 5
+    damaged[table : table + 16] = bytes([0xFF] * 16)
+
+    def work():
+        model.run(obs)
+        try:
+            PIL.Image.open(io.BytesIO(damaged)).load()
+        except OSError:
+            model.run(Stays())
+
+    start(work)"""
+    ends_well(script, text)
+
+
+def test_a_publisher_can_be_closed_after_its_daemon_thread_was_stopped(script):
+    script("""
+    import threading, time
+
+    class Learner:
+        def __del__(self):
+            self.publisher.close()
+
+    learner, other_module = Learner(), {}
+    learner.publisher = sg.Publisher("out", in_background=True)
+    exec("def work(p, w): [p.publish(w, step) for step in range(10**9)]", other_module)
+    arguments = learner.publisher, {"w": np.zeros(1 << 20, "f")}
+    threading.Thread(target=other_module["work"], args=arguments, daemon=True).start()
+    time.sleep(0.2)
+    """)

@@ -190,3 +190,9 @@ def test_loading_names_what_is_wrong(policy, tmp_path):
     for options in ({"threads": -1}, {"device": "gpu"}, {"restore_timeout": -1}):
         with pytest.raises(sg.ArgumentError):
             sg.load(policy, **options)
+
+
+def test_two_outputs_cannot_share_an_array(parsed):
+    model = parsed("(float[2] x) => (float[2] y, float[2] z) { y = Neg(x) z = Abs(x) }")
+    with pytest.raises(sg.InputError, match="`z` has another output's array"):
+        model.run(np.ones(2), out=dict.fromkeys("yz", np.empty(2, "f")))

@@ -9,6 +9,8 @@ use fearless_simd::{SimdBase, SimdFloat, SimdMask};
 
 /// A window may be this much weaker than its patch. Its rounding error grows by as much.
 const WIDEST_RANGE: f32 = 64.0;
+/// Past this range no output is trusted: one whose window holds the outlier may give it no weight.
+const MARKER_RANGE: f32 = 4096.0;
 
 /// A bit for each output, at `6 * y + x`, where its window starts among the inputs.
 pub(super) type Outputs = u32;
@@ -86,14 +88,23 @@ pub(super) fn inspect<I: Isa>(isa: I, peaks: &[I::Floats; 36]) -> Exceptions {
     for &peak in peaks {
         highest = highest.max(peak);
     }
-    let least = isa.splat(highest.reduce_max() / WIDEST_RANGE);
-    let (mut strong, mut nonzero) = (0u64, 0u64);
-    for peak in peaks.iter().rev() {
-        strong = 2 * strong + u64::from(peak.simd_gt(least).any_true());
-        nonzero = 2 * nonzero + u64::from(peak.simd_gt(isa.splat(0.0)).any_true());
+    let highest = highest.reduce_max();
+    let nonzero = windows_above(isa, peaks, 0.0);
+    let mut direct = nonzero & !windows_above(isa, peaks, highest / WIDEST_RANGE);
+    if direct != 0 && nonzero & !windows_above(isa, peaks, highest / MARKER_RANGE) != 0 {
+        direct = nonzero;
     }
-    let (strong, nonzero) = (windows_with(strong), windows_with(nonzero));
-    Exceptions { direct: nonzero & !strong, empty: ALL & !nonzero }
+    Exceptions { direct, empty: ALL & !nonzero }
+}
+
+/// The outputs whose windows hold a pixel above this magnitude.
+#[inline(always)]
+fn windows_above<I: Isa>(isa: I, peaks: &[I::Floats; 36], magnitude: f32) -> Outputs {
+    let mut pixels = 0u64;
+    for peak in peaks.iter().rev() {
+        pixels = 2 * pixels + u64::from(peak.simd_gt(isa.splat(magnitude)).any_true());
+    }
+    windows_with(pixels)
 }
 
 /// The outputs whose windows hold any of these pixels.

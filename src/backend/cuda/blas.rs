@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::context::Handle;
+use super::driver;
 use super::gpu::Gpu;
 use super::library::{Library, invoke};
 use super::stream::Stream;
@@ -19,7 +20,8 @@ const OLDEST_CAPABILITY: (u32, u32) = (7, 5);
 /// A link may give an older one these names.
 const OLDEST_VERSION: i32 = 120_000;
 
-const NAMES: [&CStr; 2] = [c"libcublas.so.13", c"libcublas.so.12"];
+/// Each with the oldest driver that it starts on.
+const NAMES: [(&CStr, i32); 2] = [(c"libcublas.so.13", 13_000), (c"libcublas.so.12", 12_000)];
 
 const FUNCTIONS: &str = "\
     cublasCreate_v2 cublasDestroy_v2 cublasGetVersion_v2 cublasSetStream_v2 cublasSetWorkspace_v2 \
@@ -66,11 +68,16 @@ fn library() -> Option<&'static Library> {
     // SAFETY: this loads the system's cuBLAS, and calls nothing.
     let load = |name| unsafe { Library::open(name) }.ok();
     let is_whole = |library: &Library| library.first_missing(FUNCTIONS).is_none();
-    LIBRARY.get_or_init(|| NAMES.into_iter().filter_map(load).find(is_whole)).as_ref()
+    let find = || {
+        let driver = driver::version().ok()?;
+        let names = NAMES.into_iter().filter(|name| name.1 <= driver);
+        names.filter_map(|name| load(name.0)).find(is_whole)
+    };
+    LIBRARY.get_or_init(find).as_ref()
 }
 
 impl Blas {
-    /// `None` if it is absent, too old, or does not start, as when it is newer than the driver.
+    /// `None` if it is absent, too old, or does not start.
     /// The context is current.
     pub(super) fn on(stream: &Stream) -> Option<Self> {
         if !is_offered(&stream.gpu) {

@@ -129,13 +129,19 @@ pub(super) fn check_not_forked() -> Result<()> {
     Ok(())
 }
 
+/// Loads the driver, and gives its CUDA version, such as 12,040 for 12.4.
+pub(super) fn version() -> Result<i32> {
+    LIBRARY.get_or_init(load).as_ref().map_err(Error::clone)?;
+    // SAFETY: the function is there, and takes only a place for its result.
+    Ok(unsafe { get!(cuDriverGetVersion()) }?)
+}
+
 /// Starts the driver, and counts its GPUs. That opens no context.
 pub(super) fn start() -> Result<u32> {
     check_not_forked()?;
-    LIBRARY.get_or_init(load).as_ref().map_err(Error::clone)?;
+    let version = version()?;
     // SAFETY: the functions are there, and take no more than a place for their result.
     unsafe {
-        let version = get!(cuDriverGetVersion())?;
         ensure!(
             version >= OLDEST_VERSION,
             Device,

@@ -15,6 +15,10 @@ use std::collections::{HashMap, HashSet};
 const ROUNDING: f64 = f32::EPSILON as f64 / 2.0;
 /// The most error that passes, in units of the scaled difference: of a normaliser's spread.
 const TOLERANCE: f64 = 0.01;
+/// A spread this small is that of a constant, which rounds just as its mean does.
+const NO_SPREAD: f64 = 1e-12;
+/// How far back from a scale its spread is looked for.
+const MOST_STEPS: usize = 16;
 
 /// What an import keeps about such differences.
 pub(in crate::onnx) struct Differences<'a> {
@@ -22,8 +26,17 @@ pub(in crate::onnx) struct Differences<'a> {
     scaled: HashSet<&'a str>,
     /// By its node, each difference that waits for its scale.
     unscaled: HashMap<NodeId, Difference>,
-    /// Per node so far, whether it depends on a run's inputs.
-    varies: Vec<bool>,
+    /// Per node so far.
+    sources: Vec<Source>,
+}
+
+/// How a value depends on a run's inputs.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Fixed,
+    Computed,
+    /// It holds an input's own elements.
+    Input,
 }
 
 #[derive(Clone)]
@@ -48,48 +61,70 @@ impl<'a> Differences<'a> {
             };
             scaled.extend(node.inputs.iter().take(count).map(String::as_str));
         }
-        Self { scaled, unscaled: HashMap::new(), varies: Vec::new() }
+        Self { scaled, unscaled: HashMap::new(), sources: Vec::new() }
     }
+}
+
+impl Difference {
+    /// Of two of the node's inputs, which are about `size` large.
+    fn new(
+        c: &mut Call,
+        size: Value,
+        magnitude: Option<Value>,
+        inputs: [usize; 2],
+    ) -> Result<Self> {
+        let [a, b] = inputs.map(|position| &c.node.inputs[position]);
+        let description = format!("`{a}` and `{b}`");
+        Ok(Self { error: c.with_number(Mul, size, ROUNDING)?, magnitude, description })
+    }
+}
+
+/// The weight of a batch norm, where the difference from its mean passes.
+pub(super) fn norm_weight(c: &mut Call, operands: [Value; 5], epsilon: f32) -> Result<Value> {
+    let [_, weight, _, mean, variance] = operands;
+    let (size, padded) = (c.abs(mean)?, c.with_number(BinaryOp::Add, variance, epsilon.into())?);
+    let (difference, deviation) = (Difference::new(c, size, None, [0, 3])?, c.sqrt(padded)?);
+    let ones = required(c, &difference, Div, deviation)?;
+    c.mul(weight, ones)
 }
 
 pub(super) fn subtract(c: &mut Call, a: Value, b: Value) -> Result<Value> {
     let difference = c.sub(a, b)?;
-    let (input, other, name) = match (input_behind(c, a), input_behind(c, b)) {
-        (Some(name), _) => (a, b, name),
-        (None, Some(name)) => (b, a, name),
-        (None, None) => return Ok(difference),
+    let (size_of_a, size_of_b) = (c.abs(a)?, c.abs(b)?);
+    let (size, magnitude) = match (source(c, a), source(c, b)) {
+        (Source::Fixed, Source::Fixed) | (Source::Computed, Source::Computed) => {
+            return Ok(difference);
+        }
+        (Source::Fixed, _) => (size_of_a, None),
+        (_, Source::Fixed) => (size_of_b, None),
+        _ => (c.minimum(size_of_a, size_of_b)?, Some(c.abs(difference)?)),
     };
-    let (mut size, mut magnitude) = (c.abs(other)?, None);
-    if varies(c, other) {
-        let own = c.abs(input)?;
-        (size, magnitude) = (c.minimum(size, own)?, Some(c.abs(difference)?));
-    }
-    let description =
-        format!("`{}` and the input `{name}`", c.node.inputs[usize::from(other == b)]);
-    let found = Difference { error: c.with_number(Mul, size, ROUNDING)?, magnitude, description };
+    let found = Difference::new(c, size, magnitude, [0, 1])?;
     let differences = &mut c.importer.differences;
     if c.node.outputs.iter().any(|output| differences.scaled.contains(output.as_str())) {
         differences.unscaled.insert(difference.node, found);
         return Ok(difference);
     }
     let one = c.scalar_like(difference, 1.0)?;
-    let one = checked(c, &found, Mul, one)?;
-    c.mul(difference, one)
+    let ones = required(c, &found, Mul, one)?;
+    c.mul(difference, ones)
 }
 
 /// `a op b`, where either may be such a difference.
 pub(super) fn scale(c: &mut Call, op: BinaryOp, mut a: Value, mut b: Value) -> Result<Value> {
     let waiting = |x: Value| c.importer.differences.unscaled.get(&x.node).cloned();
-    match (waiting(a), waiting(b)) {
-        (Some(found), _) => b = checked(c, &found, op, b)?,
-        (None, Some(found)) if op == Mul => a = checked(c, &found, op, a)?,
-        _ => {}
-    }
+    let (found, factor) = match (waiting(a), waiting(b)) {
+        (Some(found), _) => (found, &mut b),
+        (None, Some(found)) if op == Mul => (found, &mut a),
+        _ => return c.binary(op, a, b),
+    };
+    let ones = required(c, &found, op, *factor)?;
+    *factor = c.mul(*factor, ones)?;
     c.binary(op, a, b)
 }
 
-/// `factor`, where the error that it makes of the difference's passes.
-fn checked(c: &mut Call, difference: &Difference, op: BinaryOp, factor: Value) -> Result<Value> {
+/// Ones, if the difference's error passes once `op` has applied the factor to it.
+fn required(c: &mut Call, difference: &Difference, op: BinaryOp, factor: Value) -> Result<Value> {
     let size = c.abs(factor)?;
     let mut error = c.binary(op, difference.error, size)?;
     if let Some(magnitude) = difference.magnitude {
@@ -97,41 +132,51 @@ fn checked(c: &mut Call, difference: &Difference, op: BinaryOp, factor: Value) -
         let unit = c.with_number(Max, scaled, 1.0)?;
         error = c.binary(Div, error, unit)?;
     }
+    if let Some(spread) = variable_behind(c, factor) {
+        let size = c.abs(spread)?;
+        let (is_constant, zero) =
+            (c.with_number(Less, size, NO_SPREAD)?, c.scalar_like(error, 0.0)?);
+        error = c.select(is_constant, zero, error)?;
+    }
     let tolerance = c.scalar_like(error, TOLERANCE)?;
     let is_too_large = c.binary(Less, tolerance, error)?;
     let (faults, one) =
         (c.cast(is_too_large, DType::I64)?, c.constant(Tensor::new(&[1f32], &[1])?)?);
     let reason = format!(
         "{} are float64, and too large beside their difference to be subtracted as float32; take \
-         a fixed offset off that input before it reaches the model, in training too",
+         a fixed offset off the input before it reaches the model, in training too",
         difference.description
     );
-    let ones = c.apply(Op::Require(reason.into()), &[one, faults])?;
-    c.mul(factor, ones)
+    c.apply(Op::Require(reason.into()), &[one, faults])
 }
 
-/// The name of the input whose own elements a value holds.
-fn input_behind(c: &Call, value: Value) -> Option<String> {
-    const MOST_STEPS: usize = 32;
-    let nodes = c.nodes();
-    let lineage = std::iter::successors(Some(&nodes[value.node]), |node| match node.op {
-        Op::Cast(_) | Op::Reshape(_) | Op::Transpose(_) | Op::Broadcast(_) | Op::Slice { .. } => {
-            Some(&nodes[node.operands[0]])
+/// The float variable from which a scale is computed element by element.
+fn variable_behind(c: &Call, scale: Value) -> Option<Value> {
+    let (nodes, mut pending) = (c.nodes(), vec![scale.node]);
+    for _ in 0..MOST_STEPS {
+        let id = pending.pop()?;
+        match &nodes[id].op {
+            Op::Variable(_) if nodes[id].ty.dtype.is_float() => return Some(c.value(id)),
+            op if op.is_elementwise() || matches!(op, Op::Broadcast(_)) => {
+                pending.extend(nodes[id].operands.iter().rev())
+            }
+            _ => {}
         }
-        Op::Gather { .. } | Op::Concat { .. } | Op::StopGradient => Some(&nodes[node.operands[0]]),
-        _ => None,
-    });
-    match &lineage.take(MOST_STEPS).last()?.op {
-        Op::Input(name) => Some(name.to_string()),
-        _ => None,
     }
+    None
 }
 
-fn varies(c: &mut Call, value: Value) -> bool {
-    let (nodes, varies) = (c.importer.builder.nodes(), &mut c.importer.differences.varies);
-    for node in &nodes[varies.len()..] {
-        let inherits = node.operands.iter().any(|&operand| varies[operand]);
-        varies.push(inherits || matches!(node.op, Op::Input(_)));
+fn source(c: &mut Call, value: Value) -> Source {
+    let (nodes, sources) = (c.importer.builder.nodes(), &mut c.importer.differences.sources);
+    for node in &nodes[sources.len()..] {
+        let inherited = node.operands.iter().map(|&operand| sources[operand]).max();
+        let computes = matches!(node.op, Op::Unary(_) | Op::MatMul | Op::Conv { .. })
+            || matches!(node.op, Op::Binary(op) if !matches!(op, Max | BinaryOp::Min));
+        sources.push(match inherited.unwrap_or(Source::Fixed) {
+            _ if matches!(node.op, Op::Input(_)) => Source::Input,
+            Source::Input if computes => Source::Computed,
+            inherited => inherited,
+        });
     }
-    varies[value.node]
+    sources[value.node]
 }

@@ -1,11 +1,11 @@
 //! Normalisation. Statistics are always taken in `f32`, whatever `stash_type` says.
 
 use super::Handler::{Many, One};
-use super::{Call, Item, Table, tensors};
+use super::{Call, Item, Table, float64, tensors};
 use crate::error::{Result, ensure};
 use crate::graph::BinaryOp::{Add, Equal, Mul, Pow};
 use crate::graph::{ReduceOp, Value, Window};
-use crate::tensor::{Dim, element_count};
+use crate::tensor::{DType, Dim, element_count};
 
 pub(super) const OPS: Table = &[
     ("BatchNormalization", One(batch_norm)),
@@ -32,8 +32,11 @@ fn batch_norm(c: &mut Call) -> Result<Value> {
         c.flag("training_mode", false) || (c.opset() < 14 && c.node.outputs.len() > 1);
     ensure!(!is_training, Unsupported, "it is in training mode; call `.eval()` before the export");
     let (x, epsilon) = (c.arg(0)?, epsilon(c));
-    let (operands, momentum) =
+    let (mut operands, momentum) =
         ([x, c.arg(1)?, c.arg(2)?, c.arg(3)?, c.arg(4)?], c.float("momentum", 0.9));
+    if c.type_in_file(0)? == DType::F64 {
+        operands[1] = float64::norm_weight(c, operands, epsilon)?;
+    }
     c.batch_norm_with_momentum(operands, epsilon, 1.0 - momentum)
 }
 

@@ -25,7 +25,8 @@ GATES = {"LSTM": (0, 3, 1, 2), "GRU": (1, 0, 2)}
 
 def attention(given: Arguments, drop: Dropout) -> Tensor:
     """A query that sees no key gives zeros. The exporter's own gives the mean value or NaN."""
-    query, key, value, mask = given["query"], given["key"], given["value"], given.get("attn_mask")
+    query, key, value = given["query"], given["key"], given["value"]
+    mask: Any = given.get("attn_mask")
     if given.get("enable_gqa"):
         key, value = (shared_heads(tensor, query.shape[-3]) for tensor in (key, value))
     scale = given.get("scale")
@@ -97,6 +98,10 @@ def plain_batch_norm(given: Arguments, takes_batch: bool) -> Tensor:
     if takes_batch:
         x = x - x.mean(axes, keepdim=True)
         mean, variance = None, x.square().mean(axes)
+    elif x.dtype == torch.float64:
+        # The runtime checks a difference for what float32 would lose of it.
+        x = x - given["running_mean"].reshape(shape)
+        mean, variance = None, given["running_var"]
     else:
         mean, variance = given["running_mean"], given["running_var"]
     scale = (variance + given["eps"]).rsqrt()
@@ -141,12 +146,10 @@ def nearest(x: Tensor, **given: Any) -> Tensor | None:
     return x
 
 
-def conv3d(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *more: Any, **named: Any
-) -> Tensor:
+def conv3d(input: Tensor, weight: Tensor, bias: Any = None, *more: Any, **named: Any) -> Tensor:
     """For a bias that is missing, the exporter makes up one of the wrong shape."""
     bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
-    return torch.conv3d(x, weight, bias, *more, **named)
+    return torch.conv3d(input, weight, bias, *more, **named)
 
 
 def max_pool1d(x: Tensor, kernel_size: Any, **given: Any) -> Tensor | None:
@@ -168,10 +171,18 @@ def log_add_exp2(input: Tensor, other: Tensor) -> Tensor:
     return log_add_exp(input * math.log(2), other * math.log(2)) / math.log(2)
 
 
-def log_cumsum_exp(input: Tensor, dim: int) -> Tensor:
+def log_cumsum_exp(input: Tensor, dim: Any = None, *, axis: Any = None) -> Tensor:
     """The exporter's own loses each term that lies far below the largest of all."""
-    places, terms = torch.arange(input.shape[dim]), input.movedim(dim, -1).unsqueeze(-2)
-    return torch.where(places <= places[:, None], terms, -math.inf).logsumexp(-1).movedim(-1, dim)
+    dim = axis if dim is None else dim
+    sums, length = input.movedim(dim, -1), input.shape[dim]
+    if isinstance(length, int):
+        for step in (2**power for power in range((length - 1).bit_length())):
+            later = log_add_exp(sums[..., step:], sums[..., :-step])
+            sums = torch.cat([sums[..., :step], later], -1)
+    else:
+        places = torch.arange(length)
+        sums = torch.where(places <= places[:, None], sums.unsqueeze(-2), -math.inf).logsumexp(-1)
+    return sums.movedim(-1, dim)
 
 
 REWRITTEN: dict[Function, Callable[..., Tensor | None]] = {
