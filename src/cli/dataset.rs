@@ -3,9 +3,11 @@
 use super::arguments::{count, size};
 use super::report::Progress;
 use crate::data::{self, Crop, Loading, Reading, Source};
-use crate::error::Result;
+use crate::error::{Result, ensure};
+use crate::fit::Card;
 use clap::Args;
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 /// The rest of the skipped samples are only counted.
@@ -26,6 +28,13 @@ pub(super) struct DataArgs {
     /// The heading of its column of labels, where several could be that
     #[arg(long, value_name = "NAME")]
     label_column: Option<String>,
+    /// Take this label for a class, though it is a word for a missing one, such as NA; may be repeated
+    #[arg(long, value_name = "WORD")]
+    keep_label: Vec<String>,
+    /// The splits of --data to take, as in train,extra; or `none` if no name in it is a split's
+    /// [default: the one for training, or for evaluation]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    splits: Vec<String>,
     /// The size that pictures are cropped to, as N or HEIGHTxWIDTH [default: the model's or 224;
     /// shards keep theirs]
     #[arg(long, value_name = "N", value_parser = sides)]
@@ -84,7 +93,20 @@ enum CropName {
     Resized,
 }
 
+/// A data set that is open.
+pub(super) struct Opened {
+    pub(super) source: Arc<dyn Source>,
+    /// Tells the user which splits were taken.
+    pub(super) note: Option<String>,
+}
+
+fn open(flag: &str, path: &Path, reading: &Reading) -> Result<Opened> {
+    let (source, splits) = data::open_with_splits(path, reading)?;
+    Ok(Opened { source, note: splits.summary().map(|summary| format!("{flag} {summary}")) })
+}
+
 pub(super) struct Sets {
+    pub(super) notes: Vec<String>,
     pub(super) training: Arc<dyn Source>,
     pub(super) validation: Option<Arc<dyn Source>>,
 }
@@ -94,6 +116,8 @@ impl DataArgs {
     pub(super) fn reading(&self, input: &[usize]) -> Reading {
         let reading = Reading::default().for_input(input);
         let reading = self.label_column.iter().fold(reading, Reading::label_column);
+        let reading = self.keep_label.iter().fold(reading, Reading::keep_label);
+        let reading = if self.splits == ["none"] { reading.no_splits() } else { reading };
         let reading = self.size.iter().fold(reading, |r, &[height, width]| r.size(height, width));
         let reading = self.resize.into_iter().fold(reading, Reading::resize);
         let reading = self.max_pixels.into_iter().fold(reading, Reading::max_pixels);
@@ -101,8 +125,40 @@ impl DataArgs {
     }
 
     /// Opens --data, with [`reading`](Self::reading) and whatever the command adds to it.
-    pub(super) fn open(&self, reading: Reading) -> Result<Arc<dyn Source>> {
-        data::open(&self.data, &self.labels.iter().fold(reading, Reading::labels))
+    pub(super) fn open(&self, reading: Reading) -> Result<Opened> {
+        let reading = self.labels.iter().fold(reading, Reading::labels);
+        let are_named = !self.splits.is_empty() && self.splits != ["none"];
+        open("--data", &self.data, &if are_named { reading.splits(&self.splits) } else { reading })
+    }
+
+    /// Opens --data as the run of `card` did, of which `holdout` was set aside. A run keeps every
+    /// class and row that it has, also one that a new run would take for a split or for a missing
+    /// label. If no way gives its samples, this is [`open`](Self::open).
+    pub(super) fn open_again(
+        &self,
+        reading: Reading,
+        card: &Card,
+        holdout: Option<f64>,
+    ) -> Result<Opened> {
+        let is_same = |opened: &Opened| {
+            let all = Arc::clone(&opened.source);
+            let trained_on = holdout.map_or(Ok(Arc::clone(&all)), |share| {
+                data::hold_out(all, share).map(|sides| sides.0)
+            });
+            trained_on.is_ok_and(|own| {
+                own.samples() == card.samples
+                    && data::are_same_classes(own.class_names(), &card.class_names)
+            })
+        };
+        let fresh = self.open(reading.clone());
+        if fresh.as_ref().is_ok_and(is_same) {
+            return fresh;
+        }
+        let known = reading.own_class_names(&card.class_names);
+        let open = |reading| self.open(reading).ok().filter(is_same);
+        let note = Some("--data is read with `--splits none`, as at the run's start".into());
+        let whole = || Some(Opened { note, ..open(known.clone().no_splits())? });
+        open(known.clone()).or_else(whole).map_or(fresh, Ok)
     }
 
     /// It names the first skipped samples on stderr.
@@ -126,28 +182,52 @@ impl DataArgs {
 }
 
 impl TrainingDataArgs {
-    /// `input` is as for [`DataArgs::reading`]. `classes` are those of the data, if they are known.
-    pub(super) fn open(&self, input: &[usize], classes: Option<&[String]>) -> Result<Sets> {
+    /// `input` is as for [`DataArgs::reading`]. `resumed` is the card of the run, if it has begun.
+    pub(super) fn open(&self, input: &[usize], resumed: Option<&Card>) -> Result<Sets> {
         let crop = match self.crop {
             CropName::Center => Crop::Center,
             CropName::Random => Crop::Random,
             CropName::Resized => Crop::Resized,
         };
-        let reading = classes.into_iter().fold(self.common.reading(input), Reading::class_names);
-        let all = self.common.open(reading.clone().crop(crop).flip(self.flip))?;
+        let reading = self.common.reading(input);
+        let augmented = reading.clone().crop(crop).flip(self.flip);
+        let Opened { source: all, note } = match resumed {
+            Some(card) => self.common.open_again(augmented, card, self.holdout)?,
+            None => self.common.open(augmented)?,
+        };
+        let mut sets = Sets { notes: Vec::from_iter(note), training: all, validation: None };
         if let Some(share) = self.holdout {
-            let (training, held) = data::hold_out(all, share)?;
-            return Ok(Sets { training, validation: Some(held) });
+            let (training, held) = data::hold_out(sets.training, share)?;
+            (sets.training, sets.validation) = (training, Some(held));
+        } else if let Some(path) = &self.validation {
+            let reading = reading.class_names(sets.training.class_names()).for_evaluation();
+            let Opened { source, note } = open("--validation", path, &reading)?;
+            ensure!(
+                !are_same_samples(&*source, &*sets.training)?,
+                InvalidInput,
+                "--validation {} gives the very samples that are trained on; give others, or set \
+                 some aside with --holdout 0.1",
+                path.display()
+            );
+            sets.notes.extend(note);
+            sets.validation = Some(source);
         }
-        let reading = reading.class_names(all.class_names()).for_evaluation();
-        let validation = self.validation.as_ref().map(|path| data::open(path, &reading));
-        Ok(Sets { training: all, validation: validation.transpose()? })
+        Ok(sets)
     }
 
     pub(super) fn loading(&self, batch: usize, seed: u64) -> Loading {
         let loading = self.common.loading(batch).seed(seed);
         self.shuffle_memory.into_iter().fold(loading, Loading::shuffle_memory)
     }
+}
+
+/// Whether both read as many samples from the same files, by whatever path.
+fn are_same_samples(a: &dyn Source, b: &dyn Source) -> Result<bool> {
+    let files = |source: &dyn Source| -> Result<BTreeSet<PathBuf>> {
+        let names = source.checksums()?.into_iter().map(|(name, _)| name);
+        Ok(names.map(|name| std::fs::canonicalize(&name).unwrap_or_else(|_| name.into())).collect())
+    };
+    Ok(a.samples() == b.samples() && files(a)? == files(b)?)
 }
 
 fn sides(text: &str) -> Result<[usize; 2], &'static str> {

@@ -1,14 +1,13 @@
 use super::arguments::{ComputeArgs, KeyArgs};
 use super::bar::{Bar, pace};
-use super::dataset::{DataArgs, share};
+use super::dataset::{DataArgs, Opened, share};
 use super::fit::{FeedingArgs, check_numbering};
 use super::report::Report;
-use crate::data::{self, Loader, Source};
+use crate::data::{self, Loader};
 use crate::error::{Result, ensure};
 use crate::fit::{self, Architecture, Card, Score, Trained};
 use serde_json::json;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Instant;
 
 #[derive(clap::Args)]
@@ -35,8 +34,8 @@ impl Eval {
     pub(super) fn execute(mut self) -> Result<Report> {
         let (options, binding) = (self.compute.options()?, self.keys.binding());
         let Trained { architecture, weights, card, step: own_step } =
-            Trained::find(&self.model, self.weights.take())?;
-        let source = self.open(&architecture, card.as_ref())?;
+            Trained::find(&self.model, self.weights.take(), &binding)?;
+        let Opened { source, note } = self.open(&architecture, card.as_ref())?;
         let batch = self.feeding.batch(&architecture)?;
         let usual = card.as_ref().and_then(|card| card.normalization.clone());
         let usual = usual.unwrap_or(architecture.normalization());
@@ -51,6 +50,7 @@ impl Eval {
 
         let (samples, mut started) = (loader.samples_per_epoch(), None);
         let mut bar = Bar::new(samples);
+        note.iter().for_each(|note| bar.note(note));
         normalization.iter().for_each(|how| bar.note(&format!("with --normalize {how}")));
         let weights = weights.as_deref().map(|checkpoint| (checkpoint, &binding));
         let (score, step) = fit::evaluate(classifier, weights, options, &mut loader, |score| {
@@ -72,11 +72,7 @@ impl Eval {
     }
 
     /// Pictures are prepared, and classes numbered, as they were for training.
-    fn open(
-        &mut self,
-        architecture: &Architecture,
-        card: Option<&Card>,
-    ) -> Result<Arc<dyn Source>> {
+    fn open(&mut self, architecture: &Architecture, card: Option<&Card>) -> Result<Opened> {
         if let (Some(share), Some(card)) = (self.holdout, card) {
             let held = card.settings.get("--holdout");
             ensure!(
@@ -95,7 +91,11 @@ impl Eval {
             None => data.reading(&architecture.picture_shape()),
         };
         let Some(share) = self.holdout else { return data.open(reading.for_evaluation()) };
-        let (trained_on, held) = data::hold_out(data.open(reading)?, share)?;
+        let Opened { source, note } = match card {
+            Some(card) => data.open_again(reading, card, Some(share))?,
+            None => data.open(reading)?,
+        };
+        let (trained_on, held) = data::hold_out(source, share)?;
         let then = card.map_or(trained_on.samples(), |card| card.samples);
         ensure!(
             then == trained_on.samples(),
@@ -104,7 +104,7 @@ impl Eval {
              are not the ones that it set aside; give the run's own data",
             trained_on.samples()
         );
-        Ok(held)
+        Ok(Opened { source: held, note })
     }
 }
 

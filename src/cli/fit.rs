@@ -1,10 +1,11 @@
 use super::arguments::{ComputeArgs, KeyArgs, as_a_set, count, needs_weights};
 use super::bar::{Bar, pace};
-use super::dataset::{Sets, TrainingDataArgs};
+use super::dataset::TrainingDataArgs;
 use super::learning::LearningArgs;
 use super::report::Report;
 use crate::Binding;
-use crate::data::{Loader, Source, canonical};
+use crate::data::{Loader, Source};
+use crate::error::ErrorKind::{Corrupt, Unsupported};
 use crate::error::{Result, ensure};
 use crate::fit::{
     self, Architecture, Card, Classifier, MODEL_FILE, Normalization, Pretrained, Progress, Sample,
@@ -13,7 +14,7 @@ use crate::fit::{
 use crate::memory::human_bytes;
 use clap::value_parser;
 use serde_json::json;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::path::{Component, PathBuf};
 
 const MOST_CLASSES: usize = 1 << 20;
@@ -66,7 +67,8 @@ pub(super) struct FeedingArgs {
     #[arg(long, value_name = "B", value_parser = count(1 << 24))]
     batch: Option<usize>,
     /// How bytes become floats: imagenet, unit (0 to 1), none (0 to 255), or MEANS/DEVIATIONS as in
-    /// 0.5/0.25 [default: imagenet for the ResNets, and unit for a file]
+    /// 0.5/0.25 [default: as in the run that the weights are from; else imagenet for the ResNets,
+    /// and unit for a file]
     #[arg(long, value_name = "HOW", alias = "normalise", allow_hyphen_values = true)]
     normalize: Option<Normalization>,
 }
@@ -127,8 +129,24 @@ impl Fit {
         let (architecture, _) = Architecture::open(&self.model)?;
         let (model, batch) =
             (architecture.identity(&self.model)?, self.feeding.batch(&architecture)?);
-        let (start, usual) = (self.pretrained(&architecture), architecture.normalization());
-        let sets = self.open(&architecture.picture_shape())?;
+        // The run refuses a folder that cannot be read, in its own words.
+        let (start, resumed) =
+            (self.pretrained(&architecture), fit::card_to_resume(&self.dir).ok().flatten());
+        let sets = self.data.open(&architecture.picture_shape(), resumed.as_ref())?;
+        let earlier = match (resumed, &start) {
+            (None, Some(start)) => {
+                match fit::card_of_checkpoint(&start.checkpoint, &self.keys.binding()) {
+                    Err(cause) if matches!(cause.kind(), Corrupt | Unsupported) => {
+                        return Err(cause);
+                    }
+                    // The restore says what else is wrong, and knows which of two networks fits.
+                    card => card.ok().flatten(),
+                }
+            }
+            (resumed, _) => resumed,
+        };
+        let usual =
+            earlier.and_then(|card| card.normalization).unwrap_or(architecture.normalization());
         let source = &*sets.training;
         let classes = || self.classes.map_or_else(|| classes_of(source), Ok);
         let classifier =
@@ -177,6 +195,7 @@ impl Fit {
             steps: self.steps,
             samples_per_step: (batch * accumulate) as u64,
             opening: Some(opening(&card)),
+            notes: sets.notes,
         };
         let fit = fit::Fit {
             folder: self.dir.clone(),
@@ -195,24 +214,6 @@ impl Fit {
         };
         let end = fit.run(classifier, training, validation, &mut display)?;
         Ok(self.report(&end, display.samples_per_step))
-    }
-
-    /// A run that has begun keeps every class that it has, also one that a new run would take for a
-    /// part of the data set or for a missing label. The loader then tells whether the data is the same.
-    fn open(&self, input: &[usize]) -> Result<Sets> {
-        let fresh = self.data.open(input, None);
-        let Ok(Some(Card { class_names: stored, .. })) = fit::card_to_resume(&self.dir) else {
-            return fresh;
-        };
-        let known: HashSet<String> = stored.iter().map(|name| canonical(name)).collect();
-        let lacks_some = |sets: &Sets| {
-            let own = sets.training.class_names();
-            (1..stored.len()).contains(&own.len()) && own.iter().all(|name| known.contains(name))
-        };
-        if fresh.as_ref().is_ok_and(|sets| !lacks_some(sets)) {
-            return fresh;
-        }
-        self.data.open(input, Some(&stored)).or(fresh)
     }
 
     fn pretrained(&self, architecture: &Architecture) -> Option<Pretrained> {
@@ -253,7 +254,9 @@ impl Fit {
             (true, 0) => "\nnothing was left to do; raise --steps to go on".into(),
             (true, _) => format!("\n{done} step(s) took {seconds:.1} s; raise --steps to go on"),
         };
-        text += &format!("\nthe model is {}", self.dir.join(MODEL_FILE).display());
+        if end.step > 0 || end.is_finished {
+            text += &format!("\nthe model is {}", self.dir.join(MODEL_FILE).display());
+        }
         let score = end.validation.map(|validation| validation.1);
         let json = json!({
             "step": end.step, "loss": end.loss, "epoch": end.epoch, "finished": end.is_finished,
@@ -303,12 +306,14 @@ struct Display {
     bar: Bar,
     steps: u64,
     samples_per_step: u64,
-    /// It waits for the run to be accepted.
+    /// These wait for the run to be accepted.
     opening: Option<String>,
+    notes: Vec<String>,
 }
 
 impl Watcher for Display {
     fn progress(&mut self, progress: &Progress) {
+        self.notes.drain(..).for_each(|note| self.bar.note(&note));
         match self.opening.take() {
             Some(line) if progress.first_step == 0 => self.bar.note(&line),
             Some(_) => self.bar.note(&format!("resuming from step {}", progress.first_step)),

@@ -1,5 +1,5 @@
 use super::arguments::size;
-use super::dataset::DataArgs;
+use super::dataset::{DataArgs, Opened};
 use super::report::{Progress, Report};
 use crate::tensor::{byte_length, describe};
 use crate::{Result, data};
@@ -21,12 +21,13 @@ pub(super) struct Pack {
 
 impl Pack {
     pub(super) fn execute(self) -> Result<Report> {
-        let source = self.data.open(self.data.reading(&[]))?;
+        let Opened { source, note } = self.data.open(self.data.reading(&[]))?;
         let (sample, classes) = (describe(source.dtype(), source.shape()), source.classes()?);
         let bytes = byte_length(source.dtype(), source.shape()).unwrap_or(usize::MAX).max(1);
         let loading = self.data.loading((self.shard_size / bytes).max(1));
 
         let (mut progress, mut first) = (Progress::new(), None);
+        note.iter().for_each(|note| progress.note(note));
         let packed = data::pack(source, &self.out, loading, |packed| {
             let (start, before) = *first.get_or_insert((Instant::now(), packed.remaining));
             let rate = (before - packed.remaining) as f64 / start.elapsed().as_secs_f64();
@@ -47,10 +48,6 @@ impl Pack {
         }
         if skipped > 0 {
             text += &format!("; {skipped} bad samples were skipped");
-        }
-        if data::has_evaluation_part(&self.data.data) {
-            let cure = "name the part for validation as --data, with another --out";
-            progress.note(&format!("only the part for training was packed; {cure}"));
         }
         let json = json!({
             "samples": samples,

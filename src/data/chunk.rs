@@ -139,11 +139,11 @@ impl Work {
     /// Tells `fault` of each sample that is not as it should be, with its place in `to`.
     fn read(&self, first: u64, mut to: Samples<'_>, mut fault: impl FnMut(usize, Error)) {
         let count = to.labels.len();
-        let together = self.read_unwinding(first, to.part(0, count));
+        let together = self.read_unwinding(first, to.slice(0, count));
         for (place, index) in (0..count).zip(first..) {
             let outcome = match &together {
                 Err(cause) if count > 1 && is_bad_sample(cause) => {
-                    self.read_unwinding(index, to.part(place, 1))
+                    self.read_unwinding(index, to.slice(place, 1))
                 }
                 Err(cause) => Err(cause.clone()),
                 Ok(()) => Ok(()),

@@ -53,7 +53,7 @@ impl Framing {
     /// Makes the planes of sample `index` from the RGB picture in the scratch's `pixels`.
     pub(super) fn frame(&self, sides: Sides, index: u64, to: &mut Samples<'_>) -> Result<()> {
         let ([channels, height, width], draw) = (self.shape, to.draw(index));
-        let [[top, tall], [left, wide]] = self.part(sides, draw);
+        let [[top, tall], [left, wide]] = self.cropped(sides, draw);
         let Scratch { pixels, spare, resizer } = to.scratch;
         spare.regrow_to(3 * height * width)?;
         let framed = &mut spare.bytes_mut()[..3 * height * width];
@@ -84,7 +84,7 @@ impl Framing {
     }
 
     /// Its start and length along each axis, in the picture's own pixels.
-    fn part(&self, sides: Sides, draw: Option<u64>) -> [[f64; 2]; 2] {
+    fn cropped(&self, sides: Sides, draw: Option<u64>) -> [[f64; 2]; 2] {
         let (scaled, size) = match (self.crop, draw) {
             (Crop::Resized, Some(draw)) => (sides, random_area(sides, mix(draw, 2))),
             _ => (self.scaled(sides), [self.shape[1], self.shape[2]]),
@@ -183,7 +183,7 @@ impl Source for Framed {
     fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()> {
         let (area, channels) = (self.sides[0] * self.sides[1], self.framing.shape[0]);
         for (place, index) in (first..).take(to.labels.len()).enumerate() {
-            let one = &mut to.part(place, 1);
+            let one = &mut to.slice(place, 1);
             let Scratch { pixels, spare, .. } = one.scratch;
             pixels.regrow_to(3 * area)?;
             spare.regrow_to(channels * area)?;

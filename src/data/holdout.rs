@@ -1,4 +1,4 @@
-//! Setting a part of a source aside for validation.
+//! Setting a share of a source aside for validation.
 
 use super::order::{below, fraction, stretch_of};
 use super::{Samples, Source};
@@ -11,7 +11,7 @@ use std::sync::Arc;
 /// Enough to reach every class of a sorted set, and few enough to leave reads long.
 const MOST_STRIPES: u64 = 8192;
 
-/// Splits a source into the part to train on and the `share` that is held out.
+/// Splits a source into the samples to train on and the `share` that is held out.
 ///
 /// The held samples are spread evenly over the source, so a set in class order keeps its
 /// proportions. No seed has a say, so a later evaluation finds the same ones.
@@ -20,23 +20,23 @@ pub fn hold_out(source: Arc<dyn Source>, share: f64) -> Result<(Arc<dyn Source>,
     ensure!(
         (1..source.samples()).contains(&held),
         InvalidArgument,
-        "holding out {share} of {} samples leaves one part empty",
+        "holding out {share} of {} samples leaves one side empty",
         source.samples()
     );
     let kept = source.samples() - held;
-    let part = |is_held| Arc::new(Part { source: Arc::clone(&source), kept, held, is_held });
-    Ok((part(false), part(true)))
+    let side = |is_held| Arc::new(Side { source: Arc::clone(&source), kept, held, is_held });
+    Ok((side(false), side(true)))
 }
 
 /// The source is cut into stripes, each with one run of held samples somewhere in it.
-struct Part {
+struct Side {
     source: Arc<dyn Source>,
     kept: u64,
     held: u64,
     is_held: bool,
 }
 
-impl Part {
+impl Side {
     /// The source's number for a sample, and for those that follow it in both.
     fn run_at(&self, index: u64) -> Range<u64> {
         let stripes = self.held.min(self.kept).min(MOST_STRIPES);
@@ -53,7 +53,7 @@ impl Part {
     }
 }
 
-impl Source for Part {
+impl Source for Side {
     fn samples(&self) -> u64 {
         if self.is_held { self.held } else { self.kept }
     }
@@ -75,7 +75,7 @@ impl Source for Part {
         while place < to.labels.len() {
             let run = self.run_at(first + place as u64);
             let count = (to.labels.len() - place).min((run.end - run.start) as usize);
-            self.source.read(run.start, &mut to.part(place, count))?;
+            self.source.read(run.start, &mut to.slice(place, count))?;
             place += count;
         }
         Ok(())

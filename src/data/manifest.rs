@@ -1,6 +1,8 @@
 //! The file in which a pack says what it holds, and how far it has come.
 
-use super::shards::{Shards, files::Pair};
+use super::Reading;
+use super::naming::{are_same_classes, has_extension};
+use super::shards::{self, Shards, files::Pair};
 use crate::error::{Error, Result, ensure, error};
 use crate::stored;
 use serde_json::{Value, from_value, json};
@@ -27,6 +29,45 @@ pub(super) struct Manifest {
 
 pub(super) fn shard_name(index: u64) -> String {
     format!("shard-{index:06}.safetensors")
+}
+
+fn is_shard_name(name: &str) -> bool {
+    let number = name.trim_matches(|c: char| !c.is_ascii_digit());
+    number.parse().is_ok_and(|index| shard_name(index) == name)
+}
+
+/// What the labels of shards stand for, where they are not opened as a pack. Not every stored shard
+/// of a pack has the names itself.
+pub(super) fn class_names_of(
+    folder: &Path,
+    pairs: &[Pair],
+    reading: &Reading,
+) -> Result<Vec<String>> {
+    let mut first: Option<(&String, Vec<String>)> = None;
+    for [name, _] in pairs {
+        let path = folder.join(name);
+        let mut names =
+            if has_extension(name, &["npy"]) { None } else { shards::class_names_in(&path)? };
+        if names.is_none() && is_shard_name(name) {
+            names = Manifest::read(folder)?.map(|manifest| manifest.class_names);
+            ensure!(
+                names.is_some() || reading.class_names.is_empty() || !shards::has_checksums(&path)?,
+                InvalidInput,
+                "{} is named like a shard of a pack, and nothing says which classes its labels are; \
+                 put the pack's {NAME} beside it, or rename it if they are numbered as in training",
+                path.display()
+            );
+        }
+        let names = names.unwrap_or_default();
+        let (other, theirs) = first.get_or_insert_with(|| (name, names.clone()));
+        ensure!(
+            names == *theirs || are_same_classes(&names, theirs),
+            Mismatch,
+            "{} has other classes than {other}, so their labels do not agree; pack their pictures together",
+            path.display()
+        );
+    }
+    Ok(first.map(|first| first.1).unwrap_or_default())
 }
 
 impl Manifest {
@@ -80,7 +121,7 @@ impl Manifest {
             "the pack in {} is not finished; run the same `pack` again",
             folder.display()
         );
-        self.written_shards(folder)
+        self.written_shards(folder).map_err(shards::with_cure)
     }
 
     /// Those so far, of which there must be one.
@@ -95,7 +136,7 @@ impl Manifest {
         ensure!(
             self.checksums.is_none_or(|own| own == shards.digest_of_checksums()),
             Corrupt,
-            "some shards in {} are not the ones that `pack` wrote there; copy or pack it again",
+            "some shards in {} are not the ones that `pack` wrote there",
             folder.display()
         );
         Ok(shards)

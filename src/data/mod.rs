@@ -27,6 +27,7 @@
 mod chunk;
 mod framing;
 mod holdout;
+mod layout;
 mod loader;
 mod loading;
 mod manifest;
@@ -34,22 +35,22 @@ mod naming;
 mod open;
 mod order;
 mod pack;
-mod parts;
 mod pictures;
 mod position;
 mod reading;
 mod ring;
 mod shards;
 mod source;
+mod splits;
 
 pub use holdout::hold_out;
 pub use loader::{Batch, Loader};
 pub use loading::Loading;
 #[cfg(feature = "cli")]
-pub(crate) use naming::{are_same_classes, canonical};
-#[cfg(feature = "cli")]
-pub(crate) use open::has_evaluation_part;
+pub(crate) use naming::are_same_classes;
 pub use open::open;
+#[cfg(feature = "cli")]
+pub(crate) use open::open_with_splits;
 pub use pack::{Packed, pack};
 pub use reading::{Crop, Reading};
 pub use source::{Samples, Source};

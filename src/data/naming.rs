@@ -82,7 +82,7 @@ pub(super) fn number(label: &str) -> Option<i64> {
 
 /// The one spelling of all that look like this label: composed, as Windows types it and macOS may not
 /// store it, with single plain spaces, and without marks that cannot be seen.
-pub(crate) fn canonical(label: &str) -> String {
+pub(super) fn canonical(label: &str) -> String {
     // The joiners are not among them, since they change how letters and emoji look.
     let is_invisible = |c: &char| {
         matches!(c, '\u{ad}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}')

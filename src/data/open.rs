@@ -1,12 +1,13 @@
 //! Telling what kind of data set a path holds.
 
 use super::framing::Framed;
-use super::manifest::Manifest;
+use super::layout::{self, Layout};
+use super::manifest::{self, Manifest};
 use super::naming::{entries, has_extension, name_of};
-use super::parts::{self, has_both, is_part, keep_part};
 use super::pictures::table::{self, Table};
 use super::pictures::{Listing, Pictures, folder};
 use super::shards::{Shards, files};
+use super::splits::{Splits, has_both, is_split};
 use super::{Reading, Source};
 use crate::checkpoint::store::{folder_of, is_remote};
 use crate::error::{Error, Result, ensure, error, quoted};
@@ -24,7 +25,21 @@ use std::sync::Arc;
 ///
 /// Pictures become `u8[3, height, width]`. Arrays keep their type and shape.
 pub fn open(path: impl AsRef<Path>, reading: &Reading) -> Result<Arc<dyn Source>> {
-    let path = path.as_ref();
+    Ok(open_with_splits(path.as_ref(), reading)?.0)
+}
+
+/// [`open`], which also tells the splits that it took and left out.
+pub(crate) fn open_with_splits(
+    path: &Path,
+    reading: &Reading,
+) -> Result<(Arc<dyn Source>, Splits)> {
+    let mut splits = Splits::new(reading);
+    let source = from_path(path, reading, &mut splits)?;
+    splits.check_found().map_err(|cause| cause.context(path.display()))?;
+    Ok((source, splits))
+}
+
+fn from_path(path: &Path, reading: &Reading, splits: &mut Splits) -> Result<Arc<dyn Source>> {
     ensure!(
         !is_remote(path),
         Unsupported,
@@ -33,42 +48,46 @@ pub fn open(path: impl AsRef<Path>, reading: &Reading) -> Result<Arc<dyn Source>
     );
     let found = path.metadata().map_err(|cause| Error::io("find", path, &cause))?;
     match (&reading.labels, found.is_dir()) {
-        (Some(labels), true) => from_table(labels, path, reading),
+        (Some(labels), true) => from_table(labels, path, reading, splits),
         (Some(_), false) => Err(error!(
             InvalidArgument,
             "labels are for a folder of pictures, and {} is none",
             path.display()
         )),
-        (None, true) => from_folder(path, reading),
+        (None, true) => from_folder(path, reading, splits),
         (None, false) if has_extension(path, &files::EXTENSIONS) => {
             let (folder, name) = (folder_of(path), path.file_name().unwrap_or_default());
             let pair = files::of_file(folder, &name.to_string_lossy())?;
-            Framed::wrap(Shards::open(folder, &[pair])?, reading)
+            from_shards(folder, &[pair], reading)
         }
         (None, false) if has_extension(path, &["npz", "pt", "pth", "zip"]) => Err(error!(
             Unsupported,
             "{} is an archive; unpack it, or make a shard of it with `steadygraph convert`",
             path.display()
         )),
-        (None, false) => from_table(path, folder_of(path), reading),
+        (None, false) => from_table(path, folder_of(path), reading, splits),
     }
 }
 
-/// Whether a folder has a part for evaluation, which is left out unless it is asked for.
-#[cfg(feature = "cli")]
-pub(crate) fn has_evaluation_part(folder: &Path) -> bool {
-    let found = entries(folder).into_iter().flatten().flatten();
-    let mut paths: Vec<_> = found.map(|entry| entry.path()).collect();
-    let all = paths.len();
-    keep_part(&mut paths, |path| name_of(path), false);
-    paths.len() < all
+/// Some may come from a pack, whose labels mean nothing without its names.
+fn from_shards(folder: &Path, pairs: &[files::Pair], reading: &Reading) -> Result<Arc<dyn Source>> {
+    let mut shards = Shards::open(folder, pairs)?;
+    if !reading.has_no_names {
+        shards.name_classes(manifest::class_names_of(folder, pairs, reading)?, reading);
+    }
+    Framed::wrap(shards, reading)
 }
 
 fn pictures(listing: Listing, reading: &Reading) -> Result<Arc<dyn Source>> {
     Ok(Arc::new(Pictures::new(listing, reading)?))
 }
 
-fn from_table(path: &Path, folder: &Path, reading: &Reading) -> Result<Arc<dyn Source>> {
+fn from_table(
+    path: &Path,
+    folder: &Path,
+    reading: &Reading,
+    splits: &mut Splits,
+) -> Result<Arc<dyn Source>> {
     let table = Table::open(path, folder)?.ok_or_else(|| {
         error!(
             InvalidInput,
@@ -77,10 +96,10 @@ fn from_table(path: &Path, folder: &Path, reading: &Reading) -> Result<Arc<dyn S
             folder.display()
         )
     })?;
-    pictures(table.list(reading)?, reading)
+    pictures(table.list(reading, splits)?, reading)
 }
 
-fn from_folder(path: &Path, reading: &Reading) -> Result<Arc<dyn Source>> {
+fn from_folder(path: &Path, reading: &Reading, splits: &mut Splits) -> Result<Arc<dyn Source>> {
     if let Some(manifest) = Manifest::read(path)? {
         let mut shards = manifest.finished_shards(path)?;
         shards.name_classes(manifest.class_names, reading);
@@ -88,40 +107,53 @@ fn from_folder(path: &Path, reading: &Reading) -> Result<Arc<dyn Source>> {
     }
     let classes = folder::classes(path)?;
     let (has_arrays, mut tables) = files_in(path)?;
-    let are_parts = has_both(tables.iter().map(|table| name_of(table)));
-    keep_part(&mut tables, |table| name_of(table), reading.is_for_evaluation);
+    let in_folder = |cause: Error| cause.context(path.display());
+    let names = || tables.iter().map(|table| name_of(table));
+    let are_splits = has_both(names()) || splits.are_named_among(names());
+    // What a table that is passed over says of splits does not count.
+    let mut by_tables = splits.clone();
+    if are_splits {
+        by_tables.keep(&mut tables, |table| name_of(table)).map_err(in_folder)?;
+    }
     // Beside folders of classes, a table may be a stray one, such as a list of mistakes.
-    let may_be_stray = classes.len() > 1 && !classes.iter().any(|class| is_part(name_of(class)));
+    let may_be_stray = classes.len() > 1 && !classes.iter().any(|class| is_split(name_of(class)));
     let mut usable = Vec::new();
     for file in &tables {
         let table = Table::open(file, path);
         let Some(table) = (if may_be_stray { table.ok().flatten() } else { table? }) else {
             continue;
         };
-        let listing = table.list(reading)?;
-        let listed = listing.length + listing.in_other_parts;
-        if !may_be_stray || are_parts || 2 * listed >= folder::count(&classes)? {
-            usable.push((file, listing));
+        let mut own = by_tables.clone();
+        let listing = table.list(reading, &mut own)?;
+        let listed = listing.length + listing.in_other_splits;
+        if !may_be_stray || are_splits || 2 * listed >= folder::count(&classes)? {
+            usable.push((file, listing, own));
         }
     }
     ensure!(
         usable.len() < 2,
         InvalidInput,
         "the labels could be in {}; name one (--labels)",
-        quoted(usable.iter().map(|(file, _)| file.to_string_lossy()))
+        quoted(usable.iter().map(|(file, ..)| file.to_string_lossy()))
     );
-    if let Some((_, listing)) = usable.pop() {
+    if let Some((_, listing, own)) = usable.pop() {
+        *splits = own;
         return pictures(listing, reading);
     }
     if has_arrays && classes.len() < 2 {
-        let pairs = files::in_folder(path, reading.is_for_evaluation)?;
-        return Framed::wrap(Shards::open(path, &pairs)?, reading);
+        let mut pairs = files::in_folder(path)?;
+        splits.keep(&mut pairs, |pair| &pair[0]).map_err(in_folder)?;
+        return from_shards(path, &pairs, reading);
     }
-    if let Some(inner) = parts::inner(path, &classes, reading)? {
-        return from_folder(&inner, reading);
+    match layout::of(path, &classes, reading, splits)? {
+        Layout::Within(inner) => return from_folder(&inner, reading, splits),
+        Layout::SplitsAndClasses => {
+            return pictures(folder::list_by_names(path, &classes, splits)?, reading);
+        }
+        Layout::Classes => {}
     }
     if let ([file], 0 | 1) = (&tables[..], classes.len()) {
-        return from_table(file, path, reading);
+        return from_table(file, path, reading, splits);
     }
     ensure!(
         !classes.is_empty(),
@@ -129,7 +161,7 @@ fn from_folder(path: &Path, reading: &Reading) -> Result<Arc<dyn Source>> {
         "{} holds no data set: no folders of pictures by class, no CSV of labels, and no shards",
         path.display()
     );
-    pictures(folder::list(path, &classes, reading.is_for_evaluation)?, reading)
+    pictures(folder::list(path, &classes, splits)?, reading)
 }
 
 /// Whether there are any of arrays, and those that may be tables.

@@ -5,12 +5,13 @@
 
 use super::manifest::{self, Manifest, shard_name};
 use super::naming::{are_same_classes, entries};
+use super::shards::CLASS_NAMES;
 use super::{Loader, Loading, Source};
 use crate::checkpoint::{self, store};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::files::TEMPORARY_PREFIX;
 use crate::graph::mix;
-use crate::tensor::describe;
+use crate::tensor::{TensorView, describe};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -67,7 +68,7 @@ pub fn pack(
                 Ok(())
             });
             found.map_err(|cause| {
-                let message = format!("{cause}; remove it, or pack into another folder");
+                let message = format!("{cause}; remove the folder, or pack into another one");
                 Error::new(cause.kind(), message)
                     .context(format_args!("the pack in {}", folder.display()))
             })?;
@@ -77,6 +78,9 @@ pub fn pack(
     };
 
     let resumed_shards = manifest.shards;
+    // Each shard has them too, so that it stays right wherever it is copied.
+    let names = serde_json::json!(manifest.class_names).to_string();
+    let names = TensorView::new(names.as_bytes(), &[names.len()])?;
     loop {
         let passed = loader.passed();
         let (done, skipped) = (passed.end - passed.start, loader.skipped());
@@ -92,7 +96,10 @@ pub fn pack(
         }
         if let Some(batch) = loader.next_batch()? {
             let path = folder.join(shard_name(manifest.shards));
-            checkpoint::write(path, [("x", batch.x()), ("y", batch.labels())])?;
+            checkpoint::write(
+                path,
+                [("x", batch.x()), ("y", batch.labels()), (CLASS_NAMES, names.clone())],
+            )?;
             manifest.shards += 1;
         }
         manifest.revisions = revisions(manifest.revisions, passed.end..loader.passed().end);

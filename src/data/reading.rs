@@ -1,5 +1,6 @@
 //! The choices in opening a data set.
 
+use super::splits::Wanted;
 use std::path::PathBuf;
 
 /// The part of a picture that training sees. Evaluation always sees the centre.
@@ -26,6 +27,10 @@ pub struct Reading {
     /// The other data set had no names, so a class that is named by a number has that number.
     pub(super) keeps_numbers: bool,
     pub(super) is_for_evaluation: bool,
+    pub(super) splits: Wanted,
+    pub(super) kept_labels: Vec<String>,
+    /// A run that has no names for its classes is going on, so shards give none.
+    pub(super) has_no_names: bool,
     pub(super) size: Option<[usize; 2]>,
     /// For picture files, which need one.
     pub(super) default_size: [usize; 2],
@@ -44,6 +49,9 @@ impl Default for Reading {
             class_names: Vec::new(),
             keeps_numbers: false,
             is_for_evaluation: false,
+            splits: Wanted::ByRole,
+            kept_labels: Vec::new(),
+            has_no_names: false,
             size: None,
             default_size: [224; 2],
             resize: None,
@@ -72,7 +80,29 @@ impl Reading {
         Self { class_names: names.into(), keeps_numbers: names.is_empty(), ..self }
     }
 
-    /// Of a folder with parts named `train` and `val` or `test`, takes the latter, not `train`.
+    /// [`class_names`](Self::class_names) for the very data set that gave them.
+    #[cfg(feature = "cli")]
+    pub(crate) fn own_class_names(self, names: &[String]) -> Self {
+        Self { has_no_names: names.is_empty(), ..self.class_names(names) }
+    }
+
+    /// Takes a table's label for a class, though it is a word for a missing value, such as `NA`.
+    pub fn keep_label(mut self, label: impl Into<String>) -> Self {
+        self.kept_labels.push(label.into());
+        self
+    }
+
+    /// Takes the splits with these names, whatever they are for.
+    pub fn splits(self, names: &[String]) -> Self {
+        Self { splits: Wanted::Named(names.into()), ..self }
+    }
+
+    /// Takes no name for that of a split: a folder `test` is a class, and all rows and shards are read.
+    pub fn no_splits(self) -> Self {
+        Self { splits: Wanted::Everything, ..self }
+    }
+
+    /// Of a data set with splits named `train` and `val` or `test`, takes the latter, not `train`.
     pub fn for_evaluation(self) -> Self {
         Self { is_for_evaluation: true, ..self }
     }

@@ -112,7 +112,7 @@ impl Samples<'_> {
     }
 
     /// The room for `count` of them, from the one at `place`.
-    pub(super) fn part(&mut self, place: usize, count: usize) -> Samples<'_> {
+    pub(super) fn slice(&mut self, place: usize, count: usize) -> Samples<'_> {
         let bytes = self.x.len() / self.labels.len();
         Samples {
             x: &mut self.x[place * bytes..][..count * bytes],

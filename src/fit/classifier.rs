@@ -3,13 +3,11 @@
 use super::input::Wanted;
 use super::{Normalization, Sample};
 use crate::error::{Result, ensure, error};
-use crate::graph::{Composite, Graph, GraphBuilder, Op, Structure, TensorInfo, Value, Weights};
+use crate::graph::{Composite, Graph, GraphBuilder, Op, TensorInfo, Value};
 use crate::nn::{self, Mode, Network, Optimizer, ResNet};
-use crate::onnx;
-use crate::runtime::Trainer;
+use crate::onnx::{self, metadata::Skeleton};
 use crate::tensor::{DType, Dim, fixed_extents};
 use std::path::Path;
-use std::sync::Arc;
 
 /// From samples to logits.
 pub(super) const SCORE: &str = "score";
@@ -19,7 +17,7 @@ pub(super) const LEARN: &str = "learn";
 pub(super) const STEP: &str = "step";
 const SERVE: &str = "classify";
 /// The key of the run's card in the model's file.
-const PROPERTY: &str = "steadygraph.classifier";
+pub(super) const PROPERTY: &str = "steadygraph.classifier";
 
 type MakeResNet = fn(&mut GraphBuilder, &str, usize) -> Result<ResNet>;
 
@@ -153,16 +151,18 @@ impl Classifier {
         g.seal()
     }
 
-    /// The graph of all entries. It has the only copy of the weights.
+    /// The graph of all entries. It has the only copy of the weights, and the skeleton is that of
+    /// the model's file.
     pub(super) fn training(
         self,
         optimizer: &Optimizer,
         accumulates: bool,
         seed: u64,
-    ) -> Result<(Graph, Servable)> {
+    ) -> Result<(Graph, Skeleton)> {
         if let Some(reason) = self.graph.why_not_restorable() {
             return Err(error!(NotRestorable, "this model cannot be trained: {reason}"));
         }
+        let skeleton = Skeleton::of(&self.graph, SERVE)?;
         let mut builder = GraphBuilder::with_seed(seed);
         let g = &mut builder;
         let (network, x) = self.add_scoring(g)?;
@@ -178,7 +178,7 @@ impl Classifier {
             let step = optimizer.minimize(g, loss, rate)?;
             g.training_entry(LEARN, &[x, labels, rate], &[("loss", loss)], step)?;
         }
-        Ok((builder.seal()?, Servable(self.graph.structure)))
+        Ok((builder.seal()?, skeleton))
     }
 
     fn add_scoring(&self, g: &mut GraphBuilder) -> Result<(Network, Value)> {
@@ -200,23 +200,6 @@ impl Classifier {
         let logits = before_softmax(g, output).unwrap_or(output);
         let logits = g.cast(logits, DType::F32)?;
         g.reshape(logits, &[g.shape(x)?.remove(0), self.classes.into()])
-    }
-}
-
-/// A classifier without its weights.
-pub(super) struct Servable(Arc<Structure>);
-
-impl Servable {
-    /// Writes it as ONNX with a trainer's weights, and copies nothing of the optimizer's.
-    pub(super) fn save(&self, trainer: &Trainer, property: String, path: &Path) -> Result<()> {
-        let mut weights = trainer.weights()?;
-        let initial = self.0.variables.iter().map(|variable| {
-            let name = variable.name();
-            weights.remove(name).ok_or_else(|| error!(InvalidGraph, "`{name}` is a reserved name"))
-        });
-        let initial = Arc::new(Weights(initial.collect::<Result<_>>()?));
-        let graph = Graph { structure: Arc::clone(&self.0), initial };
-        onnx::metadata::save_with_property(&graph, SERVE, path, (PROPERTY, property))
     }
 }
 

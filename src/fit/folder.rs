@@ -1,19 +1,18 @@
 //! A run's folder: which run may write there, and the model's file that goes with its checkpoints.
 //!
-//! The model is written before each checkpoint, so no kill leaves it behind them. A kill in the
-//! first save can thus leave a trained model and no checkpoint, as removing the checkpoints of a
-//! finished run does. [`UNSAVED_FILE`] tells the two apart.
+//! The model is written after each checkpoint, which is thus never lost for its sake, and not before
+//! the first. A kill can leave it one save behind, until the run resumes.
 
 use super::card::{CARD_FILE, Card};
-use super::classifier::Servable;
+use super::classifier::PROPERTY;
 use super::{METRICS_FILE, MODEL_FILE, trained};
-use crate::checkpoint::{Publisher, discover::recovery, store};
+use crate::checkpoint::discover::{markers::FINISHED, recovery};
+use crate::checkpoint::{Publisher, store};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::onnx::metadata::Skeleton;
 use crate::runtime::Trainer;
+use crate::tensor::TensorView;
 use std::path::{Path, PathBuf};
-
-/// It is there from a run's start until its first checkpoint, while the run has nothing to lose.
-const UNSAVED_FILE: &str = ".unsaved";
 
 /// What a folder held when it was found fit for a run.
 #[derive(Default)]
@@ -27,7 +26,7 @@ pub(super) struct Vacancy {
 pub(super) struct Folder {
     path: PathBuf,
     card: Card,
-    servable: Servable,
+    skeleton: Skeleton,
     publisher: Publisher,
     model_step: u64,
 }
@@ -48,7 +47,9 @@ pub(super) fn check(folder: &Path, card: &Card) -> Result<Vacancy> {
     // A run that resumes mends a model that is damaged.
     let written = trained::card_in_model(&folder.join(MODEL_FILE)).ok().flatten();
     if newest.is_none() {
-        let is_unsaved = has(UNSAVED_FILE) && (written.is_some() || !has(MODEL_FILE));
+        // Only `--steps 0` writes a model at step 0. Metrics alone are those of a run that failed
+        // before it saved, unless it has finished.
+        let is_unsaved = written.map_or(!has(MODEL_FILE) && !has(FINISHED), |(_, step)| step == 0);
         return result.filter(|_| !is_unsaved).map_or(Ok(Vacancy::default()), |path| {
             Err(error!(
                 Mismatch,
@@ -99,61 +100,65 @@ impl Folder {
         path: &Path,
         card: &Card,
         vacancy: Vacancy,
-        servable: Servable,
+        skeleton: Skeleton,
         trainer: &mut Trainer,
     ) -> Result<Self> {
         let resumes = vacancy.has_checkpoints;
         let publisher = Publisher::new(path)?.resuming(resumes);
         let is_as_checked = resumes || newest_in(path)?.is_none();
         ensure!(is_as_checked, Busy, "another `fit` has just saved in {}", path.display());
+        // What would fail at each save fails before the first step.
+        trained::property(card, 0)?;
         trained::record_card(trainer, &card.portable())?;
         let mut folder = Self {
             path: path.into(),
             card: card.portable(),
-            servable,
+            skeleton,
             publisher,
             model_step: vacancy.model_step,
         };
         if resumes {
-            folder.mark_saved()?;
+            trainer.with_tensors(|tensors| folder.save_model(tensors, trainer.steps()))?;
         } else {
-            // In this order, a model without a card is never ours.
-            crate::files::replace(&path.join(UNSAVED_FILE), |_| Ok(()))?;
-            card.write(path)?;
+            // An untrained model must not come to lie beside checkpoints.
+            let model = path.join(MODEL_FILE);
+            match std::fs::remove_file(&model) {
+                Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => {
+                    return Err(Error::io("remove", &model, &cause));
+                }
+                _ => card.write(path)?,
+            }
         }
-        folder.save_model(trainer)?;
         Ok(folder)
     }
 
-    pub(super) fn save(&mut self, trainer: &mut Trainer) -> Result<()> {
-        self.save_model(trainer)?;
-        trainer.publish(&mut self.publisher)?;
-        self.mark_saved()
+    /// Both files are written from the trainer's own memory, or from one copy of a GPU's.
+    pub(super) fn save(&mut self, trainer: &Trainer) -> Result<()> {
+        let step = trainer.steps();
+        trainer.with_tensors(|tensors| {
+            self.publisher.publish(tensors.iter().cloned(), step)?;
+            self.save_model(tensors, step).map_err(|cause| {
+                let rest = format!("step {step} has its checkpoint, and the same command resumes");
+                Error::new(cause.kind(), format!("{cause}\n{rest}"))
+            })
+        })
     }
 
-    pub(super) fn finish(self) -> Result<()> {
+    /// A run of no steps has no checkpoint, and gives the model that it would have started from.
+    pub(super) fn finish(mut self, trainer: &Trainer) -> Result<()> {
+        if trainer.steps() == 0 {
+            trainer.with_tensors(|tensors| self.save_model(tensors, 0))?;
+        }
         self.publisher.finish()
     }
 
     /// A run that went back to an earlier checkpoint keeps the later model until it has caught up.
-    fn save_model(&mut self, trainer: &mut Trainer) -> Result<()> {
-        if trainer.steps() >= self.model_step {
-            // The copies of the weights then take the place of the arena, and do not add to it.
-            trainer.trim();
-            let property = trained::property(&self.card, trainer.steps())?;
-            self.servable.save(trainer, property, &self.path.join(MODEL_FILE))?;
-            self.model_step = trainer.steps();
+    fn save_model(&mut self, weights: Vec<(&str, TensorView<'_>)>, step: u64) -> Result<()> {
+        if step >= self.model_step {
+            self.skeleton.set_property(PROPERTY, trained::property(&self.card, step)?);
+            self.skeleton.write(&self.path.join(MODEL_FILE), weights)?;
+            self.model_step = step;
         }
         Ok(())
-    }
-
-    fn mark_saved(&self) -> Result<()> {
-        let path = self.path.join(UNSAVED_FILE);
-        match std::fs::remove_file(&path) {
-            Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => {
-                Err(Error::io("remove", &path, &cause))
-            }
-            _ => Ok(()),
-        }
     }
 }

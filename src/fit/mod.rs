@@ -23,7 +23,7 @@ pub(crate) use pixels::Normalization;
 pub(crate) use run::{Progress, Watcher};
 pub(crate) use schedule::{Decay, Schedule};
 pub(crate) use score::{Score, evaluate};
-pub(crate) use trained::{Trained, classes_of_head};
+pub(crate) use trained::{Trained, card_of_checkpoint, classes_of_head};
 
 use crate::checkpoint::{Binding, discover::recovery};
 use crate::data::Loader;
@@ -79,7 +79,7 @@ impl Fit {
         watcher: &mut dyn Watcher,
     ) -> Result<Progress> {
         let vacancy = folder::check(&self.folder, &self.card)?;
-        let (graph, servable) =
+        let (graph, skeleton) =
             classifier.training(&self.optimizer, self.accumulate > 1, self.seed)?;
         let mut trainer = Trainer::new(&graph, self.options.clone())?;
         // It has a copy of the weights and of the optimizer's state.
@@ -94,11 +94,11 @@ impl Fit {
             (None, None) => {}
         }
 
-        let mut folder = Folder::lock(&self.folder, &self.card, vacancy, servable, &mut trainer)?;
+        let mut folder = Folder::lock(&self.folder, &self.card, vacancy, skeleton, &mut trainer)?;
         let run = Run::new(self, &mut trainer, &mut folder, training, validation, watcher)?;
         let end = run.until_stopped()?;
         if end.is_finished {
-            folder.finish()?;
+            folder.finish(&trainer)?;
         }
         Ok(end)
     }

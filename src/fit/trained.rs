@@ -5,8 +5,9 @@
 
 use super::card::CARD_FILE;
 use super::{Architecture, Card, MODEL_FILE};
-use crate::checkpoint::{self, Binding, discover::recovery, store};
-use crate::error::{Result, ensure, error};
+use crate::checkpoint::discover::{markers::FINISHED, recovery};
+use crate::checkpoint::{self, Binding, store};
+use crate::error::{Error, Result, ensure, error};
 use crate::runtime::Trainer;
 use crate::tensor::Tensor;
 use serde_json::Value;
@@ -29,9 +30,12 @@ pub(crate) struct Trained {
 
 impl Trained {
     /// `model` is a run's folder, a file or the name of a ResNet.
-    pub(crate) fn find(model: &Path, weights: Option<PathBuf>) -> Result<Self> {
+    pub(crate) fn find(model: &Path, weights: Option<PathBuf>, binding: &Binding) -> Result<Self> {
         let is_run = Card::read(model)?.is_some();
         let file = if is_run { model.join(MODEL_FILE) } else { model.into() };
+        if is_run && !file.exists() {
+            return Err(no_model_in(model)?);
+        }
         let (architecture, property) =
             Architecture::open(&file).map_err(|cause| match file.is_dir() {
                 true => {
@@ -54,13 +58,23 @@ impl Trained {
         }
         let has_checkpoint = takes_checkpoint && !recovery::checkpoints_in(folder)?.is_empty();
         let weights = weights.or(has_checkpoint.then(|| folder.into()));
+        let is_result = step.is_some_and(|step| step > 0) || folder.join(FINISHED).exists();
+        ensure!(
+            !is_run || weights.is_some() || is_result,
+            Incomplete,
+            "the run in {} has no checkpoint and has not finished, so its model may be untrained; \
+             to score that all the same, name {}",
+            model.display(),
+            file.display()
+        );
         ensure!(
             weights.is_some() || matches!(architecture, Architecture::Imported(_)),
             InvalidArgument,
             "{} has no weights of its own, so give --weights",
             file.display()
         );
-        let of_weights = weights.as_deref().map(card_of_checkpoint).transpose()?.flatten();
+        let of_weights =
+            weights.as_deref().map(|path| card_of_checkpoint(path, binding)).transpose()?.flatten();
         if let (Some(built), Some(trained)) = (&of_model, &of_weights) {
             ensure!(
                 built.normalization == trained.normalization,
@@ -73,6 +87,19 @@ impl Trained {
         let step = step.filter(|_| weights.is_none());
         Ok(Self { architecture, card: of_weights.or(of_model), weights, step })
     }
+}
+
+/// Why a run's folder has no model's file.
+fn no_model_in(folder: &Path) -> Result<Error> {
+    let (has_saved, folder) = (!recovery::checkpoints_in(folder)?.is_empty(), folder.display());
+    Ok(match has_saved {
+        false => error!(Incomplete, "the run in {folder} has saved nothing yet"),
+        true => error!(
+            NotFound,
+            "{folder} has no {MODEL_FILE}; run the same `fit` again to write it, or name the model \
+             that it was given, with `--weights {folder}`"
+        ),
+    })
 }
 
 /// The card, with the step of the weights, as the model's file has it.
@@ -108,8 +135,8 @@ pub(super) fn record_card(trainer: &mut Trainer, card: &Card) -> Result<()> {
 }
 
 /// Its own, or else that of the run in whose folder it lies.
-fn card_of_checkpoint(path: &Path) -> Result<Option<Card>> {
-    let recorded = checkpoint::with_picks(path, &Binding::new(), |picks| {
+pub(crate) fn card_of_checkpoint(path: &Path, binding: &Binding) -> Result<Option<Card>> {
+    let recorded = checkpoint::with_picks(path, binding, |picks| {
         let Some(index) = picks.tensors.iter().position(|tensor| tensor.name == RECORD_KEY) else {
             return Ok(None);
         };

@@ -1,6 +1,7 @@
 //! What a model's file says beside its graph: the `metadata_props`, which any ONNX runtime shows.
 
-use super::{export, proto, read, write};
+pub(crate) use super::export::Skeleton;
+use super::{export, proto, read};
 use crate::error::Result;
 use crate::graph::Graph;
 use std::path::Path;
@@ -12,14 +13,14 @@ pub(crate) fn load_with_property(path: &Path, key: &str) -> Result<(Graph, Optio
     Ok((graph, proto::property(&model.metadata, key).map(String::from)))
 }
 
-/// [`save`](super::save), with `value` under `key`.
-pub(crate) fn save_with_property(
-    graph: &Graph,
-    entry: &str,
-    path: &Path,
-    (key, value): (&str, String),
-) -> Result<()> {
-    let mut model = export::export(graph, entry)?;
-    model.metadata.push(proto::Property { key: key.into(), value });
-    write(&model, path)
+impl Skeleton {
+    /// That of the file which [`save`](super::save) would write.
+    pub(crate) fn of(graph: &Graph, entry: &str) -> Result<Self> {
+        export::export(graph, entry)
+    }
+
+    pub(crate) fn set_property(&mut self, key: &str, value: String) {
+        self.model.metadata.retain(|property| property.key != key);
+        self.model.metadata.push(proto::Property { key: key.into(), value });
+    }
 }

@@ -91,14 +91,5 @@ fn check_file(found: &std::fs::Metadata) -> Result<()> {
 /// checkpoint of the whole graph restores into it. For trained weights, see
 /// [`Trainer::graph`](crate::Trainer::graph).
 pub fn save(graph: &Graph, entry: &str, path: impl AsRef<Path>) -> Result<()> {
-    write(&export::export(graph, entry)?, path.as_ref())
-}
-
-fn write(model: &proto::Model, path: &Path) -> Result<()> {
-    ensure!(
-        model.encoded_len() < i32::MAX as usize,
-        Unsupported,
-        "an ONNX file holds less than 2 GiB"
-    );
-    crate::files::replace(path, |file| file.write_all(&model.encode_to_vec()))
+    export::export(graph, entry)?.write(path.as_ref(), export::initial_weights(graph))
 }

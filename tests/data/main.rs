@@ -4,9 +4,9 @@
 mod common;
 mod order;
 mod pack;
-mod parts;
 mod pictures;
 mod shards;
+mod splits;
 mod tables;
 
 use std::path::Path;

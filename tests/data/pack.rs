@@ -101,8 +101,9 @@ fn no_sample_of_a_damaged_shard_is_given_out() {
     pack(from, to, flags).unwrap();
     let (shard, good) = (to.join("shard-000001.safetensors"), read(to, &small()).unwrap());
     let whole = std::fs::read(&shard).unwrap();
-    // These cover the labels and the pixels.
-    for at in (whole.len() - 2 * (192 + 8)..whole.len()).step_by(7) {
+    // The names of the classes come after the labels and the pixels.
+    let names = whole.len() - r#"["cat","dog"]"#.len();
+    for at in (names - 2 * (192 + 8)..names).step_by(7) {
         let mut bytes = whole.clone();
         bytes[at] ^= 1;
         put(&shard, bytes);
@@ -114,23 +115,53 @@ fn no_sample_of_a_damaged_shard_is_given_out() {
         assert!(samples == good[..2] && said.len() == 2);
     }
     assert_refused(read(&shard, &small()), ErrorKind::Corrupt, &["checksum"]);
-    assert!(pack(from, to, flags).unwrap_err().contains("fails its checksum"));
+    let refusal = pack(from, to, flags).unwrap_err();
+    assert!(refusal.contains("checksum, so it is damaged; remove the folder"), "{refusal}");
+    put(&shard, [&whole[..whole.len() - 3], b"t\"]"].concat());
+    assert_refused(read(&shard, &small()), ErrorKind::Corrupt, &["checksum"]);
 
     std::fs::copy(to.join("shard-000000.safetensors"), &shard).unwrap();
     assert_refused(read(to, &small()), ErrorKind::Corrupt, &["not the ones that `pack` wrote"]);
 }
 
 #[test]
-fn a_part_that_is_left_out_is_mentioned() {
+fn a_shard_knows_its_classes_wherever_it_lies_or_is_refused() {
+    let (pictures, scratch) = (pets(), tempfile::tempdir().unwrap());
+    let [packed, other, away] = ["packed", "other", "away"].map(|name| scratch.path().join(name));
+    pack(pictures.path(), &packed, "--size 8").unwrap();
+    let trained = small().class_names(&["ant", "cat", "dog"].map(String::from));
+    let shard = packed.join("shard-000000.safetensors");
+    put(away.join("pets.safetensors"), std::fs::read(&shard).unwrap());
+    for path in [&shard, &away, &away.join("pets.safetensors")] {
+        assert_eq!(labels(&read(path, &trained).unwrap()), [1, 1, 2, 2]);
+    }
+    std::fs::rename(pictures.path().join("cat"), pictures.path().join("eel")).unwrap();
+    pack(pictures.path(), &other, "--size 8").unwrap();
+    std::fs::copy(other.join("shard-000000.safetensors"), away.join("more.safetensors")).unwrap();
+    assert_refused(read(&away, &small()), ErrorKind::Mismatch, &["other classes"]);
+
+    // A stored shard may have only its manifest to say so.
+    let mut arrays = steadygraph::checkpoint::read(&shard).unwrap();
+    arrays.retain(|name, _| name.len() == 1);
+    steadygraph::checkpoint::write(&shard, &arrays).unwrap();
+    assert_eq!(labels(&read(&shard, &trained).unwrap()), [1, 1, 2, 2]);
+    std::fs::remove_file(packed.join("steadygraph-pack.json")).unwrap();
+    for path in [&shard, &packed] {
+        assert_refused(read(path, &trained), ErrorKind::InvalidInput, &["steadygraph-pack.json"]);
+    }
+}
+
+#[test]
+fn a_split_that_is_left_out_is_mentioned() {
     let (set, packs) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     for name in ["train/cat/a.png", "train/dog/b.png", "val/cat/c.png", "val/dog/d.png"] {
         put(set.path().join(name), form("rgb.png"));
     }
-    for (part, is_mentioned) in [("", true), ("val", false)] {
-        let to = packs.path().join(format!("pack{part}"));
-        let output = command(&set.path().join(part), &to, "--size 8").output().unwrap();
+    for (split, is_mentioned) in [("", true), ("val", false)] {
+        let to = packs.path().join(format!("pack{split}"));
+        let output = command(&set.path().join(split), &to, "--size 8").output().unwrap();
         let said = String::from_utf8(output.stderr).unwrap();
         assert!(output.status.success(), "{said}");
-        assert_eq!(said.contains("only the part for training"), is_mentioned);
+        assert_eq!(said.contains("takes the split `train`, and leaves out `val`"), is_mentioned);
     }
 }

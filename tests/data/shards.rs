@@ -62,7 +62,7 @@ fn files_are_paired_by_the_names_that_people_give_them() {
 }
 
 #[test]
-fn parts_for_training_and_for_testing_are_never_mixed() {
+fn splits_for_training_and_for_testing_are_never_mixed() {
     for names in [
         "train_x.npy train_y.npy test_x.npy test_y.npy",
         "train/x.npy train/y.npy val/x.npy val/y.npy",

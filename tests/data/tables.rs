@@ -138,9 +138,20 @@ fn a_word_for_a_missing_value_is_no_class_unless_it_was_trained_on() {
     for word in ["NA", "#N/A", "nan", "NULL"] {
         let folder = with_table(CLEAN.replacen(",dog", &format!(",{word}"), 1));
         assert_eq!(data::open(&folder, &small()).unwrap().class_names(), ["cat", "dog"]);
-        assert_refused(read(&folder, &small()), ErrorKind::InvalidInput, &["line 4", "missing"]);
+        assert_refused(
+            read(&folder, &small()),
+            ErrorKind::InvalidInput,
+            &["line 4", "missing", "--keep-label"],
+        );
         let trained = small().class_names(&["cat", "dog", word].map(String::from));
         assert!(labels(&read(&folder, &trained).unwrap()).contains(&2));
+        assert_eq!(data::open(&folder, &small().keep_label(word)).unwrap().class_names().len(), 3);
+
+        // With one class left, skipping would be no cure.
+        let folder = with_table(CLEAN.replace(",dog", &format!(",{word}")));
+        let words = [&format!("`{word}` of 2 row(s)")[..], "--keep-label"];
+        assert_refused(data::open(&folder, &small()), ErrorKind::InvalidInput, &words);
+        assert_eq!(read(&folder, &small().keep_label(word)).unwrap().len(), 4);
     }
 }
 

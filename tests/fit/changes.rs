@@ -76,7 +76,7 @@ fn a_run_goes_on_with_the_classes_that_it_has_stored() {
     for class in ["e\u{301}lan", "fox", "test"] {
         put(&bench, &format!("set/{class}/a.png"), &form("rgb.png"));
     }
-    bench.assert_refuses(&format!("{FIT} 1"), "named like a part");
+    bench.assert_refuses(&format!("{FIT} 1"), "named like a split");
     let rows = ["e\u{301}lan", "fox", "test"].map(|class| format!("{class}/a.png,{class}\n"));
     put(&bench, "labels.csv", rows.concat().as_bytes());
     bench.report(&format!("{FIT} 1 --labels labels.csv"));
@@ -86,4 +86,74 @@ fn a_run_goes_on_with_the_classes_that_it_has_stored() {
     put(&bench, "run/fit.json", card.replace('\u{e9}', "e\u{301}").as_bytes());
     assert_eq!(bench.report(&format!("{FIT} 2"))["resumed_from"], 1);
     assert_eq!(bench.report("eval run --data set")["samples"], 3);
+}
+
+fn put_pictures(bench: &Bench, folders: &str) {
+    folders
+        .split(' ')
+        .for_each(|folder| put(bench, &format!("set/{folder}/a.png"), &form("rgb.png")));
+}
+
+#[test]
+fn a_run_goes_on_with_the_rows_that_it_has_stored() {
+    let rows = |values: [&str; 4]| {
+        let rows = values
+            .iter()
+            .zip(["p", "q", "r", "s"])
+            .map(|(rest, name)| format!("{name}/a.png,{rest}\n"));
+        format!("file,label,split\n{}", String::from_iter(rows))
+    };
+    for (folders, table, flags) in [
+        ("train_cat train_dog test_cat", None, "--splits none"),
+        ("cat/train cat/test dog/train dog/test", None, "--splits none"),
+        ("p q r s", Some(rows(["a,train", "b,train", "a,test", "b,test"])), "--splits none"),
+        ("p q r s", Some(rows(["a,val", "b,val", "a,test", "b,extra"])), "--splits none"),
+        ("p q r s", Some(rows(["null,", "null,", "signal,", "signal,"])), "--keep-label null"),
+    ] {
+        let bench = Bench::new();
+        put_pictures(&bench, folders);
+        table.iter().for_each(|table| put(&bench, "set/labels.csv", table.as_bytes()));
+        bench.report(&format!("{FIT} 1 --holdout 0.25 {flags}"));
+        assert_eq!(bench.report(&format!("{FIT} 2 --holdout 0.25"))["resumed_from"], 1);
+        assert_eq!(bench.report("eval run --data set --holdout 0.25")["samples"], 1);
+    }
+}
+
+#[test]
+fn a_run_on_a_stored_shard_goes_on_without_the_names_of_its_pack() {
+    let bench = Bench::new();
+    put_pictures(&bench, "cat dog");
+    bench.report("pack --data set --out pack --size 6");
+    let (shard, manifest) =
+        ("pack/shard-000000.safetensors", bench.path("pack/steadygraph-pack.json"));
+    let mut arrays = read(bench.path(shard));
+    arrays.retain(|name, _| name.len() == 1);
+    checkpoint::write(bench.path(shard), &arrays).unwrap();
+    let fit = FIT.replace("set", shard);
+    std::fs::rename(&manifest, bench.path("aside")).unwrap();
+    bench.report(&format!("{fit} 1"));
+    std::fs::rename(bench.path("aside"), &manifest).unwrap();
+    assert_eq!(bench.report(&format!("{fit} 2"))["resumed_from"], 1);
+}
+
+#[test]
+fn the_splits_are_told_and_validation_is_never_on_the_training_samples() {
+    let bench = Bench::new();
+    put_pictures(&bench, "train/cat train/dog predict");
+    bench.assert_refuses(&format!("{FIT} 1 --validation set"), "is for evaluation");
+    bench.assert_refuses(&format!("{FIT} 1 --validation ./set/train"), "the very samples");
+    let fit = FIT.replace("set", "data.safetensors");
+    bench.assert_refuses(&format!("{fit} 1 --validation ./data.safetensors"), "the very samples");
+
+    put_pictures(&bench, "val/cat val/dog");
+    let said = |command: &str| {
+        let output = bench.start(command).wait_with_output().unwrap();
+        assert!(output.status.success());
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let fitting = said(&format!("{FIT} 1 --validation set"));
+    assert!(fitting.contains("--data takes the split `train`, and leaves out `predict`, `val`"));
+    assert!(fitting.contains("--validation takes the split `val`"));
+    assert!(said("eval run --data set").contains("takes the split `val`"));
+    assert!(said("eval run --data set --splits train").contains("takes the split `train`"));
 }

@@ -168,14 +168,16 @@ fn pictures_are_scored_as_they_were_trained_on_and_their_classes_by_name() {
 #[test]
 fn labels_that_were_numbers_in_training_stay_so_in_folders_and_packs() {
     let bench = Bench::new();
-    for (class, form) in [("all/1", "grey.png"), ("all/2", "rgb.png")] {
-        std::fs::create_dir_all(bench.path(class)).unwrap();
-        copy_into(&bench.path(class), &PathBuf::from("tests/fixtures/pictures/forms").join(form));
+    for (class, form) in [("1", "grey.png"), ("2", "rgb.png")] {
+        for folder in ["all", "copy"].map(|set| bench.path(set).join(class)) {
+            std::fs::create_dir_all(&folder).unwrap();
+            copy_into(&folder, &PathBuf::from("tests/fixtures/pictures/forms").join(form));
+        }
     }
     std::fs::write(bench.path("labels.csv"), "1/grey.png,1\n2/rgb.png,2\n").unwrap();
     bench.report("pack --data all --out packed --size 6");
     let end = bench.report(
-        "fit model.onnx --data all --labels labels.csv --validation all --dir run --steps 20 \
+        "fit model.onnx --data all --labels labels.csv --validation copy --dir run --steps 20 \
          --batch 2 --lr 0.02",
     );
     for data in ["all --labels labels.csv", "all", "packed"] {

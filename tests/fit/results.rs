@@ -66,17 +66,76 @@ fn a_run_that_goes_back_keeps_its_later_model_until_it_has_caught_up() {
 }
 
 #[test]
-fn after_a_kill_the_model_is_never_behind_the_checkpoints() {
+fn after_a_kill_the_model_is_trained_and_at_most_one_save_behind() {
     let bench = Bench::new();
     let score = |model: &str| bench.report(&format!("eval {model} --data data.safetensors"));
     for _ in 0..3 {
         let lines = bench.metrics("run").len();
         let mut run = bench.start(&format!("{FIT} 1000000000 --save-every 3"));
-        eventually(|| bench.metrics("run").len() > lines + 3 && !checkpoints(&bench).is_empty());
+        eventually(|| {
+            bench.metrics("run").len() > lines + 3 && bench.path("run/model.onnx").exists()
+        });
         run.kill().and_then(|()| run.wait()).unwrap();
         let (file, folder) = (score("run/model.onnx"), score("run"));
-        let ahead = file["step"].as_i64().unwrap() - folder["step"].as_i64().unwrap();
-        assert!(ahead == 3 || (ahead == 0 && file["loss"] == folder["loss"]), "{file} {folder}");
+        let behind = folder["step"].as_i64().unwrap() - file["step"].as_i64().unwrap();
+        assert!(behind == 3 || (behind == 0 && file["loss"] == folder["loss"]), "{file} {folder}");
+        assert!(file["step"] != 0);
+    }
+}
+
+#[test]
+fn a_file_that_cannot_be_written_loses_nothing_else() {
+    let bench = Bench::new();
+    // Many nodes make the model's file larger than a checkpoint.
+    bench.save_model("model.onnx", shape!["batch", 3, SIDE, SIDE], |g, x| {
+        let x = (0..500).try_fold(x, |x, _| g.neg(x))?;
+        cnn(g, x, Mode::Eval)
+    });
+    let fit_within = |blocks: u32| {
+        let script = format!("trap '' XFSZ; ulimit -f {blocks}; exec '{BINARY}' {FIT} 2");
+        let output =
+            Command::new("sh").args(["-c", &script]).current_dir(&bench.0).output().unwrap();
+        assert!(output.status.code() == Some(1) && !bench.path("run/model.onnx").exists());
+        String::from_utf8(output.stderr).unwrap()
+    };
+    assert!(fit_within(4).contains(".safetensors") && checkpoints(&bench).is_empty());
+    bench.assert_refuses("eval run --data data.safetensors", "saved nothing yet");
+    let complaint = fit_within(32);
+    assert!(complaint.contains("model.onnx") && complaint.contains("step 2 has its checkpoint"));
+    bench.assert_refuses("eval run --data data.safetensors", "run the same `fit` again");
+    bench.assert_refuses(&format!("{FIT} 2 --seed 1"), "belongs to another run");
+    assert_eq!(bench.report(&format!("{FIT} 2"))["resumed_from"], 2);
+    assert_eq!(bench.report("eval run/model.onnx --data data.safetensors")["step"], 2);
+}
+
+#[test]
+fn only_a_run_of_no_steps_leaves_an_untrained_model() {
+    let (bench, eval) = (Bench::new(), "eval run --data data.safetensors");
+    bench.report(&format!("{FIT} 0"));
+    assert_eq!(bench.report(eval)["step"], 0);
+    let diverging = format!("{FIT} 9 --optimizer sgd").replace("0.02", "1e18");
+    bench.assert_refuses(&diverging, "lower --lr");
+    bench.assert_refuses(eval, "saved nothing yet");
+    // A stored run may have left the model that it was given.
+    copy_into(&bench.path("run"), &bench.path("model.onnx"));
+    bench.assert_refuses(eval, "may be untrained");
+}
+
+#[test]
+fn a_run_normalises_as_the_run_of_its_weights_did() {
+    let bench = Bench::new();
+    bench.report(&format!("{FIT} 1 --normalize 0.3/0.1"));
+    std::fs::copy(&checkpoints(&bench)[0], bench.path("copy.safetensors")).unwrap();
+    for (run, flags, wanted) in [
+        ("a", "--weights run", "0.3/0.1"),
+        ("b", "--weights copy.safetensors", "0.3/0.1"),
+        ("c", "--weights run --normalize unit", "unit"),
+    ] {
+        let fit = FIT.replace("dir run", &format!("dir {run}"));
+        bench.report(&format!("{fit} 1 {flags}"));
+        assert_eq!(bench.report(&format!("{fit} 2"))["resumed_from"], 1);
+        let card = std::fs::read_to_string(bench.path(run).join("fit.json")).unwrap();
+        assert_eq!(card.parse::<Value>().unwrap()["normalization"], wanted);
     }
 }
 

@@ -10,7 +10,7 @@ mod decision;
 mod inventory;
 mod listing;
 mod location;
-pub(super) mod markers;
+pub(crate) mod markers;
 mod meaning;
 pub(super) mod names;
 mod nested;

@@ -2,7 +2,7 @@
 
 use super::{Listing, is_picture};
 use crate::data::naming::{entries, name_of};
-use crate::data::parts::{has_both, is_part, keep_part};
+use crate::data::splits::{NO_SPLITS, Splits, has_both, is_split, split_and_rest};
 use crate::error::{Result, ensure};
 use std::fs::DirEntry;
 use std::ops::ControlFlow;
@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 /// Only links that lead back up go deeper.
 const DEEPEST: usize = 24;
 
-fn is_folder(entry: &DirEntry) -> bool {
+pub(in crate::data) fn is_folder(entry: &DirEntry) -> bool {
     entry.file_type().is_ok_and(|kind| kind.is_dir() || kind.is_symlink() && entry.path().is_dir())
 }
 
@@ -74,46 +74,68 @@ pub(in crate::data) fn count(classes: &[PathBuf]) -> Result<u64> {
     Ok(pictures)
 }
 
-/// The parts may lie within the classes, as in `cat/train` and `cat/test`.
+fn add(listing: &mut Listing, class: &str, path: &Path) -> Result<()> {
+    listing.add(class, path.strip_prefix(&listing.root).unwrap_or(path), None)
+}
+
+fn add_all(listing: &mut Listing, class: &str, folder: &Path) -> Result<()> {
+    walk(folder, 1, &mut |path| add(listing, class, path).map(ControlFlow::Continue)).map(drop)
+}
+
+/// For folders that are each named after a split and a class, as `train_cats` is.
+pub(in crate::data) fn list_by_names(
+    root: &Path,
+    folders: &[PathBuf],
+    splits: &mut Splits,
+) -> Result<Listing> {
+    let named = folders.iter().filter_map(|path| Some((split_and_rest(name_of(path))?, path)));
+    let (mut listing, mut named) = (Listing::new(root, None), Vec::from_iter(named));
+    splits
+        .keep(&mut named, |((split, _), _)| split)
+        .map_err(|cause| cause.context(root.display()))?;
+    named.into_iter().try_for_each(|((_, class), path)| add_all(&mut listing, class, path))?;
+    Ok(listing)
+}
+
+/// The splits may lie within the classes, as in `cat/train` and `cat/test`.
 pub(in crate::data) fn list(
     root: &Path,
     classes: &[PathBuf],
-    is_for_evaluation: bool,
+    splits: &mut Splits,
 ) -> Result<Listing> {
-    let (mut listing, mut parts) = (Listing::new(root, None), Vec::new());
-    let add = |listing: &mut Listing, class: &str, path: &Path| {
-        listing.add(class, path.strip_prefix(root).unwrap_or(path), None)
-    };
-    let add_all = |listing: &mut Listing, class: &str, folder: &Path| {
-        walk(folder, 1, &mut |path| add(listing, class, path).map(ControlFlow::Continue)).map(drop)
-    };
-    let mut split = None;
+    let (mut listing, mut within) = (Listing::new(root, None), Vec::new());
+    let mut with_both = None;
     for folder in classes {
-        let (class, before) = (name_of(folder), parts.len());
+        let (class, before) = (name_of(folder), within.len());
         ensure!(!class.is_empty(), Unsupported, "the name of {} is not UTF-8", folder.display());
         for entry in entries(folder)? {
             let entry = entry?;
             match (entry.path(), is_folder(&entry)) {
-                (path, true) if is_part(name_of(&path)) => parts.push((class, path)),
+                (path, true) if is_split(name_of(&path)) => within.push((class, path)),
                 (path, true) => add_all(&mut listing, class, &path)?,
                 (path, false) if is_picture(&path) => add(&mut listing, class, &path)?,
                 _ => {}
             }
         }
-        split = split
-            .or(has_both(parts[before..].iter().map(|part| name_of(&part.1))).then_some(folder));
+        let has_both = has_both(within[before..].iter().map(|split| name_of(&split.1)));
+        with_both = with_both.or(has_both.then_some(folder));
     }
-    if let Some(folder) = split {
+    if let Some(folder) = with_both {
         ensure!(
-            listing.length == 0,
+            listing.length == 0 || splits.are_ignored(),
             InvalidInput,
-            "{} has parts for training and for evaluation, and some pictures of {} are in neither; \
-             move each into a part",
+            "{} has splits for training and for evaluation, and some pictures of {} are in neither; \
+             move each into a split, or give {NO_SPLITS} to take them all",
             folder.display(),
             root.display()
         );
-        keep_part(&mut parts, |part| name_of(&part.1), is_for_evaluation);
     }
-    parts.iter().try_for_each(|(class, part)| add_all(&mut listing, class, part))?;
+    // Where each class has nothing else, `val` and `test` are splits without a `train` too.
+    if with_both.is_some() || (listing.length == 0 && within.len() > classes.len()) {
+        splits
+            .keep(&mut within, |split| name_of(&split.1))
+            .map_err(|cause| cause.context(root.display()))?;
+    }
+    within.iter().try_for_each(|(class, split)| add_all(&mut listing, class, split))?;
     Ok(listing)
 }

@@ -8,8 +8,8 @@ pub(super) mod table;
 use super::Reading;
 use super::framing::Framing;
 use super::naming::{Numbering, canonical, has_extension, number};
-use super::parts::{has_both, is_part};
 use super::source::{Samples, Scratch, Source, digest, is_bad_sample, unknown_class};
+use super::splits::{NO_SPLITS, Wanted, has_both, is_split};
 use crate::error::{Result, ensure, error, quoted};
 use crate::graph::mix;
 use crate::memory::Owner;
@@ -47,9 +47,11 @@ pub(super) struct Listing {
     records: Sorter,
     pub(super) length: u64,
     /// The rows of its table that were left out.
-    pub(super) in_other_parts: u64,
+    pub(super) in_other_splits: u64,
     /// Each spelling of a label, with its [`canonical`] one.
     classes: BTreeMap<String, String>,
+    /// How many rows have each of the [`MISSING`] words as their label.
+    missing: BTreeMap<String, u64>,
     /// How many more labels are numbers than are not.
     lead_of_numbers: i64,
 }
@@ -62,8 +64,9 @@ impl Listing {
             table,
             records: Sorter::default(),
             length: 0,
-            in_other_parts: 0,
+            in_other_splits: 0,
             classes: BTreeMap::new(),
+            missing: BTreeMap::new(),
             lead_of_numbers: 0,
         }
     }
@@ -75,7 +78,11 @@ impl Listing {
                 let plain = Some(canonical(class)).filter(|plain| !plain.is_empty());
                 self.classes.insert(class.into(), plain.unwrap_or_else(|| class.into()));
             }
-            self.lead_of_numbers += if number(&self.classes[class]).is_some() { 1 } else { -1 };
+            let name = &self.classes[class];
+            self.lead_of_numbers += if number(name).is_some() { 1 } else { -1 };
+            if self.table.is_some() && MISSING.contains(&&name[..]) {
+                *self.missing.entry(name.clone()).or_default() += 1;
+            }
         }
         let is_few = self.classes.len() <= MOST_CLASSES;
         ensure!(is_few, InvalidInput, "there are more than {MOST_CLASSES} different labels");
@@ -96,9 +103,19 @@ fn places_of(classes: &BTreeMap<String, String>) -> HashMap<&String, &String> {
     places
 }
 
-fn names_in_order(places: &HashMap<&String, &String>, is_table: bool) -> Vec<String> {
+fn taken_for_missing(word: &str, rows: u64) -> String {
+    format!(
+        "the label `{word}` of {rows} row(s) is taken for a missing one; if it is a class, give \
+         `keep_label` (--keep-label '{word}')"
+    )
+}
+
+fn names_in_order(
+    places: &HashMap<&String, &String>,
+    missing: &BTreeMap<String, u64>,
+) -> Vec<String> {
     let mut names = Vec::from_iter(places.keys().map(|&name| name.clone()));
-    names.retain(|name| !(is_table && MISSING.contains(&&name[..])));
+    names.retain(|name| !missing.contains_key(name));
     names.sort_by_key(|name| places[name]);
     if names.iter().all(|name| number(name).is_some()) {
         names.sort_by_key(|name| number(name));
@@ -108,7 +125,7 @@ fn names_in_order(places: &HashMap<&String, &String>, is_table: bool) -> Vec<Str
 
 /// Labels that are typed get spelled in several ways, which must not become several classes. A
 /// single letter may well be a class in each case.
-fn check_labels(names: &[String], table: &Path) -> Result<()> {
+fn check_labels(names: &[String], table: &Path, reading: &Reading) -> Result<()> {
     let (mut spellings, table) = (HashMap::new(), table.display());
     let plain = |c: char| match c {
         '\u{2018}' | '\u{2019}' => '\'',
@@ -126,10 +143,12 @@ fn check_labels(names: &[String], table: &Path) -> Result<()> {
         }
     }
     ensure!(
-        !names.iter().all(|name| is_part(name)) || !has_both(names.iter().map(String::as_str)),
+        reading.splits == Wanted::Everything
+            || !names.iter().all(|name| is_split(name))
+            || !has_both(names.iter().map(String::as_str)),
         InvalidInput,
-        "the labels of {table} would be {}, which are parts of a data set; name the column of the \
-         classes (--label-column)",
+        "the labels of {table} would be {}, which name splits; name the column of the \
+         classes (--label-column), or give {NO_SPLITS} if they are classes",
         quoted(names)
     );
     Ok(())
@@ -165,6 +184,8 @@ pub(super) struct Pictures {
     class_names: Vec<String>,
     /// By the text of a label. Those that stand for no class are left out.
     labels: HashMap<String, i64>,
+    /// The words that would have been classes if they did not stand for a missing label.
+    missing: BTreeMap<String, u64>,
     framing: Framing,
     max_pixels: u64,
     identity: u64,
@@ -175,13 +196,25 @@ impl Pictures {
         let [height, width] = reading.size.unwrap_or(reading.default_size);
         let framing =
             Framing::new(reading, [if reading.grey { 1 } else { 3 }, height, width], false)?;
-        let Listing { root, table, records, classes, lead_of_numbers, .. } = listing;
+        let Listing { root, table, records, classes, mut missing, lead_of_numbers, .. } = listing;
         // A few words among numbers are slips, which must not turn all labels into names.
         let are_numbers = (table.is_some() || reading.keeps_numbers) && lead_of_numbers > 0;
         let (mut class_names, places) = (reading.class_names.clone(), places_of(&classes));
         if class_names.is_empty() && !are_numbers {
-            class_names = names_in_order(&places, table.is_some());
-            table.iter().try_for_each(|table| check_labels(&class_names, table))?;
+            missing.retain(|word, _| !reading.kept_labels.contains(word));
+            class_names = names_in_order(&places, &missing);
+            table.iter().try_for_each(|table| check_labels(&class_names, table, reading))?;
+            if let (Some(table), Some((word, &rows)), 0 | 1) =
+                (&table, missing.first_key_value(), class_names.len())
+            {
+                let (table, cause) = (table.display(), taken_for_missing(word, rows));
+                return Err(error!(
+                    InvalidInput,
+                    "{table} has fewer than two classes, since {cause}"
+                ));
+            }
+        } else {
+            missing.clear();
         }
         let named = Numbering::new(&class_names);
         let are_indices = are_numbers
@@ -205,16 +238,15 @@ impl Pictures {
             identity = digest(mix(identity, label), path.as_os_str().as_bytes());
         })?;
         let max_pixels = reading.max_pixels;
-        Ok(Self { root, table, list, class_names, labels, framing, max_pixels, identity })
+        Ok(Self { root, table, list, class_names, labels, missing, framing, max_pixels, identity })
     }
 
     fn label(&self, class: &str) -> Result<i64> {
         self.labels.get(class).copied().ok_or_else(|| match class {
             "" => error!(InvalidInput, "it has no label"),
-            _ if MISSING.contains(&class) => error!(
-                InvalidInput,
-                "its label `{class}` stands for a missing one, so a class needs another name"
-            ),
+            _ if self.missing.contains_key(class) => {
+                error!(InvalidInput, "{}", taken_for_missing(class, self.missing[class]))
+            }
             _ if self.class_names.is_empty() => {
                 error!(InvalidInput, "its label `{class}` is not a whole number, as the others are")
             }
@@ -262,7 +294,7 @@ impl Source for Pictures {
 
     fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()> {
         for (place, index) in (first..).take(to.labels.len()).enumerate() {
-            let (record, one) = (self.list.get(index)?, &mut to.part(place, 1));
+            let (record, one) = (self.list.get(index)?, &mut to.slice(place, 1));
             let (class, path, _) = split(&record);
             ensure!(path != Path::new(""), InvalidInput, "its row names no picture");
             one.labels[0] = self.label(class)?;

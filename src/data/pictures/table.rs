@@ -6,12 +6,12 @@
 use super::{Listing, folder, is_picture};
 use crate::data::Reading;
 use crate::data::naming::canonical;
-use crate::data::parts::{has_role, is_part, keep_pieces};
+use crate::data::splits::{NO_SPLITS, Role, Splits, has_both, has_role, is_split, role};
 use crate::error::{Error, Result, ensure, error, quoted};
 use csv::ByteRecord;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use std::borrow::Cow;
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -24,14 +24,17 @@ const HEAD_BYTES: u64 = 1 << 20;
 /// The first that a header has is the label's.
 const HEADINGS: [&str; 9] =
     ["label", "labels", "class", "classname", "category", "target", "y", "labelid", "classid"];
-/// Those of a column that may say which part of the data set a row is in.
-const PART_HEADINGS: [&str; 9] =
-    ["split", "set", "subset", "partition", "usage", "dataset", "datasplit", "phase", "stage"];
+/// Those of a column that says which split a row is in.
+const SPLIT_HEADINGS: [&str; 4] = ["split", "datasplit", "subset", "partition"];
+/// These may head such a column, or one of something else, such as `dev` and `prod`.
+const VAGUE_HEADINGS: [&str; 6] = ["set", "usage", "dataset", "phase", "stage", "fold"];
 /// A column with more values names something else.
-const MOST_PARTS: usize = 4096;
+const MOST_SPLITS: usize = 4096;
 const TOTALS: [&str; 5] = ["total", "totals", "grandtotal", "subtotal", "sum"];
 
 type Row = Vec<String>;
+/// The values of a column, each with the first line that has it.
+type Values = BTreeMap<String, u64>;
 
 pub(in crate::data) struct Table {
     path: PathBuf,
@@ -193,31 +196,77 @@ impl Table {
     }
 
     /// The column that says which rows are for training, as `split` with `train` and `test` does.
-    fn part_column(&self) -> Option<usize> {
-        let is_it = |(column, heading): &(usize, &String)| {
-            PART_HEADINGS.contains(&&plain(heading)[..])
-                && self.head.iter().any(|row| is_part(cell(row, *column)))
+    /// All rows have a say, since a table may be sorted by it.
+    fn split_column(
+        &self,
+        label: Option<usize>,
+        splits: &Splits,
+    ) -> Result<Option<(usize, Values)>> {
+        let is_headed = |column: usize, known: &[&str]| {
+            self.header().is_some_and(|header| known.contains(&&plain(cell(header, column))[..]))
         };
-        Some(self.header()?.iter().enumerate().find(is_it)?.0)
-    }
-
-    /// The values of that column whose rows are left out.
-    fn other_parts(&self, column: usize, is_for_evaluation: bool) -> Result<BTreeSet<String>> {
-        let mut all = BTreeSet::new();
+        let is_vague = |column| is_headed(column, &VAGUE_HEADINGS);
+        let could_be = |&column: &usize| {
+            column != self.file_column
+                && Some(column) != label
+                && (is_headed(column, &SPLIT_HEADINGS)
+                    || is_vague(column)
+                    || self.head.iter().all(|row| filled(row) < 2 || is_split(cell(row, column))))
+        };
+        let width = self.head[0].len().max(self.header().map_or(0, Vec::len));
+        let columns = (0..width).filter(could_be).map(|column| (column, Values::new()));
+        let mut columns = Vec::from_iter(columns);
         for row in self.body()? {
-            let row = row?.1;
+            if columns.is_empty() {
+                break;
+            }
+            let (line, row) = row?;
             // The header may come again, and a note has nothing there.
             if filled(&row) > 1 && Some(&row) != self.header() && !self.is_total(&row) {
-                all.insert(cell(&row, column).to_owned());
-            }
-            if all.len() > MOST_PARTS {
-                return Ok(BTreeSet::new());
+                for (column, values) in &mut columns {
+                    values.entry(cell(&row, *column).into()).or_insert(line);
+                }
+                columns.retain(|(_, values)| values.len() <= MOST_SPLITS);
             }
         }
-        let mut kept = Vec::from_iter(all.clone());
-        keep_pieces(&mut kept, |part| part, is_for_evaluation);
-        all.retain(|part| !kept.contains(part));
-        Ok(all)
+        let is_it = |(column, values): &(usize, Values)| {
+            let names = || values.keys().map(String::as_str);
+            let is_training = |name| is_split(name) && role(name) == Some(Role::Training);
+            if splits.are_named_among(names()) {
+                true
+            } else if is_headed(*column, &SPLIT_HEADINGS) {
+                names().any(is_split)
+            } else if is_vague(*column) {
+                let are_all = names().all(|name| name.is_empty() || has_role(name));
+                names().any(is_training) || (are_all && names().any(is_split))
+            } else {
+                has_both(names())
+            }
+        };
+        columns.sort_by_key(|(column, _)| !is_headed(*column, &SPLIT_HEADINGS));
+        Ok(columns.into_iter().find(is_it))
+    }
+
+    /// Those of a column's values whose rows are left out.
+    fn other_splits(&self, mut values: Values, splits: &mut Splits) -> Result<Values> {
+        let (names, path) = (|| values.keys().map(String::as_str), self.path.display());
+        // Rows for training may be left blank, where none says that it is.
+        let has_training = names().any(|name| role(name) == Some(Role::Training));
+        let is_unclear = |name: &str| !has_role(name) && (has_training || !name.is_empty());
+        let unclear =
+            values.iter().filter(|(name, _)| is_unclear(name)).min_by_key(|value| value.1);
+        if let Some((name, line)) = unclear.filter(|_| !splits.are_named_among(names())) {
+            return Err(error!(
+                InvalidInput,
+                "line {line} of {path} has `{name}` where other rows say which split they are in; \
+                 write `train`, `val` or `test` there, name the splits to take (--splits NAME,NAME), \
+                 or give {NO_SPLITS} to take all rows"
+            ));
+        }
+        let mut kept = Vec::from_iter(values.keys().cloned());
+        splits.keep(&mut kept, |name| name).map_err(|cause| cause.context(path))?;
+        values.retain(|name, _| !kept.contains(name));
+        Ok(values)
     }
 
     fn body(&self) -> Result<impl Iterator<Item = Result<(u64, Row)>>> {
@@ -232,48 +281,55 @@ impl Table {
             && first.is_some_and(|first| TOTALS.contains(&&plain(first)[..]))
     }
 
-    fn label_column(&self, heading: Option<&str>) -> Result<usize> {
+    fn headings(&self) -> String {
+        quoted(self.header().into_iter().flatten().filter(|heading| !heading.is_empty()))
+    }
+
+    /// The column that the user, or its own heading, says is the label's.
+    fn headed_label_column(&self, heading: Option<&str>) -> Result<Option<usize>> {
+        let named = |heading: &str| {
+            let header = self.header()?;
+            (0..header.len())
+                .find(|&at| at != self.file_column && plain(&header[at]) == plain(heading))
+        };
+        let Some(heading) = heading else { return Ok(HEADINGS.into_iter().find_map(named)) };
+        named(heading).map(Some).ok_or_else(|| {
+            let (path, headings) = (self.path.display(), self.headings());
+            error!(InvalidArgument, "{path} has no column `{heading}`; its headings are {headings}")
+        })
+    }
+
+    /// The only column that is left for the label.
+    fn other_column(&self, split_column: Option<usize>) -> Result<usize> {
         let (nothing, path) = (Row::new(), self.path.display());
         let header = self.header().unwrap_or(&nothing);
-        let named = |heading: &str| {
-            let is_it =
-                |&at: &usize| at != self.file_column && plain(&header[at]) == plain(heading);
-            (0..header.len()).find(is_it)
-        };
-        let headings = || quoted(header.iter().filter(|heading| !heading.is_empty()));
-        if let Some(heading) = heading {
-            return named(heading).ok_or_else(|| {
-                error!(
-                    InvalidArgument,
-                    "{path} has no column `{heading}`; its headings are {}",
-                    headings()
-                )
-            });
-        }
         // One with no heading beside others that have one numbers the rows, as pandas writes it.
         let could_be = |&column: &usize| {
             column != self.file_column
-                && Some(column) != self.part_column()
+                && Some(column) != split_column
                 && (header.is_empty() || !cell(header, column).is_empty())
                 && self.head.iter().any(|row| !cell(row, column).is_empty())
         };
         let others = Vec::from_iter((0..self.head[0].len().max(header.len())).filter(could_be));
-        match (HEADINGS.into_iter().find_map(named), &others[..]) {
-            (Some(column), _) | (None, &[column]) => Ok(column),
+        match (split_column, &others[..]) {
+            (_, &[column]) | (Some(column), []) => Ok(column),
             (None, []) => Err(error!(InvalidInput, "{path} names pictures, and no labels")),
-            (None, _) => Err(error!(
+            _ => Err(error!(
                 InvalidInput,
                 "several columns of {path} could be the label; head one `label`, or name it with `label_column` (--label-column): its headings are {}",
-                headings()
+                self.headings()
             )),
         }
     }
 
-    pub(in crate::data) fn list(&self, reading: &Reading) -> Result<Listing> {
-        let label_column = self.label_column(reading.label_column.as_deref())?;
-        let part_column = self.part_column().filter(|&column| column != label_column);
-        let others = part_column.map(|column| self.other_parts(column, reading.is_for_evaluation));
-        let (others, path) = (others.transpose()?.unwrap_or_default(), self.path.display());
+    pub(in crate::data) fn list(&self, reading: &Reading, splits: &mut Splits) -> Result<Listing> {
+        let headed = self.headed_label_column(reading.label_column.as_deref())?;
+        let found = self.split_column(headed, splits)?;
+        let label_column =
+            headed.map_or_else(|| self.other_column(found.as_ref().map(|found| found.0)), Ok)?;
+        let found = found.filter(|found| found.0 != label_column && !splits.are_ignored());
+        let (split_column, values) = found.unwrap_or_default();
+        let (others, path) = (self.other_splits(values, splits)?, self.path.display());
         let mut listing = Listing::new(&self.root, Some(&self.path));
         for row in self.body()? {
             let (line, row) = row?;
@@ -303,17 +359,9 @@ impl Table {
             if is_total || (!is_sample && (is_note() || Some(&row) == self.header())) {
                 continue;
             }
-            if let Some(part) = part_column.map(|column| cell(&row, column)) {
-                ensure!(
-                    others.is_empty() || has_role(part),
-                    InvalidInput,
-                    "line {line} of {path} has `{part}` where other rows say which part they are in; \
-                     write `train`, `val` or `test` there"
-                );
-                if others.contains(part) {
-                    listing.in_other_parts += 1;
-                    continue;
-                }
+            if others.contains_key(cell(&row, split_column)) {
+                listing.in_other_splits += 1;
+                continue;
             }
             // Neither what labels no picture nor what cannot be seen may become a class.
             let is_blank = !label.is_ascii() && canonical(label).is_empty();

@@ -57,6 +57,19 @@ impl Column {
         Ok((column, layout))
     }
 
+    /// All of a small array of bytes, if the file has one called `key`.
+    pub(super) fn read_whole(path: &Path, key: &str) -> Result<Option<Vec<u8>>> {
+        let named = |cause: Error| cause.context(path.display());
+        if !arrays::locate(path).map_err(named)?.iter().any(|array| array.stored.name == key) {
+            return Ok(None);
+        }
+        let column = Self::open(path, key, true)?.0;
+        column.verify().map_err(named)?;
+        crate::memory::check_room(column.bytes as usize)?;
+        let mut bytes = vec![0; column.bytes as usize];
+        column.read(0, &mut bytes).map(|()| Some(bytes))
+    }
+
     /// The first call reads the whole array, if it has a checksum.
     pub(super) fn verify(&self) -> Result<()> {
         let Some(checksum) = self.checksum else { return Ok(()) };
@@ -69,7 +82,7 @@ impl Column {
         ensure!(
             self.is_intact.get() == Some(&true),
             Corrupt,
-            "the file fails its checksum, so it is damaged; copy or pack it again"
+            "the file fails its checksum, so it is damaged"
         );
         Ok(())
     }

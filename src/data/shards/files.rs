@@ -1,7 +1,6 @@
 //! Finding the files of shards, and pairing samples with labels.
 
 use crate::data::naming::{entries, has_extension, keys_as_labels, keys_as_samples};
-use crate::data::parts::keep_pieces;
 use crate::error::{Result, ensure, error};
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -12,9 +11,9 @@ pub(in crate::data) const EXTENSIONS: [&str; 2] = ["npy", "safetensors"];
 pub(in crate::data) type Pair = [String; 2];
 
 /// All in a folder, by name.
-pub(in crate::data) fn in_folder(folder: &Path, is_for_evaluation: bool) -> Result<Vec<Pair>> {
+pub(in crate::data) fn in_folder(folder: &Path) -> Result<Vec<Pair>> {
     let names = names(folder)?;
-    let mut pairs = pair(&names);
+    let pairs = pair(&names);
     // A shard that lacks its other half is lost data, while `mean.npy` is just a stray file.
     let pattern = |name: &str| name.replace(|c: char| c.is_ascii_digit(), "");
     let paired: HashSet<&String> = pairs.iter().flatten().collect();
@@ -26,7 +25,6 @@ pub(in crate::data) fn in_folder(folder: &Path, is_for_evaluation: bool) -> Resu
         return Err(unpaired(&folder.join(lone)));
     }
     ensure!(!pairs.is_empty(), NotFound, "{} has no shards", folder.display());
-    keep_pieces(&mut pairs, |pair| &pair[0], is_for_evaluation);
     Ok(pairs)
 }
 

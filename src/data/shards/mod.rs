@@ -7,7 +7,7 @@ use super::Reading;
 use super::naming::{Numbering, canonical, number};
 use super::source::{Samples, Source, digest, is_bad_sample, unknown_class};
 use crate::checkpoint::StoredType;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::graph::mix;
 use crate::tensor::{DType, Extents, describe};
 use column::{Column, LabelType, Layout};
@@ -21,6 +21,33 @@ const PROBE_BYTES: usize = 2048;
 /// Of samples that have no checksums, a resume compares so many blocks, evenly spread.
 const COMPARED_BLOCKS: u64 = 1024;
 const BLOCK_BYTES: u64 = 256 << 10;
+
+/// The array in which a pack's shard has the names of its classes, as a list in JSON.
+pub(super) const CLASS_NAMES: &str = "steadygraph.class_names";
+
+/// Those that a shard has itself.
+pub(super) fn class_names_in(path: &Path) -> Result<Option<Vec<String>>> {
+    let text = Column::read_whole(path, CLASS_NAMES).map_err(with_cure)?;
+    let names = text.map(|text| serde_json::from_slice(&text)).transpose();
+    names.map_err(|cause| {
+        error!(Corrupt, "the classes in {} are malformed: {cause}", path.display())
+    })
+}
+
+pub(super) fn has_checksums(path: &Path) -> Result<bool> {
+    Ok(Column::open(path, "y", false)?.0.checksum.is_some())
+}
+
+/// Adds what a reader can do about damage. Packing into the same folder would be refused.
+#[cold]
+pub(super) fn with_cure(cause: Error) -> Error {
+    match cause.kind() {
+        ErrorKind::Corrupt => {
+            error!(Corrupt, "{cause}; put a good copy there, or pack into a new folder")
+        }
+        _ => cause,
+    }
+}
 
 struct Shard {
     /// The numbers of its samples.
@@ -65,7 +92,7 @@ impl Shard {
 
     fn read_labels(&self, row: u64, labels: &mut [i64]) -> Result<()> {
         let (width, count) = (self.label_type.width(), labels.len());
-        self.y.verify()?;
+        self.y.verify().map_err(with_cure)?;
         self.y.read(row * width as u64, &mut bytemuck::cast_slice_mut(labels)[..count * width])?;
         self.label_type.widen(labels)
     }
@@ -140,7 +167,7 @@ impl Shards {
             let shard = self.shard_of(first + place as u64);
             let row = first + place as u64 - shard.first;
             let count = (labels.len() - place).min((shard.rows - row) as usize);
-            shard.x.verify()?;
+            shard.x.verify().map_err(with_cure)?;
             shard.x.read(row * bytes as u64, &mut x[place * bytes..][..count * bytes])?;
             shard.read_labels(row, &mut labels[place..][..count])?;
             place += count;

@@ -1,12 +1,14 @@
 //! An entry of a graph as an ONNX model.
 
+mod file;
 mod ops;
 mod writer;
 
 use super::{manifest, proto, tensors};
 use crate::error::{Result, ensure, error, quoted};
-use crate::graph::{Entry, Graph, Node, NodeId, Op, Scalar, ScanOp, TensorInfo, Type, scans_of};
-use crate::tensor::{Dim, Tensor};
+use crate::graph::{Entry, Graph, Node, NodeId, Op, ScanOp, TensorInfo, Type, scans_of};
+use crate::tensor::{Dim, Tensor, TensorView};
+pub(crate) use file::Skeleton;
 use std::collections::HashSet;
 use writer::{Writer, attribute};
 
@@ -14,7 +16,7 @@ const OPSET: i64 = 20;
 const IR_VERSION: i64 = 9;
 const IR_VERSION_WITH_NODE_METADATA: i64 = 10;
 
-pub(super) fn export(graph: &Graph, entry: &str) -> Result<proto::Model> {
+pub(super) fn export(graph: &Graph, entry: &str) -> Result<Skeleton> {
     if let Some(reason) = graph.why_not_restorable() {
         return Err(error!(NotRestorable, "its weights are not those of its module: {reason}"));
     }
@@ -55,16 +57,12 @@ pub(super) fn export(graph: &Graph, entry: &str) -> Result<proto::Model> {
         );
     }
 
-    let mut initializers = Vec::new();
-    for (info, initial) in graph.variables().iter().zip(graph.initial.iter()) {
-        initializers.push(tensors::encode(info.name(), &widened(initial)?));
-    }
     let describe = |tensors: &[TensorInfo]| {
         tensors.iter().map(|info| value_info(info.name(), &info.ty)).collect()
     };
     let has_marks = nodes.iter().any(|node| matches!(node.op, Op::StopGradient | Op::ByMode));
     let nodes = exporter.out.finish();
-    Ok(proto::Model {
+    let model = proto::Model {
         ir_version: if has_marks { IR_VERSION_WITH_NODE_METADATA } else { IR_VERSION },
         producer_name: "steadygraph".into(),
         opset_import: vec![proto::OperatorSet { domain: String::new(), version: OPSET }],
@@ -72,22 +70,16 @@ pub(super) fn export(graph: &Graph, entry: &str) -> Result<proto::Model> {
         graph: Some(proto::Graph {
             name: entry.name().into(),
             nodes,
-            initializers,
             inputs: describe(entry.inputs()),
             outputs: describe(entry.outputs()),
             ..proto::Graph::default()
         }),
-    })
+    };
+    Skeleton::new(model, initial_weights(&graph))
 }
 
-/// A variable is `f32` whatever the width of its initial value.
-fn widened(tensor: &Tensor) -> Result<Tensor> {
-    if tensor.dtype() == tensor.dtype().computed_as() {
-        return Ok(tensor.clone());
-    }
-    let floats =
-        (0..tensor.len()).map(|at| Scalar::read(tensor.dtype(), tensor.bytes(), at).float());
-    Tensor::new(&floats.collect::<Vec<_>>(), tensor.shape())
+pub(super) fn initial_weights(graph: &Graph) -> impl Iterator<Item = (&str, TensorView<'_>)> {
+    graph.variables().iter().map(TensorInfo::name).zip(graph.initial.iter().map(Tensor::view))
 }
 
 /// ONNX has ops for the composites, so their definitions are left out.
