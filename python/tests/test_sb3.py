@@ -180,7 +180,7 @@ def test_statistics_that_cannot_go_into_the_file_are_refused(path):
         export(model.policy, path)
 
 
-@pytest.mark.parametrize("algorithm", [sb3.A2C, sb3.DQN])
+@pytest.mark.parametrize("algorithm", [sb3.A2C, sb3.PPO])
 def test_a_model_loaded_without_its_statistics_is_refused(path, algorithm):
     def loaded(envs):
         make(algorithm, envs).learn(5).save(path.with_name("saved.zip"))

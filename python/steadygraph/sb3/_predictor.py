@@ -7,14 +7,12 @@ from contextlib import ExitStack, contextmanager
 from inspect import signature
 from types import MappingProxyType
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from steadygraph import _export
 from steadygraph._errors import ExportError
@@ -22,14 +20,6 @@ from steadygraph.sb3._observations import PLAIN, Preprocessing
 
 LSTM_STATE: Mapping[str, str] = MappingProxyType({"lstm_h": "next_lstm_h", "lstm_c": "next_lstm_c"})
 """The `state` to load a recurrent policy with, so that each session keeps its own."""
-
-
-def was_normalised(model: BaseAlgorithm) -> bool:
-    """Only an off-policy algorithm keeps the raw observation without that wrapper too."""
-    raw = model._last_original_obs
-    if raw is None or isinstance(model, OnPolicyAlgorithm):
-        return raw is not None
-    return not all(map(np.array_equal, tree_leaves(raw), tree_leaves(model._last_obs)))
 
 
 def export(
@@ -50,7 +40,9 @@ def export(
         ExportError: As `steadygraph.export` does.
     """
     predictor = Predictor(model, deterministic)
-    if model.get_env() is None and was_normalised(model):
+    # An off-policy algorithm keeps a raw observation with or without that wrapper.
+    on_policy = isinstance(model, OnPolicyAlgorithm)
+    if on_policy and model.get_env() is None and model._last_original_obs is not None:
         raise ExportError(
             "the model was trained under `VecNormalize` but has no environment, so the file would "
             "not normalise observations; load it with `env=VecNormalize.load(...)`"
