@@ -77,7 +77,7 @@ pub(super) fn fuse(draft: &Draft, target: Target) -> Fusion {
             Op::Conv { .. } | Op::Pool { .. } => 1,
             _ => continue,
         };
-        let chain = Chain { head, columns, may_bound: target.works_in_cache, ..Chain::default() };
+        let chain = Chain { head, columns, may_bound: target.fuses_clamp, ..Chain::default() };
         fusion.extend_chain(chain, nodes, &users);
     }
     fusion.group_elementwise(nodes, &users);

@@ -37,14 +37,20 @@ use crate::memory::check_room;
 pub(crate) struct Target {
     /// Columns per panel of a packed matrix.
     pub(crate) panel_width: usize,
-    /// The panels lie side by side, as one row-major matrix whose rows are padded to whole panels.
-    pub(crate) joins_panels: bool,
-    /// If elementwise code runs many times in the same registers: the elements in each. A load
-    /// that repeats within that many is worth keeping.
+    /// Whether a packed matrix is row-major, with its rows padded to whole panels. Otherwise one
+    /// panel follows another.
+    pub(crate) packs_row_major: bool,
+    /// The elements in a register, where elementwise code is interpreted a block at a time. A load
+    /// that gives the same values for every block then keeps its register.
     pub(crate) register_length: Option<usize>,
-    /// It has the kernel [`Sums`](kernel::Sums), and takes [`Unpacked`](kernel::Unpacked) operands
-    /// and [`Bounds`](kernel::Bounds).
-    pub(crate) works_in_cache: bool,
+    /// Whether an epilogue can clamp to [`Bounds`](kernel::Bounds).
+    pub(crate) fuses_clamp: bool,
+    /// Whether there is a kernel for [`Sums`](kernel::Sums), which never stores its terms.
+    pub(crate) fuses_sum: bool,
+    /// Whether a product can take an [`Unpacked`](kernel::Unpacked) right operand.
+    pub(crate) packs_on_the_fly: bool,
+    /// Whether 3×3 convolutions can use Winograd's algorithm.
+    pub(crate) has_winograd: bool,
 }
 
 pub(crate) fn compile(graph: &Structure, target: Target) -> Result<Compiled> {

@@ -83,7 +83,6 @@ pub(crate) struct Program {
     pub(crate) spaces: Vec<Space>,
     pub(super) buffer_bytes: Vec<Size>,
     /// Per buffer, where the node that it was made for comes from.
-    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     pub(crate) origins: Vec<Option<Origin>>,
     /// The sizes that depend on this program's inputs.
     pub(super) varying_sizes: Vec<(Size, Dim)>,

@@ -6,9 +6,12 @@ use crate::{DType, GraphBuilder, Result, Tensor, Value, Window, shape};
 
 const TARGET: Target = Target {
     panel_width: 16,
-    joins_panels: false,
+    packs_row_major: false,
     register_length: Some(256),
-    works_in_cache: true,
+    fuses_clamp: true,
+    fuses_sum: true,
+    packs_on_the_fly: true,
+    has_winograd: true,
 };
 
 fn compiled(build: impl FnOnce(&mut GraphBuilder, Value) -> Result<Value>) -> Compiled {

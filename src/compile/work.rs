@@ -40,7 +40,6 @@ impl Kernel {
     }
 
     /// Its kind and its main sizes, such as `product 64×256×17`.
-    #[cfg(feature = "cli")]
     pub(crate) fn title(&self, layout: &Layout) -> String {
         let titled = |kind: &str, sizes: &[Size]| {
             let sizes: Vec<_> = sizes.iter().map(|&size| layout.size(size).to_string()).collect();

@@ -28,6 +28,7 @@ mod staging;
 mod steps;
 mod strided;
 mod sums;
+mod target;
 mod threads;
 mod tile;
 mod transpose;
@@ -39,12 +40,11 @@ mod winograd;
 pub use isa::InstructionSet;
 #[cfg(feature = "data")]
 pub(crate) use lanes::prefetch;
-#[cfg(feature = "cuda")]
 pub(super) use pack::unpack;
 
 use super::Memory;
 use crate::compile::kernel::{Kernel, Loop, Map, Update};
-use crate::compile::{Layout, Program};
+use crate::compile::{Layout, Packing, Program};
 use crate::error::Result;
 use frame::Frame;
 use isa::{Chosen, Isa, with_isa};
@@ -75,6 +75,32 @@ impl Cpu {
         }
         let mut crew = Crew::new(&self.pool, scratch);
         with_isa!(self.isa, isa => run_kernels(isa, &program.kernels, &mut frame, &mut crew))
+    }
+
+    /// Calls `lap` before the first kernel and after each, so that a profiler can time them.
+    fn run_one_by_one(
+        &self,
+        program: &Program,
+        layout: &Layout,
+        memory: Memory<'_>,
+        lap: &mut dyn FnMut(),
+    ) -> Result<()> {
+        let (mut frame, scratch) = Frame::new(program, layout, memory);
+        let mut crew = Crew::new(&self.pool, scratch);
+        lap();
+        program.kernels.chunks(1).try_for_each(|kernel| {
+            with_isa!(self.isa, isa => run_kernels(isa, kernel, &mut frame, &mut crew))
+                .map(|()| lap())
+        })
+    }
+
+    /// Starts the worker threads if a kernel of the program is large enough to be split.
+    fn start_threads_for(&self, program: &Program, layout: &Layout) {
+        self.pool.start_if_worth(|| largest_cost(&program.kernels, layout));
+    }
+
+    fn pack_rows(&self, packing: Packing, first: usize, values: &[f32], to: &mut [f32]) {
+        with_isa!(self.isa, isa => pack::pack_rows(isa, packing, first, values, to))
     }
 
     pub(crate) fn all_finite(&self, values: &[f32]) -> bool {

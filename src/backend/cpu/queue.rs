@@ -1,7 +1,6 @@
 //! The CPU as a [`Backend`]. Its work is done on the spot, in memory that the caller can read.
 
-use super::isa::{Isa, with_isa};
-use super::{Cpu, largest_cost, pack, scratch_bytes};
+use super::{Cpu, scratch_bytes, target, unpack};
 use crate::backend::{Backend, Bank, Editor, Memory, Queue, Sizing, Transfers};
 use crate::compile::{Extent, Home, Layout, Packing, Program, Target};
 use crate::device::Device;
@@ -14,12 +13,7 @@ use std::sync::Arc;
 
 impl Sizing for Cpu {
     fn target(&self) -> Target {
-        Target {
-            panel_width: with_isa!(self.isa, isa => isa.panel_width()),
-            joins_panels: false,
-            register_length: Some(super::map::BLOCK),
-            works_in_cache: true,
-        }
+        target::of(self.isa)
     }
 
     /// It stays in the second-level cache.
@@ -65,19 +59,14 @@ impl Backend for Cpu {
         packing: Packing,
         to: &mut [f32],
     ) -> Result<()> {
-        pack::unpack(
-            self.target().panel_width,
-            packing,
-            cast_slice(&bank.bytes()[extent.range()]),
-            to,
-        );
+        unpack(self.target().panel_width, packing, cast_slice(&bank.bytes()[extent.range()]), to);
         Ok(())
     }
 }
 
 impl Queue for Arc<Cpu> {
     fn prepare(&mut self, program: &Program, layout: &Layout, _: Transfers) -> Result<()> {
-        self.pool.start_if_worth(|| largest_cost(&program.kernels, layout));
+        self.start_threads_for(program, layout);
         Ok(())
     }
 
@@ -93,13 +82,7 @@ impl Queue for Arc<Cpu> {
         memory: Memory<'_>,
         lap: &mut dyn FnMut(),
     ) -> Result<()> {
-        let (mut frame, scratch) = super::Frame::new(program, layout, memory);
-        let mut crew = super::Crew::new(&self.pool, scratch);
-        lap();
-        program.kernels.chunks(1).try_for_each(|kernel| {
-            with_isa!(self.isa, isa => super::run_kernels(isa, kernel, &mut frame, &mut crew))
-                .map(|()| lap())
-        })
+        self.run_one_by_one(program, layout, memory, lap)
     }
 
     fn output<'a>(&'a self, _: usize, arena: &'a Region, extent: Extent) -> Elements<'a> {
@@ -142,9 +125,7 @@ impl Editor for HostEditor<'_> {
     fn feed(&mut self, home: &Home, first: usize, values: &[f32]) -> Result<()> {
         let to = cast_slice_mut(&mut self.region.bytes_mut()[home.extent.range()]);
         match home.packing {
-            Some(packing) => {
-                with_isa!(self.cpu.isa, isa => pack::pack_rows(isa, packing, first, values, to))
-            }
+            Some(packing) => self.cpu.pack_rows(packing, first, values, to),
             None => to[first..][..values.len()].copy_from_slice(values),
         }
         Ok(())

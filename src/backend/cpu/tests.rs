@@ -34,8 +34,15 @@ fn check(case: &Case, name: &str, isa: Chosen) {
 
 /// As compiled for this processor and for a GPU, with each named size at a value of its own.
 fn audit_plans(graph: &Graph) {
-    let gpu =
-        Target { panel_width: 4, joins_panels: true, register_length: None, works_in_cache: false };
+    let gpu = Target {
+        panel_width: 4,
+        packs_row_major: true,
+        register_length: None,
+        fuses_clamp: false,
+        fuses_sum: false,
+        packs_on_the_fly: false,
+        has_winograd: false,
+    };
     for target in [Cpu::new(None, 1).unwrap().target(), gpu] {
         let compiled = compile(&graph.structure, target).unwrap();
         compiled.assign.audit(&|_| None);

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `library`, `driver`, `context`, `stream`, `graph`, `blas` | the driver's and cuBLAS's calls, and the objects that they make |
 //! | `gpu`, `memory` | an open device, and its page sources |
-//! | `params`, `functions`, `launch` | the kernels of `kernels/`, and which of them runs how |
+//! | `target`, `params`, `functions`, `launch` | the kernels of `kernels/`, and which of them runs how |
 //! | `queue`, `replay`, `editor` | runs, which of them are replayed, and restores |
 
 pub mod api;
@@ -22,6 +22,7 @@ mod params;
 mod queue;
 mod replay;
 mod stream;
+mod target;
 
 use super::cpu::{self, Cpu};
 use super::{Backend, Queue, Sizing, Transfers};
@@ -35,9 +36,7 @@ use context::Context;
 pub use context::LocalCaptureMode;
 use gpu::Gpu;
 use std::sync::Arc;
-
-/// A row of a right operand is padded to whole vectors of this many floats.
-const QUAD: usize = 4;
+use target::QUAD;
 
 pub(super) struct Cuda {
     gpu: Arc<Gpu>,
@@ -55,12 +54,7 @@ pub(super) struct AnyGpu;
 
 impl Sizing for AnyGpu {
     fn target(&self) -> Target {
-        Target {
-            panel_width: QUAD,
-            joins_panels: true,
-            register_length: None,
-            works_in_cache: false,
-        }
+        target::TARGET
     }
 
     /// Each piece costs a copy and a launch, so they are large. The size is not tuned.

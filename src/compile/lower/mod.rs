@@ -112,7 +112,7 @@ impl Lowering<'_> {
             Role::Chain(chain) => return Some(self.chain(id, chain)),
             Role::Own => {}
         }
-        if self.target.works_in_cache && self.try_sums(id) {
+        if self.target.fuses_sum && self.try_sums(id) {
             return None;
         }
         Some(match &node.op {

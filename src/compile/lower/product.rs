@@ -69,7 +69,7 @@ impl Lowering<'_> {
             (element_count(&matrices.shape[batch_rank..last]), matrices.shape[last].clone());
         let (matrix_shape, batch) = ([k.clone(), n.clone()], matrices.shape[..batch_rank].to_vec());
         let mut matrices = matrices;
-        if !(self.target.works_in_cache && matrices.is_dense_along(last)) {
+        if !(self.target.packs_on_the_fly && matrices.is_dense_along(last)) {
             matrices = self.reshaped(&matrices, &[&batch[..], &matrix_shape].concat());
         }
         let is_used_once = self.stage_of(&matrices) == self.out.buffers[output.buffer].stage;
@@ -107,7 +107,7 @@ impl Lowering<'_> {
         const MOST_ROWS_TO_TRANSPOSE: i64 = 512;
         let last = matrices.shape.len() - 1;
         let is_quick = matrices.is_dense_along(last) || nominal(m) <= MOST_ROWS_TO_TRANSPOSE;
-        (self.target.works_in_cache && is_quick).then(|| Unpacked {
+        (self.target.packs_on_the_fly && is_quick).then(|| Unpacked {
             matrices: self.view(&matrices.leading(batch_rank)),
             rows: self.view(&Strided { offset: Dim::ZERO, ..matrices.axes(batch_rank..last) }),
             column_stride: self.size(&matrices.strides[last]),
@@ -124,7 +124,7 @@ impl Lowering<'_> {
         let (batch, width) =
             (element_count(&matrices.shape[..batch_rank]), self.target.panel_width);
         let has_whole_panels = n.as_usize().is_some_and(|n| n.is_multiple_of(width));
-        if self.target.joins_panels && has_whole_panels && taps.is(1) && self.is_own(matrices) {
+        if self.target.packs_row_major && has_whole_panels && taps.is(1) && self.is_own(matrices) {
             return matrices.buffer;
         }
         let shape = [batch.clone(), (n + (width - 1)).floor_div(width), k.clone(), width.into()];

@@ -65,7 +65,7 @@ impl Lowering<'_> {
         };
         let rows = row_starts(&starts, inputs);
         let is_wide = |channels: &Dim| channels.as_usize().is_some_and(|n| n >= 32 && n % 16 == 0);
-        let is_three_by_three = self.target.works_in_cache
+        let is_three_by_three = self.target.has_winograd
             && matches!(kernel, [height, width] if height.is(3) && width.is(3))
             && strides.iter().all(|stride| stride.step == 1 && stride.dilation == 1)
             && (groups.is(1) && x.strides[1].is(1) && !x.strides[0].is(1))

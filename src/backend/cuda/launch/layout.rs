@@ -1,9 +1,9 @@
 //! Packing, and loops, whose turns are launched one after the other.
 
 use super::{Frame, MANY_BLOCKS, grid, total};
-use crate::backend::cuda::QUAD;
 use crate::backend::cuda::params::{self, Copies, Divisor, MOST_COPIES, THREADS};
 use crate::backend::cuda::stream::Sink;
+use crate::backend::cuda::target::QUAD;
 use crate::compile::Packing;
 use crate::compile::kernel::{BufferId, Carry, Loop, Pack, Size};
 use crate::error::Result;

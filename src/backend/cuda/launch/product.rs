@@ -2,10 +2,10 @@
 
 use super::reduce::{blocks_for, team_for};
 use super::{Frame, total};
-use crate::backend::cuda::QUAD;
 use crate::backend::cuda::blas::{Gemm, Stack, WORKSPACE_BYTES};
 use crate::backend::cuda::functions::{Function, Functions};
 use crate::backend::cuda::params::{Divisor, NO_OP, Product, Quads, View};
+use crate::backend::cuda::target::QUAD;
 use crate::compile::Layout;
 use crate::compile::kernel::MatMul;
 use crate::error::Result;

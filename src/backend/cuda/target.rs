@@ -1,0 +1,16 @@
+//! What the kernels of `kernels/` can do, for the compiler.
+
+use crate::compile::Target;
+
+/// The floats in a `float4`. Each row of a product's right operand is padded to a multiple of it.
+pub(super) const QUAD: usize = 4;
+
+pub(super) const TARGET: Target = Target {
+    panel_width: QUAD,
+    packs_row_major: true,
+    register_length: None,
+    fuses_clamp: false,
+    fuses_sum: false,
+    packs_on_the_fly: false,
+    has_winograd: false,
+};
