@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from steadygraph._errors import ExportError
 
-if TYPE_CHECKING:
-    from torch import nn
-
 
 def export(
-    module: nn.Module,
+    module: Callable[..., Any],
     args: object,
     path: str | os.PathLike[str],
     input_names: Sequence[str] | None = None,
@@ -32,8 +29,10 @@ def export(
     The module is left as it was found, but no other thread may use it during the call.
 
     Args:
-        module: The file runs as it does in eval mode, with half precision widened to float32. It
-            trains as the module does, with its dropout, stopped gradients and frozen parts.
+        module: A `torch.nn.Module`, or a bound method of one, such as `agent.get_action`. Either
+            way, the weights keep the module's `state_dict()` keys. The file runs as the module
+            does in eval mode, with half precision widened to float32. It trains as the module
+            does, with its dropout, stopped gradients and frozen parts.
         args: An example: a tuple of positional arguments, or the only one. Each tensor or NumPy
             array in it, also inside dicts, lists and tuples, is an input. The rest are constants.
         path: The file to write. An older one is replaced only once the new one is proven.

@@ -69,6 +69,9 @@ class Recording(TorchFunctionMode):
             with torch.enable_grad(), self:
                 self.outputs = call(inputs)
         self._check_gradients(self.outputs)
+        # No hook fires when a method returns, and the method itself may branch on the mode.
+        dataflow = hash((self._label_of(self.outputs), *self._open[0][1]))
+        self.returns.append(Return(call.module, dataflow, None))
 
     def __torch_function__(
         self,

@@ -1,18 +1,17 @@
 """A module's call as ONNX sees it: flat, named tensors in and out."""
 
-import inspect
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 from torch.utils import _pytree as pytree
 
 from steadygraph._errors import ExportError, quoted, summary
 from steadygraph._exporter.borrowing import portable
+from steadygraph._exporter.target import argument_names, owning_module
 
 FACTOR = r"(?:\d+|[^\W\d]\w*)"
 LENGTH = re.compile(rf"(?=.*[^\W\d]){FACTOR}(?: *[-+*] *{FACTOR})*")
@@ -20,21 +19,20 @@ LENGTH = re.compile(rf"(?=.*[^\W\d]){FACTOR}(?: *[-+*] *{FACTOR})*")
 
 
 class Call:
-    """A module with its example arguments."""
+    """A module, or one of its methods, with its example arguments."""
 
     def __init__(
         self,
-        module: nn.Module,
+        target: Callable[..., Any],
         args: object,
         kwargs: Mapping[str, Any],
         names: Sequence[str] | None,
         dynamic_axes: Mapping[str, Mapping[int, str]] | None,
     ) -> None:
-        if not isinstance(module, nn.Module):
-            raise ExportError(f"expected a torch.nn.Module, not a {type(module).__name__}")
-        self.module = module
+        self.module = owning_module(target)
+        self._target = target
         positional = args if isinstance(args, tuple) else (args,)
-        labelled = dict(zip(argument_names(module, len(positional)), positional, strict=True))
+        labelled = dict(zip(argument_names(target, len(positional)), positional, strict=True))
         self._positional = list(labelled)
         found, self._structure = pytree.tree_flatten_with_path(labelled | dict(kwargs))
         self._leaves = [leaf for _, leaf in found]
@@ -94,7 +92,7 @@ class Call:
             leaves[slot] = tensor
         arguments = pytree.tree_unflatten(leaves, self._structure)
         positional = [arguments.pop(name) for name in self._positional]
-        return self.module(*positional, **arguments)
+        return self._target(*positional, **arguments)
 
     def _measure(self, inputs: Sequence[torch.Tensor]) -> dict[str, int]:
         found = [
@@ -135,12 +133,6 @@ def length_of(text: str, sizes: Mapping[str, Any]) -> Any:  # noqa: ANN401
 def listed(names: Iterable[str]) -> list[str]:
     """Takes a lone string as one name rather than as its letters."""
     return [names] if isinstance(names, str) else list(names)
-
-
-def argument_names(module: nn.Module, count: int) -> list[str]:
-    parameters = inspect.signature(module.forward).parameters.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return names[:count] + [f"input.{index}" for index in range(len(names), count)]
 
 
 def choose_names(kind: str, given: Sequence[str] | None, paths: Sequence[Any]) -> list[str]:
