@@ -1,8 +1,8 @@
 //! Which nodes are computed once per version, and which share a kernel.
 
-use super::Target;
+use super::draft::{Draft, filling};
 use super::kernel::{Bounds, MOST_AXES, MOST_INSTRUCTIONS};
-use super::passes::{Draft, filling};
+use super::target::Target;
 use crate::graph::{BinaryOp, Fused, Node, NodeId, Op, ReduceOp, ScanOp, UnaryOp};
 use crate::tensor::{DType, element_count, fixed_extents};
 

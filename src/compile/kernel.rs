@@ -1,7 +1,6 @@
 //! The kernels that a back end implements. All their sizes are indices into a table that is
 //! evaluated when a run's shapes change, so no kernel is ever rebuilt.
 
-use super::registers::Registers;
 use crate::graph::{BinaryOp, Composite, ReduceOp, UnaryOp};
 use crate::tensor::DType;
 use smallvec::{SmallVec, smallvec};
@@ -82,6 +81,16 @@ pub(crate) struct Sums {
 /// Operands are the positions of earlier instructions.
 pub(crate) type Code = Vec<(Instruction, DType)>;
 
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Register {
+    pub(crate) index: usize,
+    /// No other instruction fills it.
+    pub(crate) is_kept: bool,
+}
+
+/// Per instruction, its register, which is none of its operands'.
+pub(crate) type Registers = Vec<Register>;
+
 /// Elementwise code whose results replace whole variables.
 #[derive(Clone, Debug)]
 pub(crate) struct Update {
@@ -118,6 +127,19 @@ pub(crate) enum Instruction {
     Binary(BinaryOp, usize, usize),
     Select(usize, usize, usize),
     Cast(usize),
+}
+
+impl Instruction {
+    /// The positions of the instructions whose results it takes.
+    pub(crate) fn operands(&self) -> impl Iterator<Item = usize> + use<> {
+        let operands = match *self {
+            Self::Unary(_, x) | Self::Cast(x) => [Some(x), None, None],
+            Self::Binary(_, a, b) => [Some(a), Some(b), None],
+            Self::Select(condition, a, b) => [Some(condition), Some(a), Some(b)],
+            _ => [None; 3],
+        };
+        operands.into_iter().flatten()
+    }
 }
 
 /// Rearranges `[k, n]` matrices into panels of `[k, panel width]`, the last one padded with zeros.

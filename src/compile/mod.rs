@@ -12,46 +12,29 @@
 
 #[cfg(test)]
 mod audit;
-mod choice;
+mod cost;
+mod draft;
 mod fusion;
 pub(crate) mod kernel;
 mod lower;
+mod lowered;
 mod passes;
+mod patterns;
 mod planner;
 mod program;
 mod recompute;
-pub(crate) mod registers;
+mod registers;
 mod split;
 mod strided;
-mod work;
+mod target;
 
 pub(crate) use planner::Extent;
 pub(crate) use program::{Compiled, Home, Layout, Packing, Program, Space, StateBuffers};
+pub(crate) use target::Target;
 
 use crate::error::Result;
 use crate::graph::Structure;
 use crate::memory::check_room;
-
-/// What the compiler has to know about a back end.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Target {
-    /// Columns per panel of a packed matrix.
-    pub(crate) panel_width: usize,
-    /// Whether a packed matrix is row-major, with its rows padded to whole panels. Otherwise one
-    /// panel follows another.
-    pub(crate) packs_row_major: bool,
-    /// The elements in a register, where elementwise code is interpreted a block at a time. A load
-    /// that gives the same values for every block then keeps its register.
-    pub(crate) register_length: Option<usize>,
-    /// Whether an epilogue can clamp to [`Bounds`](kernel::Bounds).
-    pub(crate) fuses_clamp: bool,
-    /// Whether there is a kernel for [`Sums`](kernel::Sums), which never stores its terms.
-    pub(crate) fuses_sum: bool,
-    /// Whether a product can take an [`Unpacked`](kernel::Unpacked) right operand.
-    pub(crate) packs_on_the_fly: bool,
-    /// Whether 3×3 convolutions can use Winograd's algorithm.
-    pub(crate) has_winograd: bool,
-}
 
 pub(crate) fn compile(graph: &Structure, target: Target) -> Result<Compiled> {
     // The heap aborts when it is full. These are the most that each stage was seen to take of it.

@@ -1,8 +1,10 @@
 //! Rewrites of the whole graph. The verifier runs after each.
 
+use super::draft::{Draft, Verdict, filling};
+use super::patterns::choose_kernels;
 use crate::error::Result;
 use crate::graph::evaluate::fold;
-use crate::graph::{BinaryOp, Node, NodeId, Op, Scalar, Structure, TensorInfo, Type};
+use crate::graph::{BinaryOp, Node, NodeId, Op, Structure, TensorInfo, Type};
 use crate::graph::{reachable, verify_nodes};
 use crate::tensor::{Shape, Tensor};
 use smallvec::{SmallVec, smallvec};
@@ -17,21 +19,11 @@ const PASSES: [(&str, Pass); 9] = [
     ("constant folding", fold_constants),
     ("simplification", simplify),
     ("common subexpressions", merge_common_subexpressions),
-    ("the choice of fused kernels", super::choice::choose_kernels),
+    ("the choice of fused kernels", choose_kernels),
     ("dead-code removal", remove_dead_code),
     ("unsharing", unshare_shifts),
     ("dead-code removal", remove_dead_code),
 ];
-
-/// The compiler's own copy of a graph.
-pub(super) struct Draft {
-    pub(super) nodes: Vec<Node>,
-    /// Per entry, each followed by its state.
-    pub(super) inputs: Vec<Vec<NodeId>>,
-    pub(super) outputs: Vec<Vec<NodeId>>,
-    /// Per entry: updates and guards.
-    pub(super) effects: Vec<Vec<NodeId>>,
-}
 
 pub(super) fn optimise(graph: &Structure) -> Result<Draft> {
     let ids =
@@ -50,38 +42,6 @@ pub(super) fn optimise(graph: &Structure) -> Result<Draft> {
         })?;
     }
     Ok(draft)
-}
-
-pub(super) enum Verdict {
-    Keep,
-    ReplaceWith(NodeId),
-    Drop,
-}
-
-impl Draft {
-    /// Visits the nodes in order. Each comes with its old id, its operands renumbered, and the
-    /// nodes kept so far, to which it may add.
-    pub(super) fn rewrite(
-        &mut self,
-        mut judge: impl FnMut(NodeId, &mut Node, &mut Vec<Node>) -> Verdict,
-    ) {
-        let mut new_ids = Vec::with_capacity(self.nodes.len());
-        for (id, mut node) in std::mem::take(&mut self.nodes).into_iter().enumerate() {
-            node.operands.iter_mut().for_each(|operand| *operand = new_ids[*operand]);
-            new_ids.push(match judge(id, &mut node, &mut self.nodes) {
-                Verdict::Keep => {
-                    self.nodes.push(node);
-                    self.nodes.len() - 1
-                }
-                Verdict::ReplaceWith(other) => other,
-                Verdict::Drop => NodeId::MAX,
-            });
-        }
-        for id in self.inputs.iter_mut().chain(&mut self.outputs).chain(&mut self.effects).flatten()
-        {
-            *id = new_ids[*id];
-        }
-    }
 }
 
 /// Assign ops are roots, so a variable that no entry reads is still checked, kept and saved.
@@ -171,17 +131,6 @@ fn simplify(draft: &mut Draft) {
             false => Verdict::Keep,
         }
     });
-}
-
-/// The one number that a value repeats, if it is such a constant.
-pub(super) fn filling(nodes: &[Node], id: NodeId) -> Option<f32> {
-    match &nodes[id].op {
-        Op::Broadcast(_) => filling(nodes, nodes[id].operands[0]),
-        Op::Constant(tensor) if tensor.len() == 1 => {
-            Some(Scalar::read(tensor.dtype(), tensor.bytes(), 0).float())
-        }
-        _ => None,
-    }
 }
 
 fn merge_common_subexpressions(draft: &mut Draft) {

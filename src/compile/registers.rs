@@ -1,33 +1,10 @@
 //! Which register each instruction of elementwise code fills. Few registers stay in the fastest
 //! memory, so one is used again once its value is dead.
 
-use super::kernel::{Code, Instruction};
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Register {
-    pub(crate) index: usize,
-    /// No other instruction fills it.
-    pub(crate) is_kept: bool,
-}
-
-/// Per instruction, its register, which is none of its operands'.
-pub(crate) type Registers = Vec<Register>;
-
-impl Instruction {
-    /// The positions of the instructions whose results it takes.
-    pub(crate) fn operands(&self) -> impl Iterator<Item = usize> + use<> {
-        let operands = match *self {
-            Self::Unary(_, x) | Self::Cast(x) => [Some(x), None, None],
-            Self::Binary(_, a, b) => [Some(a), Some(b), None],
-            Self::Select(condition, a, b) => [Some(condition), Some(a), Some(b)],
-            _ => [None; 3],
-        };
-        operands.into_iter().flatten()
-    }
-}
+use super::kernel::{Code, Instruction, Register, Registers};
 
 /// The `results` last to the end. An instruction that `is_kept` has a register to itself.
-pub(crate) fn allocate(
+pub(super) fn allocate(
     code: &Code,
     results: impl IntoIterator<Item = usize>,
     is_kept: impl Fn(&Instruction) -> bool,

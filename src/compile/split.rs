@@ -5,7 +5,7 @@
 
 use super::fusion::Stage;
 use super::kernel::{BufferId, Kernel, Size};
-use super::lower::{Contents, Ends, Lowered};
+use super::lowered::{Contents, Ends, Lowered};
 use super::planner::{Extent, Plan, Request};
 use super::program::{Compiled, Home, Layout, Output, Program, Space, nominal};
 use crate::graph::Entry;

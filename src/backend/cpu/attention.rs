@@ -2,15 +2,15 @@
 //! leave the cache and a run's memory does not grow with the square of its length.
 #![allow(unsafe_code)]
 
-use super::block::{Block, DENSE, Row, TILE_ROWS, Upcoming};
 use super::frame::Frame;
 use super::isa::Isa;
-use super::lines::{dot, exponentiate, largest, scale};
 use super::math;
-use super::pack::Source;
+use super::matmul::macrokernel::{Block, DENSE, Row, TILE_ROWS, Upcoming};
+use super::matmul::operands::Panels;
+use super::matmul::pack::Source;
+use super::rowwise::{dot, exponentiate, largest, scale};
 use super::strided::position;
 use super::threads::{Crew, Scratch, SharedOutput, carve};
-use super::tile::Panels;
 use crate::compile::Layout;
 use crate::compile::kernel::{Attention, Matrices, WIDEST_HEAD};
 use fearless_simd::{Select, SimdBase};

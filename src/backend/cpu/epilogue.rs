@@ -3,8 +3,8 @@
 
 use super::frame::Frame;
 use super::isa::Isa;
-use super::lanes::load_first;
 use super::math;
+use super::simd::load_first;
 use super::strided::position;
 use crate::compile::kernel::{Bounds, Epilogue, View};
 use crate::graph::UnaryOp;

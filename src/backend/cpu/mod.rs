@@ -1,53 +1,41 @@
 //! The CPU back end. Each kernel is written once, over [`Isa`], and compiled for every
 //! instruction set.
 
-#[cfg(test)]
-mod apart;
 mod attention;
-mod block;
-#[cfg(feature = "cuda")]
-mod bulk;
+mod elementwise;
 mod epilogue;
-mod floats;
 mod frame;
 mod gather;
+#[cfg(test)]
+mod guard_pages;
 mod isa;
-mod lanes;
-mod lines;
-mod map;
 mod math;
 mod matmul;
-mod outliers;
-mod pack;
-#[cfg(target_arch = "x86_64")]
-mod pinned;
+mod pool;
 mod queue;
 mod reduce;
-mod row;
-mod staging;
-mod steps;
+mod rowwise;
+mod simd;
 mod strided;
-mod sums;
 mod target;
 mod threads;
-mod tile;
-mod transpose;
 mod unpool;
-mod update;
-mod window;
-mod winograd;
+#[cfg(feature = "cuda")]
+mod upload;
 
 pub use isa::InstructionSet;
+pub(super) use matmul::pack::unpack;
 #[cfg(feature = "data")]
-pub(crate) use lanes::prefetch;
-pub(super) use pack::unpack;
+pub(crate) use simd::prefetch;
 
 use super::Memory;
 use crate::compile::kernel::{Kernel, Loop, Map, Update};
 use crate::compile::{Layout, Packing, Program};
 use crate::error::Result;
+use elementwise::{map, map_sum, update};
 use frame::Frame;
 use isa::{Chosen, Isa, with_isa};
+use matmul::pack;
 use threads::{Crew, FEWEST_SCRATCH_ROWS, Pool, ScratchRow};
 
 /// An instruction set and a pool of threads.
@@ -70,8 +58,8 @@ impl Cpu {
     fn run(&self, program: &Program, layout: &Layout, memory: Memory<'_>) -> Result<()> {
         let (mut frame, scratch) = Frame::new(program, layout, memory);
         #[cfg(test)]
-        if let Some(guard) = apart::GUARD.get() {
-            return apart::run(self, guard, program, frame);
+        if let Some(guard) = guard_pages::GUARD.get() {
+            return guard_pages::run(self, guard, program, frame);
         }
         let mut crew = Crew::new(&self.pool, scratch);
         with_isa!(self.isa, isa => run_kernels(isa, &program.kernels, &mut frame, &mut crew))
@@ -123,10 +111,10 @@ fn largest_cost(kernels: &[Kernel], layout: &Layout) -> usize {
             map::cost(*count, code, layout)
         }
         Kernel::MatMul(kernel) => matmul::cost(kernel, layout),
-        Kernel::Pool(kernel) => window::cost(kernel, layout),
-        Kernel::Sums(kernel) => sums::cost(kernel, layout),
+        Kernel::Pool(kernel) => pool::cost(kernel, layout),
+        Kernel::Sums(kernel) => map_sum::cost(kernel, layout),
         Kernel::Unpool(kernel) => unpool::cost(kernel, layout),
-        Kernel::Lines(kernel) => lines::cost(kernel, layout),
+        Kernel::Lines(kernel) => rowwise::cost(kernel, layout),
         Kernel::Attention(kernel) => attention::cost(kernel, layout),
         Kernel::Reduce(kernel) => reduce::cost(kernel, layout),
         Kernel::Loop(kernel) => largest_cost(&kernel.body, layout),
@@ -149,10 +137,10 @@ fn run_kernels<I: Isa>(
             Kernel::Map(kernel) => map::run(isa, kernel, inputs, output, crew),
             Kernel::Pack(kernel) => pack::run(isa, kernel, inputs, output, crew),
             Kernel::MatMul(kernel) => matmul::run(isa, kernel, inputs, output, crew),
-            Kernel::Pool(kernel) => window::run(isa, kernel, inputs, output, crew),
-            Kernel::Sums(kernel) => sums::run(isa, kernel, inputs, output, crew),
+            Kernel::Pool(kernel) => pool::run(isa, kernel, inputs, output, crew),
+            Kernel::Sums(kernel) => map_sum::run(isa, kernel, inputs, output, crew),
             Kernel::Unpool(kernel) => unpool::run(isa, kernel, inputs, output, crew),
-            Kernel::Lines(kernel) => lines::run(isa, kernel, inputs, output, crew),
+            Kernel::Lines(kernel) => rowwise::run(isa, kernel, inputs, output, crew),
             Kernel::Attention(kernel) => attention::run(isa, kernel, inputs, output, crew),
             Kernel::Reduce(kernel) => reduce::run(isa, kernel, inputs, output, crew),
             Kernel::Gather(kernel) => gather::gather(kernel, inputs, output)?,

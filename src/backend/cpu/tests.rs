@@ -1,7 +1,7 @@
 //! Results are checked against the reference, and then have to repeat bit for bit with each buffer
-//! [apart](super::apart). After a segmentation fault, `--nocapture` shows the case.
+//! [apart](super::guard_pages). After a segmentation fault, `--nocapture` shows the case.
 
-use super::apart::{Block, Guard};
+use super::guard_pages::{Block, Guard};
 use super::isa::{Chosen, with_isa};
 use super::{Cpu, InstructionSet, Pool, pack};
 use crate::backend::Sizing;

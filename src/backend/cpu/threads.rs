@@ -34,7 +34,7 @@ pub(super) type ScratchRow = [u64; 256];
 
 /// What any kernel has, and what the most demanding one needs.
 pub(super) const FEWEST_SCRATCH_ROWS: usize = 48;
-pub(super) const MOST_SCRATCH_ROWS: usize = super::winograd::SCRATCH_ROWS;
+pub(super) const MOST_SCRATCH_ROWS: usize = 416;
 
 /// Without optimisation, no two locals of a kernel's inlined parts share a place.
 const STACK_BYTES: usize = (4 * MOST_SCRATCH_ROWS * size_of::<ScratchRow>())

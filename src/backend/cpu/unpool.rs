@@ -2,8 +2,8 @@
 
 use super::frame::Frame;
 use super::isa::Isa;
+use super::pool::Axis;
 use super::threads::Crew;
-use super::window::Axis;
 use crate::compile::Layout;
 use crate::compile::kernel::Unpool;
 

@@ -2,25 +2,13 @@
 //! leaves room for it where it can.
 
 use super::window::is_depthwise;
-use super::{Contents, Lowering};
+use super::{Border, Borders, Contents, Lowering};
 use crate::compile::fusion::Stage;
-use crate::compile::kernel::{BufferId, Instruction};
+use crate::compile::kernel::Instruction;
 use crate::compile::strided::Strided;
 use crate::graph::{Node, NodeId, Op, Stride};
 use crate::tensor::{DType, Dim};
 use std::collections::HashMap;
-
-/// Per spatial axis, before and after.
-type Border = Vec<[Dim; 2]>;
-
-pub(super) struct Borders {
-    /// What the first convolution that pads a value asks for.
-    wanted: HashMap<NodeId, Border>,
-    /// The buffers that have one, with what lies inside it.
-    made: HashMap<BufferId, (Strided, Border)>,
-    /// Of values that had to be copied into one.
-    copies: HashMap<(NodeId, Border), Strided>,
-}
 
 fn border(strides: &[Stride]) -> Option<Border> {
     let border: Border = strides.iter().map(|stride| stride.padding.clone()).collect();

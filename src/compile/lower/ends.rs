@@ -1,22 +1,14 @@
 //! Where an entry's inputs, outputs and state lie.
 
 use super::{Contents, Lowering};
+use crate::compile::draft::Draft;
 use crate::compile::fusion::Stage;
-use crate::compile::kernel::{BufferId, Kernel};
-use crate::compile::passes::Draft;
+use crate::compile::kernel::BufferId;
+use crate::compile::lowered::Ends;
 use crate::compile::program::{Output, StateBuffers};
 use crate::compile::strided::Strided;
 use crate::graph::{Entry, NodeId, Op};
 use crate::tensor::Dim;
-
-#[derive(Default)]
-pub(in crate::compile) struct Ends {
-    pub(in crate::compile) inputs: Vec<BufferId>,
-    pub(in crate::compile) outputs: Vec<Output>,
-    pub(in crate::compile) state: Vec<StateBuffers>,
-    /// The guards and updates of a training entry.
-    pub(in crate::compile) commit: Vec<Kernel>,
-}
 
 impl Lowering<'_> {
     /// Gives each state a buffer for its capacity. One that only grows at its end has the strides

@@ -2,8 +2,8 @@
 
 use super::Lowering;
 use crate::compile::fusion::Role;
-use crate::compile::kernel::{Code, Instruction, Kernel, Size, Sums};
-use crate::compile::registers::{Registers, allocate};
+use crate::compile::kernel::{Code, Instruction, Kernel, Registers, Size, Sums};
+use crate::compile::registers::allocate;
 use crate::compile::strided::{Order, Strided};
 use crate::graph::{NodeId, Op};
 use crate::tensor::{DType, element_count};

@@ -12,46 +12,16 @@ mod scan;
 mod update;
 mod window;
 
-pub(super) use ends::Ends;
-
-use super::Target;
+use super::draft::Draft;
 use super::fusion::{Chain, Fusion, Role, Stage, fuse};
-use super::kernel::{Axis, BufferId, Code, Instruction, Kernel, Map, Size, View};
-use super::passes::Draft;
-use super::program::Packing;
+use super::kernel::{Axis, BufferId, Code, Instruction, Kernel, Map, Size, Sliced, View};
+use super::lowered::{Buffer, Contents, Lowered};
 use super::strided::{Order, Strided};
+use super::target::Target;
 use crate::graph::{Fused, Node, NodeId, Op, Origin, Structure, TensorInfo};
-use crate::tensor::{DType, Dim, Tensor, element_count};
-use std::collections::{HashMap, HashSet};
+use crate::tensor::{DType, Dim, element_count};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
-
-pub(super) enum Contents {
-    Input,
-    State,
-    Constant(Arc<Tensor>),
-    Variable,
-    Computed,
-}
-
-pub(super) struct Buffer {
-    pub(super) contents: Contents,
-    pub(super) stage: Stage,
-    pub(super) bytes: Size,
-    pub(super) origin: Option<Origin>,
-}
-
-#[derive(Default)]
-pub(super) struct Lowered {
-    pub(super) sizes: Vec<Dim>,
-    pub(super) buffers: Vec<Buffer>,
-    pub(super) kernels: Vec<Kernel>,
-    /// Per assign op, in the order of the variables: the buffer that its slot feeds.
-    pub(super) variables: Vec<BufferId>,
-    /// Packed buffers that are nothing but a whole buffer rearranged.
-    pub(super) packings: HashMap<BufferId, Packing>,
-    /// Per entry.
-    pub(super) ends: Vec<Ends>,
-}
 
 struct Lowering<'a> {
     nodes: &'a [Node],
@@ -62,13 +32,35 @@ struct Lowering<'a> {
     size_ids: HashMap<Dim, Size>,
     dense_copies: HashMap<(Strided, Stage), Strided>,
     packed_copies: HashMap<(Strided, Dim), BufferId>,
-    borders: border::Borders,
+    borders: Borders,
     /// The concatenations that append to a state in place.
     appends: HashSet<NodeId>,
-    scans: scan::Scans,
+    scans: Scans,
     /// That of the node that is being lowered.
     origin: Option<&'a Origin>,
     out: Lowered,
+}
+
+/// Per spatial axis, before and after.
+type Border = Vec<[Dim; 2]>;
+
+struct Borders {
+    /// What the first convolution that pads a value asks for.
+    wanted: HashMap<NodeId, Border>,
+    /// The buffers that have one, with what lies inside it.
+    made: HashMap<BufferId, (Strided, Border)>,
+    /// Of values that had to be copied into one.
+    copies: HashMap<(NodeId, Border), Strided>,
+}
+
+#[derive(Default)]
+struct Scans {
+    body: Vec<Kernel>,
+    items: Vec<Sliced>,
+    /// Each loop with each node whose values are wanted from every turn.
+    stacked: BTreeSet<(NodeId, NodeId)>,
+    /// By the loop, the node in its body, and whether it is stacked.
+    results: HashMap<(NodeId, NodeId, bool), Strided>,
 }
 
 pub(super) fn lower(draft: &Draft, graph: &Structure, target: Target) -> Lowered {
@@ -81,9 +73,9 @@ pub(super) fn lower(draft: &Draft, graph: &Structure, target: Target) -> Lowered
         size_ids: HashMap::new(),
         dense_copies: HashMap::new(),
         packed_copies: HashMap::new(),
-        borders: border::Borders::new(&draft.nodes),
+        borders: Borders::new(&draft.nodes),
         appends: HashSet::new(),
-        scans: scan::Scans::new(&draft.nodes),
+        scans: Scans::new(&draft.nodes),
         origin: None,
         out: Lowered::default(),
     };

@@ -1,22 +1,12 @@
 //! Loops. The kernels that write a turn's values are collected until their loop's node comes.
 
-use super::{Contents, Lowering};
+use super::{Contents, Lowering, Scans};
 use crate::compile::fusion::Stage;
 use crate::compile::kernel::{BufferId, Carry, Kernel, Loop, Sliced};
 use crate::compile::strided::Strided;
 use crate::graph::{Node, NodeId, Op, ScanOp};
 use crate::tensor::Dim;
-use std::collections::{BTreeSet, HashMap, HashSet};
-
-#[derive(Default)]
-pub(super) struct Scans {
-    pub(super) body: Vec<Kernel>,
-    items: Vec<Sliced>,
-    /// Each loop with each node whose values are wanted from every turn.
-    stacked: BTreeSet<(NodeId, NodeId)>,
-    /// By the loop, the node in its body, and whether it is stacked.
-    results: HashMap<(NodeId, NodeId, bool), Strided>,
-}
+use std::collections::HashSet;
 
 impl Scans {
     pub(super) fn new(nodes: &[Node]) -> Self {

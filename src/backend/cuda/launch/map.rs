@@ -8,8 +8,7 @@ use crate::backend::cuda::params::{
 };
 use crate::backend::cuda::stream::{Grid, Sink};
 use crate::backend::refusal::TOO_LARGE;
-use crate::compile::kernel::{BufferId, Code, Guard, Instruction, Map, Update, View};
-use crate::compile::registers::Registers;
+use crate::compile::kernel::{BufferId, Code, Guard, Instruction, Map, Registers, Update, View};
 use crate::error::{Result, ensure};
 use crate::tensor::DType;
 

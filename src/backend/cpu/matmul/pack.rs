@@ -1,29 +1,29 @@
 //! Packing a `[k, n]` matrix into panels: element `(k, n)` goes to panel `n / width`, row `k`,
 //! lane `n % width`. The matrix kernel then reads each panel front to back.
 
-use super::frame::Frame;
-use super::isa::Isa;
-use super::lanes::{LINE, prefetch};
-use super::strided::position;
-use super::threads::Crew;
 use super::transpose::transpose;
+use crate::backend::cpu::frame::Frame;
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::simd::{LINE, prefetch};
+use crate::backend::cpu::strided::position;
+use crate::backend::cpu::threads::Crew;
 use crate::compile::kernel::Pack;
 use crate::compile::{Layout, Packing};
 use std::ops::Range;
 
 /// A block of a matrix that has `k` rows in all.
-pub(super) struct Source<'a> {
-    pub(super) elements: &'a [f32],
+pub(crate) struct Source<'a> {
+    pub(crate) elements: &'a [f32],
     /// Of the block's first element.
-    pub(super) start: usize,
-    pub(super) row_stride: isize,
-    pub(super) column_stride: isize,
-    pub(super) rows: Range<usize>,
+    pub(crate) start: usize,
+    pub(crate) row_stride: isize,
+    pub(crate) column_stride: isize,
+    pub(crate) rows: Range<usize>,
     /// Starts at a panel.
-    pub(super) columns: Range<usize>,
-    pub(super) k: usize,
+    pub(crate) columns: Range<usize>,
+    pub(crate) k: usize,
     /// As for [`Pack`]. More than one only if the block has all rows.
-    pub(super) taps: usize,
+    pub(crate) taps: usize,
 }
 
 /// Where in a panel each of `depth` rows goes, in turn.
@@ -37,13 +37,13 @@ fn destinations(depth: usize, taps: usize) -> impl Iterator<Item = usize> {
     })
 }
 
-pub(super) fn cost(pack: &Pack, layout: &Layout) -> usize {
+pub(crate) fn cost(pack: &Pack, layout: &Layout) -> usize {
     let sizes = [pack.batch, pack.k.length, pack.n.length];
     sizes.into_iter().fold(8, |cost, size| cost.saturating_mul(layout.size(size)))
 }
 
 #[inline(never)]
-pub(super) fn run<I: Isa>(isa: I, pack: &Pack, frame: &Frame, output: &mut [u8], crew: &mut Crew) {
+pub(crate) fn run<I: Isa>(isa: I, pack: &Pack, frame: &Frame, output: &mut [u8], crew: &mut Crew) {
     let (k, n) = (frame.size(pack.k.length), frame.size(pack.n.length));
     let (panel_length, across) = (k * I::PANEL, n.div_ceil(I::PANEL));
     if panel_length * across == 0 {
@@ -71,7 +71,7 @@ pub(super) fn run<I: Isa>(isa: I, pack: &Pack, frame: &Frame, output: &mut [u8],
 }
 
 /// If the variable is stored by columns, the element `first` must begin a panel.
-pub(super) fn pack_rows<I: Isa>(
+pub(crate) fn pack_rows<I: Isa>(
     isa: I,
     Packing { k, n, by_columns, taps }: Packing,
     first: usize,
@@ -88,12 +88,7 @@ pub(super) fn pack_rows<I: Isa>(
 }
 
 /// The inverse of packing all rows.
-pub(in crate::backend) fn unpack(
-    width: usize,
-    packing: Packing,
-    panels: &[f32],
-    tensor: &mut [f32],
-) {
+pub(crate) fn unpack(width: usize, packing: Packing, panels: &[f32], tensor: &mut [f32]) {
     let Packing { k, n, by_columns, taps } = packing;
     let (row_stride, column_stride) = if by_columns { (1, k) } else { (n, 1) };
     for (first, panel) in (0..n).step_by(width).zip(panels.chunks_exact(k * width)) {
@@ -112,7 +107,7 @@ impl Source<'_> {
         self.start.wrapping_add_signed(distance)
     }
 
-    pub(super) fn pack<I: Isa>(&self, isa: I, panels: &mut [f32]) {
+    pub(crate) fn pack<I: Isa>(&self, isa: I, panels: &mut [f32]) {
         isa.enter(
             #[inline(always)]
             || {

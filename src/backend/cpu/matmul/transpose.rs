@@ -1,8 +1,8 @@
 //! Transposing a square of floats, as wide as a vector, in the registers.
 #![allow(unsafe_code)]
 
-use super::isa::Isa;
-use super::lanes::{LINE, load_first, prefetch, store};
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::simd::{LINE, load_first, prefetch, store};
 use fearless_simd::SimdBase;
 
 /// How far along its lines memory is asked for. There are too many for a prefetcher to follow.

@@ -4,9 +4,9 @@
 //! first and keep sums in memory, at half the speed, and small changes elsewhere decide whether it does.
 #![allow(unsafe_code)]
 
-use super::isa::Isa;
-use super::lanes::LINE;
-use super::tile::Progress;
+use super::operands::Progress;
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::simd::LINE;
 use fearless_simd::Simd;
 use std::arch::asm;
 use std::arch::x86_64::{__m256, __m512};
@@ -90,7 +90,7 @@ const TURN: usize = 4;
 /// instructions than the plain loop. That one has more than some cores decode in the time.
 ///
 /// # Safety
-/// As for [`Tile::accumulate`](super::tile::Tile::accumulate).
+/// As for [`Tile::accumulate`](super::microkernel::Tile::accumulate).
 #[inline(always)]
 pub(super) unsafe fn take_turns<I: Isa, const ROWS: usize, const VECTORS: usize>(
     isa: I,

@@ -1,12 +1,13 @@
 //! One row times a packed matrix, as in every layer of a policy that acts on one observation.
 #![allow(unsafe_code)]
 
-use super::epilogue::{Finish, RELU};
-use super::frame::Frame;
-use super::isa::Isa;
-use super::math;
-use super::threads::Crew;
-use super::tile::{Panels, Tile};
+use super::microkernel::Tile;
+use super::operands::Panels;
+use crate::backend::cpu::epilogue::{Finish, RELU};
+use crate::backend::cpu::frame::Frame;
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::math;
+use crate::backend::cpu::threads::Crew;
 use crate::compile::kernel::{Epilogue, MatMul};
 use crate::graph::UnaryOp;
 

@@ -1,8 +1,8 @@
 //! The choice of fused kernels. A composite names its own. Attention arrives from exporters in
 //! pieces, in several spellings, so it is found from its softmax.
 
+use super::draft::{Draft, Verdict, filling};
 use super::kernel::WIDEST_HEAD;
-use super::passes::{Draft, Verdict, filling};
 use crate::graph::{BinaryOp, Composite, Fused, Node, NodeId, Number, Op};
 use smallvec::SmallVec;
 

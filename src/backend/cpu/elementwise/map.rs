@@ -1,60 +1,30 @@
-//! Fused elementwise code, interpreted a block at a time.
-//!
-//! Each instruction fills a register of [`BLOCK`] elements, so decoding costs little per element
-//! and nothing between the loads and the store leaves the first-level cache. Floats are held as
-//! `f32` and everything else as `i64`.
+//! The map kernel, and the interpreter that handles every type.
 #![allow(unsafe_code)]
 
-use super::floats::{self, Floats, Machine, Spare};
-use super::frame::Frame;
-use super::isa::Isa;
-use super::math;
-use super::strided::for_each_run;
-use super::threads::{Crew, Scratch, SharedOutput};
+use super::fast_path::{self, Floats, Machine, Spare};
+use super::{BLOCK, Register, Routine, start_in_row};
+use crate::backend::cpu::frame::Frame;
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::math;
+use crate::backend::cpu::strided::for_each_run;
+use crate::backend::cpu::threads::{Crew, Scratch, SharedOutput};
 use crate::compile::Layout;
 use crate::compile::kernel::{Code, Instruction, Map, Size, View};
-use crate::compile::registers::Registers;
 use crate::graph::{BinaryOp, Scalar, mix, round_to, uniform, wrap_to};
 use crate::tensor::DType;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
-pub(super) const BLOCK: usize = 256;
-
-type Register = [u64];
-
-/// Where in its row of scratch memory an instruction's result starts. Floats fill half a row, and
-/// take the halves in turn so as to use every set of the cache.
-#[inline(always)]
-fn start_in_row(row: usize, dtype: DType) -> usize {
-    usize::from(dtype.is_float() && row & 2 != 0) * BLOCK / 2
-}
-
-/// Code with the registers that it runs in.
-#[derive(Clone, Copy)]
-pub(super) struct Routine<'a> {
-    pub(super) code: &'a Code,
-    pub(super) registers: &'a Registers,
-}
-
-impl Routine<'_> {
-    #[inline(always)]
-    pub(super) fn result(self, position: usize, scratch: &mut Scratch) -> &mut Register {
-        let row = self.registers[position].index;
-        &mut scratch[row][start_in_row(row, self.code[position].1)..]
-    }
-}
-
-pub(super) fn cost(count: Size, code: &Code, layout: &Layout) -> usize {
+pub(crate) fn cost(count: Size, code: &Code, layout: &Layout) -> usize {
     layout.size(count).saturating_mul(4 * (code.len() + 1))
 }
 
 #[inline(never)]
-pub(super) fn run<I: Isa>(isa: I, map: &Map, frame: &Frame, output: &mut [u8], crew: &mut Crew) {
+pub(crate) fn run<I: Isa>(isa: I, map: &Map, frame: &Frame, output: &mut [u8], crew: &mut Crew) {
     let (count, output) = (frame.size(map.count), SharedOutput::new(output));
     let routine = Routine { code: &map.code, registers: &map.registers };
     crew.each_range(cost(map.count, &map.code, frame), count, BLOCK, |mut range, scratch| {
-        if range.len() >= BLOCK && map.output.dtype == DType::F32 && floats::suits(&map.code) {
+        if range.len() >= BLOCK && map.output.dtype == DType::F32 && fast_path::suits(&map.code) {
             let (results, mut spare) = ([map.code.len() - 1], Spare([0.0; BLOCK]));
             let mut machine = Machine::new(isa, (routine, &results), frame, &range, scratch);
             while range.len() >= BLOCK {

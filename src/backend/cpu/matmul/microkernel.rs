@@ -1,11 +1,12 @@
 //! The innermost matrix kernel: a block of the result that stays in registers.
 #![allow(unsafe_code)]
 
-use super::isa::Isa;
-use super::lanes::{load, load_first, prefetch, store, store_first};
-use super::math;
 #[cfg(target_arch = "x86_64")]
-use super::pinned::{take_turns, try_add_row};
+use super::inline_asm::{take_turns, try_add_row};
+use super::operands::{Fetch, Panels, Progress};
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::math;
+use crate::backend::cpu::simd::{load, load_first, prefetch, store, store_first};
 use crate::compile::kernel::Bounds;
 use fearless_simd::SimdFloat;
 
@@ -16,30 +17,6 @@ pub(super) struct Tile<I: Isa, const ROWS: usize, const VECTORS: usize> {
     sums: [[I::Floats; VECTORS]; ROWS],
     /// The lanes of each row's last vector that are part of the result.
     last: usize,
-}
-
-/// A place in a matrix: a row of one panel, and the distance to the next panel.
-#[derive(Clone, Copy)]
-pub(super) struct Panels {
-    pub(super) start: *const f32,
-    pub(super) stride: usize,
-}
-
-/// Memory that is asked for a little at each step, so that it arrives during the arithmetic.
-pub(super) struct Fetch {
-    pub(super) start: *const f32,
-    /// In floats.
-    pub(super) pace: usize,
-}
-
-/// Where a tile's loop stands.
-pub(super) struct Progress<'a> {
-    /// In each row.
-    pub(super) at: isize,
-    /// Of the steps that are left.
-    pub(super) strides: &'a [isize],
-    pub(super) b: *const f32,
-    pub(super) fetch: Fetch,
 }
 
 // Indexing by constants is what lets the compiler keep the arrays in registers.

@@ -1,6 +1,6 @@
 //! Convolutions and their gradients on uneven data, against sums in `f64`.
 
-use crate::backend::cpu::apart::Guard;
+use crate::backend::cpu::guard_pages::Guard;
 use crate::backend::cpu::isa::Chosen;
 use crate::backend::cpu::{Cpu, Pool};
 use crate::{DType, Graph, GraphBuilder, Model, Options, Result, Tensor, Window, shape};
@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 thread_local! {
     /// How many outputs this thread has been sent to compute directly.
-    pub(in crate::backend::cpu) static DIRECT: Cell<usize> = const { Cell::new(0) };
+    pub(crate) static DIRECT: Cell<usize> = const { Cell::new(0) };
 }
 
 /// Patches overhang by one and by three, and the channels are more than one task's columns.

@@ -1,62 +1,63 @@
 //! A block of a matrix product that fits the caches, cut into tiles that fit the registers.
 #![allow(unsafe_code)]
 
-use super::epilogue::Finish;
-use super::isa::Isa;
-use super::lanes::{LINE, prefetch};
-use super::tile::{Fetch, Panels, Tile};
+use super::microkernel::Tile;
+use super::operands::{Fetch, Panels};
+use crate::backend::cpu::epilogue::Finish;
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::simd::{LINE, prefetch};
 
 /// With two vectors to a row that fills 16 registers, and with four it fills 32.
-pub(super) const TILE_ROWS: usize = 6;
-pub(super) const WIDEST_TILE: usize = 64;
+pub(crate) const TILE_ROWS: usize = 6;
+pub(crate) const WIDEST_TILE: usize = 64;
 
 /// Where a row starts in the left operand, the output and the addend.
-pub(super) type Row = [usize; 3];
+pub(crate) type Row = [usize; 3];
 
 /// The deepest block.
-pub(super) const BLOCK_DEPTH: usize = 320;
+pub(crate) const BLOCK_DEPTH: usize = 320;
 
 /// The strides of a row that has no gaps.
-pub(super) static DENSE: [isize; BLOCK_DEPTH] = [1; BLOCK_DEPTH];
+pub(crate) static DENSE: [isize; BLOCK_DEPTH] = [1; BLOCK_DEPTH];
 
-pub(super) struct Block<'a> {
-    pub(super) a: *const f32,
-    pub(super) rows: &'a [Row],
+pub(crate) struct Block<'a> {
+    pub(crate) a: *const f32,
+    pub(crate) rows: &'a [Row],
     /// From each element of a row to the next. The last one leads nowhere.
-    pub(super) strides: &'a [isize],
+    pub(crate) strides: &'a [isize],
     /// At the block's first column, with a row for each stride.
-    pub(super) b: Panels,
+    pub(crate) b: Panels,
     /// Between its rows.
-    pub(super) pitch: isize,
-    pub(super) upcoming: Upcoming,
-    pub(super) output: *mut f32,
+    pub(crate) pitch: isize,
+    pub(crate) upcoming: Upcoming,
+    pub(crate) output: *mut f32,
     /// It and the addend are worth asking for ahead.
-    pub(super) is_output_cold: bool,
+    pub(crate) is_output_cold: bool,
     /// From the starts of the rows.
-    pub(super) columns: std::ops::Range<usize>,
+    pub(crate) columns: std::ops::Range<usize>,
     /// Adds to what the output holds.
-    pub(super) resumes: bool,
+    pub(crate) resumes: bool,
     /// With the column in its buffers at which the rows start.
-    pub(super) finish: Option<(&'a Finish<'a>, usize)>,
+    pub(crate) finish: Option<(&'a Finish<'a>, usize)>,
 }
 
 /// Weights come from memory, so while one strip is computed, those that follow are fetched.
 #[derive(Clone, Copy)]
-pub(super) struct Upcoming {
+pub(crate) struct Upcoming {
     /// Those that the block's first strip fetches.
-    pub(super) panels: Panels,
+    pub(crate) panels: Panels,
     /// The floats of each panel.
-    pub(super) length: usize,
+    pub(crate) length: usize,
     /// What its last strip fetches instead, if that is something else than the next panels.
-    pub(super) last: Option<*const f32>,
+    pub(crate) last: Option<*const f32>,
 }
 
 impl Upcoming {
-    pub(super) const NOTHING: Self =
+    pub(crate) const NOTHING: Self =
         Self { panels: Panels { start: std::ptr::null(), stride: 0 }, length: 0, last: None };
 }
 
-pub(super) const fn tile_columns<I: Isa>() -> usize {
+pub(crate) const fn tile_columns<I: Isa>() -> usize {
     if I::LANES == 16 { 2 * I::PANEL } else { I::PANEL }
 }
 
@@ -64,7 +65,7 @@ impl Block<'_> {
     /// # Safety
     /// Every place that the fields describe is valid, the panels for whole vectors, and nothing
     /// else touches those of the output.
-    pub(super) unsafe fn run<I: Isa>(&self, isa: I) {
+    pub(crate) unsafe fn run<I: Isa>(&self, isa: I) {
         let tile_columns = tile_columns::<I>();
         for column in self.columns.clone().step_by(tile_columns) {
             let (width, panel) = (

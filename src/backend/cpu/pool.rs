@@ -4,8 +4,8 @@
 use super::epilogue::Finish;
 use super::frame::Frame;
 use super::isa::Isa;
-use super::lanes::{LINE, load_first, prefetch, store_first};
 use super::math;
+use super::simd::{LINE, load_first, prefetch, store_first};
 use super::strided::position;
 use super::threads::Crew;
 use crate::compile::Layout;

@@ -4,13 +4,13 @@
 //! loads and stores copy nothing. The results are those of the general way, bit for bit.
 #![allow(unsafe_code)]
 
-use super::frame::Frame;
-use super::isa::Isa;
-use super::map::{BLOCK, Routine};
-use super::math;
-use super::steps::{self, Place, Step};
-use super::strided::for_each_run;
-use super::threads::Scratch;
+use super::accumulator::{self, Place, Step};
+use super::{BLOCK, Routine};
+use crate::backend::cpu::frame::Frame;
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::math;
+use crate::backend::cpu::strided::for_each_run;
+use crate::backend::cpu::threads::Scratch;
 use crate::compile::kernel::{Code, Instruction, MOST_INSTRUCTIONS, View};
 use crate::tensor::DType;
 use smallvec::SmallVec;
@@ -177,7 +177,7 @@ impl<'a, I: Isa> Machine<'a, I> {
             if end > done {
                 // SAFETY: a place is a register, a part of a borrowed buffer, or the caller's. Only
                 // registers and results are stored to.
-                unsafe { steps::run(self.isa, &self.steps[done..end], &self.places) };
+                unsafe { accumulator::run(self.isa, &self.steps[done..end], &self.places) };
             }
             if let Some([_, position]) = other {
                 self.execute(position, first);

@@ -1,10 +1,10 @@
 //! Arithmetic on a block whose running value stays in the vector registers.
 #![allow(unsafe_code)]
 
-use super::isa::Isa;
-use super::lanes::{LINE, load, prefetch, store};
-use super::map::BLOCK;
-use super::math;
+use super::BLOCK;
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::math;
+use crate::backend::cpu::simd::{LINE, load, prefetch, store};
 use crate::graph::{BinaryOp, UnaryOp};
 use fearless_simd::{Select, SimdBase, SimdFloat};
 

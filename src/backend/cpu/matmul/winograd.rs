@@ -6,15 +6,15 @@
 //! Outputs that [a far larger neighbour](outliers) would spoil are computed directly instead.
 #![allow(unsafe_code)]
 
-use super::block::{Block, DENSE, Row, Upcoming, WIDEST_TILE};
-use super::isa::Isa;
-use super::lanes::{LINE, load, store};
-use super::math;
-use super::matmul::{BLOCK_ROWS, Job, cost};
+use super::gemm::{BLOCK_ROWS, Job, cost};
+use super::macrokernel::{Block, DENSE, Row, Upcoming, WIDEST_TILE};
+use super::operands::Panels;
 use super::outliers::{self, Energies, Exceptions, Outputs};
-use super::strided::position;
-use super::threads::{Crew, Scratch, ScratchRow, carve};
-use super::tile::Panels;
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::math;
+use crate::backend::cpu::simd::{LINE, load, store};
+use crate::backend::cpu::strided::position;
+use crate::backend::cpu::threads::{Crew, MOST_SCRATCH_ROWS, Scratch, ScratchRow, carve};
 use crate::compile::kernel::View;
 use fearless_simd::{SimdBase, SimdFloat};
 use std::ops::Range;
@@ -28,8 +28,6 @@ const DEPTH: usize = 64;
 const COLUMNS: usize = WIDEST_TILE;
 /// Between the points of a buffer. A power of two would put them all in one set of the cache.
 const WEIGHT_PITCH: usize = DEPTH * COLUMNS + LINE;
-
-pub(super) const SCRATCH_ROWS: usize = 416;
 
 /// Whether it is faster this way, which depends on the shape alone. If so, it is done.
 #[inline(never)]
@@ -69,7 +67,8 @@ pub(super) fn try_run<I: Isa>(isa: I, job: &Job, crew: &mut Crew) -> bool {
 /// Their number, and the most that fit the scratch.
 fn patches_if_faster([m, height, width, channels, n]: [usize; 5]) -> Option<[usize; 2]> {
     let patches = m / (height * width) * height.div_ceil(4) * width.div_ceil(4);
-    let room = SCRATCH_ROWS * size_of::<ScratchRow>() / 4 - 6 * WEIGHT_PITCH - 4 * POINTS * LINE;
+    let room =
+        MOST_SCRATCH_ROWS * size_of::<ScratchRow>() / 4 - 6 * WEIGHT_PITCH - 4 * POINTS * LINE;
     let most = room / (POINTS * (channels + COLUMNS) + 2 * size_of::<Row>());
     // In multiply-adds for each pair of channels, with the evaluations' share as measured.
     let cost = || (52 + 1400 / channels.min(n)) * patches + 170 * patches.div_ceil(most);

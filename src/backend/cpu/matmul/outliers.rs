@@ -4,7 +4,7 @@
 //! window. So an infinity, a NaN or a huge marker for missing data would spoil its neighbours.
 //! The verdict rests on the patch alone, so it does not depend on how the work is shared out.
 
-use super::isa::Isa;
+use crate::backend::cpu::isa::Isa;
 use fearless_simd::{SimdBase, SimdFloat, SimdMask};
 
 /// A window may be this much weaker than its patch. Its rounding error grows by as much.

@@ -1,22 +1,23 @@
 //! Sums of columns whose terms are computed on the way. Each is added row by row.
 #![allow(unsafe_code)]
 
-use super::floats::{self, Machine, Spare};
-use super::frame::Frame;
-use super::isa::Isa;
-use super::map::{BLOCK, Block, Routine};
-use super::threads::Crew;
+use super::fast_path::{self, Machine, Spare};
+use super::map::Block;
+use super::{BLOCK, Routine};
+use crate::backend::cpu::frame::Frame;
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::threads::Crew;
 use crate::compile::Layout;
 use crate::compile::kernel::Sums;
 use bytemuck::{cast_slice, cast_slice_mut};
 
-pub(super) fn cost(sums: &Sums, layout: &Layout) -> usize {
+pub(crate) fn cost(sums: &Sums, layout: &Layout) -> usize {
     let each = 4 * (sums.code.len() + 1);
     sums.lengths.into_iter().fold(each, |cost, size| cost.saturating_mul(layout.size(size)))
 }
 
 #[inline(never)]
-pub(super) fn run<I: Isa>(isa: I, sums: &Sums, frame: &Frame, output: &mut [u8], crew: &mut Crew) {
+pub(crate) fn run<I: Isa>(isa: I, sums: &Sums, frame: &Frame, output: &mut [u8], crew: &mut Crew) {
     let [outer, length, inner] = sums.lengths.map(|size| frame.size(size));
     let (routine, last) =
         (Routine { code: &sums.code, registers: &sums.registers }, sums.code.len() - 1);
@@ -25,7 +26,7 @@ pub(super) fn run<I: Isa>(isa: I, sums: &Sums, frame: &Frame, output: &mut [u8],
         totals.fill(0.0);
         let mut range = start * length..(start + totals.len()) * length;
         let mut totals = Totals { rest: totals, length, inner, row: 0, column: 0 };
-        if range.len() >= BLOCK && floats::suits(&sums.code) {
+        if range.len() >= BLOCK && fast_path::suits(&sums.code) {
             let mut machine = Machine::new(isa, (routine, &[last]), frame, &range, scratch);
             let mut terms = Spare([0.0; BLOCK]);
             while range.len() >= BLOCK {

@@ -1,12 +1,13 @@
 //! The end of a training step: guards, and updates in place.
 #![allow(unsafe_code)]
 
-use super::floats::{self, Floats, MOST_RESULTS, Machine};
-use super::frame::Frame;
-use super::isa::Isa;
-use super::map::{self, BLOCK, Block, Routine};
-use super::math;
-use super::threads::{Crew, SharedOutput};
+use super::fast_path::{self, Floats, MOST_RESULTS, Machine};
+use super::map::{self, Block};
+use super::{BLOCK, Routine};
+use crate::backend::cpu::frame::Frame;
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::math;
+use crate::backend::cpu::threads::{Crew, SharedOutput};
 use crate::backend::refusal::{TOO_LARGE, not_finite};
 use crate::compile::kernel::{Guard, Instruction, Update};
 use crate::error::Result;
@@ -15,7 +16,7 @@ use smallvec::SmallVec;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 #[inline(never)]
-pub(super) fn guard<I: Isa>(isa: I, guard: &Guard, frame: &Frame, crew: &mut Crew) -> Result<()> {
+pub(crate) fn guard<I: Isa>(isa: I, guard: &Guard, frame: &Frame, crew: &mut Crew) -> Result<()> {
     let values: &[f32] = &frame.elements(&guard.values)[..frame.size(guard.count)];
     let passes = AtomicBool::new(true);
     crew.each_range(values.len().saturating_mul(4), values.len(), BLOCK, |range, _| {
@@ -31,7 +32,7 @@ pub(super) fn guard<I: Isa>(isa: I, guard: &Guard, frame: &Frame, crew: &mut Cre
 }
 
 #[inline(never)]
-pub(super) fn run<I: Isa>(isa: I, update: &Update, frame: &mut Frame, crew: &mut Crew) {
+pub(crate) fn run<I: Isa>(isa: I, update: &Update, frame: &mut Frame, crew: &mut Crew) {
     let (frame, variables) = frame.open_all(update.stores.iter().map(|store| store.0));
     let variables: SmallVec<[_; 4]> = variables.into_iter().map(SharedOutput::new).collect();
     let (count, cost) = (frame.size(update.count), map::cost(update.count, &update.code, frame));
@@ -40,7 +41,7 @@ pub(super) fn run<I: Isa>(isa: I, update: &Update, frame: &mut Frame, crew: &mut
     let results: SmallVec<[_; MOST_RESULTS]> = update.stores.iter().map(|store| store.1).collect();
     let is_quick = count >= BLOCK
         && results.len() <= MOST_RESULTS
-        && floats::suits(&update.code)
+        && fast_path::suits(&update.code)
         && update.stores.iter().all(is_computed);
     let routine = Routine { code: &update.code, registers: &update.registers };
     crew.each_range(cost, count, BLOCK, |mut range, scratch| {

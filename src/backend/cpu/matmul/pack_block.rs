@@ -1,12 +1,12 @@
 //! Copying a block of a product's operands into a thread's scratch, in the order in which tiles
 //! read them. Gradients need it: their operands are new in each run, and lie the wrong way round.
 
-use super::block::{Row, TILE_ROWS};
-use super::frame::Frame;
-use super::isa::Isa;
-use super::lanes::{LINE, prefetch};
+use super::macrokernel::{Row, TILE_ROWS};
 use super::pack::Source;
-use super::strided::{for_each_run, position};
+use crate::backend::cpu::frame::Frame;
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::simd::{LINE, prefetch};
+use crate::backend::cpu::strided::{for_each_run, position};
 use crate::compile::kernel::Unpacked;
 use std::ops::Range;
 

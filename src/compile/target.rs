@@ -1,0 +1,21 @@
+//! What the compiler has to know about a back end.
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Target {
+    /// Columns per panel of a packed matrix.
+    pub(crate) panel_width: usize,
+    /// Whether a packed matrix is row-major, with its rows padded to whole panels. Otherwise one
+    /// panel follows another.
+    pub(crate) packs_row_major: bool,
+    /// The elements in a register, where elementwise code is interpreted a block at a time. A load
+    /// that gives the same values for every block then keeps its register.
+    pub(crate) register_length: Option<usize>,
+    /// Whether an epilogue can clamp to [`Bounds`](super::kernel::Bounds).
+    pub(crate) fuses_clamp: bool,
+    /// Whether there is a kernel for [`Sums`](super::kernel::Sums), which never stores its terms.
+    pub(crate) fuses_sum: bool,
+    /// Whether a product can take an [`Unpacked`](super::kernel::Unpacked) right operand.
+    pub(crate) packs_on_the_fly: bool,
+    /// Whether 3×3 convolutions can use Winograd's algorithm.
+    pub(crate) has_winograd: bool,
+}
