@@ -20,6 +20,9 @@ class CachedLanguageModel(nn.Module):
     [batch, heads, past, dim] for each layer. The outputs are `logits` [batch, seq, vocabulary],
     then `present.N.key` and `present.N.value` [batch, heads, past + seq, dim].
     With `last_only`, `logits` is [batch, vocabulary], for the last position.
+
+    To keep the cache in a session, load the file with `state={"past.*": "present.*"}` and a
+    capacity, such as `capacity={"past": 1024}`.
     """
 
     def __init__(self, model: PreTrainedModel, last_only: bool = False) -> None:

@@ -15,12 +15,16 @@ pub struct State {
 }
 
 impl State {
-    /// No state.
+    /// Starts a declaration with no state in it.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Makes `output` the value that `input` has in the next run. It starts as zeros.
+    ///
+    /// The names may be patterns, as in `carry("past.*", "present.*")`, where one `*` stands for the
+    /// same text on both sides. The inputs that match become state in the graph's order. If an
+    /// input really has the `*` in its name, only that input is meant.
     pub fn carry(mut self, input: &str, output: &str) -> Self {
         self.pairs.push((input.into(), output.into()));
         self
@@ -39,7 +43,7 @@ impl State {
 pub(crate) struct Growth {
     pub(crate) name: String,
     pub(crate) capacity: usize,
-    /// Its value in the next run.
+    /// The size's value in the next run.
     pub(crate) next: Dim,
 }
 
@@ -71,11 +75,15 @@ impl Graph {
         }
         let mut entries = self.entries().to_vec();
         for (input, output) in &state.pairs {
+            let inputs = self.entries().iter().flat_map(Entry::inputs).map(TensorInfo::name);
+            let is_pattern = input.contains('*') && !inputs.clone().any(|name| name == input);
             let mut found = false;
             for entry in &mut entries {
-                found |= entry.carry(input, output)?;
+                found |= match is_pattern {
+                    true => entry.carry_matching(input, output)?,
+                    false => entry.carry(input, output)?,
+                };
             }
-            let inputs = self.entries().iter().flat_map(Entry::inputs).map(TensorInfo::name);
             ensure!(found, InvalidArgument, "no input `{input}` is left among {}", quoted(inputs));
         }
         for (size, capacity) in &state.capacities {
@@ -86,7 +94,7 @@ impl Graph {
             ensure!(found, InvalidArgument, "no axis of the state has the length `{size}`");
         }
         for entry in &mut entries {
-            entry.settle_state(&self.structure)?;
+            entry.check_next_state(&self.structure)?;
         }
         let Structure { nodes, variables, naming, .. } = &*self.structure;
         let structure = Structure::new(nodes.clone(), variables.clone(), entries, naming.clone())?;
@@ -95,21 +103,41 @@ impl Graph {
 }
 
 impl Entry {
-    /// Whether this entry has the input.
+    /// Carries each input that matches a pattern, and says whether any did.
+    fn carry_matching(&mut self, input: &str, output: &str) -> Result<bool> {
+        let has_one_star = |pattern: &str| pattern.matches('*').count() == 1;
+        ensure!(
+            has_one_star(input) && has_one_star(output),
+            InvalidArgument,
+            "the patterns `{input}` and `{output}` need one `*` each, as in `past.*` and `present.*`"
+        );
+        let (prefix, suffix) = input.split_once('*').unwrap_or_default();
+        let pairs = Vec::from_iter(self.inputs.iter().filter_map(|info| {
+            let matched = info.name().strip_prefix(prefix)?.strip_suffix(suffix)?;
+            Some((info.name().to_owned(), output.replace('*', matched)))
+        }));
+        for (input, output) in &pairs {
+            self.carry(input, output)?;
+        }
+        Ok(!pairs.is_empty())
+    }
+
+    /// Turns an input and an output into state, and says whether this entry has the input.
     fn carry(&mut self, input: &str, output: &str) -> Result<bool> {
         let Some(position) = self.inputs.iter().position(|info| info.name() == input) else {
             return Ok(false);
         };
         let names = self.outputs.iter().map(TensorInfo::name);
         let next = names.clone().position(|name| name == output).ok_or_else(|| {
-            error!(InvalidArgument, "no output `{output}` is left among {}", quoted(names))
+            let names = quoted(names);
+            error!(InvalidArgument, "no output `{output}` is left among {names}, for `{input}`")
         })?;
         self.state.push(self.inputs.remove(position));
         self.next_state.push(self.outputs.remove(next));
         Ok(true)
     }
 
-    /// Whether this entry's state has the size.
+    /// Lets a named size grow, and says whether this entry's state has that size.
     fn let_grow(&mut self, name: &str, capacity: usize) -> bool {
         let pairs = self.state.iter().zip(&self.next_state);
         let mut dims = pairs.flat_map(|(now, next)| now.shape().iter().zip(next.shape()));
@@ -120,11 +148,11 @@ impl Entry {
     }
 
     /// Checks that each next value fits its input, or leaves that to the runs.
-    fn settle_state(&mut self, graph: &Structure) -> Result<()> {
+    fn check_next_state(&mut self, graph: &Structure) -> Result<()> {
         for (now, next) in self.state.iter().zip(&self.next_state) {
-            let misfit = || error!(InvalidArgument, "{next} cannot be the next value of {now}");
+            let mismatch = || error!(InvalidArgument, "{next} cannot be the next value of {now}");
             if now.dtype() != next.dtype() || now.shape().len() != next.shape().len() {
-                return Err(misfit());
+                return Err(mismatch());
             }
             for (dim, given) in now.shape().iter().zip(next.shape()) {
                 let growth = self.growth_of(dim);
@@ -139,7 +167,7 @@ impl Entry {
                 let wanted = growth.map_or(dim, |growth| &growth.next);
                 match (given - wanted).fixed() {
                     Some(0) => {}
-                    Some(_) => return Err(misfit()),
+                    Some(_) => return Err(mismatch()),
                     None => self.conditions.push((
                         Condition::equal(given.clone(), wanted.clone()),
                         graph.nodes[next.node].origin.clone(),

@@ -37,13 +37,8 @@ fn main() -> ExitCode {
 
 /// Each input `past.*` is the output `present.*` of the run before.
 fn with_cache(path: &Path, capacity: usize) -> Result<Model> {
-    let (graph, mut state) = (onnx::load(path)?, State::new().capacity("past", capacity));
-    for input in graph.entries()[0].inputs() {
-        if let Some(rest) = input.name().strip_prefix("past") {
-            state = state.carry(input.name(), &format!("present{rest}"));
-        }
-    }
-    Ok(Model::new(&graph.with_state(&state)?, Options::default())?)
+    let state = State::new().carry("past.*", "present.*").capacity("past", capacity);
+    Ok(Model::new(&onnx::load(path)?.with_state(&state)?, Options::default())?)
 }
 
 fn generate(folder: &Path, prompt: &str, checkpoints: &[PathBuf]) -> Result<()> {
