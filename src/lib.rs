@@ -66,6 +66,8 @@ pub mod nn;
 pub mod onnx;
 #[cfg(feature = "rollout")]
 pub mod rollout;
+#[cfg(feature = "rollout")]
+mod rundir;
 mod runtime;
 mod seed;
 mod stored;

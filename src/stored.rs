@@ -1,7 +1,9 @@
 //! The formats that we store, and their versions. docs/compatibility.md describes them, and
 //! tests/golden has a file of each version.
 
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
 
 pub(crate) struct Format {
     name: &'static str,
@@ -38,4 +40,25 @@ impl Format {
         );
         Ok(())
     }
+
+    /// `value` as a JSON object with this format's `version` in it.
+    pub(crate) fn to_json(&self, value: &impl Serialize) -> Value {
+        let mut json = to_json(value);
+        json["version"] = self.version.into();
+        json
+    }
+
+    /// Reads what [`to_json`](Self::to_json) made, once its version has passed the check.
+    pub(crate) fn parse_json<T: DeserializeOwned>(&self, text: &[u8]) -> Result<T> {
+        let damaged = |cause| error!(Corrupt, "it is damaged: {cause}");
+        let json: Value = serde_json::from_slice(text).map_err(damaged)?;
+        self.check(json["version"].as_u64())?;
+        serde_json::from_value(json).map_err(damaged)
+    }
+}
+
+/// Stored JSON has its keys sorted and its floats at the precision of `f64`. Going through a [`Value`]
+/// keeps it so, whatever the order and the types of a struct's fields.
+pub(crate) fn to_json(value: &impl Serialize) -> Value {
+    serde_json::to_value(value).expect("what we store has only strings as keys")
 }

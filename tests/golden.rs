@@ -104,6 +104,35 @@ fn a_job_goes_on() {
     }
 }
 
+/// The keys in their order, and the kind of each value.
+fn form_of(line: &str) -> String {
+    let values =
+        line.split(':').map(|part| part.trim_start_matches(|c| "0123456789.e-".contains(c)));
+    values.collect::<String>().replace("null", "")
+}
+
+#[test]
+fn a_resumed_run_keeps_its_metrics_and_adds_lines_of_the_same_form() {
+    for (run, arguments) in [("fit", FIT), ("crops", CROPS), ("job", TRAIN)] {
+        let release = releases().pop().unwrap();
+        let log = release.path().join(run).join("metrics.jsonl");
+        let stored = std::fs::read_to_string(&log).unwrap();
+        std::fs::write(&log, format!("{stored}{{\"format\":1,\"step\":21}}\n{{\"for")).unwrap();
+        report(release.path(), arguments);
+        let text = std::fs::read_to_string(&log).unwrap();
+        let added = text.strip_prefix(&stored).unwrap();
+        assert!(
+            added.lines().all(|line| line.parse::<Value>().unwrap()["loss"].is_f64()),
+            "{added}"
+        );
+        let [then, now] = [&stored[..], added].map(|text| text.lines().last().unwrap());
+        assert_eq!(form_of(now), form_of(then));
+        // A loss is an `f32`, written with the digits of the equal `f64`.
+        let loss = now.split("\"loss\":").nth(1).unwrap().split(',').next().unwrap();
+        assert_eq!(loss, Value::from(f64::from(loss.parse::<f32>().unwrap())).to_string());
+    }
+}
+
 #[test]
 fn every_type_and_a_tie_pass_the_header_checksum() {
     for release in releases() {
@@ -150,10 +179,15 @@ fn raise_tensor(run: &Path, key: &str) {
     Publisher::new(run).unwrap().publish(&tensors, 4).unwrap();
 }
 
+fn add_later_metrics(run: &Path) {
+    let text = std::fs::read_to_string(run.join("metrics.jsonl")).unwrap();
+    std::fs::write(run.join("metrics.jsonl"), text + "{\"format\":9}\n").unwrap();
+}
+
 #[test]
 fn a_later_version_of_each_format_is_refused_by_name_and_left_alone() {
     type Raise = fn(&Path);
-    let cases: [(&str, &str, Raise); 10] = [
+    let cases: [(&str, &str, Raise); 12] = [
         ("model manifest", FIT, |at| {
             raise_and_replace(&at.join("model.onnx"), "\"version\"", ["\x04Gemm", "\x04Qemm"])
         }),
@@ -167,6 +201,8 @@ fn a_later_version_of_each_format_is_refused_by_name_and_left_alone() {
         ("checkpoint", TRAIN, |at| raise_digit(&checkpoint_in(&at.join("job")), ".format")),
         ("trainer state", FIT, |at| raise_tensor(&at.join("fit"), "steadygraph.trainer")),
         ("trainer state", TRAIN, |at| raise_tensor(&at.join("job"), "steadygraph.trainer")),
+        ("metrics", FIT, |at| add_later_metrics(&at.join("fit"))),
+        ("metrics", TRAIN, |at| add_later_metrics(&at.join("job"))),
         ("data position", FIT, |at| raise_tensor(&at.join("fit"), "steadygraph.record.loader")),
     ];
     for (format, arguments, raise) in cases {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 /// A module may use those on earlier lines.
-const LAYERS: [&[&str]; 14] = [
+const LAYERS: [&[&str]; 15] = [
     &["dot", "error", "fork", "seed"],
     &["interrupt"],
     &["sync"],
@@ -17,6 +17,7 @@ const LAYERS: [&[&str]; 14] = [
     &["backend"],
     &["checkpoint"],
     &["runtime"],
+    &["rundir"],
     &["candle", "data", "rollout", "monitor"],
     &["fit"],
 ];

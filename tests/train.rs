@@ -206,6 +206,17 @@ fn a_foreign_policy_is_kept_and_a_job_that_died_at_its_start_is_no_obstacle() {
 }
 
 #[test]
+fn metrics_without_a_checkpoint_are_kept_unless_they_are_empty() {
+    let (folder, command) = (tempfile::tempdir().unwrap(), format!("{BRIEF} 0"));
+    let log = folder.path().join("metrics.jsonl");
+    std::fs::write(&log, "precious").unwrap();
+    assert!(refusal(start(&command, folder.path())).contains("metrics.jsonl would be overwritten"));
+    assert_eq!(std::fs::read(&log).unwrap(), b"precious");
+    std::fs::write(&log, "").unwrap();
+    report(start(&command, folder.path()));
+}
+
+#[test]
 fn the_advice_at_the_end_fits_the_limit_that_was_reached() {
     for (limit, advice) in [("--steps", "raise --steps"), ("--seconds", "same command resumes")] {
         let folder = tempfile::tempdir().unwrap();

@@ -111,7 +111,7 @@ impl Train {
             summary(&end),
             folder.display()
         );
-        Ok(Report::new(text, end.json()))
+        Ok(Report::new(text, crate::stored::to_json(&end)))
     }
 }
 

@@ -3,15 +3,15 @@
 use super::Reading;
 use super::naming::{are_same_classes, has_extension};
 use super::shards::{self, Shards, files::Pair};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, ensure};
 use crate::stored;
-use serde_json::{Value, from_value, json};
+use serde::{Deserialize, Serialize};
 use std::io::ErrorKind;
 use std::path::Path;
 
 pub(super) const NAME: &str = "steadygraph-pack.json";
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Manifest {
     pub(super) class_names: Vec<String>,
     /// The type and shape of a sample, for people to read.
@@ -22,6 +22,7 @@ pub(super) struct Manifest {
     pub(super) position: Vec<u64>,
     /// A digest of the revisions of the samples before that position.
     pub(super) revisions: u64,
+    #[serde(rename = "finished")]
     pub(super) is_finished: bool,
     /// A digest of the shards' checksums, once it is finished. Not every stored pack has one.
     pub(super) checksums: Option<u64>,
@@ -78,39 +79,12 @@ impl Manifest {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
             text => text.map_err(|cause| Error::io("read", &path, &cause))?,
         };
-        let malformed = |cause| error!(Corrupt, "{} is malformed: {cause}", path.display());
-        let fields: Value = serde_json::from_slice(&text).map_err(malformed)?;
-        let field = |name: &str| fields[name].clone();
-        let version = fields["version"].as_u64();
-        stored::PACK.check(version).map_err(|cause| cause.context(path.display()))?;
-        let parse = || {
-            Ok(Self {
-                class_names: from_value(field("class_names"))?,
-                sample: from_value(field("sample"))?,
-                samples_per_shard: from_value(field("samples_per_shard"))?,
-                shards: from_value(field("shards"))?,
-                position: from_value(field("position"))?,
-                revisions: from_value(field("revisions"))?,
-                is_finished: from_value(field("finished"))?,
-                checksums: from_value(field("checksums"))?,
-            })
-        };
-        parse().map(Some).map_err(malformed)
+        stored::PACK.parse_json(&text).map(Some).map_err(|cause| cause.context(path.display()))
     }
 
     pub(super) fn write(&self, folder: &Path) -> Result<()> {
-        let fields = json!({
-            "version": stored::PACK.version,
-            "class_names": self.class_names,
-            "sample": self.sample,
-            "samples_per_shard": self.samples_per_shard,
-            "shards": self.shards,
-            "position": self.position,
-            "revisions": self.revisions,
-            "finished": self.is_finished,
-            "checksums": self.checksums,
-        });
-        crate::files::replace(&folder.join(NAME), |file| writeln!(file, "{fields:#}"))
+        let json = stored::PACK.to_json(self);
+        crate::files::replace(&folder.join(NAME), |file| writeln!(file, "{json:#}"))
     }
 
     /// Those of a pack that can be trained on.
@@ -140,5 +114,20 @@ impl Manifest {
             folder.display()
         );
         Ok(shards)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_manifest_is_written_again_as_it_was() -> Result<()> {
+        let (golden, copy) = (Path::new("tests/golden/1/pack"), tempfile::tempdir().unwrap());
+        Manifest::read(golden)?.unwrap().write(copy.path())?;
+        let text = |folder: &Path| std::fs::read_to_string(folder.join(NAME)).unwrap();
+        // That pack is older than the key `checksums`.
+        assert_eq!(text(copy.path()), text(golden).replacen('{', "{\n  \"checksums\": null,", 1));
+        Ok(())
     }
 }

@@ -79,7 +79,7 @@ pub fn pack(
 
     let resumed_shards = manifest.shards;
     // Each shard has them too, so that it stays right wherever it is copied.
-    let names = serde_json::json!(manifest.class_names).to_string();
+    let names = crate::stored::to_json(&manifest.class_names).to_string();
     let names = TensorView::new(names.as_bytes(), &[names.len()])?;
     loop {
         let passed = loader.passed();

@@ -2,10 +2,10 @@
 //! have a copy.
 
 use super::Normalization;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, ensure};
 use crate::stored;
 use crate::tensor::bracketed;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::path::Path;
@@ -14,7 +14,7 @@ pub(super) const CARD_FILE: &str = "fit.json";
 const ONLY_FOR_THE_START: [&str; 2] = ["--weights", "--new-head"];
 
 /// It keeps a run from resuming as another, and tells an evaluation how to read its data.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Card {
     pub(crate) model: String,
     /// The loader's position tells the rest of the data.
@@ -24,8 +24,12 @@ pub(crate) struct Card {
     pub(crate) classes: usize,
     /// By label, or none.
     pub(crate) class_names: Vec<String>,
+    // These may be null. Left to itself, serde would also accept a file that has lost them.
+    #[serde(deserialize_with = "Option::deserialize")]
     pub(crate) size: Option<[usize; 2]>,
+    #[serde(deserialize_with = "Option::deserialize")]
     pub(crate) resize: Option<usize>,
+    #[serde(deserialize_with = "Option::deserialize")]
     pub(crate) normalization: Option<Normalization>,
     /// The value of each flag that decides the weights, if it has one. Stored runs lack the flags
     /// that came after them, so a new one belongs here only where it is not at its default.
@@ -40,49 +44,11 @@ impl Card {
             Err(cause) if matches!(cause.kind(), NotFound | NotADirectory) => return Ok(None),
             other => other.map_err(|cause| Error::io("read", &path, &cause))?,
         };
-        let json = serde_json::from_slice(&bytes).unwrap_or_default();
-        Self::from_json(&json).map(Some).map_err(|cause| cause.context(path.display()))
-    }
-
-    pub(super) fn from_json(json: &Value) -> Result<Self> {
-        stored::FIT.check(json["version"].as_u64())?;
-        Self::parse(json).ok_or_else(|| error!(Corrupt, "it is damaged"))
-    }
-
-    fn parse(json: &Value) -> Option<Self> {
-        macro_rules! field {
-            ($key:literal) => {
-                serde_json::from_value(json.get($key)?.clone()).ok()?
-            };
-        }
-        let normalization: Option<String> = field!("normalization");
-        Some(Self {
-            model: field!("model"),
-            samples: field!("samples"),
-            dtype: field!("dtype"),
-            shape: field!("shape"),
-            classes: field!("classes"),
-            class_names: field!("class_names"),
-            size: field!("size"),
-            resize: field!("resize"),
-            normalization: normalization.map(|text| text.parse()).transpose().ok()?,
-            settings: field!("settings"),
-        })
-    }
-
-    pub(super) fn to_json(&self) -> Value {
-        json!({
-            "version": stored::FIT.version,
-            "model": self.model, "samples": self.samples, "dtype": self.dtype, "shape": self.shape,
-            "classes": self.classes, "class_names": self.class_names,
-            "size": self.size, "resize": self.resize,
-            "normalization": self.normalization.as_ref().map(Normalization::to_string),
-            "settings": self.settings,
-        })
+        stored::FIT.parse_json(&bytes).map(Some).map_err(|cause| cause.context(path.display()))
     }
 
     pub(super) fn write(&self, folder: &Path) -> Result<()> {
-        let json = self.to_json();
+        let json = stored::FIT.to_json(self);
         crate::files::replace(&folder.join(CARD_FILE), |file| writeln!(file, "{json:#}"))
     }
 
@@ -138,5 +104,28 @@ impl Card {
         flags.insert("--classes".into(), self.classes.to_string());
         flags.extend(self.normalization.iter().map(|how| ("--normalize".into(), how.to_string())));
         flags
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_file_is_written_again_as_it_was_and_needs_every_key() -> Result<()> {
+        for golden in ["tests/golden/1/fit", "tests/golden/1/crops"].map(Path::new) {
+            let copy = tempfile::tempdir().unwrap();
+            Card::read(golden)?.unwrap().write(copy.path())?;
+            let text = |folder: &Path| std::fs::read_to_string(folder.join(CARD_FILE)).unwrap();
+            assert_eq!(text(copy.path()), text(golden));
+
+            let whole: serde_json::Map<_, _> = text(golden).parse().unwrap();
+            for key in whole.keys() {
+                let damaged = text(golden).replace(&format!("\"{key}\""), "\"lost\"");
+                let refusal = stored::FIT.parse_json::<Card>(damaged.as_bytes()).unwrap_err();
+                assert_eq!(refusal.kind(), crate::error::ErrorKind::Corrupt, "{key}");
+            }
+        }
+        Ok(())
     }
 }

@@ -1,80 +1,62 @@
-//! A run's folder: which run may write there, and the model's file that goes with its checkpoints.
+//! What `fit` adds to a run's folder: `fit.json`, which decides whose folder it is, and the step in
+//! the model's file.
 //!
-//! The model is written after each checkpoint, which is thus never lost for its sake, and not before
-//! the first. A kill can leave it one save behind, until the run resumes.
+//! The model is written after each checkpoint, and not before the first. A kill can leave it one save
+//! behind, until the run resumes.
 
+use super::MODEL_FILE;
 use super::card::{CARD_FILE, Card};
 use super::classifier::PROPERTY;
-use super::{METRICS_FILE, MODEL_FILE, trained};
-use crate::checkpoint::discover::{markers::FINISHED, recovery};
-use crate::checkpoint::{Publisher, store};
+use super::trained::{self, ModelMetadata};
+use crate::checkpoint::discover::markers::FINISHED;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::onnx::metadata::Skeleton;
+use crate::rundir::{RunFolder, RunWriter, newest_checkpoint_in};
 use crate::runtime::Trainer;
-use crate::tensor::TensorView;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-/// What a folder held when it was found fit for a run.
-#[derive(Default)]
-pub(super) struct Vacancy {
-    has_checkpoints: bool,
-    /// That of the model's file, if this run wrote it.
-    model_step: u64,
+/// Saves a fit to its folder, which it has locked.
+pub(super) struct Saver {
+    pub(super) writer: RunWriter,
+    /// That of the model's file as it is on disk.
+    metadata: ModelMetadata,
 }
 
-/// A folder that one run has locked.
-pub(super) struct Folder {
-    path: PathBuf,
-    card: Card,
-    skeleton: Skeleton,
-    publisher: Publisher,
-    model_step: u64,
-}
-
-/// Refuses a folder in which the run of `card` would replace anything but its own past.
-pub(super) fn check(folder: &Path, card: &Card) -> Result<Vacancy> {
-    let is_local = !store::is_remote(folder);
-    ensure!(is_local, Unsupported, "a run keeps its metrics in a folder, so --dir must be one");
-    let newest = newest_in(folder)?;
-    let has = |name: &str| folder.join(name).symlink_metadata().is_ok();
-    let result = [MODEL_FILE, METRICS_FILE].into_iter().find(|name| has(name));
-    let result = result.map(|name| folder.join(name));
-    let Some(first) = Card::read(folder)? else {
-        return newest.or(result).map_or(Ok(Vacancy::default()), |path| {
-            Err(taken(folder, error!(Mismatch, "it has {} and no {CARD_FILE}", path.display())))
-        });
+/// Refuses a folder in which the run of `card` would replace anything but its own past. Returns the
+/// step of the model that the run has written there, or 0.
+pub(super) fn check_owner(folder: &RunFolder, card: &Card) -> Result<u64> {
+    let Some(first) = Card::read(&folder.path)? else {
+        let Some(path) = folder.newest_checkpoint.clone().or(folder.existing_result()) else {
+            return Ok(0);
+        };
+        let cause = error!(Mismatch, "it has {} and no {CARD_FILE}", path.display());
+        return Err(taken(&folder.path, cause));
     };
     // A run that resumes mends a model that is damaged.
-    let written = trained::card_in_model(&folder.join(MODEL_FILE)).ok().flatten();
-    if newest.is_none() {
+    let model = ModelMetadata::read(&folder.model_path).ok().flatten();
+    if folder.newest_checkpoint.is_none() {
         // Only `--steps 0` writes a model at step 0. Metrics alone are those of a run that failed
         // before it saved, unless it has finished.
-        let is_unsaved = written.map_or(!has(MODEL_FILE) && !has(FINISHED), |(_, step)| step == 0);
-        return result.filter(|_| !is_unsaved).map_or(Ok(Vacancy::default()), |path| {
-            Err(error!(
-                Mismatch,
-                "{} would be overwritten, and has no checkpoint beside it to resume from; give \
-                 another --dir, or remove this one",
-                path.display()
-            ))
-        });
+        let has = |name: &str| folder.path.join(name).symlink_metadata().is_ok();
+        if model.map_or(has(MODEL_FILE) || has(FINISHED), |model| model.step > 0) {
+            folder.refuse_to_overwrite("give another --dir, or remove this one")?;
+        }
+        return Ok(0);
     }
-    card.check_follows(&first).map_err(|cause| taken(folder, cause))?;
-    let Some((own, model_step)) = written else {
-        return Ok(Vacancy { has_checkpoints: true, model_step: 0 });
-    };
+    card.check_follows(&first).map_err(|cause| taken(&folder.path, cause))?;
+    let Some(model) = model else { return Ok(0) };
     ensure!(
-        card.portable().check_follows(&own).is_ok(),
+        card.portable().check_follows(&model.card).is_ok(),
         Mismatch,
         "{} is another run's model, and would be overwritten; move it away",
-        folder.join(MODEL_FILE).display()
+        folder.model_path.display()
     );
-    Ok(Vacancy { has_checkpoints: true, model_step })
+    Ok(model.step)
 }
 
 /// That of the run in a folder, if it has a checkpoint.
 pub(crate) fn card_to_resume(folder: &Path) -> Result<Option<Card>> {
-    Ok(newest_in(folder)?.and(Card::read(folder)?))
+    Ok(newest_checkpoint_in(folder)?.and(Card::read(folder)?))
 }
 
 /// A mismatch means that the folder is another run's.
@@ -90,75 +72,64 @@ pub(super) fn taken(folder: &Path, cause: Error) -> Error {
     )
 }
 
-fn newest_in(folder: &Path) -> Result<Option<PathBuf>> {
-    Ok(recovery::checkpoints_in(folder)?.into_iter().next())
-}
-
-impl Folder {
-    /// The trainer has resumed from the folder, if that has a checkpoint.
+impl Saver {
+    /// The trainer has resumed from the folder, if that has a checkpoint. `model_step` is what
+    /// [`check_owner`] returned.
     pub(super) fn lock(
-        path: &Path,
+        folder: &RunFolder,
         card: &Card,
-        vacancy: Vacancy,
+        model_step: u64,
         skeleton: Skeleton,
         trainer: &mut Trainer,
     ) -> Result<Self> {
-        let resumes = vacancy.has_checkpoints;
-        let publisher = Publisher::new(path)?.resuming(resumes);
-        let is_as_checked = resumes || newest_in(path)?.is_none();
-        ensure!(is_as_checked, Busy, "another `fit` has just saved in {}", path.display());
+        let metadata = ModelMetadata { card: card.portable(), step: model_step };
         // What would fail at each save fails before the first step.
-        trained::property(card, 0)?;
-        trained::record_card(trainer, &card.portable())?;
-        let mut folder = Self {
-            path: path.into(),
-            card: card.portable(),
-            skeleton,
-            publisher,
-            model_step: vacancy.model_step,
-        };
-        if resumes {
-            trainer.with_tensors(|tensors| folder.save_model(tensors, trainer.steps()))?;
-        } else {
-            // An untrained model must not come to lie beside checkpoints.
-            let model = path.join(MODEL_FILE);
-            match std::fs::remove_file(&model) {
-                Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => {
-                    return Err(Error::io("remove", &model, &cause));
-                }
-                _ => card.write(path)?,
-            }
+        metadata.to_text()?;
+        trained::record_card(trainer, &metadata.card)?;
+        let mut saver = Self { writer: folder.lock(trainer.steps(), skeleton)?, metadata };
+        if folder.newest_checkpoint.is_some() {
+            saver.save_model(trainer)?;
+            return Ok(saver);
         }
-        Ok(folder)
+        // An untrained model must not come to lie beside checkpoints.
+        match std::fs::remove_file(&folder.model_path) {
+            Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => {
+                Err(Error::io("remove", &folder.model_path, &cause))
+            }
+            _ => card.write(&folder.path).map(|()| saver),
+        }
     }
 
-    /// Both files are written from the trainer's own memory, or from one copy of a GPU's.
     pub(super) fn save(&mut self, trainer: &Trainer) -> Result<()> {
-        let step = trainer.steps();
-        trainer.with_tensors(|tensors| {
-            self.publisher.publish(tensors.iter().cloned(), step)?;
-            self.save_model(tensors, step).map_err(|cause| {
-                let rest = format!("step {step} has its checkpoint, and the same command resumes");
-                Error::new(cause.kind(), format!("{cause}\n{rest}"))
-            })
-        })
+        match self.advance_model_to(trainer.steps())? {
+            true => self.writer.save_checkpoint_and_model(trainer).map(drop),
+            false => self.writer.save_checkpoint(trainer).map(drop),
+        }
     }
 
     /// A run of no steps has no checkpoint, and gives the model that it would have started from.
     pub(super) fn finish(mut self, trainer: &Trainer) -> Result<()> {
         if trainer.steps() == 0 {
-            trainer.with_tensors(|tensors| self.save_model(tensors, 0))?;
+            self.save_model(trainer)?;
         }
-        self.publisher.finish()
+        self.writer.finish()
     }
 
-    /// A run that went back to an earlier checkpoint keeps the later model until it has caught up.
-    fn save_model(&mut self, weights: Vec<(&str, TensorView<'_>)>, step: u64) -> Result<()> {
-        if step >= self.model_step {
-            self.skeleton.set_property(PROPERTY, trained::property(&self.card, step)?);
-            self.skeleton.write(&self.path.join(MODEL_FILE), weights)?;
-            self.model_step = step;
+    fn save_model(&mut self, trainer: &Trainer) -> Result<()> {
+        if self.advance_model_to(trainer.steps())? {
+            self.writer.save_model(trainer)?;
         }
         Ok(())
+    }
+
+    /// Returns whether the model is to be written at this step. A run that went back to an earlier
+    /// checkpoint keeps the later model until it has caught up.
+    fn advance_model_to(&mut self, step: u64) -> Result<bool> {
+        if step < self.metadata.step {
+            return Ok(false);
+        }
+        self.metadata.step = step;
+        self.writer.model.set_property(PROPERTY, self.metadata.to_text()?);
+        Ok(true)
     }
 }

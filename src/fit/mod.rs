@@ -8,7 +8,6 @@ mod card;
 mod classifier;
 mod folder;
 mod input;
-mod metrics;
 mod pixels;
 mod run;
 mod schedule;
@@ -25,12 +24,13 @@ pub(crate) use schedule::{Decay, Schedule};
 pub(crate) use score::{Score, evaluate};
 pub(crate) use trained::{Trained, card_of_checkpoint, classes_of_head};
 
-use crate::checkpoint::{Binding, discover::recovery};
+use crate::checkpoint::Binding;
 use crate::data::Loader;
 use crate::error::{ErrorKind, Result, error};
 use crate::nn::Optimizer;
+use crate::rundir::RunFolder;
 use crate::runtime::{Options, Trainer};
-use folder::Folder;
+use folder::Saver;
 use run::Run;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -38,7 +38,6 @@ use std::sync::atomic::AtomicBool;
 
 /// The classifier, with the weights of the run's last save.
 pub(crate) const MODEL_FILE: &str = "model.onnx";
-const METRICS_FILE: &str = "metrics.jsonl";
 
 pub(crate) struct Fit {
     pub(crate) folder: PathBuf,
@@ -78,13 +77,14 @@ impl Fit {
         validation: Option<Loader>,
         watcher: &mut dyn Watcher,
     ) -> Result<Progress> {
-        let vacancy = folder::check(&self.folder, &self.card)?;
+        let folder = RunFolder::inspect(&self.folder, MODEL_FILE)?;
+        let model_step = folder::check_owner(&folder, &self.card)?;
         let (graph, skeleton) =
             classifier.training(&self.optimizer, self.accumulate > 1, self.seed)?;
         let mut trainer = Trainer::new(&graph, self.options.clone())?;
         // It has a copy of the weights and of the optimizer's state.
         drop(graph);
-        let resumed = recovery::resume_newest(&self.folder, |checkpoint| {
+        let resumed = folder.resume(|checkpoint| {
             let resumed = trainer.resume(checkpoint).and_then(|()| training.resume(&trainer));
             resumed.map(|()| trainer.steps()).map_err(|cause| folder::taken(&self.folder, cause))
         })?;
@@ -94,11 +94,11 @@ impl Fit {
             (None, None) => {}
         }
 
-        let mut folder = Folder::lock(&self.folder, &self.card, vacancy, skeleton, &mut trainer)?;
-        let run = Run::new(self, &mut trainer, &mut folder, training, validation, watcher)?;
+        let mut saver = Saver::lock(&folder, &self.card, model_step, skeleton, &mut trainer)?;
+        let run = Run::new(self, &mut trainer, &mut saver, training, validation, watcher);
         let end = run.until_stopped()?;
         if end.is_finished {
-            folder.finish(&trainer)?;
+            saver.finish(&trainer)?;
         }
         Ok(end)
     }

@@ -3,6 +3,7 @@
 use crate::error::{Error, Result, ensure, error};
 use crate::graph::{GraphBuilder, Value};
 use crate::tensor::{Dim, Tensor, bracketed};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt;
 use std::str::FromStr;
 
@@ -95,6 +96,18 @@ impl fmt::Display for Normalization {
                 write!(f, "{}/{}", list(means), list(deviations))
             }
         }
+    }
+}
+
+impl Serialize for Normalization {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Normalization {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
     }
 }
 

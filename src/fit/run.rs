@@ -1,15 +1,14 @@
 //! The loop: step, save, validate.
 
 use super::classifier::{LEARN, STEP};
-use super::folder::Folder;
-use super::metrics::Metrics;
-use super::{Fit, METRICS_FILE, Score, score};
+use super::folder::Saver;
+use super::{Fit, Score, score};
 use crate::data::Loader;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::rss_bytes_of;
 use crate::runtime::Trainer;
 use crate::tensor::TensorView;
-use serde_json::json;
+use serde::{Deserialize, Serialize};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -50,13 +49,37 @@ pub(crate) struct Progress {
     pub(crate) is_finished: bool,
 }
 
+/// A step's line in the metrics.
+#[derive(Serialize)]
+struct StepMetrics {
+    step: u64,
+    epoch: u64,
+    loss: f64,
+    lr: f64,
+    step_seconds: f64,
+    rss_bytes: Option<usize>,
+}
+
+/// What a validation adds to its step's line.
+#[derive(Serialize)]
+struct ValidationMetrics {
+    validation_accuracy: f64,
+    validation_loss: f64,
+}
+
+/// What a run that resumes reads back from its step's line.
+#[derive(Default, Deserialize)]
+struct ResumedMetrics {
+    loss: Option<f64>,
+    validation_accuracy: Option<f64>,
+}
+
 pub(super) struct Run<'a> {
     fit: &'a Fit,
     trainer: &'a mut Trainer,
-    folder: &'a mut Folder,
+    saver: &'a mut Saver,
     training: Loader,
     validation: Option<Loader>,
-    metrics: Metrics,
     /// The step and the time of the last checkpoint.
     saved: (u64, Instant),
     /// Whether the metrics have this step's validation.
@@ -86,32 +109,31 @@ impl<'a> Run<'a> {
     pub(super) fn new(
         fit: &'a Fit,
         trainer: &'a mut Trainer,
-        folder: &'a mut Folder,
+        saver: &'a mut Saver,
         training: Loader,
         validation: Option<Loader>,
         watcher: &'a mut dyn Watcher,
-    ) -> Result<Self> {
+    ) -> Self {
         let (step, started) = (trainer.steps(), Instant::now());
-        let (metrics, last) = Metrics::open(&fit.folder.join(METRICS_FILE), step)?;
+        let resumed: ResumedMetrics = saver.writer.metrics.resumed_line().unwrap_or_default();
         let progress = Progress {
             step,
             first_step: step,
             epoch: training.epoch(),
-            loss: last["loss"].as_f64(),
+            loss: resumed.loss,
             skipped: training.skipped(),
             ..Progress::default()
         };
-        Ok(Self {
+        Self {
             fit,
             trainer,
-            folder,
+            saver,
             training,
             validation,
-            metrics,
             saved: (step, started),
-            is_validated: last.get("validation_accuracy").is_some(),
+            is_validated: resumed.validation_accuracy.is_some(),
             reporter: Reporter { progress, watcher, started },
-        })
+        }
     }
 
     pub(super) fn until_stopped(mut self) -> Result<Progress> {
@@ -149,18 +171,15 @@ impl<'a> Run<'a> {
             (progress.recent_loss.unwrap_or(loss), progress.step - progress.first_step);
         progress.recent_loss = Some(recent + (loss - recent) / RECENT.min(count as f64));
 
-        let (seconds, is_reported) = (started.elapsed().as_secs_f64(), self.reporter.is_due());
+        let (step_seconds, is_reported) = (started.elapsed().as_secs_f64(), self.reporter.is_due());
         if is_reported {
             self.reporter.report();
         }
         let Progress { step, epoch, rss_bytes, .. } = self.reporter.progress;
         self.is_validated = false;
-        self.metrics.add(&json!({
-            "format": crate::stored::METRICS.version,
-            "step": step, "epoch": epoch, "loss": loss, "lr": rate,
-            "step_seconds": seconds, "rss_bytes": rss_bytes,
-        }))?;
-        if is_reported { self.metrics.flush() } else { Ok(()) }
+        let log = &mut self.saver.writer.metrics;
+        log.append(&StepMetrics { step, epoch, loss, lr: rate, step_seconds, rss_bytes })?;
+        if is_reported { log.flush() } else { Ok(()) }
     }
 
     /// Gives the mean loss of the step's batches.
@@ -182,9 +201,8 @@ impl<'a> Run<'a> {
 
     fn save(&mut self) -> Result<()> {
         if self.trainer.steps() > self.saved.0 {
-            self.metrics.sync()?;
             self.training.record(self.trainer)?;
-            self.folder.save(self.trainer)?;
+            self.saver.save(self.trainer)?;
             self.saved = (self.trainer.steps(), Instant::now());
         }
         Ok(())
@@ -211,9 +229,10 @@ impl<'a> Run<'a> {
         let Some(score) = score else { return Ok(false) };
         reporter.progress.validation = Some((self.trainer.steps(), score));
         if !std::mem::replace(&mut self.is_validated, true) {
-            self.metrics.amend(&json!({
-                "validation_accuracy": score.accuracy(), "validation_loss": score.loss(),
-            }))?;
+            self.saver.writer.metrics.extend_last_line(&ValidationMetrics {
+                validation_accuracy: score.accuracy(),
+                validation_loss: score.loss(),
+            })?;
         }
         Ok(true)
     }

@@ -5,12 +5,14 @@
 
 use super::card::CARD_FILE;
 use super::{Architecture, Card, MODEL_FILE};
-use crate::checkpoint::discover::{markers::FINISHED, recovery};
+use crate::checkpoint::discover::markers::FINISHED;
 use crate::checkpoint::{self, Binding, store};
 use crate::error::{Error, Result, ensure, error};
+use crate::rundir::newest_checkpoint_in;
 use crate::runtime::Trainer;
+use crate::stored;
 use crate::tensor::Tensor;
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 
 /// The name of the trainer's record, and its key in a checkpoint.
@@ -18,6 +20,16 @@ const RECORD: &str = "classifier";
 const RECORD_KEY: &str = "steadygraph.record.classifier";
 /// The importer refuses a longer property.
 const MOST_CARD_BYTES: usize = 16 << 20;
+
+/// What `fit` stores in the metadata of the model's file.
+#[derive(Serialize, Deserialize)]
+pub(super) struct ModelMetadata {
+    #[serde(flatten)]
+    pub(super) card: Card,
+    /// The step of the file's weights.
+    #[serde(default)]
+    pub(super) step: u64,
+}
 
 pub(crate) struct Trained {
     pub(crate) architecture: Architecture,
@@ -47,8 +59,8 @@ impl Trained {
                 }
                 false => cause,
             })?;
-        let own = property.map(|text| parse_property(&text, &file)).transpose()?;
-        let (mut of_model, step) = own.unzip();
+        let metadata = property.map(|text| ModelMetadata::parse(&text, &file)).transpose()?;
+        let (mut of_model, step) = metadata.map(|it| (it.card, it.step)).unzip();
         let folder = store::folder_of(&file);
         // A run's file that has no card may have the run's first weights.
         let mut takes_checkpoint = is_run;
@@ -56,7 +68,7 @@ impl Trained {
             of_model = Card::read(folder)?;
             takes_checkpoint = of_model.is_some();
         }
-        let has_checkpoint = takes_checkpoint && !recovery::checkpoints_in(folder)?.is_empty();
+        let has_checkpoint = takes_checkpoint && newest_checkpoint_in(folder)?.is_some();
         let weights = weights.or(has_checkpoint.then(|| folder.into()));
         let is_result = step.is_some_and(|step| step > 0) || folder.join(FINISHED).exists();
         ensure!(
@@ -91,7 +103,7 @@ impl Trained {
 
 /// Why a run's folder has no model's file.
 fn no_model_in(folder: &Path) -> Result<Error> {
-    let (has_saved, folder) = (!recovery::checkpoints_in(folder)?.is_empty(), folder.display());
+    let (has_saved, folder) = (newest_checkpoint_in(folder)?.is_some(), folder.display());
     Ok(match has_saved {
         false => error!(Incomplete, "the run in {folder} has saved nothing yet"),
         true => error!(
@@ -102,34 +114,31 @@ fn no_model_in(folder: &Path) -> Result<Error> {
     })
 }
 
-/// The card, with the step of the weights, as the model's file has it.
-pub(super) fn property(card: &Card, step: u64) -> Result<String> {
-    let mut json = card.to_json();
-    json["step"] = step.into();
-    let text = json.to_string();
-    ensure!(
-        text.len() <= MOST_CARD_BYTES,
-        Unsupported,
-        "the names of the classes take more than {} MiB; shorten them, or number the classes",
-        MOST_CARD_BYTES >> 20
-    );
-    Ok(text)
-}
+impl ModelMetadata {
+    /// The result is `None` for a model that `fit` did not write.
+    pub(super) fn read(file: &Path) -> Result<Option<Self>> {
+        Architecture::open(file)?.1.map(|text| Self::parse(&text, file)).transpose()
+    }
 
-fn parse_property(text: &str, file: &Path) -> Result<(Card, u64)> {
-    let json: Value = serde_json::from_str(text).unwrap_or_default();
-    let card = Card::from_json(&json)
-        .map_err(|cause| cause.context(format_args!("the classes in {}", file.display())))?;
-    Ok((card, json["step"].as_u64().unwrap_or(0)))
-}
+    fn parse(text: &str, file: &Path) -> Result<Self> {
+        let parsed = stored::FIT.parse_json(text.as_bytes());
+        parsed.map_err(|cause| cause.context(format_args!("the classes in {}", file.display())))
+    }
 
-/// With the step of the file's weights.
-pub(super) fn card_in_model(file: &Path) -> Result<Option<(Card, u64)>> {
-    Architecture::open(file)?.1.map(|text| parse_property(&text, file)).transpose()
+    pub(super) fn to_text(&self) -> Result<String> {
+        let text = stored::FIT.to_json(self).to_string();
+        ensure!(
+            text.len() <= MOST_CARD_BYTES,
+            Unsupported,
+            "the names of the classes take more than {} MiB; shorten them, or number the classes",
+            MOST_CARD_BYTES >> 20
+        );
+        Ok(text)
+    }
 }
 
 pub(super) fn record_card(trainer: &mut Trainer, card: &Card) -> Result<()> {
-    let text = card.to_json().to_string();
+    let text = stored::FIT.to_json(card).to_string();
     trainer.set_record(RECORD, Tensor::new(text.as_bytes(), &[text.len()])?);
     Ok(())
 }
@@ -141,8 +150,8 @@ pub(crate) fn card_of_checkpoint(path: &Path, binding: &Binding) -> Result<Optio
             return Ok(None);
         };
         let text = picks.tensors[index].read_whole(index, picks.source)?;
-        let json = serde_json::from_slice(text.as_slice::<u8>()?).unwrap_or_default();
-        Card::from_json(&json).map(Some).map_err(|cause| cause.context(RECORD_KEY))
+        let card = stored::FIT.parse_json(text.as_slice::<u8>()?);
+        card.map(Some).map_err(|cause| cause.context(RECORD_KEY))
     })?;
     match recorded {
         None => Card::read(if path.is_dir() { path } else { store::folder_of(path) }),

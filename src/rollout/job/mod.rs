@@ -11,10 +11,11 @@ pub(crate) use crew::start_workers_with;
 
 use super::worker::evaluate_while;
 use super::{Agent, Batch, Env};
-use crate::checkpoint::{Publisher, discover::recovery, store};
+use crate::checkpoint::discover::recovery::Resumed;
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, ensure, error};
-use crate::onnx;
+use crate::onnx::{self, metadata::Skeleton};
+use crate::rundir::RunFolder;
 use crate::runtime::{Model, Options, Trainer};
 use crew::Crew;
 use progress::Recorder;
@@ -193,23 +194,18 @@ impl<E: Env> Job<E> {
             "the staleness is at most {}",
             crew::MOST_AHEAD
         );
-        let is_local = !store::is_remote(&self.folder);
-        ensure!(
-            is_local,
-            Unsupported,
-            "a job keeps its policy and metrics beside its checkpoints, so it needs a folder"
-        );
-        self.folder = store::absolute(&self.folder)?;
+        let folder = RunFolder::inspect(&self.folder, POLICY_FILE)?;
+        self.folder.clone_from(&folder.path);
         let mut agent = make_agent()?;
-        let (resumes, note) = resume(agent.trainer(), &self.folder)?;
-        let mut publisher = Publisher::new(&self.folder)?.resuming(resumes);
-        // In this order, a policy without a checkpoint is never a job's.
-        let mut published = agent.trainer().publish(&mut publisher)?;
-        save_policy(agent.trainer(), &self.folder)?;
+        let trainer = agent.trainer();
+        let resumed = resume(trainer, &folder)?;
+        let policy = Skeleton::of(&trainer.graph()?, trainer.entries()[0].name())?;
+        let mut writer = folder.lock(trainer.steps(), policy)?;
+        // The checkpoint is written first, so a policy without one is never a job's.
+        let mut published = writer.save_checkpoint_and_model(trainer)?;
 
-        let mut recorder =
-            Recorder::new(&self.folder, agent.trainer().steps(), resumes, self.staleness)?;
-        recorder.progress.note = note;
+        let mut recorder = Recorder::new(trainer.steps(), resumed.is_some(), self.staleness);
+        recorder.progress.note = resumed.and_then(|resumed| resumed.note);
         let (mut goal, judge) = (self.goal.take(), load_policy(&self.folder, Device::Cpu)?);
         let (mut crew, mut due) = (Crew::new(&self, agent.trainer().steps())?, 0);
         let (mut request, mut policy_is_due) = (None, Instant::now());
@@ -220,7 +216,7 @@ impl<E: Env> Job<E> {
                 judge.restore(&published)?;
                 let limit = self.max_time.max(recorder.elapsed()).saturating_add(GRACE);
                 let mean = evaluate_while(&judge, &mut goal.envs, !self.seed, || {
-                    recorder.report(&crew, &mut watch)?;
+                    recorder.report(&crew, &mut writer.metrics, &mut watch)?;
                     Ok(!self.stop.load(Relaxed) && recorder.elapsed() < limit)
                 })?;
                 let Some(mean) = mean else { break is_last || !self.stop.load(Relaxed) };
@@ -240,20 +236,20 @@ impl<E: Env> Job<E> {
                 if agent.trainer().steps() > step {
                     // It comes first, so that no kill leaves the first weights beside later ones.
                     if Instant::now() >= policy_is_due {
-                        save_policy(agent.trainer(), &self.folder)?;
+                        writer.save_model(agent.trainer())?;
                         policy_is_due = Instant::now() + POLICY_INTERVAL;
                     }
-                    published = agent.trainer().publish(&mut publisher)?;
+                    published = writer.save_checkpoint(agent.trainer())?;
                 }
                 recorder.add_round(&crew.batches, agent.trainer().steps(), loss);
             }
-            recorder.report(&crew, &mut watch)?;
+            recorder.report(&crew, &mut writer.metrics, &mut watch)?;
         };
-        recorder.record(&crew)?;
+        recorder.record(&crew, &mut writer.metrics)?;
         drop(crew);
-        save_policy(agent.trainer(), &self.folder)?;
+        writer.save_model(agent.trainer())?;
         if is_over {
-            publisher.finish()?;
+            writer.finish()?;
         }
         Ok(recorder.progress)
     }
@@ -276,10 +272,10 @@ impl<E> fmt::Debug for Job<E> {
     }
 }
 
-/// Whether the folder had a checkpoint to go on from, and a note if a newer one was damaged.
-fn resume(trainer: &mut Trainer, folder: &Path) -> Result<(bool, Option<String>)> {
+/// The result is `None` for a folder in which the job may start afresh.
+fn resume(trainer: &mut Trainer, folder: &RunFolder) -> Result<Option<Resumed>> {
     const RULE: &str = "each job needs a folder of its own";
-    let resumed = recovery::resume_newest(folder, |path| match trainer.resume(path) {
+    let resumed = folder.resume(|path| match trainer.resume(path) {
         Ok(()) => Ok(trainer.steps()),
         // The cause would advise rules for a binding, and a job takes none.
         Err(cause) if cause.kind() == ErrorKind::Mismatch => Err(error!(
@@ -289,22 +285,10 @@ fn resume(trainer: &mut Trainer, folder: &Path) -> Result<(bool, Option<String>)
         )),
         Err(cause) => Err(cause),
     })?;
-    if let Some(resumed) = resumed {
-        return Ok((true, resumed.note));
+    if resumed.is_none() {
+        folder.refuse_to_overwrite(RULE)?;
     }
-    let policy = folder.join(POLICY_FILE);
-    let is_free = policy.symlink_metadata().is_err();
-    ensure!(
-        is_free,
-        Mismatch,
-        "{} would be overwritten, and has no checkpoint beside it to resume from; {RULE}",
-        policy.display()
-    );
-    Ok((false, None))
-}
-
-fn save_policy(trainer: &Trainer, folder: &Path) -> Result<()> {
-    onnx::save(&trainer.graph()?, trainer.entries()[0].name(), folder.join(POLICY_FILE))
+    Ok(resumed)
 }
 
 /// The cores are for the trainer and the other workers.

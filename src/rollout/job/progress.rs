@@ -1,22 +1,20 @@
-//! How a job is doing, and the file in which that is written down.
+//! How a job is doing.
 
 use super::crew::Crew;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::memory::rss_bytes_of;
 use crate::rollout::{Batch, Env, RecentReturns};
-use crate::stored;
-use serde_json::json;
+use crate::rundir::MetricsLog;
+use serde::{Serialize, Serializer};
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::Write;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 const INTERVAL: Duration = Duration::from_millis(200);
 
 /// How a [`Job`](super::Job) is doing. All but `step` counts from this start of the job.
-#[derive(Clone, Debug, Default)]
+///
+/// It serializes as a line of the job's `metrics.jsonl`, without `format`.
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Progress {
     /// The optimizer's step, which is the version of the newest checkpoint.
@@ -24,6 +22,7 @@ pub struct Progress {
     /// The step of the checkpoint that the job resumed from, if it did.
     pub resumed_from: Option<u64>,
     /// The time so far.
+    #[serde(rename = "seconds", serialize_with = "as_seconds")]
     pub elapsed: Duration,
     /// Steps in environments.
     pub transitions: u64,
@@ -50,7 +49,7 @@ pub struct Progress {
 }
 
 /// One of a [`Job`](super::Job)'s processes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Process {
     /// Its id.
@@ -59,25 +58,12 @@ pub struct Process {
     pub rss_bytes: Option<usize>,
 }
 
-impl Progress {
-    pub(crate) fn json(&self) -> serde_json::Value {
-        let processes =
-            self.processes.iter().map(|one| json!({"pid": one.pid, "rss_bytes": one.rss_bytes}));
-        json!({
-            "step": self.step, "resumed_from": self.resumed_from, "seconds": self.elapsed.as_secs_f64(),
-            "transitions": self.transitions, "mean_return": self.mean_return,
-            "evaluation_return": self.evaluation_return, "solved": self.solved, "loss": self.loss,
-            "restores": self.restores, "staleness": self.staleness, "replaced": self.replaced,
-            "waiting_for": self.waiting_for, "note": self.note,
-            "processes": processes.collect::<Vec<_>>(),
-        })
-    }
+fn as_seconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64(time.as_secs_f64())
 }
 
 pub(super) struct Recorder {
     pub(super) progress: Progress,
-    path: PathBuf,
-    file: File,
     started: Instant,
     recent: RecentReturns,
     /// The steps of the last checkpoints, newest first.
@@ -85,22 +71,18 @@ pub(super) struct Recorder {
 }
 
 impl Recorder {
-    pub(super) fn new(folder: &Path, step: u64, resumes: bool, staleness: usize) -> Result<Self> {
-        let path = folder.join("metrics.jsonl");
-        let file = open_at_a_new_line(&path).map_err(|cause| Error::io("open", &path, &cause))?;
-        Ok(Self {
+    pub(super) fn new(step: u64, resumes: bool, staleness: usize) -> Self {
+        Self {
             progress: Progress {
                 step,
                 resumed_from: resumes.then_some(step),
                 ..Progress::default()
             },
-            path,
-            file,
             started: Instant::now(),
             recent: RecentReturns::new(0),
             // One more than may be used, so that a broken bound would show.
             published: vec![step; staleness + 2].into(),
-        })
+        }
     }
 
     pub(super) fn elapsed(&self) -> Duration {
@@ -127,15 +109,20 @@ impl Recorder {
     pub(super) fn report<E: Env>(
         &mut self,
         crew: &Crew<E>,
+        log: &mut MetricsLog,
         watch: &mut impl FnMut(&Progress),
     ) -> Result<()> {
         if self.elapsed() >= self.progress.elapsed + INTERVAL {
-            watch(self.record(crew)?);
+            watch(self.record(crew, log)?);
         }
         Ok(())
     }
 
-    pub(super) fn record<E: Env>(&mut self, crew: &Crew<E>) -> Result<&Progress> {
+    pub(super) fn record<E: Env>(
+        &mut self,
+        crew: &Crew<E>,
+        log: &mut MetricsLog,
+    ) -> Result<&Progress> {
         let progress = &mut self.progress;
         (progress.elapsed, progress.mean_return) = (self.started.elapsed(), self.recent.mean());
         progress.replaced = crew.started - crew.process_ids().count() as u64;
@@ -143,23 +130,8 @@ impl Recorder {
         progress.note = crew.last_failure.clone().or(progress.note.take());
         let ids = [std::process::id()].into_iter().chain(crew.process_ids());
         progress.processes.splice(.., ids.map(|pid| Process { pid, rss_bytes: rss_bytes_of(pid) }));
-        let mut line = progress.json();
-        line["format"] = stored::METRICS.version.into();
-        let line = format!("{line}\n");
-        self.file
-            .write_all(line.as_bytes())
-            .map_err(|cause| Error::io("write", &self.path, &cause))?;
+        log.append(progress)?;
+        log.flush()?;
         Ok(progress)
     }
-}
-
-/// A job that was killed may have left half a line.
-fn open_at_a_new_line(path: &Path) -> std::io::Result<File> {
-    let (mut file, mut last) =
-        (File::options().read(true).append(true).create(true).open(path)?, *b"\n");
-    if let Some(position) = file.metadata()?.len().checked_sub(1) {
-        file.read_exact_at(&mut last, position)?;
-    }
-    file.write_all(if last == *b"\n" { b"" } else { b"\n" })?;
-    Ok(file)
 }
