@@ -61,22 +61,16 @@ impl Reinforce {
         let mean = nn::Linear::new(g, "mean", 32, 2)?.forward(g, hidden)?;
 
         // The first entry is what the workers run. It explores by itself.
-        let (draws, noise) = (g.normal(shape!["batch", 2])?, g.scalar_like(mean, NOISE)?);
-        let jitter = g.mul(draws, noise)?;
-        let action = g.add(mean, jitter)?;
+        let draws = g.normal(shape!["batch", 2])?;
+        let action = g.expr(mean + draws * NOISE)?;
         g.entry("act", &[obs], &[("action", action)])?;
 
         // Pull the mean towards actions that did better than the rest, and away from the others.
         let taken = g.input("taken", DType::F32, shape!["batch", 2])?;
-        let (reward, rate) = (
-            g.input("reward", DType::F32, shape!["batch"])?,
-            g.input("rate", DType::F32, shape![])?,
-        );
-        let miss = g.sub(taken, mean)?;
-        let squares = g.mul(miss, miss)?;
-        let (surprise, advantage) = (g.sum(squares, &[1])?, g.standardize(reward, 0, 1e-8)?);
-        let terms = g.mul(surprise, advantage)?;
-        let loss = g.mean(terms, &[0])?;
+        let reward = g.input("reward", DType::F32, shape!["batch"])?;
+        let rate = g.input("rate", DType::F32, shape![])?;
+        let surprise = (taken - mean).square().sum(&[1]);
+        let loss = g.expr((surprise * reward.standardize(0, 1e-8)).mean_all())?;
         let step = nn::Optimizer::adam().minimize(g, loss, rate)?;
         g.training_entry("train", &[obs, taken, reward, rate], &[("loss", loss)], step)?;
 

@@ -83,7 +83,7 @@ pub use checkpoint::publish::hold::{hold, release};
 pub use checkpoint::{bind::binding::Binding, publish::publisher::Publisher};
 pub use device::Device;
 pub use error::{Error, ErrorKind, Result};
-pub use graph::{Entry, Graph, GraphBuilder, State, TensorInfo, Updates, Value, Window};
+pub use graph::{Entry, Expr, Graph, GraphBuilder, State, TensorInfo, Updates, Value, Window};
 pub use runtime::{
     Estimate, FollowOptions, FollowStatus, FollowUpdate, Follower, Model, OnSwap, Options, Outputs,
     RestorePolicy, RestoreReport, Session, Trainer, Version,

@@ -5,11 +5,11 @@ The onnx package generates the tests. Inputs that decide shapes become constants
 in exported models, and the others stay inputs. Outputs must have the expected type and shape,
 and floats must be within the test's tolerances. Random draws are checked for type and shape only.
 
-A test is in scope if docs/onnx.md lists all its ops and it uses only tensors of supported types.
+A test is in scope if docs/ops.md lists all its ops and it uses only tensors of supported types.
 Those out of scope run too: they may be refused, but may not be wrong or crash.
 
 The exit status is 1 if any test is wrong or crashes. Without name patterns, it is also 1 if
-under 95% of the tests in scope pass, or if docs/onnx.md does not state the measured counts.
+under 95% of the tests in scope pass, or if docs/ops.md does not state the measured counts.
 """
 
 import argparse
@@ -39,7 +39,7 @@ from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.loader import load_model_tests
 
 ROOT = Path(__file__).resolve().parents[1]
-DOCS = ROOT / "docs" / "onnx.md"
+DOCS = ROOT / "docs" / "ops.md"
 REQUIRED_PERCENT = 95
 TIMEOUT_SECONDS = 60
 
@@ -126,9 +126,9 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
 
 def supported_ops(page: str) -> set[str]:
     """The names in the first paragraph under the page's heading for them."""
-    found = re.search(r"^## Supported ops\n\s*([\w`,\s]+)\.$", page, re.MULTILINE)
+    found = re.search(r"^#+ Supported ops\n\s*([\w`,\s]+)\.$", page, re.MULTILINE)
     if not found:
-        sys.exit("error: no comma-separated list with a full stop follows '## Supported ops'")
+        sys.exit("error: no comma-separated list with a full stop follows 'Supported ops'")
     return set(re.findall(r"\w+", found[1]))
 
 
@@ -332,7 +332,7 @@ def parse_arguments() -> argparse.Namespace:
         help="the command to test (default: the debug build)",
     )
     parser.add_argument(
-        "--ops", type=Path, default=DOCS, metavar="FILE", help="a page in place of docs/onnx.md"
+        "--ops", type=Path, default=DOCS, metavar="FILE", help="a page in place of docs/ops.md"
     )
     parser.add_argument("--verbose", action="store_true", help="print every test's outcome")
     args = parser.parse_args()

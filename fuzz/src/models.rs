@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 /// A test holds the manual to the importer's list.
 static OPS: LazyLock<Vec<&str>> = LazyLock::new(|| {
-    let section = include_str!("../../docs/onnx.md").split("## Supported ops\n\n").nth(1).unwrap();
+    let section = include_str!("../../docs/ops.md").split("## Supported ops\n\n").nth(1).unwrap();
     let list = section.split("\n\n").next().unwrap();
     list.split([',', '.', ' ', '\n']).filter(|op| !op.is_empty()).collect()
 });

@@ -10,7 +10,7 @@ mod windows;
 
 use crate::error::Result;
 use crate::graph::{GraphBuilder, Node, NodeId, Op, ScanOp, Value, scans_of};
-use crate::tensor::{DType, Dim, Tensor, element_count};
+use crate::tensor::{DType, Dim, element_count};
 use std::collections::HashMap;
 
 impl GraphBuilder {
@@ -22,8 +22,7 @@ impl GraphBuilder {
     /// # use steadygraph::{DType, GraphBuilder, shape};
     /// let mut builder = GraphBuilder::new();
     /// let x = builder.input("x", DType::F32, shape!["n"])?;
-    /// let sines = builder.sin(x)?;
-    /// let total = builder.sum(sines, &[0])?;
+    /// let total = builder.expr(x.sin().sum_all())?;
     /// let cosines = builder.gradients(total, &[x])?[0].unwrap();
     /// assert_eq!(builder.shape(cosines)?, shape!["n"]);
     /// # Ok::<(), steadygraph::Error>(())
@@ -86,10 +85,7 @@ impl Sweep {
     ) -> Result<()> {
         for id in ids.rev() {
             let node = g.nodes()[id].clone();
-            let outer = g.origin.replace(node.origin.clone());
-            let outcome = self.pass_on(g, id, &node);
-            g.origin = outer;
-            outcome?;
+            g.with_origin(node.origin.clone(), |g| self.pass_on(g, id, &node))?;
         }
         Ok(())
     }
@@ -149,6 +145,6 @@ impl Sweep {
 }
 
 fn zeros(g: &mut GraphBuilder, like: Value) -> Result<Value> {
-    let (zero, shape) = (g.constant(Tensor::new(&[0f32], &[])?)?, g.shape(like)?);
+    let (zero, shape) = (g.expr(0.0)?, g.shape(like)?);
     g.broadcast(zero, &shape)
 }

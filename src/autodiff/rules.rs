@@ -4,7 +4,7 @@ use super::scatter::Scatter;
 use super::{windows, zeros};
 use crate::error::{Result, error};
 use crate::graph::BinaryOp::{self, Add, Div, Equal, Less, Mul, Sub};
-use crate::graph::{Composite, GraphBuilder, NodeId, Op, ReduceOp, UnaryOp, Value};
+use crate::graph::{Composite, Expr, GraphBuilder, NodeId, Op, ReduceOp, UnaryOp, Value};
 use crate::tensor::{DType, Dim, element_count};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
@@ -26,24 +26,16 @@ pub(super) fn gradient(
         (Op::Dropout(_) | Op::ByMode, _) => Ok(dy),
         (Op::Cast(_) | Op::Assume(_) | Op::BatchNorm { .. } | Op::Unpool { .. }, _) => Ok(dy),
         (Op::TrainedNorm, _) => trained_norm(g, position, &operands, dy),
-        (Op::Unary(op), _) => unary(g, *op, x, y, dy),
-        (Op::Binary(op), _) => binary(g, *op, position, [operands[0], operands[1]], y, dy),
-        (Op::Select, _) => {
-            let zero = g.scalar_like(dy, 0.0)?;
-            if position == 1 {
-                g.select(operands[0], dy, zero)
-            } else {
-                g.select(operands[0], zero, dy)
-            }
-        }
+        (Op::Unary(op), _) => g.expr(unary(*op, x, y, dy)),
+        (Op::Binary(op), _) => g.expr(binary(*op, position, [operands[0], operands[1]], y, dy)),
+        (Op::Select, 1) => g.expr(operands[0].select(dy, 0.0)),
+        (Op::Select, _) => g.expr(operands[0].select(0.0, dy)),
         (Op::Composite(kind), _) => composite(g, *kind, x, y, dy),
         (Op::Reduce { op: ReduceOp::Sum, .. }, _) => g.broadcast(dy, &shape),
         (Op::Reduce { axis, .. }, _) => {
-            let is_extreme = g.equal(x, y)?;
-            let hits = g.cast(is_extreme, DType::F32)?;
+            let hits = g.expr(x.equal(y).cast(DType::F32))?;
             let count = g.reduce(ReduceOp::Sum, hits, &[*axis as isize], true)?;
-            let each = g.div(dy, count)?;
-            g.mul(hits, each)
+            g.expr(hits * (dy / count))
         }
         (Op::MatMul, 0) => {
             let turned = swap_last_two(g, operands[1])?;
@@ -92,112 +84,56 @@ pub(super) fn gradient(
     share.map(Some)
 }
 
-/// Applies each op with its number in turn.
-fn chain(g: &mut GraphBuilder, x: Value, steps: &[(BinaryOp, f64)]) -> Result<Value> {
-    steps.iter().try_fold(x, |x, &(op, number)| g.with_number(op, x, number))
+/// `exp(-spread * x²)`
+fn gaussian(x: Value, spread: f32) -> Expr {
+    (x.square() * -spread).exp()
 }
 
-/// `factor * exp(-spread * x²)`
-fn bell(g: &mut GraphBuilder, x: Value, spread: f64, factor: f64) -> Result<Value> {
-    let square = g.mul(x, x)?;
-    let exponent = g.with_number(Mul, square, -spread)?;
-    let height = g.exp(exponent)?;
-    g.with_number(Mul, height, factor)
+/// 1 where `a > b`, -1 where `a < b`, and 0 elsewhere.
+fn compare(a: impl Into<Expr> + Copy, b: impl Into<Expr> + Copy) -> Expr {
+    b.into().less(a).cast(DType::F32) - a.into().less(b).cast(DType::F32)
 }
 
-/// 1 where `a < b`, else 0.
-fn is_less(g: &mut GraphBuilder, a: Value, b: Value) -> Result<Value> {
-    let holds = g.binary(Less, a, b)?;
-    g.cast(holds, DType::F32)
-}
-
-fn unary(g: &mut GraphBuilder, op: UnaryOp, x: Value, y: Value, dy: Value) -> Result<Value> {
-    let (zero, one) = (g.scalar_like(dy, 0.0)?, g.scalar_like(dy, 1.0)?);
-    // Where the result will do, the operand is not used, so that it need not be kept.
-    let (apply, factor) = match op {
-        UnaryOp::Neg => return g.neg(dy),
-        UnaryOp::Relu => {
-            let is_off = g.less_equal(y, zero)?;
-            return g.select(is_off, zero, dy);
-        }
-        UnaryOp::Floor | UnaryOp::Round => (Mul, zero),
-        UnaryOp::Abs => {
-            let (above, below) = (is_less(g, zero, x)?, is_less(g, x, zero)?);
-            (Mul, g.sub(above, below)?)
-        }
-        UnaryOp::Sqrt => (Div, g.add(y, y)?),
-        UnaryOp::Exp => (Mul, y),
-        UnaryOp::Log => (Div, x),
-        UnaryOp::Log1p => (Div, g.add(x, one)?),
-        UnaryOp::Tanh => {
-            let square = g.mul(y, y)?;
-            (Mul, g.sub(one, square)?)
-        }
-        UnaryOp::Sigmoid => {
-            let rest = g.sub(one, y)?;
-            (Mul, g.mul(y, rest)?)
-        }
-        UnaryOp::Erf => (Mul, bell(g, x, 1.0, FRAC_2_SQRT_PI)?),
+/// A rule uses the result `y` in place of `x` where it can, so that `x` need not be kept.
+fn unary(op: UnaryOp, x: Value, y: Value, dy: Value) -> Expr {
+    match op {
+        UnaryOp::Neg => -dy,
+        UnaryOp::Relu => y.less_equal(0.0).select(0.0, dy),
+        UnaryOp::Floor | UnaryOp::Round => dy * 0.0,
+        UnaryOp::Abs => dy * compare(x, 0.0),
+        UnaryOp::Sqrt => dy / (y + y),
+        UnaryOp::Exp => dy * y,
+        UnaryOp::Log => dy / x,
+        UnaryOp::Log1p => dy / (x + 1.0),
+        UnaryOp::Tanh => dy * (1.0 - y.square()),
+        UnaryOp::Sigmoid => dy * (y * (1.0 - y)),
+        UnaryOp::Erf => dy * (gaussian(x, 1.0) * FRAC_2_SQRT_PI),
         UnaryOp::Gelu => {
-            let scaled = g.with_number(Mul, x, FRAC_1_SQRT_2)?;
-            let (step, density) =
-                (g.erf(scaled)?, bell(g, x, 0.5, FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0)?);
-            let (below, moment) = (chain(g, step, &[(Add, 1.0), (Mul, 0.5)])?, g.mul(x, density)?);
-            (Mul, g.add(below, moment)?)
+            let cdf = ((x * FRAC_1_SQRT_2).erf() + 1.0) * 0.5;
+            let pdf = gaussian(x, 0.5) * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0);
+            dy * (cdf + x * pdf)
         }
-        UnaryOp::Sin => (Mul, g.cos(x)?),
-        UnaryOp::Cos => {
-            let sine = g.sin(x)?;
-            (Mul, g.neg(sine)?)
-        }
-    };
-    g.binary(apply, dy, factor)
+        UnaryOp::Sin => dy * x.cos(),
+        UnaryOp::Cos => dy * -x.sin(),
+    }
 }
 
-fn binary(
-    g: &mut GraphBuilder,
-    op: BinaryOp,
-    position: usize,
-    [a, b]: [Value; 2],
-    y: Value,
-    dy: Value,
-) -> Result<Value> {
-    let (own, other, zero) = ([a, b][position], [b, a][position], g.scalar_like(dy, 0.0)?);
-    let factor = match (op, position) {
-        (Add, _) | (Sub | BinaryOp::Rem, 0) => return Ok(dy),
-        (Sub, _) => return g.neg(dy),
-        (Div, 0) => return g.div(dy, b),
-        (Mul, _) => other,
-        (Div, _) => {
-            let ratio = g.div(y, b)?;
-            g.neg(ratio)?
-        }
-        (BinaryOp::Rem, _) => {
-            let removed = g.sub(y, a)?;
-            let times = g.div(removed, b)?;
-            g.round(times)?
-        }
-        (BinaryOp::Pow, 0) => {
-            let lower = g.with_number(Sub, b, 1.0)?;
-            let (is_flat, power) = (g.equal(b, zero)?, g.pow(a, lower)?);
-            let slope = g.mul(b, power)?;
-            g.select(is_flat, zero, slope)?
-        }
-        (BinaryOp::Pow, _) => {
-            let (log, vanishes) = (g.log(a)?, g.equal(a, zero)?);
-            let slope = g.mul(y, log)?;
-            g.select(vanishes, zero, slope)?
-        }
+fn binary(op: BinaryOp, position: usize, [a, b]: [Value; 2], y: Value, dy: Value) -> Expr {
+    let (own, other) = ([a, b][position], [b, a][position]);
+    match (op, position) {
+        (Add, _) | (Sub | BinaryOp::Rem, 0) => dy.into(),
+        (Sub, _) => -dy,
+        (Mul, _) => dy * other,
+        (Div, 0) => dy / b,
+        (Div, _) => dy * -(y / b),
+        (BinaryOp::Rem, _) => dy * ((y - a) / b).round(),
+        (BinaryOp::Pow, 0) => dy * b.equal(0).select(0.0, b * a.pow(b - 1)),
+        (BinaryOp::Pow, _) => dy * a.equal(0).select(0.0, y * a.log()),
         // Equal operands share the gradient.
-        (BinaryOp::Max | BinaryOp::Min, _) => {
-            let (low, high) = if op == BinaryOp::Max { (other, own) } else { (own, other) };
-            let (wins, loses) = (is_less(g, low, high)?, is_less(g, high, low)?);
-            let lead = g.sub(wins, loses)?;
-            chain(g, lead, &[(Add, 1.0), (Mul, 0.5)])?
-        }
-        (Equal | Less | BinaryOp::LessEqual, _) => zero,
-    };
-    g.mul(dy, factor)
+        (BinaryOp::Max, _) => dy * ((compare(own, other) + 1.0) * 0.5),
+        (BinaryOp::Min, _) => dy * ((compare(other, own) + 1.0) * 0.5),
+        (Equal | Less | BinaryOp::LessEqual, _) => dy * 0.0,
+    }
 }
 
 fn composite(
@@ -211,22 +147,18 @@ fn composite(
     match kind {
         Composite::Softmax => {
             let total = g.reduce(ReduceOp::Sum, weighted, &[-1], true)?;
-            let centred = g.sub(dy, total)?;
-            g.mul(y, centred)
+            g.expr(y * (dy - total))
         }
         Composite::LogSoftmax => {
-            let (chances, total) = (g.exp(y)?, g.reduce(ReduceOp::Sum, dy, &[-1], true)?);
-            let spread = g.mul(chances, total)?;
-            g.sub(dy, spread)
+            let (probabilities, total) = (g.exp(y)?, g.reduce(ReduceOp::Sum, dy, &[-1], true)?);
+            g.expr(dy - probabilities * total)
         }
         Composite::Normalize { epsilon } => {
             let mean = g.average(x, &[-1], true)?;
             let centred = g.sub(x, mean)?;
             let deviation = g.root_mean_square(centred, &[-1], epsilon.get())?;
             let (shift, stretch) = (g.average(dy, &[-1], true)?, g.average(weighted, &[-1], true)?);
-            let (unshifted, along) = (g.sub(dy, shift)?, g.mul(y, stretch)?);
-            let across = g.sub(unshifted, along)?;
-            g.div(across, deviation)
+            g.expr((dy - shift - y * stretch) / deviation)
         }
     }
 }
@@ -252,11 +184,9 @@ fn trained_norm(
     }
     shape.remove(1);
     let count = g.float_size(element_count(&shape))?;
-    let (shift, spread) = (g.div(total, count)?, g.mul(deviation, count)?);
-    let (stretch, scale) = (g.div(of_weight, spread)?, g.div(weight, deviation)?);
-    let (unshifted, along) = (g.sub(dy, shift)?, g.mul(centred, stretch)?);
-    let across = g.sub(unshifted, along)?;
-    g.mul(across, scale)
+    let (shift, stretch) = (g.div(total, count)?, g.expr(of_weight / (deviation * count))?);
+    let scale = g.div(weight, deviation)?;
+    g.expr((dy - shift - centred * stretch) * scale)
 }
 
 fn swap_last_two(g: &mut GraphBuilder, x: Value) -> Result<Value> {

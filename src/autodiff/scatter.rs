@@ -2,7 +2,7 @@
 
 use super::zeros;
 use crate::error::Result;
-use crate::graph::BinaryOp::{self, Add, Equal, Mul};
+use crate::graph::BinaryOp::{self, Add, Mul};
 use crate::graph::{GraphBuilder, Value};
 use crate::tensor::DType;
 
@@ -38,25 +38,20 @@ impl Scatter {
             Some(Mul) => {
                 let (mut vanish, mut factors) = (operands, operands);
                 for (vanishes, factor) in vanish.iter_mut().zip(&mut factors) {
-                    let is_zero = g.with_number(Equal, *factor, 0.0)?;
-                    *vanishes = g.cast(is_zero, DType::F32)?;
+                    *vanishes = g.expr(factor.equal(0.0).cast(DType::F32))?;
                     *factor = g.add(*factor, *vanishes)?;
                 }
                 let (count, product) =
                     (self.scatter(g, vanish, Some(Add))?, self.scatter(g, factors, Some(Mul))?);
                 let scaled = g.mul(dy, product)?;
                 let (count, scaled) = (seen(g, count)?, seen(g, scaled)?);
-                let (is_alone, others) =
-                    (g.equal(count, vanish[own])?, g.div(scaled, factors[own])?);
-                let zero = g.scalar_like(dy, 0.0)?;
-                g.select(is_alone, others, zero)
+                g.expr(count.equal(vanish[own]).select(scaled / factors[own], 0.0))
             }
             // Those that equal the extreme share its gradient.
             Some(_) => {
                 let mut hits = [y, self.gather(g, y)?];
                 for (hit, operand) in hits.iter_mut().zip(operands) {
-                    let is_extreme = g.equal(*hit, operand)?;
-                    *hit = g.cast(is_extreme, DType::F32)?;
+                    *hit = g.expr(hit.equal(operand).cast(DType::F32))?;
                 }
                 let count = self.scatter(g, hits, Some(Add))?;
                 let each = g.div(dy, count)?;

@@ -2,7 +2,7 @@
 
 use super::zeros;
 use crate::error::{Result, error};
-use crate::graph::BinaryOp::{Add, Mul};
+use crate::graph::BinaryOp::Add;
 use crate::graph::{GraphBuilder, Op, Stride, Value};
 use crate::tensor::{Dim, element_count, fixed_extents};
 
@@ -159,8 +159,7 @@ fn to_first_equal(
         for _ in index + 1..strides.len() {
             corners = g.unsqueeze(corners, -1)?;
         }
-        let corners = g.binary(Mul, corners, distance)?;
-        places = g.add(places, corners)?;
+        places = g.expr(places + corners * distance)?;
     }
 
     let flat = |g: &mut GraphBuilder, value: Value| {

@@ -18,7 +18,7 @@ macro_rules! shape {
     ($($dim:expr),* $(,)?) => { &[$(<$crate::Dim as ::core::convert::From<_>>::from($dim)),*] };
 }
 
-/// A tensor in a graph that is being built.
+/// A tensor in a graph that is being built. Its operators and methods make a [formula](super::Expr).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Value {
     builder: u64,
@@ -27,7 +27,8 @@ pub struct Value {
 
 /// Builds a [`Graph`]. Every node remembers the source line that made it.
 ///
-/// Elementwise ops broadcast as in NumPy, and a negative axis counts from the end.
+/// Elementwise ops broadcast as in NumPy, and a negative axis counts from the end. Most ops can
+/// also be written as operators and chains, with numbers as operands: see [`expr`](Self::expr).
 ///
 /// ```
 /// use steadygraph::{DType, GraphBuilder, Tensor, shape};
@@ -146,6 +147,11 @@ impl GraphBuilder {
             true => Scalar::Float(number as f32),
             false => Scalar::Int(number as i64),
         };
+        self.scalar(scalar, dtype)
+    }
+
+    #[track_caller]
+    pub(super) fn scalar(&mut self, scalar: Scalar, dtype: DType) -> Result<Value> {
         self.constant(Tensor::filled(dtype, &[], |bytes| {
             scalar.write(dtype, bytes);
             Ok(())
@@ -293,8 +299,20 @@ impl GraphBuilder {
     }
 
     #[track_caller]
-    fn origin(&self) -> Origin {
+    pub(crate) fn origin(&self) -> Origin {
         self.origin.clone().unwrap_or(Origin { line: Location::caller(), label: None })
+    }
+
+    /// Runs `build` so that its nodes and errors name `origin` in place of their caller's line.
+    pub(crate) fn with_origin<T>(
+        &mut self,
+        origin: Origin,
+        build: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let outer = self.origin.replace(origin);
+        let built = build(self);
+        self.origin = outer;
+        built
     }
 
     #[track_caller]

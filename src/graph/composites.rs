@@ -1,7 +1,6 @@
 //! Ops that are written in terms of the primitives. That is their definition, also where a back
 //! end has one kernel for them.
 
-use super::BinaryOp::{Add, LessEqual, Max, Mul, Sub};
 use super::{Composite, GraphBuilder, NodeId, Number, Op, ReduceOp, Value};
 use crate::error::Result;
 use crate::tensor::{DType, Dim, element_count};
@@ -40,10 +39,7 @@ impl GraphBuilder {
         let rest = self.sub(exponentials, ones)?;
         let rest = self.reduce(ReduceOp::Sum, rest, &[-1], true)?;
         let ones = self.reduce(ReduceOp::Sum, ones, &[-1], true)?;
-        let further_ones = self.with_number(Sub, ones, 1.0)?;
-        let excess = self.add(rest, further_ones)?;
-        let log_sum = self.log1p(excess)?;
-        let definition = self.sub(shifted, log_sum)?;
+        let definition = self.expr(shifted - (rest + (ones - 1.0)).log1p())?;
         self.composite(Composite::LogSoftmax, definition, last, axis)
     }
 
@@ -70,10 +66,9 @@ impl GraphBuilder {
         axes: &[isize],
         epsilon: f32,
     ) -> Result<Value> {
-        let squares = self.mul(x, x)?;
+        let squares = self.square(x)?;
         let mean = self.average(squares, axes, true)?;
-        let mean = self.with_number(Add, mean, epsilon.into())?;
-        self.sqrt(mean)
+        self.expr((mean + epsilon).sqrt())
     }
 
     /// Batch norm with given statistics, all per channel of `[batch, channels, ..]`. Where they are
@@ -98,11 +93,8 @@ impl GraphBuilder {
         momentum: f32,
     ) -> Result<Value> {
         let [x, weight, bias, mean, variance] = operands;
-        let variance = self.with_number(Add, variance, epsilon.into())?;
-        let deviation = self.sqrt(variance)?;
-        let scale = self.div(weight, deviation)?;
-        let offset = self.mul(mean, scale)?;
-        let (shift, scale) = (self.sub(bias, offset)?, self.per_channel(scale, x)?);
+        let scale = self.expr(weight / (variance + epsilon).sqrt())?;
+        let (shift, scale) = (self.expr(bias - mean * scale)?, self.per_channel(scale, x)?);
         let scaled = self.mul(x, scale)?;
         let definition = self.add_to_channels(scaled, Some(shift))?;
         let op = Op::BatchNorm { epsilon: Number::new(epsilon), momentum: Number::new(momentum) };
@@ -128,21 +120,18 @@ impl GraphBuilder {
         let centred = self.sub(x, mean)?;
         let squares = self.mul(centred, centred)?;
         let variance = self.average(squares, &axes, true)?;
-        let padded = self.with_number(Add, variance, epsilon.into())?;
-        let (deviation, weight) = (self.sqrt(padded)?, self.per_channel(weight, x)?);
-        let scale = self.div(weight, deviation)?;
-        let (scaled, bias) = (self.mul(centred, scale)?, self.per_channel(bias, x)?);
-        let definition = self.add(scaled, bias)?;
+        let deviation = self.expr((variance + epsilon).sqrt())?;
+        let (weight, bias) = (self.per_channel(weight, x)?, self.per_channel(bias, x)?);
+        let definition = self.expr(centred * (weight / deviation) + bias)?;
         let y = self.apply(Op::TrainedNorm, &[definition, x, weight, bias, mean, deviation])?;
 
         // The running variance is the unbiased one, as in PyTorch.
         let (count, fewer) = (self.float_size(count.clone())?, self.float_size(count - 1)?);
-        let correction = self.div(count, fewer)?;
-        let unbiased = self.mul(variance, correction)?;
-        let share = self.scalar_like(x, momentum.into())?;
+        let unbiased = self.expr(variance * (count / fewer))?;
         for (running, seen) in [(running_mean, mean), (running_variance, unbiased)] {
             let seen = self.reshape(seen, std::slice::from_ref(&channels))?;
-            let (next, name) = (self.lerp(running, seen, share)?, self.variable_name(running)?);
+            let (next, name) =
+                (self.expr(running + (seen - running) * momentum)?, self.variable_name(running)?);
             let guard = self.require_finite(seen, &format!("the batch's part of `{name}`"))?;
             let updates = self.assign(running, next)?.and(guard);
             self.side_effects.push((y.node, updates));
@@ -164,14 +153,6 @@ impl GraphBuilder {
         norms.flat_map(|norm| norm.operands[4..].iter().copied()).collect()
     }
 
-    /// `from + (to - from) * share`
-    #[track_caller]
-    pub(crate) fn lerp(&mut self, from: Value, to: Value, share: Value) -> Result<Value> {
-        let distance = self.sub(to, from)?;
-        let step = self.mul(distance, share)?;
-        self.add(from, step)
-    }
-
     #[track_caller]
     pub(crate) fn float_size(&mut self, dim: Dim) -> Result<Value> {
         let size = self.size(dim)?;
@@ -191,12 +172,9 @@ impl GraphBuilder {
         let shape = self.shape(keys)?;
         let last = self.axis(-2, shape.len())? + 1;
         let (keys, width) = (self.move_axis(keys, last, last - 1)?, self.size(&shape[last])?);
-        let (scores, width) = (self.matmul(queries, keys)?, self.cast(width, self.dtype(keys)?)?);
-        let root = self.sqrt(width)?;
-        let scores = self.div(scores, root)?;
-        let scores = mask.map_or(Ok(scores), |mask| self.add(scores, mask))?;
-        let weights = self.softmax(scores, -1)?;
-        self.matmul(weights, values)
+        let scores = queries.matmul(keys) / width.cast(self.dtype(keys)?).sqrt();
+        let scores = if let Some(mask) = mask { scores + mask } else { scores };
+        self.expr(scores.softmax(-1).matmul(values))
     }
 
     #[track_caller]
@@ -221,7 +199,7 @@ impl GraphBuilder {
     /// `x` where it is positive, and `slope * x` elsewhere.
     #[track_caller]
     pub fn leaky_relu(&mut self, x: Value, slope: f32) -> Result<Value> {
-        let scaled = self.with_number(Mul, x, slope.into())?;
+        let scaled = self.expr(x * slope)?;
         self.where_not_positive(x, scaled)
     }
 
@@ -240,12 +218,8 @@ impl GraphBuilder {
         alpha: f32,
     ) -> Result<Value> {
         // An overflow in the side that is not taken would still make the gradient NaN.
-        let (is_low, zero) = (self.with_number(LessEqual, x, 0.0)?, self.scalar_like(x, 0.0)?);
-        let exponent = self.select(is_low, exponent, zero)?;
-        let exponential = self.exp(exponent)?;
-        let lowered = self.with_number(Sub, exponential, 1.0)?;
-        let scaled = self.with_number(Mul, lowered, alpha.into())?;
-        self.select(is_low, scaled, x)
+        let is_low = self.expr(x.less_equal(0))?;
+        self.expr(is_low.select((is_low.select(exponent, 0).exp() - 1.0) * alpha, x))
     }
 
     /// `x * sigmoid(x)`
@@ -258,30 +232,22 @@ impl GraphBuilder {
     /// `log(1 + exp(x))`, without its overflow.
     #[track_caller]
     pub fn softplus(&mut self, x: Value) -> Result<Value> {
-        let magnitude = self.abs(x)?;
-        let negated = self.neg(magnitude)?;
-        let exponential = self.exp(negated)?;
-        // Unlike `relu`, a maximum has the slope 1/2 at 0, as the whole has.
-        let (bend, ramp) = (self.log1p(exponential)?, self.with_number(Max, x, 0.0)?);
-        self.add(ramp, bend)
+        let bend = self.expr((-x.abs()).exp().log1p())?;
+        // Unlike `relu`, a maximum has the slope 1/2 at 0, as softplus has.
+        self.expr(x.maximum(0.0) + bend)
     }
 
     /// The tanh approximation of [`gelu`](Self::gelu).
     #[track_caller]
     pub fn gelu_tanh(&mut self, x: Value) -> Result<Value> {
-        let square = self.mul(x, x)?;
-        let cubic = self.with_number(Mul, square, 2.0 * 0.044715 * FRAC_2_PI.sqrt())?;
-        let slope = self.with_number(Add, cubic, 2.0 * FRAC_2_PI.sqrt())?;
-        let argument = self.mul(x, slope)?;
+        let scale = 2.0 * FRAC_2_PI.sqrt();
         // `(1 + tanh(y)) / 2` is `sigmoid(2 y)`, which stays accurate where it is small.
-        let gate = self.sigmoid(argument)?;
-        self.mul(x, gate)
+        self.expr(x * (x * (x.square() * (0.044715 * scale) + scale)).sigmoid())
     }
 
     #[track_caller]
     pub(crate) fn where_not_positive(&mut self, x: Value, instead: Value) -> Result<Value> {
-        let not_positive = self.with_number(LessEqual, x, 0.0)?;
-        self.select(not_positive, instead, x)
+        self.expr(x.less_equal(0).select(instead, x))
     }
 
     /// `x` less its maximum along the last axis, and the exponentials of that.

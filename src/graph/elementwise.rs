@@ -1,6 +1,6 @@
 //! The builder's elementwise ops.
 
-use super::{BinaryOp, GraphBuilder, Op, UnaryOp, Value};
+use super::{BinaryOp, Expr, GraphBuilder, Op, UnaryOp, Value};
 use crate::error::Result;
 use crate::tensor::DType;
 
@@ -81,6 +81,36 @@ impl GraphBuilder {
         less_equal => LessEqual,
     }
 
+    /// `a > b`
+    #[track_caller]
+    pub fn greater(&mut self, a: Value, b: Value) -> Result<Value> {
+        self.less(b, a)
+    }
+
+    /// `a >= b`
+    #[track_caller]
+    pub fn greater_equal(&mut self, a: Value, b: Value) -> Result<Value> {
+        self.less_equal(b, a)
+    }
+
+    /// `x * x`
+    #[track_caller]
+    pub fn square(&mut self, x: Value) -> Result<Value> {
+        self.mul(x, x)
+    }
+
+    /// `minimum(maximum(x, low), high)`, for bounds that are numbers or values. An element that
+    /// equals a bound gets half of its gradient, as in candle and JAX.
+    #[track_caller]
+    pub fn clamp(
+        &mut self,
+        x: Value,
+        low: impl Into<Expr>,
+        high: impl Into<Expr>,
+    ) -> Result<Value> {
+        self.expr(x.maximum(low).minimum(high))
+    }
+
     /// `a` where `condition` is true, and `b` elsewhere.
     #[track_caller]
     pub fn select(&mut self, condition: Value, a: Value, b: Value) -> Result<Value> {
@@ -107,12 +137,8 @@ impl GraphBuilder {
     pub(crate) fn unary(&mut self, op: UnaryOp, x: Value) -> Result<Value> {
         match (op, self.dtype(x)?.is_float()) {
             (UnaryOp::Neg, false) => self.with_number(BinaryOp::Mul, x, -1.0),
-            (UnaryOp::Relu, false) => self.with_number(BinaryOp::Max, x, 0.0),
-            (UnaryOp::Abs, false) => {
-                let negative = self.with_number(BinaryOp::Less, x, 0.0)?;
-                let negated = self.neg(x)?;
-                self.select(negative, negated, x)
-            }
+            (UnaryOp::Relu, false) => self.expr(x.maximum(0)),
+            (UnaryOp::Abs, false) => self.expr(x.less(0).select(-x, x)),
             _ => self.apply(Op::Unary(op), &[x]),
         }
     }

@@ -139,14 +139,10 @@ impl GraphBuilder {
         let (a_shape, b_shape) = (self.shape(a)?, self.shape(b)?);
         match (&a_shape[..], &b_shape[..]) {
             (_, [_]) => {
-                let column = self.unsqueeze(b, 1)?;
-                let product = self.matmul(a, column)?;
-                return self.squeeze(product, -1);
+                return self.expr(a.matmul(b.unsqueeze(1)).squeeze(-1));
             }
             ([_], [_, _, ..]) => {
-                let row = self.unsqueeze(a, 0)?;
-                let product = self.matmul(row, b)?;
-                return self.squeeze(product, -2);
+                return self.expr(a.unsqueeze(0).matmul(b).squeeze(-2));
             }
             ([a_batch @ .., m, k], [b_batch @ .., b_inner, n]) => {
                 let batch = self.common_shape(a_batch, b_batch)?;
@@ -173,6 +169,18 @@ impl GraphBuilder {
     #[track_caller]
     pub fn mean(&mut self, x: Value, axes: &[isize]) -> Result<Value> {
         self.average(x, axes, false)
+    }
+
+    /// The sum of all elements, with no axes.
+    #[track_caller]
+    pub fn sum_all(&mut self, x: Value) -> Result<Value> {
+        self.sum(x, &Vec::from_iter(0..self.rank(x)? as isize))
+    }
+
+    /// The mean of all elements, with no axes.
+    #[track_caller]
+    pub fn mean_all(&mut self, x: Value) -> Result<Value> {
+        self.mean(x, &Vec::from_iter(0..self.rank(x)? as isize))
     }
 
     /// The largest element over the axes, which are dropped.
@@ -217,8 +225,7 @@ impl GraphBuilder {
             runs.into_iter().fold(Dim::ONE, |count, run| count * element_count(&shape[run]));
         let sum = self.reduce(ReduceOp::Sum, x, axes, keep_axes)?;
         let count = self.size(count)?;
-        let count = self.cast(count, self.dtype(x)?)?;
-        self.binary(BinaryOp::Div, sum, count)
+        self.expr(sum / count.cast(self.dtype(x)?))
     }
 
     /// The primitive reduces one axis, so adjacent axes are merged first.

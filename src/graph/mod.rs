@@ -8,6 +8,7 @@ mod copy;
 mod draw;
 mod elementwise;
 pub(crate) mod evaluate;
+mod expr;
 mod layout;
 mod naming;
 mod op;
@@ -26,6 +27,7 @@ mod weights;
 mod window;
 
 pub use builder::{GraphBuilder, Value};
+pub use expr::Expr;
 pub use sealed::{Entry, Graph, TensorInfo};
 pub use state::State;
 pub use updates::Updates;

@@ -10,10 +10,7 @@ impl fmt::Display for Op {
         match self {
             Self::Input(name) => write!(f, "input {name:?}"),
             Self::Constant(tensor) if tensor.len() == 1 => {
-                match Scalar::read(tensor.dtype(), tensor.bytes(), 0) {
-                    Scalar::Float(value) => write!(f, "constant {value:?}"),
-                    Scalar::Int(value) => write!(f, "constant {value}"),
-                }
+                write!(f, "constant {}", Scalar::read(tensor.dtype(), tensor.bytes(), 0))
             }
             Self::Constant(_) => f.write_str("constant"),
             Self::Size(dim) => write!(f, "size {dim}"),

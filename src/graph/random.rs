@@ -1,7 +1,6 @@
 //! Sampling. A draw is a pure function of the run's key, its op and its position, so it does not
 //! depend on the threads or on what else is drawn.
 
-use super::BinaryOp::{Div, Less, Mul};
 use super::{GraphBuilder, Op, Value};
 use crate::error::Result;
 use crate::tensor::Dim;
@@ -36,25 +35,19 @@ impl GraphBuilder {
     /// Draws from the standard normal distribution.
     #[track_caller]
     pub fn normal(&mut self, shape: &[Dim]) -> Result<Value> {
-        let (size, turn) = (self.uniform(shape)?, self.uniform(shape)?);
-        let log = self.log(size)?;
-        let (square, angle) =
-            (self.with_number(Mul, log, -2.0)?, self.with_number(Mul, turn, TAU)?);
-        let (radius, cosine) = (self.sqrt(square)?, self.cos(angle)?);
-        self.mul(radius, cosine)
+        // This is the Box-Muller transform.
+        let (u, v) = (self.uniform(shape)?, self.uniform(shape)?);
+        self.expr((u.log() * -2.0).sqrt() * (v * TAU).cos())
     }
 
     /// Zeroes each element with this probability, and scales the rest up to keep the mean.
     #[track_caller]
     pub(crate) fn drop_out(&mut self, x: Value, probability: f32) -> Result<Value> {
         if probability >= 1.0 {
-            return self.with_number(Mul, x, 0.0);
+            return self.expr(x * 0.0);
         }
-        let (draws, probability) = (self.uniform(&self.shape(x)?)?, f64::from(probability));
-        let (drops, zero) =
-            (self.with_number(Less, draws, probability)?, self.scalar_like(x, 0.0)?);
-        let scaled = self.with_number(Div, x, 1.0 - probability)?;
-        self.select(drops, zero, scaled)
+        let draws = self.uniform(&self.shape(x)?)?;
+        self.expr(draws.less(probability).select(0.0, x / (1.0 - f64::from(probability))))
     }
 
     /// Draws a position along the last axis, which is dropped, with the probabilities
@@ -63,10 +56,6 @@ impl GraphBuilder {
     pub fn categorical(&mut self, logits: Value) -> Result<Value> {
         // The largest logit after adding Gumbel noise has that distribution.
         let draws = self.uniform(&self.shape(logits)?)?;
-        let log = self.log(draws)?;
-        let waits = self.neg(log)?;
-        let noise = self.log(waits)?;
-        let perturbed = self.sub(logits, noise)?;
-        self.argmax(perturbed, -1)
+        self.expr((logits - (-draws.log()).log()).argmax(-1))
     }
 }

@@ -3,6 +3,7 @@
 
 use super::{GraphBuilder, UnaryOp, Value};
 use crate::error::Result;
+use crate::tensor::DType;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Cell {
@@ -41,16 +42,13 @@ impl Layer {
         let mut sequences = vec![g.linear(x, self.input_weight, self.input_bias)?];
         if let Some(lengths) = lengths {
             let steps = g.iota(&g.shape(x)?[0])?;
-            let (steps, lengths) = (g.unsqueeze(steps, 1)?, g.cast(lengths, g.dtype(steps)?)?);
-            let is_live = g.less(steps, lengths)?;
-            sequences.push(g.unsqueeze(is_live, 2)?);
+            sequences.push(g.expr(steps.unsqueeze(1).less(lengths.cast(DType::I64)).unsqueeze(2))?);
         }
         let (last, all) = g.scan(&sequences, initial, self.reverse, |g, items, state| {
             let mut next = self.step(g, items[0], state)?;
             let mut output = next[0];
             if let Some(&is_live) = items.get(1) {
-                let zero = g.scalar_like(output, 0.0)?;
-                output = g.select(is_live, output, zero)?;
+                output = g.expr(is_live.select(output, 0.0))?;
                 for (next, &old) in next.iter_mut().zip(state) {
                     *next = g.select(is_live, *next, old)?;
                 }
@@ -72,28 +70,25 @@ impl Layer {
             }
             Cell::Lstm { order, peepholes } => {
                 let sums = g.add(recalled, given)?;
-                let gate = |g: &mut GraphBuilder, gate: usize, peephole: usize, memory| {
+                let gate = |g: &mut GraphBuilder, gate: usize, peephole: usize, memory: Value| {
                     let mut sum = part(g, sums, 1, order[gate])?;
                     if let Some(peepholes) = peepholes {
-                        let seen = g.mul(memory, peepholes[peephole])?;
-                        sum = g.add(sum, seen)?;
+                        sum = g.expr(sum + memory * peepholes[peephole])?;
                     }
                     g.sigmoid(sum)
                 };
                 let (input, forget) = (gate(g, 0, 0, state[1])?, gate(g, 1, 1, state[1])?);
                 let candidate = part(g, sums, 1, order[2])?;
                 let candidate = g.tanh(candidate)?;
-                let (kept, added) = (g.mul(forget, state[1])?, g.mul(input, candidate)?);
-                let memory = g.add(kept, added)?;
-                let (output, squashed) = (gate(g, 3, 2, memory)?, g.tanh(memory)?);
-                Ok(vec![g.mul(output, squashed)?, memory])
+                let memory = g.expr(forget * state[1] + input * candidate)?;
+                let output = gate(g, 3, 2, memory)?;
+                Ok(vec![g.expr(output * memory.tanh())?, memory])
             }
             Cell::Gru { order, resets_after_product } => {
                 let gate = |g: &mut GraphBuilder, gate: usize| {
                     let (a, b) =
                         (part(g, given, 1, order[gate])?, part(g, recalled, 1, order[gate])?);
-                    let sum = g.add(a, b)?;
-                    g.sigmoid(sum)
+                    g.expr((a + b).sigmoid())
                 };
                 let (reset, update) = (gate(g, 0)?, gate(g, 1)?);
                 let remembered = if resets_after_product {
@@ -107,11 +102,8 @@ impl Layer {
                     g.linear(reset, weight, bias)?
                 };
                 let given = part(g, given, 1, order[2])?;
-                let candidate = g.add(given, remembered)?;
-                let candidate = g.tanh(candidate)?;
-                let difference = g.sub(hidden, candidate)?;
-                let kept = g.mul(update, difference)?;
-                Ok(vec![g.add(candidate, kept)?])
+                let candidate = g.expr((given + remembered).tanh())?;
+                Ok(vec![g.expr(candidate + update * (hidden - candidate))?])
             }
         }
     }

@@ -4,6 +4,7 @@ use super::{BinaryOp, UnaryOp};
 use crate::tensor::DType;
 use half::{bf16, f16};
 use std::f64::consts::FRAC_1_SQRT_2;
+use std::fmt;
 
 /// One element of any type. Every float is computed as `f32`, and everything else as `i64`.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -66,6 +67,15 @@ impl Scalar {
         match self {
             Self::Float(value) => value as i64,
             Self::Int(value) => value,
+        }
+    }
+}
+
+impl fmt::Display for Scalar {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Float(value) => write!(f, "{value:?}"),
+            Self::Int(value) => write!(f, "{value}"),
         }
     }
 }

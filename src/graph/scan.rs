@@ -20,10 +20,9 @@ impl GraphBuilder {
     /// # use steadygraph::{DType, GraphBuilder, shape};
     /// # let mut builder = GraphBuilder::new();
     /// let rewards = builder.input("rewards", DType::F32, shape!["steps"])?;
-    /// let (zero, discount) = (builder.scalar_like(rewards, 0.0)?, builder.scalar_like(rewards, 0.99)?);
+    /// let zero = builder.expr(0.0)?;
     /// let (_, returns) = builder.scan(&[rewards], &[zero], true, |builder, reward, later| {
-    ///     let later = builder.mul(later[0], discount)?;
-    ///     let total = builder.add(reward[0], later)?;
+    ///     let total = builder.expr(reward[0] + 0.99 * later[0])?;
     ///     Ok((vec![total], vec![total]))
     /// })?;
     /// assert_eq!(builder.shape(returns[0])?, shape!["steps"]);

@@ -1,6 +1,6 @@
 //! Entries that write variables.
 
-use super::{BinaryOp, GraphBuilder, NodeId, Op, Value, reachable};
+use super::{GraphBuilder, NodeId, Op, Value, reachable};
 use crate::error::{Result, ensure};
 use std::collections::HashSet;
 
@@ -60,7 +60,7 @@ impl GraphBuilder {
     /// One more than a counter, and the update that stores that.
     #[track_caller]
     pub(crate) fn count_up(&mut self, counter: Value) -> Result<(Value, Updates)> {
-        let next = self.with_number(BinaryOp::Add, counter, 1.0)?;
+        let next = self.expr(counter + 1)?;
         Ok((next, self.assign(counter, next)?))
     }
 

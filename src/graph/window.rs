@@ -103,8 +103,8 @@ impl GraphBuilder {
     #[track_caller]
     pub fn average_pool(&mut self, x: Value, kernel: &[usize], window: &Window) -> Result<Value> {
         let sums = self.pool(ReduceOp::Sum, x, kernel, window)?;
-        let count = self.per_axis(x, kernel)?.into_iter().map(|length| length as f64).product();
-        self.with_number(super::BinaryOp::Div, sums, count)
+        let lengths = self.per_axis(x, kernel)?.into_iter().map(|length| length as f64);
+        self.expr(sums / lengths.product::<f64>())
     }
 
     #[track_caller]

@@ -1,10 +1,8 @@
 //! Refusals of what the builder's ops would accept and PyTorch's layers would not.
 
 use crate::error::Result;
-use crate::graph::BinaryOp::Less;
 use crate::graph::{Condition, GraphBuilder, Op, Origin, Value};
 use crate::tensor::{DType, Dim, bracketed};
-use std::panic::Location;
 
 /// `x`, which must have this shape without broadcasting. Named sizes are compared in each run.
 #[track_caller]
@@ -51,8 +49,7 @@ pub(super) fn indices(g: &mut GraphBuilder, x: Value, count: Dim, subject: &str)
         return Err(g.invalid(format_args!("{subject} must be integers, not {dtype}")));
     }
     let (x, count) = (g.cast(x, DType::I64)?, g.size(count)?);
-    let (is_negative, lowered) = (g.with_number(Less, x, 0.0)?, g.sub(x, count)?);
-    g.select(is_negative, lowered, x)
+    g.expr(x.less(0).select(x - count, x))
 }
 
 /// For the gather that takes such [`indices`].
@@ -65,10 +62,6 @@ pub(super) fn noted(
     note: &str,
     make: impl FnOnce(&mut GraphBuilder) -> Result<Value>,
 ) -> Result<Value> {
-    let line = Location::caller();
-    let label = Some(format!("{}:{}: {note}", line.file(), line.line()).into());
-    let outer = g.origin.replace(Origin { line, label });
-    let value = make(g);
-    g.origin = outer;
-    value
+    let origin = g.origin();
+    g.with_origin(Origin { label: Some(format!("{origin}: {note}").into()), ..origin }, make)
 }

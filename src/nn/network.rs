@@ -102,7 +102,7 @@ impl Network {
         {
             let dtype = g.dtype(own)?;
             let next = match share {
-                Some(share) if dtype.is_float() => g.lerp(own, other, share)?,
+                Some(share) if dtype.is_float() => g.expr(own + (other - own) * share)?,
                 // Masks and the like, which nothing writes.
                 _ if dtype.size() < 8 && !dtype.is_float() => continue,
                 _ => other,

@@ -132,8 +132,6 @@ impl LayerNorm {
         let (mut leading, own) = (g.shape(x)?, g.shape(self.weight)?);
         leading.truncate(leading.len().saturating_sub(own.len()));
         let x = checks::shaped(g, x, &[&leading[..], &own].concat(), "the layer norm's input")?;
-        let normalized = g.standardize(x, -(own.len() as isize), self.epsilon)?;
-        let scaled = g.mul(normalized, self.weight)?;
-        g.add(scaled, self.bias)
+        g.expr(x.standardize(-(own.len() as isize), self.epsilon) * self.weight + self.bias)
     }
 }

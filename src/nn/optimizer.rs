@@ -2,8 +2,7 @@
 
 use super::{Init, parameter};
 use crate::error::{Result, ensure};
-use crate::graph::BinaryOp::{Add, Max, Min, Mul};
-use crate::graph::{GraphBuilder, RESERVED, Updates, Value, is_under};
+use crate::graph::{Expr, GraphBuilder, RESERVED, Updates, Value, is_under};
 use crate::tensor::{DType, Tensor, fixed_extents};
 
 /// How a loss is minimised. Each method computes what its namesake in `torch.optim` does, with the
@@ -186,9 +185,7 @@ impl Optimizer {
         }
 
         let (rate, rate_guards) = checked_rate(g, rate)?;
-        let (count, none) = (g.cast(batches, DType::F32)?, g.scalar_like(batches, 0.0)?);
-        let one = g.scalar_like(count, 1.0)?;
-        let share = g.div(one, count)?;
+        let (none, share) = (g.expr(0)?, g.expr(1.0 / batches.cast(DType::F32))?);
         let step = rate_guards
             .and(g.require_finite(share, "no batch was added since the last step: their mean")?)
             .and(g.assign(batches, none)?)
@@ -208,11 +205,12 @@ impl Optimizer {
         let mut updates = Updates::default().counted_as_step();
         let mut shared = Shared { rate, factor: share, corrections: None, clears: share.is_some() };
         if let Some(largest) = self.largest_norm {
-            let norm = total_norm(g, trained.iter().map(|trained| trained.gradient))?;
+            let squares = trained.iter().map(|trained| trained.gradient.square().sum_all());
+            let norm = g.expr(squares.fold(Expr::from(0.0), |total, sum| total + sum).sqrt())?;
             let norm = share.map_or(Ok(norm), |share| g.mul(norm, share))?;
             // An infinite norm would scale every gradient to 0.
             updates = updates.and(g.require_finite(norm, "the norm of the gradients")?);
-            let factor = clipping(g, norm, largest)?;
+            let factor = g.expr((largest as f32 / (norm + 1e-6)).minimum(1.0))?;
             shared.factor = Some(share.map_or(Ok(factor), |share| g.mul(factor, share))?);
         }
         if matches!(self.method, Method::Adam | Method::AdamW) {
@@ -308,26 +306,19 @@ impl Optimizer {
                            share: f64|
          -> Result<Value> {
             let state = self.state(g, trained, part)?;
-            let (kept, added) =
-                (g.with_number(Mul, state, decay)?, g.with_number(Mul, term, share)?);
-            let next = g.add(kept, added)?;
-            let next = without_subnormals(g, next)?;
+            let next = g.expr(without_subnormals(state * decay + term * share))?;
             writes.push((state, next));
             Ok(next)
         };
 
         let mut step = shared.factor.map_or(Ok(gradient), |factor| g.mul(gradient, factor))?;
         if let Some(largest) = self.largest_value {
-            step = g.with_number(Max, step, -largest)?;
-            step = g.with_number(Min, step, largest)?;
+            step = g.clamp(step, -largest, largest)?;
         }
         if self.weight_decay > 0.0 && self.method == Method::AdamW {
-            let shrinkage = g.with_number(Mul, shared.rate, -self.weight_decay)?;
-            let kept = g.with_number(Add, shrinkage, 1.0)?;
-            weight = g.mul(weight, kept)?;
+            weight = g.expr(weight * (shared.rate * -self.weight_decay + 1.0))?;
         } else if self.weight_decay > 0.0 {
-            let pull = g.with_number(Mul, weight, self.weight_decay)?;
-            step = g.add(step, pull)?;
+            step = g.expr(step + weight * self.weight_decay)?;
         }
 
         let mut rate = shared.rate;
@@ -342,14 +333,12 @@ impl Optimizer {
                 step = average(g, "exp_avg", momentum, step, 1.0 - momentum)?;
                 (rate, root) = (g.mul(rate, first)?, g.mul(root, second)?);
             }
-            let root = g.with_number(Add, root, self.epsilon)?;
-            step = g.div(step, root)?;
+            step = g.expr(step / (root + self.epsilon))?;
         }
         if momentum > 0.0 && shared.corrections.is_none() {
             step = average(g, "momentum_buffer", momentum, step, 1.0)?;
         }
-        let change = g.mul(step, rate)?;
-        writes.push((variable, g.sub(weight, change)?));
+        writes.push((variable, g.expr(weight - step * rate)?));
         if shared.clears {
             // In the kernel that reads the sum, or else it would have to be copied first.
             writes.push((gradient, g.scalar_like(gradient, 0.0)?));
@@ -375,42 +364,20 @@ fn guards(g: &mut GraphBuilder, loss: Value, trained: &[Trained]) -> Result<Upda
         guards = guards.and(g.require_finite(*gradient, &format!("the gradient of `{name}`"))?);
     }
     // Nothing squares the loss, so it is scaled until any finite one passes.
-    let scaled = g.with_number(Mul, loss, 1e-20)?;
+    let scaled = g.expr(loss * 1e-20)?;
     Ok(guards.and(g.require_finite(scaled, "the loss")?))
 }
 
 /// The average for a unit that has died decays for ever, and would get stuck among the subnormal
 /// floats, on which arithmetic is many times slower. Adding and taking away a tiny number ends it
 /// at 0, and changes nothing above 1e-22.
-fn without_subnormals(g: &mut GraphBuilder, x: Value) -> Result<Value> {
-    let tiny = g.scalar_like(x, 1e-30)?;
-    let raised = g.add(x, tiny)?;
-    g.sub(raised, tiny)
+#[track_caller]
+fn without_subnormals(x: Expr) -> Expr {
+    x + 1e-30 - 1e-30
 }
 
 /// `1 / (1 - decay^steps)`
 fn correction(g: &mut GraphBuilder, decay: f64, steps: Value) -> Result<Value> {
-    let steps = g.cast(steps, DType::F32)?;
     // As `(1 + 1 / tanh(-steps ln(decay) / 2)) / 2`, which does not cancel for a decay near 1.
-    let half = g.with_number(Mul, steps, -decay.ln() / 2.0)?;
-    let (one_half, tangent) = (g.scalar_like(steps, 0.5)?, g.tanh(half)?);
-    let cotangent = g.div(one_half, tangent)?;
-    g.add(cotangent, one_half)
-}
-
-fn total_norm(g: &mut GraphBuilder, gradients: impl Iterator<Item = Value>) -> Result<Value> {
-    let mut total = g.float_size(0.into())?;
-    for gradient in gradients {
-        let (squares, axes) = (g.mul(gradient, gradient)?, 0..g.rank(gradient)? as isize);
-        let sum = g.sum(squares, &axes.collect::<Vec<_>>())?;
-        total = g.add(total, sum)?;
-    }
-    g.sqrt(total)
-}
-
-/// The factor that brings the norm down to `largest`.
-fn clipping(g: &mut GraphBuilder, norm: Value, largest: f64) -> Result<Value> {
-    let (largest, norm) = (g.scalar_like(norm, largest)?, g.with_number(Add, norm, 1e-6)?);
-    let factor = g.div(largest, norm)?;
-    g.with_number(Min, factor, 1.0)
+    g.expr(0.5 / (steps.cast(DType::F32) * (-decay.ln() / 2.0)).tanh() + 0.5)
 }

@@ -145,8 +145,7 @@ impl Block {
             Some(unit) => unit.forward(g, x, mode)?,
             None => x,
         };
-        let sum = g.add(y, shortcut)?;
-        g.relu(sum)
+        g.expr((y + shortcut).relu())
     }
 }
 

@@ -94,14 +94,11 @@ fn graph(network: &Graph, discount: f32, seed: u64) -> Result<Graph> {
     let terminated = g.input("terminated", DType::Bool, shape!["batch"])?;
     let lr = g.input("lr", DType::F32, shape![])?;
 
-    let later = target.forward(g, &[next], Mode::Eval)?[0];
-    let (best, discount) = (g.max(later, &[1])?, g.scalar_like(reward, discount.into())?);
-    let discounted = g.mul(best, discount)?;
-    let going_on = g.add(reward, discounted)?;
-    let wanted = g.select(terminated, reward, going_on)?;
+    let next_values = target.forward(g, &[next], Mode::Eval)?[0];
+    let td_target = g.expr(terminated.select(reward, reward + next_values.max(&[1]) * discount))?;
     let values = online.forward(g, &[obs], Mode::Train)?[0];
     let predicted = pick(g, values, action)?;
-    let loss = nn::mse(g, predicted, wanted)?;
+    let loss = nn::mse(g, predicted, td_target)?;
     let step = Optimizer::adam().minimize(g, loss, lr)?;
     g.training_entry(
         "train",

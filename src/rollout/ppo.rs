@@ -3,7 +3,7 @@
 use super::agent::{check_settings, observation_input, pick, ramp};
 use super::{Agent, Batch, Env, Exploration, Request};
 use crate::error::{Result, ensure};
-use crate::graph::{Graph, GraphBuilder, Value};
+use crate::graph::{Graph, GraphBuilder};
 use crate::nn::{self, Mode, Network, Optimizer};
 use crate::runtime::{Options, Trainer};
 use crate::shape;
@@ -146,48 +146,29 @@ fn graph(network: &Graph, settings: &PpoSettings) -> Result<Graph> {
     g.entry("value", &[obs], &[("value", value)])?;
 
     let action = g.input("action", DType::I64, shape!["batch"])?;
-    let [old, advantage, earned] = ["old_log_chance", "advantage", "return"]
-        .map(|name| g.input(name, DType::F32, shape!["batch"]));
-    let (old, advantage, earned, lr) =
-        (old?, advantage?, earned?, g.input("lr", DType::F32, shape![])?);
+    let old_log_prob = g.input("old_log_prob", DType::F32, shape!["batch"])?;
+    let advantage = g.input("advantage", DType::F32, shape!["batch"])?;
+    let returns = g.input("return", DType::F32, shape!["batch"])?;
+    let lr = g.input("lr", DType::F32, shape![])?;
+    let inputs = [obs, action, old_log_prob, advantage, returns, lr];
 
     let log_probs = g.log_softmax(logits, 1)?;
-    let gain = clipped_gain(g, log_probs, [action, old, advantage], settings.clip)?;
-    let (error, chances) = (nn::mse(g, value, earned)?, g.exp(log_probs)?);
-    let terms = g.mul(chances, log_probs)?;
-    let certainty = g.sum(terms, &[1])?;
-    let certainty = g.mean(certainty, &[0])?;
-    let mut loss = g.neg(gain)?;
-    for (term, weight) in [(error, settings.value_weight), (certainty, settings.entropy_weight)] {
-        if weight != 0.0 {
-            let weight = g.scalar_like(term, weight.into())?;
-            let weighted = g.mul(term, weight)?;
-            loss = g.add(loss, weighted)?;
-        }
+    let (advantage, log_prob) = (g.standardize(advantage, 0, 1e-16)?, pick(g, log_probs, action)?);
+    let ratio = g.expr((log_prob - old_log_prob).exp())?;
+    let clipped = ratio.clamp(1.0 - settings.clip, 1.0 + settings.clip);
+    let mut loss = -(ratio * advantage).minimum(clipped * advantage).mean_all();
+    // A term with no weight is left out, so that it costs no time and trains no weight.
+    if settings.value_weight != 0.0 {
+        loss = loss + nn::mse(g, value, returns)? * settings.value_weight;
     }
+    if settings.entropy_weight != 0.0 {
+        loss = loss + (log_probs.exp() * log_probs).sum(&[1]).mean_all() * settings.entropy_weight;
+    }
+    let loss = g.expr(loss)?;
     let adam = Optimizer::adam().epsilon(1e-5).clip_norm(settings.clip_norm.into());
     let step = adam.minimize(g, loss, lr)?;
-    g.training_entry("train", &[obs, action, old, advantage, earned, lr], &[("loss", loss)], step)?;
+    g.training_entry("train", &inputs, &[("loss", loss)], step)?;
     builder.seal()
-}
-
-/// The mean advantage under the new policy, with no credit for moving far from the old one.
-fn clipped_gain(
-    g: &mut GraphBuilder,
-    log_probs: Value,
-    [action, old, advantage]: [Value; 3],
-    clip: f32,
-) -> Result<Value> {
-    let (advantage, new) = (g.standardize(advantage, 0, 1e-16)?, pick(g, log_probs, action)?);
-    let change = g.sub(new, old)?;
-    let ratio = g.exp(change)?;
-    let (low, high) =
-        (g.scalar_like(ratio, (1.0 - clip).into())?, g.scalar_like(ratio, (1.0 + clip).into())?);
-    let raised = g.maximum(ratio, low)?;
-    let clamped = g.minimum(raised, high)?;
-    let (plain, cautious) = (g.mul(ratio, advantage)?, g.mul(clamped, advantage)?);
-    let gains = g.minimum(plain, cautious)?;
-    g.mean(gains, &[0])
 }
 
 impl<E: Env<Action = i64>> Agent<E> for Ppo<E> {

@@ -20,10 +20,10 @@ use std::sync::Arc;
 /// assert_eq!(Dim::from(3).fixed(), Some(3));
 /// ```
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Dim(Expr);
+pub struct Dim(Polynomial);
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-enum Expr {
+enum Polynomial {
     Fixed(i64),
     Sum(Arc<Terms>),
 }
@@ -34,9 +34,9 @@ type Terms = BTreeMap<Vec<Factor>, i64>;
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 enum Factor {
     Named(Arc<str>),
-    FloorDiv(Expr, Expr),
-    Min(Expr, Expr),
-    Max(Expr, Expr),
+    FloorDiv(Polynomial, Polynomial),
+    Min(Polynomial, Polynomial),
+    Max(Polynomial, Polynomial),
 }
 
 thread_local! {
@@ -60,7 +60,7 @@ impl Dim {
     pub(crate) const ONE: Self = Self::int(1);
 
     pub(crate) const fn int(value: i64) -> Self {
-        Self(Expr::Fixed(value))
+        Self(Polynomial::Fixed(value))
     }
 
     /// A size that each run takes from the shape of an input.
@@ -71,14 +71,14 @@ impl Dim {
     /// The value, if no named size has a part in it.
     pub fn fixed(&self) -> Option<i64> {
         match self.0 {
-            Expr::Fixed(value) => Some(value),
-            Expr::Sum(_) => None,
+            Polynomial::Fixed(value) => Some(value),
+            Polynomial::Sum(_) => None,
         }
     }
 
     /// The name, if this is a named size and nothing more.
     pub fn name(&self) -> Option<&str> {
-        let Expr::Sum(terms) = &self.0 else { return None };
+        let Polynomial::Sum(terms) = &self.0 else { return None };
         match terms.first_key_value().map(|(factors, scale)| (&factors[..], *scale)) {
             Some(([Factor::Named(name)], 1)) if terms.len() == 1 => Some(name),
             _ => None,
@@ -173,7 +173,7 @@ impl Dim {
 
     /// How many products it adds up.
     pub(super) fn term_count(&self) -> usize {
-        if let Expr::Sum(terms) = &self.0 { terms.len() } else { 1 }
+        if let Polynomial::Sum(terms) = &self.0 { terms.len() } else { 1 }
     }
 
     /// With each named size that `replacement` knows replaced.
@@ -194,7 +194,7 @@ impl Dim {
     }
 
     /// `(smaller, larger)` if that can be shown, else the two in canonical order.
-    fn ordered(&self, other: Dim) -> Result<(Dim, Dim), (Expr, Expr)> {
+    fn ordered(&self, other: Dim) -> Result<(Dim, Dim), (Polynomial, Polynomial)> {
         if other.at_least(self) {
             Ok((self.clone(), other))
         } else if self.at_least(&other) {
@@ -241,9 +241,9 @@ impl Dim {
 
     fn terms(&self) -> Terms {
         match &self.0 {
-            Expr::Fixed(0) => Terms::new(),
-            Expr::Fixed(value) => Terms::from([(Vec::new(), *value)]),
-            Expr::Sum(terms) => Terms::clone(terms),
+            Polynomial::Fixed(0) => Terms::new(),
+            Polynomial::Fixed(value) => Terms::from([(Vec::new(), *value)]),
+            Polynomial::Sum(terms) => Terms::clone(terms),
         }
     }
 
@@ -258,7 +258,7 @@ impl Dim {
         match terms.last_key_value() {
             None => Self::ZERO,
             Some((factors, &value)) if factors.is_empty() => Self::int(value),
-            Some(_) => Self(Expr::Sum(Arc::new(terms))),
+            Some(_) => Self(Polynomial::Sum(Arc::new(terms))),
         }
     }
 
@@ -296,7 +296,7 @@ fn floor_div(a: i64, b: i64) -> Option<i64> {
     Some(quotient - i64::from(a % b != 0 && (a < 0) != (b < 0)))
 }
 
-impl Expr {
+impl Polynomial {
     fn evaluate(&self, size: &impl Fn(&str) -> Option<i64>) -> Option<i64> {
         let terms = match self {
             Self::Fixed(value) => return Some(*value),
@@ -411,7 +411,7 @@ impl From<&Dim> for Dim {
     }
 }
 
-impl fmt::Display for Expr {
+impl fmt::Display for Polynomial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let terms = match self {
             Self::Fixed(value) => return write!(f, "{value}"),

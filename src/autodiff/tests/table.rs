@@ -50,7 +50,11 @@ fn unary() -> Vec<Case> {
         on(any, "softplus", G::softplus, |x| (x.exp()? + 1.0)?.log()),
         on(any, "elu", |g, x| g.elu(x, 0.7), |x| x.elu(0.7)),
         on(any, "leaky_relu", |g, x| g.leaky_relu(x, 0.2), |x| ops::leaky_relu(x, 0.2)),
-        on(any, "cube", |g, x| g.with_number(BinaryOp::Pow, x, 3.0), |x| x.powf(3.0)),
+        on(any, "cube", |g, x| g.expr(x.pow(3.0)), |x| x.powf(3.0)),
+        on(any, "square", G::square, Candle::sqr),
+        on(any, "clamp", |g, x| g.clamp(x, -1.0, 0.5), |x| x.clamp(-1.0, 0.5)),
+        on(any, "sum_all", G::sum_all, Candle::sum_all),
+        on(any, "mean_all", G::mean_all, Candle::mean_all),
         // Half precision holds the drawn values and their steps exactly.
         through("cast to f16", DType::F16).candle(|x| x[0].sqr()),
         through("cast to f64", DType::F64).candle(|x| x[0].sqr()),

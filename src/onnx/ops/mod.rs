@@ -66,12 +66,12 @@ fn tensors(values: impl IntoIterator<Item = Value>) -> Vec<Item> {
 #[cfg(test)]
 #[test]
 fn the_manual_lists_exactly_the_supported_ops() {
-    let manual = include_str!("../../../docs/onnx.md");
+    let manual = include_str!("../../../docs/ops.md");
     let section =
         manual.split("## Supported ops\n\n").nth(1).unwrap().split("\n\n").next().unwrap();
     let listed: Vec<&str> =
         section.split([',', '.', ' ', '\n']).filter(|op| !op.is_empty()).collect();
     let mut supported: Vec<&str> = FAMILIES.iter().copied().flatten().map(|op| op.0).collect();
     supported.sort_unstable();
-    assert!(listed == supported, "docs/onnx.md should list: {}.", supported.join(", "));
+    assert!(listed == supported, "docs/ops.md should list: {}.", supported.join(", "));
 }
