@@ -1,4 +1,7 @@
 //! Runs the manual's examples in Rust. Each stands here word for word, amid what it needs.
+//!
+//! An example that a release has shown stays here after it leaves the manual, since users' programs
+//! are written that way.
 #![cfg(all(feature = "candle", feature = "cli"))]
 
 mod common;
@@ -27,7 +30,12 @@ fn bare(code: &str) -> String {
 fn every_example_stands_in_code_that_runs() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let text = |path: &Path| std::fs::read_to_string(root.join(path)).unwrap();
-    let sources = ["tests/manual.rs", "src/graph/composites.rs", "src/onnx/ops/activations.rs"];
+    let sources = [
+        "tests/manual.rs",
+        "tests/ops.rs",
+        "src/graph/composites.rs",
+        "src/onnx/ops/activations.rs",
+    ];
     let code = bare(&sources.map(|path| text(path.as_ref())).concat());
     let mut pages = files_in(&root.join("docs"));
     pages.retain(|path| path.extension().unwrap() == "md");
@@ -85,6 +93,43 @@ mod whole_program {
     #[test]
     fn runs() {
         super::in_a_folder(|| Ok(main()?));
+    }
+}
+
+mod fitting_a_line {
+    use steadygraph::{DType, GraphBuilder, Options, TensorView, Trainer, nn, shape};
+
+    fn main() -> steadygraph::Result<()> {
+        let mut g = GraphBuilder::with_seed(1);
+        let x = g.input("x", DType::F32, shape!["batch", 1])?;
+        let y = nn::Linear::new(&mut g, "line", 1, 1)?.forward(&mut g, x)?;
+        g.entry("predict", &[x], &[("y", y)])?;
+
+        let target = g.input("target", DType::F32, shape!["batch", 1])?;
+        let rate = g.input("rate", DType::F32, shape![])?;
+        let loss = nn::mse(&mut g, y, target)?;
+        let step = nn::Optimizer::sgd().minimize(&mut g, loss, rate)?;
+        g.training_entry("train", &[x, target, rate], &[("loss", loss)], step)?;
+
+        let mut trainer = Trainer::new(&g.seal()?, Options::default())?;
+        let inputs = [
+            TensorView::new(&[0f32, 1.0, 2.0], &[3, 1])?,
+            TensorView::new(&[1f32, 3.0, 5.0], &[3, 1])?,
+            TensorView::new(&[0.1f32], &[])?,
+        ];
+        for _ in 0..200 {
+            trainer.run("train", &inputs)?;
+        }
+        let outputs = trainer.run("predict", &[TensorView::new(&[10f32], &[1, 1])?])?;
+        let y = outputs.named("y")?.as_slice::<f32>()?[0];
+        assert!((y - 21.0).abs() < 0.005);
+        println!("y(10) = {y:.2}");
+        Ok(())
+    }
+
+    #[test]
+    fn runs() {
+        main().unwrap();
     }
 }
 
