@@ -51,7 +51,6 @@ impl Drop for Pass {
 }
 
 /// What the program that forks has to call.
-#[cfg(feature = "cli")]
 pub(crate) mod hooks {
     use super::{DEPTH, FORKS, IS_FORKING, PASSES, Pass, SeqCst};
     use std::thread::sleep;

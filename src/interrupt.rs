@@ -1,6 +1,4 @@
 //! Ending a thread's wait early: for a pin, for a remote store, or for a file to rest.
-// The Python binding, which comes with `cli`, interrupts restores.
-#![cfg_attr(not(feature = "cli"), allow(unreachable_pub))]
 
 use crate::error::{Result, ensure};
 use crate::fork;

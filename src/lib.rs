@@ -34,7 +34,7 @@
 compile_error!("steadygraph needs a 64-bit little-endian Unix");
 
 // Public only for the Python binding, which is released with this crate.
-#[cfg(feature = "cli")]
+#[cfg(all(feature = "cuda", feature = "onnx"))]
 #[doc(hidden)]
 #[path = "python.rs"]
 pub mod __python;

@@ -6,27 +6,18 @@ pub use crate::fork::hooks::{
 };
 pub use crate::interrupt::Interrupt;
 pub use crate::onnx::outline::{fill_outline, load_with_outline};
-pub use crate::runtime::{Start, Starting};
+pub use crate::runtime::{DeviceOutput, Start, Starting};
 
 use crate::checkpoint::Stamp;
 use crate::memory::SCRIPT_LINE;
 use crate::{
-    Error, FollowOptions, FollowUpdate, Follower, Graph, Model, Options, Outputs, Result, Session,
-    Tensor, TensorView, Trainer, Version,
+    Error, FollowOptions, FollowUpdate, Follower, Graph, Model, Options, Result, Trainer, Version,
 };
-use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::path::Path;
-use std::process::ExitCode;
 use std::time::Duration;
 
 /// A shape that takes no allocation.
 pub type Extents = crate::tensor::Extents;
-
-/// A copy of the live weights, with their version.
-pub fn versioned_weights(model: &Model) -> Result<(BTreeMap<String, Tensor>, Version)> {
-    model.versioned_weights()
-}
 
 /// A model whose initial weights count as another model's version.
 #[track_caller]
@@ -37,17 +28,6 @@ pub fn model_at(
 ) -> Result<Model> {
     let version = Version::new(sequence, Stamp { generation, step });
     Model::on(graph, options.backend()?, options, version)
-}
-
-/// A run that is refused, before it changes anything, unless the outputs at these positions have
-/// these shapes, which are those of the arrays in `out`.
-#[inline]
-pub fn run_into<'a>(
-    session: &'a mut Session,
-    inputs: &[TensorView<'_>],
-    shapes: &[(usize, Extents)],
-) -> Result<Outputs<'a>> {
-    session.run_into(inputs, shapes)
 }
 
 /// For a trainer whose graph the binding has built, so that no user has chosen the builder's seed.
@@ -109,11 +89,12 @@ pub fn on_behalf_of<T>(line: &'static str, work: impl FnOnce() -> T) -> T {
 
 /// Runs the command line inside an interpreter. `restart` is the program and arguments that would
 /// do the same in a new process.
-pub fn command(arguments: Vec<OsString>, restart: Vec<OsString>) -> u8 {
+#[cfg(feature = "cli")]
+pub fn command(arguments: Vec<std::ffi::OsString>, restart: Vec<std::ffi::OsString>) -> u8 {
     crate::rollout::start_workers_with(restart);
     let code = crate::cli::run(arguments);
     // An `ExitCode` does not tell its number.
-    (0..=u8::MAX).find(|&number| ExitCode::from(number) == code).unwrap_or(1)
+    (0..=u8::MAX).find(|&number| std::process::ExitCode::from(number) == code).unwrap_or(1)
 }
 
 /// All the memory that the machine has.
@@ -122,6 +103,7 @@ pub fn host_bytes() -> usize {
 }
 
 /// Reads a size as `--memory-limit` does.
+#[cfg(feature = "cli")]
 pub fn parse_size(text: &str) -> Result<usize, &'static str> {
     crate::cli::parse_size(text)
 }

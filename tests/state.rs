@@ -88,6 +88,15 @@ fn a_recurrent_policy_steps_as_pytorch_runs_the_sequence_and_resets_one_environm
         assert_eq!(column(&after, env), wanted);
     }
 
+    assert_refused(session.reset_state_where(&[true; 4]), ErrorKind::InvalidArgument, &["4 flag"]);
+    session.reset_state_where(&[true, false, false, false, true]).unwrap();
+    let after = session.state().unwrap().unwrap().remove(0);
+    for env in 0..5 {
+        let is_kept = [1, 2].contains(&env);
+        let wanted = if is_kept { column(&before, env) } else { filled(0.0, &[1, 1, 19]) };
+        assert_eq!(column(&after, env), wanted);
+    }
+
     let fewer = filled(0.5, &[2, 1, 5]);
     assert_refused(
         session.run(&[fewer.view()]),

@@ -11,6 +11,7 @@ mod exit;
 mod failure;
 mod follower;
 mod fork;
+mod gpu_array;
 mod graph;
 mod loan;
 mod model;
@@ -36,6 +37,7 @@ mod _native {
         exit::finish_on_success,
         follower::Follower,
         fork::{after_fork_in_child, after_fork_in_parent, before_fork, prepare_for_forks},
+        gpu_array::GpuArray,
         graph::{Estimate, Graph, Options},
         model::Core,
         process::{Snapshot, available, command, cpu, gpus, parse_size, set_limit},

@@ -134,7 +134,7 @@ impl Core {
 
     fn weights<'py>(&self, py: Python<'py>) -> Outcome<(Bound<'py, PyDict>, Record<'py>)> {
         resume_following(py)?;
-        let (weights, version) = released(py, || __python::versioned_weights(&self.model))?;
+        let (weights, version) = released(py, || self.model.versioned_weights())?;
         Ok((arrays::dict_of(py, weights)?, records::version(py, version)?))
     }
 

@@ -2,6 +2,7 @@
 
 use crate::arrays::{self, Array};
 use crate::failure::{Failure, Outcome, refusal};
+use crate::gpu_array::GpuArray;
 use crate::loan::Loan;
 use crate::{fork, records};
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
@@ -117,6 +118,20 @@ impl Ports {
             return Err(unfit(format!("a key is not among the outputs, {:?}", self.names())));
         }
         Ok(targets)
+    }
+
+    /// Gives outputs that stay on the GPU.
+    pub fn deliver_on_gpu<'py>(
+        &self,
+        arrays: impl Iterator<Item = GpuArray>,
+        version: &Bound<'py, PyAny>,
+    ) -> Outcome<Bound<'py, PyAny>> {
+        let outputs = records::outputs(version)?;
+        self.0
+            .iter()
+            .zip(arrays)
+            .try_for_each(|(port, array)| outputs.set_item(&port.key, array))?;
+        Ok(outputs)
     }
 
     /// Copies the outputs out of the arena, which the next run overwrites.

@@ -2,6 +2,7 @@
 
 use crate::daemon::protected;
 use crate::failure::{Outcome, claim, lock, refusal};
+use crate::gpu_array::GpuArray;
 use crate::loan::Loan;
 use crate::model::Core;
 use crate::run::{Pace, Ports, Results, Shapes, gather};
@@ -9,14 +10,17 @@ use crate::{arrays, caller, fork, graph, records};
 use numpy::PyUntypedArrayMethods;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyMapping};
+use pyo3::types::{PyBool, PyDict, PyInt, PyMapping};
+use smallvec::SmallVec;
 use std::sync::Mutex;
-use steadygraph::{__python, ErrorKind, OnSwap, Version};
+use steadygraph::{DType, Device, ErrorKind, OnSwap, Version};
 
 /// A session with what its last runs have taught.
 struct Lane {
     session: steadygraph::Session,
     pace: Pace,
+    /// The GPU that the outputs stay on, if they do.
+    output_gpu: Option<u32>,
     /// Versions change seldom, so one record serves many runs.
     version: VersionRecord,
     state_version: VersionRecord,
@@ -54,7 +58,7 @@ impl Runner {
         let session = caller::make(py, || model.session())?;
         let (pace, (version, state_version)) =
             (Pace::new(model.device(), *is_in_place), Default::default());
-        Ok(Box::new(Lane { session, pace, version, state_version }))
+        Ok(Box::new(Lane { session, pace, output_gpu: None, version, state_version }))
     }
 
     #[inline]
@@ -64,19 +68,32 @@ impl Runner {
         inputs: &Bound<'py, PyAny>,
         out: Option<&Bound<'py, PyMapping>>,
     ) -> Outcome<Bound<'py, PyAny>> {
-        let (py, Lane { session, pace, version, state_version }) = (inputs.py(), lane);
+        let (py, Lane { session, pace, output_gpu, version, state_version }) = (inputs.py(), lane);
         fork::resume_following(py)?;
         let targets = self.outputs.targets(out)?;
         let mut loan = Loan::new(self.core.model.device());
         self.inputs.borrow(inputs, &mut loan)?;
         let views = loan.views();
-        let mut outputs = Results::new();
-        let mut shapes = Shapes::new();
-        shapes.extend(targets.iter().map(|(position, array)| (*position, array.shape().into())));
-        let [used, oldest] = pace.run(py, views, || {
-            Ok(gather(__python::run_into(session, views, &shapes)?, &mut outputs))
-        })?;
-        let delivered = self.outputs.deliver(&outputs, &targets, version.of(py, used)?)?;
+        let (delivered, [used, oldest]) = if let Some(gpu) = *output_gpu {
+            if !targets.is_empty() {
+                let cause =
+                    "`out` takes arrays on the host, and this session keeps its outputs on the GPU";
+                return Err(refusal(ErrorKind::InvalidArgument, cause));
+            }
+            let (versions, copies) = fork::released(py, || {
+                let versions = session.run(views).map(|it| [it.version(), it.state_version()])?;
+                session.copy_device_outputs().map(|copies| (versions, copies))
+            })?;
+            let arrays = copies.into_iter().map(|copy| GpuArray::new(copy, gpu));
+            (self.outputs.deliver_on_gpu(arrays, version.of(py, versions[0])?)?, versions)
+        } else {
+            let (mut outputs, mut shapes) = (Results::new(), Shapes::new());
+            shapes
+                .extend(targets.iter().map(|(position, array)| (*position, array.shape().into())));
+            let versions = pace
+                .run(py, views, || Ok(gather(session.run_into(views, &shapes)?, &mut outputs)))?;
+            (self.outputs.deliver(&outputs, &targets, version.of(py, versions[0])?)?, versions)
+        };
         if oldest != used {
             delivered.setattr(intern!(py, "_state_version"), state_version.of(py, oldest)?)?;
         }
@@ -115,8 +132,17 @@ impl Runner {
     }
 
     /// A session, which keeps state, a seed and a pin. It is for one thread at a time.
-    fn session(this: Bound<'_, Self>) -> Outcome<Session> {
-        Ok(Session { lane: Mutex::new(this.get().lane(this.py())?), model: this.unbind() })
+    ///
+    /// With `keep_outputs_on_device`, a model on a GPU gives `GpuArray`s in place of NumPy arrays.
+    #[pyo3(signature = (*, keep_outputs_on_device=false))]
+    fn session(this: Bound<'_, Self>, keep_outputs_on_device: bool) -> Outcome<Session> {
+        let mut lane = this.get().lane(this.py())?;
+        if let (true, Device::Cuda(gpu)) = (keep_outputs_on_device, this.get().core.model.device())
+        {
+            lane.session.keep_outputs_on_device(true);
+            lane.output_gpu = Some(gpu);
+        }
+        Ok(Session { lane: Mutex::new(lane), model: this.unbind() })
     }
 
     fn _trim_sessions(&self) {
@@ -175,13 +201,30 @@ impl Session {
         self.with(|session| session.seed(seed))
     }
 
-    /// Starts the state again, or zeroes the part of one environment.
+    /// Starts the state again. With `env`, it zeroes just the state of that environment, or of
+    /// those that a mask of bools marks, such as `terminated | truncated`.
     #[pyo3(signature = (env=None))]
-    fn reset_state(&self, env: Option<usize>) -> Outcome<()> {
-        match env {
-            Some(env) => Ok(self.with(|session| session.reset_state_of(env))??),
-            None => self.with(steadygraph::Session::reset_state),
+    fn reset_state(&self, env: Option<&Bound<'_, PyAny>>) -> Outcome<()> {
+        let Some(env) = env else { return self.with(steadygraph::Session::reset_state) };
+        if env.is_instance_of::<PyInt>() && !env.is_instance_of::<PyBool>() {
+            let index = env.extract()?;
+            return Ok(self.with(|session| session.reset_state_of(index))??);
         }
+        let mut loan = Loan::new(Device::Cpu);
+        loan.add("env", env, None)?;
+        let mask = &loan.views()[0];
+        if mask.dtype() == DType::Bool && mask.shape().len() <= 1 {
+            let done: SmallVec<[bool; 256]> = mask.as_bytes()?.iter().map(|&it| it != 0).collect();
+            return Ok(self.with(|session| session.reset_state_where(&done))??);
+        }
+        // An array of integers could hold flags or indices.
+        if !mask.shape().is_empty() {
+            let cure =
+                format_args!("`env` is {mask:?}; give one index, or one bool for each environment");
+            return Err(refusal(ErrorKind::InvalidArgument, cure));
+        }
+        let index = env.extract()?;
+        Ok(self.with(|session| session.reset_state_of(index))??)
     }
 
     /// A copy of the state by its inputs' names, or None before the first run after a reset.

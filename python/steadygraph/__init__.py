@@ -27,7 +27,7 @@ from steadygraph._errors import (
 from steadygraph._export import export
 from steadygraph._follower import Follower, hold, release
 from steadygraph._model import Model, estimate, load
-from steadygraph._native import Session
+from steadygraph._native import GpuArray, Session
 from steadygraph._publisher import Publisher
 from steadygraph._records import FollowStatus, Outputs, RestoreReport, TensorInfo, Version
 from steadygraph._trainer import Trainer
@@ -44,6 +44,7 @@ __all__ = [
     "ExportError",
     "FollowStatus",
     "Follower",
+    "GpuArray",
     "InputError",
     "Model",
     "ModelError",

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self, final
 
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from typing_extensions import disjoint_base
 
 from steadygraph._errors import Error
@@ -65,10 +65,34 @@ class Runner:
         outputs are new NumPy arrays, except those for which `out` has an array to fill.
         """
 
-    def session(self) -> Session:
-        """A session, which keeps state, a seed and a pin. It is for one thread at a time."""
+    def session(self, *, keep_outputs_on_device: bool = False) -> Session:
+        """A session, which keeps state, a seed and a pin. It is for one thread at a time.
+
+        With `keep_outputs_on_device`, a model on a GPU gives `GpuArray`s in place of NumPy arrays.
+        """
 
     def _trim_sessions(self) -> None: ...
+
+@final
+class GpuArray:
+    """An output in a GPU's memory, which `torch.from_dlpack` and its like take with no copy."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def device(self) -> str: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object: ...
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> NDArray[Any]: ...
 
 @final
 class Session:
@@ -80,8 +104,8 @@ class Session:
     def seed(self, seed: int) -> None:
         """Restarts the random draws."""
 
-    def reset_state(self, env: int | None = None) -> None:
-        """Starts the state again, or zeroes the part of one environment."""
+    def reset_state(self, env: ArrayLike | None = None) -> None:
+        """Starts the state again, or zeroes that of one environment, or of those in a mask."""
 
     def state(self) -> _Arrays | None:
         """A copy of the state, or None before the first run after a reset."""

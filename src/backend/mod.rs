@@ -83,7 +83,6 @@ pub(crate) trait Queue: Send + Sync {
     fn run(&mut self, program: &Program, layout: &Layout, memory: Memory<'_>) -> Result<()>;
 
     /// Repeats the last run one kernel at a time, and calls `lap` at the start and after each.
-    #[cfg(feature = "cli")]
     fn step_through(
         &mut self,
         program: &Program,

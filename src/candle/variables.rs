@@ -4,7 +4,7 @@ use super::tensors::nearest;
 use super::{failure, to_tensor};
 use crate::checkpoint::discover::{self, Query};
 use crate::checkpoint::{
-    Binding, Bound, Buffers, Feed, Found, Picks, Provenance, ReadBytes, Reader, Stored,
+    Binding, Bound, Buffers, Feed, Found, Picks, Provenance, ReadBytes, Reader, Source, Stored,
 };
 use crate::checkpoint::{InMemory, Variable, Variables, convert_integers, unwrapped, with_picks};
 use crate::error::{Result, ensure};
@@ -125,21 +125,18 @@ impl Loader {
         found: Found<'_>,
         binding: &Binding,
     ) -> Result<(Checked, Provenance)> {
-        let (reader, catalog) = Reader::open(found, &mut self.buffers)?;
-        let (stamp, provenance) = (reader.stamp, reader.provenance());
-        let (bound, values) =
-            reader.feed(catalog, (&self.variables, binding), |bound, source| {
-                let value = |feed: &Feed| {
-                    let var = &self.vars[feed.variable];
-                    Ok((var.clone(), value_for(var, bound, feed, source)?))
-                };
-                bound.feeds.iter().map(value).collect()
-            })?;
-        self.version = self.version.next(stamp);
-        Ok((
-            Checked { values, report: RestoreReport::new(self.version, &self.variables, bound) },
-            provenance,
-        ))
+        let file = Reader::open(found, &mut self.buffers)?;
+        let mut source = Source::file(file, &self.variables, binding)?;
+        let mut values = Vec::new();
+        let read = source.bound.feeds.iter().try_for_each(|feed| {
+            let var = &self.vars[feed.variable];
+            values.push((var.clone(), value_for(var, &source.bound, feed, &mut *source.data)?));
+            Ok(())
+        });
+        source.conclude(read)?;
+        self.version = self.version.next(source.stamp);
+        let report = RestoreReport::new(self.version, &self.variables, source.bound);
+        Ok((Checked { values, report }, source.provenance))
     }
 }
 

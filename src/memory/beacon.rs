@@ -21,7 +21,6 @@ pub(crate) struct Beacon {
 
 impl Beacon {
     /// What another process offers in the folder.
-    #[cfg(feature = "cli")]
     pub(crate) fn read(folder: &Path, process: u32) -> Option<Self> {
         let mut words = [0; 4];
         File::open(path(folder, process))

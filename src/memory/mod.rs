@@ -17,7 +17,6 @@ pub(crate) mod allowance;
 pub(crate) mod beacon;
 mod budget;
 mod counting;
-#[cfg(feature = "cli")]
 pub(crate) mod exhaustion;
 mod growth;
 mod host;
@@ -39,7 +38,6 @@ pub use snapshot::{Change, Difference, Snapshot};
 pub(crate) use budget::check_room;
 pub(crate) use host::{HostPages, page_bytes, return_free_heap};
 pub(crate) use ledger::Owner;
-#[cfg(feature = "cli")]
 pub(crate) use ledger::SCRIPT_LINE;
 #[cfg(feature = "rollout")]
 pub(crate) use process::rss_bytes_of;
@@ -54,7 +52,6 @@ pub(crate) use swap::{Reader, SwapCell};
 pub(crate) const ALIGNMENT: usize = 64;
 
 /// All the memory that the machine has.
-#[cfg(feature = "cli")]
 pub(crate) fn host_bytes() -> usize {
     host::capacity()
 }

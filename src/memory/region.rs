@@ -140,13 +140,11 @@ impl Region {
         self.account.id
     }
 
-    #[cfg(feature = "cuda")]
     pub(crate) fn address(&self) -> u64 {
         self.span.start as u64
     }
 
     /// It changes whenever the memory does, even if the address stays.
-    #[cfg(feature = "cuda")]
     pub(crate) fn epoch(&self) -> u64 {
         self.epoch
     }

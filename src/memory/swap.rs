@@ -78,6 +78,11 @@ impl<T> SwapCell<T> {
         }
     }
 
+    pub(crate) fn into_live(self) -> T {
+        let [first, second] = self.sides.map(UnsafeCell::into_inner);
+        if self.live.load(SeqCst) & 1 == 0 { first } else { second }
+    }
+
     /// Registers a reader. `holder` is what a blocked writer reports.
     pub(crate) fn reader(self: &Arc<Self>, holder: Holder) -> Reader<T> {
         let mark =

@@ -1,12 +1,10 @@
-//! All that a model and its snapshots have in common.
+//! A compiled graph on its device, without weights. A model shares it with its snapshots.
 
-use super::bank::Bank;
-use super::loader::{Loader, Supply};
 use crate::backend::{Backend, Queue, Sizing};
-use crate::checkpoint::{Bound, InMemory, Variables};
+use crate::checkpoint::Variables;
 use crate::compile::{Compiled, Home, Layout, Packing, compile};
 use crate::error::{Result, error, quoted};
-use crate::graph::{Entry, Graph, Structure, TensorInfo};
+use crate::graph::{Entry, Graph, Structure};
 use crate::memory::{ALIGNMENT, Owner, Purpose, Region, Usage, return_free_heap};
 use crate::tensor::{Elements, Tensor, TensorView, fixed_extents};
 use bytemuck::cast_slice_mut;
@@ -19,12 +17,12 @@ pub(super) struct Engine {
     pub(super) compiled: Compiled,
     pub(super) backend: Arc<dyn Backend>,
     pub(super) constants: Region,
-    /// How many there have been, so that each draws its own random numbers from the model's seed.
-    pub(super) sessions: AtomicU64,
+    /// It gives each session its own random numbers from the model's seed.
+    pub(super) sessions_made: AtomicU64,
     pub(super) assign_layout: Layout,
-    /// The elements in the largest piece.
+    /// The most elements of a weight that are fed at a time.
     pub(super) largest_piece: usize,
-    /// It is the last to drop.
+    /// This field comes last, so that it drops last.
     _heap: ReturnsFreeHeap,
 }
 
@@ -38,12 +36,11 @@ impl Drop for ReturnsFreeHeap {
 }
 
 impl Engine {
-    /// Compiles a graph, and gives a bank with its initial weights.
-    pub(super) fn start(
+    pub(super) fn compile(
         graph: &Graph,
         backend: Arc<dyn Backend>,
         owner: &Owner,
-    ) -> Result<(Self, Bank)> {
+    ) -> Result<Arc<Self>> {
         let compiled = compile(&graph.structure, backend.sizing().target())?;
         let mut engine = Self {
             graph: Arc::clone(&graph.structure),
@@ -56,17 +53,11 @@ impl Engine {
             largest_piece: largest_piece(&compiled, backend.sizing()),
             compiled,
             backend,
-            sessions: AtomicU64::new(0),
+            sessions_made: AtomicU64::new(0),
             _heap: ReturnsFreeHeap,
         };
         engine.load_constants(owner)?;
-
-        let names = graph.variables().iter().map(TensorInfo::name);
-        let (mut bytes, catalog) = InMemory::new(names.zip(graph.initial.iter()));
-        let mut bank = Bank::new(&engine, owner);
-        let supply = Supply { bound: &Bound::in_order(catalog), bytes: &mut bytes };
-        Loader::new(&engine, owner)?.open(&engine)?.1.fill_unchecked(&mut bank, supply)?;
-        Ok((engine, bank))
+        Ok(Arc::new(engine))
     }
 
     fn load_constants(&mut self, owner: &Owner) -> Result<()> {
@@ -85,7 +76,12 @@ impl Engine {
         )
     }
 
-    /// An empty one, on the device.
+    /// The size of the largest piece as `f32`.
+    pub(super) fn piece_bytes(&self) -> usize {
+        self.largest_piece * size_of::<f32>()
+    }
+
+    /// An empty region on the device.
     pub(super) fn region(&self, owner: &Owner, purpose: Purpose) -> Region {
         owner.region(purpose, self.backend.pages())
     }
@@ -111,14 +107,14 @@ impl Engine {
         }
     }
 
-    /// A variable's value where it lies, unless it is packed or on a GPU.
+    /// Borrows a variable's value from the bank, unless it is packed or on a GPU.
     pub(super) fn view<'a>(&self, bank: &'a Region, variable: usize) -> Option<TensorView<'a>> {
         let (info, home) = (&self.graph.variables[variable], &self.compiled.homes[variable]);
         let shape = fixed_extents(info.shape()).filter(|_| home.packing.is_none())?;
         Some(TensorView::trusted(info.dtype(), &shape, bank.bytes().get(home.extent.range())?))
     }
 
-    /// A variable's value, as it was fed.
+    /// Copies a variable's value to the host, in the layout that it was fed in.
     pub(super) fn read_back(&self, bank: &Region, variable: usize) -> Result<Tensor> {
         let (info, home) = (&self.graph.variables[variable], &self.compiled.homes[variable]);
         Tensor::filled(info.dtype(), &fixed_extents(info.shape()).unwrap_or_default(), |bytes| {
@@ -133,7 +129,7 @@ impl Engine {
 }
 
 /// How many elements of a variable are fed at a time: whole rows, or whole panels of them.
-pub(super) fn piece(home: &Home, sizing: &dyn Sizing) -> usize {
+pub(super) fn piece_length(home: &Home, sizing: &dyn Sizing) -> usize {
     let unit = match home.packing {
         None => 1,
         Some(Packing { n, by_columns: false, .. }) => n,
@@ -143,6 +139,6 @@ pub(super) fn piece(home: &Home, sizing: &dyn Sizing) -> usize {
 }
 
 pub(super) fn largest_piece(compiled: &Compiled, sizing: &dyn Sizing) -> usize {
-    let pieces = compiled.homes.iter().map(|home| piece(home, sizing));
+    let pieces = compiled.homes.iter().map(|home| piece_length(home, sizing));
     pieces.max().unwrap_or(0).next_multiple_of(ALIGNMENT)
 }

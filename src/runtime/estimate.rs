@@ -1,8 +1,9 @@
 //! The memory that a model or a trainer would take, from its compiled plan.
 
 use super::engine::largest_piece;
+use super::recompute::recompute_to_fit;
 use super::sizes::NamedSizes;
-use super::squeeze::squeeze;
+use super::state::state_bytes;
 use super::{Options, RestorePolicy};
 use crate::backend::Sizing;
 use crate::checkpoint::Buffers;
@@ -149,11 +150,11 @@ impl Estimate {
         let sizes = self.sizes.iter().map(|(name, value)| (name.as_str(), *value));
         let sizes = Vec::from_iter(sizes);
         let fits = |estimate: &Self| estimate.least_limit_bytes <= limit_bytes;
-        let lean = || {
+        let fits_recomputing = || {
             let shortfall = self.least_limit_bytes - limit_bytes;
             self.plan.estimate(&sizes, shortfall).is_ok_and(|estimate| fits(&estimate))
         };
-        fits(self) || (self.plan.trains && lean())
+        fits(self) || (self.plan.trains && fits_recomputing())
     }
 
     pub(crate) fn kinds(&self) -> [(&'static str, usize); 8] {
@@ -238,13 +239,12 @@ impl Plan {
             bound.ok_or_else(|| {
                 error!(InvalidArgument, "with {sizes} a size overflows or is undefined")
             })?;
-            let state = program.place_state(&mut layout, false);
+            let state = state_bytes(entry, program, &sizes);
             let [pinned, landing] = if state > 0 { self.sizing.edit_bytes(1) } else { [0; 2] };
             let mut arena = self.sizing.arena_bytes(program, &layout);
             if entry.trains() && (1..arena).contains(&shortfall) {
-                let lean =
-                    squeeze(program, &|name| sizes.get(name), &*self.sizing, arena - shortfall);
-                arena = lean.map_or(arena, |lean| lean.2);
+                let smaller = recompute_to_fit(program, &sizes, &*self.sizing, arena - shortfall);
+                arena = smaller.map_or(arena, |step| step.arena_bytes);
             }
             let own = [
                 Blocks::new(&[], &[arena]),

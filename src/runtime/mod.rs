@@ -1,26 +1,28 @@
 //! Models, their banks of weights, the sessions that run them, and followers that keep them fresh.
 #![forbid(unsafe_code)]
 
-mod bank;
+mod device_output;
 mod engine;
 mod estimate;
 mod follow;
-mod loader;
+mod inputs;
 mod model;
 mod options;
 mod outputs;
-#[cfg(feature = "cli")]
 mod profile;
+mod recompute;
 mod report;
 mod session;
 mod sizes;
-mod squeeze;
 mod state;
 mod state_age;
 mod trainer;
+mod trainer_state;
 mod version;
+mod weights;
 mod workspace;
 
+pub use device_output::DeviceOutput;
 pub use estimate::Estimate;
 pub use follow::{FollowOptions, FollowStatus, FollowUpdate, Follower};
 pub use model::Model;
@@ -31,9 +33,6 @@ pub use session::{OnSwap, Session};
 pub use trainer::Trainer;
 pub use version::Version;
 
-#[cfg(feature = "candle")]
 pub(crate) use follow::{Followers, Served, Target};
-#[cfg(any(feature = "candle", feature = "cli"))]
 pub use follow::{Start, Starting};
-#[cfg(feature = "cli")]
 pub(crate) use profile::TimedKernel;

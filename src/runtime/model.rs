@@ -1,30 +1,28 @@
 //! A compiled graph with its weights.
 
-use super::bank::Bank;
 use super::engine::Engine;
 use super::follow::{Followers, Served, Start, Starting, Target};
-use super::loader::{Loader, Loading, Supply};
-use super::{
-    Estimate, FollowOptions, Follower, Options, RestorePolicy, RestoreReport, Session, Version,
-};
+use super::weights::{Bank, Banks, Installer};
+use super::{Estimate, FollowOptions, Follower, Options, RestoreReport, Session, Version};
 use crate::backend::Backend;
 use crate::backend::cpu::InstructionSet;
 use crate::checkpoint::discover::{self, Query};
-use crate::checkpoint::{self, Binding, Found, InMemory, Provenance, Stamp, Variables};
+use crate::checkpoint::{
+    self, Binding, Buffers, Found, InMemory, Provenance, Source, Stamp, Variables,
+};
 use crate::device::Device;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::graph::{Entry, Graph, TensorInfo};
-use crate::interrupt::{gives_up_on_pin, pin_patience};
+use crate::interrupt::gives_up_on_pin;
 use crate::memory::beacon::Beacon;
-use crate::memory::{Owner, Reader, SwapCell, Usage};
-use crate::sync::lock;
+use crate::memory::{Owner, Reader, Usage};
 use crate::tensor::{Tensor, TensorView};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::Location;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 /// A graph, compiled once, with weights that can be replaced for ever at no cost in memory.
 ///
@@ -50,26 +48,21 @@ use std::time::{Duration, Instant, SystemTime};
 /// # Ok::<(), steadygraph::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Model(pub(super) Arc<Shared>);
+pub struct Model(pub(super) Arc<ModelInner>);
 
-pub(super) struct Shared {
+pub(super) struct ModelInner {
     pub(super) engine: Arc<Engine>,
     pub(super) options: Options,
     pub(super) owner: Owner,
-    banks: Arc<SwapCell<Bank>>,
-    loader: Mutex<Loader>,
-    /// The live bank's, readable without a pin.
-    served: Mutex<Served>,
+    banks: Banks,
+    staging: Mutex<Staging>,
     followers: Followers,
 }
 
-/// What a restore knows of its weights, beyond their values.
-#[derive(Clone, Copy)]
-struct Origin {
-    stamp: Stamp,
-    written: Option<SystemTime>,
-    /// When the restore began.
-    started: Instant,
+/// The working memory of restores, which take turns with it.
+struct Staging {
+    buffers: Buffers,
+    installer: Installer,
 }
 
 impl Model {
@@ -90,23 +83,22 @@ impl Model {
         options: Options,
         version: Version,
     ) -> Result<Self> {
-        let (served, owner) = (without_training(graph)?, Owner::new("model", Location::caller()));
-        let (engine, live) = Engine::start(served.as_ref().unwrap_or(graph), backend, &owner)?;
-        Self::assemble(Arc::new(engine), options, owner, Bank { version, ..live })
+        let (stripped, owner) = (without_training(graph)?, Owner::new("model", Location::caller()));
+        let graph = stripped.as_ref().unwrap_or(graph);
+        let engine = Engine::compile(graph, backend, &owner)?;
+        let live = Installer::new(&engine, &owner)?.initial_bank(graph)?;
+        Self::assemble(engine, options, owner, Bank { version, ..live })
     }
 
     fn assemble(engine: Arc<Engine>, options: Options, owner: Owner, live: Bank) -> Result<Self> {
-        let served = Mutex::new(Served { version: live.version, ..Served::default() });
-        let (loader, followers) = (Mutex::new(Loader::new(&engine, &owner)?), Followers::default());
-        let standby = Bank::new(&engine, &owner);
+        let installer = Installer::new(&engine, &owner)?;
+        let staging = Mutex::new(Staging { buffers: Buffers::new(&owner), installer });
+        let standby = Bank::empty(&engine, &owner);
         let blocks = [live.memory.id(), standby.memory.id()];
-        let banks = Arc::new(SwapCell::new(live, standby));
-        let cell = Arc::downgrade(&banks);
-        owner.show_pins(move || {
-            let pins = cell.upgrade().map_or_else(Vec::new, |cell| cell.pins());
-            pins.into_iter().map(|(side, holder)| (blocks[side], holder)).collect()
-        });
-        Ok(Self(Arc::new(Shared { engine, options, owner, banks, loader, served, followers })))
+        let banks = Banks::new(live, standby, options.restore_timeout);
+        banks.show_pins(&owner, blocks);
+        let followers = Followers::default();
+        Ok(Self(Arc::new(ModelInner { engine, options, owner, banks, staging, followers })))
     }
 
     /// The memory that a model of this graph would take, with one session of its first entry that
@@ -143,49 +135,10 @@ impl Model {
     ) -> Result<RestoreReport> {
         self.0.engine.check_restorable()?;
         let query = Query { wanted: Some((&self.0.engine.variables, binding)), ..Query::default() };
-        let (report, _) =
-            self.restore_found(discover::find(checkpoint.as_ref(), &query)?, binding)?;
+        let found = discover::find(checkpoint.as_ref(), &query)?;
+        let (report, _) = Target::restore(self, found, binding)?;
         self.0.followers.announce(report.version());
         Ok(report)
-    }
-
-    fn restore_found(
-        &self,
-        found: Found<'_>,
-        binding: &Binding,
-    ) -> Result<(RestoreReport, Provenance)> {
-        let (variables, mut loader) = (&self.0.engine.variables, self.loader()?);
-        let (buffers, mut loading) = loader.open(&self.0.engine)?;
-        let open = || {
-            let (reader, catalog) = checkpoint::Reader::open(found, buffers)?;
-            let provenance = reader.provenance();
-            let origin = Origin {
-                stamp: reader.stamp,
-                written: provenance.written(),
-                started: reader.started,
-            };
-            Ok::<_, Error>((reader, catalog, origin, provenance))
-        };
-        let (version, (bound, provenance)) = if self.0.options.restore_policy
-            == RestorePolicy::InPlace
-        {
-            let (reader, catalog, origin, provenance) = open()?;
-            let (bound, mut copies) =
-                reader.feed(catalog, (variables, binding), |bound, file| {
-                    loading.stage(bound, file)
-                })?;
-            let supply = Supply { bound: &bound, bytes: &mut copies };
-            (self.overwrite(loading, supply, origin)?, (bound, provenance))
-        } else {
-            self.swap_in(|standby, live| {
-                let (reader, catalog, origin, provenance) = open()?;
-                let (bound, ()) = reader.feed(catalog, (variables, binding), |bound, bytes| {
-                    loading.fill(standby, live, Supply { bound, bytes })
-                })?;
-                Ok((origin, (bound, provenance)))
-            })?
-        };
-        Ok((RestoreReport::new(version, variables, bound), provenance))
     }
 
     /// Replaces all weights from named tensors in memory, with the checks of a restore. They may be
@@ -223,23 +176,14 @@ impl Model {
         stamp: Stamp,
     ) -> Result<RestoreReport> {
         self.0.engine.check_restorable()?;
-        let ((mut source, catalog), variables) = (InMemory::new(tensors), &self.0.engine.variables);
-        let (mut bound, mut loader) = (binding.bind(variables, catalog)?, self.loader()?);
-        let origin = Origin { stamp, written: Some(SystemTime::now()), started: Instant::now() };
-        let (buffers, mut loading) = loader.open(&self.0.engine)?;
-        let version = bound.read(&mut source, &mut buffers.transposed, |bound, bytes| {
-            let mut supply = Supply { bound, bytes };
-            if self.0.options.restore_policy == RestorePolicy::InPlace {
-                loading.check(&mut supply)?;
-                return self.overwrite(loading, supply, origin);
-            }
-            let fill = |standby: &mut _, live: &_| {
-                loading.fill(standby, live, supply).map(|()| (origin, ()))
-            };
-            Ok(self.swap_in(fill)?.0)
-        })?;
-        self.0.followers.announce(version);
-        Ok(RestoreReport::new(version, variables, bound))
+        let (tensors, variables) = (InMemory::new(tensors), &self.0.engine.variables);
+        let report = {
+            let Staging { buffers, installer } = &mut *self.staging()?;
+            let source = Source::memory(tensors, variables, binding, buffers)?;
+            self.install(installer, Source { stamp, ..source })?
+        };
+        self.0.followers.announce(report.version());
+        Ok(report)
     }
 
     /// Restores the newest checkpoint of a folder, or a single file that is rewritten, and keeps
@@ -282,11 +226,11 @@ impl Model {
     #[track_caller]
     pub fn snapshot(&self) -> Result<Self> {
         let (engine, owner) = (&self.0.engine, Owner::new("snapshot", Location::caller()));
-        let (mut bank, length) = (Bank::new(engine, &owner), engine.compiled.bank_bytes);
+        let (mut bank, length) = (Bank::empty(engine, &owner), engine.compiled.bank_bytes);
         bank.memory.grow_to(length)?;
         let (mut queue, mut reader) = (engine.queue(&owner)?, self.reader(&owner));
         let live = reader.read();
-        queue.edit(&mut bank.memory, 0, &mut |editor| editor.carry(live.whole()?, 0..length))?;
+        queue.edit(&mut bank.memory, 0, &mut |editor| editor.carry(live.intact()?, 0..length))?;
         bank.version = live.version;
         Self::assemble(Arc::clone(engine), self.0.options.clone(), owner, bank)
     }
@@ -297,12 +241,13 @@ impl Model {
         Ok(self.versioned_weights()?.0)
     }
 
+    #[doc(hidden)]
     #[track_caller]
-    pub(crate) fn versioned_weights(&self) -> Result<(BTreeMap<String, Tensor>, Version)> {
+    pub fn versioned_weights(&self) -> Result<(BTreeMap<String, Tensor>, Version)> {
         let mut reader = self.reader(&self.0.owner.part("copy of the weights", Location::caller()));
         let live = reader.read();
         let read = |(index, variable): (usize, &TensorInfo)| {
-            Ok((variable.name().into(), self.0.engine.read_back(live.whole()?, index)?))
+            Ok((variable.name().into(), self.0.engine.read_back(live.intact()?, index)?))
         };
         Ok((self.variables().iter().enumerate().map(read).collect::<Result<_>>()?, live.version))
     }
@@ -311,16 +256,15 @@ impl Model {
     /// next restore takes them again. Arenas belong to their sessions: see [`Session::trim`].
     pub fn trim(&self) {
         // A restore that is under way needs both.
-        let Ok(mut loader) = self.0.loader.try_lock() else { return };
-        loader.trim();
-        if let Ok(mut writer) = self.0.banks.writer(Duration::from_millis(10)) {
-            writer.sides().1.memory.trim();
-        }
+        let Ok(mut staging) = self.0.staging.try_lock() else { return };
+        staging.buffers.trim();
+        staging.installer.trim();
+        self.0.banks.trim();
     }
 
     /// The version that a run which starts now will use.
     pub fn version(&self) -> Version {
-        lock(&self.0.served).version
+        self.0.banks.served().version
     }
 
     /// Every block of memory that the model and its sessions hold.
@@ -357,69 +301,29 @@ impl Model {
         self.0.banks.reader(owner.holder)
     }
 
-    /// The restore that has it may be waiting for a pin, so this wait can be ended as that one can.
-    fn loader(&self) -> Result<MutexGuard<'_, Loader>> {
+    /// Waits for any other restore. That one may be waiting for a pin, so whatever ends a wait for
+    /// a pin ends this wait too.
+    fn staging(&self) -> Result<MutexGuard<'_, Staging>> {
         let mut since = None;
-        loop {
-            let waited = match self.0.loader.try_lock() {
-                Ok(loader) => return Ok(loader),
-                Err(TryLockError::Poisoned(loader)) => return Ok(loader.into_inner()),
+        let mut staging = loop {
+            let waited = match self.0.staging.try_lock() {
+                Ok(staging) => break staging,
+                Err(TryLockError::Poisoned(staging)) => break staging.into_inner(),
                 Err(TryLockError::WouldBlock) => since.get_or_insert_with(Instant::now).elapsed(),
             };
             ensure!(!gives_up_on_pin(waited), Busy, "another restore is under way");
             std::thread::sleep(
                 (waited / 8).clamp(Duration::from_micros(10), Duration::from_millis(1)),
             );
-        }
+        };
+        // An `assign` takes the window too, so that a later restore from a file needs no more.
+        staging.buffers.widen_window(self.0.engine.largest_piece).map(|()| staging)
     }
 
-    /// Lets `fill` write the standby bank, and makes that the live one if it succeeds.
-    fn swap_in<T>(
-        &self,
-        fill: impl FnOnce(&mut Bank, &Bank) -> Result<(Origin, T)>,
-    ) -> Result<(Version, T)> {
-        let writer = self.0.banks.writer(pin_patience(self.0.options.restore_timeout));
-        let mut writer =
-            writer.map_err(|holders| self.busy("the version before the live one", &holders))?;
-        let (live, standby) = writer.sides();
-        let (origin, also) = fill(standby, live)?;
-        standby.version = live.version.next(origin.stamp);
-        let mut served = lock(&self.0.served);
-        *served = origin.served(standby.version);
-        writer.swap();
+    fn install(&self, installer: &mut Installer, source: Source<'_>) -> Result<RestoreReport> {
+        let report = installer.install(&self.0.banks, source, self.0.options.restore_policy)?;
         Beacon::update(|beacon| beacon.restores += 1);
-        Ok((served.version, also))
-    }
-
-    /// Pauses the runs while a supply that has been checked is written over the live bank.
-    fn overwrite(
-        &self,
-        mut loading: Loading<'_>,
-        supply: Supply<'_>,
-        origin: Origin,
-    ) -> Result<Version> {
-        let paused = self.0.banks.pause(pin_patience(self.0.options.restore_timeout));
-        let mut paused = paused.map_err(|holders| self.busy("the live version", &holders))?;
-        let live = paused.live();
-        loading.overwrite(live, supply)?;
-        live.version = live.version.next(origin.stamp);
-        *lock(&self.0.served) = origin.served(live.version);
-        Beacon::update(|beacon| beacon.restores += 1);
-        Ok(live.version)
-    }
-
-    fn busy(&self, what: &str, holders: &[String]) -> Error {
-        let (timeout, holders) = (self.0.options.restore_timeout, holders.join(" and "));
-        error!(
-            Busy,
-            "{what} is still held by {holders}, and a restore waits up to {timeout:?}; unpin it"
-        )
-    }
-}
-
-impl Origin {
-    fn served(self, version: Version) -> Served {
-        Served { version, written: self.written, restore_time: Some(self.started.elapsed()) }
+        Ok(report)
     }
 }
 
@@ -434,7 +338,7 @@ impl Target for Model {
     }
 
     fn served(&self) -> Served {
-        *lock(&self.0.served)
+        self.0.banks.served()
     }
 
     fn followers(&self) -> &Followers {
@@ -442,7 +346,11 @@ impl Target for Model {
     }
 
     fn restore(&self, found: Found<'_>, binding: &Binding) -> Result<(RestoreReport, Provenance)> {
-        self.restore_found(found, binding)
+        let Staging { buffers, installer } = &mut *self.staging()?;
+        let file = checkpoint::Reader::open(found, buffers)?;
+        let source = Source::file(file, &self.0.engine.variables, binding)?;
+        let provenance = source.provenance.clone();
+        Ok((self.install(installer, source)?, provenance))
     }
 }
 

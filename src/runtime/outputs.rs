@@ -31,7 +31,7 @@ impl<'a> Outputs<'a> {
     #[inline]
     pub fn get(&self, position: usize) -> Result<TensorView<'a>> {
         match self.workspace.output_shapes.len() {
-            count if position < count => Ok(self.view(position)),
+            count if position < count => Ok(self.workspace.output(position)),
             count => Err(error!(InvalidArgument, "there is no output {position} among {count}")),
         }
     }
@@ -40,24 +40,18 @@ impl<'a> Outputs<'a> {
     pub fn named(&self, name: &str) -> Result<TensorView<'a>> {
         let names = self.workspace.entry().outputs().iter().map(TensorInfo::name);
         match names.clone().position(|other| other == name) {
-            Some(position) => Ok(self.view(position)),
+            Some(position) => Ok(self.workspace.output(position)),
             None => Err(error!(InvalidArgument, "no output `{name}` among {}", quoted(names))),
         }
     }
 
     /// Each output with its name, in order.
     pub fn iter(&self) -> impl Iterator<Item = (&'a str, TensorView<'a>)> + use<'a> {
-        let (outputs, infos) = (*self, self.workspace.entry().outputs());
-        infos.iter().enumerate().map(move |(position, info)| (info.name(), outputs.view(position)))
-    }
-
-    #[inline]
-    fn view(&self, position: usize) -> TensorView<'a> {
-        let workspace = self.workspace;
-        let output = &workspace.program().outputs[position];
-        let extent = workspace.layout.extent(output.buffer);
-        let elements = workspace.queue.output(position, &workspace.arena, extent);
-        TensorView::of(output.dtype, &workspace.output_shapes[position], elements)
+        let (workspace, infos) = (self.workspace, self.workspace.entry().outputs());
+        infos
+            .iter()
+            .enumerate()
+            .map(move |(position, info)| (info.name(), workspace.output(position)))
     }
 }
 

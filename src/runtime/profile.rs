@@ -26,7 +26,8 @@ impl Workspace {
         budget: Duration,
     ) -> Result<Vec<TimedKernel>> {
         const RUNS: std::ops::Range<usize> = 3..1000;
-        let program = self.lean.as_deref().unwrap_or(&self.engine.compiled.steps[self.entry]);
+        let program =
+            self.recomputing.as_deref().unwrap_or(&self.engine.compiled.steps[self.entry]);
         let layout = &self.layout;
         let (mut runs, started) = (Vec::new(), Instant::now());
         while runs.len() < RUNS.start || (runs.len() < RUNS.end && started.elapsed() < budget) {
@@ -35,7 +36,7 @@ impl Workspace {
                 Bank::Writable(bank) => Bank::Writable(bank),
             };
             let (arena, constants) = (&mut self.arena, &self.engine.constants);
-            let state = Some(&mut self.kept.memory);
+            let state = Some(&mut self.state.memory);
             let memory = Memory { arena, bank, constants, inputs, state, key: 0 };
             let mut laps = Vec::with_capacity(program.kernels.len() + 1);
             self.queue.step_through(program, layout, memory, &mut || laps.push(Instant::now()))?;

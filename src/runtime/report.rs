@@ -11,7 +11,7 @@ use std::sync::Arc;
 /// Keys are the checkpoint's, whole. It prints as a summary.
 #[derive(Clone)]
 pub struct RestoreReport {
-    version: Version,
+    pub(super) version: Version,
     variables: Arc<Variables>,
     bound: Arc<Bound>,
 }
@@ -77,13 +77,8 @@ impl RestoreReport {
 
     /// The variables that kept their values.
     pub fn kept(&self) -> impl Iterator<Item = &str> {
-        let mut is_kept = vec![true; self.variables.list.len()];
-        self.bound.feeds.iter().for_each(|feed| is_kept[feed.variable] = false);
-        is_kept
-            .into_iter()
-            .enumerate()
-            .filter(|pair| pair.1)
-            .map(|(variable, _)| self.variable(variable))
+        let is_fed = self.bound.fed(self.variables.list.len());
+        (0..is_fed.len()).filter(move |&index| !is_fed[index]).map(|index| self.variable(index))
     }
 
     fn key(&self, tensor: usize) -> &str {

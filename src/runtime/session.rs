@@ -1,10 +1,12 @@
-//! One thread's means of running a model.
+//! A session: what one thread needs to run a model.
 
-use super::bank::Bank;
+use super::device_output::{DeviceOutput, DeviceOutputs};
+use super::inputs::in_order;
+use super::weights::Bank;
 use super::workspace::Workspace;
 use super::{Model, Outputs, Version};
 use crate::backend;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::graph::{Entry, mix};
 use crate::memory::Reader;
 use crate::seed::Seed;
@@ -39,8 +41,9 @@ use std::sync::atomic::Ordering::Relaxed;
 pub struct Session {
     weights: Reader<Bank>,
     workspace: Workspace,
+    device_outputs: DeviceOutputs,
     on_swap: OnSwap,
-    /// That of the last run.
+    /// The version of the last run.
     version: Version,
     /// For how many more runs a pin lasts that [`OnSwap::Pin`] has made.
     pinned_for: u64,
@@ -72,12 +75,13 @@ impl Session {
         let owner = model.0.owner.part("session", line);
         let seed = model.0.options.seed.map_or_else(Seed::from_system, |seed| {
             // Not `seed + earlier`, since workers are often given consecutive seeds.
-            let earlier = model.0.engine.sessions.fetch_add(1, Relaxed);
+            let earlier = model.0.engine.sessions_made.fetch_add(1, Relaxed);
             Seed::Given(if earlier == 0 { mix(1, seed) } else { mix(mix(0, seed), earlier) })
         });
         Ok(Self {
             weights: model.reader(&owner),
             workspace: Workspace::new(&model.0.engine, entry, &owner)?,
+            device_outputs: DeviceOutputs::new(owner),
             on_swap: OnSwap::default(),
             version: Version::default(),
             pinned_for: 0,
@@ -94,8 +98,23 @@ impl Session {
         self.run_into(inputs, &[])
     }
 
-    /// Refuses the run unless the outputs at these positions will have these shapes.
-    pub(crate) fn run_into(
+    /// [`run`](Self::run) with the inputs by name, in any order. Each must be given exactly once.
+    /// For up to 16 inputs, ordering them allocates nothing.
+    pub fn run_named(&mut self, inputs: &[(&str, TensorView<'_>)]) -> Result<Outputs<'_>> {
+        let ordered = in_order(self.entry(), inputs)?;
+        self.run(&ordered)
+    }
+
+    /// Copies the outputs that the last run has left on the GPU, so that they outlast the next.
+    #[doc(hidden)]
+    pub fn copy_device_outputs(&mut self) -> Result<Vec<DeviceOutput>> {
+        self.device_outputs.copy(&mut self.workspace)
+    }
+
+    /// Refuses the run, before it changes anything, unless the outputs at these positions will have
+    /// these shapes.
+    #[doc(hidden)]
+    pub fn run_into(
         &mut self,
         inputs: &[TensorView<'_>],
         shapes: &[(usize, Extents)],
@@ -109,12 +128,14 @@ impl Session {
             self.pinned_for = runs;
         }
         let bank = self.weights.read();
-        if self.on_swap == OnSwap::Reset && bank.version != self.version && self.workspace.has_run()
+        if self.on_swap == OnSwap::Reset
+            && bank.version != self.version
+            && self.workspace.state.has_run()
         {
             self.workspace.reset_state();
         }
         let (key, version) = (mix(self.seed.get(), self.runs_since_seed), bank.version);
-        let outcome = bank.whole().and_then(|weights| {
+        let outcome = bank.intact().and_then(|weights| {
             for (position, shape) in shapes {
                 self.workspace.check_output(inputs, *position, shape)?;
             }
@@ -128,18 +149,17 @@ impl Session {
             1 => self.unpin(),
             _ => self.pinned_for -= 1,
         }
-        let state_version = self.workspace.state_version(version);
+        let state_version = self.workspace.state.oldest_version(version);
         Ok(Outputs { workspace: &self.workspace, version, state_version })
     }
 
-    #[cfg(feature = "cli")]
     pub(crate) fn profile(
         &mut self,
         inputs: &[TensorView<'_>],
         budget: std::time::Duration,
     ) -> Result<Vec<super::TimedKernel>> {
         self.run(inputs)?;
-        self.workspace.profile(backend::Bank::Pinned(self.weights.read().whole()?), inputs, budget)
+        self.workspace.profile(backend::Bank::Pinned(self.weights.read().intact()?), inputs, budget)
     }
 
     /// Leaves the outputs of later runs on the model's GPU, where by default they are copied to the
@@ -158,6 +178,7 @@ impl Session {
     /// it needs.
     pub fn trim(&mut self) {
         self.workspace.trim();
+        self.device_outputs.trim();
     }
 
     /// Restarts the random draws: they depend on the seed and on the runs since.
@@ -199,13 +220,32 @@ impl Session {
     /// Zeroes one environment's part of the state, as when its episode ends. The environments lie
     /// along the axis whose length comes from the inputs.
     pub fn reset_state_of(&mut self, environment: usize) -> Result<()> {
-        self.workspace.reset_state_of(environment)
+        let Workspace { state, queue, .. } = &mut self.workspace;
+        state.reset_environments(&mut **queue, [environment].into_iter(), |count| {
+            let exists = environment < count;
+            ensure!(exists, InvalidArgument, "there is no environment {environment} among {count}");
+            Ok(())
+        })
+    }
+
+    /// [`reset_state_of`](Self::reset_state_of) for each environment whose flag is set, such as
+    /// the `done` flags of a vectorised environment. There must be one flag for each.
+    pub fn reset_state_where(&mut self, done: &[bool]) -> Result<()> {
+        let (Workspace { state, queue, .. }, flags) = (&mut self.workspace, done.len());
+        state.reset_environments(&mut **queue, (0..flags).filter(|&index| done[index]), |count| {
+            ensure!(
+                flags == count,
+                InvalidArgument,
+                "the mask has {flags} flag(s), and the state has {count} environment(s)"
+            );
+            Ok(())
+        })
     }
 
     /// A copy of the state, in the order of [`Entry::state`]. There is none before the first run
     /// after a reset, since its shape is not known yet.
     pub fn state(&self) -> Result<Option<Vec<Tensor>>> {
-        self.workspace.state()
+        self.workspace.state.read()
     }
 
     /// Replaces the state, in the order of [`Entry::state`]. If a GPU fails meanwhile, it is reset.

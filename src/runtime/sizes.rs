@@ -2,7 +2,7 @@
 
 use crate::error::{Result, ensure, error, quoted};
 use crate::graph::{Entry, Growth, TensorInfo};
-use crate::tensor::TensorView;
+use crate::tensor::{Dim, Extents, TensorView};
 
 pub(super) struct NamedSizes(Vec<(Box<str>, Option<i64>)>);
 
@@ -16,6 +16,14 @@ impl NamedSizes {
 
     pub(super) fn get(&self, name: &str) -> Option<i64> {
         self.0.iter().find(|size| *size.0 == *name)?.1
+    }
+
+    pub(super) fn length(&self, dim: &Dim) -> usize {
+        dim.evaluate(&|name| self.get(name)).unwrap_or(0) as usize
+    }
+
+    pub(super) fn shape(&self, tensor: &TensorInfo) -> Extents {
+        tensor.shape().iter().map(|dim| self.length(dim)).collect()
     }
 
     fn slot(&mut self, name: &str) -> Option<&mut Option<i64>> {
@@ -39,17 +47,18 @@ impl NamedSizes {
         }
     }
 
-    /// Takes the sizes that are not set yet. Allocates only to report a fault.
+    /// Checks the inputs' types and shapes, and takes from them the sizes that are not set yet.
+    /// It allocates only to report a fault.
     pub(super) fn read_from(
         &mut self,
-        taker: &str,
+        callee: &str,
         wanted: &[TensorInfo],
         inputs: &[TensorView<'_>],
     ) -> Result<()> {
         ensure!(
             inputs.len() == wanted.len(),
             InvalidInput,
-            "`{taker}` takes {} input(s), {}, and got {}",
+            "`{callee}` takes {} input(s), {}, and got {}",
             wanted.len(),
             quoted(wanted.iter().map(TensorInfo::name)),
             inputs.len()

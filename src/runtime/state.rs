@@ -1,70 +1,133 @@
-//! What a session keeps between runs.
+//! The recurrent state and the caches that a session keeps between runs.
 //!
-//! A state has two places that runs use in turn or, if it only grows, one with room at its end.
-//! Either way a run writes nothing that the state consists of, so a failed one changes nothing.
+//! Each state tensor has two places that runs use in turn or, if it only grows, one place with room
+//! at its end. Either way a run writes nothing that the state consists of, so a failed run changes
+//! nothing.
 
-use super::Version;
+use super::engine::Engine;
 use super::sizes::NamedSizes;
 use super::state_age::StateAge;
-use super::workspace::Workspace;
-use crate::compile::StateBuffers;
+use super::version::Version;
+use crate::backend::Queue;
+use crate::compile::{Extent, Layout, Program, StateBuffers};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Entry, Growth, TensorInfo};
-use crate::memory::Region;
+use crate::memory::{Owner, Purpose, Region};
 use crate::tensor::{Dim, Elements, Extents, Tensor, TensorView};
 use std::ops::Range;
+use std::sync::Arc;
 
-pub(super) struct Kept {
+pub(super) struct SessionState {
+    engine: Arc<Engine>,
+    entry: usize,
     pub(super) memory: Region,
-    /// Empty, except while the state moves to a larger block.
+    /// This region is empty, except while the state moves to a larger block.
     spare: Region,
-    /// The named sizes of the state, unless it is fresh.
-    sizes: NamedSizes,
     phase: Phase,
+    /// The named sizes and each tensor's places. Neither means anything after a reset.
+    sizes: NamedSizes,
+    places: Vec<Places>,
     flipped: bool,
     age: StateAge,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
-    /// It stands for zeros of any shape, and the memory holds nothing.
-    Fresh,
+    /// The state stands for zeros of any shape, and its memory holds nothing.
+    Reset,
+    /// The caller has set the state, and no run has followed yet.
     Given,
     Computed,
 }
 
-impl Kept {
-    pub(super) fn new(entry: &Entry, memory: Region, spare: Region) -> Self {
+/// Where a run reads a state tensor and where it writes the next. A run that appends has one place.
+#[derive(Clone, Copy)]
+struct Places {
+    current: Extent,
+    next: Extent,
+}
+
+/// Lays the state tensors side by side, with each growing size at its capacity.
+fn places<'a>(
+    entry: &'a Entry,
+    program: &'a Program,
+    sizes: &'a NamedSizes,
+) -> impl Iterator<Item = Places> + 'a {
+    entry.state().iter().zip(&program.state).scan(
+        0,
+        |end, (info, &StateBuffers { current, next, .. })| {
+            let shape = shape_at_capacity(entry, info, sizes);
+            let bytes = shape.into_iter().fold(info.dtype().size(), usize::saturating_mul);
+            let appends = current == next;
+            let current = Extent { start: *end, bytes };
+            let next =
+                if appends { current } else { Extent { start: current.padded_end(), bytes } };
+            *end = next.padded_end();
+            Some(Places { current, next })
+        },
+    )
+}
+
+/// The size of the block that holds a state of these sizes.
+pub(super) fn state_bytes(entry: &Entry, program: &Program, sizes: &NamedSizes) -> usize {
+    places(entry, program, sizes).last().map_or(0, |last| last.next.padded_end())
+}
+
+fn shape_at_capacity(entry: &Entry, info: &TensorInfo, sizes: &NamedSizes) -> Extents {
+    let length = |dim| entry.growth_of(dim).map_or_else(|| sizes.length(dim), |it| it.capacity);
+    info.shape().iter().map(length).collect()
+}
+
+impl SessionState {
+    pub(super) fn new(engine: &Arc<Engine>, entry: usize, owner: &Owner) -> Self {
+        let info = &engine.graph.entries[entry];
         Self {
-            memory,
-            spare,
-            sizes: NamedSizes::new(entry),
-            phase: Phase::Fresh,
+            engine: Arc::clone(engine),
+            entry,
+            memory: engine.region(owner, Purpose::State),
+            spare: engine.region(owner, Purpose::State),
+            phase: Phase::Reset,
+            sizes: NamedSizes::new(info),
+            places: Vec::with_capacity(info.state().len()),
             flipped: false,
             age: StateAge::default(),
         }
     }
 
+    fn entry(&self) -> &Entry {
+        &self.engine.graph.entries[self.entry]
+    }
+
+    pub(super) fn has_run(&self) -> bool {
+        self.phase == Phase::Computed
+    }
+
+    pub(super) fn reset(&mut self) {
+        self.phase = Phase::Reset;
+        self.age.reset();
+    }
+
     pub(super) fn trim(&mut self) {
-        if self.phase == Phase::Fresh {
+        if self.phase == Phase::Reset {
             self.memory.trim();
         }
     }
 
+    /// Notes a run on `version`, and gives the oldest version that the state rests on.
+    #[inline]
+    pub(super) fn oldest_version(&mut self, version: Version) -> Version {
+        if self.has_run() { self.age.after_run(version) } else { version }
+    }
+
+    /// How far a growing size has grown.
     pub(super) fn length_of(&self, growth: &Growth) -> i64 {
-        self.sizes.get(&growth.name).filter(|_| self.phase != Phase::Fresh).unwrap_or(0)
+        self.sizes.get(&growth.name).filter(|_| self.phase != Phase::Reset).unwrap_or(0)
     }
 
-    /// Leaves just the sizes that the state sets.
-    pub(super) fn start_sizes(&self, entry: &Entry, sizes: &mut NamedSizes) {
-        sizes.clear();
-        sizes.set_growths(entry, |growth| self.length_of(growth));
-    }
-
-    /// Whether a run with these sizes can go on from the state, and leaves one that fits.
-    pub(super) fn check_run(&self, entry: &Entry, sizes: &NamedSizes) -> Result<()> {
-        let names = entry.state().iter().flat_map(TensorInfo::shape).filter_map(Dim::name);
-        for name in names.filter(|_| self.phase != Phase::Fresh) {
+    /// Refuses a run whose sizes do not continue the state, or would take it past its capacity.
+    pub(super) fn check_run(&self, sizes: &NamedSizes) -> Result<()> {
+        let names = self.entry().state().iter().flat_map(TensorInfo::shape).filter_map(Dim::name);
+        for name in names.filter(|_| self.phase != Phase::Reset) {
             let (kept, given) = (self.sizes.get(name).unwrap_or(0), sizes.get(name).unwrap_or(0));
             ensure!(
                 kept == given,
@@ -72,7 +135,7 @@ impl Kept {
                 "the state has {name} = {kept} and the inputs have {given}; call `reset_state` first"
             );
         }
-        for Growth { name, capacity, next } in &entry.growths {
+        for Growth { name, capacity, next } in &self.entry().growths {
             let next = next.evaluate(&|name| sizes.get(name)).unwrap_or(i64::MAX);
             ensure!(
                 usize::try_from(next).is_ok_and(|next| next <= *capacity),
@@ -84,37 +147,16 @@ impl Kept {
         Ok(())
     }
 
-    fn extents(&self, shape: &[Dim]) -> Extents {
-        let length = |dim: &Dim| dim.evaluate(&|name| self.sizes.get(name)).unwrap_or(0) as usize;
-        shape.iter().map(length).collect()
-    }
-}
-
-impl Workspace {
-    pub(super) fn has_run(&self) -> bool {
-        self.kept.phase == Phase::Computed
-    }
-
-    pub(super) fn reset_state(&mut self) {
-        (self.kept.phase, self.is_bound) = (Phase::Fresh, false);
-        self.kept.age.reset();
-    }
-
-    /// After a run on `version`.
-    #[inline]
-    pub(super) fn state_version(&mut self, version: Version) -> Version {
-        if self.has_run() { self.kept.age.after_run(version) } else { version }
-    }
-
-    pub(super) fn reserve_state(&mut self) -> Result<()> {
-        let bytes = self.engine.compiled.steps[self.entry].place_state(&mut self.layout, false);
-        let Kept { memory, spare, phase, .. } = &mut self.kept;
-        if *phase == Phase::Fresh || bytes <= memory.len() {
+    /// Takes the memory for a state of these sizes, and keeps the present state.
+    pub(super) fn reserve(&mut self, queue: &mut dyn Queue, sizes: &NamedSizes) -> Result<()> {
+        let bytes = state_bytes(self.entry(), &self.engine.compiled.steps[self.entry], sizes);
+        let Self { memory, spare, phase, .. } = self;
+        if *phase == Phase::Reset || bytes <= memory.len() {
             return memory.regrow_to(bytes);
         }
-        // Growing may lose what the block holds.
+        // Growing in place may lose what the block holds.
         spare.grow_to(bytes)?;
-        let moved = self.queue.edit(spare, 0, &mut |editor| editor.carry(memory, 0..memory.len()));
+        let moved = queue.edit(spare, 0, &mut |editor| editor.carry(memory, 0..memory.len()));
         if moved.is_ok() {
             std::mem::swap(memory, spare);
         }
@@ -122,138 +164,162 @@ impl Workspace {
         moved
     }
 
-    /// For the sizes that the layout is bound to.
-    pub(super) fn place_state(&mut self) -> Result<()> {
-        let program = &self.engine.compiled.steps[self.entry];
-        let (bytes, layout) =
-            (program.place_state(&mut self.layout, self.kept.flipped), &self.layout);
-        if self.kept.phase != Phase::Fresh || program.state.is_empty() {
-            return self.kept.memory.grow_to(bytes);
+    /// Fixes the places, which then hold until the next reset. The memory must be there already.
+    fn place(&mut self, sizes: &NamedSizes) {
+        let Engine { graph, compiled, .. } = &*self.engine;
+        self.sizes.copy_from(sizes);
+        self.places.clear();
+        self.places.extend(places(&graph.entries[self.entry], &compiled.steps[self.entry], sizes));
+        self.flipped = false;
+        let start =
+            |index| compiled.steps[self.entry].state_start(index, &|it| sizes.get(it), false);
+        debug_assert!((0..self.places.len()).all(|it| self.places[it].current.start == start(it)));
+    }
+
+    /// Tells the layout of a run where the state is. After a reset, it first makes a state of zeros.
+    pub(super) fn prepare_run(
+        &mut self,
+        queue: &mut dyn Queue,
+        sizes: &NamedSizes,
+        layout: &mut Layout,
+    ) -> Result<()> {
+        if self.phase == Phase::Reset && !self.entry().state().is_empty() {
+            self.reserve(queue, sizes)?;
+            self.place(sizes);
+            let replaced = self.places.iter().filter(|it| it.current.start != it.next.start);
+            queue.edit(&mut self.memory, 0, &mut |editor| {
+                replaced.clone().try_for_each(|places| editor.zero(places.current.range()))
+            })?;
         }
-        self.kept.memory.regrow_to(bytes)?;
-        self.queue.edit(&mut self.kept.memory, 0, &mut |editor| {
-            let mut replaced = program.state.iter().filter(|state| state.current != state.next);
-            replaced.try_for_each(|state| editor.zero(layout.extent(state.current).range()))
-        })
+        self.show_places(layout);
+        Ok(())
     }
 
-    /// After a run, its results are the state.
+    /// Makes the results of a run the state.
     #[inline(never)]
-    pub(super) fn advance_state(&mut self) {
-        let (entry, kept) = (&self.engine.graph.entries[self.entry], &mut self.kept);
-        kept.sizes.copy_from(&self.sizes);
-        let next =
-            |growth: &Growth| growth.next.evaluate(&|name| self.sizes.get(name)).unwrap_or(0);
-        kept.sizes.set_growths(entry, next);
-        (kept.phase, kept.flipped) = (Phase::Computed, !kept.flipped);
-        self.engine.compiled.steps[self.entry].place_state(&mut self.layout, kept.flipped);
-        self.is_bound = entry.growths.is_empty();
+    pub(super) fn advance(&mut self, sizes: &NamedSizes, layout: &mut Layout) {
+        let next = |growth: &Growth| growth.next.evaluate(&|name| sizes.get(name)).unwrap_or(0);
+        self.sizes.set_growths(&self.engine.graph.entries[self.entry], next);
+        self.places.iter_mut().for_each(|it| std::mem::swap(&mut it.current, &mut it.next));
+        self.flipped = !self.flipped;
+        self.phase = Phase::Computed;
+        self.show_places(layout);
     }
 
-    pub(super) fn reset_state_of(&mut self, environment: usize) -> Result<()> {
-        let entry = &self.engine.graph.entries[self.entry];
+    fn show_places(&self, layout: &mut Layout) {
+        self.engine.compiled.steps[self.entry].place_state(layout, self.flipped);
+    }
+
+    /// Zeroes the state of the `chosen` environments, once `check` has accepted their number.
+    pub(super) fn reset_environments(
+        &mut self,
+        queue: &mut dyn Queue,
+        chosen: impl Iterator<Item = usize> + Clone,
+        check: impl Fn(usize) -> Result<()>,
+    ) -> Result<()> {
+        let Self { engine, entry, memory, sizes, places, phase, age, .. } = self;
+        let entry = &engine.graph.entries[*entry];
         ensure!(
             entry.growths.is_empty(),
             Unsupported,
             "all environments share the length of a growing state; give each a session of its own"
         );
-        let axis_of = |state: &TensorInfo| {
-            let mut named =
-                (0..state.shape().len()).filter(|&axis| state.shape()[axis].fixed().is_none());
-            named.next().filter(|_| named.next().is_none()).ok_or_else(|| {
-                error!(Unsupported, "the state {state} needs exactly one axis with a named size")
-            })
-        };
-        for state in entry.state() {
-            let count = self.kept.extents(state.shape())[axis_of(state)?];
-            let exists = self.kept.phase == Phase::Fresh || environment < count;
-            ensure!(exists, InvalidArgument, "there is no environment {environment} among {count}");
-        }
-        for (index, state) in
-            entry.state().iter().enumerate().filter(|_| self.kept.phase != Phase::Fresh)
-        {
-            let (shape, axis) = (self.kept.extents(state.shape()), axis_of(state)?);
-            let part = shape[axis + 1..].iter().product::<usize>() * state.dtype().size();
-            let start = self.state_start(index);
-            self.queue.edit(&mut self.kept.memory, 0, &mut |editor| {
-                (0..shape[..axis].iter().product()).try_for_each(|outer: usize| {
-                    let start = start + (outer * shape[axis] + environment) * part;
-                    editor.zero(start..start + part)
-                })
-            })?;
-            if index == 0 {
-                self.kept.age.reset_environment(environment, shape[axis]);
+        let mut count = None;
+        for info in entry.state() {
+            let axis = environment_axis(info)?;
+            if *phase != Phase::Reset {
+                let length = sizes.length(&info.shape()[axis]);
+                check(length)?;
+                count.get_or_insert(length);
             }
         }
+        let Some(count) = count.filter(|_| chosen.clone().next().is_some()) else { return Ok(()) };
+        queue.edit(memory, 0, &mut |editor| {
+            for (info, places) in entry.state().iter().zip(&*places) {
+                let (shape, axis) = (sizes.shape(info), environment_axis(info)?);
+                let row_bytes = shape[axis + 1..].iter().product::<usize>() * info.dtype().size();
+                for outer in 0..shape[..axis].iter().product() {
+                    for environment in chosen.clone() {
+                        let row = outer * shape[axis] + environment;
+                        let start = places.current.start + row * row_bytes;
+                        editor.zero(start..start + row_bytes)?;
+                    }
+                }
+            }
+            Ok(())
+        })?;
+        chosen.for_each(|environment| age.reset_environment(environment, count));
         Ok(())
     }
 
-    pub(super) fn state(&self) -> Result<Option<Vec<Tensor>>> {
-        let copy = |(index, state): (usize, &TensorInfo)| {
-            Tensor::filled(state.dtype(), &self.kept.extents(state.shape()), |bytes| {
-                self.stretches(index).try_for_each(|(dense, stored)| {
-                    self.engine.backend.read(&self.kept.memory, stored, &mut bytes[dense])
+    /// Copies the state to the host. After a reset there is none.
+    pub(super) fn read(&self) -> Result<Option<Vec<Tensor>>> {
+        let copy = |(index, info): (usize, &TensorInfo)| {
+            Tensor::filled(info.dtype(), &self.sizes.shape(info), |bytes| {
+                self.rows(index).try_for_each(|(dense, stored)| {
+                    self.engine.backend.read(&self.memory, stored, &mut bytes[dense])
                 })
             })
         };
         let copies = || self.entry().state().iter().enumerate().map(copy).collect();
-        (self.kept.phase != Phase::Fresh).then(copies).transpose()
+        (self.phase != Phase::Reset).then(copies).transpose()
     }
 
-    pub(super) fn set_state(&mut self, tensors: &[TensorView<'_>]) -> Result<()> {
-        let (entry, program) =
-            (&self.engine.graph.entries[self.entry], &self.engine.compiled.steps[self.entry]);
-        self.is_bound = false;
-        self.sizes.clear();
-        self.sizes.read_from("set_state", entry.state(), tensors)?;
+    /// Replaces the state. `sizes` is scratch space.
+    pub(super) fn write(
+        &mut self,
+        queue: &mut dyn Queue,
+        sizes: &mut NamedSizes,
+        tensors: &[TensorView<'_>],
+    ) -> Result<()> {
+        sizes.clear();
+        sizes.read_from("set_state", self.entry().state(), tensors)?;
         let given = tensors.iter().map(TensorView::as_bytes);
         given.clone().try_for_each(|bytes| bytes.map(drop))?;
-        for Growth { name, capacity, .. } in &entry.growths {
-            let length = self.sizes.get(name).unwrap_or(0);
+        for Growth { name, capacity, .. } in &self.entry().growths {
+            let length = sizes.get(name).unwrap_or(0);
             ensure!(
                 length as usize <= *capacity,
                 InvalidInput,
                 "{name} = {length} is past the capacity of {capacity}"
             );
         }
-        self.kept.memory.grow_to(program.state_start(
-            usize::MAX,
-            &|name| self.sizes.get(name),
-            false,
-        ))?;
-        self.kept.sizes.copy_from(&self.sizes);
-        self.kept.phase = Phase::Given;
-        self.kept.age.reset();
+        let bytes = state_bytes(self.entry(), &self.engine.compiled.steps[self.entry], sizes);
+        self.memory.grow_to(bytes)?;
+        self.place(sizes);
+        self.phase = Phase::Given;
+        self.age.reset();
         for (index, bytes) in given.flatten().enumerate() {
-            let mut stretches = self.stretches(index);
-            let written = self.queue.edit(&mut self.kept.memory, 1, &mut |editor| {
-                stretches.try_for_each(|(dense, stored)| {
+            let mut rows = self.rows(index);
+            let written = queue.edit(&mut self.memory, 1, &mut |editor| {
+                rows.try_for_each(|(dense, stored)| {
                     editor.write(stored, Elements::Host(&bytes[dense]))
                 })
             });
-            written.inspect_err(|_| self.reset_state())?;
+            written.inspect_err(|_| self.reset())?;
         }
         Ok(())
     }
 
-    fn state_start(&self, index: usize) -> usize {
-        let size = |name: &str| self.kept.sizes.get(name);
-        self.program().state_start(index, &size, self.kept.flipped)
-    }
-
-    /// Which bytes of a dense copy of a state lie where in its block.
-    fn stretches(&self, index: usize) -> impl Iterator<Item = (Range<usize>, usize)> + use<> {
-        let (entry, StateBuffers { current, next, .. }) =
-            (self.entry(), self.program().state[index]);
-        let state = &entry.state()[index];
-        let growing = state.shape().iter().position(|dim| entry.growth_of(dim).is_some());
-        let axis = growing.filter(|_| current == next).unwrap_or(0);
-        let (shape, full) =
-            (self.kept.extents(state.shape()), self.kept.extents(&entry.full_shape(state)));
-        let [length, room] = [&shape, &full]
-            .map(|shape| shape[axis..].iter().product::<usize>() * state.dtype().size());
-        let start = self.state_start(index);
+    /// Pairs each contiguous range of a dense copy of a state tensor with its start in the block.
+    /// A tensor that is appended to has a gap after each range, up to its capacity.
+    fn rows(&self, index: usize) -> impl Iterator<Item = (Range<usize>, usize)> + use<> {
+        let (entry, Places { current, next }) = (self.entry(), self.places[index]);
+        let info = &entry.state()[index];
+        let growing = info.shape().iter().position(|dim| entry.growth_of(dim).is_some());
+        let axis = growing.filter(|_| current.start == next.start).unwrap_or(0);
+        let (shape, full) = (self.sizes.shape(info), shape_at_capacity(entry, info, &self.sizes));
+        let [length, stride] = [&shape, &full]
+            .map(|shape| shape[axis..].iter().product::<usize>() * info.dtype().size());
         (0..shape[..axis].iter().product())
-            .map(move |outer: usize| (outer * length..(outer + 1) * length, start + outer * room))
+            .map(move |row: usize| (row * length..(row + 1) * length, current.start + row * stride))
     }
+}
+
+/// Environments lie along a state tensor's one axis with a named size.
+fn environment_axis(info: &TensorInfo) -> Result<usize> {
+    let mut named = (0..info.shape().len()).filter(|&axis| info.shape()[axis].fixed().is_none());
+    named.next().filter(|_| named.next().is_none()).ok_or_else(|| {
+        error!(Unsupported, "the state {info} needs exactly one axis with a named size")
+    })
 }

@@ -1,29 +1,25 @@
 //! A private copy of a graph's variables, which its training entries write in place.
 
-use super::bank::Bank;
 use super::engine::Engine;
-use super::loader::{Loader, Supply};
+use super::inputs::in_order;
+use super::trainer_state::{COUNTERS_KEY, RECORD_PREFIX, TrainerState};
+use super::weights::{Bank, Banks, Installer};
 use super::workspace::Workspace;
 use super::{Estimate, Options, Outputs, RestorePolicy, RestoreReport, Version};
 use crate::backend;
 use crate::checkpoint::discover::{self, Query};
-use crate::checkpoint::{self, Binding, Publisher, ReadBytes, Reader, Stamp, Stored};
-use crate::error::{ErrorKind, Result, error};
+use crate::checkpoint::{self, Binding, Buffers, Publisher, Reader, Source, Stamp};
+use crate::error::{ErrorKind, Result};
 use crate::graph::{Entry, Graph, RESERVED, Weights, mix};
 use crate::memory::{Owner, Usage};
 use crate::seed::Seed;
-use crate::stored;
 use crate::tensor::{Tensor, TensorView};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::Location;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-
-/// The key of four `i64`s: the format's version, the step, the seed, and the runs since the seed.
-const PROGRESS: &str = "steadygraph.trainer";
-/// What the keys of records start with.
-const RECORD: &str = "steadygraph.record.";
+use std::time::Duration;
 
 /// Runs any entry of a graph, and is the only way to run those that write variables.
 ///
@@ -62,28 +58,10 @@ pub struct Trainer {
     engine: Arc<Engine>,
     owner: Owner,
     bank: Bank,
-    /// Per entry.
+    /// One for each entry.
     workspaces: Vec<Workspace>,
-    progress: Progress,
-    /// By key.
-    records: BTreeMap<String, Tensor>,
+    state: TrainerState,
     restore_policy: RestorePolicy,
-}
-
-#[derive(Clone, Copy)]
-struct Progress {
-    step: u64,
-    seed: Seed,
-    /// Of training entries.
-    runs_since_seed: u64,
-    /// Of other entries, since the last of those. It is not saved.
-    plain_runs: u64,
-}
-
-impl Progress {
-    fn seeded(step: u64, seed: Seed) -> Self {
-        Self { step, seed, runs_since_seed: 0, plain_runs: 0 }
-    }
 }
 
 impl Trainer {
@@ -91,8 +69,8 @@ impl Trainer {
     #[track_caller]
     pub fn new(graph: &Graph, options: Options) -> Result<Self> {
         let owner = Owner::new("trainer", Location::caller());
-        let (engine, bank) = Engine::start(graph, options.backend()?, &owner)?;
-        let engine = Arc::new(engine);
+        let engine = Engine::compile(graph, options.backend()?, &owner)?;
+        let bank = Installer::new(&engine, &owner)?.initial_bank(graph)?;
         let workspaces =
             (0..graph.entries().len()).map(|entry| Workspace::new(&engine, entry, &owner));
         let seed = options.seed.unwrap_or(graph.entries()[0].updates.seed);
@@ -101,8 +79,7 @@ impl Trainer {
             engine,
             owner,
             bank,
-            progress: Progress::seeded(0, Seed::Given(seed)),
-            records: BTreeMap::new(),
+            state: TrainerState::new(Seed::Given(seed)),
             restore_policy: options.restore_policy,
         })
     }
@@ -115,12 +92,12 @@ impl Trainer {
 
     /// Runs an entry, with the inputs in its order. The outputs are from before its updates.
     pub fn run(&mut self, entry: &str, inputs: &[TensorView<'_>]) -> Result<Outputs<'_>> {
-        let (workspace, progress) =
-            (&mut self.workspaces[self.engine.entry_named(entry)?], &mut self.progress);
-        let key = mix(mix(1, progress.seed.get()), progress.runs_since_seed);
+        let (workspace, state) =
+            (&mut self.workspaces[self.engine.entry_named(entry)?], &mut self.state);
+        let key = mix(mix(1, state.seed.get()), state.training_runs);
         let trains = workspace.entry().trains();
-        let key = if trains { key } else { mix(key, progress.plain_runs) };
-        self.bank.whole()?;
+        let key = if trains { key } else { mix(key, state.other_runs) };
+        self.bank.intact()?;
         let outcome = workspace.run(backend::Bank::Writable(&mut self.bank.memory), inputs, key);
         outcome.inspect_err(|cause| {
             // Only a run that got as far as its kernels can have written anything.
@@ -136,21 +113,30 @@ impl Trainer {
                 self.bank.damaged.extend((0..graph.variables.len()).filter(is_restored));
             }
         })?;
-        let version = Version::of_step(progress.step);
-        // Counted apart, so that evaluating now and then does not change what training draws.
-        progress.runs_since_seed += u64::from(trains);
-        progress.plain_runs = if trains { 0 } else { progress.plain_runs + 1 };
-        progress.step += u64::from(workspace.entry().updates.is_step);
+        let version = Version::of_step(state.step);
+        // The two are counted apart, so that evaluating does not change what training draws.
+        state.training_runs += u64::from(trains);
+        state.other_runs = if trains { 0 } else { state.other_runs + 1 };
+        state.step += u64::from(workspace.entry().updates.is_step);
         Ok(Outputs { workspace, version, state_version: version })
     }
 
-    /// It takes steps that it does not count.
-    #[cfg(feature = "cli")]
+    /// [`run`](Self::run) with the inputs by name, as for [`Session::run_named`](crate::Session::run_named).
+    pub fn run_named(
+        &mut self,
+        entry: &str,
+        inputs: &[(&str, TensorView<'_>)],
+    ) -> Result<Outputs<'_>> {
+        let ordered = in_order(&self.entries()[self.engine.entry_named(entry)?], inputs)?;
+        self.run(entry, &ordered)
+    }
+
+    /// Times each kernel of an entry. The repeats update the weights, and are not counted as steps.
     pub(crate) fn profile(
         &mut self,
         entry: &str,
         inputs: &[TensorView<'_>],
-        budget: std::time::Duration,
+        budget: Duration,
     ) -> Result<Vec<super::TimedKernel>> {
         self.run(entry, inputs)?;
         let workspace = &mut self.workspaces[self.engine.entry_named(entry)?];
@@ -164,30 +150,29 @@ impl Trainer {
 
     /// The number of optimizer steps so far, those before a resume included.
     pub fn steps(&self) -> u64 {
-        self.progress.step
+        self.state.step
     }
 
     /// Restarts the random draws, such as dropout's. They change with each run, and at first
     /// follow from [`Options::seed`] or else the [builder's seed](crate::GraphBuilder::with_seed).
     pub fn seed(&mut self, seed: u64) {
-        self.progress = Progress::seeded(self.progress.step, Seed::Given(seed));
+        self.state.reseed(Seed::Given(seed));
     }
 
-    #[cfg(feature = "cli")]
     pub(crate) fn seed_from_system(&mut self) {
-        self.progress = Progress::seeded(self.progress.step, Seed::from_system());
+        self.state.reseed(Seed::from_system());
     }
 
     /// Keeps a value, such as a position in the data, in each checkpoint from now on. The name
     /// `loader` is that of a data loader's.
     pub fn set_record(&mut self, name: &str, value: Tensor) {
-        self.records.insert(format!("{RECORD}{name}"), value);
+        self.state.records.insert(format!("{RECORD_PREFIX}{name}"), value);
     }
 
     /// What [`set_record`](Self::set_record) was given. A resume replaces all records with the
     /// checkpoint's.
     pub fn record(&self, name: &str) -> Option<&Tensor> {
-        self.records.get(&format!("{RECORD}{name}"))
+        self.state.records.get(&format!("{RECORD_PREFIX}{name}"))
     }
 
     /// Writes a checkpoint atomically. A [`Model`](crate::Model) of the same graph restores from it
@@ -205,7 +190,7 @@ impl Trainer {
 
     /// Goes on from a trainer's checkpoint, or from a folder's newest. A refusal changes nothing.
     pub fn resume(&mut self, checkpoint: impl AsRef<Path>) -> Result<()> {
-        self.load(checkpoint.as_ref(), &Binding::new(), true).map(drop)
+        self.load(checkpoint.as_ref(), &Binding::new(), Load::Everything).map(drop)
     }
 
     /// Takes just the weights from a checkpoint, such as a pretrained model's. The optimizer and
@@ -221,14 +206,15 @@ impl Trainer {
         binding: &Binding,
     ) -> Result<RestoreReport> {
         self.engine.check_restorable()?;
-        let has_own = self
+        let has_optimizer = self
             .engine
             .graph
             .variables
             .iter()
             .any(|variable| variable.name().starts_with(RESERVED));
-        let binding = has_own.then_some(RESERVED).into_iter().fold(binding.clone(), Binding::keep);
-        self.load(checkpoint.as_ref(), &binding, false)
+        let binding =
+            has_optimizer.then_some(RESERVED).into_iter().fold(binding.clone(), Binding::keep);
+        self.load(checkpoint.as_ref(), &binding, Load::Weights)
     }
 
     /// A copy of the weights by name, without the optimizer's state.
@@ -237,7 +223,7 @@ impl Trainer {
         let weights = variables.filter(|(_, variable)| !variable.name().starts_with(RESERVED));
         weights
             .map(|(index, variable)| {
-                Ok((variable.name().into(), self.engine.read_back(self.bank.whole()?, index)?))
+                Ok((variable.name().into(), self.engine.read_back(self.bank.intact()?, index)?))
             })
             .collect()
     }
@@ -247,7 +233,7 @@ impl Trainer {
     pub fn graph(&self) -> Result<Graph> {
         let variables = 0..self.engine.graph.variables.len();
         let initial = variables
-            .map(|index| self.engine.read_back(self.bank.whole()?, index))
+            .map(|index| self.engine.read_back(self.bank.intact()?, index))
             .collect::<Result<_>>()?;
         Ok(Graph { structure: Arc::clone(&self.engine.graph), initial: Arc::new(Weights(initial)) })
     }
@@ -272,7 +258,7 @@ impl Trainer {
         &self,
         work: impl FnOnce(Vec<(&str, TensorView<'_>)>) -> Result<T>,
     ) -> Result<T> {
-        let (variables, bank) = (&self.engine.graph.variables, self.bank.whole()?);
+        let (variables, bank) = (&self.engine.graph.variables, self.bank.intact()?);
         let in_place = |index| self.engine.view(bank, index);
         let copy = |index| {
             in_place(index).is_none().then(|| self.engine.read_back(bank, index)).transpose()
@@ -282,72 +268,47 @@ impl Trainer {
             .iter()
             .enumerate()
             .filter_map(|(index, copy)| copy.as_ref().map(Tensor::view).or(in_place(index)));
-        let Progress { step, seed, runs_since_seed, .. } = self.progress;
-        let progress =
-            [stored::TRAINER.version, step, seed.get(), runs_since_seed].map(u64::cast_signed);
+        let counters = self.state.counters();
         let named = variables.iter().map(|variable| variable.name()).zip(views);
-        let named = named.chain(self.records.iter().map(|(key, value)| (&key[..], value.view())));
-        work(named.chain([(PROGRESS, TensorView::new(&progress, &[4])?)]).collect())
+        let named =
+            named.chain(self.state.records.iter().map(|(key, value)| (&key[..], value.view())));
+        work(named.chain([(COUNTERS_KEY, TensorView::new(&counters, &[4])?)]).collect())
     }
 
-    fn load(&mut self, path: &Path, binding: &Binding, resumes: bool) -> Result<RestoreReport> {
+    fn load(&mut self, path: &Path, binding: &Binding, what: Load) -> Result<RestoreReport> {
         // The arenas make room for the second copy of the weights.
         self.trim();
-        let (mut loader, variables) =
-            (Loader::new(&self.engine, &self.owner)?, &self.engine.variables);
-        let (buffers, mut loading) = loader.open(&self.engine)?;
-        // A hold is for those who serve. A trainer goes on from where it was.
-        let query =
-            Query { obeys_hold: !resumes, wanted: Some((variables, binding)), ..Query::default() };
-        let (mut reader, catalog) = Reader::open(discover::find(path, &query)?, buffers)?;
-        let progress =
-            if resumes { read_progress(&mut reader, &catalog.tensors) } else { Ok(self.progress) };
-        let progress = progress.or_else(|cause| reader.conclude(Err(cause)))?;
-        let records = resumes.then(|| read_records(&mut reader, &catalog.tensors)).transpose();
-        let records = records.or_else(|cause| reader.conclude(Err(cause)))?;
-        let bound = if self.restore_policy == RestorePolicy::InPlace {
-            let (bound, mut copies) =
-                reader.feed(catalog, (variables, binding), |bound, file| {
-                    loading.stage(bound, file)
-                })?;
-            loading.overwrite(&mut self.bank, Supply { bound: &bound, bytes: &mut copies })?;
-            bound
-        } else {
-            let mut filled = Bank::new(&self.engine, &self.owner);
-            let (bound, ()) = reader.feed(catalog, (variables, binding), |bound, bytes| {
-                loading.fill(&mut filled, &self.bank, Supply { bound, bytes })
-            })?;
-            self.bank = filled;
-            bound
-        };
-        self.progress = progress;
-        if let Some(records) = records {
-            self.records = records;
+        let Self { engine, owner, .. } = self;
+        let (mut installer, mut buffers) = (Installer::new(engine, owner)?, Buffers::new(owner));
+        buffers.widen_window(engine.largest_piece)?;
+        // A hold is meant for workers. A trainer resumes from where it was.
+        let (obeys_hold, wanted) = (what == Load::Weights, Some((&*engine.variables, binding)));
+        let found = discover::find(path, &Query { obeys_hold, wanted, ..Query::default() })?;
+        let (mut reader, catalog) = Reader::open(found, &mut buffers)?;
+        let state =
+            (what == Load::Everything).then(|| TrainerState::read(&mut reader, &catalog.tensors));
+        let state = state.transpose().or_else(|cause| reader.conclude(Err(cause)))?;
+        let source = Source::file((reader, catalog), &engine.variables, binding)?;
+
+        // A trainer has a standby bank only for the length of a restore.
+        let live = std::mem::replace(&mut self.bank, Bank::empty(engine, owner));
+        let banks = Banks::new(live, Bank::empty(engine, owner), Duration::ZERO);
+        let installed = installer.install(&banks, source, self.restore_policy);
+        self.bank = banks.into_live().expect("no session reads a trainer's banks");
+        let mut report = installed?;
+        if let Some(state) = state {
+            self.state = state;
         }
-        Ok(RestoreReport::new(Version::of_step(progress.step), variables, bound))
+        report.version = Version::of_step(self.state.step);
+        Ok(report)
     }
 }
 
-fn read_progress(file: &mut dyn ReadBytes, tensors: &[Stored]) -> Result<Progress> {
-    let missing = || {
-        error!(
-            Mismatch,
-            "it is not a trainer's checkpoint; to take just its weights, use `restore`"
-        )
-    };
-    let index = tensors.iter().position(|tensor| tensor.name == PROGRESS).ok_or_else(missing)?;
-    let numbers = tensors[index].read_whole(index, file)?;
-    let numbers: &[u64] = bytemuck::cast_slice(numbers.as_slice::<i64>().unwrap_or_default());
-    stored::TRAINER.check(numbers.first().copied())?;
-    let &[_, step, seed, runs_since_seed] = numbers else { return Err(missing()) };
-    Ok(Progress { step, seed: Seed::Given(seed), runs_since_seed, plain_runs: 0 })
-}
-
-fn read_records(file: &mut dyn ReadBytes, tensors: &[Stored]) -> Result<BTreeMap<String, Tensor>> {
-    let records = tensors.iter().enumerate().filter(|(_, stored)| stored.name.starts_with(RECORD));
-    records
-        .map(|(index, stored)| Ok((stored.name.clone(), stored.read_whole(index, file)?)))
-        .collect()
+/// What a trainer takes from a checkpoint.
+#[derive(Clone, Copy, PartialEq)]
+enum Load {
+    Weights,
+    Everything,
 }
 
 impl fmt::Debug for Trainer {

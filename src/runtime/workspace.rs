@@ -1,9 +1,9 @@
-//! A session's memory, laid out for the sizes of its run.
+//! The memory for running one entry, laid out for the sizes of the last inputs.
 
 use super::engine::Engine;
+use super::recompute::recompute_to_fit;
 use super::sizes::NamedSizes;
-use super::squeeze::squeeze;
-use super::state::Kept;
+use super::state::SessionState;
 use crate::backend::{Bank, Memory, Queue, Transfers};
 use crate::compile::{Layout, Program};
 use crate::device::Device;
@@ -17,7 +17,7 @@ pub(super) struct Workspace {
     pub(super) engine: Arc<Engine>,
     pub(super) entry: usize,
     /// The entry's step with recomputation, once its own arena has not fit.
-    pub(super) lean: Option<Box<Program>>,
+    pub(super) recomputing: Option<Box<Program>>,
     pub(super) queue: Box<dyn Queue>,
     transfers: Transfers,
     pub(super) arena: Region,
@@ -27,20 +27,19 @@ pub(super) struct Workspace {
     bound_inputs: Vec<(DType, Device, Extents)>,
     pub(super) is_bound: bool,
     pub(super) output_shapes: Vec<Extents>,
-    pub(super) kept: Kept,
+    pub(super) state: SessionState,
 }
 
 impl Workspace {
     pub(super) fn new(engine: &Arc<Engine>, entry: usize, owner: &Owner) -> Result<Self> {
-        let (info, region) =
-            (&engine.graph.entries[entry], |purpose| engine.region(owner, purpose));
+        let info = &engine.graph.entries[entry];
         Ok(Self {
             engine: Arc::clone(engine),
             entry,
-            lean: None,
+            recomputing: None,
             queue: engine.queue(owner)?,
             transfers: Transfers { inputs: true, outputs: true },
-            arena: region(Purpose::Arena),
+            arena: engine.region(owner, Purpose::Arena),
             sizes: NamedSizes::new(info),
             layout: engine.compiled.steps[entry].layout(),
             bound_inputs: info
@@ -50,7 +49,7 @@ impl Workspace {
                 .collect(),
             is_bound: false,
             output_shapes: vec![Extents::new(); info.outputs().len()],
-            kept: Kept::new(info, region(Purpose::State), region(Purpose::State)),
+            state: SessionState::new(engine, entry, owner),
         })
     }
 
@@ -73,20 +72,39 @@ impl Workspace {
             self.bind_to(inputs)?;
         }
         let engine = &*self.engine;
-        let program = self.lean.as_deref().unwrap_or(&engine.compiled.steps[self.entry]);
+        let program = self.recomputing.as_deref().unwrap_or(&engine.compiled.steps[self.entry]);
         let memory = Memory {
             arena: &mut self.arena,
             bank,
             constants: &engine.constants,
             inputs,
-            state: Some(&mut self.kept.memory),
+            state: Some(&mut self.state.memory),
             key,
         };
         self.queue.run(program, &self.layout, memory)?;
         if !program.state.is_empty() {
-            self.advance_state();
+            self.state.advance(&self.sizes, &mut self.layout);
+            self.is_bound = self.entry().growths.is_empty();
         }
         Ok(())
+    }
+
+    /// The last run's output at this position.
+    #[inline]
+    pub(super) fn output(&self, position: usize) -> TensorView<'_> {
+        let output = &self.program().outputs[position];
+        let elements = self.queue.output(position, &self.arena, self.layout.extent(output.buffer));
+        TensorView::of(output.dtype, &self.output_shapes[position], elements)
+    }
+
+    pub(super) fn reset_state(&mut self) {
+        self.is_bound = false;
+        self.state.reset();
+    }
+
+    pub(super) fn set_state(&mut self, tensors: &[TensorView<'_>]) -> Result<()> {
+        self.is_bound = false;
+        self.state.write(&mut *self.queue, &mut self.sizes, tensors)
     }
 
     /// Fails unless a run of these inputs gives an output the shape of the caller's array for it.
@@ -118,14 +136,14 @@ impl Workspace {
         self.is_bound = false;
         self.sizes.set(&self.engine.graph.entries[self.entry], sizes)?;
         self.lay_out()?;
-        self.reserve_state()
+        self.state.reserve(&mut *self.queue, &self.sizes)
     }
 
     pub(super) fn trim(&mut self) {
         self.is_bound = false;
         self.queue.trim();
         self.arena.trim();
-        self.kept.trim();
+        self.state.trim();
     }
 
     #[inline]
@@ -142,7 +160,8 @@ impl Workspace {
     fn bind_to(&mut self, inputs: &[TensorView<'_>]) -> Result<()> {
         self.is_bound = false;
         let entry = &self.engine.graph.entries[self.entry];
-        self.kept.start_sizes(entry, &mut self.sizes);
+        self.sizes.clear();
+        self.sizes.set_growths(entry, |growth| self.state.length_of(growth));
         self.sizes.read_from(entry.name(), entry.inputs(), inputs)?;
         for (info, input) in entry.inputs().iter().zip(inputs) {
             input.check_reachable(
@@ -151,17 +170,17 @@ impl Workspace {
             )?;
         }
         self.transfers.inputs = inputs.iter().any(|input| input.device() == Device::Cpu);
-        self.kept.check_run(entry, &self.sizes)?;
+        self.state.check_run(&self.sizes)?;
         self.sizes.check(entry)?;
         if !entry.growths.is_empty() {
-            // Room for the full state now, so that growing into it is warm.
+            // The arena is sized for the full state now, so that growing into it allocates nothing.
             self.sizes.set_growths(entry, |growth| growth.capacity as i64);
             self.lay_out()?;
             let entry = &self.engine.graph.entries[self.entry];
-            self.sizes.set_growths(entry, |growth| self.kept.length_of(growth));
+            self.sizes.set_growths(entry, |growth| self.state.length_of(growth));
         }
         self.lay_out()?;
-        self.place_state()?;
+        self.state.prepare_run(&mut *self.queue, &self.sizes, &mut self.layout)?;
         for (bound, input) in self.bound_inputs.iter_mut().zip(inputs) {
             (bound.1, bound.2) = (input.device(), input.shape().into());
         }
@@ -175,13 +194,14 @@ impl Workspace {
 
     fn lay_out(&mut self) -> Result<()> {
         let (own, sizes) = (&self.engine.compiled.steps[self.entry], &self.sizes);
-        let program = self.lean.as_deref().unwrap_or(own);
+        let program = self.recomputing.as_deref().unwrap_or(own);
         let bound = program.bind(&mut self.layout, &|name| sizes.get(name));
         bound
             .ok_or_else(|| error!(InvalidInput, "with {sizes} a size overflows or is undefined"))?;
         let bytes = self.engine.backend.sizing().arena_bytes(program, &self.layout);
         let grown = self.arena.regrow_to(bytes).or_else(|cause| self.recompute(cause));
-        let program = self.lean.as_deref().unwrap_or(&self.engine.compiled.steps[self.entry]);
+        let program =
+            self.recomputing.as_deref().unwrap_or(&self.engine.compiled.steps[self.entry]);
         let prepared =
             grown.and_then(|()| self.queue.prepare(program, &self.layout, self.transfers));
         prepared.map_err(|cause| cause.context(format_args!("with {}", self.sizes)))
@@ -197,22 +217,21 @@ impl Workspace {
         let free = backend.usage().map_or_else(memory::available, |usage| {
             usage.limit_bytes.saturating_sub(usage.reserved_bytes)
         });
-        let (room, size) =
-            (free.saturating_add(self.arena.len()), |name: &str| self.sizes.get(name));
-        let Some((lean, layout, bytes)) = squeeze(self.program(), &size, backend.sizing(), room)
+        let limit = free.saturating_add(self.arena.len());
+        let Some(step) = recompute_to_fit(self.program(), &self.sizes, backend.sizing(), limit)
         else {
             return Err(refusal);
         };
-        if bytes <= room {
-            // A GPU's graphs of the other program go with these.
+        if step.arena_bytes <= limit {
+            // Trimming the queue also drops the CUDA graphs of the other program.
             self.queue.trim();
             self.arena.trim();
         }
-        if bytes > room || self.arena.grow_to(bytes).is_err() {
-            let least = human_bytes(bytes);
+        if step.arena_bytes > limit || self.arena.grow_to(step.arena_bytes).is_err() {
+            let least = human_bytes(step.arena_bytes);
             return Err(refusal.context(format_args!("even recomputing, a step takes {least}")));
         }
-        (self.lean, self.layout) = (Some(Box::new(lean)), layout);
+        (self.recomputing, self.layout) = (Some(Box::new(step.program)), step.layout);
         Ok(())
     }
 }

@@ -168,3 +168,15 @@ fn a_pin_that_stays_is_named_and_runs_go_on() {
         assert_ends_at(&banks, session, 1);
     });
 }
+
+#[test]
+fn the_value_that_is_left_at_the_end_is_the_last_that_was_swapped_in() {
+    model(|banks| {
+        let reader = reading(&banks, twice_and_never_back);
+        let mut writer = banks.writer(std::time::Duration::MAX).unwrap();
+        writer.sides().1.set(1);
+        writer.swap();
+        reader.join().unwrap();
+        assert_eq!(Arc::into_inner(banks).unwrap().into_live().get(), 1);
+    });
+}

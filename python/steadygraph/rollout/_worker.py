@@ -101,9 +101,8 @@ class Worker:
             outcome, ended = episodes.step(chosen, feed.from_info)
             outcomes.write(step, outcome)
             endings += ended
-            if self._stateful:
-                for env in episodes.starts.nonzero()[0]:
-                    session.reset_state(int(env))
+            if self._stateful and episodes.starts.any():
+                session.reset_state(episodes.starts)
         final = {
             key: np.array([e.observation[key] for e in endings], a.dtype).reshape(-1, *a.shape[2:])
             for key, a in observations.parts.items()

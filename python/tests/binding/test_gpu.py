@@ -79,6 +79,55 @@ def test_tensors_on_the_gpu_go_in_as_they_are(on_gpu):
     """)
 
 
+def test_outputs_that_stay_on_the_gpu_outlast_later_runs_and_their_model(on_gpu):
+    on_gpu("""
+    model, cpu = sg.load(POLICY, device="cuda"), sg.load(POLICY)
+    session, batches = model.session(keep_outputs_on_device=True), np.random.rand(3, 5, 4)
+    kept = [session.run(obs)["logits"] for obs in batches]
+    assert (kept[0].shape, kept[0].dtype, kept[0].device) == ((5, 2), "float32", "cuda:0")
+    assert np.asarray(session.run(np.zeros((0, 4)))["logits"]).shape == (0, 2)
+    out = {"logits": np.zeros((5, 2), "f")}
+    np.testing.assert_raises_regex(sg.ArgumentError, "host", session.run, batches[0], out=out)
+    del session, model
+    for obs, logits in zip(batches, kept):
+        np.testing.assert_allclose(np.asarray(logits), cpu.run(obs)["logits"], atol=1e-5)
+    on_cpu = cpu.session(keep_outputs_on_device=True).run(batches[0])["logits"]
+    assert isinstance(on_cpu, np.ndarray)
+    """)
+
+
+def test_a_consumer_reads_an_output_through_dlpack_and_frees_it(on_gpu):
+    on_gpu(f"""{PRODUCER}
+    model, obs = sg.load(POLICY, device="cuda"), np.random.rand(5, 4)
+    session, wanted = model.session(keep_outputs_on_device=True), model.run(obs)["logits"]
+
+    def consume():
+        # NumPy is the consumer, once the header points at a copy on the host.
+        array, on_host = session.run(obs)["logits"], np.zeros_like(wanted)
+        capsule = array.__dlpack__(stream=1, max_version=(1, 0))
+        del array
+        session.run(-obs)
+        header = (c.c_uint64 * 2).from_address(pointer_in(capsule, b"dltensor"))
+        assert header[1] == 2, "not cuda:0"
+        assert not driver.cuDevicePrimaryCtxRetain(c.byref(context), 0)
+        assert not driver.cuCtxPushCurrent_v2(context)
+        to, size = c.c_void_p(on_host.ctypes.data), c.c_size_t(on_host.nbytes)
+        assert not driver.cuMemcpyDtoH_v2(to, c.c_uint64(header[0]), size)
+        assert not driver.cuCtxPopCurrent_v2(c.byref(context))
+        header[:] = on_host.ctypes.data, 1
+        holder = type("Holder", (), dict(__dlpack__=lambda *_, **__: capsule))
+        np.testing.assert_array_equal(np.from_dlpack(holder()), wanted, strict=True)
+
+    consume()
+    warm = model.memory().committed_bytes
+    for _ in range(20):
+        consume()
+        session.run(obs)["logits"].__dlpack__()
+    assert model.memory().committed_bytes == warm
+    np.testing.assert_raises(BufferError, np.from_dlpack, session.run(obs)["logits"], device="cpu")
+    """)
+
+
 def test_the_wait_for_a_tensor_leaves_another_threads_capture_alone(on_gpu):
     on_gpu(f"""{PRODUCER}
     from concurrent.futures import ThreadPoolExecutor
@@ -146,6 +195,22 @@ def test_pytorchs_tensors_on_the_gpu_go_anywhere(with_pytorch):
             model.restore(checkpoint)
             for given in (obs, obs.double(), obs.T.contiguous().T, obs.repeat(2, 1)[5:], obs.cpu()):
                 np.testing.assert_allclose(model.run(given)["logits"], wanted, atol=1e-5)
+    """)
+
+
+def test_pytorch_takes_outputs_on_the_gpu_and_may_drop_them_with_work_pending(with_pytorch):
+    with_pytorch(f"""{MODULE}
+    model = sg.load(POLICY, device="cuda")
+    model.restore(module.state_dict())
+    session, other = model.session(keep_outputs_on_device=True), -obs.cpu()
+    for stream in [torch.cuda.default_stream(), torch.cuda.Stream()]:
+        with torch.cuda.stream(stream):
+            logits = torch.from_dlpack(session.run(obs)["logits"])
+            torch.cuda._sleep(50_000_000)
+            doubled = logits * 2
+            del logits
+            session.run(other)
+            torch.testing.assert_close(doubled, module(obs) * 2)
     """)
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import steadygraph as sg
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 SUM = """(float[batch, 1] x, float[batch, 1] sum) => (float[batch, 1] y, float[batch, 1] next)
@@ -32,6 +33,28 @@ def test_a_session_keeps_resets_and_takes_state(summing):
     assert sums(session) == [1, 1]
     with pytest.raises(sg.ArgumentError, match="session"):
         summing.run(ONES)
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_a_mask_resets_the_environments_that_it_marks(summing, kind):
+    session = summing.session()
+    session.reset_state(kind([True, False]))
+    sums(session)
+    for mask, wanted in [([False, True], [2, 1]), ([False, False], [3, 2]), ([True, True], [1, 1])]:
+        session.reset_state(kind(mask))
+        assert sums(session) == wanted
+    for wrong, why in [([True], "1 flag"), ([0, 1], "one bool"), ([0.0, 1.0], "one bool")]:
+        with pytest.raises(sg.ArgumentError, match=why):
+            session.reset_state(kind(wrong))
+    assert sums(session) == [2, 2]
+
+
+def test_a_lone_bool_is_a_mask_and_a_lone_integer_an_index(summing):
+    session, one = summing.session(), np.ones((1, 1))
+    session.run(one)
+    for env, wanted in [(False, 2), (np.False_, 3), (True, 1), (np.True_, 1), (np.int64(0), 1)]:
+        session.reset_state(env)
+        assert session.run(one)["y"].item() == wanted
 
 
 @pytest.mark.parametrize(("policy", "wanted"), [("keep", 20), ("reset", 10), ("pin", 2)])

@@ -74,7 +74,6 @@ impl Queue for Arc<Cpu> {
         Cpu::run(self, program, layout, memory)
     }
 
-    #[cfg(feature = "cli")]
     fn step_through(
         &mut self,
         program: &Program,

@@ -80,14 +80,12 @@ pub(super) struct Current {
 
 /// While it lives, this thread's calls leave other threads' captures alone. In the default mode, a
 /// wait or an allocation would fail, and spoil them. It is to be dropped on the same thread.
-#[cfg_attr(not(feature = "cli"), expect(unreachable_pub))]
 pub struct LocalCaptureMode {
     former: CaptureMode,
 }
 
 impl LocalCaptureMode {
     /// For calls that another library makes on our behalf. It opens no context.
-    #[cfg(feature = "cli")]
     pub fn enter() -> Result<Self> {
         driver::start()?;
         Self::exchange()
@@ -144,7 +142,6 @@ impl Context {
 
     /// # Safety
     /// The stream is one of this context's, or names a default stream.
-    #[cfg(feature = "cli")]
     pub(super) unsafe fn wait_for(&self, stream: sys::CUstream) -> Result<()> {
         let _current = self.enter()?;
         // SAFETY: passed on from the caller.

@@ -32,7 +32,6 @@ use crate::error::Result;
 use crate::memory::{GpuUsage, Owner, PageSource, Region};
 use crate::tensor::{DType, Tensor};
 use context::Context;
-#[cfg(feature = "cli")]
 pub use context::LocalCaptureMode;
 use gpu::Gpu;
 use std::sync::Arc;
@@ -151,7 +150,6 @@ pub(super) fn download(index: u32, address: u64, to: &mut [u8]) -> Result<()> {
 ///
 /// # Safety
 /// `stream` is the handle of a live stream in that GPU's primary context, or of a default stream.
-#[cfg(feature = "cli")]
 #[expect(unsafe_code)]
 pub unsafe fn wait_for_stream(index: u32, stream: usize) -> Result<()> {
     // SAFETY: passed on from the caller.

@@ -198,7 +198,6 @@ impl Queue for GpuQueue {
     }
 
     /// The inputs are still on the GPU.
-    #[cfg(feature = "cli")]
     fn step_through(
         &mut self,
         program: &Program,

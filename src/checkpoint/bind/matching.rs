@@ -2,11 +2,10 @@
 
 use super::binding::unwrapped;
 use super::suggest;
-use crate::checkpoint::read::rearrange::{Transposing, transposed};
+use crate::checkpoint::read::rearrange::transposed;
 use crate::checkpoint::{Binding, Catalog, ReadBytes, Stored};
 use crate::error::{Error, Result, error, quoted};
 use crate::graph::{Naming, RESERVED, TensorInfo, matches};
-use crate::memory::Region;
 use crate::tensor::{DType, Elements, Extents, bracketed, describe, fixed_extents};
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
@@ -132,18 +131,11 @@ impl Bound {
         Self { tensors, feeds, transposed: Vec::new(), branch: String::new(), path: None }
     }
 
-    /// Lets `work` read the tensors as the variables need them.
-    pub(crate) fn read<T>(
-        &mut self,
-        source: &mut dyn ReadBytes,
-        scratch: &mut Region,
-        work: impl FnOnce(&Self, &mut dyn ReadBytes) -> Result<T>,
-    ) -> Result<T> {
-        if self.transposed.is_empty() {
-            return work(self, source);
-        }
-        let mut source = Transposing::new(source, &mut self.tensors, &self.transposed, scratch);
-        work(self, &mut source)
+    /// For each of the model's `count` variables, whether a tensor feeds it.
+    pub(crate) fn fed(&self, count: usize) -> Vec<bool> {
+        let mut is_fed = vec![false; count];
+        self.feeds.iter().for_each(|feed| is_fed[feed.variable] = true);
+        is_fed
     }
 
     /// The keys that feed nothing and stand for a variable that is fed, each with that variable.

@@ -13,7 +13,6 @@ pub(crate) struct Picks<'a> {
     pub(crate) tensors: &'a [Stored],
     pub(crate) chosen: &'a [usize],
     pub(crate) source: &'a mut dyn ReadBytes,
-    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     stamp: Stamp,
 }
 
@@ -38,7 +37,6 @@ pub fn read_with(path: impl AsRef<Path>, binding: &Binding) -> Result<BTreeMap<S
 }
 
 /// Writes a checkpoint as a safetensors file with the same types, and gives its number of tensors.
-#[cfg(feature = "cli")]
 pub(crate) fn convert(from: &Path, to: &Path, binding: &Binding) -> Result<usize> {
     with_picks(from, binding, |Picks { tensors, chosen, source, stamp }| {
         ensure!(!chosen.is_empty(), InvalidArgument, "it has no tensors, or the rules leave none");
@@ -79,8 +77,9 @@ pub(crate) fn with_picks<T>(
         transposed.extend(binding.transposes(key, &name).then_some(index));
         stored.name = name;
     }
-    let (scratch, stamp) = (reader.take_scratch()?, reader.stamp);
-    let source = &mut Transposing::new(&mut reader, &mut catalog.tensors, &transposed, scratch);
-    let outcome = work(Picks { tensors: &catalog.tensors, chosen: &chosen, source, stamp });
-    reader.conclude(outcome)
+    let (scratch, stamp, path) = (reader.take_scratch()?, reader.stamp, reader.path().to_owned());
+    let mut data = Transposing::wrap(reader, &mut catalog.tensors, &transposed, scratch);
+    let picks = Picks { tensors: &catalog.tensors, chosen: &chosen, source: &mut *data, stamp };
+    let outcome = work(picks);
+    data.conclude(&path, outcome)
 }

@@ -7,10 +7,8 @@ use super::shards::{self, History};
 use super::source::Verifier;
 use super::window::{CHANGED, Files, READ_AHEAD};
 use crate::checkpoint::store::{self, Blob};
-use crate::checkpoint::{
-    Binding, Bound, Catalog, Fingerprint, ReadBytes, Stamp, Stored, Variables,
-};
-use crate::error::{ErrorKind, Result, ensure, error};
+use crate::checkpoint::{Catalog, Fingerprint, ReadBytes, Stamp, Stored};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::files::clock_tick;
 use crate::memory::{Owner, Purpose, Region};
 use std::collections::HashSet;
@@ -184,44 +182,18 @@ impl<'a> Reader<'a> {
         Provenance { files: self.files.fingerprints().collect() }
     }
 
-    #[cfg(feature = "cli")]
     pub(crate) fn has_checksums(&self) -> bool {
         self.placements.iter().any(|placement| placement.extent.checksum.is_some())
     }
 
-    /// Binds the names, lets `work` read what feeds the variables, and [concludes](Self::conclude).
-    pub(crate) fn feed<T>(
-        mut self,
-        catalog: Catalog,
-        (variables, binding): (&Variables, &Binding),
-        work: impl FnOnce(&Bound, &mut dyn ReadBytes) -> Result<T>,
-    ) -> Result<(Bound, T)> {
-        let scratch = self.take_scratch()?;
-        let outcome = binding.bind(variables, catalog).and_then(|mut bound| {
-            bound.path = Some(self.path().into());
-            let done = bound.read(&mut self, scratch, work)?;
-            Ok((bound, done))
-        });
-        self.conclude(outcome)
-    }
-
-    pub(super) fn take_scratch(&mut self) -> Result<&'a mut Region> {
+    pub(crate) fn take_scratch(&mut self) -> Result<&'a mut Region> {
         self.transposed.take().ok_or_else(|| error!(InvalidArgument, "it has been read already"))
     }
 
-    /// Passes on the outcome of reading, with the path in its error. If a file changed meanwhile
-    /// and no checksum vouches for what was read, the change is the outcome.
+    /// Passes on the outcome of reading, unless the file changed meanwhile.
     pub(crate) fn conclude<T>(&mut self, outcome: Result<T>) -> Result<T> {
-        let outcome = match outcome {
-            Ok(done) => self.check_unchanged().map(|()| done),
-            Err(cause) if cause.kind() == ErrorKind::Corrupt && self.files.has_writer() => {
-                let cause =
-                    error!(Corrupt, "{cause}; it is open for writing, so it may be half written");
-                self.files.check_unchanged().and(Err(cause))
-            }
-            Err(cause) => self.files.check_unchanged().and(Err(cause)),
-        };
-        outcome.map_err(|cause| cause.context(self.path().display()))
+        let path = self.path().to_owned();
+        <dyn ReadBytes>::conclude(self, &path, outcome)
     }
 
     /// A tensor's extent, without any header.
@@ -329,6 +301,14 @@ impl ReadBytes for Reader<'_> {
 
     fn check_unchanged(&self) -> Result<()> {
         if self.is_ours { Ok(()) } else { self.files.check_unchanged() }
+    }
+
+    fn diagnose(&mut self, mut failure: Error) -> Error {
+        if failure.kind() == ErrorKind::Corrupt && self.files.has_writer() {
+            failure =
+                error!(Corrupt, "{failure}; it is open for writing, so it may be half written");
+        }
+        self.files.check_unchanged().err().unwrap_or(failure)
     }
 }
 

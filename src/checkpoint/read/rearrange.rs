@@ -1,7 +1,7 @@
 //! Putting in row-major order what is stored in another.
 
 use crate::checkpoint::{ReadBytes, Stored};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::Region;
 use crate::tensor::{Extents, TensorView};
 use std::collections::HashMap;
@@ -69,7 +69,7 @@ pub(crate) fn transposed(axes: &[usize]) -> Extents {
 
 /// A source with some of its tensors transposed.
 pub(crate) struct Transposing<'a> {
-    source: &'a mut dyn ReadBytes,
+    source: Box<dyn ReadBytes + 'a>,
     /// As the source has them.
     originals: HashMap<usize, Stored>,
     /// One whole tensor, and then a piece of its transpose.
@@ -78,19 +78,24 @@ pub(crate) struct Transposing<'a> {
 }
 
 impl<'a> Transposing<'a> {
-    /// Changes `tensors` to say what reading will give.
-    pub(crate) fn new(
-        source: &'a mut dyn ReadBytes,
+    /// Transposes the `chosen` tensors, and changes `tensors` to say what reading will give.
+    pub(crate) fn wrap(
+        source: impl ReadBytes + 'a,
         tensors: &mut [Stored],
         chosen: &[usize],
         scratch: &'a mut Region,
-    ) -> Self {
+    ) -> Box<dyn ReadBytes + 'a> {
+        let source = Box::new(source);
+        if chosen.is_empty() {
+            return source;
+        }
         let describe = |&index: &usize| {
             let (original, stored) = (tensors[index].clone(), &mut tensors[index]);
             (stored.shape, stored.checksum) = (transposed(&stored.shape), None);
             (index, original)
         };
-        Self { source, originals: chosen.iter().map(describe).collect(), scratch, held: None }
+        let originals = chosen.iter().map(describe).collect();
+        Box::new(Self { source, originals, scratch, held: None })
     }
 }
 
@@ -107,7 +112,7 @@ impl ReadBytes for Transposing<'_> {
         self.scratch.grow_to(length + range.len())?;
         let (whole, rest) = self.scratch.bytes_mut().split_at_mut(length);
         if self.held.take() != Some(tensor) {
-            original.read_into(tensor, self.source, whole)?;
+            original.read_into(tensor, &mut *self.source, whole)?;
         }
         self.held = Some(tensor);
         let shape = &original.shape;
@@ -123,5 +128,9 @@ impl ReadBytes for Transposing<'_> {
 
     fn check_unchanged(&self) -> Result<()> {
         self.source.check_unchanged()
+    }
+
+    fn diagnose(&mut self, failure: Error) -> Error {
+        self.source.diagnose(failure)
     }
 }

@@ -4,6 +4,7 @@ use crate::checkpoint::{StoredType, widen};
 use crate::error::{Error, Result, ensure, error};
 use crate::tensor::{DType, Extents, Tensor, TensorView};
 use std::ops::Range;
+use std::path::Path;
 
 /// The publisher's generation and step, where they are known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -97,6 +98,22 @@ pub(crate) trait ReadBytes {
     /// Fails if what has been read may be parts of several states of a file.
     fn check_unchanged(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// The real cause of a failure to read, which may be that the file was changing.
+    fn diagnose(&mut self, failure: Error) -> Error {
+        failure
+    }
+}
+
+impl dyn ReadBytes + '_ {
+    /// Passes on the outcome of reading the file at `path`, unless that changed meanwhile.
+    pub(crate) fn conclude<T>(&mut self, path: &Path, outcome: Result<T>) -> Result<T> {
+        let outcome = match outcome {
+            Ok(done) => self.check_unchanged().map(|()| done),
+            Err(failure) => Err(self.diagnose(failure)),
+        };
+        outcome.map_err(|cause| cause.context(path.display()))
     }
 }
 

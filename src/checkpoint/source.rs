@@ -1,0 +1,91 @@
+//! Where new weights come from: a checkpoint or tensors in memory, bound to a model's variables.
+
+use super::read::rearrange::Transposing;
+use super::{
+    Binding, Bound, Buffers, Catalog, Copies, InMemory, Provenance, ReadBytes, Reader, Stamp,
+    Variables,
+};
+use crate::error::Result;
+use crate::memory::Region;
+use std::time::{Instant, SystemTime};
+
+/// Tensors whose names, shapes and types fit the model. Their values have not been read yet.
+pub(crate) struct Source<'a> {
+    pub(crate) bound: Bound,
+    /// Gives the values as the variables need them, transposed where a rule says so.
+    pub(crate) data: Box<dyn ReadBytes + 'a>,
+    pub(crate) stamp: Stamp,
+    /// It lists no files for tensors in memory.
+    pub(crate) provenance: Provenance,
+    pub(crate) opened: Instant,
+}
+
+impl<'a> Source<'a> {
+    pub(crate) fn file(
+        (mut reader, catalog): (Reader<'a>, Catalog),
+        variables: &Variables,
+        binding: &Binding,
+    ) -> Result<Self> {
+        let bound = binding.bind(variables, catalog);
+        let mut bound = bound.or_else(|cause| reader.conclude(Err(cause)))?;
+        bound.path = Some(reader.path().into());
+        let (stamp, provenance, opened) = (reader.stamp, reader.provenance(), reader.started);
+        let scratch = reader.take_scratch()?;
+        let data = Transposing::wrap(reader, &mut bound.tensors, &bound.transposed, scratch);
+        Ok(Self { bound, data, stamp, provenance, opened })
+    }
+
+    pub(crate) fn memory(
+        (tensors, catalog): (InMemory<'a>, Catalog),
+        variables: &Variables,
+        binding: &Binding,
+        buffers: &'a mut Buffers,
+    ) -> Result<Self> {
+        let mut bound = binding.bind(variables, catalog)?;
+        let scratch = &mut buffers.transposed;
+        let data = Transposing::wrap(tensors, &mut bound.tensors, &bound.transposed, scratch);
+        Ok(Self::new(bound, data))
+    }
+
+    /// Tensors in memory that are the model's variables, in order.
+    pub(crate) fn in_order((tensors, catalog): (InMemory<'a>, Catalog)) -> Self {
+        Self::new(Bound::in_order(catalog), Box::new(tensors))
+    }
+
+    fn new(bound: Bound, data: Box<dyn ReadBytes + 'a>) -> Self {
+        let provenance = Provenance { files: Vec::new() };
+        Self { bound, data, stamp: Stamp::default(), provenance, opened: Instant::now() }
+    }
+
+    /// When the checkpoint was written. Tensors in memory count as new.
+    pub(crate) fn written(&self) -> SystemTime {
+        self.provenance.written().unwrap_or_else(SystemTime::now)
+    }
+
+    /// Reads a file's tensors into `memory`, so that a second pass sees the same values whatever
+    /// becomes of the file. Tensors in memory stay where they are.
+    pub(crate) fn detach_from_file(&mut self, memory: Region) -> Result<()> {
+        if self.bound.path.is_none() {
+            return Ok(());
+        }
+        let bound = &self.bound;
+        let used = bound.feeds.iter().flat_map(|feed| {
+            let compared = feed.tied.iter().filter(|&&other| !bound.are_twins(feed.tensor, other));
+            [&feed.tensor].into_iter().chain(compared).copied()
+        });
+        let mut copies = Copies::new(memory);
+        let copied = copies.fill(&bound.tensors, used, &mut *self.data);
+        self.conclude(copied)?;
+        self.data = Box::new(copies);
+        Ok(())
+    }
+
+    /// Ends a pass over the values, whose results count only if this succeeds. A file that changed
+    /// meanwhile is refused, and an error gains the file's path.
+    pub(crate) fn conclude(&mut self, outcome: Result<()>) -> Result<()> {
+        match &self.bound.path {
+            Some(path) => self.data.conclude(path, outcome),
+            None => outcome,
+        }
+    }
+}

@@ -1,0 +1,166 @@
+//! Putting new weights in a bank: feed the slots, copy the variables that are kept, and run the
+//! assign program.
+
+use super::bank::{Bank, Banks, served_from};
+use super::slots::{Pass, Slots};
+use crate::backend::{Editor, Queue};
+use crate::checkpoint::{InMemory, Source};
+use crate::error::{ErrorKind, Result};
+use crate::graph::{Graph, TensorInfo};
+use crate::memory::{Owner, Purpose, Region};
+use crate::runtime::engine::Engine;
+use crate::runtime::options::RestorePolicy;
+use crate::runtime::report::RestoreReport;
+use crate::runtime::version::Version;
+use crate::sync::lock;
+use crate::tensor::Elements;
+use std::sync::Arc;
+
+/// The queue and the working memory of restores. It belongs to a model, and not to the restoring
+/// thread, so that memory does not grow with the number of threads.
+pub(in crate::runtime) struct Installer {
+    engine: Arc<Engine>,
+    owner: Owner,
+    queue: Box<dyn Queue>,
+    /// Holds one piece of a tensor after its conversion to the variable's type.
+    converted: Region,
+    assign_arena: Region,
+}
+
+impl Installer {
+    pub(in crate::runtime) fn new(engine: &Arc<Engine>, owner: &Owner) -> Result<Self> {
+        Ok(Self {
+            engine: Arc::clone(engine),
+            owner: owner.clone(),
+            queue: engine.queue(owner)?,
+            converted: owner.host_region(Purpose::Staging),
+            assign_arena: engine.region(owner, Purpose::Staging),
+        })
+    }
+
+    /// A bank of the graph's own weights, which are not checked.
+    pub(in crate::runtime) fn initial_bank(mut self, graph: &Graph) -> Result<Bank> {
+        let names = graph.variables().iter().map(TensorInfo::name);
+        let mut source = Source::in_order(InMemory::new(names.zip(graph.initial.iter())));
+        let mut bank = Bank::empty(&self.engine, &self.owner);
+        self.reserve()?;
+        self.write(&mut bank.memory, None, &mut source, Pass::Write).map(|()| bank)
+    }
+
+    /// Makes the source's weights the live ones. A refusal leaves the live bank as it was.
+    pub(in crate::runtime) fn install(
+        &mut self,
+        banks: &Banks,
+        mut source: Source<'_>,
+        policy: RestorePolicy,
+    ) -> Result<RestoreReport> {
+        self.reserve()?;
+        let version = match policy {
+            RestorePolicy::Swap => self.swap_in(banks, &mut source)?,
+            RestorePolicy::InPlace => self.write_in_place(banks, &mut source)?,
+        };
+        Ok(RestoreReport::new(version, &self.engine.variables, source.bound))
+    }
+
+    pub(in crate::runtime) fn trim(&mut self) {
+        self.queue.trim();
+        self.converted.trim();
+        self.assign_arena.trim();
+    }
+
+    fn reserve(&mut self) -> Result<()> {
+        let Engine { compiled, backend, assign_layout, .. } = &*self.engine;
+        self.converted.grow_to(self.engine.piece_bytes())?;
+        if compiled.assign.kernels.is_empty() {
+            return Ok(());
+        }
+        self.assign_arena.grow_to(backend.sizing().arena_bytes(&compiled.assign, assign_layout))
+    }
+
+    fn swap_in(&mut self, banks: &Banks, source: &mut Source<'_>) -> Result<Version> {
+        let busy = |holders: Vec<_>| banks.busy("the version before the live one", &holders);
+        let mut writer = banks.cell.writer(banks.time_left()).map_err(busy)?;
+        let (live, standby) = writer.sides();
+        let written = self.write(&mut standby.memory, Some(live), source, Pass::CheckAndWrite);
+        source.conclude(written)?;
+        standby.version = live.version.next(source.stamp);
+        // The lock spans the swap, so that `Model::version` is never behind a run's.
+        let mut served = lock(&banks.served);
+        *served = served_from(source, standby.version);
+        writer.swap();
+        Ok(served.version)
+    }
+
+    fn write_in_place(&mut self, banks: &Banks, source: &mut Source<'_>) -> Result<Version> {
+        source.detach_from_file(self.owner.host_region(Purpose::Staging))?;
+        let mut slots = Slots::new(&self.engine, &mut self.converted, Pass::Check);
+        // This pass writes nothing, but takes the queue's memory before the runs are paused.
+        let piece_bytes = self.engine.piece_bytes();
+        let check = &mut |editor: &mut dyn Editor| slots.feed_all(editor, source);
+        let checked = self.queue.edit(&mut self.assign_arena, piece_bytes, check);
+        source.conclude(checked)?;
+
+        let busy = |holders: Vec<_>| banks.busy("the live version", &holders);
+        let mut paused = banks.cell.pause(banks.time_left()).map_err(busy)?;
+        let live = paused.live();
+        self.overwrite(live, source)?;
+        live.version = live.version.next(source.stamp);
+        *lock(&banks.served) = served_from(source, live.version);
+        Ok(live.version)
+    }
+
+    /// Writes checked values over a bank. If that fails, it undoes the writes or marks the damage.
+    fn overwrite(&mut self, bank: &mut Bank, source: &mut Source<'_>) -> Result<()> {
+        let is_fed = source.bound.fed(self.engine.variables.list.len());
+        if !bank.damaged.iter().all(|&variable| is_fed[variable]) {
+            bank.intact()?;
+        }
+        // Only running the assign program shows whether it accepts the indices among the weights.
+        let compiled = &self.engine.compiled;
+        let backup_bytes = if compiled.assign.may_refuse() { compiled.bank_bytes } else { 0 };
+        let mut backup = self.owner.host_region(Purpose::Staging);
+        backup.grow_to(backup_bytes)?;
+        let backup = &mut backup.bytes_mut()[..backup_bytes];
+        self.engine.backend.read(&bank.memory, 0, backup)?;
+
+        let Err(cause) = self.write(&mut bank.memory, None, source, Pass::Write) else {
+            bank.damaged.clear();
+            return Ok(());
+        };
+        let undo = &mut |editor: &mut dyn Editor| editor.write(0, Elements::Host(backup));
+        if cause.kind() != ErrorKind::InvalidInput
+            || self.queue.edit(&mut bank.memory, self.engine.piece_bytes(), undo).is_err()
+        {
+            bank.damaged.extend(source.bound.feeds.iter().map(|feed| feed.variable));
+        }
+        Err(cause)
+    }
+
+    /// Fills a bank from the source, and from `live` for the variables that the source lacks.
+    fn write(
+        &mut self,
+        bank: &mut Region,
+        live: Option<&Bank>,
+        source: &mut Source<'_>,
+        pass: Pass,
+    ) -> Result<()> {
+        let Self { engine, queue, converted, assign_arena, .. } = self;
+        let (compiled, mut slots) = (&engine.compiled, Slots::new(engine, converted, pass));
+        let is_fed = source.bound.fed(compiled.homes.len());
+        bank.grow_to(compiled.bank_bytes)?;
+        queue.edit(bank, engine.piece_bytes(), &mut |editor| {
+            slots.feed_all(editor, source)?;
+            for (variable, home) in compiled.homes.iter().enumerate() {
+                if let Some(live) = live.filter(|_| !is_fed[variable]) {
+                    let is_damaged = live.damaged.contains(&variable);
+                    let from = if is_damaged { live.intact()? } else { &live.memory };
+                    editor.carry(from, home.extent.range())?;
+                }
+            }
+            if compiled.assign.kernels.is_empty() {
+                return Ok(());
+            }
+            editor.derive(&compiled.assign, &engine.assign_layout, assign_arena, &engine.constants)
+        })
+    }
+}

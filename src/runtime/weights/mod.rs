@@ -1,0 +1,13 @@
+//! A model's or a trainer's weights, and the one way to replace them: [`Installer::install`].
+//!
+//! ```text
+//! Source --slots--> standby bank --assign program--> swap        RestorePolicy::Swap
+//! Source --check--> pause the runs --slots--> live bank           RestorePolicy::InPlace
+//! ```
+
+mod bank;
+mod install;
+mod slots;
+
+pub(super) use bank::{Bank, Banks};
+pub(super) use install::Installer;
