@@ -76,6 +76,7 @@ fn an_edited_file_is_not_restorable_and_a_later_manifest_is_refused() {
     assert!(edited("\"nodes\":", b'9').unwrap().why_not_restorable().unwrap().contains("edited"));
     assert_refused(edited("\"version\":", b'2'), ErrorKind::Unsupported, &["version 2", "upgrade"]);
     assert_refused(edited("\"version\":", b'x'), ErrorKind::InvalidGraph, &["manifest"]);
+    assert_refused(edited("\"nodes\":", b'-'), ErrorKind::InvalidGraph, &["manifest", "malformed"]);
 }
 
 #[test]

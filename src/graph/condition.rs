@@ -14,7 +14,6 @@ pub(crate) struct Condition {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Relation {
     Equal,
-    #[cfg_attr(not(feature = "onnx"), expect(dead_code))]
     Unequal,
     AtMost,
 }

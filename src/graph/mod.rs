@@ -39,9 +39,7 @@ pub(crate) use op::{BinaryOp, Composite, Fused, Number, Op, ReduceOp, ScanOp, Un
 pub(crate) use op::{Node, NodeId, Origin, Type, reachable};
 pub(crate) use random::{mix, uniform};
 pub(crate) use scalar::{Scalar, round_to, wrap_to};
-pub(crate) use sealed::Structure;
-#[cfg(feature = "cli")]
-pub(crate) use sealed::live_nodes;
+pub(crate) use sealed::{Structure, live_nodes};
 pub(crate) use state::Growth;
 pub(crate) use verify::{scans_of, verify_nodes};
 pub(crate) use weights::Weights;

@@ -40,14 +40,12 @@ pub(crate) enum Op {
     Assume(Condition),
     /// `(one, faults)`: a gather from one element, so that any fault other than 0 refuses the run
     /// or the restore. The text says why.
-    #[cfg_attr(not(feature = "onnx"), expect(dead_code))]
     Require(Arc<str>),
     /// Its operand, through which no gradient flows.
     StopGradient,
     /// Its operand. A copy in training mode drops each element with this probability.
     Dropout(Number),
     /// `(value, value in training)`: the first. A copy in training mode takes the second.
-    #[cfg_attr(not(feature = "onnx"), expect(dead_code))]
     ByMode,
 
     Unary(UnaryOp),
@@ -225,7 +223,6 @@ pub(crate) enum ReduceOp {
     Min,
     /// The first position of the largest element. NaN counts as largest, as in PyTorch.
     ArgMax,
-    #[cfg_attr(not(any(feature = "onnx", test)), expect(dead_code))]
     ArgMin,
 }
 

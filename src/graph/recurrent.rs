@@ -7,14 +7,19 @@ use crate::tensor::DType;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Cell {
-    #[cfg_attr(not(any(test, feature = "onnx")), expect(dead_code))]
     Plain(UnaryOp),
     /// `order` says where the input, forget, candidate and output gates are. Peepholes are for the
     /// input, forget and output gates.
-    Lstm { order: [usize; 4], peepholes: Option<[Value; 3]> },
+    Lstm {
+        order: [usize; 4],
+        peepholes: Option<[Value; 3]>,
+    },
     /// `order` says where the reset, update and candidate gates are. PyTorch resets after the
     /// hidden state's product.
-    Gru { order: [usize; 3], resets_after_product: bool },
+    Gru {
+        order: [usize; 3],
+        resets_after_product: bool,
+    },
 }
 
 /// One direction of one layer. Weights are `[gates * hidden, inputs]`.

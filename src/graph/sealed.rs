@@ -15,7 +15,6 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 static LIVE_NODES: AtomicUsize = AtomicUsize::new(0);
 
 /// The nodes of all sealed graphs that this process holds.
-#[cfg(feature = "cli")]
 pub(crate) fn live_nodes() -> usize {
     LIVE_NODES.load(Relaxed)
 }

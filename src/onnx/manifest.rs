@@ -5,7 +5,7 @@ use super::proto::{self, property};
 use crate::error::{Result, error, quoted};
 use crate::graph::{Condition, Graph, Naming, Op, TensorInfo};
 use crate::stored;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 const KEY: &str = "steadygraph.manifest";
@@ -18,31 +18,54 @@ pub(super) struct Manifest {
     pub(super) assumes: Vec<String>,
 }
 
-/// The manifest of a file that has this graph's variables, and this many nodes.
+/// The manifest as it is stored. The fields stand in the order in which they are written.
+#[derive(Serialize, Deserialize)]
+struct StoredManifest {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    assumes: Option<Vec<String>>,
+    buffers: Vec<String>,
+    frozen: Vec<String>,
+    infinite: Vec<String>,
+    nodes: u64,
+    parameters: Vec<String>,
+    prefixes: Vec<String>,
+    ties: BTreeMap<String, String>,
+    unused: Vec<String>,
+    version: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    why_not_trainable: Option<String>,
+}
+
+/// The version is read first and alone, since a later one may differ in all other fields.
+#[derive(Deserialize)]
+struct ManifestVersion {
+    version: u64,
+}
+
+/// Writes the manifest of a file that has this graph's variables, and this many nodes.
 pub(super) fn describe(graph: &Graph, nodes: usize) -> proto::Property {
     let (naming, names) = (&graph.structure.naming, graph.variables().iter().map(TensorInfo::name));
-    let those = |is_one: &dyn Fn(&str) -> bool| {
-        names.clone().filter(|name| is_one(name)).collect::<Vec<_>>()
+    let select = |is_selected: &dyn Fn(&str) -> bool| {
+        names.clone().filter(|name| is_selected(name)).map(String::from).collect()
     };
-    let mut json = json!({
-        "version": stored::MANIFEST.version,
-        "parameters": those(&|name| !naming.frozen.contains(name) && !naming.untrained.contains(name)),
-        "buffers": those(&|name| !naming.frozen.contains(name) && naming.untrained.contains(name)),
-        "frozen": those(&|name| naming.frozen.contains(name)),
-        "infinite": those(&|name| naming.may_be_infinite.contains(name)),
-        "ties": naming.ties.iter().collect::<BTreeMap<_, _>>(),
-        "unused": naming.unused,
-        "prefixes": naming.prefixes,
-        "nodes": nodes,
-    });
-    if let Some(reason) = &naming.why_not_trainable {
-        json["why_not_trainable"] = json!(reason);
-    }
-    let assumes = assumptions(graph);
-    if !assumes.is_empty() {
-        json["assumes"] = json!(assumes);
-    }
-    proto::Property { key: KEY.into(), value: json.to_string() }
+    let assumes = Vec::from_iter(assumptions(graph));
+    let manifest = StoredManifest {
+        assumes: (!assumes.is_empty()).then_some(assumes),
+        buffers: select(&|name| !naming.frozen.contains(name) && naming.untrained.contains(name)),
+        frozen: select(&|name| naming.frozen.contains(name)),
+        infinite: select(&|name| naming.may_be_infinite.contains(name)),
+        nodes: nodes as u64,
+        parameters: select(&|name| {
+            !naming.frozen.contains(name) && !naming.untrained.contains(name)
+        }),
+        prefixes: naming.prefixes.clone(),
+        ties: naming.ties.clone().into_iter().collect(),
+        unused: naming.unused.clone(),
+        version: stored::MANIFEST.version,
+        why_not_trainable: naming.why_not_trainable.clone(),
+    };
+    let value = serde_json::to_string(&manifest).expect("the keys of its one map are strings");
+    proto::Property { key: KEY.into(), value }
 }
 
 /// Those that can be read back, which a size with a sign in its name cannot.
@@ -65,35 +88,25 @@ impl Manifest {
     }
 
     fn parse(text: &str, graph: &proto::Graph) -> Result<Self> {
-        let json: Value =
-            serde_json::from_str(text).map_err(|cause| error!(InvalidGraph, "{cause}"))?;
-        let malformed = |key: &str| error!(InvalidGraph, "`{key}` is missing or malformed");
-        let number = |key: &str| json[key].as_u64().ok_or_else(|| malformed(key));
-        stored::MANIFEST.check(Some(number("version")?))?;
-        let text = |value: &Value| value.as_str().map(String::from);
-        let names = |key: &str| {
-            let names: Option<Vec<String>> =
-                json[key].as_array().and_then(|list| list.iter().map(text).collect());
-            names.ok_or_else(|| malformed(key))
-        };
-        let ties = json["ties"].as_object().and_then(|ties| {
-            ties.iter().map(|(key, name)| Some((key.clone(), text(name)?))).collect()
-        });
-        let listed = [names("parameters")?, names("buffers")?, names("frozen")?].concat();
+        let malformed =
+            |cause| error!(InvalidGraph, "it is malformed: {:.300}", format!("{cause}"));
+        let ManifestVersion { version } = serde_json::from_str(text).map_err(malformed)?;
+        stored::MANIFEST.check(Some(version))?;
+        let json: StoredManifest = serde_json::from_str(text).map_err(malformed)?;
+        let variables = [&json.parameters[..], &json.buffers, &json.frozen].concat();
         let naming = Naming {
-            why_not_restorable: signs_of_editing(graph, &listed, number("nodes")?),
-            why_not_trainable: text(&json["why_not_trainable"]),
-            may_have_lost_weights: false,
-            ties: ties.ok_or_else(|| malformed("ties"))?,
-            unused: names("unused")?,
-            prefixes: names("prefixes")?,
-            frozen: names("frozen")?.into_iter().collect(),
-            constants: HashSet::new(),
-            untrained: [names("buffers")?, names("frozen")?].concat().into_iter().collect(),
-            may_be_infinite: names("infinite")?.into_iter().collect(),
+            why_not_restorable: signs_of_editing(graph, &variables, json.nodes),
+            why_not_trainable: json.why_not_trainable,
+            ties: json.ties.into_iter().collect(),
+            unused: json.unused,
+            prefixes: json.prefixes,
+            untrained: json.buffers.into_iter().chain(json.frozen.clone()).collect(),
+            frozen: json.frozen.into_iter().collect(),
+            may_be_infinite: json.infinite.into_iter().collect(),
+            ..Naming::default()
         };
-        let assumes = if json["assumes"].is_null() { Vec::new() } else { names("assumes")? };
-        Ok(Self { variables: listed.into_iter().collect(), naming, assumes })
+        let assumes = json.assumes.unwrap_or_default();
+        Ok(Self { variables: variables.into_iter().collect(), naming, assumes })
     }
 }
 

@@ -12,10 +12,8 @@ mod export;
 mod import;
 mod known;
 mod manifest;
-#[cfg(feature = "cli")]
 pub(crate) mod metadata;
 mod ops;
-#[cfg(feature = "cli")]
 pub(crate) mod outline;
 mod proto;
 mod provenance;
@@ -57,7 +55,6 @@ fn read(path: &Path) -> Result<(proto::Model, Graph)> {
 
 /// The CRC-32 of a model's file, and then of the initializers that lie beside it. It is stored, so it
 /// must not depend on what the importer makes of them.
-#[cfg(feature = "cli")]
 pub(crate) fn checksum(path: &Path) -> Result<u32> {
     let bytes = std::fs::read(path).map_err(|cause| Error::io("read", path, &cause))?;
     let mut sum = crc32fast::Hasher::new();

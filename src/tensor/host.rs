@@ -11,7 +11,6 @@ use std::fmt;
 pub(crate) enum Elements<'a> {
     Host(&'a [u8]),
     /// Only `backend::cuda` makes these, and it vouches for the range.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     Gpu {
         index: u32,
         address: u64,

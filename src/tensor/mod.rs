@@ -12,7 +12,6 @@ pub use dim::Dim;
 pub(crate) use dim::Part;
 pub use dtype::{DType, Element};
 pub(crate) use host::Elements;
-#[cfg(any(feature = "cuda", feature = "data"))]
 pub(crate) use host::byte_length;
 pub use host::{Tensor, TensorView};
 
