@@ -13,8 +13,8 @@ use pyo3::types::PyDict;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Mutex;
-use steadygraph::nn::{self, Mode, Network, Optimizer};
-use steadygraph::{DType, Device, ErrorKind, GraphBuilder, Result};
+use steadygraph::nn::{Loss, Mode, Optimizer, TrainingGraph};
+use steadygraph::{DType, Device, ErrorKind, Result};
 
 const PREDICT: &str = "predict";
 const TRAIN: &str = "train";
@@ -49,33 +49,18 @@ impl Recipe {
         self.only.iter().fold(optimizer, |optimizer, name| optimizer.only(name))
     }
 
-    /// The network as it is, and a step that takes the target and the rate after its inputs.
+    /// Builds the entries [`PREDICT`] and [`TRAIN`] around the network.
     fn graph(&self, network: &steadygraph::Graph) -> Result<steadygraph::Graph> {
-        let (mut builder, entry) = (GraphBuilder::new(), &network.entries()[0]);
-        let g = &mut builder;
-        let declared = entry.inputs().iter().map(|it| g.input(it.name(), it.dtype(), it.shape()));
-        let mut inputs = declared.collect::<Result<Vec<_>>>()?;
-        let layer = Network::new(g, "", network)?;
-        let names = entry.outputs().iter().map(|output| output.name());
-        let outputs: Vec<_> = names.zip(layer.forward(g, &inputs, Mode::Eval)?).collect();
-        g.entry(PREDICT, &inputs, &outputs)?;
-
-        let prediction = layer.forward(g, &inputs, Mode::Train)?[self.output];
-        let prediction = g.cast(prediction, DType::F32)?;
-        let (mut shape, has_labels) = (g.shape(prediction)?, self.loss == "cross_entropy");
-        shape.truncate(shape.len().saturating_sub(has_labels.into()));
-        let dtype = if has_labels { DType::I64 } else { DType::F32 };
-        let target = g.input("steadygraph.target", dtype, &shape)?;
         let loss = match self.loss.as_str() {
-            "cross_entropy" => nn::cross_entropy(g, prediction, target),
-            "huber" => nn::huber(g, prediction, target, 1.0),
-            _ => nn::mse(g, prediction, target),
-        }?;
-        let rate = g.input("steadygraph.rate", DType::F32, &[])?;
-        let updates = self.optimizer().minimize(g, loss, rate)?;
-        inputs.extend([target, rate]);
-        g.training_entry(TRAIN, &inputs, &[("loss", loss)], updates)?;
-        builder.seal()
+            "cross_entropy" => Loss::CrossEntropy,
+            "huber" => Loss::Huber,
+            _ => Loss::Mse,
+        };
+        let mut graph = TrainingGraph::new(network, 0)?;
+        graph.eval_entry(PREDICT)?;
+        let prediction = graph.forward(Mode::Train)?[self.output];
+        let loss = graph.loss(loss, prediction)?;
+        graph.minimize(TRAIN, loss, &self.optimizer())
     }
 }
 

@@ -1,8 +1,8 @@
 //! The training step that `bench` times and `estimate` sizes.
 
 use crate::error::error;
-use crate::nn::{self, Mode, Network, Optimizer};
-use crate::{DType, Graph, GraphBuilder, Result, shape};
+use crate::nn::{Loss, Mode, Optimizer, TrainingGraph};
+use crate::{DType, Graph, Result};
 
 /// The position of the output that is trained.
 pub(super) fn trained_output(network: &Graph) -> Result<usize> {
@@ -13,18 +13,8 @@ pub(super) fn trained_output(network: &Graph) -> Result<usize> {
 
 /// Trains that output towards a target, which follows the network's own inputs.
 pub(super) fn regression(network: &Graph) -> Result<Graph> {
-    let mut builder = GraphBuilder::new();
-    let (g, own) = (&mut builder, network.entries()[0].inputs().iter());
-    let mut inputs = own
-        .map(|input| g.input(input.name(), input.dtype(), input.shape()))
-        .collect::<Result<Vec<_>>>()?;
-    let prediction =
-        Network::new(g, "", network)?.forward(g, &inputs, Mode::Train)?[trained_output(network)?];
-    let target = g.input("steadygraph.target", DType::F32, &g.shape(prediction)?)?;
-    let (loss, rate) =
-        (nn::mse(g, prediction, target)?, g.input("steadygraph.rate", DType::F32, shape![])?);
-    let step = Optimizer::adam().minimize(g, loss, rate)?;
-    inputs.extend([target, rate]);
-    g.training_entry("train", &inputs, &[("loss", loss)], step)?;
-    builder.seal()
+    let mut graph = TrainingGraph::new(network, 0)?;
+    let prediction = graph.forward(Mode::Train)?[trained_output(network)?];
+    let loss = graph.loss(Loss::Mse, prediction)?;
+    graph.minimize("train", loss, &Optimizer::adam())
 }

@@ -4,7 +4,7 @@ use super::input::Wanted;
 use super::{Normalization, Sample};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Composite, Graph, GraphBuilder, Op, TensorInfo, Value};
-use crate::nn::{self, Mode, Network, Optimizer, ResNet};
+use crate::nn::{Loss, Mode, Network, Optimizer, ResNet, TrainingGraph};
 use crate::onnx::{self, metadata::Skeleton};
 use crate::tensor::{DType, Dim, fixed_extents};
 use std::path::Path;
@@ -147,7 +147,9 @@ impl Classifier {
     /// The graph of [`SCORE`] alone.
     pub(super) fn scoring(self) -> Result<Graph> {
         let mut g = GraphBuilder::new();
-        self.add_scoring(&mut g)?;
+        let inputs = g.inputs_like(&self.graph.entries()[0])?;
+        let outputs = copy(&mut g, &self.graph)?.forward(&mut g, &inputs, Mode::Eval)?;
+        self.score_entry(&mut g, &inputs, &outputs)?;
         g.seal()
     }
 
@@ -163,43 +165,29 @@ impl Classifier {
             return Err(error!(NotRestorable, "this model cannot be trained: {reason}"));
         }
         let skeleton = Skeleton::of(&self.graph, SERVE)?;
-        let mut builder = GraphBuilder::with_seed(seed);
-        let g = &mut builder;
-        let (network, x) = self.add_scoring(g)?;
-        let labels = g.input("steadygraph.labels", DType::I64, &g.shape(x)?[..1])?;
-        let logits = self.logits(g, &network, x, Mode::Train)?;
-        let loss = nn::cross_entropy(g, logits, labels)?;
-        let rate = g.input("steadygraph.rate", DType::F32, &[])?;
-        if accumulates {
-            let parts = optimizer.accumulate(g, loss, rate)?;
-            g.training_entry(LEARN, &[x, labels], &[("loss", loss)], parts.add)?;
-            g.training_entry(STEP, &[rate], &[], parts.step)?;
-        } else {
-            let step = optimizer.minimize(g, loss, rate)?;
-            g.training_entry(LEARN, &[x, labels, rate], &[("loss", loss)], step)?;
-        }
-        Ok((builder.seal()?, skeleton))
+        let mut graph = TrainingGraph::new(&self.graph, seed)?;
+        let outputs = graph.forward(Mode::Eval)?;
+        self.score_entry(&mut graph.builder, &graph.inputs, &outputs)?;
+        let outputs = graph.forward(Mode::Train)?;
+        let logits = self.logits(&mut graph.builder, &outputs)?;
+        let loss = graph.loss(Loss::CrossEntropy, logits)?;
+        let graph = match accumulates {
+            true => graph.accumulate(LEARN, STEP, loss, optimizer)?,
+            false => graph.minimize(LEARN, loss, optimizer)?,
+        };
+        Ok((graph, skeleton))
     }
 
-    fn add_scoring(&self, g: &mut GraphBuilder) -> Result<(Network, Value)> {
-        let (network, input) = (copy(g, &self.graph)?, &self.graph.entries()[0].inputs()[0]);
-        let x = g.input(input.name(), input.dtype(), input.shape())?;
-        let logits = self.logits(g, &network, x, Mode::Eval)?;
-        g.entry(SCORE, &[x], &[("logits", logits)])?;
-        Ok((network, x))
+    fn score_entry(&self, g: &mut GraphBuilder, inputs: &[Value], outputs: &[Value]) -> Result<()> {
+        let logits = self.logits(g, outputs)?;
+        g.entry(SCORE, inputs, &[("logits", logits)])
     }
 
-    fn logits(
-        &self,
-        g: &mut GraphBuilder,
-        network: &Network,
-        x: Value,
-        mode: Mode,
-    ) -> Result<Value> {
-        let output = network.forward(g, &[x], mode)?[self.output];
-        let logits = before_softmax(g, output).unwrap_or(output);
-        let logits = g.cast(logits, DType::F32)?;
-        g.reshape(logits, &[g.shape(x)?.remove(0), self.classes.into()])
+    /// Makes `f32[batch, classes]` of the network's outputs.
+    fn logits(&self, g: &mut GraphBuilder, outputs: &[Value]) -> Result<Value> {
+        let output = outputs[self.output];
+        let shape = [g.shape(output)?.remove(0), self.classes.into()];
+        g.expr(before_softmax(g, output).unwrap_or(output).cast(DType::F32).reshape(&shape))
     }
 }
 

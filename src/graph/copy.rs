@@ -6,6 +6,16 @@ use crate::tensor::Dim;
 use std::collections::HashMap;
 
 impl GraphBuilder {
+    /// Adds an input with the name and type of each of the entry's.
+    #[track_caller]
+    pub(crate) fn inputs_like(&mut self, entry: &Entry) -> Result<Vec<Value>> {
+        let mut inputs = Vec::new();
+        for input in entry.inputs() {
+            inputs.push(self.input(input.name(), input.dtype(), input.shape())?);
+        }
+        Ok(inputs)
+    }
+
     /// Adds those variables of a graph that `is_wanted` marks by node, under a prefix, with their
     /// initial values and what is known about their names.
     #[track_caller]
@@ -163,11 +173,7 @@ impl Graph {
         let variables = builder.copy_variables(self, &is_needed, "")?;
         builder.naming.unused.retain(|key| !key.starts_with(super::RESERVED));
         for entry in entries {
-            let inputs = entry
-                .inputs()
-                .iter()
-                .map(|input| builder.input(input.name(), input.dtype(), input.shape()));
-            let inputs = inputs.collect::<Result<Vec<_>>>()?;
+            let inputs = builder.inputs_like(entry)?;
             let outputs = builder.copy_entry(self, entry, &inputs, &variables, false)?;
             let named: Vec<_> =
                 entry.outputs().iter().map(|output| output.name()).zip(outputs).collect();

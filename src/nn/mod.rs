@@ -15,6 +15,7 @@ mod norms;
 mod optimizer;
 mod recurrent;
 mod resnet;
+mod training;
 
 pub use attention::MultiheadAttention;
 pub use layers::{Conv, Embedding, Linear, dropout};
@@ -24,6 +25,9 @@ pub use norms::{BatchNorm, LayerNorm};
 pub use optimizer::{Accumulation, Optimizer};
 pub use recurrent::{Recurrent, RecurrentShape};
 pub use resnet::ResNet;
+// These are public only for the Python binding.
+#[doc(hidden)]
+pub use training::{Loss, TrainingGraph};
 
 use crate::error::Result;
 use crate::graph::{GraphBuilder, Value, mix, uniform};

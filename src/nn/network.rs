@@ -3,7 +3,7 @@
 use super::Mode;
 use super::norms::require_batches;
 use crate::error::{Result, ensure, error};
-use crate::graph::{Graph, GraphBuilder, Updates, Value, reachable};
+use crate::graph::{Entry, Graph, GraphBuilder, Updates, Value, reachable};
 use std::sync::Arc;
 
 /// The first entry of a sealed graph, built or imported, as a layer of another. This is how a
@@ -66,13 +66,17 @@ impl Network {
         inputs: &[Value],
         mode: Mode,
     ) -> Result<Vec<Value>> {
-        let (entry, first) = (&self.graph.entries()[0], g.nodes().len());
+        let (entry, first) = (self.entry(), g.nodes().len());
         let mut outputs =
             g.copy_entry(&self.graph, entry, inputs, &self.variables, mode == Mode::Train)?;
         for output in &mut outputs {
             *output = require_batches(g, *output, first)?;
         }
         Ok(outputs)
+    }
+
+    pub(super) fn entry(&self) -> &Entry {
+        &self.graph.entries()[0]
     }
 
     /// A hard update: gives each variable the value that it has in another network of the graph.

@@ -56,3 +56,11 @@ def test_wrong_options_are_named(model):
     for options in ({"loss": "l1"}, {"optimizer": "lion"}, {"output": "value"}, {"momentum": 1}):
         with pytest.raises(sg.ArgumentError):
             sg.Trainer(model, **options)
+
+
+def test_errors_name_a_part_of_the_step_and_no_rust_source(model, obs):
+    trainer = sg.Trainer(model, "cross_entropy")
+    for batch, labels in [(obs, [0, 1, 2]), (obs, [0, 1, -1]), (obs[:0], [])]:
+        with pytest.raises(sg.InputError, match="the loss: ") as refusal:
+            trainer.step(batch, np.array(labels, np.int64))
+        assert ".rs:" not in str(refusal.value)
