@@ -46,7 +46,7 @@ pub enum ErrorKind {
 pub struct Error(Box<(ErrorKind, String)>);
 
 impl Error {
-    /// For code that steadygraph calls, such as an environment or a source of samples.
+    /// Makes an error in code that steadygraph calls, such as an environment or a source of samples.
     ///
     /// ```
     /// use steadygraph::{Error, ErrorKind};
@@ -61,7 +61,7 @@ impl Error {
 
     #[cold]
     pub(crate) fn io(action: &str, path: &Path, error: &io::Error) -> Self {
-        // One of ours that had to pass through `Read` or `Write`.
+        // An error of ours may have had to pass through `Read` or `Write`.
         if let Some(ours) = error.get_ref().and_then(|inner| inner.downcast_ref::<Self>()) {
             return ours.clone();
         }

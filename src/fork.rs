@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 static PASSES: AtomicUsize = AtomicUsize::new(0);
-/// Those that are waiting or under way.
+/// The number of forks that are waiting or under way.
 static FORKS: AtomicUsize = AtomicUsize::new(0);
 static DEPTH: AtomicUsize = AtomicUsize::new(0);
 
@@ -35,7 +35,7 @@ pub(crate) fn depth() -> usize {
 pub(crate) struct Pass(PhantomData<*const ()>);
 
 impl Pass {
-    /// There is none while another thread forks.
+    /// Fails while another thread forks.
     pub(crate) fn try_take() -> Option<Self> {
         PASSES.fetch_add(1, SeqCst);
         HAS_PASS.set(true);

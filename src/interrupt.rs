@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 pub struct Interrupt {
     /// Once this is set, the work waits for nothing.
     pub cancelled: Option<Arc<AtomicBool>>,
-    /// From then on too.
+    /// The work also waits for nothing after this time.
     pub deadline: Option<Instant>,
     /// The work waits only a moment for a pin, since another thread can take over.
     pub is_brief: bool,
@@ -28,13 +28,13 @@ thread_local! {
 }
 
 impl Interrupt {
-    /// That of this thread, to pass on to another.
+    /// This thread's interrupt, to pass on to another thread.
     pub(crate) fn current() -> Self {
         CURRENT.with_borrow(|current| current.0.clone())
     }
 
-    /// Also says whether the work gave up waiting for a pin before its timeout, and so should be
-    /// tried again.
+    /// Runs `work`, and also says whether it gave up waiting for a pin before its timeout, and so
+    /// should be tried again.
     pub fn during<T>(self, work: impl FnOnce() -> T) -> (T, bool) {
         let outer = CURRENT.replace((self, false));
         let done = work();
@@ -58,7 +58,7 @@ pub(crate) fn check_wait(waited: Duration) -> Result<()> {
 }
 
 /// What is left of a restore's timeout.
-pub(crate) fn pin_patience(timeout: Duration) -> Duration {
+pub(crate) fn time_left_for_pin(timeout: Duration) -> Duration {
     timeout.saturating_sub(CURRENT.with_borrow(|(own, _)| own.waited_before))
 }
 

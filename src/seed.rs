@@ -5,14 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::SystemTime;
 
-/// Each forked child draws it anew, which changes all the system's seeds that it has inherited.
+/// Each forked child draws this anew, which changes all the system's seeds that it has inherited.
 static SALT: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Seed {
-    /// It is the same in every process.
+    /// The caller's seed, which is the same in every process.
     Given(u64),
-    /// It differs in every process, also from that of a parent which has forked.
+    /// A seed that differs in every process, also between a parent and its forked child.
     System(u64),
 }
 
@@ -30,7 +30,7 @@ impl Seed {
         Self::System(entropy())
     }
 
-    /// Its value in this process. Reading it takes no system call.
+    /// The seed in this process. Reading it takes no system call.
     #[inline]
     pub(crate) fn get(self) -> u64 {
         match self {

@@ -1,6 +1,6 @@
 //! Keeping a candle model on the newest checkpoint.
 
-use super::variables::{Checked, Loader};
+use super::variables::{Checked, VarLoader};
 use crate::checkpoint::{Binding, Found, Provenance, Variables};
 use crate::error::Result;
 use crate::runtime::{FollowOptions, FollowStatus, FollowUpdate, Follower, RestoreReport, Version};
@@ -20,13 +20,13 @@ use std::time::{Duration, Instant};
 #[must_use = "following stops when the follower is dropped"]
 pub struct VarFollower {
     follower: Follower,
-    /// The newest that has not been set.
+    /// The newest checkpoint that has been read and not yet set.
     waiting: Arc<Mutex<Option<Checked>>>,
     version: Version,
 }
 
-struct Stager {
-    loader: Mutex<Loader>,
+struct BackgroundLoader {
+    loader: Mutex<VarLoader>,
     variables: Arc<Variables>,
     served: Mutex<Served>,
     followers: Followers,
@@ -36,9 +36,9 @@ struct Stager {
 /// Follows a location as [`Model::follow_with`](crate::Model::follow_with) does, for the variables
 /// that the map has now. If there is a checkpoint already, they are set from it at once.
 pub fn follow(vars: &VarMap, location: impl AsRef<Path>, binding: &Binding) -> Result<VarFollower> {
-    let (loader, (waiting, served, followers)) = (Loader::new(vars)?, Default::default());
+    let (loader, (waiting, served, followers)) = (VarLoader::new(vars)?, Default::default());
     let variables = Arc::clone(&loader.variables);
-    let stager = Stager {
+    let target = BackgroundLoader {
         loader: Mutex::new(loader),
         variables,
         served,
@@ -47,7 +47,7 @@ pub fn follow(vars: &VarMap, location: impl AsRef<Path>, binding: &Binding) -> R
     };
     let options = FollowOptions::new().binding(binding);
     let follower =
-        Starting::new(Arc::new(stager), location.as_ref(), options, None, Start::New)?.finish()?;
+        Starting::new(Arc::new(target), location.as_ref(), options, None, Start::New)?.finish()?;
     let mut follower = VarFollower { follower, waiting, version: Version::default() };
     follower.update().map(|_| follower)
 }
@@ -79,7 +79,7 @@ impl VarFollower {
     }
 }
 
-impl Target for Stager {
+impl Target for BackgroundLoader {
     fn variables(&self) -> &Variables {
         &self.variables
     }

@@ -6,19 +6,19 @@ use crate::error::{Result, error};
 use crate::runtime::{Model, RestoreReport, Session, Version};
 use crate::tensor::{DType, TensorView};
 use bytemuck::cast_slice;
-use candle_core::{CpuStorage, DType as Theirs, Device, Storage, StorageRef, Tensor};
+use candle_core::{CpuStorage, DType as CandleType, Device, Storage, StorageRef, Tensor};
 use std::fmt;
 use std::ops::Range;
 use std::path::PathBuf;
 
-const TYPES: [(Theirs, DType); 7] = [
-    (Theirs::U8, DType::U8),
-    (Theirs::I32, DType::I32),
-    (Theirs::I64, DType::I64),
-    (Theirs::F16, DType::F16),
-    (Theirs::BF16, DType::BF16),
-    (Theirs::F32, DType::F32),
-    (Theirs::F64, DType::F64),
+const TYPES: [(CandleType, DType); 7] = [
+    (CandleType::U8, DType::U8),
+    (CandleType::I32, DType::I32),
+    (CandleType::I64, DType::I64),
+    (CandleType::F16, DType::F16),
+    (CandleType::BF16, DType::BF16),
+    (CandleType::F32, DType::F32),
+    (CandleType::F64, DType::F64),
 ];
 
 /// A candle tensor that can be [viewed](Self::view). While it lives, setting a `Var` of the same
@@ -26,10 +26,10 @@ const TYPES: [(Theirs, DType); 7] = [
 pub struct Lent<'a> {
     dtype: DType,
     shape: &'a [usize],
-    data: Data<'a>,
+    data: LentData<'a>,
 }
 
-enum Data<'a> {
+enum LentData<'a> {
     InPlace(StorageRef<'a>, Range<usize>),
     Copied(crate::tensor::Tensor),
 }
@@ -40,30 +40,31 @@ pub fn lend(tensor: &Tensor) -> Result<Lent<'_>> {
     let (storage, layout) = tensor.storage_and_layout();
     let data = match layout.contiguous_offsets() {
         Some((start, end)) if tensor.device().is_cpu() && theirs == tensor.dtype() => {
-            Data::InPlace(storage, start * dtype.size()..end * dtype.size())
+            LentData::InPlace(storage, start * dtype.size()..end * dtype.size())
         }
         _ => {
             drop(storage);
             let on_host = tensor.detach().to_device(&Device::Cpu);
             let dense = on_host.and_then(|tensor| tensor.to_dtype(theirs)?.force_contiguous());
-            Data::Copied(lend(&dense.map_err(failure)?)?.view().to_tensor()?)
+            LentData::Copied(lend(&dense.map_err(failure)?)?.view().to_tensor()?)
         }
     };
     Ok(Lent { dtype, shape: tensor.dims(), data })
 }
 
 /// The type of ours that holds every value of one of candle's, as each of the two names it.
-pub(super) fn nearest(dtype: Theirs) -> (Theirs, DType) {
-    let wider = if dtype.is_int() { (Theirs::I64, DType::I64) } else { (Theirs::F32, DType::F32) };
+pub(super) fn nearest(dtype: CandleType) -> (CandleType, DType) {
+    let wider =
+        if dtype.is_int() { (CandleType::I64, DType::I64) } else { (CandleType::F32, DType::F32) };
     TYPES.into_iter().find(|pair| pair.0 == dtype).unwrap_or(wider)
 }
 
 impl Lent<'_> {
-    /// For an input, or a weight.
+    /// The tensor as an input or a weight.
     pub fn view(&self) -> TensorView<'_> {
         let (storage, range) = match &self.data {
-            Data::InPlace(storage, range) => (&**storage, range.clone()),
-            Data::Copied(tensor) => return tensor.view(),
+            LentData::InPlace(storage, range) => (&**storage, range.clone()),
+            LentData::Copied(tensor) => return tensor.view(),
         };
         let bytes: &[u8] = match storage {
             Storage::Cpu(CpuStorage::U8(data)) => data,
@@ -93,7 +94,8 @@ impl fmt::Debug for Lent<'_> {
 /// A copy on one of candle's devices. Bools become `u8`.
 pub fn to_tensor(view: &TensorView<'_>, device: &Device) -> Result<Tensor> {
     let Ok(bytes) = view.as_bytes() else { return to_tensor(&view.to_tensor()?.view(), device) };
-    let dtype = TYPES.iter().find(|pair| pair.1 == view.dtype()).map_or(Theirs::U8, |pair| pair.0);
+    let dtype =
+        TYPES.iter().find(|pair| pair.1 == view.dtype()).map_or(CandleType::U8, |pair| pair.0);
     Tensor::from_raw_buffer(bytes, dtype, view.shape(), device).map_err(failure)
 }
 

@@ -12,7 +12,7 @@ use crate::graph::Naming;
 use crate::runtime::{RestoreReport, Version};
 use crate::sync::lock;
 use crate::tensor::DType;
-use candle_core::{DType as Theirs, Device, Tensor, Var};
+use candle_core::{DType as CandleType, Device, Tensor, Var};
 use candle_nn::{VarBuilder, VarMap};
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
@@ -32,7 +32,7 @@ pub fn restore(
     checkpoint: impl AsRef<Path>,
     binding: &Binding,
 ) -> Result<RestoreReport> {
-    let mut loader = Loader::new(vars)?;
+    let mut loader = VarLoader::new(vars)?;
     let query = Query { wanted: Some((&loader.variables, binding)), ..Query::default() };
     let found = discover::find(checkpoint.as_ref(), &query)?;
     loader.read(found, binding)?.0.set()
@@ -46,7 +46,7 @@ pub fn restore(
 pub fn var_builder(
     checkpoint: impl AsRef<Path>,
     binding: &Binding,
-    dtype: Theirs,
+    dtype: CandleType,
     device: &Device,
 ) -> Result<VarBuilder<'static>> {
     let tensors =
@@ -84,7 +84,7 @@ pub fn var_builder(
 }
 
 /// The variables that a `VarMap` has now.
-pub(super) struct Loader {
+pub(super) struct VarLoader {
     vars: Vec<Var>,
     pub(super) variables: Arc<Variables>,
     buffers: Buffers,
@@ -97,7 +97,7 @@ pub(super) struct Checked {
     pub(super) report: RestoreReport,
 }
 
-impl Loader {
+impl VarLoader {
     pub(super) fn new(vars: &VarMap) -> Result<Self> {
         let sorted: BTreeMap<_, _> = lock(vars.data()).clone().into_iter().collect();
         ensure!(
@@ -176,7 +176,7 @@ fn read(stored: &Stored, index: usize, source: &mut dyn ReadBytes) -> Result<Ten
 }
 
 /// Refuses a value that `dtype` cannot hold. Floats may be rounded.
-fn narrowed(stored: &Stored, tensor: Tensor, dtype: Theirs) -> Result<Tensor> {
+fn narrowed(stored: &Stored, tensor: Tensor, dtype: CandleType) -> Result<Tensor> {
     const PIECE: usize = 1 << 16;
     if tensor.dtype() == dtype || (tensor.dtype().is_float() && !dtype.is_float()) {
         return Ok(tensor);
@@ -186,7 +186,7 @@ fn narrowed(stored: &Stored, tensor: Tensor, dtype: Theirs) -> Result<Tensor> {
     for first in (0..count).step_by(PIECE) {
         let piece = |tensor: &Tensor| {
             let piece = tensor.flatten_all()?.narrow(0, first, PIECE.min(count - first))?;
-            piece.to_dtype(Theirs::F64)?.to_vec1::<f64>()
+            piece.to_dtype(CandleType::F64)?.to_vec1::<f64>()
         };
         let (before, after) =
             (piece(&tensor).map_err(failure)?, piece(&converted).map_err(failure)?);

@@ -70,7 +70,7 @@ impl<'a> Source<'a> {
         }
         let bound = &self.bound;
         let used = bound.feeds.iter().flat_map(|feed| {
-            let compared = feed.tied.iter().filter(|&&other| !bound.are_twins(feed.tensor, other));
+            let compared = feed.tied.iter().filter(|&&other| !bound.share_data(feed.tensor, other));
             [&feed.tensor].into_iter().chain(compared).copied()
         });
         let mut copies = Copies::new(memory);

@@ -7,16 +7,16 @@ use std::sync::{Arc, Mutex};
 
 type Callback = Arc<dyn Fn(&Snapshot) + Send + Sync>;
 
-struct Watch {
+struct Threshold {
     id: u64,
-    threshold: usize,
-    /// It is not until the sum has been below the threshold again.
+    bytes: usize,
+    /// A callback disarms it, until the sum has been below it again.
     is_armed: bool,
     callback: Callback,
 }
 
-/// The sum of all blocks, and those who wait for it to rise.
-static WATCHES: Mutex<(usize, Vec<Watch>)> = Mutex::new((0, Vec::new()));
+/// The sum of all blocks, and the thresholds that are set on it.
+static THRESHOLDS: Mutex<(usize, Vec<Threshold>)> = Mutex::new((0, Vec::new()));
 
 /// Keeps a callback of [`on_threshold`] in place until it is dropped.
 #[derive(Debug)]
@@ -34,9 +34,9 @@ pub struct Alarm(u64);
 /// ```
 pub fn on_threshold(bytes: usize, callback: impl Fn(&Snapshot) + Send + Sync + 'static) -> Alarm {
     let alarm = Alarm(next_id());
-    lock(&WATCHES).1.push(Watch {
+    lock(&THRESHOLDS).1.push(Threshold {
         id: alarm.0,
-        threshold: bytes,
+        bytes,
         is_armed: true,
         callback: Arc::new(callback),
     });
@@ -46,28 +46,29 @@ pub fn on_threshold(bytes: usize, callback: impl Fn(&Snapshot) + Send + Sync + '
 
 impl Drop for Alarm {
     fn drop(&mut self) {
-        let mut watches = lock(&WATCHES);
-        let removed: Vec<_> = watches.1.extract_if(.., |watch| watch.id == self.0).collect();
+        let mut thresholds = lock(&THRESHOLDS);
+        let removed: Vec<_> =
+            thresholds.1.extract_if(.., |threshold| threshold.id == self.0).collect();
         // The callback may own blocks, whose release takes the lock.
-        drop(watches);
+        drop(thresholds);
         drop(removed);
     }
 }
 
 pub(super) fn record(before: usize, now: usize) {
-    let (sum, watches) = &mut *lock(&WATCHES);
+    let (sum, thresholds) = &mut *lock(&THRESHOLDS);
     *sum = *sum - before + now;
-    watches.iter_mut().for_each(|watch| watch.is_armed |= *sum < watch.threshold);
+    thresholds.iter_mut().for_each(|threshold| threshold.is_armed |= *sum < threshold.bytes);
 }
 
-/// Called after a block has grown, with no lock of the ledger's held.
+/// Makes the callbacks that are due. The caller holds no lock of the ledger's.
 pub(super) fn ring() {
-    let mut guard = lock(&WATCHES);
-    let (sum, watches) = &mut *guard;
-    let due = watches.iter_mut().filter(|watch| *sum >= watch.threshold);
+    let mut guard = lock(&THRESHOLDS);
+    let (sum, thresholds) = &mut *guard;
+    let due = thresholds.iter_mut().filter(|threshold| *sum >= threshold.bytes);
     let due: Vec<Callback> = due
-        .filter_map(|watch| {
-            std::mem::take(&mut watch.is_armed).then(|| Arc::clone(&watch.callback))
+        .filter_map(|threshold| {
+            std::mem::take(&mut threshold.is_armed).then(|| Arc::clone(&threshold.callback))
         })
         .collect();
     drop(guard);

@@ -11,9 +11,9 @@ const MOST_BYTES: usize = 8 << 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Allowance {
     pub(crate) limit_bytes: usize,
-    /// By all the processes that share the limit.
+    /// The sum over all processes that share the limit.
     pub(crate) used_bytes: usize,
-    /// Such as "the cgroup".
+    /// Who sets the limit, as in "the cgroup".
     pub(crate) source: &'static str,
 }
 
@@ -25,7 +25,7 @@ impl Allowance {
 
 /// Where to read what a process is allowed. Finding that takes longer than reading it.
 pub(crate) struct Limits {
-    /// Its own cgroup's folder, and then those above.
+    /// The folder of the process's cgroup, and then those of its ancestors.
     pub(crate) cgroups: Vec<PathBuf>,
     /// A cgroup above those has a limit, as a container's task or pod may. Only version 1 tells.
     has_hidden_limit: bool,
@@ -43,7 +43,7 @@ impl Limits {
         Self { cgroups, has_hidden_limit, meminfo: root.join("proc/meminfo") }
     }
 
-    /// The one with the least room. Without `/proc` it is the machine's size, with nothing used.
+    /// The limit with the least room. Without `/proc` it is the machine's size, with nothing used.
     pub(crate) fn tightest(&self) -> Allowance {
         let mut buffer = [0; MOST_BYTES];
         let meminfo = read(&self.meminfo, &mut buffer).unwrap_or_default();
@@ -61,7 +61,7 @@ impl Limits {
             .unwrap_or(machine)
     }
 
-    /// The same without the machine, so `None` unless a cgroup has a limit.
+    /// The cgroup limit with the least room, if any cgroup has one.
     pub(crate) fn of_cgroups(&self) -> Option<Allowance> {
         let own = self.cgroups.iter().filter_map(|folder| of_cgroup(folder, own_limit(folder)?));
         // What the hidden cgroup's other children use cannot be seen.
@@ -98,7 +98,7 @@ fn cgroup_folders(root: &Path, process: u32) -> Option<Vec<PathBuf>> {
     Some(below.unwrap_or(Path::new("")).ancestors().map(|part| mount.join(part)).collect())
 }
 
-/// What the first of these files says, of which each version has one.
+/// Reads a number from the file of cgroup v2 or else from that of v1.
 fn number(folder: &Path, names: [&str; 2]) -> Option<usize> {
     let mut buffer = [0; 32];
     names.into_iter().find_map(|name| read(&folder.join(name), &mut buffer)?.trim().parse().ok())

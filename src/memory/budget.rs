@@ -7,15 +7,15 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const NO_LIMIT: usize = usize::MAX;
-/// Asking the system takes several reads, so it is asked once for each of these.
-const STRIDE: usize = 1 << 20;
+/// Asking the system takes several reads, so small requests are checked together.
+const CHECK_EVERY_BYTES: usize = 1 << 20;
 
 static LIMIT: AtomicUsize = AtomicUsize::new(NO_LIMIT);
 /// What all ledgers hold on the host, and what is being committed.
 static TAKEN: AtomicUsize = AtomicUsize::new(0);
 static BEING_COMMITTED: AtomicUsize = AtomicUsize::new(0);
-/// It starts full, so that what asking keeps on the heap comes with the first block and not later.
-static UNCHECKED: AtomicUsize = AtomicUsize::new(STRIDE);
+/// The count starts full, so that the check's one-time heap use comes with the first block.
+static UNCHECKED: AtomicUsize = AtomicUsize::new(CHECK_EVERY_BYTES);
 
 /// Bounds the sum of all blocks on the host, for the whole process. What is held already stays.
 ///
@@ -53,7 +53,8 @@ fn room(allowance: &Allowance) -> usize {
 
 /// Fails unless the system has this much left. It is for the heap too, which no ledger counts.
 pub(crate) fn check_room(bytes: usize) -> Result<()> {
-    if bytes < STRIDE && UNCHECKED.fetch_add(bytes, Relaxed) + bytes < STRIDE {
+    if bytes < CHECK_EVERY_BYTES && UNCHECKED.fetch_add(bytes, Relaxed) + bytes < CHECK_EVERY_BYTES
+    {
         return Ok(());
     }
     match system().filter(|&(room, _)| bytes.saturating_add(BEING_COMMITTED.load(Relaxed)) > room) {
@@ -78,9 +79,9 @@ fn refusal(bytes: usize, why: std::fmt::Arguments<'_>) -> Error {
 }
 
 /// Room for a block to grow into. It keeps other threads from counting on the same.
-pub(super) struct Promise(usize);
+pub(super) struct Reservation(usize);
 
-impl Promise {
+impl Reservation {
     pub(super) fn new(bytes: usize) -> Result<Self> {
         check_room(bytes)?;
         let limit = LIMIT.load(Relaxed);
@@ -99,7 +100,7 @@ impl Promise {
     }
 }
 
-impl Drop for Promise {
+impl Drop for Reservation {
     fn drop(&mut self) {
         TAKEN.fetch_sub(self.0, Relaxed);
         BEING_COMMITTED.fetch_sub(self.0, Relaxed);

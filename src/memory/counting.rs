@@ -11,7 +11,7 @@ static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
 pub(super) static FAILURES: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
-    /// It has no destructor, so using it never allocates.
+    /// This counter has no destructor, so using it never allocates.
     static BYTES_OF_THREAD: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -31,12 +31,12 @@ thread_local! {
 pub struct CountingAllocator<A = System>(A);
 
 impl CountingAllocator {
-    /// Around the system's allocator.
+    /// Counts for the system's allocator.
     pub const SYSTEM: Self = Self(System);
 }
 
 impl<A: GlobalAlloc> CountingAllocator<A> {
-    /// Around another allocator, such as jemalloc.
+    /// Counts for another allocator, such as jemalloc.
     pub const fn new(allocator: A) -> Self {
         Self(allocator)
     }

@@ -15,8 +15,8 @@ use std::sync::atomic::Ordering::Relaxed;
 /// More than any command's calls nest.
 const STACK_BYTES: usize = 1 << 20;
 
-/// For standard output and standard error.
-static LAST_WORDS: OnceLock<[String; 2]> = OnceLock::new();
+/// What to print on standard output and on standard error.
+static MESSAGES: OnceLock<[String; 2]> = OnceLock::new();
 
 /// The cause and the cure.
 pub(crate) fn explanation() -> String {
@@ -27,8 +27,8 @@ pub(crate) fn explanation() -> String {
 }
 
 /// From now on, an abort for lack of memory prints these words and exits with 1. Any other stays one.
-pub(crate) fn exit_in_place_of_abort(last_words: [String; 2]) {
-    if LAST_WORDS.set(last_words).is_err() {
+pub(crate) fn exit_in_place_of_abort(messages: [String; 2]) {
+    if MESSAGES.set(messages).is_err() {
         return;
     }
     let handler: extern "C" fn(libc::c_int) = on_abort;
@@ -78,7 +78,7 @@ fn is_exhausted() -> bool {
 }
 
 fn refuse() -> ! {
-    for (stream, words) in (libc::STDOUT_FILENO..).zip(LAST_WORDS.get().into_iter().flatten()) {
+    for (stream, words) in (libc::STDOUT_FILENO..).zip(MESSAGES.get().into_iter().flatten()) {
         // SAFETY: the call reads the bytes of a string.
         unsafe { libc::write(stream, words.as_ptr().cast(), words.len()) };
     }

@@ -5,9 +5,9 @@ use super::counting::bytes_of_thread;
 use std::cell::Cell;
 use std::hint::black_box;
 
-/// Enough for both banks to be taken, and for a GPU's graphs to be built.
+/// After these calls both banks are committed, and a GPU's graphs are built.
 const WARM_UPS: usize = 4;
-/// Enough for a `Vec` that is pushed to to double.
+/// Within these calls, a `Vec` that grows in each of them has to double.
 const REPEATS: usize = 32;
 
 thread_local! {

@@ -25,9 +25,9 @@ pub enum Purpose {
     Arena,
     /// What a session keeps between runs.
     State,
-    /// The host's pinned memory, through which data passes to and from a GPU.
+    /// The host's page-locked memory, through which data passes to and from a GPU.
     Transfer,
-    /// The samples that a loader has read ahead, and the pictures that it is decoding.
+    /// The samples that a loader has read ahead, and the images that it is decoding.
     Samples,
 }
 
@@ -51,7 +51,7 @@ pub struct Block {
     pub owner: Holder,
     /// The sessions that have pinned it, if it is a bank. They hold up the next restore into it.
     pub pinned_by: Vec<Holder>,
-    /// Unique in the process, and rising.
+    /// Ids are unique in the process, and later blocks have higher ones.
     pub(super) id: u64,
     /// The model that its owner belongs to, or the owner itself.
     pub(super) root: Holder,
@@ -74,7 +74,7 @@ pub struct Holder {
     pub kind: &'static str,
     /// The source line that made it.
     pub made_at: &'static Location<'static>,
-    /// The line of a script on whose behalf that was, which is then shown instead.
+    /// The line of the Python script that asked for it, which is shown in place of `made_at`.
     script_line: Option<&'static str>,
 }
 
@@ -159,19 +159,19 @@ type FindPins = Box<dyn Fn() -> Vec<(u64, Holder)> + Send + Sync>;
 
 struct Ledger {
     root: Holder,
-    books: Mutex<Books>,
+    totals: Mutex<Totals>,
     find_pins: OnceLock<FindPins>,
 }
 
 #[derive(Default)]
-struct Books {
+struct Totals {
     blocks: BTreeMap<u64, Block>,
     committed_bytes: usize,
     peak_bytes: usize,
     growths: u64,
 }
 
-/// By the ids of their roots.
+/// Every ledger of the process, by the id of its root.
 static LEDGERS: Mutex<BTreeMap<u64, Weak<Ledger>>> = Mutex::new(BTreeMap::new());
 
 pub(super) fn next_id() -> u64 {
@@ -192,12 +192,12 @@ impl Ledger {
             let own = pins.iter().filter(|pin| pin.0 == block.id);
             Block { pinned_by: own.map(|pin| pin.1).collect(), ..block.clone() }
         };
-        let books = lock(&self.books);
+        let totals = lock(&self.totals);
         Usage {
-            committed_bytes: books.committed_bytes,
-            peak_bytes: books.peak_bytes,
-            growths: books.growths,
-            blocks: books
+            committed_bytes: totals.committed_bytes,
+            peak_bytes: totals.peak_bytes,
+            growths: totals.growths,
+            blocks: totals
                 .blocks
                 .values()
                 .filter(|block| block.committed_bytes > 0)
@@ -222,11 +222,11 @@ pub(crate) struct Owner {
 }
 
 impl Owner {
-    /// With a new ledger.
+    /// Starts a ledger, with this owner as its root.
     pub(crate) fn new(kind: &'static str, line: &'static Location<'static>) -> Self {
         let holder = Holder::new(kind, line);
         let ledger =
-            Arc::new(Ledger { root: holder, books: Mutex::default(), find_pins: OnceLock::new() });
+            Arc::new(Ledger { root: holder, totals: Mutex::default(), find_pins: OnceLock::new() });
         lock(&LEDGERS).insert(holder.id, Arc::downgrade(&ledger));
         Self { ledger, holder }
     }
@@ -241,12 +241,12 @@ impl Owner {
         self.ledger.find_pins.get_or_init(|| Box::new(find));
     }
 
-    /// It starts empty.
+    /// Enters an empty region in the ledger.
     pub(crate) fn region(&self, purpose: Purpose, source: Arc<dyn PageSource>) -> Region {
         let (id, device, owner, root) = (next_id(), source.device(), self.holder, self.ledger.root);
         let block =
             Block { purpose, device, committed_bytes: 0, owner, pinned_by: Vec::new(), id, root };
-        lock(&self.ledger.books).blocks.insert(id, block);
+        lock(&self.ledger.totals).blocks.insert(id, block);
         Region::new(source, Account { ledger: Arc::clone(&self.ledger), id, purpose })
     }
 
@@ -272,14 +272,14 @@ impl Account {
     }
 
     pub(super) fn record(&self, bytes: usize) {
-        let mut books = lock(&self.ledger.books);
-        let Some(block) = books.blocks.get_mut(&self.id) else { return };
+        let mut totals = lock(&self.ledger.totals);
+        let Some(block) = totals.blocks.get_mut(&self.id) else { return };
         let (before, is_on_host) =
             (std::mem::replace(&mut block.committed_bytes, bytes), block.device == Device::Cpu);
-        books.committed_bytes = books.committed_bytes - before + bytes;
-        books.peak_bytes = books.peak_bytes.max(books.committed_bytes);
-        books.growths += u64::from(bytes > before);
-        drop(books);
+        totals.committed_bytes = totals.committed_bytes - before + bytes;
+        totals.peak_bytes = totals.peak_bytes.max(totals.committed_bytes);
+        totals.growths += u64::from(bytes > before);
+        drop(totals);
         if is_on_host {
             budget::record(before, bytes);
         }
@@ -293,8 +293,8 @@ impl Account {
 }
 
 impl Drop for Account {
-    /// Its region has been trimmed by now.
+    /// The region has been trimmed by now, so the sums stay as they are.
     fn drop(&mut self) {
-        lock(&self.ledger.books).blocks.remove(&self.id);
+        lock(&self.ledger.totals).blocks.remove(&self.id);
     }
 }

@@ -1,7 +1,7 @@
 //! The growing allocator: a range of reserved addresses whose pages are committed on demand.
 #![allow(unsafe_code)]
 
-use super::budget::Promise;
+use super::budget::Reservation;
 use super::ledger::Account;
 use super::{ALIGNMENT, alarm, human_bytes, page_bytes};
 use crate::device::Device;
@@ -46,7 +46,7 @@ pub(crate) trait PageSource: Send + Sync {
 pub(crate) struct Region {
     source: Arc<dyn PageSource>,
     span: Span,
-    /// What is committed, if the host can touch it, and else 0.
+    /// The committed bytes that the host can touch, which on a GPU are none.
     host_bytes: usize,
     epoch: u64,
     account: Account,
@@ -93,8 +93,8 @@ impl Region {
         let stays = bytes <= self.span.reserved;
         let pages = bytes.checked_next_multiple_of(page_bytes()).unwrap_or(usize::MAX);
         let more = if stays { pages.saturating_sub(self.len()) } else { pages };
-        let _promise =
-            (self.source.device() == Device::Cpu).then(|| Promise::new(more)).transpose()?;
+        let _reservation =
+            (self.source.device() == Device::Cpu).then(|| Reservation::new(more)).transpose()?;
         let mut span = self.span;
         if stays {
             // SAFETY: the span is this source's, and the bytes lie past what it has committed.
@@ -135,7 +135,7 @@ impl Region {
         self.span.committed
     }
 
-    /// That of its [`Block`](super::Block).
+    /// The id of the region's [`Block`](super::Block) in the ledger.
     pub(crate) fn id(&self) -> u64 {
         self.account.id
     }
@@ -144,12 +144,12 @@ impl Region {
         self.span.start as u64
     }
 
-    /// It changes whenever the memory does, even if the address stays.
+    /// A number that changes whenever the memory does, even if the address stays.
     pub(crate) fn epoch(&self) -> u64 {
         self.epoch
     }
 
-    /// Empty on a GPU.
+    /// The slice is empty for a region on a GPU.
     #[inline]
     pub(crate) fn bytes(&self) -> &[u8] {
         // SAFETY: committed host pages are readable and initialised.

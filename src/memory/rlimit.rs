@@ -11,9 +11,9 @@ use std::path::Path;
 /// What is kept for the heap and the stacks, which grow without asking.
 const MARGIN: usize = 8 << 20;
 
-/// The one with the least room, if either is set.
+/// The limit with the least room, if either is set.
 pub(super) fn tightest() -> Option<Allowance> {
-    // With the field of `statm` that counts against each.
+    // Each limit comes with the field of `statm` that counts against it.
     let kinds = [(libc::RLIMIT_AS, 0, "`ulimit -v`"), (libc::RLIMIT_DATA, 5, "`ulimit -d`")];
     let allowances = kinds.into_iter().filter_map(|(resource, field, source)| {
         let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };

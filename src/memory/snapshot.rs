@@ -20,12 +20,12 @@ use std::fmt::{self, Write};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Snapshot {
-    /// Those that hold memory, model by model and oldest first.
+    /// The blocks that hold memory, model by model and oldest first.
     pub blocks: Vec<Block>,
     /// The live bytes of the heap, if a [`CountingAllocator`](super::CountingAllocator) is the global allocator. Those of
     /// earlier snapshots that are still kept are among them.
     pub heap_bytes: Option<usize>,
-    /// The whole process's, if the system tells it.
+    /// The resident memory of the whole process, if the system tells it.
     pub rss_bytes: Option<usize>,
     /// What the list of blocks takes of the heap.
     own_heap_bytes: usize,
@@ -37,11 +37,11 @@ pub struct Snapshot {
 pub struct Difference {
     /// The blocks whose size changed, those that grew most first.
     pub blocks: Vec<Change>,
-    /// The sum over those.
+    /// The change in the sum of all blocks.
     pub committed_bytes: isize,
-    /// Without what the earlier snapshot itself takes.
+    /// The change in the heap, without what the earlier snapshot itself takes.
     pub heap_bytes: Option<isize>,
-    /// The whole process's.
+    /// The change in the resident memory of the whole process.
     pub rss_bytes: Option<isize>,
 }
 
@@ -49,9 +49,9 @@ pub struct Difference {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Change {
-    /// As it is now or, if it has gone, as it was.
+    /// The block as it is now or, if it has gone, as it was.
     pub block: Block,
-    /// Negative if it has shrunk or gone.
+    /// The change in its size, which is negative if it has shrunk or gone.
     pub added_bytes: isize,
 }
 
@@ -126,7 +126,7 @@ impl Snapshot {
         dot + "}\n"
     }
 
-    /// The end of a refusal's message.
+    /// Lists the largest holders, for the end of an out-of-memory message.
     pub(super) fn largest_on_host() -> String {
         const SHOWN: usize = 3;
         let mut blocks = all_blocks();

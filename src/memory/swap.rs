@@ -28,12 +28,12 @@ use std::time::{Duration, Instant};
 
 const NO_SIDE: u8 = 0;
 const BOTH_SIDES: u8 = 0b11;
-/// In a mark: it lasts beyond one read.
+/// This bit says that a mark lasts beyond one read.
 const PINNED: u8 = 0b100;
-/// Beside that: a read is under way.
+/// This bit says that a pinned reader is reading.
 const READING: u8 = 0b1000;
 
-/// Beside the live side: who has to wait.
+/// These bits of `live` say which readers have to wait.
 const PINS_WAIT: usize = 0b10;
 const ALL_WAIT: usize = 0b100;
 
@@ -101,26 +101,26 @@ impl<T> SwapCell<T> {
         lock(&self.marks).iter().filter_map(pin).collect()
     }
 
-    /// Takes the standby side once its readers have left. After `patience`, names those that stay.
-    pub(crate) fn writer(&self, patience: Duration) -> Result<Writer<'_, T>, Vec<String>> {
+    /// Takes the standby side once its readers have left. After `timeout`, names those that stay.
+    pub(crate) fn writer(&self, timeout: Duration) -> Result<StandbyGuard<'_, T>, Vec<String>> {
         let turn = lock(&self.writer);
         let standby = 1 - self.live.load(SeqCst);
-        self.wait_for_marks(1 << standby, patience)?;
-        Ok(Writer { cell: self, standby, _turn: turn })
+        self.wait_for_marks(1 << standby, timeout)?;
+        Ok(StandbyGuard { cell: self, standby, _turn: turn })
     }
 
     /// Takes the live side from its readers. Plain reads go on for as long as a pin holds this up.
-    pub(crate) fn pause(&self, patience: Duration) -> Result<Paused<'_, T>, Vec<String>> {
-        let paused = Paused { _turn: lock(&self.writer), cell: self };
+    pub(crate) fn pause(&self, timeout: Duration) -> Result<PauseGuard<'_, T>, Vec<String>> {
+        let paused = PauseGuard { _turn: lock(&self.writer), cell: self };
         self.live.fetch_or(PINS_WAIT, SeqCst);
-        self.wait_for_marks(PINNED, patience)?;
+        self.wait_for_marks(PINNED, timeout)?;
         self.live.fetch_or(ALL_WAIT, SeqCst);
-        self.wait_for_marks(BOTH_SIDES, patience)?;
+        self.wait_for_marks(BOTH_SIDES, timeout)?;
         Ok(paused)
     }
 
-    /// Until no mark has any of these bits.
-    fn wait_for_marks(&self, bits: u8, patience: Duration) -> Result<(), Vec<String>> {
+    /// Waits until no mark has any of these bits.
+    fn wait_for_marks(&self, bits: u8, timeout: Duration) -> Result<(), Vec<String>> {
         let holds = |mark: &&Arc<Mark>| mark.holds(bits);
         let is_pin = |mark: &Arc<Mark>| mark.holds(bits) && mark.holds(PINNED);
         let (mut tries, mut since) = (0u32, None);
@@ -131,7 +131,7 @@ impl<T> SwapCell<T> {
                 continue;
             }
             let waited = since.get_or_insert_with(Instant::now).elapsed();
-            if waited >= patience
+            if waited >= timeout
                 || (lock(&self.marks).iter().any(is_pin) && gives_up_on_pin(waited))
             {
                 let marks = lock(&self.marks);
@@ -247,13 +247,13 @@ impl<T> Drop for ReadGuard<'_, T> {
 }
 
 /// The right to change the standby side. Dropping it without a swap changes nothing for readers.
-pub(crate) struct Writer<'a, T> {
+pub(crate) struct StandbyGuard<'a, T> {
     cell: &'a SwapCell<T>,
     standby: usize,
     _turn: MutexGuard<'a, ()>,
 }
 
-impl<T> Writer<'_, T> {
+impl<T> StandbyGuard<'_, T> {
     /// The live side and the standby side.
     pub(crate) fn sides(&mut self) -> (&T, &mut T) {
         let sides = &self.cell.sides;
@@ -268,19 +268,19 @@ impl<T> Writer<'_, T> {
 }
 
 /// The right to change the live side. Readers go on when it is dropped.
-pub(crate) struct Paused<'a, T> {
+pub(crate) struct PauseGuard<'a, T> {
     cell: &'a SwapCell<T>,
     _turn: MutexGuard<'a, ()>,
 }
 
-impl<T> Paused<'_, T> {
+impl<T> PauseGuard<'_, T> {
     pub(crate) fn live(&mut self) -> &mut T {
         // SAFETY: every mark was seen clear after the flag was set, and no reader passes the flag.
         unsafe { &mut *self.cell.sides[self.cell.live.load(SeqCst) & 1].get() }
     }
 }
 
-impl<T> Drop for Paused<'_, T> {
+impl<T> Drop for PauseGuard<'_, T> {
     fn drop(&mut self) {
         self.cell.live.fetch_and(1, SeqCst);
     }

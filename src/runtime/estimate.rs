@@ -53,9 +53,9 @@ pub struct Estimate {
     pub gradients_bytes: usize,
     /// The optimizer's averages.
     pub optimizer_bytes: usize,
-    /// For restores, and for passing data to and from a GPU.
+    /// The buffers for restores, and for passing data to and from a GPU.
     pub buffers_bytes: usize,
-    /// The sum of those.
+    /// The sum of the fields above.
     pub total_bytes: usize,
     /// The peak while a trainer resumes or restores, for which it gives its arenas up. It is no part
     /// of the sum, and is 0 for a model.
@@ -63,11 +63,11 @@ pub struct Estimate {
     /// The least limit on its device under which all of that fits.
     pub least_limit_bytes: usize,
     sizes: Vec<(String, usize)>,
-    plan: Arc<Plan>,
+    estimator: Arc<Estimator>,
 }
 
-/// What does not depend on the sizes.
-struct Plan {
+/// The part of an estimate that does not depend on the sizes.
+struct Estimator {
     graph: Arc<Structure>,
     compiled: Compiled,
     sizing: Box<dyn Sizing>,
@@ -104,7 +104,7 @@ impl Estimate {
         sizes: &[(&str, usize)],
     ) -> Result<Self> {
         let sizing = options.sizing()?;
-        let plan = Arc::new(Plan {
+        let estimator = Arc::new(Estimator {
             graph: Arc::clone(&graph.structure),
             compiled: compile(&graph.structure, sizing.target())?,
             sizing,
@@ -112,18 +112,18 @@ impl Estimate {
             is_in_place: options.restore_policy == RestorePolicy::InPlace,
             trains,
         });
-        plan.check_names(sizes.iter().map(|size| size.0))?;
-        for entry in plan.entries() {
+        estimator.check_names(sizes.iter().map(|size| size.0))?;
+        for entry in estimator.entries() {
             named_sizes(entry, sizes)?.check(entry)?;
         }
-        plan.estimate(sizes, 0)
+        estimator.estimate(sizes, 0)
     }
 
     /// The largest value of one named size, such as `batch`, at which the work fits a limit on its
     /// device. The other sizes stay as they were given. It is `None` if not even 1 fits.
     pub fn largest(&self, size: &str, limit_bytes: usize) -> Result<Option<usize>> {
         const MOST: usize = u32::MAX as usize;
-        self.plan.check_names([size].into_iter())?;
+        self.estimator.check_names([size].into_iter())?;
         let others = self
             .sizes
             .iter()
@@ -131,7 +131,7 @@ impl Estimate {
             .map(|other| (other.0.as_str(), other.1));
         let fits = |value| {
             let estimate =
-                self.plan.estimate(&Vec::from_iter(others.clone().chain([(size, value)])), 0);
+                self.estimator.estimate(&Vec::from_iter(others.clone().chain([(size, value)])), 0);
             estimate.is_ok_and(|estimate| estimate.least_limit_bytes <= limit_bytes)
         };
         // A smaller run never needs more.
@@ -152,9 +152,9 @@ impl Estimate {
         let fits = |estimate: &Self| estimate.least_limit_bytes <= limit_bytes;
         let fits_recomputing = || {
             let shortfall = self.least_limit_bytes - limit_bytes;
-            self.plan.estimate(&sizes, shortfall).is_ok_and(|estimate| fits(&estimate))
+            self.estimator.estimate(&sizes, shortfall).is_ok_and(|estimate| fits(&estimate))
         };
-        fits(self) || (self.plan.trains && fits_recomputing())
+        fits(self) || (self.estimator.trains && fits_recomputing())
     }
 
     pub(crate) fn kinds(&self) -> [(&'static str, usize); 8] {
@@ -171,7 +171,7 @@ impl Estimate {
     }
 }
 
-/// Those of the sizes that are the entry's.
+/// Picks the sizes that the entry has.
 fn named_sizes(entry: &Entry, sizes: &[(&str, usize)]) -> Result<NamedSizes> {
     let own = sizes.iter().copied().filter(|size| entry.size_names().any(|name| name == size.0));
     let mut named = NamedSizes::new(entry);
@@ -182,7 +182,7 @@ fn bytes_of(variable: &TensorInfo) -> usize {
     element_count(variable.shape()).as_usize().unwrap_or(0) * variable.dtype().size()
 }
 
-impl Plan {
+impl Estimator {
     fn entries(&self) -> &[Entry] {
         if self.trains { &self.graph.entries } else { &self.graph.entries[..1] }
     }
@@ -200,18 +200,18 @@ impl Plan {
         Ok(())
     }
 
-    /// What a loader takes.
-    fn loader(&self) -> Blocks {
+    /// The working memory of a restore.
+    fn staging(&self) -> Blocks {
         let (assign, piece) = (&self.compiled.assign, largest_piece(&self.compiled, &*self.sizing));
         let arena = if assign.kernels.is_empty() {
             0
         } else {
             self.sizing.arena_bytes(assign, &assign.layout())
         };
-        let [pinned, landing] = self.sizing.edit_bytes(piece * size_of::<f32>());
+        let [page_locked, on_device] = self.sizing.edit_bytes(piece * size_of::<f32>());
         Blocks::new(
-            &[Buffers::window_bytes(piece), piece * size_of::<f32>(), pinned],
-            &[arena, landing],
+            &[Buffers::window_bytes(piece), piece * size_of::<f32>(), page_locked],
+            &[arena, on_device],
         )
     }
 
@@ -240,7 +240,8 @@ impl Plan {
                 error!(InvalidArgument, "with {sizes} a size overflows or is undefined")
             })?;
             let state = state_bytes(entry, program, &sizes);
-            let [pinned, landing] = if state > 0 { self.sizing.edit_bytes(1) } else { [0; 2] };
+            let [page_locked, on_device] =
+                if state > 0 { self.sizing.edit_bytes(1) } else { [0; 2] };
             let mut arena = self.sizing.arena_bytes(program, &layout);
             if entry.trains() && (1..arena).contains(&shortfall) {
                 let smaller = recompute_to_fit(program, &sizes, &*self.sizing, arena - shortfall);
@@ -249,14 +250,17 @@ impl Plan {
             let own = [
                 Blocks::new(&[], &[arena]),
                 Blocks::new(&[], &[state]),
-                Blocks::new(&[self.sizing.transfer_bytes(program, &layout), pinned], &[landing]),
+                Blocks::new(
+                    &[self.sizing.transfer_bytes(program, &layout), page_locked],
+                    &[on_device],
+                ),
             ];
             all.iter_mut().zip(&own).for_each(|(all, own)| *all = std::mem::take(all).and(own));
         }
         Ok(all)
     }
 
-    /// They all lie in the arena until the step's guards have passed.
+    /// All gradients lie in the arena until the step has checked that they are finite.
     fn gradient_bytes(&self) -> usize {
         let nodes = &self.graph.nodes;
         let updates = self
@@ -278,15 +282,16 @@ impl Plan {
 
     fn estimate(self: &Arc<Self>, sizes: &[(&str, usize)], shortfall: usize) -> Result<Estimate> {
         let Compiled { bank_bytes, constant_bytes, .. } = self.compiled;
-        let (kept, [arenas, states, transfers]) =
+        let (weights, [arenas, states, transfers]) =
             (Blocks::new(&[], &[bank_bytes, constant_bytes]), self.workspaces(sizes, shortfall)?);
-        let (loader, second_copy) = (self.loader(), self.second_copy());
-        let running = kept.clone().and(&arenas).and(&states).and(&transfers);
-        let restoring =
-            if self.trains { kept.clone() } else { running.clone() }.and(&loader).and(&second_copy);
-        // A trainer has a loader only at its start, before it has an arena.
+        let (staging, second_copy) = (self.staging(), self.second_copy());
+        let running = weights.clone().and(&arenas).and(&states).and(&transfers);
+        let restoring = if self.trains { weights.clone() } else { running.clone() }
+            .and(&staging)
+            .and(&second_copy);
+        // A trainer has staging buffers only at its start, before it has an arena.
         let total_bytes = match self.trains {
-            true => running.bytes().max(kept.bytes() + loader.bytes()),
+            true => running.bytes().max(weights.bytes() + staging.bytes()),
             false => restoring.bytes(),
         };
         let counted = |blocks: &Blocks| match self.is_on_host {
@@ -301,9 +306,9 @@ impl Plan {
         let packed_bytes = bank_bytes.saturating_sub(optimizer_bytes + given_bytes);
         let standby_bytes = if self.trains || self.is_in_place { 0 } else { second_copy.bytes() };
         let gradients_bytes = self.gradient_bytes().min(arenas.bytes());
-        let others = [kept.bytes(), standby_bytes, arenas.bytes(), states.bytes()];
+        let others = [weights.bytes(), standby_bytes, arenas.bytes(), states.bytes()];
         Ok(Estimate {
-            weights_bytes: kept.bytes() - packed_bytes - optimizer_bytes,
+            weights_bytes: weights.bytes() - packed_bytes - optimizer_bytes,
             packed_bytes,
             standby_bytes,
             arena_bytes: arenas.bytes() - gradients_bytes,
@@ -315,7 +320,7 @@ impl Plan {
             resume_bytes: if self.trains { restoring.bytes() } else { 0 },
             least_limit_bytes: counted(&running).max(counted(&restoring)),
             sizes: sizes.iter().map(|&(name, value)| (name.into(), value)).collect(),
-            plan: Arc::clone(self),
+            estimator: Arc::clone(self),
         })
     }
 }

@@ -75,7 +75,7 @@ impl Model {
         Self::on(graph, options.backend()?, options, Version::default())
     }
 
-    /// The initial weights count as `version`.
+    /// Makes a model on a given back end, whose initial weights count as `version`.
     #[track_caller]
     pub(crate) fn on(
         graph: &Graph,

@@ -11,9 +11,9 @@ pub(crate) struct TimedKernel {
     /// The node's name in its file, or the source line that made it.
     pub(crate) origin: String,
     pub(crate) operations: f64,
-    /// Of the buffers that it reads or writes.
+    /// The size of the buffers that the kernel reads or writes.
     pub(crate) bytes: usize,
-    /// The median.
+    /// The median over the runs.
     pub(crate) time: Duration,
 }
 

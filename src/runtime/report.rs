@@ -47,7 +47,7 @@ impl RestoreReport {
         tied.map(|(tensor, variable)| (self.key(tensor), self.variable(variable)))
     }
 
-    /// The keys that were passed over, by a rule or for being in another branch.
+    /// The keys that were skipped, by a rule or for being in another branch.
     pub fn ignored(&self) -> impl Iterator<Item = &str> {
         let mut is_ignored: Vec<bool> =
             self.bound.tensors.iter().map(|stored| !stored.is_alias).collect();

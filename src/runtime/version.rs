@@ -19,7 +19,7 @@ impl Version {
         Self::new(self.sequence + 1, stamp)
     }
 
-    /// That of a trainer's weights after this many steps.
+    /// The version of a trainer's weights after this many steps.
     pub(super) fn of_step(step: u64) -> Self {
         Self { sequence: step, stamp: Stamp { generation: None, step: Some(step) } }
     }

@@ -33,12 +33,12 @@ pub struct Binding {
 }
 
 impl Binding {
-    /// No exceptions.
+    /// A strict binding, with no rules.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Takes one branch of a nested checkpoint, such as `ema` or `state_dict.actor`, and passes over
+    /// Takes one branch of a nested checkpoint, such as `ema` or `state_dict.actor`, and ignores
     /// the rest. The other rules see its keys without that part.
     pub fn select(mut self, branch: &str) -> Self {
         self.selected = Some(branch.into());
@@ -76,7 +76,7 @@ impl Binding {
     }
 
     /// Restores just the variables under this name and any others given so. The rest keep their
-    /// values, and all other keys are passed over.
+    /// values, and all other keys are ignored.
     pub fn only(mut self, name: &str) -> Self {
         self.only.push(name.into());
         self

@@ -1,7 +1,7 @@
 //! Choosing the branch of a nested checkpoint that holds the model's weights.
 
 use super::binding::unwrapped;
-use super::matching::{Attempt, first_twin};
+use super::matching::{BranchMatch, data_owner};
 use crate::checkpoint::{Binding, Bound, Catalog, Feed, Variables};
 use crate::error::{Result, ensure, error, quoted};
 use crate::graph::is_under;
@@ -19,12 +19,12 @@ impl Binding {
         let keys = catalog.tensors.iter().filter_map(|stored| stored.name.strip_prefix(&branch));
         self.check_transposes(keys.chain(variables.list.iter().map(|variable| &*variable.name)))?;
         let members = (catalog.members(&branch), branch.len());
-        let attempt = Attempt::new(self, variables, &catalog.tensors, members);
-        attempt.check(variables, &catalog.tensors).map_err(|cause| match branch.is_empty() {
+        let matched = BranchMatch::new(self, variables, &catalog.tensors, members);
+        matched.check(variables, &catalog.tensors).map_err(|cause| match branch.is_empty() {
             true => cause,
             false => cause.context(format_args!("in its branch `{}`", shown(&branch))),
         })?;
-        let Attempt { feeds, transposed, .. } = attempt;
+        let BranchMatch { feeds, transposed, .. } = matched;
         Ok(Bound { tensors: catalog.tensors, feeds, transposed, branch, path: None })
     }
 
@@ -42,42 +42,42 @@ impl Binding {
         Ok(())
     }
 
-    /// The one that has all the weights or, for its error, the one that comes closest.
+    /// The branch that has all the weights or, for a useful error, the one that comes closest.
     fn fitting_branch<'a>(&self, variables: &Variables, catalog: &'a Catalog) -> Result<&'a str> {
         let tensors = &catalog.tensors;
         let mut by_name: Vec<usize> = (0..tensors.len()).collect();
         by_name.sort_by_key(|&index| &tensors[index].name);
-        // Each with the data that it would feed. Branches that would feed the same are no choice.
+        // Branches that would feed the same data count as one contender.
         let mut contenders: Vec<(&str, Vec<(usize, usize)>)> = Vec::new();
         let mut best = None;
-        let attempt_at = |branch: &str| {
+        let match_branch = |branch: &str| {
             let first = by_name.partition_point(|&index| *tensors[index].name < *branch);
             let count =
                 by_name[first..].partition_point(|&index| tensors[index].name.starts_with(branch));
             let mut members = by_name[first..][..count].to_vec();
             members.sort_unstable();
-            (Attempt::new(self, variables, tensors, (members.into_iter(), branch.len())), count)
+            (BranchMatch::new(self, variables, tensors, (members.into_iter(), branch.len())), count)
         };
         // Where the format says which branch holds the weights, no callback's copy is a candidate.
         let branches =
             catalog.branches.iter().filter(|branch| branch.starts_with(catalog.main_branch));
         for branch in branches.map(String::as_str).chain([""]) {
-            let (attempt, count) = attempt_at(branch);
-            let suffices = !attempt.feeds.is_empty() && attempt.suffices(variables, tensors);
+            let (matched, count) = match_branch(branch);
+            let suffices = !matched.feeds.is_empty() && matched.suffices(variables, tensors);
             if suffices {
-                let fed = attempt
+                let fed = matched
                     .feeds
                     .iter()
-                    .map(|feed| (feed.variable, first_twin(tensors, feed.tensor)));
+                    .map(|feed| (feed.variable, data_owner(tensors, feed.tensor)));
                 let mut fed: Vec<_> = fed.collect();
                 fed.sort_unstable();
                 if contenders.iter().all(|other| other.1 != fed) {
                     contenders.push((branch, fed));
                 }
             }
-            let fits = suffices && attempt.check(variables, tensors).is_ok();
+            let fits = suffices && matched.check(variables, tensors).is_ok();
             let distance = Reverse(count.abs_diff(variables.list.len()));
-            best = best.max(Some((fits, suffices, attempt.feeds.len(), distance, branch)));
+            best = best.max(Some((fits, suffices, matched.feeds.len(), distance, branch)));
         }
         // The trained weights may need a rename, while a copy of them happens to need none.
         if let [(only, fed)] = &contenders[..]
@@ -91,10 +91,10 @@ impl Binding {
             let mut others =
                 prefixes.filter(|prefix| prefix.ends_with('.') && !prefix.starts_with(only));
             let is_own =
-                |feed: &Feed| fed.contains(&(feed.variable, first_twin(tensors, feed.tensor)));
+                |feed: &Feed| fed.contains(&(feed.variable, data_owner(tensors, feed.tensor)));
             let rival = others.find(|prefix| {
-                let attempt = attempt_at(prefix).0;
-                attempt.suffices(variables, tensors) && !attempt.feeds.iter().all(is_own)
+                let matched = match_branch(prefix).0;
+                matched.suffices(variables, tensors) && !matched.feeds.iter().all(is_own)
             });
             contenders.extend(rival.map(|rival| (rival, Vec::new())));
         }

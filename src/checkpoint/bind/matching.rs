@@ -15,11 +15,11 @@ use std::path::PathBuf;
 pub(crate) struct Variables {
     pub(crate) list: Vec<Variable>,
     pub(super) naming: Naming,
-    /// Also by the other names that the model's file records.
+    /// Finds a variable by its name, or by another name that the model's file records.
     by_name: HashMap<String, usize>,
-    /// Those that have wrappers in their names, by what is left, unless that is the same for two.
+    /// Finds a variable by its name without `module.` and the like, unless two have that name.
     by_plain_name: HashMap<String, Option<usize>>,
-    /// Those of [`Naming::unused`] that have no `*`, which leaves it the few that have.
+    /// The unused keys that are plain names. Only patterns stay in `naming`, so matching is quick.
     unused: HashSet<String>,
 }
 
@@ -32,7 +32,7 @@ pub(crate) struct Variable {
 /// A checkpoint whose names, shapes and types fit.
 pub(crate) struct Bound {
     pub(crate) tensors: Vec<Stored>,
-    /// In the checkpoint's order.
+    /// The feeds are in the checkpoint's order, so that it is read front to back.
     pub(crate) feeds: Vec<Feed>,
     pub(crate) transposed: Vec<usize>,
     pub(crate) branch: String,
@@ -48,8 +48,8 @@ pub(crate) struct Feed {
     pub(crate) allow_infinite: bool,
 }
 
-/// How one branch fits.
-pub(super) struct Attempt<'a> {
+/// The result of matching one branch's keys to the variables.
+pub(super) struct BranchMatch<'a> {
     binding: &'a Binding,
     pub(super) feeds: Vec<Feed>,
     pub(super) transposed: Vec<usize>,
@@ -123,7 +123,7 @@ impl Variables {
 }
 
 impl Bound {
-    /// For tensors that are the variables' own.
+    /// Binds tensors that are the variables themselves, in order.
     pub(crate) fn in_order(Catalog { tensors, .. }: Catalog) -> Self {
         let feed =
             |index| Feed { variable: index, tensor: index, tied: Vec::new(), allow_infinite: true };
@@ -144,28 +144,28 @@ impl Bound {
         for feed in &self.feeds {
             let names = feed.tied.iter().chain([&feed.tensor]);
             variable_of
-                .extend(names.map(|&tensor| (first_twin(&self.tensors, tensor), feed.variable)));
+                .extend(names.map(|&tensor| (data_owner(&self.tensors, tensor), feed.variable)));
         }
         let fed: HashSet<usize> = self.feeds.iter().map(|feed| feed.tensor).collect();
         let others = (0..self.tensors.len())
             .filter(|tensor| !fed.contains(tensor) && !self.tensors[*tensor].is_alias);
         others
             .filter_map(|tensor| {
-                Some((tensor, *variable_of.get(&first_twin(&self.tensors, tensor))?))
+                Some((tensor, *variable_of.get(&data_owner(&self.tensors, tensor))?))
             })
             .collect()
     }
 
-    /// The file itself says that they are one weight, so they need no comparing.
-    pub(crate) fn are_twins(&self, a: usize, b: usize) -> bool {
-        first_twin(&self.tensors, a) == first_twin(&self.tensors, b)
+    /// Whether the file gives two keys the same data, so that they need no comparing.
+    pub(crate) fn share_data(&self, a: usize, b: usize) -> bool {
+        data_owner(&self.tensors, a) == data_owner(&self.tensors, b)
             && self.transposed.contains(&a) == self.transposed.contains(&b)
     }
 
     /// Compares the tensors that are declared to be one weight, by their CRC-32 if they are in a
     /// file, so that it is read in order.
     pub(crate) fn check_ties(&self, feed: &Feed, source: &mut dyn ReadBytes) -> Result<()> {
-        for &other in feed.tied.iter().filter(|&&other| !self.are_twins(feed.tensor, other)) {
+        for &other in feed.tied.iter().filter(|&&other| !self.share_data(feed.tensor, other)) {
             let (a, b) = (&self.tensors[feed.tensor], &self.tensors[other]);
             let is_equal = match source.view(feed.tensor).zip(source.view(other)) {
                 _ if a.dtype != b.dtype => false,
@@ -184,11 +184,12 @@ impl Bound {
     }
 }
 
-pub(crate) fn first_twin(tensors: &[Stored], index: usize) -> usize {
+/// The first tensor of the file with this tensor's data, which may be this one.
+pub(crate) fn data_owner(tensors: &[Stored], index: usize) -> usize {
     tensors[index].twin_of.unwrap_or(index)
 }
 
-impl<'a> Attempt<'a> {
+impl<'a> BranchMatch<'a> {
     /// `members` are the tensors of the branch, whose name takes the first `skipped` bytes of theirs.
     pub(super) fn new(
         binding: &'a Binding,
@@ -203,62 +204,62 @@ impl<'a> Attempt<'a> {
         let prefix = variables.likeliest_prefix(&keys);
 
         let (feeds, transposed, feed_of, unused) = Default::default();
-        let mut attempt = Self { binding, feeds, transposed, feed_of, unused, fault: None };
-        let (mut unmatched, mut matched_twins) = (Vec::new(), HashSet::new());
+        let mut matched = Self { binding, feeds, transposed, feed_of, unused, fault: None };
+        let (mut unmatched, mut matched_data) = (Vec::new(), HashSet::new());
         for (tensor, key, name) in keys {
             let name = if prefix.is_empty() { name } else { [prefix, &name].concat().into() };
             let stored = &tensors[tensor];
             let Some(variable) = variables.find(&name) else {
                 if naming.constants.contains(&*unwrapped(&name)) && binding.only.is_empty() {
-                    attempt.fault.get_or_insert(constant(&name));
+                    matched.fault.get_or_insert(constant(&name));
                 }
                 // An alias stands in for its key, unless that is in the branch too.
                 let branch = &stored.name[..skipped];
                 let is_spare = stored.is_alias
-                    && tensors[first_twin(tensors, tensor)].name.starts_with(branch);
+                    && tensors[data_owner(tensors, tensor)].name.starts_with(branch);
                 if !(is_spare || key.starts_with(RESERVED) || variables.is_known_unused(&name)) {
                     unmatched.push((tensor, key));
                 }
                 continue;
             };
-            matched_twins.extend(stored.twin_of);
+            matched_data.extend(stored.twin_of);
             let own_name = &variables.list[variable].name;
             if !binding.wants(own_name, naming) {
                 continue;
             }
             if stored.shape.len() > 1 && binding.transposes(key, own_name) {
-                attempt.transposed.push(tensor);
+                matched.transposed.push(tensor);
             }
             let is_tie = stored.is_alias
                 || binding.is_tie(key)
                 || (name != *own_name && unwrapped(&name) != unwrapped(own_name));
-            attempt.feed_of.resize(variables.list.len(), None);
-            let Some((feed, is_first_tie)) = attempt.feed_of[variable] else {
-                attempt.feed_of[variable] = Some((attempt.feeds.len(), is_tie));
+            matched.feed_of.resize(variables.list.len(), None);
+            let Some((feed, is_first_tie)) = matched.feed_of[variable] else {
+                matched.feed_of[variable] = Some((matched.feeds.len(), is_tie));
                 let allow_infinite =
                     binding.allows_infinite(own_name) || naming.may_be_infinite.contains(own_name);
-                attempt.feeds.push(Feed { variable, tensor, tied: Vec::new(), allow_infinite });
+                matched.feeds.push(Feed { variable, tensor, tied: Vec::new(), allow_infinite });
                 continue;
             };
-            let first = attempt.feeds[feed].tensor;
+            let first = matched.feeds[feed].tensor;
             if !(is_tie
                 || is_first_tie
-                || first_twin(tensors, first) == first_twin(tensors, tensor))
+                || data_owner(tensors, first) == data_owner(tensors, tensor))
             {
-                attempt
+                matched
                     .fault
                     .get_or_insert(fed_twice([&tensors[first].name, &stored.name], own_name));
             }
-            attempt.feeds[feed].tied.push(tensor);
+            matched.feeds[feed].tied.push(tensor);
         }
 
         if binding.only.is_empty() && !unmatched.is_empty() {
-            // A key counts as used if its twin is.
-            matched_twins.extend(attempt.feeds.iter().map(|feed| feed.tensor));
-            unmatched.retain(|&(tensor, _)| !matched_twins.contains(&first_twin(tensors, tensor)));
-            attempt.unused = unmatched.into_iter().map(|(_, key)| key).collect();
+            // A key counts as used if another key with the same data is.
+            matched_data.extend(matched.feeds.iter().map(|feed| feed.tensor));
+            unmatched.retain(|&(tensor, _)| !matched_data.contains(&data_owner(tensors, tensor)));
+            matched.unused = unmatched.into_iter().map(|(_, key)| key).collect();
         }
-        attempt
+        matched
     }
 
     fn missing<'v>(&self, variables: &'v Variables) -> impl Iterator<Item = &'v str> {
@@ -267,7 +268,7 @@ impl<'a> Attempt<'a> {
         unfed.map(|(_, name)| name).filter(|name| self.binding.wants(name, &variables.naming))
     }
 
-    /// It has all that the variables need, whatever else it has.
+    /// Whether the branch has all that the variables need, whatever else it has.
     pub(super) fn suffices(&self, variables: &Variables, tensors: &[Stored]) -> bool {
         self.missing(variables).next().is_none() && self.check_types(variables, tensors).is_ok()
     }

@@ -12,7 +12,7 @@ pub(crate) const NAMELESS: &str = "";
 
 pub(crate) struct Array {
     pub(crate) stored: Stored,
-    /// `None` unless it is row-major and little-endian as it lies.
+    /// Where the data starts in the file, if it is row-major and little-endian there.
     pub(crate) start: Option<u64>,
 }
 

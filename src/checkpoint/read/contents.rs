@@ -9,23 +9,23 @@ use std::sync::Arc;
 
 #[derive(Default)]
 pub(super) struct Contents {
-    /// For people to read.
+    /// The format's name, for people to read.
     pub(super) format: &'static str,
     pub(super) tensors: Vec<(Stored, Placement)>,
-    /// Other names, each with a key. One that is a key itself has the same data.
+    /// Pairs of another name and the key that it stands for. The other name may be a key too.
     pub(super) ties: Vec<(String, String)>,
     pub(super) branches: Vec<String>,
     pub(super) main_branch: &'static str,
-    /// Our own files have one, and checksums that cover all of them.
+    /// Only our own files have a stamp, and their checksums cover every byte that matters.
     pub(super) stamp: Option<Stamp>,
 }
 
 /// A run of bytes in one of a checkpoint's files.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Extent {
+pub(crate) struct FileRange {
     pub(super) file: usize,
     pub(super) start: u64,
-    /// Once it is inflated, if it is deflated.
+    /// The length after any decompression.
     pub(super) length: u64,
     /// A zip member's header stands at `start`. Only reading that tells how long it is, which is
     /// put off so that a remote file is read in order.
@@ -39,28 +39,28 @@ pub(crate) struct Extent {
 pub(super) struct Slice {
     pub(super) origin: Extents,
     pub(super) shape: Extents,
-    pub(super) extent: Extent,
+    pub(super) extent: FileRange,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Placement {
-    /// That of the first slice, if there are any.
-    pub(super) extent: Extent,
-    /// In bytes, from the start of the extent.
+    /// For a partitioned tensor, this is the first slice's.
+    pub(super) extent: FileRange,
+    /// The tensor starts this many bytes into the range.
     pub(super) offset: u64,
-    /// In elements, unless the tensor is dense.
+    /// The strides count elements. A dense tensor has none.
     pub(super) strides: Option<Vec<usize>>,
     pub(super) is_big_endian: bool,
-    /// They tile the tensor. Its other names share them.
+    /// The slices tile the tensor, and its other names share them.
     pub(super) slices: Arc<[Slice]>,
 }
 
 impl Placement {
-    pub(super) fn of(extent: Extent) -> Self {
+    pub(super) fn of(extent: FileRange) -> Self {
         Self { extent, ..Self::default() }
     }
 
-    /// The bytes can be passed on as they lie in the file.
+    /// Whether the bytes can be passed on as they lie in the file.
     pub(super) fn is_plain(&self) -> bool {
         self.strides.is_none()
             && !self.is_big_endian
@@ -92,7 +92,7 @@ impl Contents {
         Self { format, ..Self::default() }
     }
 
-    /// Checks that each tensor lies in its extent, orders them, and finds their twins.
+    /// Checks that each tensor lies in its extent, orders them, and finds those that share data.
     pub(super) fn finish(mut self) -> Result<(Catalog, Vec<Placement>)> {
         self.tensors.sort_by(|a, b| a.1.cmp(&b.1));
         let (mut tensors, mut placements): (Vec<_>, Vec<_>) = self.tensors.into_iter().unzip();
@@ -113,7 +113,7 @@ impl Contents {
             };
             let twin = index.checked_sub(1).filter(is_same);
             tensors[index].twin_of = twin.map(|twin| tensors[twin].twin_of.unwrap_or(twin));
-            // One that is all of its extent is verified as it streams by, and the others beforehand.
+            // A tensor that is all of its extent is verified as it streams by, and the others beforehand.
             if placement.is_plain() && placement.offset == 0 && span == placement.extent.length {
                 tensors[index].checksum = placement.extent.checksum;
             }

@@ -15,11 +15,11 @@ const OURS: [(Dtype, DType); 8] = [
     (Dtype::F64, DType::F64),
 ];
 
-/// One that is not ours matters only if its tensor is used.
+/// A type that graphs lack matters only if its tensor is used.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum StoredType {
     Ours(DType),
-    /// It can be copied to a safetensors file.
+    /// A type that graphs lack, and that can still be copied to a safetensors file.
     Other(Dtype),
     /// The format's own word for something whose data is not read, such as a sparse tensor.
     #[cfg_attr(not(feature = "formats"), expect(dead_code))]

@@ -1,6 +1,6 @@
 //! Reading a checkpoint of any format, from any store, a piece at a time.
 
-use super::contents::{Contents, Extent, Placement};
+use super::contents::{Contents, FileRange, Placement};
 use super::formats;
 use super::rearrange::{dense_strides, gather, offset_of};
 use super::shards::{self, History};
@@ -30,7 +30,7 @@ impl Buffers {
         Self { window, unpacked, transposed }
     }
 
-    /// For reading that belongs to no model.
+    /// Buffers for reading that belongs to no model.
     #[track_caller]
     pub(crate) fn unowned() -> Result<Self> {
         let mut buffers =
@@ -38,7 +38,7 @@ impl Buffers {
         buffers.widen_window(8 << 10).map(|()| buffers)
     }
 
-    /// For pieces of this many elements, of any type.
+    /// The size of a window that holds this many elements of any type.
     pub(crate) fn window_bytes(piece: usize) -> usize {
         (piece * size_of::<f64>()).max(READ_AHEAD)
     }
@@ -58,7 +58,7 @@ impl Buffers {
 pub(crate) struct Found<'a> {
     pub(crate) path: PathBuf,
     pub(crate) blob: Box<dyn Blob>,
-    /// What its name or its folder's says.
+    /// The step that the file's or its folder's name gives.
     pub(crate) step: Option<u64>,
     pub(crate) history: History<'a>,
 }
@@ -80,12 +80,12 @@ pub(crate) struct Reader<'a> {
     pub(crate) format: &'static str,
     pub(crate) stamp: Stamp,
     pub(crate) started: Instant,
-    /// Its checksums cover every byte that matters, so it may change once it has been read.
+    /// The checksums of our files cover every byte that matters, so one may change after a read.
     is_ours: bool,
     files: Files<'a>,
     /// Per tensor.
     placements: Vec<Placement>,
-    /// Per tensor, unless all are plain and stream with their checksums.
+    /// A copy of the catalog's tensors. It is empty if all stream as they lie, with their checksums.
     tensors: Vec<Stored>,
     verified: HashSet<(usize, u64)>,
     unpacked: &'a mut Region,
@@ -140,19 +140,21 @@ impl<'a> Reader<'a> {
             return Ok(contents);
         }
         // Within a tick of the clock, a write leaves a file's times as they are.
-        if !store::is_remote(&path) && self.files.rested() < self.started.elapsed() + clock_tick() {
+        if !store::is_remote(&path)
+            && self.files.unchanged_for() < self.started.elapsed() + clock_tick()
+        {
             let before = self.provenance().files;
-            self.files.rest(clock_tick())?;
+            self.files.wait_for_quiet(clock_tick())?;
             self.files.start_again();
             contents = formats::parse(&mut self.files, &path)?;
             ensure!(self.files.fingerprints().eq(before), Incomplete, "{CHANGED}");
         }
-        let mut rest =
+        let mut quiet =
             if has_checksums { Default::default() } else { self.files.check_writers()? };
         if is_sharded {
-            rest = rest.max(shards::check_one_save(&self.files, history)?);
+            quiet = quiet.max(shards::check_one_save(&self.files, history)?);
         }
-        self.files.rest(rest)?;
+        self.files.wait_for_quiet(quiet)?;
         if is_sharded {
             self.files.check_in_place()?;
         }
@@ -197,13 +199,13 @@ impl<'a> Reader<'a> {
     }
 
     /// A tensor's extent, without any header.
-    fn resolved(&mut self, tensor: usize) -> Result<Extent> {
+    fn resolved(&mut self, tensor: usize) -> Result<FileRange> {
         let extent = &mut self.placements[tensor].extent;
         *extent = formats::without_header(&mut self.files, *extent)?;
         Ok(*extent)
     }
 
-    /// For an extent of which a tensor is only a part. It is read once, however many share it.
+    /// Verifies an extent of which a tensor is only a part, once for all the tensors that share it.
     fn verify(&mut self, tensor: usize) -> Result<()> {
         let (extent, window) = (self.resolved(tensor)?, self.files.window());
         if extent.checksum.is_none() || self.verified.contains(&(extent.file, extent.start)) {
@@ -312,7 +314,7 @@ impl ReadBytes for Reader<'_> {
     }
 }
 
-fn read_extent(files: &mut Files<'_>, extent: &Extent, to: &mut [u8], name: &str) -> Result<()> {
+fn read_extent(files: &mut Files<'_>, extent: &FileRange, to: &mut [u8], name: &str) -> Result<()> {
     formats::unpack(files, extent, to).map_err(|cause| cause.context(format_args!("`{name}`")))?;
     let mut verifier = Verifier::new(extent.checksum);
     verifier.update(to);

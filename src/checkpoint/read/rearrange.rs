@@ -7,7 +7,7 @@ use crate::tensor::{Extents, TensorView};
 use std::collections::HashMap;
 use std::ops::Range;
 
-/// In elements.
+/// The strides of a row-major tensor, in elements.
 pub(super) fn dense_strides(shape: &[usize]) -> Extents {
     let mut strides = Extents::from_elem(1, shape.len());
     for axis in (1..shape.len()).rev() {
@@ -70,7 +70,7 @@ pub(crate) fn transposed(axes: &[usize]) -> Extents {
 /// A source with some of its tensors transposed.
 pub(crate) struct Transposing<'a> {
     source: Box<dyn ReadBytes + 'a>,
-    /// As the source has them.
+    /// The tensors to transpose, as the source describes them.
     originals: HashMap<usize, Stored>,
     /// One whole tensor, and then a piece of its transpose.
     scratch: &'a mut Region,

@@ -13,9 +13,9 @@ use std::time::Duration;
 pub(super) const QUIET: Duration = Duration::from_secs(1);
 
 impl Files<'_> {
-    /// Refuses files that are open for writing. Gives for how long they must have rested.
+    /// Refuses files that are open for writing. Gives how long they must have gone unchanged.
     pub(super) fn check_writers(&mut self) -> Result<Duration> {
-        let mut rest = Duration::ZERO;
+        let mut quiet = Duration::ZERO;
         for file in 0..self.count() {
             let mut writers = Writers::Open;
             // A child that the writer has just started has the descriptor until its `exec`.
@@ -36,10 +36,10 @@ impl Files<'_> {
             // A write sets both times alike, so a later change was the writer's rename or `utime`.
             let found = self.fingerprint(file);
             if writers == Writers::Unknown && found.changed <= found.modified {
-                rest = QUIET;
+                quiet = QUIET;
             }
         }
-        Ok(rest)
+        Ok(quiet)
     }
 
     pub(super) fn has_writer(&mut self) -> bool {
@@ -47,15 +47,15 @@ impl Files<'_> {
     }
 
     /// Waits until no file has changed for this long, and fails as soon as one does.
-    pub(super) fn rest(&self, duration: Duration) -> Result<()> {
-        let left = duration.saturating_sub(self.rested());
+    pub(super) fn wait_for_quiet(&self, duration: Duration) -> Result<()> {
+        let left = duration.saturating_sub(self.unchanged_for());
         if !left.is_zero() {
             wait_until(left, || self.check_unchanged().map(|()| false))?;
         }
         Ok(())
     }
 
-    pub(super) fn rested(&self) -> Duration {
+    pub(super) fn unchanged_for(&self) -> Duration {
         self.fingerprints().map(|file| file.rested()).min().unwrap_or_default()
     }
 }

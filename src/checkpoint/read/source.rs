@@ -16,11 +16,11 @@ pub(crate) struct Stamp {
 /// A checkpoint's tensors, without their data.
 #[derive(Default)]
 pub(crate) struct Catalog {
-    /// In the order of their data, and then the aliases.
+    /// The tensors come in the order of their data, and aliases last.
     pub(crate) tensors: Vec<Stored>,
     /// What the names in each nested container start with, such as `model.`.
     pub(crate) branches: Vec<String>,
-    /// The one that holds the weights, if the format says.
+    /// The branch that holds the weights, if the format says.
     pub(crate) main_branch: &'static str,
 }
 
@@ -33,7 +33,7 @@ pub(crate) struct Stored {
     pub(crate) checksum: Option<Checksum>,
     /// The first tensor that the file gives the very same data.
     pub(crate) twin_of: Option<usize>,
-    /// It is no key of the file, and only another name that the file records for its twin.
+    /// An alias is no key of the file, only another name that the file records for a tensor.
     pub(crate) is_alias: bool,
 }
 

@@ -108,13 +108,13 @@ impl<'a> Files<'a> {
         self.window.len()
     }
 
-    /// The window, to put other bytes in.
+    /// Lends the window as scratch space.
     pub(super) fn spare(&mut self) -> &mut [u8] {
         self.held.1 = 0..0;
         self.window
     }
 
-    /// At most a window of bytes.
+    /// Reads at most a window of bytes.
     pub(super) fn fetch(&mut self, file: usize, start: u64, length: usize) -> Result<&[u8]> {
         let end = self.end(file, start, length)?;
         if file != self.held.0 || start < self.held.1.start || end > self.held.1.end {
@@ -136,7 +136,7 @@ impl<'a> Files<'a> {
         self.blobs[file].read_at(to, start)
     }
 
-    /// For an index or a header, whose length the caller has bounded.
+    /// Reads an index or a header, whose length the caller has bounded.
     pub(super) fn read_vec(&mut self, file: usize, start: u64, length: usize) -> Result<Vec<u8>> {
         self.end(file, start, length)?;
         let mut bytes = vec![0; length];

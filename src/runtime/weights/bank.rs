@@ -2,7 +2,7 @@
 
 use crate::checkpoint::Source;
 use crate::error::{Error, Result, ensure, error};
-use crate::interrupt::pin_patience;
+use crate::interrupt::time_left_for_pin;
 use crate::memory::{Holder, Owner, Purpose, Reader, Region, SwapCell};
 use crate::runtime::engine::Engine;
 use crate::runtime::follow::Served;
@@ -82,7 +82,7 @@ impl Banks {
     }
 
     pub(super) fn time_left(&self) -> Duration {
-        pin_patience(self.timeout)
+        time_left_for_pin(self.timeout)
     }
 
     pub(super) fn busy(&self, bank: &str, holders: &[String]) -> Error {

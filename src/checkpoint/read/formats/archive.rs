@@ -1,16 +1,16 @@
 //! Which kind of checkpoint a zip archive is.
 
 use super::foreign::convertible;
-use super::limits::Allowance;
+use super::limits::CatalogBudget;
 use super::{numpy, torch, zip};
-use crate::checkpoint::read::contents::{Contents, Extent};
+use crate::checkpoint::read::contents::{Contents, FileRange};
 use crate::checkpoint::read::window::Files;
 use crate::error::{Result, ensure, error, quoted};
 
 const SB3_WEIGHTS: &str = "policy.pth";
 
 pub(super) fn parse(files: &mut Files<'_>, file: usize) -> Result<Contents> {
-    let whole = Extent { file, length: files.length(file), ..Extent::default() };
+    let whole = FileRange { file, length: files.length(file), ..FileRange::default() };
     let members = zip::members(files, whole)?;
     if let Some(&policy) = members.get(SB3_WEIGHTS) {
         let parsed = zip::nested(files, SB3_WEIGHTS, policy).and_then(|policy| {
@@ -35,7 +35,7 @@ pub(super) fn parse(files: &mut Files<'_>, file: usize) -> Result<Contents> {
         torch::parse(files, &members, "", whole.length)
     } else if has(".npy") {
         zip::check_inflated_lengths(files, &members)?;
-        numpy::parse(files, &members, Allowance::for_file(whole.length))
+        numpy::parse(files, &members, CatalogBudget::for_file(whole.length))
     } else if has("model.weights.h5") {
         let line = "numpy.savez('weights.npz', **{w.path: w.numpy() for w in keras.saving.load_model(path).weights})";
         Err(convertible("a Keras archive, with its weights in HDF5", line))

@@ -78,7 +78,7 @@ pub(super) fn decode(metadata: &Metadata, contents: &mut Contents) -> Result<()>
     Ok(())
 }
 
-/// For a header that does not parse, as a later version's may not: it may have a new type.
+/// Checks the version of a header that does not parse, since a later one may have new types.
 pub(super) fn check_version_in(header: &[u8]) -> Result<()> {
     let key = format!("\"{FORMAT}\":\"");
     let found = header.windows(key.len()).position(|part| part == key.as_bytes()).and_then(|at| {

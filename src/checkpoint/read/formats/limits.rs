@@ -1,4 +1,4 @@
-//! The limits that the formats share. docs/limits.md lists them with each format's own.
+//! The limits that the formats share. docs/checkpoints.md lists them with each format's own.
 
 use crate::error::{Result, ensure};
 
@@ -6,7 +6,7 @@ pub(super) const MOST_TENSORS: usize = 1_000_000;
 pub(super) const MOST_NAME_BYTES: usize = 4096;
 pub(super) const MOST_AXES: usize = 64;
 pub(super) const MOST_SHARDS: usize = 100_000;
-/// For a header or an index, which is read whole. It is the safetensors library's own limit.
+/// A header or an index is read whole. This is the safetensors library's own limit for one.
 pub(super) const MOST_INDEX_BYTES: u64 = 100_000_000;
 
 pub(super) fn check_count(count: usize, most: usize, things: &str) -> Result<()> {
@@ -20,7 +20,7 @@ pub(super) fn check_index_length(length: u64, what: &str) -> Result<()> {
     Ok(())
 }
 
-/// For a tensor that has been found, before a message shows its name or its shape.
+/// Checks a tensor's name and rank, before any message shows them.
 pub(super) fn check_tensor(name: &str, axes: usize) -> Result<()> {
     ensure!(
         name.len() <= MOST_NAME_BYTES,
@@ -34,13 +34,13 @@ pub(super) fn check_tensor(name: &str, axes: usize) -> Result<()> {
 /// The memory that the list of a file's contents may take. Compression, references and shared
 /// prefixes all let a small file spell a vast one.
 #[cfg(feature = "formats")]
-pub(super) struct Allowance {
+pub(super) struct CatalogBudget {
     most: usize,
     spent: usize,
 }
 
 #[cfg(feature = "formats")]
-impl Allowance {
+impl CatalogBudget {
     const FOR_ANY_FILE: u64 = 16 << 20;
     const PER_BYTE: u64 = 64;
     const MOST: u64 = 1 << 30;

@@ -52,7 +52,7 @@ fn recognise(start: &[u8]) -> Format {
     }
 }
 
-/// For a file whose name says nothing.
+/// Tells a checkpoint by its first bytes, for a file whose name says nothing.
 pub(crate) fn looks_like_checkpoint(start: &[u8]) -> bool {
     match recognise(start) {
         Format::Safetensors => start.get(8) == Some(&b'{'),
@@ -70,7 +70,7 @@ pub(super) fn parse(files: &mut Files<'_>, path: &Path) -> Result<Contents> {
     }
 }
 
-/// A file that refers to no other.
+/// Parses a file that refers to no other.
 pub(super) fn parse_single(files: &mut Files<'_>, file: usize) -> Result<Contents> {
     match format_of(files, file)? {
         Format::Safetensors => safetensors::parse(files, file),
@@ -100,18 +100,18 @@ pub(super) use plain::{unpack, without_header};
 #[cfg(not(feature = "formats"))]
 mod plain {
     use super::{Files, Result};
-    use crate::checkpoint::read::contents::Extent;
+    use crate::checkpoint::read::contents::FileRange;
 
     pub(in crate::checkpoint) fn without_header(
         _files: &mut Files<'_>,
-        extent: Extent,
-    ) -> Result<Extent> {
+        extent: FileRange,
+    ) -> Result<FileRange> {
         Ok(extent)
     }
 
     pub(in crate::checkpoint) fn unpack(
         files: &mut Files<'_>,
-        extent: &Extent,
+        extent: &FileRange,
         to: &mut [u8],
     ) -> Result<()> {
         files.read_into(extent.file, extent.start, to)

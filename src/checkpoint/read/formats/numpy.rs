@@ -1,8 +1,8 @@
 //! NumPy's `.npz`: a zip archive of `.npy` files, each a header in Python's syntax and then the data.
 
-use super::limits::{Allowance, MOST_AXES, MOST_TENSORS, check_count};
+use super::limits::{CatalogBudget, MOST_AXES, MOST_TENSORS, check_count};
 use super::zip::{self, Members, read_failure};
-use crate::checkpoint::read::contents::{Contents, Extent, Placement};
+use crate::checkpoint::read::contents::{Contents, FileRange, Placement};
 use crate::checkpoint::read::rearrange::dense_strides;
 use crate::checkpoint::read::source::Checksum;
 use crate::checkpoint::read::window::Files;
@@ -18,7 +18,7 @@ const MOST_TYPE_BYTES: usize = 32;
 pub(super) fn parse(
     files: &mut Files<'_>,
     members: &Members,
-    mut allowance: Allowance,
+    mut allowance: CatalogBudget,
 ) -> Result<Contents> {
     let mut arrays: Vec<_> = members
         .iter()
@@ -43,15 +43,20 @@ pub(in crate::checkpoint) fn single(
     name: &str,
 ) -> Result<Option<(Stored, Placement)>> {
     let length = files.length(0);
-    array(files, name, Extent { length, ..Extent::default() }, &mut Allowance::for_file(length))
+    array(
+        files,
+        name,
+        FileRange { length, ..FileRange::default() },
+        &mut CatalogBudget::for_file(length),
+    )
 }
 
 /// Gives `None` for what is no array of numbers, such as text or pickled objects.
 fn array(
     files: &mut Files<'_>,
     name: &str,
-    member: Extent,
-    allowance: &mut Allowance,
+    member: FileRange,
+    allowance: &mut CatalogBudget,
 ) -> Result<Option<(Stored, Placement)>> {
     let mut extent = zip::without_header(files, member)?;
     let (header, text_start) = header(&mut zip::open(files, extent)?)?;

@@ -1,6 +1,6 @@
 //! Python's pickle, read as data. A call is only written down, so nothing is ever executed.
 
-use super::limits::{Allowance, MOST_NAME_BYTES};
+use super::limits::{CatalogBudget, MOST_NAME_BYTES};
 use super::zip::read_failure;
 use crate::error::{Error, Result, ensure, error};
 use std::collections::HashMap;
@@ -51,8 +51,8 @@ pub(super) struct Pickle {
 }
 
 impl Pickle {
-    pub(super) fn read(input: &mut dyn BufRead, allowance: &mut Allowance) -> Result<Self> {
-        let mut machine = Machine {
+    pub(super) fn read(input: &mut dyn BufRead, allowance: &mut CatalogBudget) -> Result<Self> {
+        let mut machine = Unpickler {
             input,
             allowance,
             values: vec![Value::Other],
@@ -89,12 +89,12 @@ impl Pickle {
         if let Value::Integer(number) = self.get(id) { (*number).try_into().ok() } else { None }
     }
 
-    /// Empty for what is not one.
+    /// The items of a sequence. Any other value has none.
     pub(super) fn sequence(&self, id: Id) -> &[Id] {
         if let Value::Sequence(items) = self.get(id) { items } else { &[] }
     }
 
-    /// The keys and values of any kind of dict. Empty for what is not one.
+    /// The keys and values of any kind of dict. Any other value has none.
     pub(super) fn items(&self, id: Id) -> &[[Id; 2]] {
         match self.get(id) {
             Value::Dict(items) => items.as_chunks().0,
@@ -108,9 +108,9 @@ impl Pickle {
     }
 }
 
-struct Machine<'a> {
+struct Unpickler<'a> {
     input: &'a mut dyn BufRead,
-    allowance: &'a mut Allowance,
+    allowance: &'a mut CatalogBudget,
     values: Vec<Value>,
     stack: Vec<Id>,
     marks: Vec<usize>,
@@ -120,7 +120,7 @@ struct Machine<'a> {
 /// All values that are [`Value::Other`] are this one.
 const OTHER: Id = 0;
 
-impl Machine<'_> {
+impl Unpickler<'_> {
     /// The opcodes have the names that `pickletools` gives them.
     fn step(&mut self, opcode: u8) -> Result<()> {
         let value = match opcode {
@@ -207,7 +207,7 @@ impl Machine<'_> {
         self.input.read_exact(&mut bytes).map_err(read_failure).map(|()| bytes)
     }
 
-    /// Unsigned, of at most 8 bytes.
+    /// Reads an unsigned number of at most 8 bytes.
     fn number(&mut self, length: usize) -> Result<u64> {
         let mut bytes = [0; 8];
         self.input.read_exact(&mut bytes[..length]).map_err(read_failure)?;

@@ -3,7 +3,7 @@
 use super::integrity;
 use super::limits::{MOST_INDEX_BYTES, MOST_TENSORS, check_count, check_tensor};
 use crate::checkpoint::Stored;
-use crate::checkpoint::read::contents::{Contents, Extent, Placement};
+use crate::checkpoint::read::contents::{Contents, FileRange, Placement};
 use crate::checkpoint::read::window::Files;
 use crate::error::{Error, Result, ensure, error};
 use safetensors::tensor::TensorInfo;
@@ -41,8 +41,12 @@ pub(super) fn parse(files: &mut Files<'_>, file: usize) -> Result<Contents> {
     let mut contents = Contents::new("safetensors");
     contents.tensors.extend(listed.into_iter().map(|(name, info)| {
         let (start, end) = (info.data_offsets.0 as u64, info.data_offsets.1 as u64);
-        let extent =
-            Extent { file, start: data_start + start, length: end - start, ..Extent::default() };
+        let extent = FileRange {
+            file,
+            start: data_start + start,
+            length: end - start,
+            ..FileRange::default()
+        };
         (Stored::new(name, info.dtype.into(), info.shape[..].into()), Placement::of(extent))
     }));
     integrity::decode(&metadata, &mut contents)?;
@@ -52,11 +56,11 @@ pub(super) fn parse(files: &mut Files<'_>, file: usize) -> Result<Contents> {
 /// The library's own type buffers the whole JSON first, which takes a third of a small restore.
 #[derive(Default)]
 struct Header {
-    /// In the order of their data.
+    /// The tensors are in the order of their data.
     tensors: Vec<(String, TensorInfo)>,
     metadata: HashMap<String, String>,
     data_length: u64,
-    /// A limit that it has passed. The parser's own errors have no kind.
+    /// The refusal for a limit that the header has passed. The JSON parser's errors have no kind.
     refusal: Option<Error>,
 }
 
@@ -88,7 +92,7 @@ impl<'de> Visitor<'de> for &mut Header {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
         while let Some(name) = map.next_key::<String>()? {
             if name == "__metadata__" {
-                map.next_value_seed(Notes(self))?;
+                map.next_value_seed(MetadataVisitor(self))?;
                 continue;
             }
             let info: TensorInfo = map.next_value()?;
@@ -114,9 +118,9 @@ impl<'de> Visitor<'de> for &mut Header {
 }
 
 /// Reads a header's metadata, which may be null.
-struct Notes<'a>(&'a mut Header);
+struct MetadataVisitor<'a>(&'a mut Header);
 
-impl<'de> DeserializeSeed<'de> for Notes<'_> {
+impl<'de> DeserializeSeed<'de> for MetadataVisitor<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<(), D::Error> {
@@ -124,7 +128,7 @@ impl<'de> DeserializeSeed<'de> for Notes<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Notes<'_> {
+impl<'de> Visitor<'de> for MetadataVisitor<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -1,10 +1,10 @@
 //! What `torch.save` writes: a zip archive with a pickle, whose tensors are strided views of the
 //! archive's other members.
 
-use super::limits::{Allowance, MOST_AXES, MOST_TENSORS, check_count};
+use super::limits::{CatalogBudget, MOST_AXES, MOST_TENSORS, check_count};
 use super::pickle::{Call, Id, Pickle, Value};
 use super::zip::{self, Members, read_failure};
-use crate::checkpoint::read::contents::{Contents, Extent, Placement};
+use crate::checkpoint::read::contents::{Contents, FileRange, Placement};
 use crate::checkpoint::read::rearrange::dense_strides;
 use crate::checkpoint::read::source::Checksum;
 use crate::checkpoint::read::window::Files;
@@ -59,7 +59,7 @@ pub(super) fn parse(
     let found =
         members.iter().find_map(|(name, extent)| Some((name.strip_suffix("data.pkl")?, *extent)));
     let (folder, pickle) = found.ok_or_else(|| error!(Corrupt, "it has no `data.pkl`"))?;
-    let mut allowance = Allowance::for_file(length);
+    let mut allowance = CatalogBudget::for_file(length);
     let pickle = read_member(files, pickle, |input| Pickle::read(input, &mut allowance))?;
     let is_big_endian = match members.get(&format!("{folder}byteorder")) {
         Some(&order) => read_member(files, order, |input| {
@@ -100,7 +100,7 @@ pub(super) fn parse(
 /// A failed checksum outranks an error from `read`, since it is the cause.
 fn read_member<T>(
     files: &mut Files<'_>,
-    member: Extent,
+    member: FileRange,
     read: impl FnOnce(&mut dyn io::BufRead) -> Result<T>,
 ) -> Result<T> {
     let mut input = BufReader::new(CrcReader::new(zip::open(files, member)?));
@@ -119,12 +119,12 @@ struct Walk<'a> {
     folder: &'a str,
     is_big_endian: bool,
     contents: Contents,
-    /// Of the value that is visited, with a dot after it.
+    /// The key of the value that is being visited, with a dot after it.
     name: String,
-    /// The containers around it.
+    /// The containers around that value.
     open: Vec<Id>,
     visits: usize,
-    allowance: Allowance,
+    allowance: CatalogBudget,
     /// The bytes that further tensors may have.
     room: u64,
 }
@@ -336,7 +336,7 @@ fn bytes_to_read((stored, placement): &(Stored, Placement)) -> u64 {
         Some(span) if width > 0 && span as u64 <= placement.extent.length => {
             span.max(width * stored.shape.iter().product::<usize>()) as u64
         }
-        // It is refused as it is.
+        // Such a tensor is refused later.
         _ => 0,
     }
 }

@@ -1,7 +1,7 @@
 //! The members of a zip archive, which may itself be a member of one.
 
 use super::limits::{MOST_TENSORS, check_count};
-use crate::checkpoint::read::contents::Extent;
+use crate::checkpoint::read::contents::FileRange;
 use crate::checkpoint::read::source::{Checksum, Verifier};
 use crate::checkpoint::read::window::{Files, READ_AHEAD};
 use crate::checkpoint::store::{Blob, Fingerprint};
@@ -25,10 +25,10 @@ const HEADER_BYTES: usize = 30;
 const ENTRY_BYTES: u64 = 46;
 const END_BYTES: usize = 22;
 
-pub(super) type Members = BTreeMap<String, Extent>;
+pub(super) type Members = BTreeMap<String, FileRange>;
 
 /// `archive` is neither compressed nor behind a header.
-pub(super) fn members(files: &mut Files<'_>, archive: Extent) -> Result<Members> {
+pub(super) fn members(files: &mut Files<'_>, archive: FileRange) -> Result<Members> {
     check_ended(files, archive)?;
     let malformed = |cause| match cause {
         zip::result::ZipError::Io(cause) => read_failure(cause),
@@ -64,7 +64,7 @@ pub(super) fn members(files: &mut Files<'_>, archive: Extent) -> Result<Members>
         let start = archive.start + entry.header_start();
         Ok((
             name,
-            Extent {
+            FileRange {
                 file: archive.file,
                 start,
                 length,
@@ -89,7 +89,7 @@ fn check_apart(members: &Members) -> Result<()> {
     Ok(())
 }
 
-fn is_plausible(member: &Extent) -> bool {
+fn is_plausible(member: &FileRange) -> bool {
     let most = |stored: u64| stored.saturating_mul(PLAUSIBLE_INFLATION) + PLAUSIBLE_BYTES;
     member.deflated_length.is_none_or(|stored| member.length <= most(stored))
 }
@@ -106,7 +106,7 @@ pub(super) fn check_inflated_lengths(files: &mut Files<'_>, members: &Members) -
 
 /// The directory is written last. Without this check, half an archive would be searched from end to
 /// start for it, and that of an archive inside it might be found.
-fn check_ended(files: &mut Files<'_>, archive: Extent) -> Result<()> {
+fn check_ended(files: &mut Files<'_>, archive: FileRange) -> Result<()> {
     let length = archive.length.min(READ_AHEAD as u64);
     let tail =
         files.fetch(archive.file, archive.start + archive.length - length, length as usize)?;
@@ -129,8 +129,8 @@ fn check_ended(files: &mut Files<'_>, archive: Extent) -> Result<()> {
 
 pub(in crate::checkpoint) fn without_header(
     files: &mut Files<'_>,
-    extent: Extent,
-) -> Result<Extent> {
+    extent: FileRange,
+) -> Result<FileRange> {
     if !extent.has_header {
         return Ok(extent);
     }
@@ -138,11 +138,11 @@ pub(in crate::checkpoint) fn without_header(
     ensure!(header.starts_with(b"PK\x03\x04"), Corrupt, "a header in its zip archive is damaged");
     let length = |at: usize| u64::from(u16::from_le_bytes([header[at], header[at + 1]]));
     let start = extent.start + HEADER_BYTES as u64 + length(26) + length(28);
-    Ok(Extent { start, has_header: false, ..extent })
+    Ok(FileRange { start, has_header: false, ..extent })
 }
 
 /// A member's bytes in order. Their checksum is the caller's to verify.
-pub(super) fn open<'a>(files: &'a mut Files<'_>, extent: Extent) -> Result<Box<dyn Read + 'a>> {
+pub(super) fn open<'a>(files: &'a mut Files<'_>, extent: FileRange) -> Result<Box<dyn Read + 'a>> {
     let extent = without_header(files, extent)?;
     Ok(match extent.deflated_length {
         Some(stored) => {
@@ -155,7 +155,7 @@ pub(super) fn open<'a>(files: &'a mut Files<'_>, extent: Extent) -> Result<Box<d
 /// Fills `to` with an extent, which need not be a member.
 pub(in crate::checkpoint) fn unpack(
     files: &mut Files<'_>,
-    extent: &Extent,
+    extent: &FileRange,
     to: &mut [u8],
 ) -> Result<()> {
     let extent = without_header(files, *extent)?;
@@ -167,7 +167,7 @@ pub(in crate::checkpoint) fn unpack(
 
 /// A member that is an archive, as [`members`] needs it. One that is compressed has to be inflated
 /// whole.
-pub(super) fn nested(files: &mut Files<'_>, name: &str, member: Extent) -> Result<Extent> {
+pub(super) fn nested(files: &mut Files<'_>, name: &str, member: FileRange) -> Result<FileRange> {
     if member.deflated_length.is_none() {
         return without_header(files, member);
     }
@@ -188,7 +188,7 @@ pub(super) fn nested(files: &mut Files<'_>, name: &str, member: Extent) -> Resul
     let (mut fingerprint, length) = (files.fingerprint(member.file), bytes.len() as u64);
     fingerprint.length = length;
     let file = files.add(files.path(member.file).into(), Box::new(Inflated(bytes, fingerprint)));
-    Ok(Extent { file, length, ..Extent::default() })
+    Ok(FileRange { file, length, ..FileRange::default() })
 }
 
 /// Any failure that is not the store's is the data's.
@@ -222,7 +222,7 @@ struct CountChecking<'a, 'b>(Section<'a, 'b>);
 
 impl Read for CountChecking<'_, '_> {
     fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
-        let (Extent { file, start, length, .. }, position) = (self.0.extent, self.0.position);
+        let (FileRange { file, start, length, .. }, position) = (self.0.extent, self.0.position);
         let count = self.0.read(to)?;
         if to[..count].starts_with(b"PK\x06\x06") && position + 40 <= length {
             let claimed = self.0.files.fetch(file, start + position + 32, 8).and_then(|bytes| {
@@ -246,13 +246,13 @@ impl Seek for CountChecking<'_, '_> {
 /// A part of a file, for libraries that want a stream.
 struct Section<'a, 'b> {
     files: &'a mut Files<'b>,
-    extent: Extent,
+    extent: FileRange,
     position: u64,
 }
 
 impl<'a, 'b> Section<'a, 'b> {
-    fn new(files: &'a mut Files<'b>, extent: Extent, length: u64) -> Self {
-        Self { files, extent: Extent { length, ..extent }, position: 0 }
+    fn new(files: &'a mut Files<'b>, extent: FileRange, length: u64) -> Self {
+        Self { files, extent: FileRange { length, ..extent }, position: 0 }
     }
 }
 

@@ -22,7 +22,7 @@ use times::{Doubt, Evidence};
 pub(crate) struct History<'a> {
     /// The shards of the same index, as a follower restored them last.
     pub(crate) served: &'a [Fingerprint],
-    /// When it began to follow.
+    /// When the follower started.
     pub(crate) watched_since: Option<SystemTime>,
 }
 
@@ -32,7 +32,7 @@ struct Shard<'a> {
     file: Fingerprint,
 }
 
-/// `files` are an index and its shards. Gives for how long they must have rested.
+/// `files` are an index and its shards. Gives how long they must have gone unchanged.
 pub(super) fn check_one_save(files: &Files<'_>, history: History<'_>) -> Result<Duration> {
     /// Bounds the search for files that a copier was busy with.
     const MOST_FOLDERS: usize = 16;
@@ -80,7 +80,7 @@ pub(super) fn check_one_save(files: &Files<'_>, history: History<'_>) -> Result<
     evidence.judge().map_err(|doubt| refusal(&doubt, &shards, is_local))
 }
 
-/// Such as `checkpoint-500`, `global_step_20` or `005000`, and not a run's `ppo_1M_steps`.
+/// Accepts `checkpoint-500`, `global_step_20` or `005000`, and not a run's `ppo_1M_steps`.
 fn is_named_for_one_save(name: &OsStr) -> bool {
     let name = name.to_string_lossy().to_ascii_lowercase();
     let label = name.trim_end_matches(|c: char| !c.is_alphabetic());

@@ -10,14 +10,14 @@ use std::time::{Duration, SystemTime};
 
 /// The longest that a copier which takes the files out of order may be idle between two of them.
 const IDLE_IN_COPY: Duration = Duration::from_millis(100);
-/// The same for a trainer that writes the shards in turn and then the index.
+/// The longest for a trainer that writes the shards in turn and then the index.
 const IDLE_IN_SAVE: Duration = Duration::from_millis(500);
-/// The same if it is as long between any two.
+/// The longest for such a trainer if it pauses equally long between any two shards.
 const IDLE_IN_STEADY_SAVE: Duration = Duration::from_secs(60);
 
 pub(super) struct Evidence<'a> {
     pub(super) index: Fingerprint,
-    /// In the order of their names.
+    /// The shards are in the order of their names.
     pub(super) shards: &'a [Fingerprint],
     pub(super) history: History<'a>,
     /// The folder's other files, which a copier may have been busy with between two shards.
@@ -40,7 +40,7 @@ pub(super) enum Doubt {
 }
 
 impl Evidence<'_> {
-    /// Gives for how long the files must have rested to be believed.
+    /// Gives how long the files must have gone unchanged to count as one save.
     pub(super) fn judge(&self) -> Result<Duration, Doubt> {
         let has_all_changed = self.compare_with_served()?;
         let times: Vec<SystemTime> = self.shards.iter().map(Fingerprint::written).collect();
@@ -142,7 +142,7 @@ impl Evidence<'_> {
             && idle_times(&spans).iter().zip(&spans).all(is_prompt)
     }
 
-    /// From the first shard to the last, by one of their clocks.
+    /// The longest idle time between each shard and the next, by the times that `span_of` picks.
     fn idle(&self, span_of: fn(&Fingerprint) -> Span) -> Vec<Idle> {
         let mut shards: Vec<Span> = self.shards.iter().map(span_of).collect();
         Span::align_starts(&mut shards);

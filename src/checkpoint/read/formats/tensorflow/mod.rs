@@ -5,8 +5,8 @@ mod proto;
 mod slices;
 mod table;
 
-use super::limits::{Allowance, MOST_SHARDS, MOST_TENSORS, check_count, check_index_length};
-use crate::checkpoint::read::contents::{Contents, Extent, Placement, Slice};
+use super::limits::{CatalogBudget, MOST_SHARDS, MOST_TENSORS, check_count, check_index_length};
+use crate::checkpoint::read::contents::{Contents, FileRange, Placement, Slice};
 use crate::checkpoint::read::source::Checksum;
 use crate::checkpoint::read::window::Files;
 use crate::checkpoint::{Stored, StoredType};
@@ -44,14 +44,14 @@ const TYPES: [(i32, Dtype); 16] = [
 
 struct Bundle<'a> {
     table: Table<'a>,
-    /// Each one's number among the files, and its length.
+    /// Each data shard's number among the files, and its length.
     shards: Vec<(usize, u64)>,
 }
 
 pub(super) fn parse(files: &mut Files<'_>, path: &Path) -> Result<Contents> {
     check_index_length(files.length(0), "its index")?;
     let index = files.read_vec(0, 0, files.length(0) as usize)?;
-    let mut allowance = Allowance::for_file(files.length(0));
+    let mut allowance = CatalogBudget::for_file(files.length(0));
     let table = table::parse(&index, &mut allowance)?;
     let Header { shards: count, is_big_endian } =
         decode(table.get(&[][..]).copied().unwrap_or_default())?;
@@ -102,17 +102,23 @@ pub(super) fn parse(files: &mut Files<'_>, path: &Path) -> Result<Contents> {
 }
 
 impl Bundle<'_> {
-    fn extent(&self, entry: &Entry) -> Result<Extent> {
+    fn extent(&self, entry: &Entry) -> Result<FileRange> {
         let shard = self.shards.get(entry.shard as usize);
         let &(file, length) =
             shard.ok_or_else(|| error!(Corrupt, "it is in a shard that there is none of"))?;
         let is_there = entry.offset.saturating_add(entry.size) <= length;
         ensure!(is_there, Incomplete, "its shard ends before it does: truncated, or being written");
         let checksum = Some(Checksum::Crc32c(unmasked(entry.masked_crc32c)));
-        Ok(Extent { file, start: entry.offset, length: entry.size, checksum, ..Extent::default() })
+        Ok(FileRange {
+            file,
+            start: entry.offset,
+            length: entry.size,
+            checksum,
+            ..FileRange::default()
+        })
     }
 
-    fn tensor(&self, name: &str, entry: &Entry, extent: Extent) -> Result<(Stored, Placement)> {
+    fn tensor(&self, name: &str, entry: &Entry, extent: FileRange) -> Result<(Stored, Placement)> {
         let axes = entry.shape.iter().flat_map(|shape| &shape.axes);
         let shape: Extents = axes.map(|axis| axis.size as usize).collect();
         let known = TYPES.iter().find(|pair| pair.0 == entry.dtype).map(|pair| pair.1.into());
@@ -133,7 +139,7 @@ impl Bundle<'_> {
 
 /// The variables' own names, where they are unique, each with its key. A key is the shortest way to
 /// a variable from the root, which for a compiled Keras model is through its optimizer.
-fn variable_names(files: &mut Files<'_>, extent: Extent) -> Result<Vec<(String, String)>> {
+fn variable_names(files: &mut Files<'_>, extent: FileRange) -> Result<Vec<(String, String)>> {
     check_index_length(extent.length, "its graph of objects")?;
     let stored = files.read_vec(extent.file, extent.start, extent.length as usize)?;
     // A string is its length, four bytes of checksum and its text. The length is summed as a `u32`.

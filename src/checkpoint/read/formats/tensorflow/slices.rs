@@ -1,7 +1,7 @@
 //! A partitioned variable, whose blocks are entries under keys of a binary code.
 
 use super::proto;
-use crate::checkpoint::read::contents::{Extent, Slice};
+use crate::checkpoint::read::contents::{FileRange, Slice};
 use crate::tensor::Extents;
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ pub(super) const MOST_SLICES: usize = 10_000;
 pub(super) fn place(
     (name, shape, width): (&str, &[usize], usize),
     slices: &[proto::Slice],
-    find: impl Fn(&[u8]) -> Option<Extent>,
+    find: impl Fn(&[u8]) -> Option<FileRange>,
 ) -> Option<Arc<[Slice]>> {
     let bytes =
         |shape: &[usize]| shape.iter().try_fold(width, |bytes, &axis| bytes.checked_mul(axis));

@@ -2,7 +2,7 @@
 
 use crate::checkpoint::read::formats::foreign::{FROM_TENSORFLOW, TABLE_MAGIC, convertible};
 use crate::checkpoint::read::formats::limits::{
-    Allowance, MOST_NAME_BYTES, MOST_TENSORS, check_count,
+    CatalogBudget, MOST_NAME_BYTES, MOST_TENSORS, check_count,
 };
 use crate::error::{Error, Result, ensure, error};
 use prost::encoding::decode_varint;
@@ -14,7 +14,7 @@ const MOST_VALUE_BYTES: usize = 1 << 20;
 
 pub(super) type Table<'a> = BTreeMap<Vec<u8>, &'a [u8]>;
 
-pub(super) fn parse<'a>(file: &'a [u8], allowance: &mut Allowance) -> Result<Table<'a>> {
+pub(super) fn parse<'a>(file: &'a [u8], allowance: &mut CatalogBudget) -> Result<Table<'a>> {
     let footer = file.last_chunk::<FOOTER_BYTES>().filter(|footer| footer.ends_with(&TABLE_MAGIC));
     let mut footer = &footer
         .ok_or_else(|| error!(Incomplete, "its table has no end: truncated, or being written"))?[..];
