@@ -1,7 +1,7 @@
 //! Choosing the branch of a nested checkpoint that holds the model's weights.
 
 use super::binding::unwrapped;
-use super::matching::{BranchMatch, data_owner};
+use super::matching::{BranchMatch, first_twin};
 use crate::checkpoint::{Binding, Bound, Catalog, Feed, Variables};
 use crate::error::{Result, ensure, error, quoted};
 use crate::graph::is_under;
@@ -68,7 +68,7 @@ impl Binding {
                 let fed = matched
                     .feeds
                     .iter()
-                    .map(|feed| (feed.variable, data_owner(tensors, feed.tensor)));
+                    .map(|feed| (feed.variable, first_twin(tensors, feed.tensor)));
                 let mut fed: Vec<_> = fed.collect();
                 fed.sort_unstable();
                 if contenders.iter().all(|other| other.1 != fed) {
@@ -91,7 +91,7 @@ impl Binding {
             let mut others =
                 prefixes.filter(|prefix| prefix.ends_with('.') && !prefix.starts_with(only));
             let is_own =
-                |feed: &Feed| fed.contains(&(feed.variable, data_owner(tensors, feed.tensor)));
+                |feed: &Feed| fed.contains(&(feed.variable, first_twin(tensors, feed.tensor)));
             let rival = others.find(|prefix| {
                 let matched = match_branch(prefix).0;
                 matched.suffices(variables, tensors) && !matched.feeds.iter().all(is_own)

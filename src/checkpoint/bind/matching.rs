@@ -144,21 +144,21 @@ impl Bound {
         for feed in &self.feeds {
             let names = feed.tied.iter().chain([&feed.tensor]);
             variable_of
-                .extend(names.map(|&tensor| (data_owner(&self.tensors, tensor), feed.variable)));
+                .extend(names.map(|&tensor| (first_twin(&self.tensors, tensor), feed.variable)));
         }
         let fed: HashSet<usize> = self.feeds.iter().map(|feed| feed.tensor).collect();
         let others = (0..self.tensors.len())
             .filter(|tensor| !fed.contains(tensor) && !self.tensors[*tensor].is_alias);
         others
             .filter_map(|tensor| {
-                Some((tensor, *variable_of.get(&data_owner(&self.tensors, tensor))?))
+                Some((tensor, *variable_of.get(&first_twin(&self.tensors, tensor))?))
             })
             .collect()
     }
 
     /// Whether the file gives two keys the same data, so that they need no comparing.
     pub(crate) fn share_data(&self, a: usize, b: usize) -> bool {
-        data_owner(&self.tensors, a) == data_owner(&self.tensors, b)
+        first_twin(&self.tensors, a) == first_twin(&self.tensors, b)
             && self.transposed.contains(&a) == self.transposed.contains(&b)
     }
 
@@ -185,7 +185,7 @@ impl Bound {
 }
 
 /// The first tensor of the file with this tensor's data, which may be this one.
-pub(crate) fn data_owner(tensors: &[Stored], index: usize) -> usize {
+pub(crate) fn first_twin(tensors: &[Stored], index: usize) -> usize {
     tensors[index].twin_of.unwrap_or(index)
 }
 
@@ -216,7 +216,7 @@ impl<'a> BranchMatch<'a> {
                 // An alias stands in for its key, unless that is in the branch too.
                 let branch = &stored.name[..skipped];
                 let is_spare = stored.is_alias
-                    && tensors[data_owner(tensors, tensor)].name.starts_with(branch);
+                    && tensors[first_twin(tensors, tensor)].name.starts_with(branch);
                 if !(is_spare || key.starts_with(RESERVED) || variables.is_known_unused(&name)) {
                     unmatched.push((tensor, key));
                 }
@@ -244,7 +244,7 @@ impl<'a> BranchMatch<'a> {
             let first = matched.feeds[feed].tensor;
             if !(is_tie
                 || is_first_tie
-                || data_owner(tensors, first) == data_owner(tensors, tensor))
+                || first_twin(tensors, first) == first_twin(tensors, tensor))
             {
                 matched
                     .fault
@@ -256,7 +256,7 @@ impl<'a> BranchMatch<'a> {
         if binding.only.is_empty() && !unmatched.is_empty() {
             // A key counts as used if another key with the same data is.
             matched_data.extend(matched.feeds.iter().map(|feed| feed.tensor));
-            unmatched.retain(|&(tensor, _)| !matched_data.contains(&data_owner(tensors, tensor)));
+            unmatched.retain(|&(tensor, _)| !matched_data.contains(&first_twin(tensors, tensor)));
             matched.unused = unmatched.into_iter().map(|(_, key)| key).collect();
         }
         matched
