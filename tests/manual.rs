@@ -147,6 +147,11 @@ fn serving() {
         assert_eq!((logits.len(), version.step()), (6, Some(20224)));
         drop(follower);
 
+        let by_position = logits.to_vec();
+        let obs = TensorView::new(&observations, &[batch, 4])?;
+        let outputs = session.run_named(&[("obs", obs)])?;
+        assert_eq!(outputs.named("logits")?.as_slice::<f32>()?, by_position);
+
         match model.restore("checkpoints/") {
             Ok(report) => println!("{report}"),
             Err(cause) if cause.kind() == ErrorKind::Incomplete => println!("still being written"),
@@ -183,6 +188,14 @@ fn keeping_state() {
         let recurrent = State::new().carry("h", "next_h").carry("c", "next_c");
         let graph = onnx::load("lstm.onnx")?.with_state(&recurrent)?;
         assert_eq!(graph.entries()[0].state().len(), 2);
+
+        let mut session = Model::new(&graph, Options::default())?.session()?;
+        session.run(&[TensorView::new(&[1f32; 8], &[2, 1, 4])?])?;
+        let done = [false, true];
+        session.reset_state_where(&done)?;
+        let state = session.state()?.unwrap();
+        let (going_on, ended) = state[0].as_slice::<f32>()?.split_at(8);
+        assert!(going_on != [0.0; 8] && ended == [0.0; 8]);
         Ok(())
     });
 }
@@ -222,6 +235,11 @@ fn training_and_publishing() {
             follower.status().stale_for
         );
         assert_eq!(outputs.version().step(), Some(1));
+
+        let ([x_batch], label_batch) = (inputs, TensorView::new(&[0i64, 2], &[2])?);
+        let rate = TensorView::new(&[1e-3f32], &[])?;
+        trainer.run_named("train", &[("x", x_batch), ("labels", label_batch), ("rate", rate)])?;
+        assert_eq!(trainer.steps(), 2);
         Ok(())
     });
 }
