@@ -1,15 +1,15 @@
-// Attention over a tile of keys at a time, with a running softmax, so that no score is stored.
-#include "team.cuh"
+// Attention over a tile of keys at a time with an online softmax, so that no score is stored.
+#include "group.cuh"
 
-// Matrices with no gap inside a row.
-struct Matrices {
-  View starts;
+// A batch of matrices whose rows are each contiguous.
+struct DeviceMatrices {
+  DeviceView starts;
   i32 row_stride;
 };
 
-struct Attention {
+struct AttentionParams {
   // A mask that is not there starts at null.
-  Matrices queries, keys, values, mask, output;
+  DeviceMatrices queries, keys, values, mask, output;
   Divisor query_tiles;
   u32 query_count, key_count, key_width, value_width, zeroes_nan;
   float scale;
@@ -19,8 +19,8 @@ struct Matrix {
   float* start;
   i32 stride;
 
-  INLINE Matrix(const Matrices& all, u32 index)
-      : start(place_of(all.starts, index)), stride(all.row_stride) {}
+  INLINE Matrix(const DeviceMatrices& all, u32 index)
+      : start(address_of(all.starts, index)), stride(all.row_stride) {}
 
   INLINE float* row(u32 index) const { return start + (i32)index * stride; }
 };
@@ -29,26 +29,26 @@ struct Matrix {
 struct Head {
   Matrix queries, keys, values, mask, output;
 
-  INLINE Head(const Attention& p, u32 index)
+  INLINE Head(const AttentionParams& p, u32 index)
       : queries(p.queries, index),
         keys(p.keys, index),
         values(p.values, index),
         mask(p.mask, index),
         output(p.output, index) {}
 
-  INLINE float score(const Attention& p, u32 query, u32 key, float dot) const {
+  INLINE float score(const AttentionParams& p, u32 query, u32 key, float dot) const {
     if (key >= p.key_count) return -infinity();
     return p.mask.starts.start ? dot * p.scale + __ldg(mask.row(query) + key) : dot * p.scale;
   }
 };
 
 // One thread's part of a query's softmax so far.
-struct Running {
+struct OnlineSoftmax {
   float peak = -infinity(), sum = 0;
 
   // Takes in a score whose tile peaks at `highest`, and gives its weight. What was summed before
   // has to shrink by `factor`.
-  INLINE float weigh(float score, float highest, float& factor) {
+  INLINE float update(float score, float highest, float& factor) {
     factor = highest > peak ? expf(peak - highest) : 1;
     peak = fmaxf(peak, highest);
     // While all keys are masked their weights are 0, since later ones may not be.
@@ -58,7 +58,7 @@ struct Running {
   }
 };
 
-INLINE float normalised(const Attention& p, float total, float sum) {
+INLINE float normalised(const AttentionParams& p, float total, float sum) {
   bool is_void = p.key_count == 0 || (p.zeroes_nan && (sum == 0 || sum != sum));
   return is_void ? 0 : total / sum;
 }
@@ -96,11 +96,11 @@ struct Tiled {
   static INLINE void add_dots(const Shared& shared, u32 chunk, float (&dots)[QUERIES]) {
     u32 own = threadIdx.x / WARP * QUERIES;
 #pragma unroll 4
-    for (u32 quad = 0; quad < CHUNK / 4; quad++) {
-      float4 key = shared.tile[threadIdx.x % WARP][quad];
+    for (u32 vec4 = 0; vec4 < CHUNK / 4; vec4++) {
+      float4 key = shared.tile[threadIdx.x % WARP][vec4];
 #pragma unroll
       for (u32 i = 0; i < QUERIES; i++) {
-        dots[i] = add_dot(dots[i], shared.queries[chunk][own + i][quad], key);
+        dots[i] = add_dot(dots[i], shared.queries[chunk][own + i][vec4], key);
       }
     }
   }
@@ -108,26 +108,26 @@ struct Tiled {
   static INLINE void add_values(const Shared& shared, u32 column, float (&totals)[QUERIES]) {
     u32 own = threadIdx.x / WARP * QUERIES;
 #pragma unroll 2
-    for (u32 quad = 0; quad < KEYS / 4; quad++) {
-      auto of_key = [&](u32 key) { return ((const float*)shared.tile[quad * 4 + key])[column]; };
+    for (u32 vec4 = 0; vec4 < KEYS / 4; vec4++) {
+      auto of_key = [&](u32 key) { return ((const float*)shared.tile[vec4 * 4 + key])[column]; };
       float4 values = make_float4(of_key(0), of_key(1), of_key(2), of_key(3));
 #pragma unroll
       for (u32 i = 0; i < QUERIES; i++) {
-        totals[i] = add_dot(totals[i], shared.weights[own + i][quad], values);
+        totals[i] = add_dot(totals[i], shared.weights[own + i][vec4], values);
       }
     }
   }
 
-  static INLINE void attend(const Attention& p) {
+  static INLINE void attend(const AttentionParams& p) {
     __shared__ Shared shared;
-    const Team warp = {0, WARP_BITS};
+    const ThreadGroup warp = {0, WARP_BITS};
     u32 index = blockIdx.x, lane = threadIdx.x % WARP, own = threadIdx.x / WARP * QUERIES;
-    u32 first_query = split_off(index, p.query_tiles) * ROWS;
+    u32 first_query = divmod(index, p.query_tiles) * ROWS;
     Head head(p, index);
     for (u32 chunk = 0; chunk < CHUNKS; chunk++) {
       load(shared.queries[chunk], head.queries, first_query, p.query_count, chunk, p.key_width);
     }
-    Running running[QUERIES];
+    OnlineSoftmax softmax[QUERIES];
     float totals[2 * CHUNKS][QUERIES] = {};
     for (u32 first_key = 0; first_key < p.key_count; first_key += KEYS) {
       float dots[QUERIES] = {};
@@ -139,7 +139,7 @@ struct Tiled {
       for (u32 i = 0; i < QUERIES; i++) {
         u32 query = min(first_query + own + i, p.query_count - 1);
         float score = head.score(p, query, first_key + lane, dots[i]), factor;
-        float weight = running[i].weigh(score, across_lanes(warp, score, Highest()), factor);
+        float weight = softmax[i].update(score, warp_all_reduce(warp, score, Max()), factor);
         ((float*)shared.weights[own + i])[lane] = weight;
 #pragma unroll
         for (u32 j = 0; j < 2 * CHUNKS; j++) totals[j][i] *= factor;
@@ -153,7 +153,7 @@ struct Tiled {
     }
 #pragma unroll
     for (u32 i = 0; i < QUERIES; i++) {
-      float sum = across_lanes(warp, running[i].sum, Sum());
+      float sum = warp_all_reduce(warp, softmax[i].sum, Sum());
 #pragma unroll
       for (u32 j = 0; j < 2 * CHUNKS; j++) {
         u32 query = first_query + own + i, column = j * WARP + lane;
@@ -165,20 +165,20 @@ struct Tiled {
   }
 };
 
-KERNEL(attend_64, THREADS, 2)(const Attention p) { Tiled<1, 8>::attend(p); }
-KERNEL(attend_128, THREADS, 2)(const Attention p) { Tiled<2, 4>::attend(p); }
-KERNEL(attend_256, THREADS, 2)(const Attention p) { Tiled<4, 2>::attend(p); }
+KERNEL(attend_64, THREADS, 2)(const AttentionParams p) { Tiled<1, 8>::attend(p); }
+KERNEL(attend_128, THREADS, 2)(const AttentionParams p) { Tiled<2, 4>::attend(p); }
+KERNEL(attend_256, THREADS, 2)(const AttentionParams p) { Tiled<4, 2>::attend(p); }
 
 // A block for each query, as in decoding, so that all its threads read keys and values.
-KERNEL(attend_one, THREADS, 3)(const Attention p) {
+KERNEL(attend_one, THREADS, 3)(const AttentionParams p) {
   __shared__ float weights[THREADS];
-  const Team block = {0, THREAD_BITS}, per_key = {0, 3};
-  Team per_column = {0, THREAD_BITS};
+  const ThreadGroup block = {0, THREAD_BITS}, per_key = {0, 3};
+  ThreadGroup per_column = {0, THREAD_BITS};
   while (1u << per_column.low < p.value_width) per_column.low++;
   u32 index = blockIdx.x, column = threadIdx.x & ((1u << per_column.low) - 1);
-  u32 query = split_off(index, p.query_tiles);
+  u32 query = divmod(index, p.query_tiles);
   Head head(p, index);
-  Running running;
+  OnlineSoftmax softmax;
   float total = 0;
   for (u32 first_key = 0; first_key < p.key_count; first_key += THREADS) {
     u32 count = min(p.key_count - first_key, THREADS);
@@ -187,26 +187,26 @@ KERNEL(attend_one, THREADS, 3)(const Attention p) {
       const float* key = head.keys.row(first_key + min(own, count - 1));
       float dot = 0;
 #pragma unroll 4
-      for (u32 at = member_of(per_key); at < p.key_width; at += size_of(per_key)) {
+      for (u32 at = rank_in(per_key); at < p.key_width; at += size_of(per_key)) {
         dot = fmaf(__ldg(head.queries.row(query) + at), __ldg(key + at), dot);
       }
-      dot = across_lanes(per_key, dot, Sum());
-      if (member_of(per_key) == 0) weights[own] = dot;
+      dot = warp_all_reduce(per_key, dot, Sum());
+      if (rank_in(per_key) == 0) weights[own] = dot;
     }
     __syncthreads();
     float dot = threadIdx.x < count ? weights[threadIdx.x] : 0, factor;
     float score = head.score(p, query, first_key + threadIdx.x, dot);
-    weights[threadIdx.x] = running.weigh(score, across(block, score, Highest()), factor);
+    weights[threadIdx.x] = softmax.update(score, all_reduce(block, score, Max()), factor);
     __syncthreads();
     total *= factor;
 #pragma unroll 4
-    for (u32 own = member_of(per_column); own < count && column < p.value_width;
+    for (u32 own = rank_in(per_column); own < count && column < p.value_width;
          own += size_of(per_column)) {
       total = fmaf(weights[own], __ldg(head.values.row(first_key + own) + column), total);
     }
     __syncthreads();
   }
-  float sum = across(block, running.sum, Sum());
-  total = across(per_column, total, Sum());
+  float sum = all_reduce(block, softmax.sum, Sum());
+  total = all_reduce(per_column, total, Sum());
   if (threadIdx.x < p.value_width) head.output.row(query)[column] = normalised(p, total, sum);
 }

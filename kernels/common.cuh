@@ -26,40 +26,42 @@ constexpr u32 WARP = 1 << WARP_BITS;
 constexpr u32 ALL_LANES = 0xffffffff;
 
 INLINE float infinity() { return __uint_as_float(0x7f800000); }
-INLINE float4 repeated(float x) { return make_float4(x, x, x, x); }
+// A "vec4" is four neighbouring elements, which move as one float4 where they are aligned.
+INLINE float4 splat(float x) { return make_float4(x, x, x, x); }
 
 INLINE u32 thread_in_grid() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
-// Division by a multiplication, for numerators below 2^31.
+// Fast division by a multiplication and a shift, for numerators below 2^31.
 struct Divisor {
   u32 value, magic, shift;
 };
 
-// Gives the remainder, and leaves the quotient in `number`.
-INLINE u32 split_off(u32& number, const Divisor& by) {
+// Returns the remainder, and leaves the quotient in `number`.
+INLINE u32 divmod(u32& number, const Divisor& by) {
   u32 whole = number;
   number = (__umulhi(whole, by.magic) + whole) >> by.shift;
   return whole - number * by.value;
 }
 
-struct Axis {
+struct DeviceAxis {
   Divisor length;
   i32 stride;
 };
 
-// Where element `position` lies, along at least one axis. The innermost comes first.
-INLINE i32 offset_along(const Axis* axes, u32 rank, u32 position) {
+// The offset of element `position`. There is at least one axis, and the innermost comes first.
+INLINE i32 offset_along(const DeviceAxis* axes, u32 rank, u32 position) {
   i32 offset = 0;
 #pragma unroll 1
   for (u32 axis = 0; axis + 1 < rank; axis++) {
-    offset += (i32)split_off(position, axes[axis].length) * axes[axis].stride;
+    offset += (i32)divmod(position, axes[axis].length) * axes[axis].stride;
   }
   return offset + (i32)position * axes[rank - 1].stride;
 }
 
-// The same for COUNT positions that are `step` apart. Those past `last` are taken as that one.
+// The offsets of COUNT positions that are `step` apart. Positions are clamped to `last`.
 template <u32 COUNT>
-INLINE void offsets_along(const Axis* axes, u32 rank, u32 first, u32 step, u32 last, i32* offsets) {
+INLINE void offsets_along(const DeviceAxis* axes, u32 rank, u32 first, u32 step, u32 last,
+                          i32* offsets) {
   u32 positions[COUNT];
 #pragma unroll
   for (u32 i = 0; i < COUNT; i++) {
@@ -68,27 +70,27 @@ INLINE void offsets_along(const Axis* axes, u32 rank, u32 first, u32 step, u32 l
   }
 #pragma unroll 1
   for (u32 axis = 0; axis + 1 < rank; axis++) {
-    const Axis along = axes[axis];
+    const DeviceAxis along = axes[axis];
 #pragma unroll
     for (u32 i = 0; i < COUNT; i++) {
-      offsets[i] += (i32)split_off(positions[i], along.length) * along.stride;
+      offsets[i] += (i32)divmod(positions[i], along.length) * along.stride;
     }
   }
 #pragma unroll
   for (u32 i = 0; i < COUNT; i++) offsets[i] += (i32)positions[i] * axes[rank - 1].stride;
 }
 
-struct View {
+struct DeviceView {
   float* start;
   u32 rank;
-  Axis axes[8];
+  DeviceAxis axes[8];
 };
 
-INLINE i32 offset_of(const View& view, u32 position) {
+INLINE i32 offset_of(const DeviceView& view, u32 position) {
   return offset_along(view.axes, view.rank, position);
 }
 
-INLINE float* place_of(const View& view, u32 position) {
+INLINE float* address_of(const DeviceView& view, u32 position) {
   return view.start + offset_of(view, position);
 }
 
@@ -101,7 +103,7 @@ struct Status {
   i64 value;
 };
 
-// In `refused_by`. The upper half of `value` is then the complement of what would stand there.
+// Stands in `refused_by` for any guard. The upper half of `value` is then the complement of its id.
 constexpr u32 SOME_GUARD = 0xffffffff;
 
 INLINE void refuse(Status* status, u32 kernel, u32 position, i64 value) {

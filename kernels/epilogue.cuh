@@ -1,32 +1,31 @@
-// activation((x + bias) * scale + shift + addend), before a result is stored.
+// activation((x + bias) * scale + shift + residual), applied before a result is stored.
 #pragma once
 #include "scalar.cuh"
 
-// What it does not have is null, or NO_OP.
-struct Epilogue {
+// A part that is absent is null, or NO_OP.
+struct EpilogueParams {
   const float *bias, *scale, *shift;
   // The start of each row.
-  View addend;
+  DeviceView residual;
   u32 activation;
 };
 
-// The epilogue of one row.
-struct Finish {
-  const Epilogue& epilogue;
-  const float* addend;
+struct RowEpilogue {
+  const EpilogueParams& epilogue;
+  const float* residual;
   // Where the row's columns start in the bias, the scale and the shift.
   u32 first_column;
 
-  INLINE Finish(const Epilogue& of, u32 row, u32 first = 0)
+  INLINE RowEpilogue(const EpilogueParams& of, u32 row, u32 first = 0)
       : epilogue(of),
-        addend(of.addend.start ? place_of(of.addend, row) : nullptr),
+        residual(of.residual.start ? address_of(of.residual, row) : nullptr),
         first_column(first) {}
 
   INLINE float operator()(u32 column, float x) const {
     if (epilogue.bias) x += __ldg(epilogue.bias + first_column + column);
     if (epilogue.scale) x *= __ldg(epilogue.scale + first_column + column);
     if (epilogue.shift) x += __ldg(epilogue.shift + first_column + column);
-    if (addend) x += __ldg(addend + column);
+    if (residual) x += __ldg(residual + column);
     return epilogue.activation == NO_OP ? x : activate(epilogue.activation, x);
   }
 };

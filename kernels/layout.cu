@@ -1,9 +1,9 @@
-// Kernels that only move data: packing a right operand, and the copies of a loop.
+// Kernels that only move data: packing operand B of a product, and copies.
 #include "scalar.cuh"
 
-struct Pack {
+struct PackParams {
   // The first element of each matrix, of any float type.
-  View matrices;
+  DeviceView matrices;
   float* output;
   // The rows come as [rows / taps, taps], and go as [taps, rows / taps].
   Divisor taps, row_tiles, column_tiles;
@@ -13,11 +13,11 @@ struct Pack {
 
 constexpr u32 SIDE = 32;
 
-INLINE void fill_tile(const Pack& p, u32 dtype, i32 start, u32 first_row, u32 first_column,
+INLINE void fill_tile(const PackParams& p, u32 dtype, i32 start, u32 first_row, u32 first_column,
                       float (*tile)[SIDE + 1]) {
 #pragma unroll
-  for (u32 turn = 0; turn < SIDE * SIDE / THREADS; turn++) {
-    u32 lane = threadIdx.x % SIDE, line = threadIdx.x / SIDE + turn * (THREADS / SIDE);
+  for (u32 pass = 0; pass < SIDE * SIDE / THREADS; pass++) {
+    u32 lane = threadIdx.x % SIDE, line = threadIdx.x / SIDE + pass * (THREADS / SIDE);
     u32 i = p.row_stride == 1 ? lane : line, j = p.row_stride == 1 ? line : lane;
     i32 row = first_row + i, column = first_column + j;
     float x = 0;
@@ -29,12 +29,12 @@ INLINE void fill_tile(const Pack& p, u32 dtype, i32 start, u32 first_row, u32 fi
   }
 }
 
-// Through a tile in shared memory, so that a transpose both reads and writes whole lines.
-KERNEL(pack, THREADS, 4)(const Pack p) {
+// Goes through a tile in shared memory, so that a transpose's reads and writes are both coalesced.
+KERNEL(pack, THREADS, 4)(const PackParams p) {
   __shared__ float tile[SIDE][SIDE + 1];
   u32 matrix = blockIdx.x;
-  u32 first_column = split_off(matrix, p.column_tiles) * SIDE;
-  u32 first_row = split_off(matrix, p.row_tiles) * SIDE;
+  u32 first_column = divmod(matrix, p.column_tiles) * SIDE;
+  u32 first_row = divmod(matrix, p.row_tiles) * SIDE;
   u32 lane = threadIdx.x % SIDE;
   i32 start = offset_of(p.matrices, matrix);
   // With no branch on the type between them, a thread's loads overlap.
@@ -48,7 +48,7 @@ KERNEL(pack, THREADS, 4)(const Pack p) {
   if (column >= (p.columns + 3) / 4 * 4) return;
   for (u32 i = threadIdx.x / SIDE; i < SIDE && first_row + i < p.rows; i += THREADS / SIDE) {
     u32 channel = first_row + i;
-    u32 tap = split_off(channel, p.taps);
+    u32 tap = divmod(channel, p.taps);
     p.output[(matrix * p.rows + tap * p.rows_per_tap + channel) * p.pitch + column] = tile[i][lane];
   }
 }
@@ -59,11 +59,11 @@ struct Copy {
   u64 bytes;
 };
 
-struct Copies {
+struct CopyParams {
   Copy each[8];
 };
 
-// Whole units, and then the bytes that are left.
+// Copies whole units, and then the bytes that are left.
 template <class Unit>
 INLINE void copy_as(Copy copy) {
   u64 units = copy.bytes / sizeof(Unit), rest = units * sizeof(Unit) + thread_in_grid();
@@ -74,8 +74,8 @@ INLINE void copy_as(Copy copy) {
   if (rest < copy.bytes) copy.to[rest] = odd;
 }
 
-// The grid's second dimension counts the copies. Either end may be the host's pinned memory.
-KERNEL(copy_each, THREADS, 4)(const Copies p) {
+// The grid's second dimension counts the copies. Either end may be page-locked host memory.
+KERNEL(copy_each, THREADS, 4)(const CopyParams p) {
   Copy copy = p.each[blockIdx.y];
   u64 bits = (u64)copy.from | (u64)copy.to;
   if (bits % 16 == 0) return copy_as<float4>(copy);

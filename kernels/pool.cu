@@ -2,43 +2,43 @@
 // neighbouring channels.
 #include "epilogue.cuh"
 
-struct WindowAxis {
+struct PoolAxisParams {
   Divisor output;
   i32 input, kernel, padding, step, dilation;
 };
 
-struct Pool {
+struct PoolParams {
   const float* input;
   // [taps, channels], or null for a plain sum or maximum.
   const float* weights;
   float* output;
-  Epilogue epilogue;
-  WindowAxis axes[3];
+  EpilogueParams epilogue;
+  PoolAxisParams axes[3];
   Divisor channels;
   u32 count, takes_maximum;
 };
 
-// The taps of one window along one axis that are no padding.
+// The taps (filter positions) of one window along one axis that are not padding.
 struct Taps {
   i32 origin, first, end;
 
-  INLINE Taps(const WindowAxis& axis, u32& pixel) {
-    origin = (i32)split_off(pixel, axis.output) * axis.step - axis.padding;
+  INLINE Taps(const PoolAxisParams& axis, u32& pixel) {
+    origin = (i32)divmod(pixel, axis.output) * axis.step - axis.padding;
     first = taps_before(axis, 0);
     end = min(taps_before(axis, axis.input), axis.kernel);
   }
 
-  INLINE i32 taps_before(const WindowAxis& axis, i32 place) const {
+  INLINE i32 taps_before(const PoolAxisParams& axis, i32 place) const {
     i32 distance = max(place - origin, 0);
     return axis.dilation == 1 ? distance : (distance + axis.dilation - 1) / axis.dilation;
   }
 };
 
-KERNEL(pool, THREADS, 4)(const Pool p) {
+KERNEL(pool, THREADS, 4)(const PoolParams p) {
   u32 pixel = thread_in_grid();
   if (pixel >= p.count) return;
-  u32 channel = split_off(pixel, p.channels), image = pixel;
-  const WindowAxis &depth = p.axes[0], &height = p.axes[1], &width = p.axes[2];
+  u32 channel = divmod(pixel, p.channels), image = pixel;
+  const PoolAxisParams &depth = p.axes[0], &height = p.axes[1], &width = p.axes[2];
   Taps across(width, image), down(height, image), deep(depth, image);
   float total = p.takes_maximum ? -infinity() : 0;
 #pragma unroll 1
@@ -57,5 +57,5 @@ KERNEL(pool, THREADS, 4)(const Pool p) {
       }
     }
   }
-  p.output[thread_in_grid()] = Finish(p.epilogue, pixel)(channel, total);
+  p.output[thread_in_grid()] = RowEpilogue(p.epilogue, pixel)(channel, total);
 }

@@ -2,25 +2,25 @@
 // gradients of the windows in which it is the first to equal the result.
 #include "common.cuh"
 
-struct UnpoolAxis {
+struct UnpoolAxisParams {
   Divisor input;
   i32 output, kernel, padding, step, dilation;
 };
 
-struct Unpool {
+struct UnpoolParams {
   const float *x, *y, *dy;
   float* dx;
-  UnpoolAxis axes[3];
+  UnpoolAxisParams axes[3];
   Divisor channels;
   u32 count;
 };
 
 // One axis of an element, and the windows that span it.
 struct Spanned {
-  const UnpoolAxis& axis;
+  const UnpoolAxisParams& axis;
   i32 place, first, end;
 
-  INLINE Spanned(const UnpoolAxis& of, u32& pixel) : axis(of), place(split_off(pixel, of.input)) {
+  INLINE Spanned(const UnpoolAxisParams& of, u32& pixel) : axis(of), place(divmod(pixel, of.input)) {
     i32 padded = place + axis.padding, reach = (axis.kernel - 1) * axis.dilation;
     first = max(padded - reach + axis.step - 1, 0) / axis.step;
     end = min(padded / axis.step + 1, axis.output);
@@ -38,11 +38,11 @@ struct Spanned {
   }
 };
 
-KERNEL(unpool, THREADS, 4)(const Unpool p) {
+KERNEL(unpool, THREADS, 4)(const UnpoolParams p) {
   const u32 own = thread_in_grid();
   if (own >= p.count) return;
   u32 image = own;
-  const u32 channel = split_off(image, p.channels);
+  const u32 channel = divmod(image, p.channels);
   const Spanned across(p.axes[2], image), down(p.axes[1], image), deep(p.axes[0], image);
   const float value = __ldg(p.x + own);
 

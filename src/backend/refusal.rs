@@ -1,9 +1,9 @@
 //! Why a kernel refuses a run, in the same words on every device.
 
-use crate::compile::kernel::{Guard, Picks, Subject};
+use crate::compile::kernel::{ErrorContext, Guard, Indexing};
 use crate::error::{Error, error};
 
-/// The square of anything smaller is finite.
+/// A guard refuses values from this one on. The square of anything smaller is finite.
 pub(super) const TOO_LARGE: f32 = 1.8e19;
 
 #[cold]
@@ -12,12 +12,19 @@ pub(super) fn not_finite(guard: &Guard, value: f32) -> Error {
 }
 
 #[cold]
-pub(super) fn out_of_range(picks: &Picks, index: i64, position: usize, length: usize) -> Error {
-    match &picks.subject {
-        Subject::Indexing(subject) => error!(
+pub(super) fn out_of_range(
+    indexing: &Indexing,
+    index: i64,
+    position: usize,
+    length: usize,
+) -> Error {
+    match &indexing.subject {
+        ErrorContext::Indexing(subject) => error!(
             InvalidInput,
             "{subject}: index {index}, at position {position}, is out of range for a length of {length}"
         ),
-        Subject::Requirement(reason) => error!(InvalidInput, "at position {position}, {reason}"),
+        ErrorContext::Requirement(reason) => {
+            error!(InvalidInput, "at position {position}, {reason}")
+        }
     }
 }

@@ -1,7 +1,7 @@
-//! For tests: that no kernel of a program finds a buffer overwritten by another.
+//! For tests: checks that no kernel of a program reads a buffer that another has overwritten.
 //!
-//! It knows nothing of the planner's lifetimes. It acts the program out, and notes which buffers
-//! still hold what was written to them.
+//! The check is independent of the planner's live ranges. It simulates the program, and tracks
+//! which buffers still hold what was written to them.
 
 use super::kernel::{BufferId, Kernel};
 use super::program::{Layout, Program, Space};
@@ -9,40 +9,40 @@ use crate::memory::ALIGNMENT;
 use std::collections::HashSet;
 use std::ops::Range;
 
-struct Arena<'a> {
+struct SimulatedArena<'a> {
     program: &'a Program,
     layout: &'a Layout,
     intact: HashSet<BufferId>,
 }
 
 impl Program {
-    /// At the sizes that `size` gives, and with as much recomputation as will help.
+    /// Checks the program at these sizes, and a training step also with the most recomputation.
     pub(crate) fn audit(&self, size: &impl Fn(&str) -> Option<i64>) {
         let mut layout = self.layout();
         self.bind(&mut layout, size).unwrap();
         self.audit_at(&layout);
         if self.kernels.iter().any(|kernel| matches!(kernel, Kernel::Update(_))) {
-            let lean = self.recomputing(&layout, 0);
-            lean.bind(&mut layout, size).unwrap();
-            lean.audit_at(&layout);
+            let recomputing = self.recomputing(&layout, 0);
+            recomputing.bind(&mut layout, size).unwrap();
+            recomputing.audit_at(&layout);
         }
     }
 
     fn audit_at(&self, layout: &Layout) {
-        let mut arena = Arena { program: self, layout, intact: HashSet::new() };
+        let mut arena = SimulatedArena { program: self, layout, intact: HashSet::new() };
         self.kernels.iter().for_each(|kernel| arena.run(kernel));
         self.outputs.iter().for_each(|output| arena.read(output.buffer));
     }
 }
 
-impl Arena<'_> {
-    /// With its padding, which kernels may write. What lies in another space has none here.
+impl SimulatedArena<'_> {
+    /// A buffer's range with its padding, which kernels may write. It is empty outside the arena.
     fn bytes(&self, buffer: BufferId) -> Range<usize> {
         if self.program.spaces[buffer] != Space::Arena {
             return 0..0;
         }
         let length = self.layout.signed(self.program.buffer_bytes[buffer]).max(0) as usize;
-        let start = self.layout.extent(buffer).start;
+        let start = self.layout.byte_range(buffer).start;
         start..start + length.next_multiple_of(ALIGNMENT)
     }
 
@@ -62,7 +62,7 @@ impl Arena<'_> {
         self.intact = intact;
     }
 
-    /// A kernel reads while it writes.
+    /// A kernel reads while it writes, so its output may overlap none of its inputs.
     fn step(&mut self, reads: &[BufferId], output: BufferId) {
         self.write(output);
         reads.iter().for_each(|&buffer| self.read(buffer));
@@ -77,12 +77,12 @@ impl Arena<'_> {
         };
         let carries = || repeated.carries.iter();
         carries().for_each(|carry| self.step(&[carry.initial], carry.current));
-        for turn in 0..2 {
+        for iteration in 0..2 {
             repeated.items.iter().for_each(|item| self.step(&[item.whole], item.slice));
             repeated.body.iter().for_each(|kernel| self.run(kernel));
             for stack in &repeated.stacks {
-                // Each turn adds to what the earlier ones have stacked.
-                (0..turn).for_each(|_| self.read(stack.whole));
+                // Each iteration adds to what the earlier ones have stacked.
+                (0..iteration).for_each(|_| self.read(stack.whole));
                 self.step(&[stack.slice], stack.whole);
             }
             carries().for_each(|carry| self.step(&[carry.next], carry.current));

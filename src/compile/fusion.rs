@@ -1,8 +1,8 @@
-//! Which nodes are computed once per version, and which share a kernel.
+//! Decides which nodes are computed once per weight version, and which share a kernel.
 
-use super::draft::{Draft, filling};
-use super::kernel::{Bounds, MOST_AXES, MOST_INSTRUCTIONS};
+use super::kernel::{Clamp, MAX_AXES, MAX_INSTRUCTIONS};
 use super::target::Target;
+use super::working_graph::{WorkingGraph, splat_value};
 use crate::graph::{BinaryOp, Fused, Node, NodeId, Op, ReduceOp, ScanOp, UnaryOp};
 use crate::tensor::{DType, element_count, fixed_extents};
 
@@ -11,47 +11,48 @@ use std::collections::{HashMap, HashSet};
 /// When a value is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Stage {
-    /// Once per version: it depends on constants alone, and on variables that no entry writes.
+    /// Once per weight version: the value depends only on constants and on variables that no entry
+    /// writes.
     Assign,
     /// In each run.
     Step,
-    /// In each turn of a loop.
-    Turn,
+    /// In each iteration of a scan.
+    Iteration,
 }
 
-/// A node whose kernel has an epilogue, with the nodes that this takes over.
+/// A node whose kernel has an epilogue, with the later nodes that are fused into that epilogue.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Chain {
     pub(super) head: NodeId,
-    /// The axis that runs along the kernel's rows.
+    /// The axis of the result that indexes the kernel's columns.
     pub(super) columns: usize,
     /// Bias, scale and shift, each with one value per column.
-    pub(super) rows: [Option<NodeId>; 3],
-    pub(super) addend: Option<NodeId>,
+    pub(super) vectors: [Option<NodeId>; 3],
+    pub(super) residual: Option<NodeId>,
     pub(super) activation: Option<UnaryOp>,
-    pub(super) bounds: Bounds,
-    may_bound: bool,
+    pub(super) clamp: Clamp,
+    may_clamp: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Role {
-    /// Lowered by itself or, if elementwise, with the nodes inside it.
-    Own,
-    /// Computed inside the kernel of this later node, and never stored.
-    Inside(NodeId),
-    /// The last node of a chain.
-    Chain(Chain),
+pub(super) enum NodeRole {
+    /// The node gets a kernel. If it is elementwise, that includes the nodes fused into it.
+    Standalone,
+    /// The node is computed inside the kernel of this later node, and never stored.
+    FusedInto(NodeId),
+    /// The node is the last of this chain, so it stands for the kernel's output.
+    ChainEnd(Chain),
 }
 
 pub(super) struct Fusion {
     pub(super) stages: Vec<Stage>,
-    pub(super) roles: Vec<Role>,
-    /// The sum that is all that becomes of an elementwise node, directly or after a reshape.
+    pub(super) roles: Vec<NodeRole>,
+    /// Maps an elementwise node to the sum that is its only user, directly or through a reshape.
     pub(super) sums: HashMap<NodeId, NodeId>,
 }
 
-pub(super) fn fuse(draft: &Draft, target: Target) -> Fusion {
-    let nodes = &draft.nodes;
+pub(super) fn fuse(graph: &WorkingGraph, target: Target) -> Fusion {
+    let nodes = &graph.nodes;
     // `None` stands for the caller, who reads the outputs.
     let mut users: Vec<Vec<Option<NodeId>>> = vec![Vec::new(); nodes.len()];
     let mut stages: Vec<Stage> = Vec::with_capacity(nodes.len());
@@ -62,22 +63,23 @@ pub(super) fn fuse(draft: &Draft, target: Target) -> Fusion {
         node.operands.iter().for_each(|&operand| users[operand].push(Some(id)));
         let inherited = node.operands.iter().map(|&operand| stages[operand]);
         stages.push(match node.op {
-            Op::Scan(ScanOp::Item { .. } | ScanOp::Carry { .. }) => Stage::Turn,
+            Op::Scan(ScanOp::Item { .. } | ScanOp::Carry { .. }) => Stage::Iteration,
             Op::Scan(_) => Stage::Step,
             _ if written.contains(&id) => Stage::Step,
             _ => inherited.fold(own_stage(node), Stage::max),
         });
     }
-    draft.outputs.iter().flatten().for_each(|&output| users[output].push(None));
+    graph.outputs.iter().flatten().for_each(|&output| users[output].push(None));
 
-    let mut fusion = Fusion { stages, roles: vec![Role::Own; nodes.len()], sums: HashMap::new() };
+    let mut fusion =
+        Fusion { stages, roles: vec![NodeRole::Standalone; nodes.len()], sums: HashMap::new() };
     for (head, node) in nodes.iter().enumerate() {
         let columns = match node.op {
             Op::MatMul | Op::Fused(Fused::Lines(_)) => node.ty.shape.len() - 1,
             Op::Conv { .. } | Op::Pool { .. } => 1,
             _ => continue,
         };
-        let chain = Chain { head, columns, may_bound: target.fuses_clamp, ..Chain::default() };
+        let chain = Chain { head, columns, may_clamp: target.fuses_clamp, ..Chain::default() };
         fusion.extend_chain(chain, nodes, &users);
     }
     fusion.group_elementwise(nodes, &users);
@@ -92,20 +94,20 @@ fn own_stage(node: &Node) -> Stage {
 }
 
 impl Fusion {
-    /// Takes in the nodes that follow, while nothing else reads them and the epilogue has room.
+    /// Fuses the nodes that follow, while each has one user and the epilogue has room for it.
     fn extend_chain(&mut self, mut chain: Chain, nodes: &[Node], users: &[Vec<Option<NodeId>>]) {
         let mut members = vec![chain.head];
         let mut last = chain.head;
         while let [Some(user)] = users[last][..]
             && self.stages[user] == self.stages[last]
-            && matches!(self.roles[user], Role::Own)
-            && chain.take(last, &nodes[user], nodes)
+            && matches!(self.roles[user], NodeRole::Standalone)
+            && chain.try_fuse(last, &nodes[user], nodes)
         {
             members.push(user);
             last = user;
         }
-        members.iter().for_each(|&member| self.roles[member] = Role::Inside(last));
-        self.roles[last] = Role::Chain(chain);
+        members.iter().for_each(|&member| self.roles[member] = NodeRole::FusedInto(last));
+        self.roles[last] = NodeRole::ChainEnd(chain);
     }
 
     fn find_sums(&mut self, nodes: &[Node], users: &[Vec<Option<NodeId>>]) {
@@ -120,7 +122,7 @@ impl Fusion {
                 _ => operand,
             };
             if nodes[terms].op.is_elementwise()
-                && matches!(self.roles[terms], Role::Own)
+                && matches!(self.roles[terms], NodeRole::Standalone)
                 && self.stages[terms] == Stage::Step
                 && [terms, operand].iter().all(|&id| users[id].len() == 1)
             {
@@ -129,31 +131,31 @@ impl Fusion {
         }
     }
 
-    /// From the outputs back, a node joins the kernel that all its users are in.
+    /// Walks back from the outputs, and fuses a node into the kernel that all its users are in.
     fn group_elementwise(&mut self, nodes: &[Node], users: &[Vec<Option<NodeId>>]) {
-        // Per root, the instructions, and the loads and stores, if no further operand is taken in.
+        // For each root: its instructions, and its loads and stores, if nothing more is fused.
         let (mut lengths, mut accesses) = (vec![0; nodes.len()], vec![0; nodes.len()]);
         for (id, node) in nodes.iter().enumerate().rev() {
             let may_be_root = node.op.is_elementwise() || node.op == Op::Update;
-            if !may_be_root || !matches!(self.roles[id], Role::Own) {
+            if !may_be_root || !matches!(self.roles[id], NodeRole::Standalone) {
                 continue;
             }
             let root_of = |user: &Option<NodeId>| match self.roles[(*user)?] {
-                Role::Inside(root) => Some(root),
+                NodeRole::FusedInto(root) => Some(root),
                 _ => *user,
             };
             let accesses_with =
                 |root: NodeId| accesses[root] - users[id].len() + node.operands.len();
             let root = users[id].first().and_then(root_of).filter(|&root| {
                 lengths[root] > 0
-                    && lengths[root] + node.operands.len() <= MOST_INSTRUCTIONS
+                    && lengths[root] + node.operands.len() <= MAX_INSTRUCTIONS
                     && self.stages[root] == self.stages[id]
                     && users[id].iter().all(|user| root_of(user) == Some(root))
-                    && accesses_with(root) * node.ty.shape.len() <= MOST_AXES
+                    && accesses_with(root) * node.ty.shape.len() <= MAX_AXES
             });
             match root {
                 Some(root) => {
-                    self.roles[id] = Role::Inside(root);
+                    self.roles[id] = NodeRole::FusedInto(root);
                     lengths[root] += node.operands.len();
                     accesses[root] = accesses_with(root);
                 }
@@ -164,42 +166,44 @@ impl Fusion {
 }
 
 impl Chain {
-    /// Whether the epilogue can also do what `user` does to its result so far, `last`.
-    fn take(&mut self, last: NodeId, user: &Node, nodes: &[Node]) -> bool {
+    /// Adds `user` to the epilogue, whose result so far is `last`, and says whether that worked.
+    fn try_fuse(&mut self, last: NodeId, user: &Node, nodes: &[Node]) -> bool {
         if self.activation.is_some() {
             return false;
         }
         let other = user.operands.iter().copied().find(|&operand| operand != last);
         let other = other.filter(|_| matches!(user.op, Op::Binary(_)));
-        let number = other.and_then(|other| filling(nodes, other));
-        match (&user.op, number.filter(|x| self.may_bound && !x.is_nan()), self.bounds) {
-            (Op::Binary(BinaryOp::Max), low @ Some(_), [None, None]) => self.bounds[0] = low,
-            (Op::Binary(BinaryOp::Min), high @ Some(_), [_, None]) => self.bounds[1] = high,
-            (.., [None, None]) => return self.take_unbounded(other, user, nodes),
+        let number = other.and_then(|other| splat_value(nodes, other));
+        match (&user.op, number.filter(|x| self.may_clamp && !x.is_nan()), self.clamp) {
+            (Op::Binary(BinaryOp::Max), low @ Some(_), [None, None]) => self.clamp[0] = low,
+            (Op::Binary(BinaryOp::Min), high @ Some(_), [_, None]) => self.clamp[1] = high,
+            (.., [None, None]) => return self.try_fuse_unclamped(other, user, nodes),
             _ => return false,
         }
         true
     }
 
-    fn take_unbounded(&mut self, other: Option<NodeId>, user: &Node, nodes: &[Node]) -> bool {
-        let row = other.and_then(|other| as_row(nodes, other, self.columns));
-        let is_open = self.addend.is_none();
-        match (&user.op, row, self.rows) {
+    fn try_fuse_unclamped(&mut self, other: Option<NodeId>, user: &Node, nodes: &[Node]) -> bool {
+        let row = other.and_then(|other| as_column_vector(nodes, other, self.columns));
+        let is_open = self.residual.is_none();
+        match (&user.op, row, self.vectors) {
             (Op::Unary(op), ..) => self.activation = Some(*op),
             (Op::Binary(BinaryOp::Add), Some(_), [None, None, None]) if is_open => {
-                self.rows[0] = row
+                self.vectors[0] = row
             }
-            (Op::Binary(BinaryOp::Mul), Some(_), [_, None, None]) if is_open => self.rows[1] = row,
-            (Op::Binary(BinaryOp::Add), Some(_), [_, _, None]) if is_open => self.rows[2] = row,
-            (Op::Binary(BinaryOp::Add), ..) if is_open => self.addend = other,
+            (Op::Binary(BinaryOp::Mul), Some(_), [_, None, None]) if is_open => {
+                self.vectors[1] = row
+            }
+            (Op::Binary(BinaryOp::Add), Some(_), [_, _, None]) if is_open => self.vectors[2] = row,
+            (Op::Binary(BinaryOp::Add), ..) if is_open => self.residual = other,
             _ => return false,
         }
         true
     }
 }
 
-/// The one line along the axis `columns` that a value repeats, if it is such a value.
-fn as_row(nodes: &[Node], id: NodeId, columns: usize) -> Option<NodeId> {
+/// The vector with one value per column that a value broadcasts, if it is such a broadcast.
+fn as_column_vector(nodes: &[Node], id: NodeId, columns: usize) -> Option<NodeId> {
     let row = if matches!(nodes[id].op, Op::Broadcast(_)) { nodes[id].operands[0] } else { id };
     let (whole, shape) = (&nodes[id].ty.shape, &nodes[row].ty.shape);
     let length = &shape[(columns + shape.len()).checked_sub(whole.len())?];

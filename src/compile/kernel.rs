@@ -6,50 +6,49 @@ use crate::tensor::DType;
 use smallvec::{SmallVec, smallvec};
 use std::sync::Arc;
 
-/// The most instructions in a [`Map`].
-pub(crate) const MOST_INSTRUCTIONS: usize = 48;
+pub(crate) const MAX_INSTRUCTIONS: usize = 48;
 
-/// The most axes in all the loads and stores of a [`Map`] or an [`Update`]. A GPU takes them as a
+/// Bounds the axes in all the loads and stores of a [`Map`] or an [`Update`]. A GPU takes them in a
 /// kernel's argument, which has 4 KiB.
-pub(crate) const MOST_AXES: usize = 128;
+pub(crate) const MAX_AXES: usize = 128;
 
-/// The widest queries, keys and values of an [`Attention`].
-pub(crate) const WIDEST_HEAD: usize = 256;
+/// The largest head dimension that [`Attention`] supports.
+pub(crate) const MAX_HEAD_DIM: usize = 256;
 
 /// An index into the table of sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Size(pub(super) usize);
+pub(crate) struct SizeId(pub(super) usize);
 
 /// An index into the table of buffers. Every buffer but an input is aligned and padded to
 /// [`ALIGNMENT`](crate::memory::ALIGNMENT), and kernels may read and write that padding.
 pub(crate) type BufferId = usize;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Axis {
-    pub(crate) length: Size,
-    pub(crate) stride: Size,
+pub(crate) struct StridedAxis {
+    pub(crate) length: SizeId,
+    pub(crate) stride: SizeId,
 }
 
-/// Elements of a buffer, in row-major order of the axes. Offset and strides count elements. Axes
-/// that run on without a gap are merged, and a single element has none.
+/// A strided view of a buffer, visited in row-major order. The offset and the strides count
+/// elements. Axes that are contiguous with each other are merged, and a scalar has none.
 #[derive(Clone, Debug)]
 pub(crate) struct View {
     pub(crate) buffer: BufferId,
     pub(crate) dtype: DType,
-    pub(crate) offset: Size,
-    pub(crate) axes: SmallVec<[Axis; 2]>,
+    pub(crate) offset: SizeId,
+    pub(crate) axes: SmallVec<[StridedAxis; 2]>,
 }
 
 /// A kernel reads a buffer that it writes only through its output.
 #[derive(Clone, Debug)]
 pub(crate) enum Kernel {
     Map(Map),
-    Sums(Sums),
+    MapSum(MapSum),
     Pack(Pack),
     MatMul(MatMul),
     Pool(Pool),
     Unpool(Unpool),
-    Lines(Lines),
+    RowWise(RowWise),
     Attention(Attention),
     Reduce(Reduce),
     Gather(Gather),
@@ -62,66 +61,66 @@ pub(crate) enum Kernel {
 /// A fused chain of elementwise ops. With a single load it is a strided copy.
 #[derive(Clone, Debug)]
 pub(crate) struct Map {
-    pub(crate) count: Size,
-    /// The last result is stored.
+    pub(crate) count: SizeId,
+    /// The last instruction's result goes to `output`.
     pub(crate) code: Code,
     pub(crate) registers: Registers,
     pub(crate) output: View,
 }
 
-/// The sums along the middle axis of what elementwise code gives as `[outer, length, inner]`.
+/// A [`Map`] over `[outer, length, inner]` fused with a sum along the middle axis.
 #[derive(Clone, Debug)]
-pub(crate) struct Sums {
+pub(crate) struct MapSum {
     pub(crate) code: Code,
     pub(crate) registers: Registers,
-    pub(crate) lengths: [Size; 3],
+    pub(crate) lengths: [SizeId; 3],
     pub(crate) output: BufferId,
 }
 
-/// Operands are the positions of earlier instructions.
+/// Instructions in SSA form: an operand is the position of an earlier instruction.
 pub(crate) type Code = Vec<(Instruction, DType)>;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Register {
     pub(crate) index: usize,
-    /// No other instruction fills it.
-    pub(crate) is_kept: bool,
+    /// No other instruction writes this register, so its value lasts from one chunk to the next.
+    pub(crate) is_dedicated: bool,
 }
 
-/// Per instruction, its register, which is none of its operands'.
+/// The register of each instruction's result, which is never one of its operands' registers.
 pub(crate) type Registers = Vec<Register>;
 
-/// Elementwise code whose results replace whole variables.
+/// An optimizer's update: elementwise code whose results overwrite whole variables in place.
 #[derive(Clone, Debug)]
 pub(crate) struct Update {
-    pub(crate) count: Size,
+    pub(crate) count: SizeId,
     pub(crate) code: Code,
     pub(crate) registers: Registers,
     /// Each variable, and the instruction that gives its next value.
     pub(crate) stores: Vec<(BufferId, usize)>,
 }
 
-/// See [`Op::Guard`](crate::graph::Op::Guard).
+/// Refuses a training step if a value is not finite. See [`Op::Guard`](crate::graph::Op::Guard).
 #[derive(Clone, Debug)]
 pub(crate) struct Guard {
-    /// Dense.
+    /// The view is dense.
     pub(crate) values: View,
-    pub(crate) count: Size,
+    pub(crate) count: SizeId,
     pub(crate) subject: Arc<str>,
-    /// Empty.
+    /// An empty buffer, whose id tells which guard refused.
     pub(crate) output: BufferId,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) enum Instruction {
     Load(View),
-    /// In an [`Update`], the value that the variable of this store has had so far.
+    /// In an [`Update`], the present value of the variable at this index of `stores`.
     Current(usize),
-    Size(Size),
+    Size(SizeId),
     /// The element's position in row-major order.
     Position,
     Zero,
-    /// A draw from this stream, for the element's position.
+    /// A uniform random number from this stream, for the element's position.
     Random(u64),
     Unary(UnaryOp, usize),
     Binary(BinaryOp, usize, usize),
@@ -130,7 +129,7 @@ pub(crate) enum Instruction {
 }
 
 impl Instruction {
-    /// The positions of the instructions whose results it takes.
+    /// The positions of the instructions whose results this one reads.
     pub(crate) fn operands(&self) -> impl Iterator<Item = usize> + use<> {
         let operands = match *self {
             Self::Unary(_, x) | Self::Cast(x) => [Some(x), None, None],
@@ -147,90 +146,92 @@ impl Instruction {
 pub(crate) struct Pack {
     /// The first element of each matrix.
     pub(crate) matrices: View,
-    pub(crate) batch: Size,
-    pub(crate) k: Axis,
-    pub(crate) n: Axis,
-    /// The rows come as `[k / taps, taps]`, and are packed as `[taps, k / taps]`.
-    pub(crate) taps: Size,
+    pub(crate) batch: SizeId,
+    pub(crate) k: StridedAxis,
+    pub(crate) n: StridedAxis,
+    /// For a convolution's weights, the filter's height times its width, and otherwise 1. The rows
+    /// come as `[k / taps, taps]` and are packed as `[taps, k / taps]`, to match channels-last
+    /// input.
+    pub(crate) taps: SizeId,
     pub(crate) output: BufferId,
 }
 
-/// What a kernel does to each row of its result before it stores it:
-/// `(row + bias) * scale + shift + addend`, and then its activation or its bounds. The first three
-/// have a value per column.
+/// What a kernel applies to each row of its result before it stores it: `(row + bias) * scale +
+/// shift + residual`, and then the activation or the clamp. The bias, the scale and the shift have
+/// a value per column.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Epilogue {
     pub(crate) bias: Option<BufferId>,
     pub(crate) scale: Option<BufferId>,
     pub(crate) shift: Option<BufferId>,
     /// The start of each row.
-    pub(crate) addend: Option<View>,
+    pub(crate) residual: Option<View>,
     pub(crate) activation: Option<UnaryOp>,
-    pub(crate) bounds: Bounds,
+    pub(crate) clamp: Clamp,
 }
 
-/// The lowest and the highest result, neither of them NaN.
-pub(crate) type Bounds = [Option<f32>; 2];
+/// The lower and the upper limit, neither of them NaN.
+pub(crate) type Clamp = [Option<f32>; 2];
 
-/// `batch` products of `[m, k]` and packed `[k, n]`.
+/// `batch` products of A, which is `[m, k]`, and B, which is `[k, n]`.
 ///
-/// The left operand is read where it lies, through two views that add up. So a convolution is this
-/// kernel too, with a row for each window, and its patches are never stored.
+/// A is read in place: an element's address is the sum of an offset from `a` and one from
+/// `k_offsets`. So a convolution is this kernel too (implicit GEMM), and needs no im2col buffer.
 #[derive(Clone, Debug)]
 pub(crate) struct MatMul {
     /// The start of each of the `batch * m` rows.
     pub(crate) a: View,
-    /// From there, the `k` elements of a row.
-    pub(crate) depth: View,
+    /// The offsets of a row's `k` elements from its start.
+    pub(crate) k_offsets: View,
     pub(crate) b: BufferId,
     /// Set if `b` is not packed.
     pub(crate) unpacked: Option<Unpacked>,
     pub(crate) epilogue: Epilogue,
-    /// How far the epilogue's columns move from one product to the next: `n` for groups, else 0.
-    pub(crate) column_step: Size,
-    pub(crate) batch: Size,
-    pub(crate) m: Size,
-    pub(crate) k: Size,
-    pub(crate) n: Size,
+    /// How far the epilogue's columns advance per product: `n` for a grouped convolution, else 0.
+    pub(crate) epilogue_stride: SizeId,
+    pub(crate) batch: SizeId,
+    pub(crate) m: SizeId,
+    pub(crate) k: SizeId,
+    pub(crate) n: SizeId,
     /// The start of each row.
     pub(crate) output: View,
-    /// The depth is dense, `b` is packed, and the output is densely all of its buffer.
-    pub(crate) is_plain: bool,
-    /// The height and width of its result, if it is one convolution by 3×3 with no steps or gaps.
-    /// The channels then lie side by side, in multiples of 16, and `b` is packed.
-    pub(crate) three_by_three: Option<[Size; 2]>,
+    /// A's rows are contiguous, B is packed, and the output densely fills its buffer.
+    pub(crate) is_dense: bool,
+    /// The output's height and width, if Winograd's algorithm applies: an ungrouped 3×3 convolution
+    /// with stride and dilation 1, channels last and in multiples of 16, and B packed.
+    pub(crate) winograd_size: Option<[SizeId; 2]>,
 }
 
-/// A right operand that the kernel packs itself, a block at a time.
+/// A B operand that the kernel packs on the fly, a block at a time.
 #[derive(Clone, Debug)]
 pub(crate) struct Unpacked {
     /// The first element of each matrix.
     pub(crate) matrices: View,
-    /// From there, the start of each row.
+    /// The offset of each row from the start of its matrix.
     pub(crate) rows: View,
-    pub(crate) column_stride: Size,
+    pub(crate) column_stride: SizeId,
 }
 
-/// Windows of each channel by itself, from and to dense `[images, .., channels]`.
+/// Pooling or a depthwise convolution, from and to dense `[images, .., channels]`.
 #[derive(Clone, Debug)]
 pub(crate) struct Pool {
     pub(crate) op: PoolOp,
     pub(crate) input: View,
-    pub(crate) images: Size,
+    pub(crate) images: SizeId,
     pub(crate) axes: [WindowAxis; 3],
-    pub(crate) channels: Size,
+    pub(crate) channels: SizeId,
     pub(crate) epilogue: Epilogue,
     pub(crate) output: BufferId,
 }
 
-/// See [`Op::Unpool`](crate::graph::Op::Unpool). All is dense, as for a [`Pool`].
+/// The gradient of a max pool, with dense operands as for a [`Pool`].
 #[derive(Clone, Debug)]
 pub(crate) struct Unpool {
     /// The pool's input, its result, and the gradient of that.
     pub(crate) operands: [View; 3],
-    pub(crate) images: Size,
+    pub(crate) images: SizeId,
     pub(crate) axes: [WindowAxis; 3],
-    pub(crate) channels: Size,
+    pub(crate) channels: SizeId,
     pub(crate) output: BufferId,
 }
 
@@ -238,43 +239,43 @@ pub(crate) struct Unpool {
 pub(crate) enum PoolOp {
     Max,
     Sum,
-    /// A depthwise convolution, with its weights as `[taps, channels]`.
-    Weighted(BufferId),
+    /// The buffer holds the weights as `[taps, channels]`.
+    Depthwise(BufferId),
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WindowAxis {
-    pub(crate) input: Size,
-    pub(crate) output: Size,
-    pub(crate) kernel: Size,
-    pub(crate) padding: Size,
+    pub(crate) input: SizeId,
+    pub(crate) output: SizeId,
+    pub(crate) kernel: SizeId,
+    pub(crate) padding: SizeId,
     pub(crate) step: usize,
     pub(crate) dilation: usize,
 }
 
-/// A function of each line of a dense `[count, length]`.
+/// Softmax, log-softmax or normalisation of each row of a dense `[count, length]`.
 #[derive(Clone, Debug)]
-pub(crate) struct Lines {
+pub(crate) struct RowWise {
     pub(crate) function: Composite,
     pub(crate) input: View,
-    pub(crate) count: Size,
-    pub(crate) length: Size,
+    pub(crate) count: SizeId,
+    pub(crate) length: SizeId,
     pub(crate) epilogue: Epilogue,
     pub(crate) output: BufferId,
 }
 
-/// Matrices with no gap inside a row.
+/// A batch of matrices whose rows are each contiguous.
 #[derive(Clone, Debug)]
 pub(crate) struct Matrices {
     pub(crate) starts: View,
-    pub(crate) rows: Axis,
-    pub(crate) width: Size,
+    pub(crate) rows: StridedAxis,
+    pub(crate) width: SizeId,
 }
 
 /// See [`Fused::Attention`](crate::graph::Fused::Attention).
 #[derive(Clone, Debug)]
 pub(crate) struct Attention {
-    pub(crate) batch: Size,
+    pub(crate) batch: SizeId,
     pub(crate) queries: Matrices,
     pub(crate) keys: Matrices,
     pub(crate) values: Matrices,
@@ -286,65 +287,66 @@ pub(crate) struct Attention {
 
 /// A dense tensor seen as `[outer, length, inner]`.
 #[derive(Clone, Debug)]
-pub(crate) struct AroundAxis {
-    pub(crate) data: View,
-    pub(crate) outer: Size,
-    pub(crate) length: Size,
-    pub(crate) inner: Size,
+pub(crate) struct SplitAtAxis {
+    pub(crate) view: View,
+    pub(crate) outer: SizeId,
+    pub(crate) length: SizeId,
+    pub(crate) inner: SizeId,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Reduce {
     pub(crate) op: ReduceOp,
-    pub(crate) input: AroundAxis,
+    pub(crate) input: SplitAtAxis,
     pub(crate) output: BufferId,
 }
 
-/// Takes `[outer, picks, inner]` from a dense `[outer, length, inner]`.
+/// Selects `[outer, count, inner]` from a dense `[outer, length, inner]`.
 #[derive(Clone, Debug)]
-pub(crate) struct Picks {
-    pub(crate) from: AroundAxis,
-    /// Dense: `[picks]`, or `[outer, picks, inner]` if there is an index per element.
+pub(crate) struct Indexing {
+    pub(crate) data: SplitAtAxis,
+    /// The indices are a dense `[count]`, or `[outer, count, inner]` if `per_element`.
     pub(crate) indices: View,
     pub(crate) per_element: bool,
-    pub(crate) count: Size,
-    pub(crate) subject: Subject,
+    pub(crate) count: SizeId,
+    pub(crate) subject: ErrorContext,
 }
 
-/// What the error about an index out of range speaks of.
+/// What the error about an index out of range says.
 #[derive(Clone, Debug)]
-pub(crate) enum Subject {
-    /// Names the indices and the data.
+pub(crate) enum ErrorContext {
+    /// The text names the indices and the data.
     Indexing(Arc<str>),
-    /// The indices are a check's faults, and this is its reason.
+    /// The gather implements a check, whose failures are indices out of range. The text is its
+    /// reason.
     Requirement(Arc<str>),
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Gather {
-    pub(crate) picks: Picks,
+    pub(crate) indexing: Indexing,
     pub(crate) output: BufferId,
 }
 
-/// Changes the picked elements in place.
+/// Writes or accumulates into the indexed elements, in place.
 #[derive(Clone, Debug)]
 pub(crate) struct Scatter {
-    pub(crate) picks: Picks,
-    /// Dense.
+    pub(crate) indexing: Indexing,
+    /// The view is dense.
     pub(crate) updates: View,
     pub(crate) combine: Option<BinaryOp>,
 }
 
-/// Repeats kernels. All its buffers are dense and whole.
+/// A scan: runs `body` once per iteration. Every value that it names densely fills its buffer.
 #[derive(Clone, Debug)]
 pub(crate) struct Loop {
-    pub(crate) turns: Size,
+    pub(crate) iterations: SizeId,
     pub(crate) reverse: bool,
-    /// Copied from the whole before each turn.
+    /// The scanned inputs, of which a slice is copied in before each iteration.
     pub(crate) items: Vec<Sliced>,
     pub(crate) carries: Vec<Carry>,
     pub(crate) body: Vec<Kernel>,
-    /// Copied to the whole after each turn.
+    /// The stacked outputs, of which a slice is copied out after each iteration.
     pub(crate) stacks: Vec<Sliced>,
 }
 
@@ -352,7 +354,7 @@ pub(crate) struct Loop {
 pub(crate) struct Sliced {
     pub(crate) whole: BufferId,
     pub(crate) slice: BufferId,
-    pub(crate) slice_bytes: Size,
+    pub(crate) slice_bytes: SizeId,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -361,22 +363,22 @@ pub(crate) struct Carry {
     pub(crate) current: BufferId,
     pub(crate) next: BufferId,
     pub(crate) last: BufferId,
-    pub(crate) bytes: Size,
+    pub(crate) bytes: SizeId,
 }
 
-type Buffers = SmallVec<[BufferId; 4]>;
+type BufferIds = SmallVec<[BufferId; 4]>;
 
 impl Kernel {
-    pub(super) fn reads(&self) -> Buffers {
+    pub(super) fn reads(&self) -> BufferIds {
         let with = |epilogue: &Epilogue, operands: &[BufferId]| {
-            let addend = epilogue.addend.as_ref().map(|addend| addend.buffer);
-            let extras = [epilogue.bias, epilogue.scale, epilogue.shift, addend];
+            let residual = epilogue.residual.as_ref().map(|residual| residual.buffer);
+            let extras = [epilogue.bias, epilogue.scale, epilogue.shift, residual];
             operands.iter().copied().chain(extras.into_iter().flatten()).collect()
         };
         match self {
             Self::Guard(guard) => smallvec![guard.values.buffer],
             Self::Map(Map { code, .. })
-            | Self::Sums(Sums { code, .. })
+            | Self::MapSum(MapSum { code, .. })
             | Self::Update(Update { code, .. }) => {
                 let loads = code.iter().filter_map(|(instruction, _)| match instruction {
                     Instruction::Load(view) => Some(view.buffer),
@@ -385,22 +387,22 @@ impl Kernel {
                 loads.collect()
             }
             Self::Pack(pack) => smallvec![pack.matrices.buffer],
-            Self::MatMul(product) => with(&product.epilogue, &[product.a.buffer, product.b]),
+            Self::MatMul(matmul) => with(&matmul.epilogue, &[matmul.a.buffer, matmul.b]),
             Self::Pool(pool) => match pool.op {
-                PoolOp::Weighted(weights) => with(&pool.epilogue, &[pool.input.buffer, weights]),
+                PoolOp::Depthwise(weights) => with(&pool.epilogue, &[pool.input.buffer, weights]),
                 PoolOp::Max | PoolOp::Sum => with(&pool.epilogue, &[pool.input.buffer]),
             },
             Self::Unpool(unpool) => unpool.operands.iter().map(|view| view.buffer).collect(),
-            Self::Lines(lines) => with(&lines.epilogue, &[lines.input.buffer]),
+            Self::RowWise(rowwise) => with(&rowwise.epilogue, &[rowwise.input.buffer]),
             Self::Attention(Attention { queries, keys, values, mask, .. }) => {
                 [queries, keys, values].into_iter().chain(mask).map(|x| x.starts.buffer).collect()
             }
-            Self::Reduce(reduce) => smallvec![reduce.input.data.buffer],
-            Self::Gather(Gather { picks, .. }) => {
-                smallvec![picks.from.data.buffer, picks.indices.buffer]
+            Self::Reduce(reduce) => smallvec![reduce.input.view.buffer],
+            Self::Gather(Gather { indexing, .. }) => {
+                smallvec![indexing.data.view.buffer, indexing.indices.buffer]
             }
             Self::Scatter(scatter) => {
-                smallvec![scatter.picks.indices.buffer, scatter.updates.buffer]
+                smallvec![scatter.indexing.indices.buffer, scatter.updates.buffer]
             }
             Self::Loop(Loop { items, carries, body, stacks, .. }) => {
                 let wholes = items.iter().map(|item| item.whole);
@@ -415,20 +417,20 @@ impl Kernel {
         }
     }
 
-    /// The buffer that it is there to write. Only loops and updates have others.
+    /// The kernel's main output. Only loops and updates write further buffers.
     #[inline]
     pub(crate) fn output(&self) -> BufferId {
         match self {
             Self::Map(Map { output, .. }) | Self::MatMul(MatMul { output, .. }) => output.buffer,
             Self::Attention(attention) => attention.output.starts.buffer,
-            Self::Scatter(scatter) => scatter.picks.from.data.buffer,
+            Self::Scatter(scatter) => scatter.indexing.data.view.buffer,
             Self::Update(update) => update.stores[0].0,
             Self::Guard(Guard { output, .. })
             | Self::Pack(Pack { output, .. })
-            | Self::Sums(Sums { output, .. })
+            | Self::MapSum(MapSum { output, .. })
             | Self::Pool(Pool { output, .. })
             | Self::Unpool(Unpool { output, .. })
-            | Self::Lines(Lines { output, .. })
+            | Self::RowWise(RowWise { output, .. })
             | Self::Reduce(Reduce { output, .. })
             | Self::Gather(Gather { output, .. }) => *output,
             Self::Loop(Loop { carries, stacks, .. }) => {
@@ -437,7 +439,7 @@ impl Kernel {
         }
     }
 
-    pub(super) fn writes(&self) -> Buffers {
+    pub(super) fn writes(&self) -> BufferIds {
         let Self::Loop(Loop { items, carries, body, stacks, .. }) = self else {
             return smallvec![self.output()];
         };

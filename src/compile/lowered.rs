@@ -1,14 +1,14 @@
 //! What lowering produces: one list of kernels for all entries, over buffers that have no place yet.
 
 use super::fusion::Stage;
-use super::kernel::{BufferId, Kernel, Size};
-use super::program::{Output, Packing, StateBuffers};
+use super::kernel::{BufferId, Kernel, SizeId};
+use super::program::{OutputBuffer, Packing, StateBuffers};
 use crate::graph::Origin;
 use crate::tensor::{Dim, Tensor};
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub(super) enum Contents {
+pub(super) enum BufferKind {
     Input,
     State,
     Constant(Arc<Tensor>),
@@ -16,30 +16,30 @@ pub(super) enum Contents {
     Computed,
 }
 
-pub(super) struct Buffer {
-    pub(super) contents: Contents,
+pub(super) struct BufferInfo {
+    pub(super) kind: BufferKind,
     pub(super) stage: Stage,
-    pub(super) bytes: Size,
+    pub(super) bytes: SizeId,
     pub(super) origin: Option<Origin>,
 }
 
 #[derive(Default)]
 pub(super) struct Lowered {
     pub(super) sizes: Vec<Dim>,
-    pub(super) buffers: Vec<Buffer>,
+    pub(super) buffers: Vec<BufferInfo>,
     pub(super) kernels: Vec<Kernel>,
-    /// Per assign op, in the order of the variables: the buffer that its slot feeds.
+    /// For each variable in order, the buffer that a restore fills.
     pub(super) variables: Vec<BufferId>,
-    /// Packed buffers that are nothing but a whole buffer rearranged.
+    /// The packed buffers that only rearrange another whole buffer.
     pub(super) packings: HashMap<BufferId, Packing>,
-    /// Per entry.
-    pub(super) ends: Vec<Ends>,
+    /// There is one for each entry.
+    pub(super) io: Vec<EntryIo>,
 }
 
 #[derive(Default)]
-pub(super) struct Ends {
+pub(super) struct EntryIo {
     pub(super) inputs: Vec<BufferId>,
-    pub(super) outputs: Vec<Output>,
+    pub(super) outputs: Vec<OutputBuffer>,
     pub(super) state: Vec<StateBuffers>,
     /// The guards and updates of a training entry.
     pub(super) commit: Vec<Kernel>,

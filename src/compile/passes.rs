@@ -1,7 +1,7 @@
 //! Rewrites of the whole graph. The verifier runs after each.
 
-use super::draft::{Draft, Verdict, filling};
-use super::patterns::choose_kernels;
+use super::patterns::match_fused_kernels;
+use super::working_graph::{Rewrite, WorkingGraph, splat_value};
 use crate::error::Result;
 use crate::graph::evaluate::fold;
 use crate::graph::{BinaryOp, Node, NodeId, Op, Structure, TensorInfo, Type};
@@ -11,51 +11,51 @@ use smallvec::{SmallVec, smallvec};
 use std::collections::HashMap;
 use std::sync::Arc;
 
-type Pass = fn(&mut Draft);
+type GraphPass = fn(&mut WorkingGraph);
 
-const PASSES: [(&str, Pass); 9] = [
+const PASSES: [(&str, GraphPass); 9] = [
     ("dead-code removal", remove_dead_code),
-    ("narrowing", narrow_elementwise),
+    ("narrowing", sink_broadcasts),
     ("constant folding", fold_constants),
     ("simplification", simplify),
     ("common subexpressions", merge_common_subexpressions),
-    ("the choice of fused kernels", choose_kernels),
+    ("the choice of fused kernels", match_fused_kernels),
     ("dead-code removal", remove_dead_code),
-    ("unsharing", unshare_shifts),
+    ("unsharing", duplicate_subtractions),
     ("dead-code removal", remove_dead_code),
 ];
 
-pub(super) fn optimise(graph: &Structure) -> Result<Draft> {
+pub(super) fn optimise(sealed: &Structure) -> Result<WorkingGraph> {
     let ids =
         |a: &[TensorInfo], b: &[TensorInfo]| a.iter().chain(b).map(|info| info.node).collect();
-    let entries = || graph.entries.iter();
-    let mut draft = Draft {
-        nodes: graph.nodes.clone(),
+    let entries = || sealed.entries.iter();
+    let mut graph = WorkingGraph {
+        nodes: sealed.nodes.clone(),
         inputs: entries().map(|entry| ids(entry.inputs(), entry.state())).collect(),
         outputs: entries().map(|entry| ids(entry.outputs(), &entry.next_state)).collect(),
         effects: entries().map(|entry| entry.updates.nodes.clone()).collect(),
     };
     for (name, pass) in PASSES {
-        pass(&mut draft);
-        verify_nodes(&draft.nodes).map_err(|cause| {
+        pass(&mut graph);
+        verify_nodes(&graph.nodes).map_err(|cause| {
             cause.context(format_args!("the graph contradicts itself, as {name} shows"))
         })?;
     }
-    Ok(draft)
+    Ok(graph)
 }
 
 /// Assign ops are roots, so a variable that no entry reads is still checked, kept and saved.
-fn remove_dead_code(draft: &mut Draft) {
-    let assigns = (0..draft.nodes.len()).filter(|&id| draft.nodes[id].op == Op::Assign);
-    let ends = draft.inputs.iter().chain(&draft.outputs).chain(&draft.effects).flatten().copied();
-    let live = reachable(&draft.nodes, assigns.chain(ends));
-    draft.rewrite(|id, _, _| if live[id] { Verdict::Keep } else { Verdict::Drop });
+fn remove_dead_code(graph: &mut WorkingGraph) {
+    let assigns = (0..graph.nodes.len()).filter(|&id| graph.nodes[id].op == Op::Assign);
+    let ends = graph.inputs.iter().chain(&graph.outputs).chain(&graph.effects).flatten().copied();
+    let live = reachable(&graph.nodes, assigns.chain(ends));
+    graph.rewrite(|id, _, _| if live[id] { Rewrite::Keep } else { Rewrite::Drop });
 }
 
-/// An elementwise op of repeated numbers is computed once, and its result repeated. Gradients are
+/// Turns an elementwise op of broadcast scalars into a broadcast of one scalar op. Gradients are
 /// full of those.
-fn narrow_elementwise(draft: &mut Draft) {
-    draft.rewrite(|_, node, nodes| {
+fn sink_broadcasts(graph: &mut WorkingGraph) {
+    graph.rewrite(|_, node, nodes| {
         let single = |mut id: NodeId| {
             while let Op::Broadcast(_) = nodes[id].op {
                 id = nodes[id].operands[0];
@@ -73,13 +73,13 @@ fn narrow_elementwise(draft: &mut Draft) {
             nodes.push(Node { op, operands, ty, origin: node.origin.clone() });
             node.operands = smallvec![nodes.len() - 1];
         }
-        Verdict::Keep
+        Rewrite::Keep
     });
 }
 
-fn fold_constants(draft: &mut Draft) {
+fn fold_constants(graph: &mut WorkingGraph) {
     let mut known: Vec<Option<Arc<Tensor>>> = Vec::new();
-    draft.rewrite(|_, node, _| {
+    graph.rewrite(|_, node, _| {
         let value = fold(node, |operand| known[operand].as_deref());
         // A broadcast costs nothing as a view, and fusion looks for it.
         if let Some(value) = value.clone().filter(|_| !matches!(node.op, Op::Broadcast(_))) {
@@ -87,14 +87,14 @@ fn fold_constants(draft: &mut Draft) {
             node.operands.clear();
         }
         known.push(value);
-        Verdict::Keep
+        Rewrite::Keep
     });
 }
 
-/// Only identities that hold bit for bit, but for a cube, which rounds twice as it does in PyTorch.
-fn simplify(draft: &mut Draft) {
-    draft.rewrite(|_, node, nodes| {
-        let Some(&first) = node.operands.first() else { return Verdict::Keep };
+/// Applies only identities that hold bit for bit, but for a cube, which rounds twice as in PyTorch.
+fn simplify(graph: &mut WorkingGraph) {
+    graph.rewrite(|_, node, nodes| {
+        let Some(&first) = node.operands.first() else { return Rewrite::Keep };
         match (&mut node.op, &nodes[first].op) {
             (Op::Reshape(_), Op::Reshape(_)) | (Op::Broadcast(_), Op::Broadcast(_)) => {
                 node.operands[0] = nodes[first].operands[0];
@@ -103,10 +103,10 @@ fn simplify(draft: &mut Draft) {
                 outer.iter_mut().for_each(|axis| *axis = inner[*axis]);
                 node.operands[0] = nodes[first].operands[0];
             }
-            (Op::Binary(BinaryOp::Pow), _) if filling(nodes, node.operands[1]) == Some(2.0) => {
+            (Op::Binary(BinaryOp::Pow), _) if splat_value(nodes, node.operands[1]) == Some(2.0) => {
                 (node.op, node.operands) = (Op::Binary(BinaryOp::Mul), smallvec![first, first]);
             }
-            (Op::Binary(BinaryOp::Pow), _) if filling(nodes, node.operands[1]) == Some(3.0) => {
+            (Op::Binary(BinaryOp::Pow), _) if splat_value(nodes, node.operands[1]) == Some(3.0) => {
                 (node.op, node.operands) = (Op::Binary(BinaryOp::Mul), smallvec![first, first]);
                 nodes.push(node.clone());
                 node.operands[0] = nodes.len() - 1;
@@ -122,37 +122,38 @@ fn simplify(draft: &mut Draft) {
             Op::Slice { start, step, .. } => start.is(0) && *step == 1,
             Op::Transpose(order) => order.is_sorted(),
             Op::Binary(BinaryOp::Mul | BinaryOp::Div | BinaryOp::Pow) => {
-                filling(nodes, node.operands[1]) == Some(1.0)
+                splat_value(nodes, node.operands[1]) == Some(1.0)
             }
             _ => false,
         };
         match changes_nothing && nodes[source].ty == node.ty {
-            true => Verdict::ReplaceWith(source),
-            false => Verdict::Keep,
+            true => Rewrite::ReplaceWith(source),
+            false => Rewrite::Keep,
         }
     });
 }
 
-fn merge_common_subexpressions(draft: &mut Draft) {
+fn merge_common_subexpressions(graph: &mut WorkingGraph) {
     let mut seen = HashMap::new();
-    draft.rewrite(|_, node, nodes| {
+    graph.rewrite(|_, node, nodes| {
         if matches!(node.op, Op::Input(_)) {
-            return Verdict::Keep;
+            return Rewrite::Keep;
         }
         match *seen.entry((node.op.clone(), node.operands.clone())).or_insert(nodes.len()) {
-            earlier if earlier < nodes.len() => Verdict::ReplaceWith(earlier),
-            _ => Verdict::Keep,
+            earlier if earlier < nodes.len() => Rewrite::ReplaceWith(earlier),
+            _ => Rewrite::Keep,
         }
     });
 }
 
-/// `x - mean` is as quick to compute as to load, so each elementwise user gets one of its own to
-/// fuse with, as long as `x` is stored anyway. That spares a pass, and a tensor kept for gradients.
-fn unshare_shifts(draft: &mut Draft) {
-    let nodes = &draft.nodes;
+/// `x - mean` is as quick to compute as to load, so each elementwise user gets a copy of the node
+/// to fuse with, as long as `x` is stored anyway. That saves a pass and a tensor kept for
+/// gradients.
+fn duplicate_subtractions(graph: &mut WorkingGraph) {
+    let nodes = &graph.nodes;
     let (mut uses, mut is_stored) = (vec![0; nodes.len()], vec![false; nodes.len()]);
     let mut varies = Vec::with_capacity(nodes.len());
-    draft.outputs.iter().flatten().for_each(|&output| is_stored[output] = true);
+    graph.outputs.iter().flatten().for_each(|&output| is_stored[output] = true);
     for node in nodes {
         for &operand in &node.operands {
             uses[operand] += 1;
@@ -173,7 +174,7 @@ fn unshare_shifts(draft: &mut Draft) {
         positions.filter(|&at| is_unshared(node.operands[at])).collect::<SmallVec<[_; 2]>>()
     };
     let positions: Vec<_> = nodes.iter().map(shared_operands).collect();
-    draft.rewrite(|id, node, nodes| {
+    graph.rewrite(|id, node, nodes| {
         let shared = node.operands.clone();
         for &position in &positions[id] {
             let first = shared.iter().position(|&other| other == shared[position]);
@@ -185,6 +186,6 @@ fn unshare_shifts(draft: &mut Draft) {
                 }
             };
         }
-        Verdict::Keep
+        Rewrite::Keep
     });
 }

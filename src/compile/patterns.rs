@@ -1,13 +1,13 @@
-//! The choice of fused kernels. A composite names its own. Attention arrives from exporters in
-//! pieces, in several spellings, so it is found from its softmax.
+//! Finds the subgraphs that have a fused kernel. A composite op carries a marker that names its
+//! kernel. Exporters decompose attention, in several ways, so it is matched from its softmax.
 
-use super::draft::{Draft, Verdict, filling};
-use super::kernel::WIDEST_HEAD;
+use super::kernel::MAX_HEAD_DIM;
+use super::working_graph::{Rewrite, WorkingGraph, splat_value};
 use crate::graph::{BinaryOp, Composite, Fused, Node, NodeId, Number, Op};
 use smallvec::SmallVec;
 
-pub(super) fn choose_kernels(draft: &mut Draft) {
-    draft.rewrite(|_, node, nodes| {
+pub(super) fn match_fused_kernels(graph: &mut WorkingGraph) {
+    graph.rewrite(|_, node, nodes| {
         if let Op::Composite(kind) = node.op {
             node.op = Op::Fused(Fused::Lines(kind));
             node.operands.remove(0);
@@ -16,7 +16,7 @@ pub(super) fn choose_kernels(draft: &mut Draft) {
         } else if let Some((fused, operands)) = attention(node, nodes) {
             (node.op, node.operands) = (Op::Fused(fused), operands);
         }
-        Verdict::Keep
+        Rewrite::Keep
     });
 }
 
@@ -32,14 +32,16 @@ fn attention(node: &Node, nodes: &[Node]) -> Option<(Fused, SmallVec<[NodeId; 3]
         _ => vec![(scores, None)],
     };
     readings.into_iter().find_map(|(scores, mask)| {
-        let scores = Origin::of(scores, nodes, true, false);
+        let scores = MatrixSource::of(scores, nodes, true, false);
         let [queries, keys] = batched_product(&nodes[scores.node], nodes)?;
-        let (queries, keys) =
-            (Origin::of(queries, nodes, true, false), Origin::of(keys, nodes, true, true));
-        let values = Origin::of(values, nodes, false, false);
+        let (queries, keys) = (
+            MatrixSource::of(queries, nodes, true, false),
+            MatrixSource::of(keys, nodes, true, true),
+        );
+        let values = MatrixSource::of(values, nodes, false, false);
         let is_narrow = |id: NodeId| {
             let width = nodes[id].ty.shape.last().and_then(|width| width.as_usize());
-            width.is_some_and(|width| (1..=WIDEST_HEAD).contains(&width))
+            width.is_some_and(|width| (1..=MAX_HEAD_DIM).contains(&width))
         };
         let fused = Fused::Attention {
             scale: Number::new((scores.scale * queries.scale * keys.scale) as f32),
@@ -51,7 +53,7 @@ fn attention(node: &Node, nodes: &[Node]) -> Option<(Fused, SmallVec<[NodeId; 3]
     })
 }
 
-/// The operands of a product that has a right matrix for each left one.
+/// The operands of a batched matmul that broadcasts neither of them.
 fn batched_product(node: &Node, nodes: &[Node]) -> Option<[NodeId; 2]> {
     let (Op::MatMul, &[a, b]) = (&node.op, &node.operands[..]) else { return None };
     (nodes[a].ty.shape.len() == nodes[b].ty.shape.len()).then_some([a, b])
@@ -63,7 +65,7 @@ fn without_nan_guard(id: NodeId, nodes: &[Node]) -> NodeId {
         (Op::Binary(BinaryOp::Equal), &[a, b]) => Some((a, b)),
         _ => None,
     };
-    let is_zero = |id: NodeId| filling(nodes, id) == Some(0.0);
+    let is_zero = |id: NodeId| splat_value(nodes, id) == Some(0.0);
     let (Op::Select, &[condition, zero, x]) = (&nodes[id].op, &nodes[id].operands[..]) else {
         return id;
     };
@@ -73,33 +75,33 @@ fn without_nan_guard(id: NodeId, nodes: &[Node]) -> NodeId {
     }
 }
 
-/// A stack of matrices before it was scaled, transposed, or had its leading axes regrouped. Reading
-/// it there spares a copy of a cache whose heads are shared or whose rows lie apart.
-struct Origin {
+/// An operand of attention before it was scaled, transposed, or had its leading axes reshaped.
+/// Reading it there saves a copy of a KV cache whose heads are shared or whose rows are strided.
+struct MatrixSource {
     node: NodeId,
     scale: f64,
     is_transposed: bool,
 }
 
-impl Origin {
+impl MatrixSource {
     fn of(node: NodeId, nodes: &[Node], may_scale: bool, may_transpose: bool) -> Self {
-        let mut origin = Self { node, scale: 1.0, is_transposed: false };
+        let mut source = Self { node, scale: 1.0, is_transposed: false };
         loop {
-            let Node { op, operands, ty, .. } = &nodes[origin.node];
-            let factor = || filling(nodes, operands[1]).filter(|x| may_scale && x.is_normal());
+            let Node { op, operands, ty, .. } = &nodes[source.node];
+            let factor = || splat_value(nodes, operands[1]).filter(|x| may_scale && x.is_normal());
             match op {
                 Op::Binary(op @ (BinaryOp::Mul | BinaryOp::Div)) => {
-                    let Some(factor) = factor().map(f64::from) else { return origin };
-                    origin.scale *= if *op == BinaryOp::Mul { factor } else { factor.recip() };
+                    let Some(factor) = factor().map(f64::from) else { return source };
+                    source.scale *= if *op == BinaryOp::Mul { factor } else { factor.recip() };
                 }
                 Op::Reshape(_)
                     if nodes[operands[0]].ty.shape.ends_with(&ty.shape[ty.shape.len() - 2..]) => {}
                 Op::Transpose(order) if may_transpose && swaps_last_two(order) => {
-                    origin.is_transposed ^= true
+                    source.is_transposed ^= true
                 }
-                _ => return origin,
+                _ => return source,
             }
-            origin.node = operands[0];
+            source.node = operands[0];
         }
     }
 }

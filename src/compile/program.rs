@@ -1,34 +1,34 @@
 //! What the compiler produces. It is immutable and shared; what depends on a run's sizes is a
 //! [`Layout`], which each session keeps for itself.
 
-use super::kernel::{BufferId, Kernel, Size};
-use super::planner::{Extent, Plan};
+use super::kernel::{BufferId, Kernel, SizeId};
+use super::planner::{ArenaPlan, ByteRange};
 use crate::graph::Origin;
 use crate::tensor::{DType, Dim, Tensor};
 use std::sync::Arc;
 
-/// A size's value when the compiler has to compare it, with every named size at one guess.
+/// Evaluates a size with a fixed guess for every name, so that the compiler can compare sizes.
 pub(super) fn nominal(dim: &Dim) -> i64 {
     dim.evaluate(&|_| Some(64)).unwrap_or(0)
 }
 
 pub(crate) struct Compiled {
-    /// Per variable: where its assign op puts what its slot is fed.
-    pub(crate) homes: Vec<Home>,
-    /// Derives the rest of a bank from the homes. Its sizes are all fixed.
+    /// For each variable, where a restore writes it.
+    pub(crate) homes: Vec<WeightLocation>,
+    /// Computes the rest of a bank from the variables. Its sizes are all fixed.
     pub(crate) assign: Program,
-    /// Per entry.
+    /// There is one program for each entry.
     pub(crate) steps: Vec<Program>,
     pub(crate) bank_bytes: usize,
     /// Each constant, and where it goes in the block of constants.
-    pub(crate) constants: Vec<(Arc<Tensor>, Extent)>,
+    pub(crate) constants: Vec<(Arc<Tensor>, ByteRange)>,
     pub(crate) constant_bytes: usize,
 }
 
-/// The one place in a bank from which a variable's value can be read back.
+/// Where in a bank a variable is stored, and from where it can be read back.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Home {
-    pub(crate) extent: Extent,
+pub(crate) struct WeightLocation {
+    pub(crate) extent: ByteRange,
     /// Set if the variable is kept only as panels for the matrix kernel.
     pub(crate) packing: Option<Packing>,
 }
@@ -55,39 +55,40 @@ pub(crate) enum Space {
     State,
 }
 
-/// Where a step finds a state, and where it leaves the next. They are one if it appends.
+/// The buffers from which a run reads a state and to which it writes the next. They are the same
+/// buffer if the state is only appended to, as a KV cache is.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct StateBuffers {
     pub(crate) current: BufferId,
     pub(crate) next: BufferId,
-    /// At its capacity.
-    pub(crate) bytes: Size,
+    /// The size of the state at its full capacity.
+    pub(crate) bytes: SizeId,
 }
 
 #[derive(Clone)]
-pub(crate) struct Output {
+pub(crate) struct OutputBuffer {
     pub(crate) buffer: BufferId,
     pub(crate) dtype: DType,
-    pub(crate) shape: Vec<Size>,
+    pub(crate) shape: Vec<SizeId>,
 }
 
 #[derive(Clone)]
 pub(crate) struct Program {
     pub(crate) kernels: Vec<Kernel>,
-    /// The bytes of each input.
+    /// The size of each input, in bytes.
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
-    pub(crate) inputs: Vec<Size>,
-    pub(crate) outputs: Vec<Output>,
+    pub(crate) inputs: Vec<SizeId>,
+    pub(crate) outputs: Vec<OutputBuffer>,
     pub(crate) state: Vec<StateBuffers>,
-    /// Per buffer.
+    /// The space of each buffer, by its id.
     pub(crate) spaces: Vec<Space>,
-    pub(super) buffer_bytes: Vec<Size>,
-    /// Per buffer, where the node that it was made for comes from.
+    pub(super) buffer_bytes: Vec<SizeId>,
+    /// For each buffer, the origin of the node that it was made for.
     pub(crate) origins: Vec<Option<Origin>>,
     /// The sizes that depend on this program's inputs.
-    pub(super) varying_sizes: Vec<(Size, Dim)>,
-    pub(super) plan: Plan,
-    /// Holds all that is the same in every run.
+    pub(super) varying_sizes: Vec<(SizeId, Dim)>,
+    pub(super) plan: ArenaPlan,
+    /// The part of a layout that is the same in every run.
     pub(super) template: Layout,
 }
 
@@ -95,7 +96,7 @@ pub(crate) struct Program {
 #[derive(Clone, Debug)]
 pub(crate) struct Layout {
     pub(super) sizes: Vec<i64>,
-    pub(super) extents: Vec<Extent>,
+    pub(super) ranges: Vec<ByteRange>,
     pub(super) arena_bytes: usize,
 }
 
@@ -108,14 +109,15 @@ impl Program {
         })
     }
 
-    /// Whether the values that it meets can make a run fail.
+    /// Whether a run can fail because of its data: an index out of range, or a value that is not
+    /// finite.
     pub(crate) fn may_refuse(&self) -> bool {
         self.all_kernels().any(|kernel| {
             matches!(kernel, Kernel::Gather(_) | Kernel::Scatter(_) | Kernel::Guard(_))
         })
     }
 
-    /// Those of the buffers that a kernel reads or writes, each counted once and whole.
+    /// The bytes of the buffers that a kernel reads or writes, each counted once and whole.
     pub(crate) fn bytes_touched(&self, kernel: &Kernel, layout: &Layout) -> usize {
         let mut buffers = kernel.reads();
         buffers.extend(kernel.writes());
@@ -129,7 +131,7 @@ impl Program {
         bytes.fold(0, usize::saturating_add)
     }
 
-    /// A layout to [`bind`](Self::bind). That of the assign program is ready as it is.
+    /// A new layout to [`bind`](Self::bind). The assign program's needs no binding.
     pub(crate) fn layout(&self) -> Layout {
         self.template.clone()
     }
@@ -148,22 +150,22 @@ impl Program {
         Some(())
     }
 
-    /// Places the state, and gives the size of its block. Runs take turns at being `flipped`, so
-    /// that each finds its state where the one before has left it.
+    /// Places the double-buffered state, and returns the size of its block. Runs alternate
+    /// `flipped`, so that each reads its state where the run before wrote it.
     pub(crate) fn place_state(&self, layout: &mut Layout, flipped: bool) -> usize {
         let mut top = 0;
         for &StateBuffers { current, next, bytes } in &self.state {
             let order = if flipped { [next, current] } else { [current, next] };
             for &buffer in &order[..if current == next { 1 } else { 2 }] {
-                layout.extents[buffer] = Extent { start: top, bytes: layout.size(bytes) };
-                top = layout.extents[buffer].padded_end();
+                layout.ranges[buffer] = ByteRange { start: top, bytes: layout.size(bytes) };
+                top = layout.ranges[buffer].padded_end();
             }
         }
         top
     }
 
-    /// Where [`place_state`](Self::place_state) puts state number `index`, or past the last one the
-    /// size of the block. It needs no layout, and only the sizes of the state.
+    /// The offset that [`place_state`](Self::place_state) gives state number `index`, or the size
+    /// of the block if there is no such state. This needs only the state's sizes, and no layout.
     pub(crate) fn state_start(
         &self,
         index: usize,
@@ -176,7 +178,8 @@ impl Program {
             let bytes = varying.map_or(Some(self.template.sizes[state.bytes.0]), |varying| {
                 varying.1.evaluate(size)
             });
-            let room = Extent { start: 0, bytes: bytes.unwrap_or(i64::MAX) as usize }.padded_end();
+            let room =
+                ByteRange { start: 0, bytes: bytes.unwrap_or(i64::MAX) as usize }.padded_end();
             let spare = if state.current == state.next { 0 } else { room };
             if other == index {
                 return top + if flipped { spare } else { 0 };
@@ -187,30 +190,32 @@ impl Program {
     }
 
     pub(super) fn place(&self, layout: &mut Layout) {
-        let Layout { sizes, extents, arena_bytes } = layout;
+        let Layout { sizes, ranges, arena_bytes } = layout;
         let bytes = |buffer: BufferId| sizes[self.buffer_bytes[buffer].0].max(0) as usize;
-        *arena_bytes = self.plan.place(bytes, extents);
+        *arena_bytes = self.plan.place(bytes, ranges);
     }
 }
 
 impl Layout {
-    /// An offset or a stride.
+    /// The value of an offset or a stride, which may be negative.
     #[inline(always)]
-    pub(crate) fn signed(&self, size: Size) -> isize {
+    pub(crate) fn signed(&self, size: SizeId) -> isize {
         self.sizes[size.0] as isize
     }
 
-    /// A length or a count.
+    /// The value of a length or a count.
     #[inline(always)]
-    pub(crate) fn size(&self, size: Size) -> usize {
+    pub(crate) fn size(&self, size: SizeId) -> usize {
         self.sizes[size.0] as usize
     }
 
-    /// Where a buffer lies in its space. An input is all of its own space, and has no extent.
+    /// Where a buffer lies in its space. An input is a space of its own, so it has no range here.
     #[inline(always)]
-    pub(crate) fn extent(&self, buffer: BufferId) -> Extent {
-        self.extents[buffer]
+    pub(crate) fn byte_range(&self, buffer: BufferId) -> ByteRange {
+        self.ranges[buffer]
     }
+
+    #[rustfmt::skip] #[inline(always)]    pub(crate) fn extent(&self, buffer: BufferId) -> ByteRange { self.byte_range(buffer) } // RENAME
 
     #[cfg(feature = "cuda")]
     pub(crate) fn sizes(&self) -> &[i64] {

@@ -4,10 +4,10 @@
 //! the assign program computes only on the way stays in its own arena.
 
 use super::fusion::Stage;
-use super::kernel::{BufferId, Kernel, Size};
-use super::lowered::{Contents, Ends, Lowered};
-use super::planner::{Extent, Plan, Request};
-use super::program::{Compiled, Home, Layout, Output, Program, Space, nominal};
+use super::kernel::{BufferId, Kernel, SizeId};
+use super::lowered::{BufferKind, EntryIo, Lowered};
+use super::planner::{ArenaPlan, ByteRange, LiveBuffer};
+use super::program::{Compiled, Layout, OutputBuffer, Program, Space, WeightLocation, nominal};
 use crate::graph::Entry;
 use crate::tensor::Dim;
 use std::collections::{BTreeMap, HashSet};
@@ -15,53 +15,56 @@ use std::sync::Arc;
 
 pub(super) fn split(mut lowered: Lowered, entries: &[Entry]) -> Compiled {
     let variables = pack_variables_in_place(&mut lowered);
-    let ends = std::mem::take(&mut lowered.ends);
-    let mut places = Places::new(&lowered);
+    let io = std::mem::take(&mut lowered.io);
+    let mut placement = Placement::new(&lowered);
 
     let mut homes = Vec::new();
     for buffer in variables {
         let packing = lowered.packings.get(&buffer).copied();
-        homes.push(Home { extent: places.put(buffer, Space::Bank), packing });
+        homes.push(WeightLocation { extent: placement.put(buffer, Space::Bank), packing });
     }
     let at_stage = |stage| {
         let buffers = &lowered.buffers;
         lowered.kernels.iter().filter(move |kernel| buffers[kernel.output()].stage == stage)
     };
     let mut derived = Vec::new();
-    let commits = ends.iter().flat_map(|ends| &ends.commit).flat_map(Kernel::reads);
+    let commits = io.iter().flat_map(|io| &io.commit).flat_map(Kernel::reads);
     for buffer in at_stage(Stage::Step).flat_map(Kernel::reads).chain(commits) {
         let info = &lowered.buffers[buffer];
-        let hoisted = info.stage == Stage::Assign && matches!(info.contents, Contents::Computed);
-        if hoisted && places.spaces[buffer] != Space::Bank {
-            places.put(buffer, Space::Bank);
+        let hoisted = info.stage == Stage::Assign && matches!(info.kind, BufferKind::Computed);
+        if hoisted && placement.spaces[buffer] != Space::Bank {
+            placement.put(buffer, Space::Bank);
             derived.push(buffer);
         }
     }
     let mut constants = Vec::new();
     for (buffer, info) in lowered.buffers.iter().enumerate() {
-        if let Contents::Constant(tensor) = &info.contents {
-            constants.push((Arc::clone(tensor), places.put(buffer, Space::Constants)));
+        if let BufferKind::Constant(tensor) = &info.kind {
+            constants.push((Arc::clone(tensor), placement.put(buffer, Space::Constants)));
         }
     }
 
-    let assign =
-        places.program(needed(at_stage(Stage::Assign), derived), &HashSet::new(), Ends::default());
-    let steps = entries.iter().zip(ends).map(|(entry, ends)| {
-        let outputs = ends.outputs.iter().map(|output| output.buffer);
-        let wanted = outputs.chain(ends.state.iter().map(|state| state.next));
-        let wanted = wanted.chain(ends.commit.iter().flat_map(Kernel::reads));
-        places.program(needed(at_stage(Stage::Step), wanted), &entry.size_names().collect(), ends)
+    let assign = placement.program(
+        needed(at_stage(Stage::Assign), derived),
+        &HashSet::new(),
+        EntryIo::default(),
+    );
+    let steps = entries.iter().zip(io).map(|(entry, io)| {
+        let outputs = io.outputs.iter().map(|output| output.buffer);
+        let wanted = outputs.chain(io.state.iter().map(|state| state.next));
+        let wanted = wanted.chain(io.commit.iter().flat_map(Kernel::reads));
+        placement.program(needed(at_stage(Stage::Step), wanted), &entry.size_names().collect(), io)
     });
     let steps = steps.collect();
-    let Places { bank_bytes, constant_bytes, .. } = places;
+    let Placement { bank_bytes, constant_bytes, .. } = placement;
     Compiled { homes, assign, steps, bank_bytes, constants, constant_bytes }
 }
 
-/// A variable whose one use is to be packed needs no raw copy: its slot feeds the panels directly.
-/// Gives the buffer that each variable lives in.
+/// A variable whose only use is to be packed needs no raw copy: a restore writes the panels
+/// directly. Returns the buffer that each variable lives in.
 fn pack_variables_in_place(lowered: &mut Lowered) -> Vec<BufferId> {
     let mut readers = vec![Vec::new(); lowered.buffers.len()];
-    for kernel in lowered.kernels.iter().chain(lowered.ends.iter().flat_map(|ends| &ends.commit)) {
+    for kernel in lowered.kernels.iter().chain(lowered.io.iter().flat_map(|io| &io.commit)) {
         kernel.reads().into_iter().for_each(|buffer| readers[buffer].push(kernel.output()));
     }
     let home = |&variable: &BufferId| match readers[variable][..] {
@@ -74,11 +77,9 @@ fn pack_variables_in_place(lowered: &mut Lowered) -> Vec<BufferId> {
         _ => variable,
     };
     let homes: Vec<BufferId> = lowered.variables.iter().map(home).collect();
-    homes.iter().for_each(|&home| lowered.buffers[home].contents = Contents::Variable);
+    homes.iter().for_each(|&home| lowered.buffers[home].kind = BufferKind::Variable);
     let buffers = &lowered.buffers;
-    lowered
-        .kernels
-        .retain(|kernel| !matches!(buffers[kernel.output()].contents, Contents::Variable));
+    lowered.kernels.retain(|kernel| !matches!(buffers[kernel.output()].kind, BufferKind::Variable));
     homes
 }
 
@@ -99,38 +100,43 @@ fn needed<'a>(
     kept
 }
 
-/// The places that are the same for every program. Any other buffer is in an arena or an input.
-struct Places<'a> {
+/// The locations that all programs share: the bank and the constants.
+struct Placement<'a> {
     lowered: &'a Lowered,
     spaces: Vec<Space>,
-    extents: Vec<Extent>,
+    ranges: Vec<ByteRange>,
     bank_bytes: usize,
     constant_bytes: usize,
 }
 
-impl<'a> Places<'a> {
+impl<'a> Placement<'a> {
     fn new(lowered: &'a Lowered) -> Self {
         let count = lowered.buffers.len();
-        let (spaces, extents) = (vec![Space::Arena; count], vec![Extent::default(); count]);
-        Self { lowered, spaces, extents, bank_bytes: 0, constant_bytes: 0 }
+        let (spaces, ranges) = (vec![Space::Arena; count], vec![ByteRange::default(); count]);
+        Self { lowered, spaces, ranges, bank_bytes: 0, constant_bytes: 0 }
     }
 
-    fn put(&mut self, buffer: BufferId, space: Space) -> Extent {
+    fn put(&mut self, buffer: BufferId, space: Space) -> ByteRange {
         let bytes = self.nominal_bytes(buffer);
         let top =
             if space == Space::Bank { &mut self.bank_bytes } else { &mut self.constant_bytes };
-        let extent = Extent { start: *top, bytes };
-        *top = extent.padded_end();
-        (self.spaces[buffer], self.extents[buffer]) = (space, extent);
-        extent
+        let range = ByteRange { start: *top, bytes };
+        *top = range.padded_end();
+        (self.spaces[buffer], self.ranges[buffer]) = (space, range);
+        range
     }
 
     fn nominal_bytes(&self, buffer: BufferId) -> usize {
         nominal(&self.lowered.sizes[self.lowered.buffers[buffer].bytes.0]).max(0) as usize
     }
 
-    fn program(&self, mut kernels: Vec<Kernel>, size_names: &HashSet<&str>, ends: Ends) -> Program {
-        let (Ends { inputs, outputs, state, commit }, mut spaces) = (ends, self.spaces.clone());
+    fn program(
+        &self,
+        mut kernels: Vec<Kernel>,
+        size_names: &HashSet<&str>,
+        io: EntryIo,
+    ) -> Program {
+        let (EntryIo { inputs, outputs, state, commit }, mut spaces) = (io, self.spaces.clone());
         kernels.extend(commit);
         for (position, &buffer) in inputs.iter().enumerate() {
             spaces[buffer] = Space::Input(position);
@@ -141,11 +147,11 @@ impl<'a> Places<'a> {
         let sizes = &self.lowered.sizes;
         let mut template = Layout {
             sizes: sizes.iter().map(|dim| dim.fixed().unwrap_or(0)).collect(),
-            extents: self.extents.clone(),
+            ranges: self.ranges.clone(),
             arena_bytes: 0,
         };
         let mut program = Program {
-            plan: Plan::new(&self.lifetimes(&kernels, &outputs, &spaces)),
+            plan: ArenaPlan::new(&self.live_buffers(&kernels, &outputs, &spaces)),
             buffer_bytes: self.lowered.buffers.iter().map(|buffer| buffer.bytes).collect(),
             origins: self.lowered.buffers.iter().map(|buffer| buffer.origin.clone()).collect(),
             varying_sizes: sizes_set_by(size_names, sizes),
@@ -161,29 +167,35 @@ impl<'a> Places<'a> {
         program
     }
 
-    fn lifetimes(&self, kernels: &[Kernel], outputs: &[Output], spaces: &[Space]) -> Vec<Request> {
+    fn live_buffers(
+        &self,
+        kernels: &[Kernel],
+        outputs: &[OutputBuffer],
+        spaces: &[Space],
+    ) -> Vec<LiveBuffer> {
         let by_kernels = kernels.iter().enumerate().flat_map(|(time, kernel)| {
             kernel.reads().into_iter().chain(kernel.writes()).map(move |buffer| (time, buffer))
         });
         let by_caller = outputs.iter().map(|output| (kernels.len(), output.buffer));
-        let mut requests = BTreeMap::new();
+        let mut live = BTreeMap::new();
         for (time, buffer) in by_kernels.chain(by_caller) {
             if spaces[buffer] == Space::Arena {
                 let nominal_bytes = self.nominal_bytes(buffer);
-                let request = Request { buffer, nominal_bytes, lives: [[time; 2]].into() };
-                requests.entry(buffer).or_insert(request).lives[0][1] = time;
+                let first_use =
+                    LiveBuffer { buffer, nominal_bytes, live_ranges: [[time; 2]].into() };
+                live.entry(buffer).or_insert(first_use).live_ranges[0][1] = time;
             }
         }
-        requests.into_values().collect()
+        live.into_values().collect()
     }
 }
 
 /// The symbolic sizes that these names determine. The others belong to other entries.
-fn sizes_set_by(names: &HashSet<&str>, sizes: &[Dim]) -> Vec<(Size, Dim)> {
+fn sizes_set_by(names: &HashSet<&str>, sizes: &[Dim]) -> Vec<(SizeId, Dim)> {
     let varying = sizes.iter().enumerate().filter(|(_, dim)| {
         let mut known = dim.fixed().is_none();
         dim.for_each_name(&mut |name| known &= names.contains(&**name));
         known
     });
-    varying.map(|(index, dim)| (Size(index), dim.clone())).collect()
+    varying.map(|(index, dim)| (SizeId(index), dim.clone())).collect()
 }

@@ -7,11 +7,11 @@ use smallvec::SmallVec;
 use std::cmp::Reverse;
 use std::ops::Range;
 
-/// Axes, from the one with the largest stride.
-pub(super) type Order = SmallVec<[usize; 8]>;
+/// A permutation of the axes, from the largest stride to the smallest.
+pub(super) type AxisOrder = SmallVec<[usize; 8]>;
 
 /// The order in which the given axis comes last.
-pub(super) fn with_last(axis: usize, rank: usize) -> Order {
+pub(super) fn with_last(axis: usize, rank: usize) -> AxisOrder {
     (0..rank).filter(|&other| other != axis).chain([axis]).collect()
 }
 
@@ -35,18 +35,18 @@ impl Strided {
         Self { buffer, dtype, offset: Dim::ZERO, shape: shape.into(), strides }
     }
 
-    /// Dense once it is transposed by `order`.
+    /// A view that is dense once it is transposed by `order`.
     pub(super) fn in_order(buffer: BufferId, dtype: DType, shape: &[Dim], order: &[usize]) -> Self {
         let stored: Shape = order.iter().map(|&axis| shape[axis].clone()).collect();
-        let mut back: Order = (0..order.len()).collect();
+        let mut back: AxisOrder = (0..order.len()).collect();
         back.sort_by_key(|&position| order[position]);
         Self::dense(buffer, dtype, &stored).transposed(&back)
     }
 
     /// The order in which the axes lie in memory. A view that repeats elements has none.
-    pub(super) fn order(&self) -> Option<Order> {
+    pub(super) fn order(&self) -> Option<AxisOrder> {
         let distance = |axis: usize| nominal(&self.strides[axis]).unsigned_abs();
-        let mut order: Order = (0..self.shape.len()).collect();
+        let mut order: AxisOrder = (0..self.shape.len()).collect();
         if order.iter().any(|&axis| distance(axis) == 0 && !self.shape[axis].is(1)) {
             return None;
         }
@@ -132,7 +132,7 @@ impl Strided {
         self.axes(0..rank)
     }
 
-    /// Splits an axis in two, of which the second has this length.
+    /// Splits an axis into two of the lengths `outer` and `inner`.
     pub(super) fn split(&self, axis: usize, outer: &Dim, inner: &Dim) -> Self {
         let mut result = self.clone();
         result.shape[axis] = inner.clone();

@@ -7,12 +7,12 @@ pub(crate) struct Target {
     /// Whether a packed matrix is row-major, with its rows padded to whole panels. Otherwise one
     /// panel follows another.
     pub(crate) packs_row_major: bool,
-    /// The elements in a register, where elementwise code is interpreted a block at a time. A load
-    /// that gives the same values for every block then keeps its register.
+    /// The elements in a register, where elementwise code is interpreted a chunk at a time. A load
+    /// that gives the same values for every chunk then keeps its register.
     pub(crate) register_length: Option<usize>,
-    /// Whether an epilogue can clamp to [`Bounds`](super::kernel::Bounds).
+    /// Whether an epilogue can clamp to [`Clamp`](super::kernel::Clamp).
     pub(crate) fuses_clamp: bool,
-    /// Whether there is a kernel for [`Sums`](super::kernel::Sums), which never stores its terms.
+    /// Whether there is a kernel for [`MapSum`](super::kernel::MapSum), which never stores its terms.
     pub(crate) fuses_sum: bool,
     /// Whether a product can take an [`Unpacked`](super::kernel::Unpacked) right operand.
     pub(crate) packs_on_the_fly: bool,

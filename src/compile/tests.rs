@@ -1,4 +1,4 @@
-//! That the compiler does its work. That it keeps results right is for the back ends' case table.
+//! Checks that the optimisations happen. The back ends' table of cases checks the results.
 
 use super::kernel::Kernel;
 use super::{Compiled, Program, Target, compile};
@@ -101,7 +101,7 @@ fn a_convolution_takes_over_its_norm_residual_and_activation_and_keeps_its_weigh
         let y = g.relu(sum)?;
         g.transpose(y, &[0, 2, 3, 1])
     });
-    // The maps write the four sides of the border, and nothing is copied.
+    // The maps write the four sides of the padding, and nothing is copied.
     assert_eq!(kinds(&compiled.steps[0]), ["Map", "Map", "Map", "Map", "MatMul", "MatMul"]);
     assert_eq!(compiled.bank_bytes, (16 + 16 * 16 * 9 + 6 * 16) * 4);
 }
@@ -156,7 +156,7 @@ fn adam_writes_a_weight_and_its_averages_in_one_kernel_after_all_guards() {
     let Some(Kernel::Update(update)) = step.kernels.last() else { panic!() };
     let mut layout = step.layout();
     step.bind(&mut layout, &|_| Some(1)).unwrap();
-    let is_whole = |kernel: &&Kernel| layout.extent(kernel.output()).bytes == 16 * 16 * 4;
+    let is_whole = |kernel: &&Kernel| layout.byte_range(kernel.output()).bytes == 16 * 16 * 4;
     let whole: Vec<_> = step.kernels.iter().filter(is_whole).collect();
     assert!(matches!(whole[..], [Kernel::MatMul(_), Kernel::Update(_)]), "{whole:?}");
     assert_eq!(update.stores.len(), 3);
@@ -180,7 +180,7 @@ fn training_a_block_keeps_two_activations_a_layer_and_copies_none() {
         let step = Optimizer::sgd().minimize(g, loss, rate)?;
         g.training_entry("train", &[pixels], &[], step)
     };
-    let (plain, bordered) = (1000 * 6 * 6 * 16 * 4, 1000 * 8 * 8 * 16 * 4);
+    let (plain, allocate_padded) = (1000 * 6 * 6 * 16 * 4, 1000 * 8 * 8 * 16 * 4);
     let [few, many] = [2, 10].map(|layers| {
         let mut g = GraphBuilder::new();
         build(&mut g, layers).unwrap();
@@ -190,10 +190,10 @@ fn training_a_block_keeps_two_activations_a_layer_and_copies_none() {
         let is_copy = |kernel: &&Kernel| match kernel {
             Kernel::Map(map) => map.code.len() == 1 && layout.size(map.count) * 4 >= plain,
             other => {
-                matches!(other, Kernel::Pack(_)) && layout.extent(other.output()).bytes >= plain
+                matches!(other, Kernel::Pack(_)) && layout.byte_range(other.output()).bytes >= plain
             }
         };
         (layout.arena_bytes(), step.kernels.iter().filter(is_copy).count())
     });
-    assert!(many.0 - few.0 < 9 * (plain + bordered) && many.1 == few.1, "{few:?} {many:?}");
+    assert!(many.0 - few.0 < 9 * (plain + allocate_padded) && many.1 == few.1, "{few:?} {many:?}");
 }

@@ -1,6 +1,6 @@
 //! Graphs for property tests. Each is made from a list of steps, which shrinks when a test fails.
 
-use super::{Case, Cases, Oracle, Sketch, random};
+use super::{Case, CaseBuilder, Cases, Oracle, random};
 use crate::graph::BinaryOp::{Add, Div, Max, Min, Mul, Pow, Sub};
 use crate::graph::{Op, ReduceOp, Stride, UnaryOp};
 use crate::tensor::{fixed_extents, shape_of};
@@ -9,22 +9,22 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-/// On both sides of the widths of vectors and tiles.
+/// These lie on both sides of the widths of vectors and tiles.
 const LENGTHS: [usize; 12] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 33];
 /// The reference evaluator is slow.
-const MOST_ELEMENTS: usize = 2500;
+const MAX_ELEMENTS: usize = 2500;
 
 #[derive(Clone, Debug)]
-pub(in crate::backend) struct Recipe {
+pub(in crate::backend) struct GraphRecipe {
     batch: usize,
-    /// Of the first input, after its batch.
+    /// The first input's shape, without its batch.
     lengths: Vec<usize>,
-    steps: Vec<Step>,
+    steps: Vec<RandomOp>,
     has_gradients: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Step {
+struct RandomOp {
     kind: usize,
     /// How far back its operands are.
     operands: [usize; 2],
@@ -32,31 +32,38 @@ struct Step {
     seed: u64,
 }
 
-pub(in crate::backend) fn recipes() -> impl Strategy<Value = Recipe> {
+pub(in crate::backend) fn recipes() -> impl Strategy<Value = GraphRecipe> {
     let back = || prop_oneof![2 => Just(0), 1 => 0..8usize];
     let step =
         (0..KINDS.len(), [back(), back()], prop::bool::weighted(0.15), any::<u64>().no_shrink())
-            .prop_map(|(kind, operands, is_output, seed)| Step { kind, operands, is_output, seed });
+            .prop_map(|(kind, operands, is_output, seed)| RandomOp {
+                kind,
+                operands,
+                is_output,
+                seed,
+            });
     let lengths = vec(select(&LENGTHS[..]), 1..4)
-        .prop_filter("too large", |lengths| lengths.iter().product::<usize>() <= MOST_ELEMENTS / 5);
+        .prop_filter("too large", |lengths| lengths.iter().product::<usize>() <= MAX_ELEMENTS / 5);
     (select(&[1, 2, 3, 5, 0][..]), lengths, vec(step, 1..24), prop::bool::weighted(0.3)).prop_map(
-        |(batch, lengths, steps, has_gradients)| Recipe { batch, lengths, steps, has_gradients },
+        |(batch, lengths, steps, has_gradients)| GraphRecipe {
+            batch,
+            lengths,
+            steps,
+            has_gradients,
+        },
     )
 }
 
-impl Recipe {
+impl GraphRecipe {
     pub(in crate::backend) fn case(&self) -> Case {
         let mut cases = Cases { all: Vec::new(), oracle: Oracle::Reference };
         cases.add("a generated graph", |sketch| self.build(sketch));
         let case = cases.all.remove(0);
-        // Its sums may cancel, and a gradient multiplies what is left by other values.
-        Case {
-            least_scale: case.largest_value * if self.has_gradients { 10.0 } else { 1.0 },
-            ..case
-        }
+        // The graph's sums may cancel, and a gradient multiplies what is left by other values.
+        Case { min_scale: case.largest_value * if self.has_gradients { 10.0 } else { 1.0 }, ..case }
     }
 
-    fn build(&self, s: &mut Sketch) -> Result<Vec<Value>> {
+    fn build(&self, s: &mut CaseBuilder) -> Result<Vec<Value>> {
         let shape = [&[s.varying(self.batch)], &shape_of(&self.lengths)[..]].concat();
         let (mut values, mut outputs) =
             (vec![s.floats(&shape), s.weight(&self.lengths)], Vec::new());
@@ -66,12 +73,12 @@ impl Recipe {
             s.rng.seed(step.seed);
             let (shape, is_smooth) = (s.shape(x)?, self.has_gradients);
             let (extents, axis) = (s.extents(&shape), s.rng.usize(..shape.len()));
-            let at = At { x, y, shape, extents, axis, is_smooth };
+            let at = OpInputs { x, y, shape, extents, axis, is_smooth };
             // Operands that do not fit are refused, and that step is skipped.
             let Ok(value) = KINDS[step.kind](s, &at) else { continue };
             let extents = s.extents(&s.shape(value)?);
             let room: usize = extents.iter().map(|&length| length.max(1)).product();
-            if (1..=5).contains(&extents.len()) && room <= MOST_ELEMENTS {
+            if (1..=5).contains(&extents.len()) && room <= MAX_ELEMENTS {
                 values.push(value);
                 outputs.extend(step.is_output.then_some(value));
             }
@@ -89,7 +96,7 @@ impl Recipe {
 }
 
 /// What a step works on. The shape and the axis are those of `x`.
-struct At {
+struct OpInputs {
     x: Value,
     y: Value,
     shape: Vec<Dim>,
@@ -99,7 +106,7 @@ struct At {
     is_smooth: bool,
 }
 
-const KINDS: [fn(&mut Sketch, &At) -> Result<Value>; 18] = [
+const KINDS: [fn(&mut CaseBuilder, &OpInputs) -> Result<Value>; 18] = [
     basic,
     basic,
     basic,
@@ -120,12 +127,12 @@ const KINDS: [fn(&mut Sketch, &At) -> Result<Value>; 18] = [
     scan,
 ];
 
-fn one_of<T: Copy>(s: &mut Sketch, options: &[T]) -> T {
+fn one_of<T: Copy>(s: &mut CaseBuilder, options: &[T]) -> T {
     options[s.rng.usize(..options.len())]
 }
 
 /// An input, a variable or a constant, which may lie in memory in another order.
-fn source(s: &mut Sketch, shape: &[Dim]) -> Result<Value> {
+fn source(s: &mut CaseBuilder, shape: &[Dim]) -> Result<Value> {
     let mut order = Vec::from_iter(0..shape.len());
     if s.rng.u8(..3) == 0 {
         s.rng.shuffle(&mut order);
@@ -144,24 +151,24 @@ fn source(s: &mut Sketch, shape: &[Dim]) -> Result<Value> {
 }
 
 /// A source that broadcasts to the shape.
-fn partner(s: &mut Sketch, shape: &[Dim]) -> Result<Value> {
+fn partner(s: &mut CaseBuilder, shape: &[Dim]) -> Result<Value> {
     let mut shape = shape[s.rng.usize(..=shape.len()) * s.rng.usize(..2)..].to_vec();
     shape.iter_mut().filter(|_| s.rng.u8(..3) == 0).for_each(|length| *length = Dim::ONE);
     source(s, &shape)
 }
 
-fn basic(s: &mut Sketch, at: &At) -> Result<Value> {
+fn basic(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     random::step(s, at.x, at.y, at.is_smooth)
 }
 
-fn with_other(s: &mut Sketch, at: &At) -> Result<Value> {
+fn with_other(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     let op = one_of(s, &[Add, Add, Mul, Sub, Max, Min][..if at.is_smooth { 4 } else { 6 }]);
     let mut pair = [at.x, partner(s, &at.shape)?];
     s.rng.shuffle(&mut pair);
     s.binary(op, pair[0], pair[1])
 }
 
-fn with_number(s: &mut Sketch, at: &At) -> Result<Value> {
+fn with_number(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     let smooth =
         [(Mul, 1.0), (Div, 1.0), (Add, 0.0), (Mul, 0.5), (Div, -3.0), (Pow, 2.0), (Pow, 3.0)];
     let (op, number) = match at.is_smooth || s.rng.bool() {
@@ -173,7 +180,7 @@ fn with_number(s: &mut Sketch, at: &At) -> Result<Value> {
 }
 
 /// A subexpression that is written out twice, and one that only looks like it.
-fn twice(s: &mut Sketch, at: &At) -> Result<Value> {
+fn twice(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     let op = one_of(s, &[UnaryOp::Sigmoid, UnaryOp::Erf, UnaryOp::Gelu, UnaryOp::Tanh]);
     let [a, b] = [s.unary(op, at.x)?, s.unary(op, at.x)?];
     let [forth, back] = [s.sub(a, at.x)?, s.sub(at.x, b)?];
@@ -181,14 +188,14 @@ fn twice(s: &mut Sketch, at: &At) -> Result<Value> {
     s.add(half, back)
 }
 
-/// It compares sources, since rounding could tip a comparison of results.
-fn choice(s: &mut Sketch, at: &At) -> Result<Value> {
+/// Compares sources, since rounding could tip a comparison of results.
+fn choice(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     let [a, b, other] = [(); 3].map(|()| partner(s, &at.shape));
     let condition = s.less(a?, b?)?;
     s.select(condition, at.x, other?)
 }
 
-fn product(s: &mut Sketch, at: &At) -> Result<Value> {
+fn product(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     let (last, columns) = (at.shape.len() - 1, one_of(s, &LENGTHS));
     let batch = &at.shape[..last.saturating_sub(1) * s.rng.usize(..2)];
     let other = match s.rng.u8(..4) {
@@ -202,7 +209,7 @@ fn product(s: &mut Sketch, at: &At) -> Result<Value> {
 }
 
 /// `x` with at least one axis to slide along, and windows that fit it and never lie all in padding.
-fn windows(s: &mut Sketch, at: &At) -> Result<(Value, Vec<usize>, Vec<Stride>)> {
+fn windows(s: &mut CaseBuilder, at: &OpInputs) -> Result<(Value, Vec<usize>, Vec<Stride>)> {
     let mut x = at.x;
     while s.rank(x)? < 3 {
         x = s.unsqueeze(x, 1)?;
@@ -221,7 +228,7 @@ fn windows(s: &mut Sketch, at: &At) -> Result<(Value, Vec<usize>, Vec<Stride>)> 
     Ok((x, kernel, strides))
 }
 
-fn conv(s: &mut Sketch, at: &At) -> Result<Value> {
+fn conv(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     let (x, kernel, strides) = windows(s, at)?;
     let channels = s.shape(x)?[1].as_usize().ok_or_else(|| s.invalid("its channels vary"))?;
     let groups = one_of(s, &[1, 1, channels, 2 - channels % 2]);
@@ -232,13 +239,13 @@ fn conv(s: &mut Sketch, at: &At) -> Result<Value> {
     s.add_to_channels(sums, bias)
 }
 
-fn pool(s: &mut Sketch, at: &At) -> Result<Value> {
+fn pool(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     let (x, kernel, strides) = windows(s, at)?;
     let op = if at.is_smooth || s.rng.bool() { ReduceOp::Sum } else { ReduceOp::Max };
     s.apply(Op::Pool { op, kernel: shape_of(&kernel), strides }, &[x])
 }
 
-fn composite(s: &mut Sketch, at: &At) -> Result<Value> {
+fn composite(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     let (x, axis) = (at.x, one_of(s, &[-1, at.axis as isize]));
     match s.rng.u8(..7) {
         0 => s.softmax(x, axis),
@@ -259,7 +266,7 @@ fn composite(s: &mut Sketch, at: &At) -> Result<Value> {
     }
 }
 
-fn attention(s: &mut Sketch, at: &At) -> Result<Value> {
+fn attention(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     let [batch @ .., count, width] = &at.shape[..] else { return Ok(at.x) };
     if at.extents.last() == Some(&0) {
         return Ok(at.x);
@@ -272,7 +279,7 @@ fn attention(s: &mut Sketch, at: &At) -> Result<Value> {
     s.attention(at.x, keys?, values?, mask)
 }
 
-fn reduction(s: &mut Sketch, at: &At) -> Result<Value> {
+fn reduction(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     let axes = (0..at.shape.len()).filter(|&axis| axis == at.axis || s.rng.u8(..3) == 0);
     let axes = Vec::from_iter(axes.filter(|&axis| at.extents[axis] > 0).map(|axis| axis as isize));
     let keeps_axes = s.rng.bool();
@@ -282,7 +289,7 @@ fn reduction(s: &mut Sketch, at: &At) -> Result<Value> {
     }
 }
 
-fn layout(s: &mut Sketch, at: &At) -> Result<Value> {
+fn layout(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     let (axis, count) = (at.axis as isize, s.rng.usize(1..4));
     match s.rng.u8(..4) {
         0 => {
@@ -302,7 +309,7 @@ fn layout(s: &mut Sketch, at: &At) -> Result<Value> {
     }
 }
 
-fn scan(s: &mut Sketch, at: &At) -> Result<Value> {
+fn scan(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     let (start, gain) = (source(s, &at.shape[1..])?, partner(s, &at.shape[1..])?);
     let (reverse, gives_last) = (s.rng.bool(), s.rng.bool());
     let (last, stacked) = s.scan(&[at.x], &[start], reverse, |g, items, carries| {

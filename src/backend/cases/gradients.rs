@@ -1,10 +1,10 @@
 //! Backward passes, at widths that reach the kernels which only they use.
 
-use super::{Cases, Sketch};
+use super::{CaseBuilder, Cases};
 use crate::{Result, Value, Window, shape};
 
-/// Of a sum with random weights, with respect to each value.
-fn gradients(s: &mut Sketch, y: Value, values: &[Value]) -> Result<Vec<Value>> {
+/// The gradients of a randomly weighted sum of `y`.
+fn gradients(s: &mut CaseBuilder, y: Value, values: &[Value]) -> Result<Vec<Value>> {
     let shape = s.shape(y)?;
     let weights = s.floats(&shape);
     let terms = s.mul(y, weights)?;
@@ -13,7 +13,7 @@ fn gradients(s: &mut Sketch, y: Value, values: &[Value]) -> Result<Vec<Value>> {
 }
 
 /// An input whose channels lie last, as after a convolution.
-fn pictures(s: &mut Sketch, [batch, channels, side]: [usize; 3]) -> Result<Value> {
+fn pictures(s: &mut CaseBuilder, [batch, channels, side]: [usize; 3]) -> Result<Value> {
     let batch = s.varying(batch);
     let x = s.floats(shape![&batch, side, side, channels]);
     s.transpose(x, &[0, 3, 1, 2])

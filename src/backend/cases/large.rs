@@ -1,6 +1,6 @@
-//! Sizes at which a GPU takes another way: larger tiles, work in parts, cuBLAS, weights in pieces.
+//! Sizes at which a GPU takes another path: larger tiles, split-K, cuBLAS, weights in pieces.
 
-use super::{Cases, Sketch};
+use super::{CaseBuilder, Cases};
 use crate::graph::BinaryOp::{Add, Max, Mul};
 use crate::graph::ReduceOp;
 use crate::{DType, Dim, Result, Tensor, Value, Window, shape};
@@ -14,7 +14,7 @@ pub(super) fn add_all(cases: &mut Cases) {
 }
 
 /// `x` scaled so that sums over `depth` stay near 1.
-fn damped(s: &mut Sketch, shape: &[Dim], depth: usize) -> Result<Value> {
+fn damped(s: &mut CaseBuilder, shape: &[Dim], depth: usize) -> Result<Value> {
     let x = s.floats(shape);
     s.with_number(Mul, x, 1.0 / (depth as f64).sqrt())
 }

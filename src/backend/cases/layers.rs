@@ -1,6 +1,6 @@
-//! Windows, attention and loops, alone and in the combinations that change how they are lowered.
+//! Convolutions, pools, attention and scans, alone and in combinations that change their lowering.
 
-use super::{Cases, Sketch};
+use super::{CaseBuilder, Cases};
 use crate::graph::BinaryOp::{Equal, Mul};
 use crate::graph::recurrent::{Cell, Layer};
 use crate::graph::{Op, ReduceOp, Stride, UnaryOp};
@@ -16,7 +16,7 @@ pub(super) fn add_all(cases: &mut Cases) {
     scans(cases);
 }
 
-fn random_strides(s: &mut Sketch, axes: usize) -> Vec<Stride> {
+fn random_strides(s: &mut CaseBuilder, axes: usize) -> Vec<Stride> {
     let stride = |_| {
         let padding = [0, 0].map(|_| s.rng.usize(..4).saturating_sub(1).into());
         Stride { step: s.rng.usize(1..4), dilation: s.rng.usize(..3).max(1), padding }
@@ -24,10 +24,11 @@ fn random_strides(s: &mut Sketch, axes: usize) -> Vec<Stride> {
     (0..axes).map(stride).collect()
 }
 
-/// Each op twice, so that the second finds its input with the channels last, or inside a border.
-fn random_windows(s: &mut Sketch, seed: usize) -> Result<Vec<Value>> {
+/// Applies each op twice, so that the second finds its input channels-last or already padded.
+fn random_windows(s: &mut CaseBuilder, seed: usize) -> Result<Vec<Value>> {
     let (axes, groups) = (1 + seed % 3, [1, 1, 2, 3, 9, 41][seed / 3 % 6]);
-    let per_group = |s: &mut Sketch| if groups > 3 { 1 } else { [1, 3, 8, 19][s.rng.usize(..4)] };
+    let per_group =
+        |s: &mut CaseBuilder| if groups > 3 { 1 } else { [1, 3, 8, 19][s.rng.usize(..4)] };
     let (batch, mut inputs) = (s.varying([0, 1, 1, 2, 3][seed % 5]), per_group(s));
     let mut shape = vec![batch, (groups * inputs).into()];
     shape.extend(
@@ -59,7 +60,7 @@ fn random_windows(s: &mut Sketch, seed: usize) -> Result<Vec<Value>> {
     Ok(outputs)
 }
 
-fn conv_and_norm(s: &mut Sketch, x: Value, shape: [usize; 4], stride: usize) -> Result<Value> {
+fn conv_and_norm(s: &mut CaseBuilder, x: Value, shape: [usize; 4], stride: usize) -> Result<Value> {
     let weight = s.weight(&shape);
     let window = Window::new().stride(&[stride]).padding(&[shape[2] / 2]);
     let sums = s.conv(x, weight, None, &window.groups(if shape[1] == 1 { shape[0] } else { 1 }))?;
@@ -103,17 +104,17 @@ fn epilogues(cases: &mut Cases) {
         cases.add(format!("epilogues of {rows} x {depth} x {columns}"), |s| {
             let rows = s.varying(rows);
             let (x, turned) = (s.floats(shape![depth, &rows]), s.floats(shape![columns, &rows]));
-            let (addend, mut outputs) = (s.transpose(turned, &[1, 0])?, Vec::new());
+            let (residual, mut outputs) = (s.transpose(turned, &[1, 0])?, Vec::new());
             let x = s.transpose(x, &[1, 0])?;
             for activation in [UnaryOp::Relu, UnaryOp::Gelu] {
                 let [weight, bias] =
                     [&[columns, depth][..], &[columns]].map(|shape| s.weight(shape));
                 let product = s.linear(x, weight, Some(bias))?;
-                for head in [product, s.standardize(addend, 1, activation as u8 as f32)?] {
+                for head in [product, s.standardize(residual, 1, activation as u8 as f32)?] {
                     let (scale, shift) = (s.weight(&[columns]), s.weight(&[1, columns]));
                     let scaled = s.mul(scale, head)?;
                     let shifted = s.add(scaled, shift)?;
-                    let sum = s.add(addend, shifted)?;
+                    let sum = s.add(residual, shifted)?;
                     outputs.push(s.unary(activation, sum)?);
                 }
             }

@@ -1,5 +1,6 @@
 //! One table of small graphs that every back end must compute as the reference evaluator does.
 
+mod fast_paths;
 mod generated;
 mod gradients;
 #[cfg(feature = "cuda")]
@@ -7,11 +8,10 @@ mod large;
 mod layers;
 mod random;
 mod reference;
-mod shortcuts;
 mod table;
 
+pub(super) use fast_paths::THREE_BY_THREE;
 pub(super) use generated::recipes;
-pub(super) use shortcuts::THREE_BY_THREE;
 
 use crate::graph::Scalar;
 use crate::{DType, Dim, Graph, GraphBuilder, Model, Result, Tensor, Value};
@@ -22,19 +22,19 @@ pub(super) struct Case {
     pub(super) name: String,
     pub(super) graph: Graph,
     pub(super) inputs: Vec<Tensor>,
-    /// From the graph as it was built, before any pass.
+    /// These come from the graph as it was built, before any pass.
     pub(super) expected: Vec<Tensor>,
-    /// Of all finite numbers on the way to those.
+    /// The largest finite magnitude among the intermediate values.
     largest_value: f32,
     /// Errors are judged on the scale of the output, or on this if it is larger.
-    least_scale: f32,
+    min_scale: f32,
 }
 
-/// Who gives the expected results.
+/// What computes the expected results.
 #[derive(Clone, Copy, PartialEq)]
 enum Oracle {
     Reference,
-    /// For where the reference evaluator would take too long.
+    /// The CPU back end stands in where the reference evaluator would take too long.
     Cpu,
 }
 
@@ -43,7 +43,7 @@ pub(super) fn all() -> Vec<Case> {
 }
 
 /// [`all`], with the CPU's results.
-pub(super) fn all_by_the_cpu() -> Vec<Case> {
+pub(super) fn all_with_cpu_oracle() -> Vec<Case> {
     table(Oracle::Cpu)
 }
 
@@ -55,11 +55,11 @@ fn table(oracle: Oracle) -> Vec<Case> {
         cases.add(format!("random graph {seed}"), |sketch| random::graph(sketch, seed));
     }
     gradients::add_all(&mut cases);
-    shortcuts::add_all(&mut cases);
+    fast_paths::add_all(&mut cases);
     cases.all
 }
 
-/// Those that are too large for the reference evaluator, with the CPU's results.
+/// The cases that are too large for the reference evaluator, with the CPU's results.
 #[cfg(feature = "cuda")]
 pub(super) fn large() -> Vec<Case> {
     let mut cases = Cases { all: Vec::new(), oracle: Oracle::Cpu };
@@ -76,33 +76,27 @@ impl Cases {
     fn add(
         &mut self,
         name: impl Into<String>,
-        build: impl FnOnce(&mut Sketch) -> Result<Vec<Value>>,
+        build: impl FnOnce(&mut CaseBuilder) -> Result<Vec<Value>>,
     ) {
         let name = name.into();
         let (builder, rng) = (GraphBuilder::new(), fastrand::Rng::with_seed(self.all.len() as u64));
-        let mut sketch = Sketch { builder, rng, inputs: Vec::new(), sizes: HashMap::new() };
+        let mut sketch = CaseBuilder { builder, rng, inputs: Vec::new(), sizes: HashMap::new() };
         let outputs = build(&mut sketch).unwrap_or_else(|cause| panic!("{name}: {cause}"));
-        let Sketch { mut builder, inputs, sizes, .. } = sketch;
+        let CaseBuilder { mut builder, inputs, sizes, .. } = sketch;
         let names: Vec<String> = (0..outputs.len()).map(|index| format!("y{index}")).collect();
         let named: Vec<_> = names.iter().map(String::as_str).zip(outputs.iter().copied()).collect();
         let (values, inputs): (Vec<Value>, Vec<Tensor>) = inputs.into_iter().unzip();
         builder.entry("main", &values, &named).unwrap();
         let graph = builder.seal().unwrap();
 
-        let mut case = Case {
-            name,
-            graph,
-            inputs,
-            expected: Vec::new(),
-            largest_value: 1.0,
-            least_scale: 1.0,
-        };
+        let mut case =
+            Case { name, graph, inputs, expected: Vec::new(), largest_value: 1.0, min_scale: 1.0 };
         case.expected = if self.oracle == Oracle::Cpu {
             case.run(&Model::new(&case.graph, crate::Options::default()).unwrap(), 1)
         } else {
             let given = values.iter().map(|value| value.node).zip(case.inputs.iter().cloned());
             let mut reference =
-                reference::Reference { graph: &case.graph, sizes: &sizes, values: given.collect() };
+                reference::Evaluator { graph: &case.graph, sizes: &sizes, values: given.collect() };
             let expected = outputs.iter().map(|output| reference.value(output.node)).collect();
             case.largest_value = reference.values.values().map(magnitude).fold(1.0, f32::max);
             expected
@@ -111,21 +105,21 @@ impl Cases {
     }
 }
 
-/// That of its largest finite element.
+/// The magnitude of a tensor's largest finite element.
 fn magnitude(tensor: &Tensor) -> f32 {
     let each = (0..tensor.len()).map(|at| Scalar::read(tensor.dtype(), tensor.bytes(), at));
     each.map(|x| x.float().abs()).filter(|x| x.is_finite()).fold(0.0, f32::max)
 }
 
 /// A builder that makes up the data of its inputs and variables.
-struct Sketch {
+struct CaseBuilder {
     builder: GraphBuilder,
     rng: fastrand::Rng,
     inputs: Vec<(Value, Tensor)>,
     sizes: HashMap<String, i64>,
 }
 
-impl Sketch {
+impl CaseBuilder {
     /// A named size that will have this value.
     fn varying(&mut self, length: usize) -> Dim {
         let name = format!("size{length}");
@@ -177,7 +171,7 @@ impl Sketch {
     }
 }
 
-impl Deref for Sketch {
+impl Deref for CaseBuilder {
     type Target = GraphBuilder;
 
     fn deref(&self) -> &GraphBuilder {
@@ -185,7 +179,7 @@ impl Deref for Sketch {
     }
 }
 
-impl DerefMut for Sketch {
+impl DerefMut for CaseBuilder {
     fn deref_mut(&mut self) -> &mut GraphBuilder {
         &mut self.builder
     }
@@ -228,7 +222,7 @@ impl Case {
             let context = format!("{context}: {}, output {index}", self.name);
             assert_eq!((got.dtype(), got.shape()), (wanted.dtype(), wanted.shape()), "{context}");
             let read = |tensor: &Tensor, at| Scalar::read(tensor.dtype(), tensor.bytes(), at);
-            let scale = magnitude(wanted).max(self.least_scale);
+            let scale = magnitude(wanted).max(self.min_scale);
             for at in 0..wanted.len() {
                 let agree = match (read(got, at), read(wanted, at)) {
                     (Scalar::Float(a), Scalar::Float(b)) if a != b => {

@@ -1,11 +1,11 @@
 //! Random graphs, for what the passes, the views and fusion do in combination.
 
-use super::Sketch;
+use super::CaseBuilder;
 use crate::graph::{BinaryOp, Op, ReduceOp, UnaryOp};
 use crate::tensor::element_count;
 use crate::{DType, Dim, Result, Value, shape};
 
-pub(super) fn graph(s: &mut Sketch, seed: u64) -> Result<Vec<Value>> {
+pub(super) fn graph(s: &mut CaseBuilder, seed: u64) -> Result<Vec<Value>> {
     let rows = s.varying([0, 1, 2, 5, 9][seed as usize % 5]);
     let constant = s.data(DType::F32, &[4, 6], 1);
     let mut values = vec![s.floats(shape![&rows, 4, 6]), s.weight(&[6, 4]), s.constant(constant)?];
@@ -23,11 +23,11 @@ pub(super) fn graph(s: &mut Sketch, seed: u64) -> Result<Vec<Value>> {
     Ok(values.into_iter().rev().step_by(4).collect())
 }
 
-pub(super) fn step(s: &mut Sketch, x: Value, y: Value, is_smooth: bool) -> Result<Value> {
+pub(super) fn step(s: &mut CaseBuilder, x: Value, y: Value, is_smooth: bool) -> Result<Value> {
     let mut shape = s.shape(x)?;
     let (extents, axis) = (s.extents(&shape), s.rng.usize(..shape.len()));
     // Lengths that are only assumed to agree would fail the run.
-    let fits = |s: &Sketch, skipped: Option<usize>| {
+    let fits = |s: &CaseBuilder, skipped: Option<usize>| {
         let pairs = shape.iter().enumerate().rev().zip(s.shape(y).unwrap().into_iter().rev());
         pairs.into_iter().all(|((at, a), b)| {
             Some(at) == skipped || *a == b || (skipped.is_none() && (a.is(1) || b.is(1)))

@@ -5,14 +5,14 @@ use crate::graph::{NodeId, Op, ScanOp};
 use crate::{Dim, Graph, Tensor};
 use std::collections::HashMap;
 
-pub(super) struct Reference<'a> {
+pub(super) struct Evaluator<'a> {
     pub(super) graph: &'a Graph,
     pub(super) sizes: &'a HashMap<String, i64>,
-    /// Holds the inputs to begin with.
+    /// This starts with the inputs.
     pub(super) values: HashMap<NodeId, Tensor>,
 }
 
-impl Reference<'_> {
+impl Evaluator<'_> {
     pub(super) fn value(&mut self, id: NodeId) -> Tensor {
         if let Some(known) = self.values.get(&id) {
             return known.clone();
@@ -41,24 +41,26 @@ impl Reference<'_> {
         let (result, whole, wanted) =
             (&nodes[id], &nodes[nodes[id].operands[0]], nodes[id].operands[1]);
         let Op::Scan(ScanOp::Loop { scan, length, carries, reverse }) = &whole.op else { panic!() };
-        let (turns, pairs) = (self.length(length), whole.operands[..2 * carries].chunks(2));
+        let (iterations, pairs) = (self.length(length), whole.operands[..2 * carries].chunks(2));
         let items = (0..id).filter(|&id| nodes[id].op == Op::Scan(ScanOp::Item { scan: *scan }));
         let items: Vec<_> = items.map(|id| (id, self.value(nodes[id].operands[0]))).collect();
         let mut carried: HashMap<NodeId, Tensor> =
             pairs.clone().map(|pair| (pair[0], self.value(nodes[pair[0]].operands[0]))).collect();
-        let mut stack = vec![Vec::new(); turns];
-        for turn in (0..turns).map(|turn| if *reverse { turns - 1 - turn } else { turn }) {
-            let mut inside = Reference { values: self.values.clone(), ..*self };
+        let mut stack = vec![Vec::new(); iterations];
+        for iteration in (0..iterations)
+            .map(|iteration| if *reverse { iterations - 1 - iteration } else { iteration })
+        {
+            let mut inside = Evaluator { values: self.values.clone(), ..*self };
             inside.values.extend(carried);
             for (item, sequence) in &items {
-                let width = sequence.bytes().len() / turns;
-                let bytes = &sequence.bytes()[turn * width..][..width];
+                let width = sequence.bytes().len() / iterations;
+                let bytes = &sequence.bytes()[iteration * width..][..width];
                 inside.values.insert(
                     *item,
                     Tensor::from_bytes(sequence.dtype(), bytes, &sequence.shape()[1..]).unwrap(),
                 );
             }
-            stack[turn] = inside.value(wanted).bytes().to_vec();
+            stack[iteration] = inside.value(wanted).bytes().to_vec();
             carried = pairs.clone().map(|pair| (pair[0], inside.value(pair[1]))).collect();
         }
         if result.op == Op::Scan(ScanOp::Last) {

@@ -1,25 +1,25 @@
-//! Attention over a block of keys at a time, with a running softmax, so that the scores never
-//! leave the cache and a run's memory does not grow with the square of its length.
+//! Attention over a block of keys at a time with an online softmax, as in FlashAttention. The
+//! scores never leave the cache, and a run's memory does not grow with the square of the sequence
+//! length.
 #![allow(unsafe_code)]
 
 use super::frame::Frame;
 use super::isa::Isa;
 use super::math;
-use super::matmul::macrokernel::{Block, DENSE, Row, TILE_ROWS, Upcoming};
+use super::matmul::macrokernel::{MR, MacroKernel, NextPanels, RowOffsets, UNIT_STRIDES};
 use super::matmul::operands::Panels;
-use super::matmul::pack::Source;
-use super::rowwise::{dot, exponentiate, largest, scale};
+use super::matmul::pack::MatrixBlock;
+use super::rowwise::{dot, exponentiate, max_of, scale};
 use super::strided::position;
-use super::threads::{Crew, Scratch, SharedOutput, carve};
+use super::threads::{Scratch, SharedOutput, Team, bump};
 use crate::compile::Layout;
-use crate::compile::kernel::{Attention, Matrices, WIDEST_HEAD};
+use crate::compile::kernel::{Attention, MAX_HEAD_DIM, Matrices};
 use fearless_simd::{Select, SimdBase};
 use std::ops::Range;
 
-/// The most in a block.
-const KEYS: usize = 16 * TILE_ROWS;
-/// Fewer queries, as in decoding, would leave most lanes idle, and are taken one by one.
-const FEWEST_TOGETHER: usize = 4;
+const KEY_BLOCK: usize = 16 * MR;
+/// Fewer queries, as in decoding, would leave most lanes idle, so they are taken one by one.
+const MIN_TILED_QUERIES: usize = 4;
 
 pub(super) fn cost(attention: &Attention, layout: &Layout) -> usize {
     let Attention { batch, queries, keys, .. } = attention;
@@ -38,15 +38,15 @@ pub(super) fn run<I: Isa>(
     attention: &Attention,
     frame: &Frame,
     output: &mut [u8],
-    crew: &mut Crew,
+    team: &mut Team,
 ) {
     let (batch, count) = (frame.size(attention.batch), frame.size(attention.queries.rows.length));
     let (blocks, output) =
         (count.div_ceil(I::PANEL), SharedOutput::new(bytemuck::cast_slice_mut(output)));
-    crew.each(cost(attention, frame), batch * blocks, |task, scratch| {
+    team.for_each(cost(attention, frame), batch * blocks, |task, scratch| {
         let (index, block) = (task / blocks, task % blocks);
         let matrix = |matrices: &Matrices| Matrix::new(matrices, frame, index);
-        let head = Head {
+        let head = AttentionHead {
             attention,
             queries: matrix(&attention.queries),
             keys: matrix(&attention.keys),
@@ -57,16 +57,16 @@ pub(super) fn run<I: Isa>(
             output_stride: frame.size(attention.output.rows.stride),
         };
         let rows = block * I::PANEL..count.min((block + 1) * I::PANEL);
-        isa.enter(
+        isa.vectorize(
             #[inline(always)]
             // SAFETY: no other task has these rows of this matrix.
             || unsafe {
-                match count < FEWEST_TOGETHER {
+                match count < MIN_TILED_QUERIES {
                     true => rows.for_each(
                         #[inline(always)]
-                        |row| head.attend_alone(isa, row, scratch),
+                        |row| head.attend_one(isa, row, scratch),
                     ),
-                    false => head.attend_together(isa, rows, scratch),
+                    false => head.attend_tile(isa, rows, scratch),
                 }
             },
         );
@@ -94,25 +94,26 @@ impl<'a> Matrix<'a> {
     }
 
     #[inline(always)]
-    fn place(&self, row: usize) -> usize {
+    fn row_start(&self, row: usize) -> usize {
         self.start.wrapping_add_signed(row as isize * self.stride)
     }
 
     #[inline(always)]
     fn row(&self, row: usize) -> &'a [f32] {
-        &self.elements[self.place(row)..][..self.width]
+        &self.elements[self.row_start(row)..][..self.width]
     }
 
-    /// Packs a part of at most a panel's worth of rows, each into a lane.
+    /// Packs some columns of at most a panel's width of rows, each row into a lane.
     fn pack<I: Isa>(&self, isa: I, rows: &Range<usize>, part: &Range<usize>, panel: &mut [f32]) {
-        let (elements, start, k) = (self.elements, self.place(rows.start) + part.start, part.len());
+        let (elements, start, k) =
+            (self.elements, self.row_start(rows.start) + part.start, part.len());
         let (column_stride, rows, columns) = (self.stride, 0..k, 0..rows.len());
-        Source { elements, start, row_stride: 1, column_stride, rows, columns, k, taps: 1 }
+        MatrixBlock { elements, start, row_stride: 1, column_stride, rows, columns, k, taps: 1 }
             .pack(isa, panel);
     }
 }
 
-struct Head<'a> {
+struct AttentionHead<'a> {
     attention: &'a Attention,
     queries: Matrix<'a>,
     keys: Matrix<'a>,
@@ -123,7 +124,7 @@ struct Head<'a> {
     output_stride: usize,
 }
 
-impl<'a> Head<'a> {
+impl<'a> AttentionHead<'a> {
     /// # Safety
     /// Nothing else touches this row of the output.
     #[inline(always)]
@@ -132,9 +133,10 @@ impl<'a> Head<'a> {
         unsafe { self.output.part(self.output_start + row * self.output_stride, self.values.width) }
     }
 
-    /// The factor that ends a query's sums, given that of its weights. Without one they are zeros.
+    /// The factor that normalises a query's output, given the sum of its weights. `None` means that
+    /// the output is zeros.
     #[inline(always)]
-    fn last_factor(&self, sum: f32) -> Option<f32> {
+    fn normaliser(&self, sum: f32) -> Option<f32> {
         let is_void = self.attention.zeroes_nan && (sum == 0.0 || sum.is_nan());
         (self.keys.rows > 0 && !is_void).then(|| sum.recip())
     }
@@ -142,65 +144,65 @@ impl<'a> Head<'a> {
     /// # Safety
     /// Nothing else touches this row of the output.
     #[inline(always)]
-    unsafe fn attend_alone<I: Isa>(&self, isa: I, row: usize, scratch: &mut Scratch) {
-        let scores: &mut [f32] = carve(&mut scratch.as_flattened_mut(), KEYS);
+    unsafe fn attend_one<I: Isa>(&self, isa: I, row: usize, scratch: &mut Scratch) {
+        let scores: &mut [f32] = bump(&mut scratch.as_flattened_mut(), KEY_BLOCK);
         // SAFETY: passed on from the caller.
         let (query, output) = (self.queries.row(row), unsafe { self.output_row(row) });
         // The largest score so far, and the sum of the weights relative to that.
-        let (mut peak, mut sum) = (f32::NEG_INFINITY, 0.0);
+        let (mut max, mut sum) = (f32::NEG_INFINITY, 0.0);
         output.fill(0.0);
-        for first in (0..self.keys.rows).step_by(KEYS) {
-            let scores = &mut scores[..KEYS.min(self.keys.rows - first)];
+        for first in (0..self.keys.rows).step_by(KEY_BLOCK) {
+            let scores = &mut scores[..KEY_BLOCK.min(self.keys.rows - first)];
             for (key, score) in (first..).zip(&mut *scores) {
                 *score = dot(query, self.keys.row(key)) * self.attention.scale;
             }
             if let Some(mask) = self.mask {
                 scores.iter_mut().zip(&mask.row(row)[first..]).for_each(|(to, mask)| *to += mask);
             }
-            let highest = largest(scores);
-            if highest > peak {
-                let factor = libm::expf(peak - highest);
+            let highest = max_of(scores);
+            if highest > max {
+                let factor = libm::expf(max - highest);
                 scale(output, factor);
-                (peak, sum) = (highest, sum * factor);
+                (max, sum) = (highest, sum * factor);
             }
             // While all keys are masked their weights are 0, since later ones may not be.
-            let shift = if peak == f32::NEG_INFINITY { 0.0 } else { peak };
+            let shift = if max == f32::NEG_INFINITY { 0.0 } else { max };
             scores.iter_mut().for_each(|score| *score -= shift);
             sum += exponentiate(isa, scores);
             for (key, &weight) in (first..).zip(&*scores) {
                 output.iter_mut().zip(self.values.row(key)).for_each(|(to, x)| *to += weight * x);
             }
         }
-        match self.last_factor(sum) {
+        match self.normaliser(sum) {
             Some(factor) => scale(output, factor),
             None => output.fill(0.0),
         }
     }
 
-    /// Each query has a lane. So keys and values are read where they lie, the scores come out as
-    /// the next product needs them, and the softmax has no sum across lanes.
+    /// Gives each query a lane. So keys and values are read in place, the scores come out in the
+    /// layout that the second product needs, and the softmax has no horizontal sum.
     ///
     /// # Safety
     /// Nothing else touches these rows of the output, which are at most a panel's worth.
     #[inline(always)]
-    unsafe fn attend_together<I: Isa>(&self, isa: I, rows: Range<usize>, scratch: &mut Scratch) {
+    unsafe fn attend_tile<I: Isa>(&self, isa: I, rows: Range<usize>, scratch: &mut Scratch) {
         let (Self { keys, values, .. }, mut scratch) = (self, scratch.as_flattened_mut());
-        let [queries, sums, scores, mask] = [keys.width, values.width, KEYS, KEYS]
-            .map(|length| carve::<f32>(&mut scratch, length * I::PANEL));
-        let starts: &mut [Row] = carve(&mut scratch, KEYS.max(WIDEST_HEAD));
+        let [queries, sums, scores, mask] = [keys.width, values.width, KEY_BLOCK, KEY_BLOCK]
+            .map(|length| bump::<f32>(&mut scratch, length * I::PANEL));
+        let starts: &mut [RowOffsets] = bump(&mut scratch, KEY_BLOCK.max(MAX_HEAD_DIM));
         let lanes = rows.len().next_multiple_of(I::LANES);
-        // For each vector of queries, as in `attend_alone`.
+        // The running maximum and sum for each vector of queries, as in `attend_one`.
         let mut running = [[isa.splat(f32::NEG_INFINITY), isa.splat(0.0)]; 2];
         self.queries.pack(isa, &rows, &(0..keys.width), queries);
         sums.fill(0.0);
 
-        let blocks = keys.rows.div_ceil(KEYS);
+        let blocks = keys.rows.div_ceil(KEY_BLOCK);
         for block in 0..blocks {
             let part = keys.rows * block / blocks..keys.rows * (block + 1) / blocks;
-            // They panic unless the first and the last row lie in their buffers.
+            // These calls panic unless the first and the last row lie in their buffers.
             let _ = [part.start, part.end - 1].map(|key| (keys.row(key), values.row(key)));
             let scores = &mut scores[..part.len() * I::PANEL];
-            let by_key = Factor { matrix: keys, first: part.start, is_transposed: false };
+            let by_key = LeftOperand { matrix: keys, first: part.start, is_transposed: false };
             // SAFETY: the rows were checked.
             unsafe { by_key.multiply(isa, (queries, lanes), starts, scores) };
             if let Some(own) = self.mask {
@@ -208,14 +210,14 @@ impl<'a> Head<'a> {
             }
             for (lane, running) in (0..lanes).step_by(I::LANES).zip(&mut running) {
                 let mask = self.mask.map(|_| &mask[lane..]);
-                self.weigh(isa, &mut scores[lane..], mask, running, &mut sums[lane..]);
+                self.update_softmax(isa, &mut scores[lane..], mask, running, &mut sums[lane..]);
             }
-            let by_column = Factor { matrix: values, first: part.start, is_transposed: true };
+            let by_column = LeftOperand { matrix: values, first: part.start, is_transposed: true };
             // SAFETY: the rows were checked.
             unsafe { by_column.multiply(isa, (scores, lanes), starts, sums) };
         }
         for (lane, row) in rows.enumerate() {
-            let factor = self.last_factor(running[lane / I::LANES][1].as_slice()[lane % I::LANES]);
+            let factor = self.normaliser(running[lane / I::LANES][1].as_slice()[lane % I::LANES]);
             // SAFETY: passed on from the caller.
             let output = unsafe { self.output_row(row) };
             for (to, sums) in output.iter_mut().zip(sums.chunks_exact(I::PANEL)) {
@@ -224,26 +226,27 @@ impl<'a> Head<'a> {
         }
     }
 
-    /// Turns a vector of each key's scores into weights, and brings the sums to their scale.
+    /// Turns one vector of each key's scores into weights, and rescales the sums to the new
+    /// maximum.
     #[inline(always)]
-    fn weigh<I: Isa>(
+    fn update_softmax<I: Isa>(
         &self,
         isa: I,
         scores: &mut [f32],
         mask: Option<&[f32]>,
-        [peak, sum]: &mut [I::Floats; 2],
+        [max, sum]: &mut [I::Vector; 2],
         sums: &mut [f32],
     ) {
-        let (former, scale) = (*peak, isa.splat(self.attention.scale));
+        let (former, scale) = (*max, isa.splat(self.attention.scale));
         for (key, row) in scores.chunks_mut(I::PANEL).enumerate() {
             let mut score = isa.load(row) * scale;
             if let Some(mask) = mask {
                 score += isa.load(&mask[key * I::PANEL..]);
             }
-            *peak = score.simd_gt(*peak).select(score, *peak);
+            *max = score.simd_gt(*max).select(score, *max);
             score.store_slice(&mut row[..I::LANES]);
         }
-        let shift = peak.simd_eq(isa.splat(f32::NEG_INFINITY)).select(isa.splat(0.0), *peak);
+        let shift = max.simd_eq(isa.splat(f32::NEG_INFINITY)).select(isa.splat(0.0), *max);
         let factor = math::exp(isa, former - shift);
         *sum *= factor;
         for row in scores.chunks_mut(I::PANEL) {
@@ -257,47 +260,47 @@ impl<'a> Head<'a> {
     }
 }
 
-/// The rows of a matrix from `first` on, as the left operand of a product.
-struct Factor<'a> {
+/// The rows of a matrix from `first` on, as operand A of a product.
+struct LeftOperand<'a> {
     matrix: &'a Matrix<'a>,
     first: usize,
-    /// If so, the product is also added to what its output holds.
+    /// A transposed product also accumulates into its output.
     is_transposed: bool,
 }
 
-impl Factor<'_> {
-    /// `right` and `output` are one panel each, of which so many lanes count.
+impl LeftOperand<'_> {
+    /// `b` and `output` are one panel each, of which the first `lanes` columns count.
     ///
     /// # Safety
     /// The matrix has as many rows and columns as those two call for.
     unsafe fn multiply<I: Isa>(
         &self,
         isa: I,
-        (right, lanes): (&[f32], usize),
-        starts: &mut [Row],
+        (b, lanes): (&[f32], usize),
+        starts: &mut [RowOffsets],
         output: &mut [f32],
     ) {
         let Self { matrix, first, is_transposed } = *self;
         let step = if is_transposed { 1 } else { matrix.stride };
         let rows = &mut starts[..output.len() / I::PANEL];
         for (index, row) in rows.iter_mut().enumerate() {
-            let start = matrix.place(first).wrapping_add_signed(index as isize * step);
+            let start = matrix.row_start(first).wrapping_add_signed(index as isize * step);
             *row = [start, index * I::PANEL, 0];
         }
-        let by_row = [matrix.stride; KEYS];
-        let strides = if is_transposed { &by_row[..] } else { &DENSE };
-        let block = Block {
+        let by_row = [matrix.stride; KEY_BLOCK];
+        let strides = if is_transposed { &by_row[..] } else { &UNIT_STRIDES };
+        let block = MacroKernel {
             a: matrix.elements.as_ptr(),
             rows,
-            strides: &strides[..right.len() / I::PANEL],
-            b: Panels { start: right.as_ptr(), stride: 0 },
-            pitch: I::PANEL as isize,
-            upcoming: Upcoming::NOTHING,
+            strides: &strides[..b.len() / I::PANEL],
+            b: Panels { start: b.as_ptr(), stride: 0 },
+            ldb: I::PANEL as isize,
+            next_panels: NextPanels::NONE,
             is_output_cold: false,
             output: output.as_mut_ptr(),
             columns: 0..lanes,
-            resumes: is_transposed,
-            finish: None,
+            accumulates: is_transposed,
+            epilogue: None,
         };
         // SAFETY: passed on from the caller.
         unsafe { block.run(isa) };

@@ -1,52 +1,53 @@
-//! What a kernel does to its results while they are still in registers or the first-level cache.
+//! Applies an epilogue to a kernel's results while they are still in registers or in L1.
 #![allow(unsafe_code)]
 
 use super::frame::Frame;
 use super::isa::Isa;
 use super::math;
-use super::simd::load_first;
+use super::simd::load_masked;
 use super::strided::position;
-use crate::compile::kernel::{Bounds, Epilogue, View};
+use crate::compile::kernel::{Clamp, Epilogue, View};
 use crate::graph::UnaryOp;
 
-pub(super) const RELU: Bounds = [Some(0.0), None];
+pub(super) const RELU: Clamp = [Some(0.0), None];
 
-/// An [`Epilogue`] with its buffers.
+/// An [`Epilogue`] whose buffer ids have been resolved to slices.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Finish<'a> {
+pub(super) struct BoundEpilogue<'a> {
     pub(super) bias: Option<&'a [f32]>,
     pub(super) scale: Option<&'a [f32]>,
     pub(super) shift: Option<&'a [f32]>,
-    pub(super) addend: Option<(&'a [f32], &'a View)>,
-    /// With ReLU's. Only these are cheap enough to repeat in every tile's code.
-    pub(super) bounds: Bounds,
+    pub(super) residual: Option<(&'a [f32], &'a View)>,
+    /// ReLU counts as a clamp. No other activation is small enough to inline into every
+    /// microkernel.
+    pub(super) clamp: Clamp,
     pub(super) other_activation: Option<UnaryOp>,
 }
 
-impl<'a> Finish<'a> {
+impl<'a> BoundEpilogue<'a> {
     #[inline(always)]
     pub(super) fn new(epilogue: &'a Epilogue, frame: &'a Frame) -> Self {
-        let Epilogue { bias, scale, shift, addend, activation, bounds } = epilogue;
+        let Epilogue { bias, scale, shift, residual, activation, clamp } = epilogue;
         Self {
             bias: bias.map(|buffer| frame.buffer(buffer)),
             scale: scale.map(|buffer| frame.buffer(buffer)),
             shift: shift.map(|buffer| frame.buffer(buffer)),
-            addend: addend.as_ref().map(|view| (frame.buffer(view.buffer), view)),
-            bounds: if *activation == Some(UnaryOp::Relu) { RELU } else { *bounds },
+            residual: residual.as_ref().map(|view| (frame.buffer(view.buffer), view)),
+            clamp: if *activation == Some(UnaryOp::Relu) { RELU } else { *clamp },
             other_activation: activation.filter(|&op| op != UnaryOp::Relu),
         }
     }
 
-    /// All but the `other_activation` for neighbouring vectors of `count` values each. `column` and
-    /// `addend` are where they start in those buffers.
+    /// Applies all but `other_activation` to consecutive vectors of `count` values each. They start
+    /// at `column` in the per-column buffers, and at `residual` in the residual's.
     #[inline(always)]
     // Indexing by constants is what lets the compiler keep the array in registers.
     #[allow(clippy::needless_range_loop)]
-    pub(super) fn vectors<I: Isa, const VECTORS: usize>(
+    pub(super) fn apply_to_vectors<I: Isa, const VECTORS: usize>(
         &self,
         isa: I,
-        values: &mut [I::Floats; VECTORS],
-        [column, addend]: [usize; 2],
+        values: &mut [I::Vector; VECTORS],
+        [column, residual]: [usize; 2],
         count: usize,
     ) {
         macro_rules! combine {
@@ -55,7 +56,7 @@ impl<'a> Finish<'a> {
                     let with = with[$start..][..VECTORS * count].as_ptr();
                     for vector in 0..VECTORS {
                         // SAFETY: the slice has that many.
-                        values[vector] $op unsafe { load_first(isa, with.add(vector * count), count) };
+                        values[vector] $op unsafe { load_masked(isa, with.add(vector * count), count) };
                     }
                 }
             };
@@ -63,24 +64,24 @@ impl<'a> Finish<'a> {
         combine!(self.bias, column, +=);
         combine!(self.scale, column, *=);
         combine!(self.shift, column, +=);
-        if let Some((all, _)) = self.addend {
-            combine!(Some(all), addend, +=);
+        if let Some((all, _)) = self.residual {
+            combine!(Some(all), residual, +=);
         }
-        if let Some(low) = self.bounds[0] {
+        if let Some(low) = self.clamp[0] {
             for vector in 0..VECTORS {
                 values[vector] = math::at_least(isa, low, values[vector]);
             }
         }
-        if let Some(high) = self.bounds[1] {
+        if let Some(high) = self.clamp[1] {
             for vector in 0..VECTORS {
                 values[vector] = math::at_most(isa, high, values[vector]);
             }
         }
     }
 
-    /// Finishes a part of row number `row`, from `column` on.
+    /// Applies the whole epilogue to a part of row number `row`, from `column` on.
     #[inline(always)]
-    pub(super) fn row<I: Isa>(
+    pub(super) fn apply_to_row<I: Isa>(
         &self,
         isa: I,
         frame: &Frame,
@@ -88,16 +89,16 @@ impl<'a> Finish<'a> {
         column: usize,
         values: &mut [f32],
     ) {
-        let addend = self.addend.map_or(0, |(_, starts)| position(starts, frame, row));
-        self.up_to_bounds(values, column, addend + column);
+        let residual = self.residual.map_or(0, |(_, starts)| position(starts, frame, row));
+        self.apply_up_to_clamp(values, column, residual + column);
         if let Some(op) = self.other_activation {
             math::apply_in_place(isa, op, values);
         }
     }
 
-    /// `column` and `addend` are where the values' own start in those buffers.
+    /// `column` and `residual` are as for [`apply_to_vectors`](Self::apply_to_vectors).
     #[inline(always)]
-    fn up_to_bounds(&self, values: &mut [f32], column: usize, addend: usize) {
+    fn apply_up_to_clamp(&self, values: &mut [f32], column: usize, residual: usize) {
         #[inline(always)]
         fn combine(
             values: &mut [f32],
@@ -112,11 +113,11 @@ impl<'a> Finish<'a> {
         combine(values, self.bias, column, |a, b| a + b);
         combine(values, self.scale, column, |a, b| a * b);
         combine(values, self.shift, column, |a, b| a + b);
-        combine(values, self.addend.map(|addend| addend.0), addend, |a, b| a + b);
-        if let Some(low) = self.bounds[0] {
+        combine(values, self.residual.map(|residual| residual.0), residual, |a, b| a + b);
+        if let Some(low) = self.clamp[0] {
             values.iter_mut().for_each(|value| *value = if *value < low { low } else { *value });
         }
-        if let Some(high) = self.bounds[1] {
+        if let Some(high) = self.clamp[1] {
             values.iter_mut().for_each(|value| *value = if *value > high { high } else { *value });
         }
     }

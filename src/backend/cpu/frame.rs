@@ -1,4 +1,4 @@
-//! A run's memory, handed to each kernel as slices that end where their buffers do.
+//! The execution frame of one run, which hands each kernel slices that end where their buffers do.
 #![allow(unsafe_code)]
 
 use super::threads::{Scratch, ScratchRow};
@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use std::ops::{Deref, Range};
 use std::ptr::NonNull;
 
-/// Reads as its [`Layout`], for the sizes.
+/// Dereferences to its [`Layout`], which has the run's sizes.
 pub(super) struct Frame<'a> {
     layout: &'a Layout,
     spaces: &'a [Space],
@@ -22,12 +22,12 @@ pub(super) struct Frame<'a> {
     constants: NonNull<[u8]>,
     state: NonNull<[u8]>,
     pub(super) key: u64,
-    /// The addresses that the running kernel writes. Reading them is a fault of the compiler's.
+    /// The addresses that the running kernel writes. A read of them is a bug in the compiler.
     written: Range<usize>,
-    /// Further variables that it writes.
+    /// The variables that a running update writes.
     also_written: SmallVec<[BufferId; 4]>,
     inputs: &'a [TensorView<'a>],
-    /// Where each buffer lies instead, if a test has set them apart.
+    /// Where each buffer lies instead, if a test has moved it between guard pages.
     #[cfg(test)]
     relocated: Vec<NonNull<[u8]>>,
 }
@@ -67,7 +67,7 @@ impl<'a> Frame<'a> {
     }
 
     /// # Safety
-    /// The places are apart, and the frame's alone for as long as it has them.
+    /// The places do not overlap, and nothing else uses them while the frame has them.
     #[cfg(test)]
     pub(super) unsafe fn relocate(&mut self, places: Vec<NonNull<[u8]>>) {
         self.relocated = places;
@@ -80,7 +80,7 @@ impl<'a> Frame<'a> {
             || (space == Space::Bank && self.bank_is_writable)
     }
 
-    /// What a kernel may read, and the buffer that it writes.
+    /// Splits the frame into what a kernel may read and the buffer that it writes.
     #[inline(always)]
     pub(super) fn open(&mut self, output: BufferId) -> (&Self, &mut [u8]) {
         assert!(self.may_write(output));
@@ -107,7 +107,7 @@ impl<'a> Frame<'a> {
         (self, self.also_written.iter().enumerate().map(open).collect())
     }
 
-    /// Copies `bytes` from a place in one buffer to a place in another.
+    /// Copies `bytes` between two buffers, each of which is given with an offset.
     pub(super) fn copy(&mut self, from: (BufferId, usize), to: (BufferId, usize), bytes: usize) {
         let (frame, output) = self.open(to.0);
         output[to.1..][..bytes].copy_from_slice(&frame.buffer(from.0)[from.1..][..bytes]);
@@ -145,7 +145,7 @@ impl<'a> Frame<'a> {
                 return self.inputs[position].as_bytes().unwrap_or_default().into();
             }
         };
-        let extent = self.layout.extent(buffer);
+        let extent = self.layout.byte_range(buffer);
         let end = extent.padded_end();
         assert!(end <= space.len());
         // SAFETY: the extent lies in its space, as was just checked.

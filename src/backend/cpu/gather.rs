@@ -2,7 +2,7 @@
 
 use super::frame::Frame;
 use crate::backend::refusal::out_of_range;
-use crate::compile::kernel::{AroundAxis, Gather, Picks, Scatter};
+use crate::compile::kernel::{Gather, Indexing, Scatter, SplitAtAxis};
 use crate::error::Result;
 use crate::graph::{BinaryOp, Scalar};
 use crate::tensor::DType;
@@ -10,37 +10,37 @@ use bytemuck::{Pod, cast_slice_mut};
 
 #[inline(never)]
 pub(super) fn gather(gather: &Gather, frame: &Frame, output: &mut [u8]) -> Result<()> {
-    fn take<T: Pod>(picks: &Picks, frame: &Frame, output: &mut [T]) -> Result<()> {
-        let data: &[T] = frame.elements(&picks.from.data);
-        each_pick(picks, frame, |picked, place, length| match length {
-            1 => output[picked] = data[place],
-            _ => output[picked..][..length].copy_from_slice(&data[place..][..length]),
+    fn take<T: Pod>(indexing: &Indexing, frame: &Frame, output: &mut [T]) -> Result<()> {
+        let data: &[T] = frame.elements(&indexing.data.view);
+        for_each_index(indexing, frame, |selected, place, length| match length {
+            1 => output[selected] = data[place],
+            _ => output[selected..][..length].copy_from_slice(&data[place..][..length]),
         })
     }
-    match gather.picks.from.data.dtype.size() {
-        1 => take(&gather.picks, frame, output),
-        4 => take::<u32>(&gather.picks, frame, cast_slice_mut(output)),
-        _ => take::<u64>(&gather.picks, frame, cast_slice_mut(output)),
+    match gather.indexing.data.view.dtype.size() {
+        1 => take(&gather.indexing, frame, output),
+        4 => take::<u32>(&gather.indexing, frame, cast_slice_mut(output)),
+        _ => take::<u64>(&gather.indexing, frame, cast_slice_mut(output)),
     }
 }
 
 #[inline(never)]
 pub(super) fn scatter(scatter: &Scatter, frame: &Frame, data: &mut [u8]) -> Result<()> {
-    let Scatter { picks, updates, combine } = scatter;
+    let Scatter { indexing, updates, combine } = scatter;
     if updates.dtype == DType::F32 && *combine == Some(BinaryOp::Add) {
         let (data, updates): (&mut [f32], &[f32]) = (cast_slice_mut(data), frame.elements(updates));
-        return each_pick(picks, frame, |picked, place, length| {
+        return for_each_index(indexing, frame, |selected, place, length| {
             data[place..][..length]
                 .iter_mut()
-                .zip(&updates[picked..])
+                .zip(&updates[selected..])
                 .for_each(|(sum, x)| *sum += x);
         });
     }
     let (dtype, width, first) = (updates.dtype, updates.dtype.size(), frame.size(updates.offset));
     let updates: &[u8] = frame.buffer(updates.buffer);
-    each_pick(picks, frame, |picked, place, length| {
+    for_each_index(indexing, frame, |selected, place, length| {
         let to = &mut data[place * width..][..length * width];
-        let from = &updates[(first + picked) * width..][..length * width];
+        let from = &updates[(first + selected) * width..][..length * width];
         let Some(op) = combine else { return to.copy_from_slice(from) };
         for (index, to) in to.chunks_exact_mut(width).enumerate() {
             op.on_scalars(Scalar::read(dtype, to, 0), Scalar::read(dtype, from, index))
@@ -49,42 +49,47 @@ pub(super) fn scatter(scatter: &Scatter, frame: &Frame, data: &mut [u8]) -> Resu
     })
 }
 
-/// Visits each stretch: where it is among the picked elements, where in the data, and its length.
+/// Visits each contiguous piece with its offset among the selected elements, its offset in the
+/// data, and its length.
 #[inline(always)]
-fn each_pick(picks: &Picks, frame: &Frame, visit: impl FnMut(usize, usize, usize)) -> Result<()> {
-    match picks.indices.dtype {
-        DType::I32 => each_pick_by::<i32>(picks, frame, visit),
-        _ => each_pick_by::<i64>(picks, frame, visit),
+fn for_each_index(
+    indexing: &Indexing,
+    frame: &Frame,
+    visit: impl FnMut(usize, usize, usize),
+) -> Result<()> {
+    match indexing.indices.dtype {
+        DType::I32 => for_each_index_of::<i32>(indexing, frame, visit),
+        _ => for_each_index_of::<i64>(indexing, frame, visit),
     }
 }
 
 #[inline(always)]
-fn each_pick_by<N: Pod + Into<i64>>(
-    picks: &Picks,
+fn for_each_index_of<N: Pod + Into<i64>>(
+    indexing: &Indexing,
     frame: &Frame,
     mut visit: impl FnMut(usize, usize, usize),
 ) -> Result<()> {
-    let AroundAxis { outer, length, inner, .. } = picks.from;
+    let SplitAtAxis { outer, length, inner, .. } = indexing.data;
     let [outer, length, inner, count] =
-        [outer, length, inner, picks.count].map(|size| frame.size(size));
-    let indices: &[N] = frame.elements(&picks.indices);
+        [outer, length, inner, indexing.count].map(|size| frame.size(size));
+    let indices: &[N] = frame.elements(&indexing.indices);
     let checked = |position: usize| {
         let index: i64 = indices[position].into();
         match if index < 0 { index + length as i64 } else { index } as usize {
             resolved if resolved < length => Ok(resolved),
-            _ => Err(out_of_range(picks, index, position, length)),
+            _ => Err(out_of_range(indexing, index, position, length)),
         }
     };
     for slab in 0..outer {
-        for pick in 0..count {
+        for nth in 0..count {
             let (first, place) =
-                ((slab * count + pick) * inner, |index| (slab * length + index) * inner);
-            if picks.per_element {
+                ((slab * count + nth) * inner, |index| (slab * length + index) * inner);
+            if indexing.per_element {
                 for column in 0..inner {
                     visit(first + column, place(checked(first + column)?) + column, 1);
                 }
             } else {
-                visit(first, place(checked(pick)?), inner);
+                visit(first, place(checked(nth)?), inner);
             }
         }
     }

@@ -1,13 +1,13 @@
-//! For tests: runs in which each buffer has bounds of its own. In an arena, an overrun lands in
-//! the next buffer and no tool sees it.
+//! For tests: runs a program with each buffer in an allocation of its own. In an arena, an overrun
+//! lands in the next buffer and no tool sees it.
 //!
-//! A page that may not be touched stops every instruction set, but guards one end at a time.
-//! valgrind watches both ends of a block of the heap, and lacks AVX-512.
+//! A guard page works with every instruction set, but protects one end at a time. valgrind watches
+//! both ends of a heap block, but lacks AVX-512.
 #![allow(unsafe_code)]
 
 use super::frame::Frame;
 use super::isa::with_isa;
-use super::threads::Crew;
+use super::threads::Team;
 use super::{Cpu, run_kernels, scratch_bytes};
 use crate::compile::{Program, Space};
 use crate::error::Result;
@@ -16,17 +16,17 @@ use std::cell::Cell;
 use std::ptr::{self, NonNull};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Guard {
+pub(super) enum Fence {
     PageAfter,
     PageBefore,
     Heap,
 }
 
 thread_local! {
-    pub(super) static GUARD: Cell<Option<Guard>> = const { Cell::new(None) };
+    pub(super) static FENCE: Cell<Option<Fence>> = const { Cell::new(None) };
 }
 
-impl Guard {
+impl Fence {
     /// `scripts/memcheck` sets the variable.
     pub(super) fn all() -> &'static [Self] {
         match std::env::var_os("STEADYGRAPH_MEMCHECK") {
@@ -37,27 +37,27 @@ impl Guard {
 
     /// Guards the runs that `work` makes on this thread.
     pub(super) fn during<T>(self, work: impl FnOnce() -> T) -> T {
-        GUARD.set(Some(self));
+        FENCE.set(Some(self));
         let outcome = work();
-        GUARD.set(None);
+        FENCE.set(None);
         outcome
     }
 }
 
-/// It starts full of NaN.
-pub(super) struct Block {
+/// A new buffer is full of NaN.
+pub(super) struct FencedBuffer {
     bytes: NonNull<[u8]>,
-    guard: Guard,
-    /// With its guards, unless it is empty or from the heap.
+    fence: Fence,
+    /// The mapping includes the guard pages. An empty buffer and one from the heap have none.
     mapping: Option<(*mut libc::c_void, usize)>,
 }
 
-impl Block {
-    pub(super) fn new(guard: Guard, length: usize) -> Self {
+impl FencedBuffer {
+    pub(super) fn new(fence: Fence, length: usize) -> Self {
         let (page, mut start, mut mapping) = (page_bytes(), ptr::null_mut(), None);
         // SAFETY: the memory is new, and only the part that has been made writable is written.
         unsafe {
-            if guard == Guard::Heap {
+            if fence == Fence::Heap {
                 assert_eq!(libc::posix_memalign(&mut start, crate::memory::ALIGNMENT, length), 0);
             } else if length == 0 {
                 start = ptr::without_provenance_mut(page);
@@ -69,27 +69,27 @@ impl Block {
                 assert_ne!(whole, libc::MAP_FAILED);
                 (start, mapping) = (whole.add(margin), Some((whole, total)));
                 assert_eq!(libc::mprotect(start, usable, libc::PROT_READ | libc::PROT_WRITE), 0);
-                start = start.add(if guard == Guard::PageAfter { usable - length } else { 0 });
+                start = start.add(if fence == Fence::PageAfter { usable - length } else { 0 });
             }
             start.cast::<u8>().write_bytes(0xff, length);
         }
         let bytes = NonNull::slice_from_raw_parts(NonNull::new(start.cast()).unwrap(), length);
-        Self { bytes, guard, mapping }
+        Self { bytes, fence, mapping }
     }
 
     pub(super) fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: they are initialised, and its own.
+        // SAFETY: the bytes are initialised, and this buffer owns them.
         unsafe { self.bytes.as_mut() }
     }
 }
 
-impl Drop for Block {
+impl Drop for FencedBuffer {
     fn drop(&mut self) {
-        // SAFETY: it is given back the way it was taken.
+        // SAFETY: the memory is freed by the counterpart of the call that allocated it.
         unsafe {
             match self.mapping {
                 Some((start, length)) => _ = libc::munmap(start, length),
-                None if self.guard == Guard::Heap => libc::free(self.bytes.as_ptr().cast()),
+                None if self.fence == Fence::Heap => libc::free(self.bytes.as_ptr().cast()),
                 None => {}
             }
         }
@@ -97,25 +97,25 @@ impl Drop for Block {
 }
 
 /// No two buffers share memory, so the results are also those of a plan that cannot be wrong.
-pub(super) fn run(cpu: &Cpu, guard: Guard, program: &Program, mut frame: Frame) -> Result<()> {
+pub(super) fn run(cpu: &Cpu, fence: Fence, program: &Program, mut frame: Frame) -> Result<()> {
     let buffers = 0..program.spaces.len();
-    let block = |buffer| {
+    let fenced = |buffer| {
         let bytes: &[u8] = frame.buffer(buffer);
-        let mut block = Block::new(guard, bytes.len());
+        let mut fenced = FencedBuffer::new(fence, bytes.len());
         if program.spaces[buffer] != Space::Arena {
-            block.bytes().copy_from_slice(bytes);
+            fenced.bytes().copy_from_slice(bytes);
         }
-        block
+        fenced
     };
-    let mut blocks: Vec<Block> = buffers.clone().map(block).collect();
-    let mut scratch = Block::new(guard, scratch_bytes(program));
-    let mut crew = Crew::new(&cpu.pool, bytemuck::cast_slice_mut(scratch.bytes()));
+    let mut copies: Vec<FencedBuffer> = buffers.clone().map(fenced).collect();
+    let mut scratch = FencedBuffer::new(fence, scratch_bytes(program));
+    let mut team = Team::new(&cpu.pool, bytemuck::cast_slice_mut(scratch.bytes()));
 
     // SAFETY: the blocks are left alone until the frame has forgotten them.
-    unsafe { frame.relocate(blocks.iter().map(|block| block.bytes).collect()) };
+    unsafe { frame.relocate(copies.iter().map(|fenced| fenced.bytes).collect()) };
     let outcome =
-        with_isa!(cpu.isa, isa => run_kernels(isa, &program.kernels, &mut frame, &mut crew));
-    // SAFETY: it gives no memory.
+        with_isa!(cpu.isa, isa => run_kernels(isa, &program.kernels, &mut frame, &mut team));
+    // SAFETY: an empty list names no memory.
     unsafe { frame.relocate(Vec::new()) };
 
     let lasting = Vec::from_iter(buffers.filter(|&buffer| match program.spaces[buffer] {
@@ -123,7 +123,7 @@ pub(super) fn run(cpu: &Cpu, guard: Guard, program: &Program, mut frame: Frame) 
         _ => frame.may_write(buffer),
     }));
     for buffer in lasting {
-        frame.open(buffer).1.copy_from_slice(blocks[buffer].bytes());
+        frame.open(buffer).1.copy_from_slice(copies[buffer].bytes());
     }
     outcome
 }

@@ -22,9 +22,9 @@ pub enum InstructionSet {
 impl InstructionSet {
     const ALL: [Self; 3] = [Self::Avx512, Self::Avx2, Self::Portable];
 
-    /// Those that this processor can run, fastest first.
+    /// The instruction sets that this processor supports, fastest first.
     pub fn available() -> Vec<Self> {
-        Self::ALL.into_iter().filter(|&set| Chosen::exactly(set).is_some()).collect()
+        Self::ALL.into_iter().filter(|&set| AnyIsa::exactly(set).is_some()).collect()
     }
 }
 
@@ -43,12 +43,12 @@ impl FromStr for InstructionSet {
     }
 }
 
-/// Proof that an instruction set is there, with its vector of floats.
+/// A token that proves an instruction set is present, with its vector of `f32`.
 pub(super) trait Isa: Copy + Send + Sync + 'static {
     type Token: Simd;
-    type Floats: SimdFloat<Self::Token, Element = f32>;
+    type Vector: SimdFloat<Self::Token, Element = f32>;
 
-    const LANES: usize = <Self::Floats as SimdBase<Self::Token>>::LEN;
+    const LANES: usize = <Self::Vector as SimdBase<Self::Token>>::LEN;
     /// Columns per panel of a packed matrix.
     const PANEL: usize = 2 * Self::LANES;
 
@@ -58,30 +58,30 @@ pub(super) trait Isa: Copy + Send + Sync + 'static {
         Self::PANEL
     }
 
-    /// Runs `work` with the instruction set switched on. Only what is inlined into it benefits.
+    /// Runs `work` with the target features enabled. Only code that is inlined into it benefits.
     #[inline(always)]
-    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
         self.token().vectorize(work)
     }
 
     #[inline(always)]
-    fn splat(self, value: f32) -> Self::Floats {
-        Self::Floats::splat(self.token(), value)
+    fn splat(self, value: f32) -> Self::Vector {
+        Self::Vector::splat(self.token(), value)
     }
 
     /// Loads the first `LANES` values.
     #[inline(always)]
-    fn load(self, values: &[f32]) -> Self::Floats {
-        Self::Floats::from_slice(self.token(), &values[..Self::LANES])
+    fn load(self, values: &[f32]) -> Self::Vector {
+        Self::Vector::from_slice(self.token(), &values[..Self::LANES])
     }
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Vectors<S, V>(S, PhantomData<V>);
+pub(super) struct IsaToken<S, V>(S, PhantomData<V>);
 
-impl<S: Simd, V: SimdFloat<S, Element = f32>> Isa for Vectors<S, V> {
+impl<S: Simd, V: SimdFloat<S, Element = f32>> Isa for IsaToken<S, V> {
     type Token = S;
-    type Floats = V;
+    type Vector = V;
 
     #[inline(always)]
     fn token(self) -> S {
@@ -89,7 +89,7 @@ impl<S: Simd, V: SimdFloat<S, Element = f32>> Isa for Vectors<S, V> {
     }
 }
 
-type Native<S> = Vectors<S, <S as Simd>::f32s>;
+type Native<S> = IsaToken<S, <S as Simd>::f32s>;
 
 #[cfg(target_arch = "x86_64")]
 type Baseline = fearless_simd::x86::Sse2;
@@ -108,7 +108,7 @@ fn baseline() -> Option<Baseline> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Chosen {
+pub(super) enum AnyIsa {
     #[cfg(target_arch = "x86_64")]
     Avx512(Native<fearless_simd::x86::Avx512>),
     #[cfg(target_arch = "x86_64")]
@@ -116,27 +116,27 @@ pub(super) enum Chosen {
     Portable(Native<Baseline>),
     /// AVX-512's lanes, panels and tiles on baseline instructions, so that every machine tests them.
     #[cfg(test)]
-    SixteenLanes(Vectors<Baseline, fearless_simd::f32x16<Baseline>>),
+    SixteenLanes(IsaToken<Baseline, fearless_simd::f32x16<Baseline>>),
 }
 
 /// Evaluates the body with `$isa` bound to the chosen [`Isa`].
 macro_rules! with_isa {
-    ($chosen:expr, $isa:ident => $body:expr) => {
-        match $chosen {
+    ($any_isa:expr, $isa:ident => $body:expr) => {
+        match $any_isa {
             #[cfg(target_arch = "x86_64")]
-            $crate::backend::cpu::isa::Chosen::Avx512($isa) => $body,
+            $crate::backend::cpu::isa::AnyIsa::Avx512($isa) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::backend::cpu::isa::Chosen::Avx2($isa) => $body,
-            $crate::backend::cpu::isa::Chosen::Portable($isa) => $body,
+            $crate::backend::cpu::isa::AnyIsa::Avx2($isa) => $body,
+            $crate::backend::cpu::isa::AnyIsa::Portable($isa) => $body,
             #[cfg(test)]
-            $crate::backend::cpu::isa::Chosen::SixteenLanes($isa) => $body,
+            $crate::backend::cpu::isa::AnyIsa::SixteenLanes($isa) => $body,
         }
     };
 }
 
 pub(super) use with_isa;
 
-impl Chosen {
+impl AnyIsa {
     pub(super) fn new(wanted: Option<InstructionSet>) -> Result<Self> {
         let set = wanted.or_else(|| InstructionSet::available().first().copied());
         let set = set.unwrap_or(InstructionSet::Portable);
@@ -146,10 +146,12 @@ impl Chosen {
     fn exactly(set: InstructionSet) -> Option<Self> {
         Some(match set {
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512 => Self::Avx512(Vectors(Level::new().as_avx512()?, PhantomData)),
+            InstructionSet::Avx512 => {
+                Self::Avx512(IsaToken(Level::new().as_avx512()?, PhantomData))
+            }
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx2 => Self::Avx2(Vectors(Level::new().as_avx2()?, PhantomData)),
-            InstructionSet::Portable => Self::Portable(Vectors(baseline()?, PhantomData)),
+            InstructionSet::Avx2 => Self::Avx2(IsaToken(Level::new().as_avx2()?, PhantomData)),
+            InstructionSet::Portable => Self::Portable(IsaToken(baseline()?, PhantomData)),
             #[cfg(not(target_arch = "x86_64"))]
             _ => return None,
         })
@@ -167,12 +169,12 @@ impl Chosen {
         }
     }
 
-    /// All that this processor can run, with their names.
+    /// Every variant that this processor supports, with its name.
     #[cfg(test)]
     pub(super) fn all() -> Vec<(String, Self)> {
         let real = InstructionSet::available().into_iter();
         let real = real.map(|set| (set.to_string(), Self::exactly(set).unwrap()));
-        let wide = Self::SixteenLanes(Vectors(baseline().unwrap(), PhantomData));
+        let wide = Self::SixteenLanes(IsaToken(baseline().unwrap(), PhantomData));
         real.chain([("sixteen lanes".to_string(), wide)]).collect()
     }
 }

@@ -16,9 +16,9 @@ use crate::graph::UnaryOp;
 use fearless_simd::{Select, SimdBase, SimdFloat};
 use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E};
 
-/// Coefficients from the constant term up.
+/// Horner's rule. The coefficients go from the constant term up.
 #[inline(always)]
-fn polynomial<I: Isa, const N: usize>(isa: I, x: I::Floats, coefficients: [f32; N]) -> I::Floats {
+fn polynomial<I: Isa, const N: usize>(isa: I, x: I::Vector, coefficients: [f32; N]) -> I::Vector {
     let mut sum = isa.splat(coefficients[N - 1]);
     for index in (0..N - 1).rev() {
         sum = sum.mul_add(x, isa.splat(coefficients[index]));
@@ -27,40 +27,40 @@ fn polynomial<I: Isa, const N: usize>(isa: I, x: I::Floats, coefficients: [f32; 
 }
 
 #[inline(always)]
-pub(super) fn relu<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
+pub(super) fn relu<I: Isa>(isa: I, x: I::Vector) -> I::Vector {
     at_least(isa, 0.0, x)
 }
 
-/// There the one instruction passes on a NaN in its second operand.
-const HAS_QUICK_BOUNDS: bool = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
+/// On these architectures the min and max instructions propagate a NaN in their second operand.
+const HAS_NAN_SAFE_MIN_MAX: bool = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
 
-/// Passes NaN on. The bound is none.
+/// Propagates a NaN in `x`. The bound must not be NaN.
 #[inline(always)]
-pub(super) fn at_least<I: Isa>(isa: I, bound: f32, x: I::Floats) -> I::Floats {
+pub(super) fn at_least<I: Isa>(isa: I, bound: f32, x: I::Vector) -> I::Vector {
     let bound = isa.splat(bound);
-    if HAS_QUICK_BOUNDS { bound.max(x) } else { x.simd_lt(bound).select(bound, x) }
+    if HAS_NAN_SAFE_MIN_MAX { bound.max(x) } else { x.simd_lt(bound).select(bound, x) }
 }
 
 #[inline(always)]
-pub(super) fn at_most<I: Isa>(isa: I, bound: f32, x: I::Floats) -> I::Floats {
+pub(super) fn at_most<I: Isa>(isa: I, bound: f32, x: I::Vector) -> I::Vector {
     let bound = isa.splat(bound);
-    if HAS_QUICK_BOUNDS { bound.min(x) } else { x.simd_gt(bound).select(bound, x) }
+    if HAS_NAN_SAFE_MIN_MAX { bound.min(x) } else { x.simd_gt(bound).select(bound, x) }
 }
 
-/// As [`BinaryOp::Max`](crate::graph::BinaryOp::Max), which passes NaN on.
+/// Propagates NaN, as [`BinaryOp::Max`](crate::graph::BinaryOp::Max) does.
 #[inline(always)]
-pub(super) fn max<I: Isa>(a: I::Floats, b: I::Floats) -> I::Floats {
+pub(super) fn max<I: Isa>(a: I::Vector, b: I::Vector) -> I::Vector {
     (a.simd_gt(b) | a.simd_ne(a)).select(a, b)
 }
 
 #[inline(always)]
-pub(super) fn min<I: Isa>(a: I::Floats, b: I::Floats) -> I::Floats {
+pub(super) fn min<I: Isa>(a: I::Vector, b: I::Vector) -> I::Vector {
     (a.simd_lt(b) | a.simd_ne(a)).select(a, b)
 }
 
 /// With `x = n ln 2 + r`, this is `2^n` times a polynomial in `r`.
 #[inline(always)]
-pub(super) fn exp<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
+pub(super) fn exp<I: Isa>(isa: I, x: I::Vector) -> I::Vector {
     /// Adding this leaves the nearest integer in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
     /// `ln 2` in two parts, the first so short that its multiples are exact.
@@ -77,12 +77,12 @@ pub(super) fn exp<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
     let exponents = shifted.to_bits() - (ROUNDER.to_bits() - 2 * 127);
     let half = exponents >> 1u32;
     let (first, second) = (half << 23u32, (exponents - half) << 23u32);
-    let scaled = polynomial(isa, r, TAYLOR_LIKE) * I::Floats::from_bits(first);
-    vanishes.select(isa.splat(0.0), scaled * I::Floats::from_bits(second))
+    let scaled = polynomial(isa, r, TAYLOR_LIKE) * I::Vector::from_bits(first);
+    vanishes.select(isa.splat(0.0), scaled * I::Vector::from_bits(second))
 }
 
 #[inline(always)]
-pub(super) fn sigmoid<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
+pub(super) fn sigmoid<I: Isa>(isa: I, x: I::Vector) -> I::Vector {
     isa.splat(1.0) / (isa.splat(1.0) + exp(isa, -x))
 }
 
@@ -90,24 +90,24 @@ pub(super) fn sigmoid<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
 #[inline(always)]
 fn saturating_ratio<I: Isa, const N: usize>(
     isa: I,
-    x: I::Floats,
+    x: I::Vector,
     limit: f32,
     [p, q]: [[f32; N]; 2],
-) -> I::Floats {
+) -> I::Vector {
     let x = at_most(isa, limit, at_least(isa, -limit, x));
     let ratio = x * polynomial(isa, x * x, p) / polynomial(isa, x * x, q);
     at_most(isa, 1.0, at_least(isa, -1.0, ratio))
 }
 
 #[inline(always)]
-pub(super) fn tanh<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
+pub(super) fn tanh<I: Isa>(isa: I, x: I::Vector) -> I::Vector {
     let p = [1.0, 0.133_826_87, 0.003_497_457_8, 2.063_582_4e-5, 1.338_429_3e-8];
     let q = [1.0, 0.467_160_08, 0.025_884_362, 0.000_328_851_75, 7.790_25e-7];
     saturating_ratio(isa, x, 10.0, [p, q])
 }
 
 #[inline(always)]
-fn erf<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
+fn erf<I: Isa>(isa: I, x: I::Vector) -> I::Vector {
     let p = [
         FRAC_2_SQRT_PI,
         0.190_246_13,
@@ -123,7 +123,7 @@ fn erf<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
 /// The normal distribution's tail beyond `|x|` is `exp(-x² / 2)` times a polynomial in `t`. Taking
 /// that and not `erf` keeps small results accurate.
 #[inline(always)]
-fn gelu<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
+fn gelu<I: Isa>(isa: I, x: I::Vector) -> I::Vector {
     let p = [
         0.124_662_37,
         0.124_903,
@@ -140,12 +140,11 @@ fn gelu<I: Isa>(isa: I, x: I::Floats) -> I::Floats {
     x * x.simd_lt(isa.splat(0.0)).select(tail, one - tail)
 }
 
-/// Applies a function to values of any number.
 #[inline(never)]
 pub(super) fn apply_in_place<I: Isa>(isa: I, op: UnaryOp, values: &mut [f32]) {
     macro_rules! by_vector {
         ($x:ident => $result:expr) => {
-            each_vector(
+            map_vectors(
                 isa,
                 values,
                 #[inline(always)]
@@ -153,7 +152,7 @@ pub(super) fn apply_in_place<I: Isa>(isa: I, op: UnaryOp, values: &mut [f32]) {
             )
         };
     }
-    isa.enter(
+    isa.vectorize(
         #[inline(always)]
         || match op {
             UnaryOp::Neg => by_vector!(x => -x),
@@ -175,10 +174,10 @@ pub(super) fn apply_in_place<I: Isa>(isa: I, op: UnaryOp, values: &mut [f32]) {
 }
 
 #[inline(always)]
-pub(super) fn each_vector<I: Isa>(
+pub(super) fn map_vectors<I: Isa>(
     isa: I,
     values: &mut [f32],
-    function: impl Fn(I::Floats) -> I::Floats,
+    function: impl Fn(I::Vector) -> I::Vector,
 ) {
     let mut vectors = values.chunks_exact_mut(I::LANES);
     for lanes in &mut vectors {
@@ -194,7 +193,7 @@ pub(super) fn each_vector<I: Isa>(
 
 /// Whether each magnitude is below the bound, which NaN is not.
 pub(super) fn all_below<I: Isa>(isa: I, values: &[f32], bound: f32) -> bool {
-    isa.enter(
+    isa.vectorize(
         #[inline(always)]
         || {
             let magnitudes = values.iter().map(|value| value.abs().to_bits() as i32);
@@ -206,17 +205,17 @@ pub(super) fn all_below<I: Isa>(isa: I, values: &[f32], bound: f32) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::cpu::isa::{Chosen, with_isa};
+    use crate::backend::cpu::isa::{AnyIsa, with_isa};
 
     /// Set `STEADYGRAPH_EVERY_FLOAT` to try all of them, which takes minutes.
-    fn worst_error(chosen: Chosen, op: UnaryOp, exact: fn(f64) -> f64) -> (f64, f32) {
+    fn worst_error(any_isa: AnyIsa, op: UnaryOp, exact: fn(f64) -> f64) -> (f64, f32) {
         let step = if std::env::var_os("STEADYGRAPH_EVERY_FLOAT").is_some() { 1 } else { 1999 };
         let mut worst = (0.0, 0.0);
         for high in 0..1u32 << 10 {
             let bits = (0..1 << 22).step_by(step).map(|low| high << 22 | low);
             let inputs: Vec<f32> = bits.map(f32::from_bits).collect();
             let mut outputs = inputs.clone();
-            with_isa!(chosen, isa => apply_in_place(isa, op, &mut outputs));
+            with_isa!(any_isa, isa => apply_in_place(isa, op, &mut outputs));
             for (x, y) in inputs.into_iter().zip(outputs) {
                 let wanted = exact(x.into());
                 let nearest = (wanted as f32).abs();
@@ -244,9 +243,9 @@ mod tests {
             (UnaryOp::Tanh, f64::tanh, 7.0),
             (UnaryOp::Erf, libm::erf, 7.0),
         ];
-        for (name, chosen) in Chosen::all() {
+        for (name, any_isa) in AnyIsa::all() {
             for (op, exact, bound) in bounds {
-                let (error, at) = worst_error(chosen, op, exact);
+                let (error, at) = worst_error(any_isa, op, exact);
                 println!("{name}: {op:?} is off by {error:.2} ULP at {at}");
                 assert!(error <= bound);
             }
@@ -256,9 +255,9 @@ mod tests {
     #[test]
     fn gelu_is_within_its_stated_bound() {
         let inputs: Vec<f32> = (-130_000..130_000).map(|step| step as f32 / 10_007.0).collect();
-        for (name, chosen) in Chosen::all() {
+        for (name, any_isa) in AnyIsa::all() {
             let mut outputs = inputs.clone();
-            with_isa!(chosen, isa => apply_in_place(isa, UnaryOp::Gelu, &mut outputs));
+            with_isa!(any_isa, isa => apply_in_place(isa, UnaryOp::Gelu, &mut outputs));
             for (&x, y) in inputs.iter().zip(outputs) {
                 let wanted = UnaryOp::Gelu.on_float(x);
                 let allowed = (8.0 + x * x) * (wanted.abs().next_up() - wanted.abs());
@@ -276,10 +275,10 @@ mod tests {
             (UnaryOp::Tanh, [-1.0, 0.0, 1.0]),
             (UnaryOp::Erf, [-1.0, 0.0, 1.0]),
         ];
-        for (name, chosen) in Chosen::all() {
+        for (name, any_isa) in AnyIsa::all() {
             for (op, wanted) in limits {
                 let mut values = [-infinity, 0.0, infinity];
-                with_isa!(chosen, isa => apply_in_place(isa, op, &mut values));
+                with_isa!(any_isa, isa => apply_in_place(isa, op, &mut values));
                 assert_eq!(values, wanted, "{name}: {op:?}");
             }
         }

@@ -34,20 +34,19 @@ use crate::compile::{Layout, Packing, Program};
 use crate::error::Result;
 use elementwise::{map, map_sum, update};
 use frame::Frame;
-use isa::{Chosen, Isa, with_isa};
+use isa::{AnyIsa, Isa, with_isa};
 use matmul::pack;
-use threads::{Crew, FEWEST_SCRATCH_ROWS, Pool, ScratchRow};
+use threads::{MIN_SCRATCH_ROWS, ScratchRow, Team, ThreadPool};
 
-/// An instruction set and a pool of threads.
 pub(crate) struct Cpu {
-    isa: Chosen,
-    pool: Pool,
+    isa: AnyIsa,
+    pool: ThreadPool,
 }
 
 impl Cpu {
-    /// Starts no thread: that waits for work that is worth it.
+    /// Starts no thread. The pool's workers start with the first run that is large enough for them.
     pub(crate) fn new(wanted: Option<InstructionSet>, threads: usize) -> Result<Self> {
-        Ok(Self { isa: Chosen::new(wanted)?, pool: Pool::new(threads) })
+        Ok(Self { isa: AnyIsa::new(wanted)?, pool: ThreadPool::new(threads) })
     }
 
     pub(crate) fn instruction_set(&self) -> InstructionSet {
@@ -58,11 +57,11 @@ impl Cpu {
     fn run(&self, program: &Program, layout: &Layout, memory: Memory<'_>) -> Result<()> {
         let (mut frame, scratch) = Frame::new(program, layout, memory);
         #[cfg(test)]
-        if let Some(guard) = guard_pages::GUARD.get() {
-            return guard_pages::run(self, guard, program, frame);
+        if let Some(fence) = guard_pages::FENCE.get() {
+            return guard_pages::run(self, fence, program, frame);
         }
-        let mut crew = Crew::new(&self.pool, scratch);
-        with_isa!(self.isa, isa => run_kernels(isa, &program.kernels, &mut frame, &mut crew))
+        let mut team = Team::new(&self.pool, scratch);
+        with_isa!(self.isa, isa => run_kernels(isa, &program.kernels, &mut frame, &mut team))
     }
 
     /// Calls `lap` before the first kernel and after each, so that a profiler can time them.
@@ -74,17 +73,17 @@ impl Cpu {
         lap: &mut dyn FnMut(),
     ) -> Result<()> {
         let (mut frame, scratch) = Frame::new(program, layout, memory);
-        let mut crew = Crew::new(&self.pool, scratch);
+        let mut team = Team::new(&self.pool, scratch);
         lap();
         program.kernels.chunks(1).try_for_each(|kernel| {
-            with_isa!(self.isa, isa => run_kernels(isa, kernel, &mut frame, &mut crew))
+            with_isa!(self.isa, isa => run_kernels(isa, kernel, &mut frame, &mut team))
                 .map(|()| lap())
         })
     }
 
     /// Starts the worker threads if a kernel of the program is large enough to be split.
     fn start_threads_for(&self, program: &Program, layout: &Layout) {
-        self.pool.start_if_worth(|| largest_cost(&program.kernels, layout));
+        self.pool.start_if_worthwhile(|| largest_cost(&program.kernels, layout));
     }
 
     fn pack_rows(&self, packing: Packing, first: usize, values: &[f32], to: &mut [f32]) {
@@ -96,13 +95,13 @@ impl Cpu {
     }
 }
 
-/// What a caller's arena needs beyond the program's buffers.
+/// The calling thread's scratch memory, which follows the program's buffers in the arena.
 fn scratch_bytes(program: &Program) -> usize {
     let rows = program.all_kernels().map(|kernel| match kernel {
         Kernel::MatMul(product) => matmul::scratch_rows(product),
         _ => 0,
     });
-    rows.fold(FEWEST_SCRATCH_ROWS, usize::max) * size_of::<ScratchRow>()
+    rows.fold(MIN_SCRATCH_ROWS, usize::max) * size_of::<ScratchRow>()
 }
 
 fn largest_cost(kernels: &[Kernel], layout: &Layout) -> usize {
@@ -112,9 +111,9 @@ fn largest_cost(kernels: &[Kernel], layout: &Layout) -> usize {
         }
         Kernel::MatMul(kernel) => matmul::cost(kernel, layout),
         Kernel::Pool(kernel) => pool::cost(kernel, layout),
-        Kernel::Sums(kernel) => map_sum::cost(kernel, layout),
+        Kernel::MapSum(kernel) => map_sum::cost(kernel, layout),
         Kernel::Unpool(kernel) => unpool::cost(kernel, layout),
-        Kernel::Lines(kernel) => rowwise::cost(kernel, layout),
+        Kernel::RowWise(kernel) => rowwise::cost(kernel, layout),
         Kernel::Attention(kernel) => attention::cost(kernel, layout),
         Kernel::Reduce(kernel) => reduce::cost(kernel, layout),
         Kernel::Loop(kernel) => largest_cost(&kernel.body, layout),
@@ -129,46 +128,48 @@ fn run_kernels<I: Isa>(
     isa: I,
     kernels: &[Kernel],
     frame: &mut Frame,
-    crew: &mut Crew,
+    team: &mut Team,
 ) -> Result<()> {
     for kernel in kernels {
         let (inputs, output) = frame.open(kernel.output());
         match kernel {
-            Kernel::Map(kernel) => map::run(isa, kernel, inputs, output, crew),
-            Kernel::Pack(kernel) => pack::run(isa, kernel, inputs, output, crew),
-            Kernel::MatMul(kernel) => matmul::run(isa, kernel, inputs, output, crew),
-            Kernel::Pool(kernel) => pool::run(isa, kernel, inputs, output, crew),
-            Kernel::Sums(kernel) => map_sum::run(isa, kernel, inputs, output, crew),
-            Kernel::Unpool(kernel) => unpool::run(isa, kernel, inputs, output, crew),
-            Kernel::Lines(kernel) => rowwise::run(isa, kernel, inputs, output, crew),
-            Kernel::Attention(kernel) => attention::run(isa, kernel, inputs, output, crew),
-            Kernel::Reduce(kernel) => reduce::run(isa, kernel, inputs, output, crew),
+            Kernel::Map(kernel) => map::run(isa, kernel, inputs, output, team),
+            Kernel::Pack(kernel) => pack::run(isa, kernel, inputs, output, team),
+            Kernel::MatMul(kernel) => matmul::run(isa, kernel, inputs, output, team),
+            Kernel::Pool(kernel) => pool::run(isa, kernel, inputs, output, team),
+            Kernel::MapSum(kernel) => map_sum::run(isa, kernel, inputs, output, team),
+            Kernel::Unpool(kernel) => unpool::run(isa, kernel, inputs, output, team),
+            Kernel::RowWise(kernel) => rowwise::run(isa, kernel, inputs, output, team),
+            Kernel::Attention(kernel) => attention::run(isa, kernel, inputs, output, team),
+            Kernel::Reduce(kernel) => reduce::run(isa, kernel, inputs, output, team),
             Kernel::Gather(kernel) => gather::gather(kernel, inputs, output)?,
             Kernel::Scatter(kernel) => gather::scatter(kernel, inputs, output)?,
-            Kernel::Guard(kernel) => update::guard(isa, kernel, inputs, crew)?,
-            Kernel::Update(kernel) => update::run(isa, kernel, frame, crew),
-            Kernel::Loop(kernel) => run_loop(isa, kernel, frame, crew)?,
+            Kernel::Guard(kernel) => update::guard(isa, kernel, inputs, team)?,
+            Kernel::Update(kernel) => update::run(isa, kernel, frame, team),
+            Kernel::Loop(kernel) => run_loop(isa, kernel, frame, team)?,
         }
     }
     Ok(())
 }
 
 #[inline(never)]
-fn run_loop<I: Isa>(isa: I, kernel: &Loop, frame: &mut Frame, crew: &mut Crew) -> Result<()> {
-    let (Loop { reverse, items, carries, body, stacks, .. }, turns) =
-        (kernel, frame.size(kernel.turns));
+fn run_loop<I: Isa>(isa: I, kernel: &Loop, frame: &mut Frame, team: &mut Team) -> Result<()> {
+    let (Loop { reverse, items, carries, body, stacks, .. }, iterations) =
+        (kernel, frame.size(kernel.iterations));
     for carry in carries {
         frame.copy((carry.initial, 0), (carry.current, 0), frame.size(carry.bytes));
     }
-    for turn in (0..turns).map(|turn| if *reverse { turns - 1 - turn } else { turn }) {
+    for iteration in (0..iterations)
+        .map(|iteration| if *reverse { iterations - 1 - iteration } else { iteration })
+    {
         for item in items {
             let bytes = frame.size(item.slice_bytes);
-            frame.copy((item.whole, turn * bytes), (item.slice, 0), bytes);
+            frame.copy((item.whole, iteration * bytes), (item.slice, 0), bytes);
         }
-        run_kernels(isa, body, frame, crew)?;
+        run_kernels(isa, body, frame, team)?;
         for stack in stacks {
             let bytes = frame.size(stack.slice_bytes);
-            frame.copy((stack.slice, 0), (stack.whole, turn * bytes), bytes);
+            frame.copy((stack.slice, 0), (stack.whole, iteration * bytes), bytes);
         }
         for carry in carries {
             frame.copy((carry.next, 0), (carry.current, 0), frame.size(carry.bytes));

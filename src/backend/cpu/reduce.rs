@@ -1,16 +1,16 @@
-//! Reductions along one axis. A line is never split between threads.
+//! Reductions along one axis. That axis is never split between threads.
 
 use super::frame::Frame;
 use super::isa::Isa;
-use super::threads::Crew;
+use super::threads::Team;
 use crate::compile::Layout;
-use crate::compile::kernel::{AroundAxis, Reduce};
+use crate::compile::kernel::{Reduce, SplitAtAxis};
 use crate::graph::{BinaryOp, ReduceOp};
 use crate::tensor::DType;
 use bytemuck::{Pod, cast_slice_mut};
 
 pub(super) fn cost(reduce: &Reduce, layout: &Layout) -> usize {
-    let AroundAxis { outer, length, inner, .. } = reduce.input;
+    let SplitAtAxis { outer, length, inner, .. } = reduce.input;
     [outer, length, inner].into_iter().fold(4, |cost, size| cost.saturating_mul(layout.size(size)))
 }
 
@@ -20,57 +20,61 @@ pub(super) fn run<I: Isa>(
     reduce: &Reduce,
     frame: &Frame,
     output: &mut [u8],
-    crew: &mut Crew,
+    team: &mut Team,
 ) {
-    let dtype = reduce.input.data.dtype;
-    let job = Job { isa, reduce, frame };
+    let dtype = reduce.input.view.dtype;
+    let reduction = Reduction { isa, reduce, frame };
     let Some((op, start)) = reduce.op.as_fold(dtype) else {
         return match dtype {
-            DType::Bool | DType::U8 => job.find::<u8>(output, crew),
-            DType::I32 => job.find::<i32>(output, crew),
-            DType::I64 => job.find::<i64>(output, crew),
-            _ => job.find::<f32>(output, crew),
+            DType::Bool | DType::U8 => reduction.arg_reduce::<u8>(output, team),
+            DType::I32 => reduction.arg_reduce::<i32>(output, team),
+            DType::I64 => reduction.arg_reduce::<i64>(output, team),
+            _ => reduction.arg_reduce::<f32>(output, team),
         };
     };
     let (float, int) = (start.float(), start.int());
     match (dtype, op) {
         (DType::Bool | DType::U8, _) => {
-            job.fold(output, crew, int as u8, |a, b| op.on_ints(a.into(), b.into()) as u8);
+            reduction.fold(output, team, int as u8, |a, b| op.on_ints(a.into(), b.into()) as u8);
         }
         (DType::I32, _) => {
-            job.fold(output, crew, int as i32, |a, b| op.on_ints(a.into(), b.into()) as i32);
+            reduction.fold(output, team, int as i32, |a, b| op.on_ints(a.into(), b.into()) as i32);
         }
-        (DType::I64, _) => job.fold(output, crew, int, |a, b| op.on_ints(a, b)),
-        (_, BinaryOp::Max) => job.fold(output, crew, float, |a, b| BinaryOp::Max.on_floats(a, b)),
-        (_, BinaryOp::Min) => job.fold(output, crew, float, |a, b| BinaryOp::Min.on_floats(a, b)),
-        _ => job.fold(output, crew, float, |a, b| a + b),
+        (DType::I64, _) => reduction.fold(output, team, int, |a, b| op.on_ints(a, b)),
+        (_, BinaryOp::Max) => {
+            reduction.fold(output, team, float, |a, b| BinaryOp::Max.on_floats(a, b))
+        }
+        (_, BinaryOp::Min) => {
+            reduction.fold(output, team, float, |a, b| BinaryOp::Min.on_floats(a, b))
+        }
+        _ => reduction.fold(output, team, float, |a, b| a + b),
     }
 }
 
-struct Job<'a, I> {
+struct Reduction<'a, I> {
     isa: I,
     reduce: &'a Reduce,
     frame: &'a Frame<'a>,
 }
 
-impl<I: Isa> Job<'_, I> {
+impl<I: Isa> Reduction<'_, I> {
     /// Calls `slab` with each `[length, inner]` of the input and its `[inner]` results.
     #[inline(always)]
     fn each_slab<T: Pod + Sync, R: Pod + Send>(
         &self,
         output: &mut [u8],
-        crew: &mut Crew,
+        team: &mut Team,
         slab: impl Fn(&[T], &mut [R]) + Sync,
     ) {
-        let AroundAxis { data, outer, length, inner } = &self.reduce.input;
+        let SplitAtAxis { view: data, outer, length, inner } = &self.reduce.input;
         let [outer, length, inner] = [*outer, *length, *inner].map(|size| self.frame.size(size));
         if inner == 0 {
             return;
         }
         let data: &[T] = self.frame.elements(data);
         let output = &mut cast_slice_mut(output)[..outer * inner];
-        crew.each_part(cost(self.reduce, self.frame), output, inner, |first, part, _| {
-            self.isa.enter(
+        team.for_each_chunk(cost(self.reduce, self.frame), output, inner, |first, part, _| {
+            self.isa.vectorize(
                 #[inline(always)]
                 || {
                     for (index, results) in part.chunks_exact_mut(inner).enumerate() {
@@ -81,13 +85,13 @@ impl<I: Isa> Job<'_, I> {
         });
     }
 
-    fn find<T: Pod + Sync + PartialOrd>(&self, output: &mut [u8], crew: &mut Crew) {
+    fn arg_reduce<T: Pod + Sync + PartialOrd>(&self, output: &mut [u8], team: &mut Team) {
         let op: ReduceOp = self.reduce.op;
-        self.each_slab(output, crew, |slab: &[T], results: &mut [i64]| {
+        self.each_slab(output, team, |slab: &[T], results: &mut [i64]| {
             let inner = results.len();
             for (column, result) in results.iter_mut().enumerate() {
-                let line = slab[column..].iter().step_by(inner).zip(0..);
-                let best = line.reduce(|best, x| if op.prefers(x.0, best.0) { x } else { best });
+                let values = slab[column..].iter().step_by(inner).zip(0..);
+                let best = values.reduce(|best, x| if op.prefers(x.0, best.0) { x } else { best });
                 *result = best.map_or(0, |(_, index)| index);
             }
         });
@@ -96,16 +100,16 @@ impl<I: Isa> Job<'_, I> {
     fn fold<T: Pod + Send + Sync>(
         &self,
         output: &mut [u8],
-        crew: &mut Crew,
+        team: &mut Team,
         start: T,
         combine: impl Fn(T, T) -> T + Sync,
     ) {
         self.each_slab(
             output,
-            crew,
+            team,
             #[inline(always)]
             |slab: &[T], results: &mut [T]| match results {
-                [result] => *result = fold_line(slab, start, &combine),
+                [result] => *result = fold_slice(slab, start, &combine),
                 _ => {
                     results.fill(start);
                     slab.chunks_exact(results.len())
@@ -123,11 +127,11 @@ fn fold_into<T: Copy>(totals: &mut [T], row: &[T], combine: &impl Fn(T, T) -> T)
     }
 }
 
-/// Many running totals make the loop a vector one, and keep the rounding error of a sum low.
+/// Many accumulators let the loop vectorise, and keep the rounding error of a sum low.
 #[inline(always)]
-pub(super) fn fold_line<T: Copy>(line: &[T], start: T, combine: &impl Fn(T, T) -> T) -> T {
+pub(super) fn fold_slice<T: Copy>(values: &[T], start: T, combine: &impl Fn(T, T) -> T) -> T {
     const TOTALS: usize = 32;
-    let (rows, rest) = line.as_chunks::<TOTALS>();
+    let (rows, rest) = values.as_chunks::<TOTALS>();
     let mut totals = [start; TOTALS];
     if !rows.is_empty() {
         for row in rows {

@@ -1,41 +1,42 @@
-//! Softmax and normalisation, each in one visit to a line.
+//! Row-wise softmax and normalisation, whose passes over a row follow each other while it is
+//! cached.
 
-use super::epilogue::Finish;
+use super::epilogue::BoundEpilogue;
 use super::frame::Frame;
 use super::isa::Isa;
 use super::math;
-use super::reduce::fold_line;
-use super::threads::Crew;
+use super::reduce::fold_slice;
+use super::threads::Team;
 use crate::compile::Layout;
-use crate::compile::kernel::Lines;
+use crate::compile::kernel::RowWise;
 use crate::graph::Composite;
 
-pub(super) fn cost(lines: &Lines, layout: &Layout) -> usize {
-    layout.size(lines.count).saturating_mul(layout.size(lines.length)).saturating_mul(16)
+pub(super) fn cost(kernel: &RowWise, layout: &Layout) -> usize {
+    layout.size(kernel.count).saturating_mul(layout.size(kernel.length)).saturating_mul(16)
 }
 
 #[inline(never)]
 pub(super) fn run<I: Isa>(
     isa: I,
-    lines: &Lines,
+    kernel: &RowWise,
     frame: &Frame,
     output: &mut [u8],
-    crew: &mut Crew,
+    team: &mut Team,
 ) {
-    let (count, length) = (frame.size(lines.count), frame.size(lines.length));
+    let (count, length) = (frame.size(kernel.count), frame.size(kernel.length));
     if count * length == 0 {
         return;
     }
-    let (input, finish): (&[f32], _) =
-        (frame.elements(&lines.input), Finish::new(&lines.epilogue, frame));
+    let (input, epilogue): (&[f32], _) =
+        (frame.elements(&kernel.input), BoundEpilogue::new(&kernel.epilogue, frame));
     let output = &mut bytemuck::cast_slice_mut(output)[..count * length];
-    crew.each_part(cost(lines, frame), output, length, |first, part, _| {
-        isa.enter(
+    team.for_each_chunk(cost(kernel, frame), output, length, |first, part, _| {
+        isa.vectorize(
             #[inline(always)]
             || {
                 for (y, row) in part.chunks_exact_mut(length).zip(first / length..) {
-                    line(isa, lines.function, &input[row * length..][..length], y);
-                    finish.row(isa, frame, row, 0, y);
+                    apply_to_row(isa, kernel.function, &input[row * length..][..length], y);
+                    epilogue.apply_to_row(isa, frame, row, 0, y);
                 }
             },
         );
@@ -43,19 +44,19 @@ pub(super) fn run<I: Isa>(
 }
 
 #[inline(always)]
-fn line<I: Isa>(isa: I, function: Composite, x: &[f32], y: &mut [f32]) {
+fn apply_to_row<I: Isa>(isa: I, function: Composite, x: &[f32], y: &mut [f32]) {
     let subtract =
         |y: &mut [f32], shift: f32| y.iter_mut().zip(x).for_each(|(y, x)| *y = x - shift);
     match function {
         Composite::Softmax => {
-            subtract(y, largest(x));
+            subtract(y, max_of(x));
             let sum = exponentiate(isa, y);
             scale(y, sum.recip());
         }
         Composite::LogSoftmax => {
-            let largest = largest(x);
-            subtract(y, largest);
-            math::each_vector(
+            let max = max_of(x);
+            subtract(y, max);
+            math::map_vectors(
                 isa,
                 y,
                 #[inline(always)]
@@ -63,33 +64,33 @@ fn line<I: Isa>(isa: I, function: Composite, x: &[f32], y: &mut [f32]) {
             );
             let ones = y.iter().filter(|&&term| term == 1.0).count() as f32;
             y.iter_mut().for_each(|term| *term = if *term == 1.0 { 0.0 } else { *term });
-            let log = libm::log1pf(fold_line(y, 0.0, &|a, b| a + b) + (ones - 1.0));
-            y.iter_mut().zip(x).for_each(|(y, x)| *y = (x - largest) - log);
+            let log = libm::log1pf(fold_slice(y, 0.0, &|a, b| a + b) + (ones - 1.0));
+            y.iter_mut().zip(x).for_each(|(y, x)| *y = (x - max) - log);
         }
         Composite::Normalize { epsilon } => {
             let count = x.len() as f32;
-            subtract(y, fold_line(x, 0.0, &|a, b| a + b) / count);
+            subtract(y, fold_slice(x, 0.0, &|a, b| a + b) / count);
             scale(y, (dot(y, y) / count + epsilon.get()).sqrt().recip());
         }
     }
 }
 
-/// Passes over NaN, which reaches the sum of a softmax anyway.
+/// Ignores NaN, which reaches the sum of a softmax anyway.
 #[inline(always)]
-pub(super) fn largest(values: &[f32]) -> f32 {
-    fold_line(values, f32::NEG_INFINITY, &|a, b| if b > a { b } else { a })
+pub(super) fn max_of(values: &[f32]) -> f32 {
+    fold_slice(values, f32::NEG_INFINITY, &|a, b| if b > a { b } else { a })
 }
 
 /// Replaces the values by their exponentials, and gives the sum of those.
 #[inline(always)]
 pub(super) fn exponentiate<I: Isa>(isa: I, values: &mut [f32]) -> f32 {
-    math::each_vector(
+    math::map_vectors(
         isa,
         values,
         #[inline(always)]
         |x| math::exp(isa, x),
     );
-    fold_line(values, 0.0, &|a, b| a + b)
+    fold_slice(values, 0.0, &|a, b| a + b)
 }
 
 #[inline(always)]

@@ -1,4 +1,4 @@
-//! Moving vectors, and the first lanes of vectors, from and to raw addresses.
+//! Whole and masked vector loads and stores at raw addresses, and prefetching.
 #![allow(unsafe_code)]
 
 use super::isa::Isa;
@@ -7,12 +7,12 @@ use fearless_simd::SimdBase;
 use {fearless_simd::Simd, std::arch::x86_64 as x86};
 
 /// Floats in a cache line.
-pub(super) const LINE: usize = 16;
+pub(super) const CACHE_LINE: usize = 16;
 
 /// # Safety
 /// `LANES` floats are readable at `from`.
 #[inline(always)]
-pub(super) unsafe fn load<I: Isa>(isa: I, from: *const f32) -> I::Floats {
+pub(super) unsafe fn load<I: Isa>(isa: I, from: *const f32) -> I::Vector {
     // SAFETY: passed on from the caller.
     isa.load(unsafe { std::slice::from_raw_parts(from, I::LANES) })
 }
@@ -20,17 +20,17 @@ pub(super) unsafe fn load<I: Isa>(isa: I, from: *const f32) -> I::Floats {
 /// # Safety
 /// `LANES` floats are writable at `to`.
 #[inline(always)]
-pub(super) unsafe fn store<I: Isa>(vector: I::Floats, to: *mut f32) {
+pub(super) unsafe fn store<I: Isa>(vector: I::Vector, to: *mut f32) {
     // SAFETY: passed on from the caller.
     vector.store_slice(unsafe { std::slice::from_raw_parts_mut(to, I::LANES) });
 }
 
-/// The other lanes are 0.
+/// Loads the first `count` lanes, and zeroes the others.
 ///
 /// # Safety
 /// `count` floats are readable at `from`, and they are 1 to `LANES`.
 #[inline(always)]
-pub(super) unsafe fn load_first<I: Isa>(isa: I, from: *const f32, count: usize) -> I::Floats {
+pub(super) unsafe fn load_masked<I: Isa>(isa: I, from: *const f32, count: usize) -> I::Vector {
     let mut vector = isa.splat(0.0);
     let to = vector.as_mut_slice().as_mut_ptr();
     // SAFETY: passed on from the caller, and the token proves the instructions.
@@ -55,7 +55,7 @@ pub(super) unsafe fn load_first<I: Isa>(isa: I, from: *const f32, count: usize) 
 /// # Safety
 /// `count` floats are writable at `to`, and they are 1 to `LANES`.
 #[inline(always)]
-pub(super) unsafe fn store_first<I: Isa>(_isa: I, vector: I::Floats, to: *mut f32, count: usize) {
+pub(super) unsafe fn store_masked<I: Isa>(_isa: I, vector: I::Vector, to: *mut f32, count: usize) {
     let from = vector.as_slice().as_ptr();
     // SAFETY: passed on from the caller, and the token proves the instructions.
     unsafe {
@@ -86,7 +86,7 @@ fn first_of_eight(count: usize) -> x86::__m256i {
     bytemuck::pod_read_unaligned(bytemuck::cast_slice(&STEP[8 - count..][..8]))
 }
 
-/// Asks for a cache line that will be needed soon. Any address will do.
+/// Prefetches a cache line into L2. The address need not be valid.
 #[inline(always)]
 pub(crate) fn prefetch(_address: *const f32) {
     #[cfg(target_arch = "x86_64")]

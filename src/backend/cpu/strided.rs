@@ -4,31 +4,31 @@ use crate::compile::Layout;
 use crate::compile::kernel::View;
 use crate::tensor::MAX_RANK;
 
-/// A stretch of a view along its innermost axis.
+/// Consecutive elements of a view along its innermost axis.
 #[derive(Clone, Copy)]
-pub(super) struct Run {
-    /// In the buffer.
+pub(super) struct Segment {
+    /// The offset in the buffer.
     pub(super) start: usize,
     pub(super) stride: isize,
     pub(super) length: usize,
 }
 
-impl Run {
+impl Segment {
     #[inline(always)]
     pub(super) fn position(self, index: usize) -> usize {
         self.start.wrapping_add_signed(index as isize * self.stride)
     }
 }
 
-/// Covers the view's elements `first..first + count` with runs. Each comes with the number of
-/// elements before it.
+/// Covers the view's elements `first..first + count` with segments. `visit` also gets the number of
+/// elements before each.
 #[inline(always)]
-pub(super) fn for_each_run(
+pub(super) fn for_each_segment(
     view: &View,
     layout: &Layout,
     first: usize,
     count: usize,
-    mut visit: impl FnMut(usize, Run),
+    mut visit: impl FnMut(usize, Segment),
 ) {
     let offset = layout.signed(view.offset);
     let (inner_length, stride, outer) = match view.axes.split_last() {
@@ -47,7 +47,10 @@ pub(super) fn for_each_run(
     let mut done = 0;
     loop {
         let length = (inner_length - column).min(count - done);
-        visit(done, Run { start: (row_start + column as isize * stride) as usize, stride, length });
+        visit(
+            done,
+            Segment { start: (row_start + column as isize * stride) as usize, stride, length },
+        );
         (done, column) = (done + length, 0);
         if done == count {
             return;
@@ -63,8 +66,8 @@ pub(super) fn for_each_run(
     }
 }
 
-/// Panics unless every place that is the sum of one from each view, and `extra` elements after it,
-/// is below `length`. No view may be empty.
+/// Panics unless every sum of one offset from each view, and the `extra` elements after it, lies
+/// below `length`. No view may be empty.
 #[inline]
 pub(super) fn assert_within(views: &[&View], layout: &Layout, extra: usize, length: usize) {
     let (mut lowest, mut highest) = (0, extra as i128);
@@ -84,6 +87,6 @@ pub(super) fn assert_within(views: &[&View], layout: &Layout, extra: usize, leng
 /// Where the view's element `index` lies in its buffer.
 pub(super) fn position(view: &View, layout: &Layout, index: usize) -> usize {
     let mut found = 0;
-    for_each_run(view, layout, index, 1, |_, run| found = run.start);
+    for_each_segment(view, layout, index, 1, |_, segment| found = segment.start);
     found
 }

@@ -1,14 +1,14 @@
 //! What the CPU's kernels can do, for the compiler.
 
-use super::elementwise::BLOCK;
-use super::isa::{Chosen, Isa, with_isa};
+use super::elementwise::CHUNK;
+use super::isa::{AnyIsa, Isa, with_isa};
 use crate::compile::Target;
 
-pub(super) fn of(isa: Chosen) -> Target {
+pub(super) fn of(isa: AnyIsa) -> Target {
     Target {
         panel_width: with_isa!(isa, isa => isa.panel_width()),
         packs_row_major: false,
-        register_length: Some(BLOCK),
+        register_length: Some(CHUNK),
         fuses_clamp: true,
         fuses_sum: true,
         packs_on_the_fly: true,

@@ -1,9 +1,9 @@
-//! Results are checked against the reference, and then have to repeat bit for bit with each buffer
-//! [apart](super::guard_pages). After a segmentation fault, `--nocapture` shows the case.
+//! Results are checked against the reference, and then have to repeat bit for bit between [guard
+//! pages](super::guard_pages). After a segmentation fault, `--nocapture` shows the case.
 
-use super::guard_pages::{Block, Guard};
-use super::isa::{Chosen, with_isa};
-use super::{Cpu, InstructionSet, Pool, pack};
+use super::guard_pages::{Fence, FencedBuffer};
+use super::isa::{AnyIsa, with_isa};
+use super::{Cpu, InstructionSet, ThreadPool, pack};
 use crate::backend::Sizing;
 use crate::backend::cases::{self, Case};
 use crate::compile::{Packing, Target, compile};
@@ -14,25 +14,26 @@ use bytemuck::cast_slice_mut;
 use proptest::prelude::*;
 use std::sync::Arc;
 
-fn model(case: &Case, isa: Chosen, threads: usize) -> Model {
-    let cpu = Cpu { isa, pool: Pool::new(threads) };
+fn model(case: &Case, isa: AnyIsa, threads: usize) -> Model {
+    let cpu = Cpu { isa, pool: ThreadPool::new(threads) };
     Model::on(&case.graph, Arc::new(cpu), Options::default(), Default::default()).unwrap()
 }
 
-fn check(case: &Case, name: &str, isa: Chosen) {
+fn check(case: &Case, name: &str, isa: AnyIsa) {
     println!("{name}: {}", case.name);
     let alone = model(case, isa, 1);
     let outputs = case.run(&alone, 2);
     case.check(&outputs, name);
     assert!(case.run(&model(case, isa, 3), 2) == outputs, "{name}: {} with threads", case.name);
     case.check_weights(&alone, name);
-    for (&guard, threads) in Guard::all().iter().zip([3, 1]) {
-        let apart = guard.during(|| case.run(&model(case, isa, threads), 1));
-        assert!(apart == outputs, "{name}: {} with {guard:?}\n{}", case.name, case.graph);
+    for (&fence, threads) in Fence::all().iter().zip([3, 1]) {
+        let fenced = fence.during(|| case.run(&model(case, isa, threads), 1));
+        assert!(fenced == outputs, "{name}: {} with {fence:?}\n{}", case.name, case.graph);
     }
 }
 
-/// As compiled for this processor and for a GPU, with each named size at a value of its own.
+/// Audits the graph as compiled for this CPU and for a GPU, with a different value for each named
+/// size.
 fn audit_plans(graph: &Graph) {
     let gpu = Target {
         panel_width: 4,
@@ -57,17 +58,17 @@ fn audit_plans(graph: &Graph) {
 fn every_case_agrees_with_the_reference_on_every_instruction_set_and_thread_count() {
     for case in cases::all() {
         audit_plans(&case.graph);
-        Chosen::all().into_iter().for_each(|(name, isa)| check(&case, &name, isa));
+        AnyIsa::all().into_iter().for_each(|(name, isa)| check(&case, &name, isa));
     }
 }
 
 #[test]
 #[ignore = "scripts/memcheck runs it, for which the test above is too slow"]
 fn every_case_keeps_within_blocks_of_the_heap() {
-    for case in cases::all_by_the_cpu() {
-        for (name, isa) in Chosen::all() {
+    for case in cases::all_with_cpu_oracle() {
+        for (name, isa) in AnyIsa::all() {
             println!("{name}: {}", case.name);
-            case.check(&Guard::Heap.during(|| case.run(&model(&case, isa, 2), 1)), &name);
+            case.check(&Fence::Heap.during(|| case.run(&model(&case, isa, 2), 1)), &name);
         }
     }
 }
@@ -112,7 +113,7 @@ proptest! {
         recipe in cases::recipes(),
         isa in any::<prop::sample::Selector>(),
     ) {
-        let (case, (name, isa)) = (recipe.case(), isa.select(Chosen::all()));
+        let (case, (name, isa)) = (recipe.case(), isa.select(AnyIsa::all()));
         audit_plans(&case.graph);
         check(&case, &name, isa);
     }
@@ -121,9 +122,9 @@ proptest! {
     fn packing_a_weight_stays_within_it(k in 1..40usize, n in 1..70usize, taps in 0..4usize) {
         let packing = Packing { k: k * taps.max(1), n, by_columns: taps > 0, taps: taps.max(1) };
         let weight = random(&[packing.k, n]);
-        for (&guard, (_, isa)) in Guard::all().iter().flat_map(|guard| Chosen::all().into_iter().map(move |isa| (guard, isa))) {
-            let width = Cpu { isa, pool: Pool::new(1) }.target().panel_width;
-            let [mut from, mut to] = [n, n.next_multiple_of(width)].map(|n| Block::new(guard, 4 * packing.k * n));
+        for (&fence, (_, isa)) in Fence::all().iter().flat_map(|fence| AnyIsa::all().into_iter().map(move |isa| (fence, isa))) {
+            let width = Cpu { isa, pool: ThreadPool::new(1) }.target().panel_width;
+            let [mut from, mut to] = [n, n.next_multiple_of(width)].map(|n| FencedBuffer::new(fence, 4 * packing.k * n));
             from.bytes().copy_from_slice(weight.bytes());
             let (values, panels) = (cast_slice_mut(from.bytes()), cast_slice_mut(to.bytes()));
             with_isa!(isa, isa => pack::pack_rows(isa, packing, 0, values, panels));
@@ -138,7 +139,7 @@ proptest! {
     #![proptest_config(seeded(24))]
 
     #[test]
-    fn a_training_step_is_the_same_with_its_buffers_apart(
+    fn a_training_step_is_the_same_between_guard_pages(
         sizes in [1..36usize, 2..10usize, 1..70usize],
         (batch, layers, method) in (1..4usize, 1..4usize, 0..3usize),
         set in prop::sample::select(InstructionSet::available()),
@@ -155,6 +156,6 @@ proptest! {
             trainer.weights().unwrap()
         };
         let weights = train();
-        Guard::all().iter().for_each(|guard| assert!(guard.during(train) == weights, "{guard:?}"));
+        Fence::all().iter().for_each(|fence| assert!(fence.during(train) == weights, "{fence:?}"));
     }
 }

@@ -1,8 +1,8 @@
 //! A fork-join pool that small work never touches.
 //!
-//! The caller offers a job and works on it too, so a job never waits for a worker to wake, and
+//! The caller publishes a loop and works on it too, so it never waits for a worker to wake, and
 //! finishes even with no workers at all, as in a forked child. Workers spin for a moment between
-//! jobs and then sleep, and stand back while the cores are crowded.
+//! loops and then sleep, and back off while the cores are oversubscribed.
 #![allow(unsafe_code)]
 
 use crate::memory::{ALIGNMENT, has_room_for_stack};
@@ -17,32 +17,32 @@ use std::time::{Duration, Instant};
 
 /// Work below this cost stays on the caller's thread. The unit is one multiply-add of the matrix
 /// kernel, so this is ten microseconds or more.
-const LEAST_SHARED_COST: usize = 1 << 20;
-/// The same while a worker is awake, and costs no system call.
-const LEAST_COST_WHILE_AWAKE: usize = 1 << 18;
+const MIN_SHARED_COST: usize = 1 << 20;
+/// The threshold while a worker is awake, since no system call is needed then.
+const MIN_COST_WHILE_AWAKE: usize = 1 << 18;
 
-/// More parts than threads even out a thread that is late or slow.
-pub(super) const PARTS_PER_THREAD: usize = 4;
+/// More tasks than threads balance the load when a thread is late or slow.
+pub(super) const TASKS_PER_THREAD: usize = 4;
 
-/// Long enough to bridge the gap between two kernels of a run.
+/// Workers spin long enough to bridge the gap between two kernels of a run.
 const SPIN: Duration = Duration::from_micros(50);
-const LONGEST_ABSENCE: Duration = Duration::from_millis(50);
+const MAX_BACKOFF: Duration = Duration::from_millis(50);
 
 /// A thread's own working memory. An elementwise kernel has a register in each row.
 pub(super) type Scratch = [ScratchRow];
 pub(super) type ScratchRow = [u64; 256];
 
-/// What any kernel has, and what the most demanding one needs.
-pub(super) const FEWEST_SCRATCH_ROWS: usize = 48;
-pub(super) const MOST_SCRATCH_ROWS: usize = 416;
+/// Every kernel gets at least the minimum. The maximum is what Winograd's algorithm needs.
+pub(super) const MIN_SCRATCH_ROWS: usize = 48;
+pub(super) const MAX_SCRATCH_ROWS: usize = 416;
 
-/// Without optimisation, no two locals of a kernel's inlined parts share a place.
-const STACK_BYTES: usize = (4 * MOST_SCRATCH_ROWS * size_of::<ScratchRow>())
+/// In a debug build the locals of a kernel's inlined functions share no stack slots.
+const STACK_BYTES: usize = (4 * MAX_SCRATCH_ROWS * size_of::<ScratchRow>())
     + if cfg!(debug_assertions) { 32 << 20 } else { 0 };
 
-/// Takes `count` values from the front of scratch memory.
+/// Bump-allocates `count` values from the front of scratch memory.
 #[inline(always)]
-pub(super) fn carve<'a, T: bytemuck::Pod>(rest: &mut &'a mut [u64], count: usize) -> &'a mut [T] {
+pub(super) fn bump<'a, T: bytemuck::Pod>(rest: &mut &'a mut [u64], count: usize) -> &'a mut [T] {
     let words = (count * size_of::<T>()).next_multiple_of(ALIGNMENT) / size_of::<u64>();
     let (taken, left) = std::mem::take(rest).split_at_mut(words);
     *rest = left;
@@ -53,70 +53,70 @@ pub(super) fn carve<'a, T: bytemuck::Pod>(rest: &mut &'a mut [u64], count: usize
 
 type Task<'a> = &'a (dyn Fn(usize, &mut Scratch) + Sync);
 
-/// With more threads than this, neighbours have a share together.
-const MOST_SHARES: usize = 16;
+/// With more threads than this, neighbouring threads use the same queue.
+const MAX_QUEUES: usize = 16;
 
-/// How many tasks of a share have been claimed, on a cache line of its own.
+/// How many tasks of a queue have been claimed, on a cache line of its own.
 #[repr(align(64))]
 struct Claimed(AtomicUsize);
 
-/// Each thread starts on its own stretch of the tasks, and then helps with the others. So from one
-/// kernel to the next it mostly gets the same rows, which are still in its cache.
-struct Job<'a> {
+/// Each thread starts on its own contiguous queue of tasks, and then steals from the others. So
+/// from one kernel to the next it mostly gets the same rows, which are still in its cache.
+struct ParallelFor<'a> {
     task: Task<'a>,
     count: usize,
     threads: usize,
-    shares: SmallVec<[Claimed; MOST_SHARES]>,
+    queues: SmallVec<[Claimed; MAX_QUEUES]>,
 }
 
-impl<'a> Job<'a> {
+impl<'a> ParallelFor<'a> {
     fn new(task: Task<'a>, count: usize, threads: usize) -> Self {
-        let shares = (0..threads.min(count).min(MOST_SHARES)).map(|_| Claimed(AtomicUsize::new(0)));
-        Self { task, count, threads: threads.min(count), shares: shares.collect() }
+        let queues = (0..threads.min(count).min(MAX_QUEUES)).map(|_| Claimed(AtomicUsize::new(0)));
+        Self { task, count, threads: threads.min(count), queues: queues.collect() }
     }
 
     fn work(&self, thread: usize, scratch: &mut Scratch) {
-        let shares = self.shares.len();
-        let own = thread * shares / self.threads;
-        for share in (own..own + shares).map(|share| share % shares) {
-            let [first, end] = [share, share + 1].map(|share| self.count * share / shares);
+        let queues = self.queues.len();
+        let own = thread * queues / self.threads;
+        for queue in (own..own + queues).map(|queue| queue % queues) {
+            let [first, end] = [queue, queue + 1].map(|queue| self.count * queue / queues);
             let claims =
-                std::iter::repeat_with(|| first + self.shares[share].0.fetch_add(1, Relaxed));
+                std::iter::repeat_with(|| first + self.queues[queue].0.fetch_add(1, Relaxed));
             claims.take_while(|&index| index < end).for_each(|index| (self.task)(index, scratch));
         }
     }
 }
 
 #[derive(Default)]
-struct Board {
-    /// Held by the one caller whose job may be on offer.
-    taken: AtomicBool,
-    job: AtomicPtr<Job<'static>>,
-    offers: AtomicUsize,
-    /// Workers that may be looking at the job.
-    visitors: AtomicUsize,
+struct PoolState {
+    /// Set by the one caller that may publish a loop.
+    is_taken: AtomicBool,
+    job: AtomicPtr<ParallelFor<'static>>,
+    generation: AtomicUsize,
+    /// The number of workers that may hold a reference to the loop.
+    active: AtomicUsize,
     started: AtomicUsize,
     asleep: AtomicUsize,
-    closed: AtomicBool,
+    is_closed: AtomicBool,
 }
 
-/// With the id of the process that started them.
+/// The worker threads, with the id of the process that started them.
 type Workers = (u32, Vec<JoinHandle<()>>);
 
-pub(super) struct Pool {
+pub(super) struct ThreadPool {
     threads: usize,
-    board: Arc<Board>,
+    state: Arc<PoolState>,
     workers: OnceLock<Workers>,
 }
 
-impl Pool {
-    /// `threads` counts the caller's.
+impl ThreadPool {
+    /// `threads` includes the calling thread.
     pub(super) fn new(threads: usize) -> Self {
-        Self { threads, board: Arc::default(), workers: OnceLock::new() }
+        Self { threads, state: Arc::default(), workers: OnceLock::new() }
     }
 
-    pub(super) fn start_if_worth(&self, cost: impl FnOnce() -> usize) {
-        if self.threads > 1 && self.workers.get().is_none() && cost() >= LEAST_SHARED_COST {
+    pub(super) fn start_if_worthwhile(&self, cost: impl FnOnce() -> usize) {
+        if self.threads > 1 && self.workers.get().is_none() && cost() >= MIN_SHARED_COST {
             self.workers.get_or_init(|| (std::process::id(), self.spawn()));
         }
     }
@@ -124,50 +124,51 @@ impl Pool {
     /// If the system refuses a thread, the pool works with those that it has.
     fn spawn(&self) -> Vec<JoinHandle<()>> {
         let spawn = |index| {
-            let board = Arc::clone(&self.board);
+            let state = Arc::clone(&self.state);
             let builder = thread::Builder::new().name(format!("steadygraph-{index}"));
             let builder = builder.stack_size(STACK_BYTES);
             has_room_for_stack(STACK_BYTES)
-                .then(|| builder.spawn(move || board.serve(index)).ok())?
+                .then(|| builder.spawn(move || state.work_until_closed(index)).ok())?
         };
         let workers: Vec<_> = (1..self.threads).map_while(spawn).collect();
         // A starting thread allocates, and that must not spill into the next, warm run.
-        while self.board.started.load(Acquire) < workers.len() {
+        while self.state.started.load(Acquire) < workers.len() {
             thread::sleep(Duration::from_micros(20));
         }
         workers
     }
 
-    /// Runs the job with the workers' help, or alone if another caller has them.
-    fn run(&self, (process, workers): &Workers, job: &Job<'_>, scratch: &mut Scratch) {
-        struct Offer<'a>(&'a Board, u32);
-        impl Drop for Offer<'_> {
+    /// Runs the loop with the workers' help, or alone if another caller has them.
+    fn run(&self, (process, workers): &Workers, job: &ParallelFor<'_>, scratch: &mut Scratch) {
+        struct Published<'a>(&'a PoolState, u32);
+        impl Drop for Published<'_> {
             fn drop(&mut self) {
                 self.0.job.store(ptr::null_mut(), SeqCst);
-                while !spin_until(SPIN, || self.0.visitors.load(SeqCst) == 0) {
-                    // A visitor that a fork left behind never leaves, so the board stays taken.
+                while !spin_until(SPIN, || self.0.active.load(SeqCst) == 0) {
+                    // A worker that was active at a fork never finishes in the child, so the pool
+                    // stays taken.
                     if self.1 != std::process::id() {
                         return;
                     }
                     thread::yield_now();
                 }
-                self.0.taken.store(false, Release);
+                self.0.is_taken.store(false, Release);
             }
         }
-        let _offer = (!self.board.taken.swap(true, Acquire)).then(|| {
-            self.board.job.store(ptr::from_ref(job).cast_mut().cast(), SeqCst);
-            self.board.offers.fetch_add(1, Release);
+        let _published = (!self.state.is_taken.swap(true, Acquire)).then(|| {
+            self.state.job.store(ptr::from_ref(job).cast_mut().cast(), SeqCst);
+            self.state.generation.fetch_add(1, Release);
             workers.iter().take(job.count - 1).for_each(|worker| worker.thread().unpark());
-            Offer(&self.board, *process)
+            Published(&self.state, *process)
         });
         job.work(0, scratch);
     }
 }
 
-impl Board {
-    fn serve(&self, thread: usize) {
+impl PoolState {
+    fn work_until_closed(&self, thread: usize) {
         #[repr(align(64))]
-        struct Aligned([ScratchRow; MOST_SCRATCH_ROWS]);
+        struct Aligned([ScratchRow; MAX_SCRATCH_ROWS]);
         /// A caller would wait for ever on a worker that unwound, or go on with a wrong result.
         struct AbortOnPanic;
         impl Drop for AbortOnPanic {
@@ -178,42 +179,43 @@ impl Board {
             }
         }
         let (_guard, mut scratch, mut seen) =
-            (AbortOnPanic, Aligned([[0; 256]; MOST_SCRATCH_ROWS]), 0);
+            (AbortOnPanic, Aligned([[0; 256]; MAX_SCRATCH_ROWS]), 0);
         self.started.fetch_add(1, SeqCst);
         loop {
-            if !linger_until(|| self.offers.load(Acquire) != seen) {
+            if !spin_politely(|| self.generation.load(Acquire) != seen) {
                 self.asleep.fetch_add(1, Relaxed);
-                while self.offers.load(Acquire) == seen {
+                while self.generation.load(Acquire) == seen {
                     thread::park();
                 }
                 self.asleep.fetch_sub(1, Relaxed);
             }
-            seen = self.offers.load(Acquire);
-            if self.closed.load(Relaxed) {
+            seen = self.generation.load(Acquire);
+            if self.is_closed.load(Relaxed) {
                 return;
             }
-            self.visitors.fetch_add(1, SeqCst);
-            // SAFETY: a job outlives its `Offer`, which withdraws it and then waits for visitors.
+            self.active.fetch_add(1, SeqCst);
+            // SAFETY: a loop outlives its `Published`, which withdraws it and waits for active
+            // workers.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
                 job.work(thread, &mut scratch.0);
             }
-            self.visitors.fetch_sub(1, Release);
+            self.active.fetch_sub(1, Release);
         }
     }
 }
 
-/// Spins as long as nothing else wants the core. If something does, sharing work only adds to the
-/// switching, so the worker stays away for as long again.
-fn linger_until(condition: impl Fn() -> bool) -> bool {
-    const TURNS: u32 = 10;
-    for _ in 0..TURNS {
-        if spin_until(SPIN / TURNS, &condition) {
+/// Spins as long as no other thread wants the core. If one does, parallel work only adds context
+/// switches, so the worker sleeps for as long as it was descheduled.
+fn spin_politely(condition: impl Fn() -> bool) -> bool {
+    const ROUNDS: u32 = 10;
+    for _ in 0..ROUNDS {
+        if spin_until(SPIN / ROUNDS, &condition) {
             return true;
         }
         let start = Instant::now();
         thread::yield_now();
         if start.elapsed() > 10 * SPIN {
-            thread::sleep(start.elapsed().min(LONGEST_ABSENCE));
+            thread::sleep(start.elapsed().min(MAX_BACKOFF));
             break;
         }
     }
@@ -236,43 +238,43 @@ fn spin_until(time: Duration, condition: impl Fn() -> bool) -> bool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         let Some((process, workers)) = self.workers.take() else { return };
         if process != std::process::id() {
             // A forked child has the handles and not the threads.
             return std::mem::forget(workers);
         }
-        self.board.closed.store(true, Relaxed);
-        self.board.offers.fetch_add(1, Release);
+        self.state.is_closed.store(true, Relaxed);
+        self.state.generation.fetch_add(1, Release);
         workers.iter().for_each(|worker| worker.thread().unpark());
         workers.into_iter().for_each(|worker| drop(worker.join()));
     }
 }
 
-/// The calling thread with its scratch, and the pool behind it.
-pub(super) struct Crew<'a> {
-    pool: &'a Pool,
+/// The calling thread with its scratch memory, and the pool's workers that may join it.
+pub(super) struct Team<'a> {
+    pool: &'a ThreadPool,
     scratch: &'a mut Scratch,
 }
 
-impl<'a> Crew<'a> {
-    pub(super) fn new(pool: &'a Pool, scratch: &'a mut Scratch) -> Self {
+impl<'a> Team<'a> {
+    pub(super) fn new(pool: &'a ThreadPool, scratch: &'a mut Scratch) -> Self {
         Self { pool, scratch }
     }
 
     /// How many threads work of this cost would get.
     #[inline(always)]
     pub(super) fn threads_for(&self, cost: usize) -> usize {
-        let Board { started, asleep, .. } = &*self.pool.board;
-        let is_worth = cost >= LEAST_COST_WHILE_AWAKE
-            && (cost >= LEAST_SHARED_COST || asleep.load(Relaxed) < started.load(Relaxed));
-        if is_worth { self.pool.threads } else { 1 }
+        let PoolState { started, asleep, .. } = &*self.pool.state;
+        let is_parallel = cost >= MIN_COST_WHILE_AWAKE
+            && (cost >= MIN_SHARED_COST || asleep.load(Relaxed) < started.load(Relaxed));
+        if is_parallel { self.pool.threads } else { 1 }
     }
 
     /// Calls `task` once for each index below `count`, in any order.
     #[inline(always)]
-    pub(super) fn each(
+    pub(super) fn for_each(
         &mut self,
         cost: usize,
         count: usize,
@@ -282,15 +284,15 @@ impl<'a> Crew<'a> {
             && self.threads_for(cost) > 1
             && let Some(workers) = self.pool.workers.get()
         {
-            let job = Job::new(&task, count, self.pool.threads);
+            let job = ParallelFor::new(&task, count, self.pool.threads);
             return self.pool.run(workers, &job, self.scratch);
         }
         (0..count).for_each(|index| task(index, self.scratch));
     }
 
-    /// Cuts `0..length` at multiples of `unit`, and calls `task` with each part.
+    /// Splits `0..length` at multiples of `unit`, and calls `task` with each range.
     #[inline(always)]
-    pub(super) fn each_range(
+    pub(super) fn for_each_range(
         &mut self,
         cost: usize,
         length: usize,
@@ -301,15 +303,15 @@ impl<'a> Crew<'a> {
         if threads == 1 || length == 0 {
             return task(0..length, self.scratch);
         }
-        let part = length.div_ceil(threads * PARTS_PER_THREAD).next_multiple_of(unit);
-        self.each(cost, length.div_ceil(part), |index, scratch| {
+        let part = length.div_ceil(threads * TASKS_PER_THREAD).next_multiple_of(unit);
+        self.for_each(cost, length.div_ceil(part), |index, scratch| {
             task(index * part..length.min((index + 1) * part), scratch)
         });
     }
 
-    /// The same for a slice. `task` gets the start and the elements of each part.
+    /// Splits a slice likewise. `task` gets the start and the elements of each chunk.
     #[inline(always)]
-    pub(super) fn each_part<T: Send>(
+    pub(super) fn for_each_chunk<T: Send>(
         &mut self,
         cost: usize,
         output: &mut [T],
@@ -317,7 +319,7 @@ impl<'a> Crew<'a> {
         task: impl Fn(usize, &mut [T], &mut Scratch) + Sync,
     ) {
         let (length, output) = (output.len(), SharedOutput::new(output));
-        self.each_range(
+        self.for_each_range(
             cost,
             length,
             unit,

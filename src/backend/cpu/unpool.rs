@@ -2,8 +2,8 @@
 
 use super::frame::Frame;
 use super::isa::Isa;
-use super::pool::Axis;
-use super::threads::Crew;
+use super::pool::PoolAxis;
+use super::threads::Team;
 use crate::compile::Layout;
 use crate::compile::kernel::Unpool;
 
@@ -19,10 +19,10 @@ pub(super) fn run<I: Isa>(
     unpool: &Unpool,
     frame: &Frame,
     output: &mut [u8],
-    crew: &mut Crew,
+    team: &mut Team,
 ) {
     let (axes, channels) =
-        (unpool.axes.map(|axis| Axis::new(axis, frame)), frame.size(unpool.channels));
+        (unpool.axes.map(|axis| PoolAxis::new(axis, frame)), frame.size(unpool.channels));
     let length = axes.iter().fold(channels, |length, axis| length * axis.input);
     let pooled_length = axes.iter().fold(channels, |length, axis| length * axis.output);
     if length == 0 {
@@ -30,12 +30,12 @@ pub(super) fn run<I: Isa>(
     }
     let [x, y, dy] = unpool.operands.each_ref().map(|view| frame.elements::<f32>(view));
     let output = &mut bytemuck::cast_slice_mut(output)[..frame.size(unpool.images) * length];
-    crew.each_part(cost(unpool, frame), output, length, |start, part, _| {
+    team.for_each_chunk(cost(unpool, frame), output, length, |start, part, _| {
         for (dx, index) in part.chunks_exact_mut(length).zip(start / length..) {
             dx.fill(0.0);
             let [y, dy] = [y, dy].map(|pooled| &pooled[index * pooled_length..][..pooled_length]);
             let mut image = Image { axes, channels, x: &x[index * length..][..length], y, dy, dx };
-            isa.enter(
+            isa.vectorize(
                 #[inline(always)]
                 || {
                     for window in 0..pooled_length / channels {
@@ -50,7 +50,7 @@ pub(super) fn run<I: Isa>(
 }
 
 struct Image<'a> {
-    axes: [Axis; 3],
+    axes: [PoolAxis; 3],
     channels: usize,
     x: &'a [f32],
     y: &'a [f32],
@@ -59,7 +59,8 @@ struct Image<'a> {
 }
 
 impl Image<'_> {
-    /// Does `N` channels of a window at a time from `channel` on, and says how far that came.
+    /// Routes a window's gradient to its first maximum, `N` channels at a time from `channel` on.
+    /// Returns the first channel that is left.
     #[inline(always)]
     fn spread<const N: usize>(&mut self, window: usize, mut channel: usize) -> usize {
         let [depth, height, width] = self.axes;
@@ -69,8 +70,8 @@ impl Image<'_> {
             unspent.copy_from_slice(&self.dy[start..][..N]);
             largest.copy_from_slice(&self.y[start..][..N]);
             for plane in depth.places(0, row / height.output) {
-                for line in height.places(plane, row % height.output) {
-                    for place in width.places(line, window % width.output) {
+                for input_row in height.places(plane, row % height.output) {
+                    for place in width.places(input_row, window % width.output) {
                         let start = place * self.channels + channel;
                         let (x, mut shares) = (&self.x[start..][..N], [0.0; N]);
                         for lane in 0..N {

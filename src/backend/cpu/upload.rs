@@ -1,24 +1,24 @@
-//! Passes over weights on their way to a GPU. One core cannot keep its link busy, and the pool is
-//! idle there. On the CPU the pool belongs to the runs, so restores leave it alone.
+//! Checks and copies weights on their way to a GPU, in parallel: one core cannot saturate the bus,
+//! and the pool is idle. With a model on the CPU the pool is the runs', so restores leave it alone.
 
 use super::Cpu;
-use super::threads::Crew;
+use super::threads::Team;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const COST_OF_A_BYTE: usize = 4;
-/// Both passes cut alike, so that a thread mostly copies what it has just checked.
+/// Both passes split alike, so that a thread mostly copies what it has just checked.
 const PART_BYTES: usize = 16 << 10;
 
 impl Cpu {
-    fn crew_for(&self, bytes: usize) -> (Crew<'_>, usize) {
+    fn team_for(&self, bytes: usize) -> (Team<'_>, usize) {
         let cost = bytes * COST_OF_A_BYTE;
-        self.pool.start_if_worth(|| cost);
-        (Crew::new(&self.pool, &mut []), cost)
+        self.pool.start_if_worthwhile(|| cost);
+        (Team::new(&self.pool, &mut []), cost)
     }
 
     pub(in crate::backend) fn all_finite_on_threads(&self, values: &[f32]) -> bool {
-        let ((mut crew, cost), all) = (self.crew_for(size_of_val(values)), AtomicBool::new(true));
-        crew.each_range(cost, values.len(), PART_BYTES / size_of::<f32>(), |range, _| {
+        let ((mut team, cost), all) = (self.team_for(size_of_val(values)), AtomicBool::new(true));
+        team.for_each_range(cost, values.len(), PART_BYTES / size_of::<f32>(), |range, _| {
             if !self.all_finite(&values[range]) {
                 all.store(false, Relaxed);
             }
@@ -27,8 +27,8 @@ impl Cpu {
     }
 
     pub(in crate::backend) fn copy_on_threads(&self, from: &[u8], to: &mut [u8]) {
-        let (mut crew, cost) = self.crew_for(from.len());
-        crew.each_part(cost, &mut to[..from.len()], PART_BYTES, |start, part, _| {
+        let (mut team, cost) = self.team_for(from.len());
+        team.for_each_chunk(cost, &mut to[..from.len()], PART_BYTES, |start, part, _| {
             part.copy_from_slice(&from[start..][..part.len()]);
         });
     }

@@ -17,10 +17,10 @@ pub(super) const WORKSPACE_BYTES: usize = 4 << 20;
 /// cuBLAS 13 loads on older GPUs too, and then has no kernels for them.
 const OLDEST_CAPABILITY: (u32, u32) = (7, 5);
 
-/// A link may give an older one these names.
+/// A symbolic link may give an older cuBLAS one of the names below.
 const OLDEST_VERSION: i32 = 120_000;
 
-/// Each with the oldest driver that it starts on.
+/// Each name comes with the oldest driver that its library starts on.
 const NAMES: [(&CStr, i32); 2] = [(c"libcublas.so.13", 13_000), (c"libcublas.so.12", 12_000)];
 
 const FUNCTIONS: &str = "\
@@ -40,26 +40,26 @@ pub(super) struct Blas {
     gpu: Arc<Gpu>,
 }
 
-/// Row-major matrices at equal distances. The numbers count floats.
+/// A strided batch of row-major matrices. The pitch and the stride count floats.
 #[derive(Clone, Copy)]
-pub(super) struct Stack {
+pub(super) struct StridedBatch {
     pub(super) start: u64,
     pub(super) pitch: i32,
-    pub(super) distance: i64,
+    pub(super) stride: i64,
 }
 
 /// `output = a b`, with sizes `[batch, m, k, n]`.
-pub(super) struct Gemm {
-    pub(super) a: Stack,
+pub(super) struct BlasGemm {
+    pub(super) a: StridedBatch,
     /// `a` is stored as `[k, m]`.
     pub(super) a_is_transposed: bool,
-    pub(super) b: Stack,
-    pub(super) output: Stack,
+    pub(super) b: StridedBatch,
+    pub(super) output: StridedBatch,
     pub(super) sizes: [i32; 4],
 }
 
-/// Whether it is worth trying on this GPU.
-pub(super) fn is_offered(gpu: &Gpu) -> bool {
+/// Whether cuBLAS is worth trying on this GPU.
+pub(super) fn is_available(gpu: &Gpu) -> bool {
     gpu.capability >= OLDEST_CAPABILITY && library().is_some()
 }
 
@@ -77,10 +77,9 @@ fn library() -> Option<&'static Library> {
 }
 
 impl Blas {
-    /// `None` if it is absent, too old, or does not start.
-    /// The context is current.
+    /// `None` if cuBLAS is absent, too old, or does not start. The context must be current.
     pub(super) fn on(stream: &Stream) -> Option<Self> {
-        if !is_offered(&stream.gpu) {
+        if !is_available(&stream.gpu) {
             return None;
         }
         let (mut handle, mut version) = (std::ptr::null_mut(), 0);
@@ -108,13 +107,13 @@ impl Blas {
 
     /// Queues the product, as the methods of [`Stream`] do, and says whether it did. After a
     /// failure it declines all products, until [`take_failure`](Self::take_failure).
-    pub(super) fn multiply(&self, gemm: &Gemm, workspace: u64) -> bool {
+    pub(super) fn multiply(&self, gemm: &BlasGemm, workspace: u64) -> bool {
         if self.has_failed.load(Relaxed) {
             return false;
         }
-        let Gemm { a, a_is_transposed, b, output, sizes: [batch, m, k, n] } = *gemm;
+        let BlasGemm { a, a_is_transposed, b, output, sizes: [batch, m, k, n] } = *gemm;
         let of_a = if a_is_transposed { Operation::CUBLAS_OP_T } else { Operation::CUBLAS_OP_N };
-        // SAFETY: the caller vouches for the addresses. cuBLAS reads by columns, so it is asked for
+        // SAFETY: the caller vouches for the addresses. cuBLAS is column-major, so it is asked for
         // the transposed product.
         let is_queued = unsafe {
             succeeds!(cublasSetWorkspace_v2(self.handle.0, workspace as *mut _, WORKSPACE_BYTES,))
@@ -128,20 +127,20 @@ impl Blas {
                     &1.0,
                     b.start as *const f32,
                     b.pitch,
-                    b.distance,
+                    b.stride,
                     a.start as *const f32,
                     a.pitch,
-                    a.distance,
+                    a.stride,
                     &0.0,
                     output.start as *mut f32,
                     output.pitch,
-                    output.distance,
+                    output.stride,
                     batch,
                 ))
         };
         self.has_failed.store(!is_queued, Relaxed);
         #[cfg(test)]
-        super::tests::note(|tally| tally.blas_products += usize::from(is_queued));
+        super::tests::note(|queued| queued.blas_products += usize::from(is_queued));
         is_queued
     }
 }

@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use sys::CUresult;
 
-/// That of the PTX.
+/// The CUDA version that the PTX needs.
 const OLDEST_VERSION: i32 = 12_000;
 
 const FUNCTIONS: &str = "\
@@ -31,24 +31,23 @@ static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
 /// The driver's state does not survive a fork, and using it there can hang.
 static IS_FORKED: AtomicBool = AtomicBool::new(false);
 
-/// A call that failed.
 #[derive(Clone, Copy)]
-pub(super) struct Failure {
+pub(super) struct DriverError {
     pub(super) function: &'static str,
     pub(super) code: CUresult,
 }
 
-impl Failure {
-    /// The context is lost for good, and its work and its memory with it.
+impl DriverError {
+    /// Whether the error is sticky: the context is lost for good, with its work and its memory.
     fn is_fatal(self) -> bool {
         matches!(self.code as u32, 4 | 214 | 700 | 702 | 709 | 710 | 714..=719 | 999)
     }
 }
 
-impl From<Failure> for Error {
+impl From<DriverError> for Error {
     #[cold]
-    fn from(failure: Failure) -> Self {
-        let (Failure { function, code }, mut name) = (failure, std::ptr::null());
+    fn from(failure: DriverError) -> Self {
+        let (DriverError { function, code }, mut name) = (failure, std::ptr::null());
         // SAFETY: there is a driver, since it has failed. It gives a static string, or leaves null.
         let name = unsafe {
             invoke!(library(), sys, cuGetErrorName(code, &raw mut name));
@@ -74,7 +73,7 @@ impl From<Failure> for Error {
     }
 }
 
-/// Calls the driver, which must have been [started](start), and gives `Result<(), Failure>`.
+/// Calls the driver, which must have been [started](start), and gives `Result<(), DriverError>`.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
         match $crate::backend::cuda::library::invoke!(
@@ -83,7 +82,7 @@ macro_rules! call {
             $function($($argument),*)
         ) {
             $crate::backend::cuda::driver::sys::CUresult::CUDA_SUCCESS => Ok(()),
-            code => Err($crate::backend::cuda::driver::Failure { function: stringify!($function), code }),
+            code => Err($crate::backend::cuda::driver::DriverError { function: stringify!($function), code }),
         }
     };
 }
@@ -96,18 +95,22 @@ macro_rules! get {
     }};
 }
 
-/// As [`call`], for what has to be done even after a failure: waiting, and giving back.
-macro_rules! insist {
+/// As [`call`], for what has to be done even after a failure: synchronising and freeing.
+macro_rules! retry {
     ($($call:tt)+) => {
-        $crate::backend::cuda::driver::twice(|| $crate::backend::cuda::driver::call!($($call)+))
+        $crate::backend::cuda::driver::with_one_retry(|| $crate::backend::cuda::driver::call!($($call)+))
     };
 }
 
-pub(super) use {call, get, insist};
+pub(super) use {call, get, retry};
+
+pub(super) use retry as insist; // RENAME
 
 /// Any call may report the failure of earlier work in place of doing its own, so one that matters
 /// gets a second try. The outcome is the first one's.
-pub(super) fn twice(call: impl Fn() -> Result<(), Failure>) -> Result<(), Failure> {
+pub(super) fn with_one_retry(
+    call: impl Fn() -> Result<(), DriverError>,
+) -> Result<(), DriverError> {
     call().inspect_err(|failure| {
         if !failure.is_fatal() {
             call().ok();
@@ -150,7 +153,7 @@ pub(super) fn start() -> Result<u32> {
             version % 1000 / 10
         );
         match call!(cuInit(0)) {
-            Err(Failure { code: CUresult::CUDA_ERROR_NO_DEVICE, .. }) => Ok(0),
+            Err(DriverError { code: CUresult::CUDA_ERROR_NO_DEVICE, .. }) => Ok(0),
             Err(failure) => Err(Error::from(failure).context("the NVIDIA driver does not start")),
             Ok(()) => Ok(get!(cuDeviceGetCount())? as u32),
         }

@@ -2,9 +2,10 @@
 #![allow(unsafe_code)]
 
 use super::context::{Context, Handle};
-use super::driver::{get, insist, sys};
+use super::driver::{get, retry, sys};
 use super::params::{
-    Attention, Check, Copies, Guards, Lines, Map, Pack, Picks, Pool, Product, Reduce, Unpool,
+    AttentionParams, CheckParams, CopyParams, GemmParams, GuardParams, IndexParams, MapParams,
+    PackParams, PoolParams, ReduceParams, RowWiseParams, UnpoolParams,
 };
 use crate::error::Result;
 use std::marker::PhantomData;
@@ -27,7 +28,7 @@ impl Modules {
         Self { handles: Vec::new(), context: Arc::clone(context) }
     }
 
-    /// `ptx` ends in a zero.
+    /// `ptx` is NUL-terminated.
     fn load(&mut self, ptx: &str) -> Result<sys::CUmodule> {
         // SAFETY: the context is current.
         let module = unsafe { get!(cuModuleLoadData(ptx.as_ptr().cast())) }?;
@@ -41,7 +42,7 @@ impl Drop for Modules {
         self.context.clean_up(|_| {
             for module in &self.handles {
                 // SAFETY: every stream that could use it has gone.
-                unsafe { insist!(cuModuleUnload(module.0)) }.ok();
+                unsafe { retry!(cuModuleUnload(module.0)) }.ok();
             }
         });
     }
@@ -72,21 +73,21 @@ macro_rules! functions {
 }
 
 functions! {
-    attention { attend_one: Attention, attend_64: Attention, attend_128: Attention, attend_256: Attention }
-    layout { pack: Pack, copy_each: Copies }
-    lines { lines: Lines }
-    map { map: Map, map_wide: Map, guard: Guards, check: Check }
-    pick { gather: Picks, scatter: Picks }
-    pool { pool: Pool }
-    product {
-        product_1x32: Product, product_4x32: Product, product_32x32: Product, product_128x32: Product,
-        product_64x64: Product, product_128x64: Product, product_128x128: Product, finish_product: Product
+    attention { attend_one: AttentionParams, attend_64: AttentionParams, attend_128: AttentionParams, attend_256: AttentionParams }
+    layout { pack: PackParams, copy_each: CopyParams }
+    rowwise { rowwise: RowWiseParams }
+    map { map: MapParams, map_wide: MapParams, guard: GuardParams, check: CheckParams }
+    gather { gather: IndexParams, scatter: IndexParams }
+    pool { pool: PoolParams }
+    gemm {
+        gemm_1x32: GemmParams, gemm_4x32: GemmParams, gemm_32x32: GemmParams, gemm_128x32: GemmParams,
+        gemm_64x64: GemmParams, gemm_128x64: GemmParams, gemm_128x128: GemmParams, finish_gemm: GemmParams
     }
-    reduce { reduce_floats: Reduce, reduce_ints: Reduce, find_position: Reduce }
-    unpool { unpool: Unpool }
+    reduce { reduce_floats: ReduceParams, reduce_ints: ReduceParams, arg_reduce: ReduceParams }
+    unpool { unpool: UnpoolParams }
 }
 
-/// `name` ends in a zero.
+/// `name` is NUL-terminated.
 fn function<P>(module: sys::CUmodule, name: &str) -> Result<Function<P>> {
     // SAFETY: the module is loaded.
     let handle = unsafe { get!(cuModuleGetFunction(module, name.as_ptr().cast())) }?;

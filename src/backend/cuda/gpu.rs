@@ -4,7 +4,7 @@
 use super::api::MemoryPolicy;
 use super::context::Context;
 use super::functions::{Functions, Modules};
-use super::memory::Pool;
+use super::memory::MemoryPool;
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::memory::GpuUsage;
@@ -12,15 +12,15 @@ use crate::sync::lock;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
-/// That of the PTX: a GTX 1080's.
+/// The compute capability that the PTX needs, which is a GTX 1080's.
 const OLDEST_CAPABILITY: (u32, u32) = (6, 1);
 
-/// A policy outlasts its GPU's being closed.
+/// The open GPUs. A memory policy stays when its GPU is closed.
 static REGISTRY: Mutex<BTreeMap<u32, (MemoryPolicy, Weak<Gpu>)>> = Mutex::new(BTreeMap::new());
 
 /// The fields drop in this order, with the context last.
 pub(super) struct Gpu {
-    pub(super) pool: Pool,
+    pub(super) pool: MemoryPool,
     pub(super) functions: Functions,
     _modules: Modules,
     pub(super) capability: (u32, u32),
@@ -29,7 +29,8 @@ pub(super) struct Gpu {
 
 impl Gpu {
     pub(super) fn open(index: u32) -> Result<Arc<Self>> {
-        // Before the lock, which another thread may have held when the process was forked.
+        // This comes before the lock, which another thread may have held when the process was
+        // forked.
         super::driver::check_not_forked()?;
         let mut registry = lock(&REGISTRY);
         let (policy, open) = registry.entry(index).or_default();
@@ -52,7 +53,7 @@ impl Gpu {
         let mut modules = Modules::new(&context);
         Ok(Self {
             functions: Functions::load(&mut modules)?,
-            pool: Pool::new(&context, policy)?,
+            pool: MemoryPool::new(&context, policy)?,
             _modules: modules,
             capability,
             context,

@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use super::context::Handle;
-use super::driver::{call, get, insist, sys};
+use super::driver::{call, get, retry, sys};
 use super::gpu::Gpu;
 use super::stream::{Sink, Stream, Transfer};
 use crate::error::Result;
@@ -14,51 +14,52 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 use sys::CUmemorytype::{CU_MEMORYTYPE_DEVICE, CU_MEMORYTYPE_HOST};
 
-/// Work that one call queues, with its addresses and sizes fixed.
-pub(super) struct Graph {
+/// An instantiated CUDA graph, with its addresses and sizes fixed.
+pub(super) struct GraphExec {
     handle: Handle<sys::CUgraphExec>,
     gpu: Arc<Gpu>,
 }
 
-impl Graph {
+impl GraphExec {
     /// Records what `work` gives the sink, and runs none of it.
     pub(super) fn build(
         gpu: &Arc<Gpu>,
         work: impl FnOnce(&dyn Sink) -> Result<()>,
     ) -> Result<Self> {
         // SAFETY: the context is current.
-        let chain = Chain { handle: unsafe { get!(cuGraphCreate(0)) }?, last: None.into(), gpu };
-        work(&chain)?;
-        // SAFETY: the chain is alive, and what is made of it outlasts it.
-        let handle = unsafe { get!(cuGraphInstantiateWithFlags(chain.handle, 0)) }?;
+        let handle = unsafe { get!(cuGraphCreate(0)) }?;
+        let recorder = GraphRecorder { handle, last: None.into(), gpu };
+        work(&recorder)?;
+        // SAFETY: the graph is alive, and its instance does not depend on it afterwards.
+        let handle = unsafe { get!(cuGraphInstantiateWithFlags(recorder.handle, 0)) }?;
         Ok(Self { handle: Handle(handle), gpu: Arc::clone(gpu) })
     }
 
-    /// The memory that it was built with is still there.
+    /// The memory that the graph was built with must still be there.
     pub(super) fn replay(&self, stream: &Stream) -> Result<()> {
         // SAFETY: see `Stream`.
         unsafe { call!(cuGraphLaunch(self.handle.0, stream.handle.0)) }?;
         #[cfg(test)]
-        super::tests::note(|tally| tally.replays += 1);
+        super::tests::note(|queued| queued.replays += 1);
         Ok(())
     }
 }
 
-impl Drop for Graph {
+impl Drop for GraphExec {
     fn drop(&mut self) {
         // SAFETY: it is not running, and nothing else has the handle.
-        self.gpu.context.clean_up(|_| _ = unsafe { insist!(cuGraphExecDestroy(self.handle.0)) });
+        self.gpu.context.clean_up(|_| _ = unsafe { retry!(cuGraphExecDestroy(self.handle.0)) });
     }
 }
 
 /// A graph that is being built. Each node waits for the one before, as on a stream.
-struct Chain<'a> {
+struct GraphRecorder<'a> {
     handle: sys::CUgraph,
     last: Cell<Option<sys::CUgraphNode>>,
     gpu: &'a Gpu,
 }
 
-impl Chain<'_> {
+impl GraphRecorder<'_> {
     /// `add` is given the node's dependencies, and their number.
     fn append(
         &self,
@@ -73,7 +74,7 @@ impl Chain<'_> {
     }
 }
 
-impl Sink for Chain<'_> {
+impl Sink for GraphRecorder<'_> {
     fn gpu(&self) -> &Gpu {
         self.gpu
     }
@@ -89,7 +90,7 @@ impl Sink for Chain<'_> {
         let (on_host, on_device) =
             ((CU_MEMORYTYPE_HOST, host, 0), (CU_MEMORYTYPE_DEVICE, null_mut(), device));
         let (from, to) = if is_upload { (on_host, on_device) } else { (on_device, on_host) };
-        // It is a single row, which needs no pitch.
+        // The copy is a single row, which needs no pitch.
         let copy = sys::CUDA_MEMCPY3D {
             srcMemoryType: from.0,
             srcHost: from.1,
@@ -125,9 +126,11 @@ impl Sink for Chain<'_> {
     }
 }
 
-impl Drop for Chain<'_> {
+impl Drop for GraphRecorder<'_> {
     fn drop(&mut self) {
         // SAFETY: nothing else has the handle.
-        unsafe { insist!(cuGraphDestroy(self.handle)) }.ok();
+        unsafe { retry!(cuGraphDestroy(self.handle)) }.ok();
     }
 }
+
+pub(super) use GraphExec as Graph; // RENAME

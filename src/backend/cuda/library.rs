@@ -7,11 +7,10 @@
 use super::context::Handle;
 use std::ffi::{CStr, CString, c_void};
 
-/// It is never unloaded.
+/// A library is never unloaded.
 pub(super) struct Library(Handle<*mut c_void>);
 
-/// Where a function lies.
-pub(super) type Address = Handle<*mut c_void>;
+pub(super) type FunctionAddress = Handle<*mut c_void>;
 
 impl Library {
     /// The error is the loader's own.
@@ -30,13 +29,13 @@ impl Library {
         }
     }
 
-    pub(super) fn find(&self, function: &CStr) -> Option<Address> {
+    pub(super) fn find(&self, function: &CStr) -> Option<FunctionAddress> {
         // SAFETY: the library is loaded.
         let address = unsafe { libc::dlsym(self.0.0, function.as_ptr()) };
         (!address.is_null()).then_some(Handle(address))
     }
 
-    /// The first that it lacks of some functions, whose names are parted by spaces.
+    /// The first of the space-separated functions that the library lacks.
     pub(super) fn first_missing<'a>(&self, functions: &'a str) -> Option<&'a str> {
         functions
             .split(' ')
@@ -49,8 +48,8 @@ pub(super) trait Declaration {
     type Foreign;
 
     /// # Safety
-    /// The function of this declaration lies there.
-    unsafe fn at(self, address: Address) -> Self::Foreign;
+    /// The address is that of the declared function.
+    unsafe fn at(self, address: FunctionAddress) -> Self::Foreign;
 }
 
 macro_rules! declarations {
@@ -59,7 +58,7 @@ macro_rules! declarations {
         impl<Status, $first, $($rest),*> Declaration for unsafe fn($first, $($rest),*) -> Status {
             type Foreign = unsafe extern "C" fn($first, $($rest),*) -> Status;
 
-            unsafe fn at(self, address: Address) -> Self::Foreign {
+            unsafe fn at(self, address: FunctionAddress) -> Self::Foreign {
                 // SAFETY: passed on from the caller.
                 unsafe { std::mem::transmute::<*mut c_void, Self::Foreign>(address.0) }
             }
@@ -70,17 +69,18 @@ macro_rules! declarations {
 
 declarations!(A B C D E F G H I J K L M N O P Q R);
 
-/// Calls the library's function that the module `sys` declares. It has been looked for before.
+/// Calls the library's function that the module `sys` declares. The caller has checked that it
+/// exists.
 macro_rules! invoke {
     (@inferred $argument:expr) => { _ };
     ($library:expr, $($sys:ident)::+, $function:ident($($argument:expr),* $(,)?)) => {{
-        use $crate::backend::cuda::library::{Address, Declaration, invoke};
+        use $crate::backend::cuda::library::{FunctionAddress, Declaration, invoke};
         const NAME: &std::ffi::CStr =
             match std::ffi::CStr::from_bytes_with_nul(concat!(stringify!($function), "\0").as_bytes()) {
                 Ok(name) => name,
                 Err(_) => unreachable!(),
             };
-        static ADDRESS: std::sync::OnceLock<Address> = std::sync::OnceLock::new();
+        static ADDRESS: std::sync::OnceLock<FunctionAddress> = std::sync::OnceLock::new();
         let address = *ADDRESS.get_or_init(|| $library.and_then(|it| it.find(NAME)).expect("it was looked for"));
         let declared: unsafe fn($(invoke!(@inferred $argument)),*) -> _ = $($sys)::+::$function;
         declared.at(address)($($argument),*)

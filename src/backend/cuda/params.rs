@@ -4,16 +4,16 @@
 
 use crate::tensor::MAX_RANK;
 
-/// In a block, for every kernel but [`Map`]'s.
+/// The threads in a block. Only the map kernels may have fewer.
 pub(super) const THREADS: usize = 256;
 pub(super) const NO_OP: u32 = 255;
 
-pub(super) const MOST_JOBS: usize = 16;
+pub(super) const MAX_TASKS: usize = 16;
 /// As many as fit the 4 KiB of a kernel's argument.
 pub(super) const CELLS: usize = 238;
-pub(super) const MOST_GUARDS: usize = 64;
+pub(super) const MAX_GUARDS: usize = 64;
 pub(super) const SOME_GUARD: u32 = u32::MAX;
-pub(super) const MOST_COPIES: usize = 8;
+pub(super) const MAX_COPIES: usize = 8;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -24,7 +24,7 @@ pub(super) struct Divisor {
 }
 
 impl Divisor {
-    /// `value` is below 2³¹. One of 0 divides by 1: a kernel that has it has nothing to divide.
+    /// `value` is below 2³¹. A divisor of 0 divides by 1, since its kernel has nothing to divide.
     pub(super) fn new(value: usize) -> Self {
         let by = value.max(1) as u64;
         let shift = by.next_power_of_two().ilog2();
@@ -34,31 +34,30 @@ impl Divisor {
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(super) struct Axis {
+pub(super) struct DeviceAxis {
     pub(super) length: Divisor,
     pub(super) stride: i32,
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct View {
+pub(super) struct DeviceView {
     pub(super) start: u64,
     pub(super) rank: u32,
-    pub(super) axes: [Axis; MAX_RANK],
+    pub(super) axes: [DeviceAxis; MAX_RANK],
 }
 
-impl View {
-    /// The one element at `start`.
+impl DeviceView {
     pub(super) fn at(start: u64) -> Self {
-        Self { start, rank: 1, axes: [Axis { length: Divisor::new(1), stride: 0 }; MAX_RANK] }
+        Self { start, rank: 1, axes: [DeviceAxis { length: Divisor::new(1), stride: 0 }; MAX_RANK] }
     }
 
-    /// The innermost comes first.
-    pub(super) fn axes(&self) -> &[Axis] {
+    /// The innermost axis comes first.
+    pub(super) fn axes(&self) -> &[DeviceAxis] {
         &self.axes[..self.rank as usize]
     }
 
-    /// Whether every position along the axes from number `first` on is an aligned vector's.
+    /// Whether every position along the axes from number `first` on is aligned for a `float4`.
     pub(super) fn is_aligned_from(&self, first: usize) -> bool {
         let mut outer = self.axes()[first..].iter();
         self.start.is_multiple_of(16) && outer.all(|axis| axis.stride % 4 == 0)
@@ -67,23 +66,23 @@ impl View {
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(super) struct Team {
+pub(super) struct ThreadGroup {
     pub(super) low: u32,
     pub(super) high: u32,
 }
 
 #[repr(C)]
-pub(super) struct Epilogue {
+pub(super) struct EpilogueParams {
     pub(super) bias: u64,
     pub(super) scale: u64,
     pub(super) shift: u64,
-    pub(super) addend: View,
+    pub(super) residual: DeviceView,
     pub(super) activation: u32,
 }
 
 #[derive(Clone, Copy, Default)]
 #[repr(u8)]
-pub(super) enum Kind {
+pub(super) enum Opcode {
     #[default]
     Load,
     Store,
@@ -99,15 +98,15 @@ pub(super) enum Kind {
 #[repr(u8)]
 pub(super) enum Access {
     Scattered,
-    AlignedQuad,
+    AlignedVec4,
     Repeated,
 }
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(super) struct Step {
-    pub(super) datum: u64,
-    pub(super) kind: Kind,
+pub(super) struct Instr {
+    pub(super) immediate: u64,
+    pub(super) opcode: Opcode,
     pub(super) op: u8,
     pub(super) dtype: u8,
     pub(super) operand_dtype: u8,
@@ -117,34 +116,34 @@ pub(super) struct Step {
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) union Cell {
-    pub(super) step: Step,
-    pub(super) axis: Axis,
+pub(super) union CodeCell {
+    pub(super) instr: Instr,
+    pub(super) axis: DeviceAxis,
 }
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(super) struct Job {
+pub(super) struct MapTask {
     pub(super) count: u32,
     pub(super) first_block: u32,
     pub(super) blocks: u32,
-    pub(super) first_step: u16,
-    pub(super) end_step: u16,
+    pub(super) first_instr: u16,
+    pub(super) end_instr: u16,
 }
 
 #[repr(C)]
-pub(super) struct Map {
+pub(super) struct MapParams {
     pub(super) status: u64,
-    pub(super) job_count: u32,
+    pub(super) task_count: u32,
     pub(super) register_count: u32,
-    pub(super) commits: u32,
-    pub(super) jobs: [Job; MOST_JOBS],
-    pub(super) cells: [Cell; CELLS],
+    pub(super) writes_variables: u32,
+    pub(super) tasks: [MapTask; MAX_TASKS],
+    pub(super) cells: [CodeCell; CELLS],
 }
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(super) struct Guarded {
+pub(super) struct GuardedTensor {
     pub(super) values: u64,
     pub(super) count: u32,
     pub(super) kernel: u32,
@@ -152,15 +151,15 @@ pub(super) struct Guarded {
 }
 
 #[repr(C)]
-pub(super) struct Guards {
+pub(super) struct GuardParams {
     pub(super) status: u64,
     pub(super) count: u32,
     pub(super) limit: f32,
-    pub(super) each: [Guarded; MOST_GUARDS],
+    pub(super) each: [GuardedTensor; MAX_GUARDS],
 }
 
 #[repr(C)]
-pub(super) struct Check {
+pub(super) struct CheckParams {
     pub(super) status: u64,
     pub(super) values: u64,
     pub(super) dtype: u32,
@@ -170,38 +169,38 @@ pub(super) struct Check {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(u32)]
-pub(super) enum Quads {
+pub(super) enum Vec4Axis {
     None,
-    AlongDepth,
-    AlongRows,
+    AlongK,
+    AlongM,
 }
 
 #[repr(C)]
-pub(super) struct Product {
-    pub(super) a: View,
-    pub(super) depth: View,
+pub(super) struct GemmParams {
+    pub(super) a: DeviceView,
+    pub(super) k_offsets: DeviceView,
     pub(super) b: u64,
-    pub(super) output: View,
-    pub(super) epilogue: Epilogue,
+    pub(super) output: DeviceView,
+    pub(super) epilogue: EpilogueParams,
     pub(super) partial_sums: u64,
     pub(super) m: Divisor,
-    pub(super) quads_in_row: Divisor,
+    pub(super) vec4s_per_row: Divisor,
     pub(super) row_tiles: Divisor,
     pub(super) column_tiles: Divisor,
-    pub(super) team: Team,
+    pub(super) group: ThreadGroup,
     pub(super) batch: u32,
     pub(super) k: u32,
     pub(super) n: u32,
-    pub(super) column_step: u32,
-    pub(super) parts: u32,
-    pub(super) depth_per_part: u32,
-    pub(super) left_quads: Quads,
-    pub(super) stores_quads: u32,
+    pub(super) epilogue_stride: u32,
+    pub(super) splits: u32,
+    pub(super) k_per_split: u32,
+    pub(super) a_vec4_axis: Vec4Axis,
+    pub(super) stores_vec4: u32,
 }
 
 #[repr(C)]
-pub(super) struct Pack {
-    pub(super) matrices: View,
+pub(super) struct PackParams {
+    pub(super) matrices: DeviceView,
     pub(super) output: u64,
     pub(super) taps: Divisor,
     pub(super) row_tiles: Divisor,
@@ -215,30 +214,30 @@ pub(super) struct Pack {
     pub(super) column_stride: i32,
 }
 
-/// Each is from, to, and the bytes.
+/// Each copy is a source address, a destination address and a number of bytes.
 #[repr(C)]
-pub(super) struct Copies(pub(super) [[u64; 3]; MOST_COPIES]);
+pub(super) struct CopyParams(pub(super) [[u64; 3]; MAX_COPIES]);
 
 #[repr(C)]
-pub(super) struct Reduce {
+pub(super) struct ReduceParams {
     pub(super) input: u64,
     pub(super) output: u64,
     pub(super) start: i64,
     pub(super) inner: Divisor,
-    pub(super) team: Team,
+    pub(super) group: ThreadGroup,
     pub(super) dtype: u32,
     pub(super) op: u32,
     pub(super) outer: u32,
     pub(super) length: u32,
-    pub(super) length_per_part: u32,
+    pub(super) length_per_split: u32,
 }
 
 #[repr(C)]
-pub(super) struct Lines {
+pub(super) struct RowWiseParams {
     pub(super) input: u64,
     pub(super) output: u64,
-    pub(super) epilogue: Epilogue,
-    pub(super) team: Team,
+    pub(super) epilogue: EpilogueParams,
+    pub(super) group: ThreadGroup,
     pub(super) function: u32,
     pub(super) count: u32,
     pub(super) length: u32,
@@ -247,7 +246,7 @@ pub(super) struct Lines {
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(super) struct WindowAxis {
+pub(super) struct PoolAxisParams {
     pub(super) output: Divisor,
     pub(super) input: u32,
     pub(super) kernel: u32,
@@ -257,12 +256,12 @@ pub(super) struct WindowAxis {
 }
 
 #[repr(C)]
-pub(super) struct Pool {
+pub(super) struct PoolParams {
     pub(super) input: u64,
     pub(super) weights: u64,
     pub(super) output: u64,
-    pub(super) epilogue: Epilogue,
-    pub(super) axes: [WindowAxis; 3],
+    pub(super) epilogue: EpilogueParams,
+    pub(super) axes: [PoolAxisParams; 3],
     pub(super) channels: Divisor,
     pub(super) count: u32,
     pub(super) takes_maximum: u32,
@@ -270,7 +269,7 @@ pub(super) struct Pool {
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(super) struct UnpoolAxis {
+pub(super) struct UnpoolAxisParams {
     pub(super) input: Divisor,
     pub(super) output: u32,
     pub(super) kernel: u32,
@@ -280,22 +279,22 @@ pub(super) struct UnpoolAxis {
 }
 
 #[repr(C)]
-pub(super) struct Unpool {
+pub(super) struct UnpoolParams {
     pub(super) operands: [u64; 3],
     pub(super) output: u64,
-    pub(super) axes: [UnpoolAxis; 3],
+    pub(super) axes: [UnpoolAxisParams; 3],
     pub(super) channels: Divisor,
     pub(super) count: u32,
 }
 
 #[repr(C)]
-pub(super) struct Picks {
+pub(super) struct IndexParams {
     pub(super) status: u64,
     pub(super) indices: u64,
     pub(super) data: u64,
-    pub(super) picked: u64,
+    pub(super) selected: u64,
     pub(super) inner: Divisor,
-    pub(super) picks: Divisor,
+    pub(super) index_count: Divisor,
     pub(super) outer: u32,
     pub(super) length: u32,
     pub(super) per_element: u32,
@@ -307,18 +306,18 @@ pub(super) struct Picks {
 }
 
 #[repr(C)]
-pub(super) struct Matrices {
-    pub(super) starts: View,
+pub(super) struct DeviceMatrices {
+    pub(super) starts: DeviceView,
     pub(super) row_stride: i32,
 }
 
 #[repr(C)]
-pub(super) struct Attention {
-    pub(super) queries: Matrices,
-    pub(super) keys: Matrices,
-    pub(super) values: Matrices,
-    pub(super) mask: Matrices,
-    pub(super) output: Matrices,
+pub(super) struct AttentionParams {
+    pub(super) queries: DeviceMatrices,
+    pub(super) keys: DeviceMatrices,
+    pub(super) values: DeviceMatrices,
+    pub(super) mask: DeviceMatrices,
+    pub(super) output: DeviceMatrices,
     pub(super) query_tiles: Divisor,
     pub(super) query_count: u32,
     pub(super) key_count: u32,

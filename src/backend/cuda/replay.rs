@@ -1,92 +1,100 @@
-//! A queue's graphs, each of which replays one kind of run with a single call.
+//! A queue's cache of CUDA graphs, each of which replays one kind of run with a single call.
 //!
 //! A kind gets its graph the second time that it is seen, so shapes that never come back, as in
 //! decoding, cost none. The least recently used kind makes room for a new one.
 #![forbid(unsafe_code)]
 
-use super::graph::Graph;
+use super::graph::GraphExec;
 
-/// Two banks and a state's two places make four kinds of one shape.
-const MOST_KINDS: usize = 32;
+/// Two banks and a state's two buffers make four kinds of run for each shape.
+const CAPACITY: usize = 32;
 
 #[derive(Default)]
-pub(super) struct Replays {
-    kinds: Vec<Kind>,
-    /// The epochs of all memory but the bank, which every graph has the addresses of.
+pub(super) struct GraphCache {
+    entries: Vec<CachedRun>,
+    /// The epochs of all memory but the bank. Every graph holds addresses in that memory.
     epochs: [u64; 3],
     /// The epochs of the last two banks. A model has no more, so any other has gone.
     banks: [u64; 2],
     clock: u64,
 }
 
-struct Kind {
-    /// Sizes, and all else that decides the launches.
+struct CachedRun {
+    /// The sizes, and all else that decides the launches.
     key: Vec<i64>,
     bank: u64,
-    /// 0 if the slot is empty.
+    /// This is 0 in an empty entry.
     last_used: u64,
-    way: Way,
+    mode: RunMode,
 }
 
 /// How the next run of a kind is made.
-pub(super) enum Way {
-    /// By launches, which show whether a graph can hold it.
+pub(super) enum RunMode {
+    /// Launch the kernels, which shows whether a graph can hold them.
     First,
-    /// By a graph that is built for it.
+    /// Build a graph, and replay it.
     Build,
-    Replay(Graph),
-    /// By launches, for good.
+    Replay(GraphExec),
+    /// Launch the kernels, and never try a graph.
     Launch,
 }
 
-impl Kind {
+impl CachedRun {
     fn forget(&mut self) {
-        (self.last_used, self.way) = (0, Way::First);
+        (self.last_used, self.mode) = (0, RunMode::First);
     }
 }
 
-impl Replays {
-    /// Takes the memory for keys of this length, once.
+impl GraphCache {
+    /// Allocates the keys once, so that runs allocate nothing.
     pub(super) fn reserve(&mut self, key_length: usize) {
-        let empty =
-            || Kind { key: Vec::with_capacity(key_length), bank: 0, last_used: 0, way: Way::First };
-        self.kinds.resize_with(MOST_KINDS, empty);
+        let empty = || CachedRun {
+            key: Vec::with_capacity(key_length),
+            bank: 0,
+            last_used: 0,
+            mode: RunMode::First,
+        };
+        self.entries.resize_with(CAPACITY, empty);
     }
+
+    #[rustfmt::skip]    pub(super) fn sight(&mut self, key: impl Iterator<Item = i64> + Clone, bank: u64, epochs: [u64; 3]) -> &mut RunMode { self.lookup(key, bank, epochs) } // RENAME
 
     pub(super) fn clear(&mut self) {
-        self.kinds.iter_mut().for_each(Kind::forget);
+        self.entries.iter_mut().for_each(CachedRun::forget);
     }
 
-    /// Notes a run, and gives its kind's way. [`reserve`](Self::reserve) has been called.
-    pub(super) fn sight(
+    /// Finds or makes the entry of a run. [`reserve`](Self::reserve) must have been called.
+    pub(super) fn lookup(
         &mut self,
         key: impl Iterator<Item = i64> + Clone,
         bank: u64,
         epochs: [u64; 3],
-    ) -> &mut Way {
+    ) -> &mut RunMode {
         if std::mem::replace(&mut self.epochs, epochs) != epochs {
             self.clear();
         }
         if self.banks[0] != bank {
             self.banks = [bank, self.banks[0]];
-            self.kinds
+            self.entries
                 .iter_mut()
-                .filter(|kind| !self.banks.contains(&kind.bank))
-                .for_each(Kind::forget);
+                .filter(|entry| !self.banks.contains(&entry.bank))
+                .for_each(CachedRun::forget);
         }
         self.clock += 1;
-        let is_same = |kind: &Kind| {
-            kind.last_used > 0 && kind.bank == bank && key.clone().eq(kind.key.iter().copied())
+        let is_same = |entry: &CachedRun| {
+            entry.last_used > 0 && entry.bank == bank && key.clone().eq(entry.key.iter().copied())
         };
-        if let Some(known) = self.kinds.iter().position(is_same) {
-            self.kinds[known].last_used = self.clock;
-            return &mut self.kinds[known].way;
+        if let Some(known) = self.entries.iter().position(is_same) {
+            self.entries[known].last_used = self.clock;
+            return &mut self.entries[known].mode;
         }
         let oldest =
-            self.kinds.iter_mut().min_by_key(|kind| kind.last_used).expect("there are slots");
-        (oldest.bank, oldest.last_used, oldest.way) = (bank, self.clock, Way::First);
+            self.entries.iter_mut().min_by_key(|entry| entry.last_used).expect("there are slots");
+        (oldest.bank, oldest.last_used, oldest.mode) = (bank, self.clock, RunMode::First);
         oldest.key.clear();
         oldest.key.extend(key);
-        &mut oldest.way
+        &mut oldest.mode
     }
 }
+
+pub(super) use {GraphCache as Replays, RunMode as Way}; // RENAME

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::context::Handle;
-use super::driver::{Failure, call, get, insist, sys};
+use super::driver::{DriverError, call, get, retry, sys};
 use super::functions::Function;
 use super::gpu::Gpu;
 use super::memory::address_in;
@@ -13,8 +13,8 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
-/// Work on it is only queued. Whoever queues some keeps all that it touches alive and unchanged
-/// until [`finish`](Self::finish), and vouches for the addresses on the device.
+/// Work is only queued. Whoever queues it keeps all that it touches alive and unchanged until
+/// [`finish`](Self::finish), and vouches for the addresses on the device.
 pub(super) struct Stream {
     pub(super) handle: Handle<sys::CUstream>,
     pub(super) gpu: Arc<Gpu>,
@@ -28,7 +28,7 @@ pub(super) struct Grid {
     pub(super) shared_bytes: usize,
 }
 
-/// A copy between pinned memory and the device.
+/// A copy between page-locked memory and the device.
 pub(super) struct Transfer {
     pub(super) host: *mut c_void,
     pub(super) device: u64,
@@ -41,29 +41,29 @@ pub(super) trait Sink {
     fn gpu(&self) -> &Gpu;
 
     /// # Safety
-    /// It points at the argument that its function takes.
+    /// `kernel` points at the argument that its function takes.
     unsafe fn kernel(&self, kernel: &sys::CUDA_KERNEL_NODE_PARAMS) -> Result<()>;
 
     /// # Safety
-    /// The host has that many pinned bytes there.
+    /// The host has that many page-locked bytes there.
     unsafe fn transfer(&self, transfer: Transfer) -> Result<()>;
 
-    fn upload(&self, pinned: &Region, range: Range<usize>, to: u64) -> Result<()> {
-        self.copy_pinned(pinned, range, to, true)
+    fn upload(&self, page_locked: &Region, range: Range<usize>, to: u64) -> Result<()> {
+        self.copy_page_locked(page_locked, range, to, true)
     }
 
-    fn download(&self, from: u64, pinned: &Region, range: Range<usize>) -> Result<()> {
-        self.copy_pinned(pinned, range, from, false)
+    fn download(&self, from: u64, page_locked: &Region, range: Range<usize>) -> Result<()> {
+        self.copy_page_locked(page_locked, range, from, false)
     }
 
-    fn copy_pinned(
+    fn copy_page_locked(
         &self,
-        pinned: &Region,
+        page_locked: &Region,
         range: Range<usize>,
         device: u64,
         is_upload: bool,
     ) -> Result<()> {
-        let (bytes, host) = (range.len(), address_in(pinned, range) as *mut _);
+        let (bytes, host) = (range.len(), address_in(page_locked, range) as *mut _);
         if bytes == 0 {
             return Ok(());
         }
@@ -81,7 +81,7 @@ impl dyn Sink + '_ {
         }
         ensure!(across <= i32::MAX as usize, Unsupported, "{across} blocks are too many for a GPU");
         #[cfg(test)]
-        super::tests::note(|tally| tally.launches += 1);
+        super::tests::note(|queued| queued.launches += 1);
         let mut arguments = [ptr::from_ref(params).cast_mut().cast()];
         let kernel = sys::CUDA_KERNEL_NODE_PARAMS {
             func: function.handle.0,
@@ -145,7 +145,7 @@ impl Stream {
 
     pub(super) fn finish(&self) -> Result<()> {
         // SAFETY: the stream is alive.
-        Ok(unsafe { insist!(cuStreamSynchronize(self.handle.0)) }?)
+        Ok(unsafe { retry!(cuStreamSynchronize(self.handle.0)) }?)
     }
 
     pub(super) fn copy(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
@@ -161,14 +161,14 @@ impl Stream {
     }
 }
 
-fn unless_empty(bytes: usize, call: impl FnOnce() -> Result<(), Failure>) -> Result<()> {
+fn unless_empty(bytes: usize, call: impl FnOnce() -> Result<(), DriverError>) -> Result<()> {
     Ok(if bytes == 0 { Ok(()) } else { call() }?)
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
         // SAFETY: no work is pending, and nothing else has the handle.
-        self.gpu.context.clean_up(|_| _ = unsafe { insist!(cuStreamDestroy_v2(self.handle.0)) });
+        self.gpu.context.clean_up(|_| _ = unsafe { retry!(cuStreamDestroy_v2(self.handle.0)) });
     }
 }
 
@@ -191,7 +191,7 @@ impl Event {
         Ok(unsafe { call!(cuEventRecord(self.handle.0, stream.handle.0)) }?)
     }
 
-    /// It returns at once if it was never recorded.
+    /// Returns at once if the event was never recorded.
     pub(super) fn wait(&self) -> Result<()> {
         // SAFETY: it is alive.
         Ok(unsafe { call!(cuEventSynchronize(self.handle.0)) }?)
@@ -201,6 +201,6 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: nothing else has the handle.
-        self.gpu.context.clean_up(|_| _ = unsafe { insist!(cuEventDestroy_v2(self.handle.0)) });
+        self.gpu.context.clean_up(|_| _ = unsafe { retry!(cuEventDestroy_v2(self.handle.0)) });
     }
 }

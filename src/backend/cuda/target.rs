@@ -3,10 +3,10 @@
 use crate::compile::Target;
 
 /// The floats in a `float4`. Each row of a product's right operand is padded to a multiple of it.
-pub(super) const QUAD: usize = 4;
+pub(super) const VEC4: usize = 4;
 
 pub(super) const TARGET: Target = Target {
-    panel_width: QUAD,
+    panel_width: VEC4,
     packs_row_major: true,
     register_length: None,
     fuses_clamp: false,
@@ -14,3 +14,5 @@ pub(super) const TARGET: Target = Target {
     packs_on_the_fly: false,
     has_winograd: false,
 };
+
+pub(super) use VEC4 as QUAD; // RENAME

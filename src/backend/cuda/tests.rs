@@ -1,7 +1,7 @@
 //! The tests that are ignored need a GPU, or the stand-in driver: `scripts/test cuda`.
 
 use super::functions::CATALOGUE;
-use super::params::Quads;
+use super::params::Vec4Axis;
 use super::{Cuda, Gpu, blas};
 use crate::backend::cases::{self, Case};
 use crate::backend::cpu::Cpu;
@@ -10,22 +10,22 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-/// What a thread has queued. Graphs and cuBLAS are done without in silence, so right results do not
-/// show that they were used.
+/// What a thread has queued. The back end silently does without graphs and cuBLAS, so right results
+/// do not show that they were used.
 #[derive(Debug, Default)]
-pub(super) struct Tally {
+pub(super) struct QueuedWork {
     pub(super) replays: usize,
     pub(super) blas_products: usize,
     pub(super) launches: usize,
-    pub(super) most_launches: usize,
-    /// The rows and columns of each tile, with each way in which it loaded its left operand.
-    pub(super) tiles: BTreeSet<(usize, usize, Quads)>,
+    pub(super) max_launches: usize,
+    /// The rows and columns of each tile, with each way in which it loaded A.
+    pub(super) tiles: BTreeSet<(usize, usize, Vec4Axis)>,
 }
 
-thread_local!(static TALLY: RefCell<Tally> = RefCell::default());
+thread_local!(static QUEUED: RefCell<QueuedWork> = RefCell::default());
 
-pub(super) fn note(change: impl FnOnce(&mut Tally)) {
-    TALLY.with_borrow_mut(change);
+pub(super) fn note(change: impl FnOnce(&mut QueuedWork)) {
+    QUEUED.with_borrow_mut(change);
 }
 
 #[test]
@@ -44,19 +44,19 @@ fn every_kernel_in_the_ptx_is_known_and_takes_an_argument_of_our_size() {
     }
 }
 
-/// Runs it that many times. All but the first must be replays, unless it uses cuBLAS.
-fn check(case: &Case, gpu: &Arc<Gpu>, uses_blas: bool, times: usize) -> Tally {
+/// Runs the case that many times. All runs but the first must be replays, unless they use cuBLAS.
+fn check(case: &Case, gpu: &Arc<Gpu>, uses_blas: bool, times: usize) -> QueuedWork {
     let backend = Cuda { gpu: Arc::clone(gpu), host: Cpu::new(None, 1).unwrap().into(), uses_blas };
     let model =
         Model::on(&case.graph, Arc::new(backend), Options::default(), Default::default()).unwrap();
-    TALLY.take();
+    QUEUED.take();
     case.check(&case.run(&model, times), &format!("cuda, cuBLAS {uses_blas}"));
-    let (tally, name) = (TALLY.take(), &case.name);
-    let replays = if tally.blas_products == 0 { times - 1 } else { 0 };
-    assert_eq!(tally.replays, replays, "the replays of {name}");
-    assert!(tally.launches + tally.blas_products <= tally.most_launches, "{name}: {tally:?}");
+    let (queued, name) = (QUEUED.take(), &case.name);
+    let replays = if queued.blas_products == 0 { times - 1 } else { 0 };
+    assert_eq!(queued.replays, replays, "the replays of {name}");
+    assert!(queued.launches + queued.blas_products <= queued.max_launches, "{name}: {queued:?}");
     case.check_weights(&model, "cuda");
-    tally
+    queued
 }
 
 #[test]
@@ -82,16 +82,16 @@ fn every_large_case_agrees_with_the_cpu_with_and_without_cublas() {
     }
     let kernels = CATALOGUE.iter().flat_map(|(_, kernels)| *kernels);
     for (rows, columns) in
-        kernels.filter_map(|(name, _)| name.strip_prefix("product_")?.split_once('x'))
+        kernels.filter_map(|(name, _)| name.strip_prefix("gemm_")?.split_once('x'))
     {
-        for quads in [Quads::None, Quads::AlongDepth, Quads::AlongRows] {
-            let way = (rows.parse().unwrap(), columns.parse().unwrap(), quads);
-            assert!(tiles.contains(&way), "no case takes {way:?}, only {tiles:?}");
+        for vec4s in [Vec4Axis::None, Vec4Axis::AlongK, Vec4Axis::AlongM] {
+            let variant = (rows.parse().unwrap(), columns.parse().unwrap(), vec4s);
+            assert!(tiles.contains(&variant), "no case takes {variant:?}, only {tiles:?}");
         }
     }
     assert_eq!(
         products,
-        if blas::is_offered(&gpu) { 2 * SUITED_PRODUCTS } else { 0 },
+        if blas::is_available(&gpu) { 2 * SUITED_PRODUCTS } else { 0 },
         "cuBLAS is installed, but is older than 12, does not start, or fails products"
     );
 }

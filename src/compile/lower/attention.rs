@@ -1,8 +1,8 @@
-//! Attention, which reads its operands where they lie: in a projection's result, or in a cache.
+//! Attention, which reads its operands in place: in a projection's result, or in a KV cache.
 
 use super::Lowering;
 use crate::compile::kernel::{Attention, Kernel, Matrices};
-use crate::compile::strided::{Order, Strided};
+use crate::compile::strided::{AxisOrder, Strided};
 use crate::graph::NodeId;
 use crate::tensor::element_count;
 
@@ -15,7 +15,7 @@ impl Lowering<'_> {
         zeroes_nan: bool,
     ) -> Strided {
         let swapping = |rank: usize, axis: usize| {
-            let mut order: Order = (0..rank).collect();
+            let mut order: AxisOrder = (0..rank).collect();
             order.swap(axis, axis + 1);
             order
         };
@@ -24,10 +24,11 @@ impl Lowering<'_> {
             keys = keys.transposed(&swapping(keys.shape.len(), keys.shape.len() - 2));
         }
         let has_mask = self.nodes[id].operands.len() > 3;
-        // Each query's heads lie side by side, as the projection that follows wants them.
+        // The output is stored as `[batch, queries, heads, width]`, as the next projection wants
+        // it.
         let output = match self.nodes[id].ty.shape.len() {
             4 => self.buffer_in_order(id, &swapping(4, 1)),
-            _ => self.buffer_for(id, super::Contents::Computed),
+            _ => self.buffer_for(id, super::BufferKind::Computed),
         };
         let kernel = Attention {
             batch: self.size(&element_count(&output.shape[..output.shape.len() - 2])),

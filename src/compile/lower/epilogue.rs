@@ -1,26 +1,26 @@
-//! The nodes that follow a kernel's own, and the kernel that does nothing but lines.
+//! Epilogues, and the row-wise kernel for softmax and normalisation.
 
-use super::{Contents, Lowering};
+use super::{BufferKind, Lowering};
 use crate::compile::fusion::{Chain, Stage};
-use crate::compile::kernel::{Epilogue, Kernel, Lines};
+use crate::compile::kernel::{Epilogue, Kernel, RowWise};
 use crate::compile::strided::{Strided, with_last};
 use crate::graph::{Composite, NodeId};
 use crate::tensor::element_count;
 
 impl Lowering<'_> {
-    /// `row_starts` says how the kernel walks a value of its result's shape.
+    /// `row_starts` maps a value of the result's shape to the starts of the kernel's rows.
     pub(super) fn epilogue(
         &mut self,
         chain: Chain,
         row_starts: impl Fn(&Strided) -> Strided,
     ) -> Epilogue {
         let [bias, scale, shift] =
-            chain.rows.map(|row| row.map(|row| self.own_buffer(&self.values[&row].clone())));
-        let addend = chain.addend.map(|addend| {
-            let addend = self.dense_along(self.values[&addend].clone(), chain.columns);
-            self.view(&row_starts(&addend))
+            chain.vectors.map(|row| row.map(|row| self.whole_buffer(&self.values[&row].clone())));
+        let residual = chain.residual.map(|residual| {
+            let residual = self.dense_along(self.values[&residual].clone(), chain.columns);
+            self.view(&row_starts(&residual))
         });
-        Epilogue { bias, scale, shift, addend, activation: chain.activation, bounds: chain.bounds }
+        Epilogue { bias, scale, shift, residual, activation: chain.activation, clamp: chain.clamp }
     }
 
     /// The value, or a copy of it, with no gaps along the axis.
@@ -33,10 +33,10 @@ impl Lowering<'_> {
         Strided::in_order(copy.buffer, value.dtype, &value.shape, &order)
     }
 
-    pub(super) fn lines(&mut self, last: NodeId, chain: Chain, function: Composite) -> Strided {
+    pub(super) fn rowwise(&mut self, last: NodeId, chain: Chain, function: Composite) -> Strided {
         let input = self.dense(self.operand(chain.head, 0));
-        let output = self.buffer_for(last, Contents::Computed);
-        let kernel = Lines {
+        let output = self.buffer_for(last, BufferKind::Computed);
+        let kernel = RowWise {
             function,
             input: self.view(&input),
             count: self.size(&element_count(&input.shape[..chain.columns])),
@@ -44,7 +44,7 @@ impl Lowering<'_> {
             epilogue: self.epilogue(chain, |value| value.leading(chain.columns)),
             output: output.buffer,
         };
-        self.emit(Kernel::Lines(kernel));
+        self.emit(Kernel::RowWise(kernel));
         output
     }
 }

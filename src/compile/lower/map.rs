@@ -1,10 +1,10 @@
-//! Groups of elementwise nodes to the code of one kernel.
+//! Lowers a group of elementwise nodes to the code of one kernel.
 
 use super::Lowering;
-use crate::compile::fusion::Role;
-use crate::compile::kernel::{Code, Instruction, Kernel, Registers, Size, Sums};
+use crate::compile::fusion::NodeRole;
+use crate::compile::kernel::{Code, Instruction, Kernel, MapSum, Registers, SizeId};
 use crate::compile::registers::allocate;
-use crate::compile::strided::{Order, Strided};
+use crate::compile::strided::{AxisOrder, Strided};
 use crate::graph::{NodeId, Op};
 use crate::tensor::{DType, element_count};
 
@@ -16,11 +16,11 @@ impl Lowering<'_> {
         output
     }
 
-    /// Emits the elementwise node together with its sum, if it has one whose columns lie side by
-    /// side. The nodes after it, up to that sum, then need nothing more.
-    pub(super) fn try_sums(&mut self, id: NodeId) -> bool {
+    /// Emits an elementwise node fused with the sum that follows it, if there is one over
+    /// contiguous columns, and says whether it did. The nodes up to that sum then need no kernel.
+    pub(super) fn try_map_sum(&mut self, id: NodeId) -> bool {
         /// Fewer columns are no faster this way.
-        const NARROWEST: usize = 8;
+        const MIN_COLUMNS: usize = 8;
         let Some(&sum) = self.fusion.sums.get(&id) else { return false };
         let (node, (code, order)) = (&self.nodes[sum], self.code(id));
         let terms = Strided::in_order(0, DType::F32, &self.nodes[id].ty.shape, &order);
@@ -31,21 +31,21 @@ impl Lowering<'_> {
         let Some(at) = at.filter(|_| stored.is_dense()) else { return false };
         let lengths = [0..at, at..at + 1, at + 1..order.len()];
         let lengths = lengths.map(|axes| element_count(&stored.shape[axes]));
-        if lengths[2].as_usize().is_none_or(|inner| inner < NARROWEST) {
+        if lengths[2].as_usize().is_none_or(|inner| inner < MIN_COLUMNS) {
             return false;
         }
         let output = self.buffer_in_order(sum, &order);
         let (registers, lengths) =
             (self.registers(&code, [code.len() - 1]), lengths.map(|length| self.size(&length)));
-        self.emit(Kernel::Sums(Sums { code, registers, lengths, output: output.buffer }));
+        self.emit(Kernel::MapSum(MapSum { code, registers, lengths, output: output.buffer }));
         self.values.insert(sum, output);
-        self.fusion.roles[sum] = Role::Inside(id);
-        self.fusion.roles[node.operands[0]] = Role::Inside(id);
+        self.fusion.roles[sum] = NodeRole::FusedInto(id);
+        self.fusion.roles[node.operands[0]] = NodeRole::FusedInto(id);
         true
     }
 
-    /// That of a group, and the order in which it visits the axes.
-    fn code(&mut self, root: NodeId) -> (Code, Order) {
+    /// The code of a group, and the order in which it visits the axes.
+    fn code(&mut self, root: NodeId) -> (Code, AxisOrder) {
         let mut listed = Vec::new();
         self.list(root, root, &mut listed);
         let loaded = listed.iter().filter_map(|id| self.values.get(id).cloned());
@@ -61,14 +61,14 @@ impl Lowering<'_> {
         (code, order)
     }
 
-    /// A number or a short row that repeats keeps its register, so that it is loaded once, and so
-    /// does a variable's current value.
+    /// A broadcast scalar or short row gets a dedicated register, so that it is loaded only once.
+    /// So does a variable's current value.
     pub(super) fn registers(
         &self,
         code: &Code,
         results: impl IntoIterator<Item = usize>,
     ) -> Registers {
-        let size = |size: Size| self.out.sizes[size.0].as_usize();
+        let size = |size: SizeId| self.out.sizes[size.0].as_usize();
         allocate(code, results, |instruction| match (self.target.register_length, instruction) {
             (None, _) => false,
             (Some(length), Instruction::Load(view)) => match &view.axes[..] {

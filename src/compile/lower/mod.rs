@@ -1,23 +1,23 @@
-//! Nodes to kernels over numbered buffers, in one list for all entries. Where each buffer lives is
-//! decided afterwards, by the split.
+//! Lowers nodes to kernels over numbered buffers, in one list for all entries. The split decides
+//! afterwards where each buffer lives.
 
+mod along_axis;
 mod attention;
-mod border;
-mod ends;
+mod conv;
+mod entry_io;
 mod epilogue;
 mod map;
-mod pick;
-mod product;
+mod matmul;
+mod padding;
 mod scan;
 mod update;
-mod window;
 
-use super::draft::Draft;
-use super::fusion::{Chain, Fusion, Role, Stage, fuse};
-use super::kernel::{Axis, BufferId, Code, Instruction, Kernel, Map, Size, Sliced, View};
-use super::lowered::{Buffer, Contents, Lowered};
-use super::strided::{Order, Strided};
+use super::fusion::{Chain, Fusion, NodeRole, Stage, fuse};
+use super::kernel::{BufferId, Code, Instruction, Kernel, Map, SizeId, Sliced, StridedAxis, View};
+use super::lowered::{BufferInfo, BufferKind, Lowered};
+use super::strided::{AxisOrder, Strided};
 use super::target::Target;
+use super::working_graph::WorkingGraph;
 use crate::graph::{Fused, Node, NodeId, Op, Origin, Structure, TensorInfo};
 use crate::tensor::{DType, Dim, element_count};
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -29,67 +29,67 @@ struct Lowering<'a> {
     fusion: Fusion,
     target: Target,
     values: HashMap<NodeId, Strided>,
-    size_ids: HashMap<Dim, Size>,
+    size_ids: HashMap<Dim, SizeId>,
     dense_copies: HashMap<(Strided, Stage), Strided>,
     packed_copies: HashMap<(Strided, Dim), BufferId>,
-    borders: Borders,
+    padded_buffers: PaddedBuffers,
     /// The concatenations that append to a state in place.
     appends: HashSet<NodeId>,
     scans: Scans,
-    /// That of the node that is being lowered.
+    /// The origin of the node that is being lowered.
     origin: Option<&'a Origin>,
     out: Lowered,
 }
 
-/// Per spatial axis, before and after.
-type Border = Vec<[Dim; 2]>;
+/// For each spatial axis, the zeros before and after it.
+type Padding = Vec<[Dim; 2]>;
 
-struct Borders {
-    /// What the first convolution that pads a value asks for.
-    wanted: HashMap<NodeId, Border>,
-    /// The buffers that have one, with what lies inside it.
-    made: HashMap<BufferId, (Strided, Border)>,
-    /// Of values that had to be copied into one.
-    copies: HashMap<(NodeId, Border), Strided>,
+struct PaddedBuffers {
+    /// The padding that the first convolution to pad a value asks for.
+    wanted: HashMap<NodeId, Padding>,
+    /// The buffers that have padding, each with the view of its interior.
+    made: HashMap<BufferId, (Strided, Padding)>,
+    /// The padded copies of values that were not computed into a padded buffer.
+    copies: HashMap<(NodeId, Padding), Strided>,
 }
 
 #[derive(Default)]
 struct Scans {
     body: Vec<Kernel>,
     items: Vec<Sliced>,
-    /// Each loop with each node whose values are wanted from every turn.
+    /// Each loop, with each node of its body whose values are stacked.
     stacked: BTreeSet<(NodeId, NodeId)>,
-    /// By the loop, the node in its body, and whether it is stacked.
+    /// The key is the loop, the node in its body, and whether the result is stacked.
     results: HashMap<(NodeId, NodeId, bool), Strided>,
 }
 
-pub(super) fn lower(draft: &Draft, graph: &Structure, target: Target) -> Lowered {
+pub(super) fn lower(graph: &WorkingGraph, sealed: &Structure, target: Target) -> Lowered {
     let mut lowering = Lowering {
-        nodes: &draft.nodes,
-        variables: &graph.variables,
-        fusion: fuse(draft, target),
+        nodes: &graph.nodes,
+        variables: &sealed.variables,
+        fusion: fuse(graph, target),
         target,
         values: HashMap::new(),
         size_ids: HashMap::new(),
         dense_copies: HashMap::new(),
         packed_copies: HashMap::new(),
-        borders: Borders::new(&draft.nodes),
+        padded_buffers: PaddedBuffers::new(&graph.nodes),
         appends: HashSet::new(),
-        scans: Scans::new(&draft.nodes),
+        scans: Scans::new(&graph.nodes),
         origin: None,
         out: Lowered::default(),
     };
-    lowering.place_state(draft, &graph.entries);
-    for id in 0..draft.nodes.len() {
+    lowering.place_state(graph, &sealed.entries);
+    for id in 0..graph.nodes.len() {
         if let Some(value) = lowering.node(id) {
             lowering.values.insert(id, value);
         }
     }
     lowering.origin = None;
-    for (index, entry) in graph.entries.iter().enumerate() {
-        let mut ends = lowering.ends(entry, &draft.inputs[index], &draft.outputs[index]);
-        ends.commit = lowering.commit(&draft.effects[index]);
-        lowering.out.ends.push(ends);
+    for (index, entry) in sealed.entries.iter().enumerate() {
+        let mut io = lowering.io(entry, &graph.inputs[index], &graph.outputs[index]);
+        io.commit = lowering.commit(&graph.effects[index]);
+        lowering.out.io.push(io);
     }
     lowering.out
 }
@@ -100,18 +100,18 @@ impl Lowering<'_> {
         let node = &self.nodes[id];
         self.origin = Some(&node.origin);
         match self.fusion.roles[id] {
-            Role::Inside(_) => return None,
-            Role::Chain(chain) => return Some(self.chain(id, chain)),
-            Role::Own => {}
+            NodeRole::FusedInto(_) => return None,
+            NodeRole::ChainEnd(chain) => return Some(self.chain(id, chain)),
+            NodeRole::Standalone => {}
         }
-        if self.target.fuses_sum && self.try_sums(id) {
+        if self.target.fuses_sum && self.try_map_sum(id) {
             return None;
         }
         Some(match &node.op {
             Op::Input(_) if self.values.contains_key(&id) => return None,
-            Op::Input(_) => self.buffer_for(id, Contents::Input),
-            Op::Constant(tensor) => self.buffer_for(id, Contents::Constant(Arc::clone(tensor))),
-            Op::Variable(_) => self.buffer_for(id, Contents::Variable),
+            Op::Input(_) => self.buffer_for(id, BufferKind::Input),
+            Op::Constant(tensor) => self.buffer_for(id, BufferKind::Constant(Arc::clone(tensor))),
+            Op::Variable(_) => self.buffer_for(id, BufferKind::Variable),
             Op::Slot(_) | Op::Update | Op::Guard(_) => return None,
             Op::Assign => {
                 self.out.variables.push(self.values[&node.operands[0]].buffer);
@@ -161,10 +161,10 @@ impl Lowering<'_> {
     fn chain(&mut self, last: NodeId, chain: Chain) -> Strided {
         self.origin = Some(&self.nodes[chain.head].origin);
         match &self.nodes[chain.head].op {
-            Op::MatMul => self.product(last, chain),
+            Op::MatMul => self.matmul(last, chain),
             Op::Conv { strides, groups } => self.conv(last, chain, strides, *groups),
             Op::Pool { op, kernel, strides } => self.pool(last, chain, *op, kernel, strides),
-            Op::Fused(Fused::Lines(function)) => self.lines(last, chain, *function),
+            Op::Fused(Fused::Lines(function)) => self.rowwise(last, chain, *function),
             op => unreachable!("{op} has no epilogue"),
         }
     }
@@ -190,7 +190,7 @@ impl Lowering<'_> {
     }
 
     /// A result lies in memory as its operands do, so that channels stay last between convolutions.
-    fn order_among(&self, id: NodeId, operands: &[Strided]) -> Order {
+    fn order_among(&self, id: NodeId, operands: &[Strided]) -> AxisOrder {
         let inherited = operands.iter().find_map(Strided::order);
         inherited.unwrap_or_else(|| (0..self.nodes[id].ty.shape.len()).collect())
     }
@@ -199,10 +199,10 @@ impl Lowering<'_> {
         self.values[&self.nodes[id].operands[position]].clone()
     }
 
-    /// Whether the value is densely all of a padded buffer.
-    fn is_own(&self, value: &Strided) -> bool {
-        let contents = &self.out.buffers[value.buffer].contents;
-        !matches!(contents, Contents::Input | Contents::State)
+    /// Whether the value densely fills a buffer that has alignment padding, which inputs lack.
+    fn fills_buffer(&self, value: &Strided) -> bool {
+        let kind = &self.out.buffers[value.buffer].kind;
+        !matches!(kind, BufferKind::Input | BufferKind::State)
             && value.is_dense()
             && self.spans_buffer(value)
     }
@@ -219,7 +219,7 @@ impl Lowering<'_> {
         own.max(self.out.buffers[value.buffer].stage)
     }
 
-    /// If it has to be copied, it keeps the order of its axes where that will do.
+    /// If the value has to be copied, the copy keeps the order of its axes where that is possible.
     fn reshaped(&mut self, value: &Strided, shape: &[Dim]) -> Strided {
         if let Some(view) = value.reshaped(shape) {
             return view;
@@ -237,18 +237,22 @@ impl Lowering<'_> {
         if value.is_dense() { value } else { self.dense_copy(&value, Stage::Assign) }
     }
 
-    fn own_buffer(&mut self, value: &Strided) -> BufferId {
-        if self.is_own(value) { value.buffer } else { self.dense_copy(value, Stage::Assign).buffer }
+    fn whole_buffer(&mut self, value: &Strided) -> BufferId {
+        if self.fills_buffer(value) {
+            value.buffer
+        } else {
+            self.dense_copy(value, Stage::Assign).buffer
+        }
     }
 
-    /// A copy in a buffer of its own, made as early as can be but not before `earliest`.
+    /// Copies a value into a buffer of its own, as early as possible but not before `earliest`.
     fn dense_copy(&mut self, value: &Strided, earliest: Stage) -> Strided {
         let stage = self.stage_of(value).max(earliest);
         let key = (value.clone(), stage);
         if let Some(copy) = self.dense_copies.get(&key) {
             return copy.clone();
         }
-        let copy = self.buffer(Contents::Computed, stage, value.dtype, &value.shape);
+        let copy = self.buffer(BufferKind::Computed, stage, value.dtype, &value.shape);
         self.copy(value, &copy);
         self.dense_copies.insert(key, copy.clone());
         copy
@@ -268,24 +272,24 @@ impl Lowering<'_> {
 
     fn emit(&mut self, kernel: Kernel) {
         match self.out.buffers[kernel.output()].stage {
-            Stage::Turn => self.scans.body.push(kernel),
+            Stage::Iteration => self.scans.body.push(kernel),
             Stage::Assign | Stage::Step => self.out.kernels.push(kernel),
         }
     }
 
     fn buffer_in_order(&mut self, id: NodeId, order: &[usize]) -> Strided {
-        let plain = self.buffer_for(id, Contents::Computed);
+        let plain = self.buffer_for(id, BufferKind::Computed);
         Strided::in_order(plain.buffer, plain.dtype, &plain.shape, order)
     }
 
-    fn buffer_for(&mut self, id: NodeId, contents: Contents) -> Strided {
+    fn buffer_for(&mut self, id: NodeId, kind: BufferKind) -> Strided {
         let ty = &self.nodes[id].ty;
-        self.buffer(contents, self.fusion.stages[id], ty.dtype, &ty.shape)
+        self.buffer(kind, self.fusion.stages[id], ty.dtype, &ty.shape)
     }
 
-    fn buffer(&mut self, contents: Contents, stage: Stage, dtype: DType, shape: &[Dim]) -> Strided {
+    fn buffer(&mut self, kind: BufferKind, stage: Stage, dtype: DType, shape: &[Dim]) -> Strided {
         let bytes = self.size(&(element_count(shape) * dtype.size()));
-        self.out.buffers.push(Buffer { contents, stage, bytes, origin: self.origin.cloned() });
+        self.out.buffers.push(BufferInfo { kind, stage, bytes, origin: self.origin.cloned() });
         Strided::dense(self.out.buffers.len() - 1, dtype, shape)
     }
 
@@ -295,14 +299,14 @@ impl Lowering<'_> {
         View { buffer: value.buffer, dtype: value.dtype, offset: self.size(&value.offset), axes }
     }
 
-    fn axis(&mut self, length: &Dim, stride: &Dim) -> Axis {
-        Axis { length: self.size(length), stride: self.size(stride) }
+    fn axis(&mut self, length: &Dim, stride: &Dim) -> StridedAxis {
+        StridedAxis { length: self.size(length), stride: self.size(stride) }
     }
 
-    fn size(&mut self, dim: &Dim) -> Size {
+    fn size(&mut self, dim: &Dim) -> SizeId {
         *self.size_ids.entry(dim.clone()).or_insert_with(|| {
             self.out.sizes.push(dim.clone());
-            Size(self.out.sizes.len() - 1)
+            SizeId(self.out.sizes.len() - 1)
         })
     }
 }

@@ -1,6 +1,6 @@
-//! Loops. The kernels that write a turn's values are collected until their loop's node comes.
+//! Scans. The kernels of a scan's body are collected until the node of its loop is reached.
 
-use super::{Contents, Lowering, Scans};
+use super::{BufferKind, Lowering, Scans};
 use crate::compile::fusion::Stage;
 use crate::compile::kernel::{BufferId, Carry, Kernel, Loop, Sliced};
 use crate::compile::strided::Strided;
@@ -24,13 +24,13 @@ impl Lowering<'_> {
         let operands = &self.nodes[id].operands;
         Some(match op {
             ScanOp::Item { .. } => {
-                let whole = self.own_buffer(&self.operand(id, 0));
-                let item = self.buffer_for(id, Contents::Computed);
+                let whole = self.whole_buffer(&self.operand(id, 0));
+                let item = self.buffer_for(id, BufferKind::Computed);
                 let sliced = self.sliced(whole, item.buffer);
                 self.scans.items.push(sliced);
                 item
             }
-            ScanOp::Carry { .. } => self.buffer_for(id, Contents::Computed),
+            ScanOp::Carry { .. } => self.buffer_for(id, BufferKind::Computed),
             ScanOp::Loop { length, carries, reverse, .. } => {
                 self.close_loop(id, length, *carries, *reverse);
                 return None;
@@ -54,13 +54,13 @@ impl Lowering<'_> {
         for pair in pairs.chunks_exact(2) {
             let current = self.values[&pair[0]].buffer;
             let (initial, next) = (self.operand(pair[0], 0), self.values[&pair[1]].clone());
-            let last = self.buffer(Contents::Computed, Stage::Step, next.dtype, &next.shape);
+            let last = self.buffer(BufferKind::Computed, Stage::Step, next.dtype, &next.shape);
             // The carries are replaced one by one, so none may be the source of another.
             let next = match currents.contains(&next.buffer) {
-                true => self.dense_copy(&next, Stage::Turn).buffer,
-                false => self.own_buffer(&next),
+                true => self.dense_copy(&next, Stage::Iteration).buffer,
+                false => self.whole_buffer(&next),
             };
-            let (initial, bytes) = (self.own_buffer(&initial), self.out.buffers[current].bytes);
+            let (initial, bytes) = (self.whole_buffer(&initial), self.out.buffers[current].bytes);
             carries.push(Carry { initial, current, next, last: last.buffer, bytes });
             self.scans.results.insert((id, pair[0], false), last);
         }
@@ -68,14 +68,14 @@ impl Lowering<'_> {
         for (_, node) in kept {
             let value = self.values[&node].clone();
             let shape = [std::slice::from_ref(length), &value.shape].concat();
-            let whole = self.buffer(Contents::Computed, Stage::Step, value.dtype, &shape);
-            let slice = self.own_buffer(&value);
+            let whole = self.buffer(BufferKind::Computed, Stage::Step, value.dtype, &shape);
+            let slice = self.whole_buffer(&value);
             stacks.push(self.sliced(whole.buffer, slice));
             self.scans.results.insert((id, node, true), whole);
         }
         let (items, body) =
             (std::mem::take(&mut self.scans.items), std::mem::take(&mut self.scans.body));
-        let turns = self.size(length);
-        self.emit(Kernel::Loop(Loop { turns, reverse, items, carries, body, stacks }));
+        let iterations = self.size(length);
+        self.emit(Kernel::Loop(Loop { iterations, reverse, items, carries, body, stacks }));
     }
 }

@@ -1,6 +1,6 @@
 //! The end of a training step: its guards, and then its updates, which write in place.
 
-use super::{Contents, Lowering};
+use super::{BufferKind, Lowering};
 use crate::compile::fusion::Stage;
 use crate::compile::kernel::{BufferId, Guard, Instruction, Kernel, Update};
 use crate::graph::{NodeId, Op};
@@ -8,7 +8,7 @@ use crate::tensor::{DType, Dim, element_count};
 use std::collections::HashSet;
 
 impl Lowering<'_> {
-    /// The kernels that follow all others of an entry.
+    /// The guards and updates, which follow all other kernels of an entry.
     pub(super) fn commit(&mut self, effects: &[NodeId]) -> Vec<Kernel> {
         let updates = effects.iter().copied().filter(|&id| self.nodes[id].op == Op::Update);
         let updates: Vec<NodeId> = updates.collect();
@@ -24,7 +24,7 @@ impl Lowering<'_> {
                     values: self.view(&values),
                     subject: subject.clone(),
                     output: self
-                        .buffer(Contents::Computed, Stage::Step, DType::Bool, &[Dim::ZERO])
+                        .buffer(BufferKind::Computed, Stage::Step, DType::Bool, &[Dim::ZERO])
                         .buffer,
                 }));
             }
@@ -51,8 +51,8 @@ impl Lowering<'_> {
             let instruction = match self.values.get(&id).cloned() {
                 None => self.instruction(id, &listed),
                 Some(value) => match targets.iter().position(|&target| target == value.buffer) {
-                    Some(store) if self.is_own(&value) => Instruction::Current(store),
-                    // By now it may have been written, so what it was is copied beforehand.
+                    Some(store) if self.fills_buffer(&value) => Instruction::Current(store),
+                    // An earlier update may have overwritten it, so its old value is copied first.
                     _ if written.contains(&value.buffer) => {
                         let copy = self.dense_copy(&value, Stage::Step);
                         Instruction::Load(self.view(&copy))

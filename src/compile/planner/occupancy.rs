@@ -1,7 +1,8 @@
-//! Which addresses are taken when, kept so that a search does not meet every live buffer.
+//! Which addresses are taken when, indexed so that a search does not visit every live buffer.
 //!
-//! Time is halved again and again, into a binary tree of periods. A life is made of a few whole
-//! periods, and two lives meet just if a period of one lies in a period of the other.
+//! The index is a segment tree over time, whose nodes are *periods*. A live range is the union of a
+//! few periods, and two ranges overlap exactly if a period of one lies within a period of the
+//! other.
 
 use crate::memory::ALIGNMENT;
 use std::cmp::Reverse;
@@ -9,11 +10,11 @@ use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::Bound::{Excluded, Unbounded};
 use std::ops::Range;
 
-/// From the end of each stretch of addresses to its start. No two touch.
+/// Maps the end of each range of addresses to its start. Ranges that touch are merged.
 #[derive(Clone, Default)]
-struct Stretches(BTreeMap<usize, usize>);
+struct RangeSet(BTreeMap<usize, usize>);
 
-impl Stretches {
+impl RangeSet {
     fn add(&mut self, Range { mut start, mut end }: Range<usize>) {
         while let Some((&other_end, &other_start)) = self.0.range(start..).next()
             && other_start <= end
@@ -27,7 +28,7 @@ impl Stretches {
         self.0.insert(end, start);
     }
 
-    /// The start and end of the lowest that ends past the address.
+    /// The start and end of the lowest range that ends past the address.
     fn first_past(&self, address: usize) -> Option<[usize; 2]> {
         self.0.range((Excluded(address), Unbounded)).next().map(|(&end, &start)| [start, end])
     }
@@ -39,25 +40,27 @@ impl Stretches {
 
 /// Period 1 is all of time, and the halves of `p` are `2 p` and `2 p + 1`.
 pub(super) struct Occupancy {
-    moments: usize,
-    /// Per period: the buffers whose lives have it among their whole periods.
-    throughout: Vec<Stretches>,
-    /// Per period: those, and the buffers whose lives begin or end in it.
-    within: Vec<Stretches>,
+    duration: usize,
+    /// For each period, the addresses of the buffers whose live ranges are made of it.
+    throughout: Vec<RangeSet>,
+    /// For each period, those addresses and those of the buffers whose live ranges begin or end in
+    /// it.
+    within: Vec<RangeSet>,
 }
 
 impl Occupancy {
-    pub(super) fn new(moments: usize) -> Self {
-        let moments = moments.next_power_of_two();
-        let empty = vec![Stretches::default(); 2 * moments];
-        Self { moments, throughout: empty.clone(), within: empty }
+    pub(super) fn new(duration: usize) -> Self {
+        let duration = duration.next_power_of_two();
+        let empty = vec![RangeSet::default(); 2 * duration];
+        Self { duration, throughout: empty.clone(), within: empty }
     }
 
-    /// Visits the fewest periods that make up the lives, with `true`, and those around them.
-    fn periods(moments: usize, lives: &[[usize; 2]], mut visit: impl FnMut(usize, bool)) {
+    /// Visits the fewest periods that make up the ranges with `true`, and their ancestors with
+    /// `false`.
+    fn periods(duration: usize, live_ranges: &[[usize; 2]], mut visit: impl FnMut(usize, bool)) {
         let mut pending = Vec::new();
-        for &[first, last] in lives {
-            pending.push((1, 0, moments));
+        for &[first, last] in live_ranges {
+            pending.push((1, 0, duration));
             while let Some((period, start, length)) = pending.pop() {
                 let is_whole = first <= start && start + length - 1 <= last;
                 visit(period, is_whole);
@@ -72,8 +75,8 @@ impl Occupancy {
         }
     }
 
-    pub(super) fn take(&mut self, lives: &[[usize; 2]], addresses: Range<usize>) {
-        Self::periods(self.moments, lives, |period, is_whole| {
+    pub(super) fn take(&mut self, live_ranges: &[[usize; 2]], addresses: Range<usize>) {
+        Self::periods(self.duration, live_ranges, |period, is_whole| {
             self.within[period].add(addresses.clone());
             if is_whole {
                 self.throughout[period].add(addresses.clone());
@@ -81,12 +84,12 @@ impl Occupancy {
         });
     }
 
-    /// The lowest start of so many bytes that are free during the lives. Once it has passed
-    /// `patience` stretches, it skips ahead in ever shorter leaps, and may miss the lowest.
-    pub(super) fn gap(&self, lives: &[[usize; 2]], bytes: usize, mut patience: usize) -> usize {
-        const STEPS_PER_LEAP: usize = 4;
+    /// The lowest address at which `bytes` are free during the live ranges. After `budget` occupied
+    /// ranges, the search skips half the way to the top at a time, and may miss the lowest gap.
+    pub(super) fn gap(&self, live_ranges: &[[usize; 2]], bytes: usize, mut budget: usize) -> usize {
+        const STEPS_PER_SKIP: usize = 4;
         let mut sets = Vec::new();
-        Self::periods(self.moments, lives, |period, is_whole| {
+        Self::periods(self.duration, live_ranges, |period, is_whole| {
             let set = if is_whole { &self.within[period] } else { &self.throughout[period] };
             sets.extend((!set.0.is_empty()).then_some(set));
         });
@@ -99,9 +102,9 @@ impl Occupancy {
         {
             if end > start {
                 start = end;
-                patience = patience.checked_sub(1).unwrap_or_else(|| {
+                budget = budget.checked_sub(1).unwrap_or_else(|| {
                     start += (top - start) / 2 / ALIGNMENT * ALIGNMENT;
-                    STEPS_PER_LEAP
+                    STEPS_PER_SKIP
                 });
             }
             ahead.extend(next(set, start));

@@ -1,88 +1,90 @@
 //! The map kernel, and the interpreter that handles every type.
 #![allow(unsafe_code)]
 
-use super::fast_path::{self, Floats, Machine, Spare};
-use super::{BLOCK, Register, Routine, start_in_row};
+use super::fast_path::{self, AlignedChunk, FastPath, FloatChunk};
+use super::{CHUNK, ChunkRegister, Routine, start_in_row};
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
-use crate::backend::cpu::strided::for_each_run;
-use crate::backend::cpu::threads::{Crew, Scratch, SharedOutput};
+use crate::backend::cpu::strided::for_each_segment;
+use crate::backend::cpu::threads::{Scratch, SharedOutput, Team};
 use crate::compile::Layout;
-use crate::compile::kernel::{Code, Instruction, Map, Size, View};
+use crate::compile::kernel::{Code, Instruction, Map, SizeId, View};
 use crate::graph::{BinaryOp, Scalar, mix, round_to, uniform, wrap_to};
 use crate::tensor::DType;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
-pub(crate) fn cost(count: Size, code: &Code, layout: &Layout) -> usize {
+pub(crate) fn cost(count: SizeId, code: &Code, layout: &Layout) -> usize {
     layout.size(count).saturating_mul(4 * (code.len() + 1))
 }
 
 #[inline(never)]
-pub(crate) fn run<I: Isa>(isa: I, map: &Map, frame: &Frame, output: &mut [u8], crew: &mut Crew) {
+pub(crate) fn run<I: Isa>(isa: I, map: &Map, frame: &Frame, output: &mut [u8], team: &mut Team) {
     let (count, output) = (frame.size(map.count), SharedOutput::new(output));
     let routine = Routine { code: &map.code, registers: &map.registers };
-    crew.each_range(cost(map.count, &map.code, frame), count, BLOCK, |mut range, scratch| {
-        if range.len() >= BLOCK && map.output.dtype == DType::F32 && fast_path::suits(&map.code) {
-            let (results, mut spare) = ([map.code.len() - 1], Spare([0.0; BLOCK]));
-            let mut machine = Machine::new(isa, (routine, &results), frame, &range, scratch);
-            while range.len() >= BLOCK {
-                let block = Block { frame, first: range.start, count: BLOCK };
-                block.compute_floats(isa, &mut machine, (&map.output, &output), &mut spare);
-                range.start += BLOCK;
+    team.for_each_range(cost(map.count, &map.code, frame), count, CHUNK, |mut range, scratch| {
+        if range.len() >= CHUNK && map.output.dtype == DType::F32 && fast_path::supports(&map.code)
+        {
+            let (results, mut spare) = ([map.code.len() - 1], AlignedChunk([0.0; CHUNK]));
+            let mut fast = FastPath::new(isa, (routine, &results), frame, &range, scratch);
+            while range.len() >= CHUNK {
+                let chunk = Chunk { frame, first: range.start, count: CHUNK };
+                chunk.compute_floats(isa, &mut fast, (&map.output, &output), &mut spare);
+                range.start += CHUNK;
             }
         }
-        for first in range.clone().step_by(BLOCK) {
-            let block = Block { frame, first, count: BLOCK.min(range.end - first) };
-            block.compute(isa, routine, first == range.start, scratch);
+        for first in range.clone().step_by(CHUNK) {
+            let chunk = Chunk { frame, first, count: CHUNK.min(range.end - first) };
+            chunk.compute(isa, routine, first == range.start, scratch);
             let result = routine.result(map.code.len() - 1, scratch);
-            isa.enter(
+            isa.vectorize(
                 #[inline(always)]
-                || block.store(&map.output, result, &output),
+                || chunk.store(&map.output, result, &output),
             );
         }
     });
 }
 
-/// Of a map. Its view has no element twice, so no two blocks write the same.
+/// A map's output. Its view has no element twice, so no two chunks write the same element.
 type Destination<'a> = SharedOutput<'a, u8>;
 
 #[derive(Clone, Copy)]
-pub(super) struct Block<'a> {
+pub(super) struct Chunk<'a> {
     pub(super) frame: &'a Frame<'a>,
     pub(super) first: usize,
     pub(super) count: usize,
 }
 
-impl Block<'_> {
+impl Chunk<'_> {
     #[inline(always)]
     fn compute_floats<I: Isa>(
         self,
         isa: I,
-        machine: &mut Machine<I>,
+        fast: &mut FastPath<I>,
         (view, to): (&View, &Destination),
-        spare: &mut Spare,
+        spare: &mut AlignedChunk,
     ) {
         let mut place = None;
-        for_each_run(view, self.frame, self.first, BLOCK, |_, run| {
-            if run.stride == 1 && run.length == BLOCK {
+        for_each_segment(view, self.frame, self.first, CHUNK, |_, segment| {
+            if segment.stride == 1 && segment.length == CHUNK {
                 // SAFETY: see `Destination`.
-                let bytes = unsafe { to.part(run.start * size_of::<f32>(), size_of::<Floats>()) };
-                place = Some(std::ptr::from_mut(bytemuck::from_bytes_mut::<Floats>(bytes)));
+                let bytes =
+                    unsafe { to.part(segment.start * size_of::<f32>(), size_of::<FloatChunk>()) };
+                place = Some(std::ptr::from_mut(bytemuck::from_bytes_mut::<FloatChunk>(bytes)));
             }
         });
         // SAFETY: see `Destination`.
-        unsafe { machine.compute(self.first, &[place.unwrap_or(&raw mut spare.0)]) };
+        unsafe { fast.compute(self.first, &[place.unwrap_or(&raw mut spare.0)]) };
         if place.is_none() {
-            isa.enter(
+            isa.vectorize(
                 #[inline(always)]
                 || self.store_as(view, &spare.0, to, |x: f32| x),
             );
         }
     }
 
-    /// Fills each instruction's register. Those of [`Instruction::Current`] are the caller's to fill.
+    /// Fills each instruction's register. The caller fills those of [`Instruction::Current`].
     #[inline(never)]
     pub(super) fn compute<I: Isa>(
         self,
@@ -91,11 +93,11 @@ impl Block<'_> {
         is_first: bool,
         scratch: &mut Scratch,
     ) {
-        isa.enter(
+        isa.vectorize(
             #[inline(always)]
             || {
                 for (position, register) in routine.registers.iter().enumerate() {
-                    if is_first || !register.is_kept {
+                    if is_first || !register.is_dedicated {
                         self.execute(isa, routine, position, scratch);
                     }
                 }
@@ -115,7 +117,7 @@ impl Block<'_> {
             let words = if row < own { &below[row] } else { &above[row - own - 1] };
             &words[start_in_row(row, code[position].1)..]
         };
-        // Whole vectors: what lies past the count is computed and never stored.
+        // The loops take whole vectors. Lanes past the count are computed and never stored.
         let lanes = self.count.next_multiple_of(I::LANES);
         let floats = |position: usize| &cast_slice::<_, f32>(operand(position))[..lanes];
         let ints = |position: usize| &cast_slice::<_, i64>(operand(position))[..lanes];
@@ -163,7 +165,7 @@ impl Block<'_> {
     }
 
     #[inline(always)]
-    fn load(self, view: &View, register: &mut Register) {
+    fn load(self, view: &View, register: &mut ChunkRegister) {
         match view.dtype {
             DType::Bool | DType::U8 => self.load_as(view, register, |x: u8| i64::from(x)),
             DType::I32 => self.load_as(view, register, |x: i32| i64::from(x)),
@@ -176,28 +178,35 @@ impl Block<'_> {
     }
 
     #[inline(always)]
-    fn load_as<T: Pod, R: Pod>(self, view: &View, register: &mut Register, widen: impl Fn(T) -> R) {
+    fn load_as<T: Pod, R: Pod>(
+        self,
+        view: &View,
+        register: &mut ChunkRegister,
+        widen: impl Fn(T) -> R,
+    ) {
         let (source, register): (&[T], &mut [R]) =
             (self.frame.buffer(view.buffer), cast_slice_mut(register));
-        for_each_run(
+        for_each_segment(
             view,
             self.frame,
             self.first,
             self.count,
             #[inline(always)]
-            |done, run| {
-                let lanes = &mut register[done..][..run.length];
-                match run.stride {
-                    0 => lanes.fill(widen(source[run.start])),
-                    1 => convert(&source[run.start..][..run.length], lanes, &widen),
-                    _ => (0..).zip(lanes).for_each(|(i, to)| *to = widen(source[run.position(i)])),
+            |done, segment| {
+                let lanes = &mut register[done..][..segment.length];
+                match segment.stride {
+                    0 => lanes.fill(widen(source[segment.start])),
+                    1 => convert(&source[segment.start..][..segment.length], lanes, &widen),
+                    _ => (0..)
+                        .zip(lanes)
+                        .for_each(|(i, to)| *to = widen(source[segment.position(i)])),
                 }
             },
         );
     }
 
     #[inline(always)]
-    fn store(self, view: &View, register: &Register, to: &Destination) {
+    fn store(self, view: &View, register: &ChunkRegister, to: &Destination) {
         let (ints, floats): (&[i64], &[f32]) = (cast_slice(register), cast_slice(register));
         match view.dtype {
             DType::Bool | DType::U8 => self.store_as(view, ints, to, |x| x as u8),
@@ -222,19 +231,19 @@ impl Block<'_> {
             // SAFETY: see `Destination`.
             cast_slice_mut(unsafe { to.part(start * size_of::<T>(), length * size_of::<T>()) })
         };
-        for_each_run(
+        for_each_segment(
             view,
             self.frame,
             self.first,
             self.count,
             #[inline(always)]
-            |done, run| {
-                let lanes = &register[done..][..run.length];
-                match run.stride {
-                    1 => convert(lanes, part(run.start, run.length), &narrow),
-                    _ => {
-                        (0..).zip(lanes).for_each(|(i, &x)| part(run.position(i), 1)[0] = narrow(x))
-                    }
+            |done, segment| {
+                let lanes = &register[done..][..segment.length];
+                match segment.stride {
+                    1 => convert(lanes, part(segment.start, segment.length), &narrow),
+                    _ => (0..)
+                        .zip(lanes)
+                        .for_each(|(i, &x)| part(segment.position(i), 1)[0] = narrow(x)),
                 }
             },
         );
@@ -249,7 +258,12 @@ fn convert<T: Copy, R>(from: &[T], to: &mut [R], function: impl Fn(T) -> R) {
 }
 
 #[inline(always)]
-fn combine<T: Copy, R: Pod>(a: &[T], b: &[T], result: &mut Register, function: impl Fn(T, T) -> R) {
+fn combine<T: Copy, R: Pod>(
+    a: &[T],
+    b: &[T],
+    result: &mut ChunkRegister,
+    function: impl Fn(T, T) -> R,
+) {
     for ((to, &a), &b) in cast_slice_mut(result).iter_mut().zip(a).zip(b) {
         *to = function(a, b);
     }
@@ -268,7 +282,7 @@ macro_rules! specialise {
 }
 
 #[inline(always)]
-fn float_binary(op: BinaryOp, a: &[f32], b: &[f32], result: &mut Register) {
+fn float_binary(op: BinaryOp, a: &[f32], b: &[f32], result: &mut ChunkRegister) {
     specialise!(op, OP, Add | Sub | Mul | Div | Rem | Pow | Max | Min | Equal | Less | LessEqual => {
         match OP.compares() {
             true => combine(a, b, result, |a, b| i64::from(OP.on_floats(a, b) != 0.0)),
@@ -278,7 +292,7 @@ fn float_binary(op: BinaryOp, a: &[f32], b: &[f32], result: &mut Register) {
 }
 
 #[inline(always)]
-fn int_binary(op: BinaryOp, dtype: DType, a: &[i64], b: &[i64], result: &mut Register) {
+fn int_binary(op: BinaryOp, dtype: DType, a: &[i64], b: &[i64], result: &mut ChunkRegister) {
     specialise!(op, OP, Add | Sub | Mul | Div | Rem | Pow | Max | Min | Equal | Less | LessEqual => {
         combine(a, b, result, |a, b| OP.on_ints(a, b));
     });
@@ -289,7 +303,7 @@ fn int_binary(op: BinaryOp, dtype: DType, a: &[i64], b: &[i64], result: &mut Reg
 }
 
 #[inline(always)]
-fn select<T: Pod>(condition: &[i64], a: &[T], b: &[T], result: &mut Register) {
+fn select<T: Pod>(condition: &[i64], a: &[T], b: &[T], result: &mut ChunkRegister) {
     for (((to, &condition), &a), &b) in
         cast_slice_mut(result).iter_mut().zip(condition).zip(a).zip(b)
     {
@@ -298,7 +312,7 @@ fn select<T: Pod>(condition: &[i64], a: &[T], b: &[T], result: &mut Register) {
 }
 
 #[inline(always)]
-fn cast_floats(x: &[f32], to: DType, result: &mut Register) {
+fn cast_floats(x: &[f32], to: DType, result: &mut ChunkRegister) {
     match to.is_float() {
         true => convert(x, cast_slice_mut(result), |x| round_to(to, x)),
         false => convert(x, cast_slice_mut(result), |x| Scalar::Float(x).cast(to).int()),
@@ -306,7 +320,7 @@ fn cast_floats(x: &[f32], to: DType, result: &mut Register) {
 }
 
 #[inline(always)]
-fn cast_ints(x: &[i64], from: DType, to: DType, result: &mut Register) {
+fn cast_ints(x: &[i64], from: DType, to: DType, result: &mut ChunkRegister) {
     match to {
         // Below AVX-512 only 32-bit integers convert as vectors.
         DType::F32 if from != DType::I64 => convert(x, cast_slice_mut(result), |x| x as i32 as f32),

@@ -1,51 +1,58 @@
-//! Sums of columns whose terms are computed on the way. Each is added row by row.
+//! Column sums fused with the elementwise code that computes their terms, which are added row by
+//! row.
 #![allow(unsafe_code)]
 
-use super::fast_path::{self, Machine, Spare};
-use super::map::Block;
-use super::{BLOCK, Routine};
+use super::fast_path::{self, AlignedChunk, FastPath};
+use super::map::Chunk;
+use super::{CHUNK, Routine};
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
-use crate::backend::cpu::threads::Crew;
+use crate::backend::cpu::threads::Team;
 use crate::compile::Layout;
-use crate::compile::kernel::Sums;
+use crate::compile::kernel::MapSum;
 use bytemuck::{cast_slice, cast_slice_mut};
 
-pub(crate) fn cost(sums: &Sums, layout: &Layout) -> usize {
-    let each = 4 * (sums.code.len() + 1);
-    sums.lengths.into_iter().fold(each, |cost, size| cost.saturating_mul(layout.size(size)))
+pub(crate) fn cost(kernel: &MapSum, layout: &Layout) -> usize {
+    let each = 4 * (kernel.code.len() + 1);
+    kernel.lengths.into_iter().fold(each, |cost, size| cost.saturating_mul(layout.size(size)))
 }
 
 #[inline(never)]
-pub(crate) fn run<I: Isa>(isa: I, sums: &Sums, frame: &Frame, output: &mut [u8], crew: &mut Crew) {
-    let [outer, length, inner] = sums.lengths.map(|size| frame.size(size));
+pub(crate) fn run<I: Isa>(
+    isa: I,
+    kernel: &MapSum,
+    frame: &Frame,
+    output: &mut [u8],
+    team: &mut Team,
+) {
+    let [outer, length, inner] = kernel.lengths.map(|size| frame.size(size));
     let (routine, last) =
-        (Routine { code: &sums.code, registers: &sums.registers }, sums.code.len() - 1);
+        (Routine { code: &kernel.code, registers: &kernel.registers }, kernel.code.len() - 1);
     let output = &mut cast_slice_mut(output)[..outer * inner];
-    crew.each_part(cost(sums, frame), output, inner, |start, totals, scratch| {
+    team.for_each_chunk(cost(kernel, frame), output, inner, |start, totals, scratch| {
         totals.fill(0.0);
         let mut range = start * length..(start + totals.len()) * length;
-        let mut totals = Totals { rest: totals, length, inner, row: 0, column: 0 };
-        if range.len() >= BLOCK && fast_path::suits(&sums.code) {
-            let mut machine = Machine::new(isa, (routine, &[last]), frame, &range, scratch);
-            let mut terms = Spare([0.0; BLOCK]);
-            while range.len() >= BLOCK {
-                // SAFETY: the place is its own.
-                unsafe { machine.compute(range.start, &[&raw mut terms.0]) };
+        let mut totals = ColumnSums { rest: totals, length, inner, row: 0, column: 0 };
+        if range.len() >= CHUNK && fast_path::supports(&kernel.code) {
+            let mut fast = FastPath::new(isa, (routine, &[last]), frame, &range, scratch);
+            let mut terms = AlignedChunk([0.0; CHUNK]);
+            while range.len() >= CHUNK {
+                // SAFETY: `terms` is a local.
+                unsafe { fast.compute(range.start, &[&raw mut terms.0]) };
                 totals.add(isa, &terms.0);
-                range.start += BLOCK;
+                range.start += CHUNK;
             }
         }
-        for first in range.clone().step_by(BLOCK) {
-            let block = Block { frame, first, count: BLOCK.min(range.end - first) };
-            block.compute(isa, routine, first == range.start, scratch);
-            totals.add(isa, &cast_slice(routine.result(last, scratch))[..block.count]);
+        for first in range.clone().step_by(CHUNK) {
+            let chunk = Chunk { frame, first, count: CHUNK.min(range.end - first) };
+            chunk.compute(isa, routine, first == range.start, scratch);
+            totals.add(isa, &cast_slice(routine.result(last, scratch))[..chunk.count]);
         }
     });
 }
 
 /// Where the next term goes.
-struct Totals<'a> {
+struct ColumnSums<'a> {
     rest: &'a mut [f32],
     length: usize,
     inner: usize,
@@ -53,10 +60,10 @@ struct Totals<'a> {
     column: usize,
 }
 
-impl Totals<'_> {
+impl ColumnSums<'_> {
     #[inline(never)]
     fn add<I: Isa>(&mut self, isa: I, mut terms: &[f32]) {
-        isa.enter(
+        isa.vectorize(
             #[inline(always)]
             || {
                 while !terms.is_empty() {

@@ -1,8 +1,8 @@
-//! Fused elementwise code, interpreted a block at a time.
+//! Fused elementwise code, interpreted a chunk at a time.
 //!
-//! Each instruction fills a register of [`BLOCK`] elements, so decoding costs little per element
-//! and nothing between the loads and the store leaves the first-level cache. Floats are held as
-//! `f32` and everything else as `i64`.
+//! Each instruction fills a register of [`CHUNK`] elements, so decoding costs little per element
+//! and nothing between the loads and the store leaves L1. Floats are held as `f32` and everything
+//! else as `i64`.
 
 mod accumulator;
 mod fast_path;
@@ -14,18 +14,17 @@ use super::threads::Scratch;
 use crate::compile::kernel::{Code, Registers};
 use crate::tensor::DType;
 
-pub(super) const BLOCK: usize = 256;
+pub(super) const CHUNK: usize = 256;
 
-type Register = [u64];
+type ChunkRegister = [u64];
 
 /// Where in its row of scratch memory an instruction's result starts. Floats fill half a row, and
-/// take the halves in turn so as to use every set of the cache.
+/// alternate between the halves so as to use every cache set.
 #[inline(always)]
 fn start_in_row(row: usize, dtype: DType) -> usize {
-    usize::from(dtype.is_float() && row & 2 != 0) * BLOCK / 2
+    usize::from(dtype.is_float() && row & 2 != 0) * CHUNK / 2
 }
 
-/// Code with the registers that it runs in.
 #[derive(Clone, Copy)]
 struct Routine<'a> {
     code: &'a Code,
@@ -34,7 +33,7 @@ struct Routine<'a> {
 
 impl Routine<'_> {
     #[inline(always)]
-    fn result(self, position: usize, scratch: &mut Scratch) -> &mut Register {
+    fn result(self, position: usize, scratch: &mut Scratch) -> &mut ChunkRegister {
         let row = self.registers[position].index;
         &mut scratch[row][start_in_row(row, self.code[position].1)..]
     }

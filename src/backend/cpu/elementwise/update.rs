@@ -1,13 +1,13 @@
 //! The end of a training step: guards, and updates in place.
 #![allow(unsafe_code)]
 
-use super::fast_path::{self, Floats, MOST_RESULTS, Machine};
-use super::map::{self, Block};
-use super::{BLOCK, Routine};
+use super::fast_path::{self, FastPath, FloatChunk, MAX_RESULTS};
+use super::map::{self, Chunk};
+use super::{CHUNK, Routine};
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
-use crate::backend::cpu::threads::{Crew, SharedOutput};
+use crate::backend::cpu::threads::{SharedOutput, Team};
 use crate::backend::refusal::{TOO_LARGE, not_finite};
 use crate::compile::kernel::{Guard, Instruction, Update};
 use crate::error::Result;
@@ -16,10 +16,10 @@ use smallvec::SmallVec;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 #[inline(never)]
-pub(crate) fn guard<I: Isa>(isa: I, guard: &Guard, frame: &Frame, crew: &mut Crew) -> Result<()> {
+pub(crate) fn guard<I: Isa>(isa: I, guard: &Guard, frame: &Frame, team: &mut Team) -> Result<()> {
     let values: &[f32] = &frame.elements(&guard.values)[..frame.size(guard.count)];
     let passes = AtomicBool::new(true);
-    crew.each_range(values.len().saturating_mul(4), values.len(), BLOCK, |range, _| {
+    team.for_each_range(values.len().saturating_mul(4), values.len(), CHUNK, |range, _| {
         if !math::all_below(isa, &values[range], TOO_LARGE) {
             passes.store(false, Relaxed);
         }
@@ -32,33 +32,33 @@ pub(crate) fn guard<I: Isa>(isa: I, guard: &Guard, frame: &Frame, crew: &mut Cre
 }
 
 #[inline(never)]
-pub(crate) fn run<I: Isa>(isa: I, update: &Update, frame: &mut Frame, crew: &mut Crew) {
+pub(crate) fn run<I: Isa>(isa: I, update: &Update, frame: &mut Frame, team: &mut Team) {
     let (frame, variables) = frame.open_all(update.stores.iter().map(|store| store.0));
     let variables: SmallVec<[_; 4]> = variables.into_iter().map(SharedOutput::new).collect();
     let (count, cost) = (frame.size(update.count), map::cost(update.count, &update.code, frame));
     let is_computed =
         |store: &(_, usize)| !matches!(update.code[store.1].0, Instruction::Current(_));
-    let results: SmallVec<[_; MOST_RESULTS]> = update.stores.iter().map(|store| store.1).collect();
-    let is_quick = count >= BLOCK
-        && results.len() <= MOST_RESULTS
-        && fast_path::suits(&update.code)
+    let results: SmallVec<[_; MAX_RESULTS]> = update.stores.iter().map(|store| store.1).collect();
+    let is_fast = count >= CHUNK
+        && results.len() <= MAX_RESULTS
+        && fast_path::supports(&update.code)
         && update.stores.iter().all(is_computed);
     let routine = Routine { code: &update.code, registers: &update.registers };
-    crew.each_range(cost, count, BLOCK, |mut range, scratch| {
-        if is_quick {
-            let mut machine = Machine::new(isa, (routine, &results), frame, &range, scratch);
-            while range.len() >= BLOCK {
-                // SAFETY: no other task has this block.
-                unsafe { update_floats(&mut machine, &variables, range.start) };
-                range.start += BLOCK;
+    team.for_each_range(cost, count, CHUNK, |mut range, scratch| {
+        if is_fast {
+            let mut fast = FastPath::new(isa, (routine, &results), frame, &range, scratch);
+            while range.len() >= CHUNK {
+                // SAFETY: no other task has this chunk.
+                unsafe { update_floats(&mut fast, &variables, range.start) };
+                range.start += CHUNK;
             }
         }
-        for first in range.clone().step_by(BLOCK) {
-            let block = Block { frame, first, count: BLOCK.min(range.end - first) };
+        for first in range.clone().step_by(CHUNK) {
+            let chunk = Chunk { frame, first, count: CHUNK.min(range.end - first) };
             let elements = |store: usize| {
                 let width = update.code[update.stores[store].1].1.size();
-                // SAFETY: no other task has this block, and each slice is dropped before the next.
-                unsafe { variables[store].part(first * width, block.count * width) }
+                // SAFETY: no other task has this chunk, and each slice is dropped before the next.
+                unsafe { variables[store].part(first * width, chunk.count * width) }
             };
             for (position, (instruction, _)) in update.code.iter().enumerate() {
                 if let Instruction::Current(store) = *instruction {
@@ -69,7 +69,7 @@ pub(crate) fn run<I: Isa>(isa: I, update: &Update, frame: &mut Frame, crew: &mut
                     register[current.len()..current.len().next_multiple_of(4 * I::LANES)].fill(0);
                 }
             }
-            block.compute(isa, routine, first == range.start, scratch);
+            chunk.compute(isa, routine, first == range.start, scratch);
             for (store, &(_, result)) in update.stores.iter().enumerate() {
                 let next = elements(store);
                 next.copy_from_slice(&cast_slice(routine.result(result, scratch))[..next.len()]);
@@ -79,19 +79,19 @@ pub(crate) fn run<I: Isa>(isa: I, update: &Update, frame: &mut Frame, crew: &mut
 }
 
 /// # Safety
-/// Nothing else touches this block of the variables.
+/// Nothing else touches this chunk of the variables.
 #[inline(always)]
 unsafe fn update_floats<I: Isa>(
-    machine: &mut Machine<I>,
+    fast: &mut FastPath<I>,
     variables: &[SharedOutput<u8>],
     first: usize,
 ) {
     let place = |variable: &SharedOutput<u8>| {
         // SAFETY: passed on from the caller.
-        let bytes = unsafe { variable.part(first * size_of::<f32>(), size_of::<Floats>()) };
-        std::ptr::from_mut(bytemuck::from_bytes_mut::<Floats>(bytes))
+        let bytes = unsafe { variable.part(first * size_of::<f32>(), size_of::<FloatChunk>()) };
+        std::ptr::from_mut(bytemuck::from_bytes_mut::<FloatChunk>(bytes))
     };
     let places: SmallVec<[_; 4]> = variables.iter().map(place).collect();
     // SAFETY: passed on from the caller. No result is a variable itself, which could be written first.
-    unsafe { machine.compute(first, &places) };
+    unsafe { fast.compute(first, &places) };
 }

@@ -1,58 +1,60 @@
 //! One thread's share of a product: the loops over `k` and `n` around the macro-kernel.
 #![allow(unsafe_code)]
 
-use super::macrokernel::{BLOCK_DEPTH, Block, DENSE, Row, TILE_ROWS, Upcoming, tile_columns};
+use super::macrokernel::{
+    IN_OUTPUT, IN_RESIDUAL, KC, MR, MacroKernel, NextPanels, RowOffsets, UNIT_STRIDES, nr,
+};
 use super::operands::Panels;
 use super::pack_block;
-use crate::backend::cpu::epilogue::Finish;
+use crate::backend::cpu::epilogue::BoundEpilogue;
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
-use crate::backend::cpu::strided::{for_each_run, position};
-use crate::backend::cpu::threads::{Scratch, SharedOutput, carve};
+use crate::backend::cpu::strided::{for_each_segment, position};
+use crate::backend::cpu::threads::{Scratch, SharedOutput, bump};
 use crate::compile::Layout;
 use crate::compile::kernel::MatMul;
 use crate::graph::UnaryOp;
 use std::ops::Range;
 
-/// The left operand of a block stays in the second-level cache, and a strip of the right one in the
-/// first.
-pub(super) const BLOCK_ROWS: usize = 36 * TILE_ROWS;
-pub(super) const BLOCK_COLUMNS: usize = 512;
-/// The same for operands that are [staged](pack_block), which have to fit the scratch.
-const STAGED_COLUMNS: usize = 128;
-const STAGED_DEPTH: usize = 192;
+/// A block of A stays in L2, and a strip of B in L1.
+pub(super) const MC: usize = 36 * MR;
+pub(super) const NC: usize = 512;
+/// Operands that are [packed on the fly](pack_block) take smaller blocks, to fit the scratch
+/// memory.
+const PACKING_NC: usize = 128;
+const PACKING_KC: usize = 192;
 
-/// So many floats are taken to be in the second-level cache already.
-const MOST_CACHED: usize = 32 << 10;
+/// This many floats are taken to be in L2 already, so they are not prefetched.
+const MAX_CACHED: usize = 32 << 10;
 
-pub(crate) fn cost(product: &MatMul, layout: &Layout) -> usize {
-    // With few rows, reading the right operand takes longer than the arithmetic.
-    let rows = layout.size(product.m).max(4);
-    let is_transcendental = product.epilogue.activation.is_some_and(|op| op != UnaryOp::Relu);
-    let each = layout.size(product.k).saturating_add(if is_transcendental { 24 } else { 4 });
-    let columns = layout.size(product.n).next_multiple_of(16);
-    [layout.size(product.batch), each, columns].into_iter().fold(rows, usize::saturating_mul)
+pub(crate) fn cost(matmul: &MatMul, layout: &Layout) -> usize {
+    // With few rows, reading B takes longer than the arithmetic.
+    let rows = layout.size(matmul.m).max(4);
+    let is_transcendental = matmul.epilogue.activation.is_some_and(|op| op != UnaryOp::Relu);
+    let each = layout.size(matmul.k).saturating_add(if is_transcendental { 24 } else { 4 });
+    let columns = layout.size(matmul.n).next_multiple_of(16);
+    [layout.size(matmul.batch), each, columns].into_iter().fold(rows, usize::saturating_mul)
 }
 
 /// A product whose views have been checked against their buffers.
-pub(super) struct Job<'a> {
-    pub(super) product: &'a MatMul,
+pub(super) struct Gemm<'a> {
+    pub(super) matmul: &'a MatMul,
     pub(super) frame: &'a Frame<'a>,
     pub(super) a: &'a [f32],
-    /// Empty unless it is packed.
+    /// This is empty unless B is packed ahead of the run.
     pub(super) b: &'a [f32],
-    pub(super) stages_left: bool,
-    /// Between the rows of an unpacked right operand, if tiles read it where it lies.
-    pub(super) pitch: Option<isize>,
-    pub(super) finish: Finish<'a>,
+    pub(super) packs_a: bool,
+    /// The row stride of an unpacked B, if the microkernel reads it in place.
+    pub(super) ldb: Option<isize>,
+    pub(super) epilogue: BoundEpilogue<'a>,
     pub(super) output: SharedOutput<'a, f32>,
 }
 
-impl Job<'_> {
+impl Gemm<'_> {
     /// # Safety
     /// The ranges are within the sizes, and nothing else touches that block of the output.
-    pub(super) unsafe fn block<I: Isa>(
+    pub(super) unsafe fn run_block<I: Isa>(
         &self,
         isa: I,
         matrix: usize,
@@ -61,151 +63,155 @@ impl Job<'_> {
         scratch: &mut Scratch,
     ) {
         let mut scratch = scratch.as_flattened_mut();
-        let rows = self.row_starts(rows, columns.start, carve(&mut scratch, BLOCK_ROWS));
+        let rows = self.row_starts(rows, columns.start, bump(&mut scratch, MC));
         // SAFETY: passed on from the caller.
-        unsafe { self.rows(isa, matrix, rows, columns, scratch) }
+        unsafe { self.run_rows(isa, matrix, rows, columns, scratch) }
     }
 
     /// # Safety
-    /// As for [`block`](Self::block), with at most [`BLOCK_ROWS`] rows of the matrix. In the output
-    /// and the addend they start at the first of the columns.
-    pub(super) unsafe fn rows<I: Isa>(
+    /// As for [`run_block`](Self::run_block), with at most [`MC`] rows of the matrix. Their offsets
+    /// in the output and the residual are those of the first of the columns.
+    pub(super) unsafe fn run_rows<I: Isa>(
         &self,
         isa: I,
         matrix: usize,
-        rows: &[Row],
+        rows: &[RowOffsets],
         columns: Range<usize>,
         mut scratch: &mut [u64],
     ) {
-        let Self { product, frame, finish, .. } = self;
-        let (k, n) = (frame.size(product.k), frame.size(product.n));
-        let table: &mut [isize] = carve(&mut scratch, BLOCK_DEPTH);
-        let first_column = matrix * frame.size(product.column_step);
-        let is_staged = product.unpacked.is_some();
-        let (most_depth, most_columns) =
-            if is_staged { (STAGED_DEPTH, STAGED_COLUMNS) } else { (BLOCK_DEPTH, BLOCK_COLUMNS) };
-        let (panels, tiles, staged_rows): (&mut [f32], &mut [[f32; TILE_ROWS]], &mut [Row]) = (
-            carve(&mut scratch, usize::from(is_staged) * STAGED_DEPTH * STAGED_COLUMNS),
-            carve(
-                &mut scratch,
-                usize::from(self.stages_left) * STAGED_DEPTH * BLOCK_ROWS / TILE_ROWS,
-            ),
-            carve(&mut scratch, usize::from(self.stages_left) * rows.len()),
+        let Self { matmul, frame, epilogue, .. } = self;
+        let (k, n) = (frame.size(matmul.k), frame.size(matmul.n));
+        let table: &mut [isize] = bump(&mut scratch, KC);
+        let first_column = matrix * frame.size(matmul.epilogue_stride);
+        let packs_b = matmul.unpacked.is_some();
+        let (max_kc, max_nc) = if packs_b { (PACKING_KC, PACKING_NC) } else { (KC, NC) };
+        let (panels, tiles, packed_rows): (&mut [f32], &mut [[f32; MR]], &mut [RowOffsets]) = (
+            bump(&mut scratch, usize::from(packs_b) * PACKING_KC * PACKING_NC),
+            bump(&mut scratch, usize::from(self.packs_a) * PACKING_KC * MC / MR),
+            bump(&mut scratch, usize::from(self.packs_a) * rows.len()),
         );
-        let is_cached = k * n <= MOST_CACHED;
-        let passes = k.div_ceil(most_depth).max(1);
-        for pass in 0..passes {
-            let depths = k * pass / passes..k * (pass + 1) / passes;
-            let (first, mut strides) = self.strides(&depths, table);
-            let (depth, mut a, mut rows) =
-                (depths.len(), self.a.as_ptr().wrapping_offset(first), rows);
-            if self.stages_left && k > 0 {
-                let tiles = &mut tiles[..rows.len().div_ceil(TILE_ROWS) * depth];
-                pack_block::left(isa, self.a, rows, (first, strides), tiles);
-                for (index, (staged, row)) in staged_rows.iter_mut().zip(rows).enumerate() {
-                    let tile = index - index % TILE_ROWS;
-                    *staged = [tile * depth + index % TILE_ROWS, row[1], row[2]];
+        let is_cached = k * n <= MAX_CACHED;
+        let k_blocks = k.div_ceil(max_kc).max(1);
+        for k_block in 0..k_blocks {
+            let k_range = k * k_block / k_blocks..k * (k_block + 1) / k_blocks;
+            let (first, mut strides) = self.strides(&k_range, table);
+            let (kc, mut a, mut rows) =
+                (k_range.len(), self.a.as_ptr().wrapping_offset(first), rows);
+            if self.packs_a && k > 0 {
+                let tiles = &mut tiles[..rows.len().div_ceil(MR) * kc];
+                pack_block::pack_a(isa, self.a, rows, (first, strides), tiles);
+                for (index, (packed, row)) in packed_rows.iter_mut().zip(rows).enumerate() {
+                    let tile = index - index % MR;
+                    *packed = [tile * kc + index % MR, row[IN_OUTPUT], row[IN_RESIDUAL]];
                 }
-                (a, rows) = (tiles.as_ptr().cast(), &*staged_rows);
-                table[..depth].fill(TILE_ROWS as isize);
-                strides = &table[..depth];
+                (a, rows) = (tiles.as_ptr().cast(), &*packed_rows);
+                table[..kc].fill(MR as isize);
+                strides = &table[..kc];
             }
-            for start in columns.clone().step_by(most_columns) {
-                let part = start..columns.end.min(start + most_columns);
-                let b = match (&product.unpacked, self.pitch) {
+            for start in columns.clone().step_by(max_nc) {
+                let part = start..columns.end.min(start + max_nc);
+                let b = match (&matmul.unpacked, self.ldb) {
                     (None, _) => {
                         let panel = (matrix * n.next_multiple_of(I::PANEL) + start) * k;
-                        let start = self.b[panel + depths.start * I::PANEL..].as_ptr();
+                        let start = self.b[panel + k_range.start * I::PANEL..].as_ptr();
                         Panels { start, stride: k * I::PANEL }
                     }
                     (Some(unpacked), Some(_)) => {
                         let corner = position(&unpacked.matrices, frame, matrix)
-                            .wrapping_add(position(&unpacked.rows, frame, depths.start))
+                            .wrapping_add(position(&unpacked.rows, frame, k_range.start))
                             .wrapping_add(start);
-                        let start = frame.buffer::<f32>(product.b).as_ptr().wrapping_add(corner);
+                        let start = frame.buffer::<f32>(matmul.b).as_ptr().wrapping_add(corner);
                         Panels { start, stride: I::PANEL }
                     }
                     (Some(unpacked), None) => {
                         if k > 0 {
-                            pack_block::right(
+                            pack_block::pack_b(
                                 isa,
                                 (unpacked, frame),
                                 matrix,
-                                [&depths, &part],
+                                [&k_range, &part],
                                 panels,
                             );
                         }
-                        Panels { start: panels.as_ptr(), stride: depth * I::PANEL }
+                        Panels { start: panels.as_ptr(), stride: kc * I::PANEL }
                     }
                 };
-                let upcoming = Upcoming {
+                let next_panels = NextPanels {
                     panels: Panels {
-                        start: b.start.wrapping_add(tile_columns::<I>() / I::PANEL * b.stride),
+                        start: b.start.wrapping_add(nr::<I>() / I::PANEL * b.stride),
                         ..b
                     },
-                    length: if is_staged || is_cached { 0 } else { depth * I::PANEL },
-                    // After the last strip comes the first again, deeper down, or the next block's.
-                    last: (depths.end < k).then(|| b.start.wrapping_add(depth * I::PANEL)),
+                    length: if packs_b || is_cached { 0 } else { kc * I::PANEL },
+                    // After the last strip comes the first one's next `k` block, or the next
+                    // task's.
+                    last: (k_range.end < k).then(|| b.start.wrapping_add(kc * I::PANEL)),
                 };
-                let block = Block {
+                let block = MacroKernel {
                     a,
                     rows,
                     strides,
                     b,
-                    pitch: self.pitch.unwrap_or(I::PANEL as isize),
-                    upcoming,
-                    is_output_cold: frame.size(product.m) * n > MOST_CACHED,
+                    ldb: self.ldb.unwrap_or(I::PANEL as isize),
+                    next_panels,
+                    is_output_cold: frame.size(matmul.m) * n > MAX_CACHED,
                     output: self.output.as_ptr(),
                     columns: part.start - columns.start..part.end - columns.start,
-                    resumes: pass > 0,
-                    finish: (depths.end == k).then_some((finish, first_column + columns.start)),
+                    accumulates: k_block > 0,
+                    epilogue: (k_range.end == k)
+                        .then_some((epilogue, first_column + columns.start)),
                 };
                 // SAFETY: the views were checked, and the caller vouches for the ranges.
                 unsafe { block.run(isa) };
             }
         }
-        let Some(op) = finish.other_activation else { return };
-        for joined in rows.chunk_by(|row, next| row[1] + columns.len() == next[1]) {
+        let Some(op) = epilogue.other_activation else { return };
+        for joined in rows.chunk_by(|row, next| row[IN_OUTPUT] + columns.len() == next[IN_OUTPUT]) {
             // SAFETY: these rows are in the caller's block.
             math::apply_in_place(isa, op, unsafe {
-                self.output.part(joined[0][1], joined.len() * columns.len())
+                self.output.part(joined[0][IN_OUTPUT], joined.len() * columns.len())
             });
         }
     }
 
-    /// Where in a row these elements start, and the way from each to the next.
-    fn strides<'a>(&self, depths: &Range<usize>, table: &'a mut [isize]) -> (isize, &'a [isize]) {
-        if depths.is_empty() || self.product.is_plain {
-            return (depths.start as isize, &DENSE[..depths.len()]);
+    /// The offset of the first of these elements in a row of A, and the step from each to the next.
+    fn strides<'a>(&self, k_range: &Range<usize>, table: &'a mut [isize]) -> (isize, &'a [isize]) {
+        if k_range.is_empty() || self.matmul.is_dense {
+            return (k_range.start as isize, &UNIT_STRIDES[..k_range.len()]);
         }
         let (mut first, mut last) = (0, 0usize);
-        for_each_run(&self.product.depth, self.frame, depths.start, depths.len(), |done, run| {
-            match done.checked_sub(1) {
-                Some(before) => table[before] = run.start.wrapping_sub(last) as isize,
-                None => first = run.start as isize,
-            }
-            table[done..][..run.length].fill(run.stride);
-            last = run.position(run.length - 1);
-        });
-        (first, &table[..depths.len()])
+        for_each_segment(
+            &self.matmul.k_offsets,
+            self.frame,
+            k_range.start,
+            k_range.len(),
+            |done, segment| {
+                match done.checked_sub(1) {
+                    Some(before) => table[before] = segment.start.wrapping_sub(last) as isize,
+                    None => first = segment.start as isize,
+                }
+                table[done..][..segment.length].fill(segment.stride);
+                last = segment.position(segment.length - 1);
+            },
+        );
+        (first, &table[..k_range.len()])
     }
 
     fn row_starts<'a>(
         &self,
         rows: Range<usize>,
         column: usize,
-        starts: &'a mut [Row],
-    ) -> &'a [Row] {
+        starts: &'a mut [RowOffsets],
+    ) -> &'a [RowOffsets] {
         let starts = &mut starts[..rows.len()];
-        let addend = self.finish.addend.map(|addend| addend.1);
-        let views = [(&self.product.a, 0), (&self.product.output, column)];
+        let residual = self.epilogue.residual.map(|residual| residual.1);
+        let views = [(&self.matmul.a, 0), (&self.matmul.output, column)];
         for (which, (view, shift)) in
-            views.into_iter().chain(addend.map(|view| (view, column))).enumerate()
+            views.into_iter().chain(residual.map(|view| (view, column))).enumerate()
         {
-            for_each_run(view, self.frame, rows.start, rows.len(), |done, run| {
-                let mut at = run.start.wrapping_add(shift);
-                for start in &mut starts[done..][..run.length] {
-                    (start[which], at) = (at, at.wrapping_add_signed(run.stride));
+            for_each_segment(view, self.frame, rows.start, rows.len(), |done, segment| {
+                let mut at = segment.start.wrapping_add(shift);
+                for start in &mut starts[done..][..segment.length] {
+                    (start[which], at) = (at, at.wrapping_add_signed(segment.stride));
                 }
             });
         }

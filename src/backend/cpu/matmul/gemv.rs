@@ -1,66 +1,71 @@
-//! One row times a packed matrix, as in every layer of a policy that acts on one observation.
+//! GEMV: one row times a packed matrix, as in every layer of a policy that acts on one observation.
 #![allow(unsafe_code)]
 
 use super::microkernel::Tile;
 use super::operands::Panels;
-use crate::backend::cpu::epilogue::{Finish, RELU};
+use crate::backend::cpu::epilogue::{BoundEpilogue, RELU};
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
-use crate::backend::cpu::threads::Crew;
+use crate::backend::cpu::threads::Team;
 use crate::compile::kernel::{Epilogue, MatMul};
 use crate::graph::UnaryOp;
 
-/// Independent sums that it takes to hide the latency of a multiply-add.
-const CHAINS: usize = 8;
+/// The independent accumulators that it takes to hide the latency of a multiply-add.
+const ACCUMULATORS: usize = 8;
 
-struct Operands<'a> {
+struct Gemv<'a> {
     a: &'a [f32],
-    /// Whole panels, for every vector of the output.
+    /// There are whole panels for every vector of the output.
     b: &'a [f32],
-    /// Padded to whole vectors.
+    /// The bias is padded to whole vectors.
     bias: Option<&'a [f32]>,
-    /// Those of small policies, which are done in the registers: ReLU and tanh.
+    /// ReLU or tanh, which small policies use and which are applied in registers.
     activation: Option<UnaryOp>,
 }
 
-/// For a plain product of one row.
+/// The product has one row, and [`is_dense`](MatMul::is_dense).
 #[inline(always)]
 pub(super) fn run<I: Isa>(
     isa: I,
-    product: &MatMul,
+    matmul: &MatMul,
     frame: &Frame,
     output: &mut [f32],
-    crew: &mut Crew,
+    team: &mut Team,
 ) {
-    let (k, n) = (frame.size(product.k), frame.size(product.n));
+    let (k, n) = (frame.size(matmul.k), frame.size(matmul.n));
     let padded_n = n.next_multiple_of(I::LANES);
-    let Epilogue { bias, scale, shift, addend, activation, bounds } = &product.epilogue;
-    let has_more = scale.is_some() || shift.is_some() || addend.is_some() || *bounds != [None; 2];
-    let operands = Operands {
-        a: &frame.elements(&product.a)[..k],
-        b: &frame.buffer(product.b)[..k * n.next_multiple_of(I::PANEL)],
+    let Epilogue { bias, scale, shift, residual, activation, clamp } = &matmul.epilogue;
+    let has_more = scale.is_some() || shift.is_some() || residual.is_some() || *clamp != [None; 2];
+    let gemv = Gemv {
+        a: &frame.elements(&matmul.a)[..k],
+        b: &frame.buffer(matmul.b)[..k * n.next_multiple_of(I::PANEL)],
         bias: bias.map(|bias| &frame.buffer(bias)[..padded_n]),
         activation: activation
             .filter(|op| !has_more && matches!(op, UnaryOp::Relu | UnaryOp::Tanh)),
     };
-    crew.each_part(4 * k * n, &mut output[..padded_n], CHAINS * I::LANES, |first, part, _| {
-        isa.enter(
-            #[inline(always)]
-            || {
-                operands.multiply(isa, first, part);
-                if has_more {
-                    finish(isa, &product.epilogue, frame, first, &mut part[..], n);
-                } else if let Some(op) = activation.filter(|_| operands.activation.is_none()) {
-                    math::apply_in_place(isa, op, part);
-                }
-            },
-        );
-    });
+    team.for_each_chunk(
+        4 * k * n,
+        &mut output[..padded_n],
+        ACCUMULATORS * I::LANES,
+        |first, part, _| {
+            isa.vectorize(
+                #[inline(always)]
+                || {
+                    gemv.multiply(isa, first, part);
+                    if has_more {
+                        apply_epilogue(isa, &matmul.epilogue, frame, first, &mut part[..], n);
+                    } else if let Some(op) = activation.filter(|_| gemv.activation.is_none()) {
+                        math::apply_in_place(isa, op, part);
+                    }
+                },
+            );
+        },
+    );
 }
 
 #[inline(never)]
-fn finish<I: Isa>(
+fn apply_epilogue<I: Isa>(
     isa: I,
     epilogue: &Epilogue,
     frame: &Frame,
@@ -68,20 +73,22 @@ fn finish<I: Isa>(
     part: &mut [f32],
     n: usize,
 ) {
-    let (rest, length) =
-        (Finish { bias: None, ..Finish::new(epilogue, frame) }, part.len().min(n - first));
-    isa.enter(
+    let (rest, length) = (
+        BoundEpilogue { bias: None, ..BoundEpilogue::new(epilogue, frame) },
+        part.len().min(n - first),
+    );
+    isa.vectorize(
         #[inline(always)]
-        || rest.row(isa, frame, 0, first, &mut part[..length]),
+        || rest.apply_to_row(isa, frame, 0, first, &mut part[..length]),
     );
 }
 
-impl Operands<'_> {
+impl Gemv<'_> {
     /// Computes whole vectors, from `first_column` on.
     #[inline(always)]
     fn multiply<I: Isa>(&self, isa: I, first_column: usize, output: &mut [f32]) {
-        for (index, part) in output.chunks_mut(CHAINS * I::LANES).enumerate() {
-            let column = first_column + index * CHAINS * I::LANES;
+        for (index, part) in output.chunks_mut(ACCUMULATORS * I::LANES).enumerate() {
+            let column = first_column + index * ACCUMULATORS * I::LANES;
             match part.len() / I::LANES {
                 1 => self.part::<I, 1, 8>(isa, column, part),
                 2 => self.part::<I, 2, 4>(isa, column, part),
@@ -95,9 +102,10 @@ impl Operands<'_> {
         }
     }
 
-    /// A narrow part has too few sums to keep the processor busy, so it takes `TURNS` sets in turn.
+    /// A narrow part has too few accumulators to hide the latency, so it interleaves `SETS` sets of
+    /// them.
     #[inline(always)]
-    fn part<I: Isa, const VECTORS: usize, const TURNS: usize>(
+    fn part<I: Isa, const VECTORS: usize, const SETS: usize>(
         &self,
         isa: I,
         column: usize,
@@ -106,7 +114,7 @@ impl Operands<'_> {
         let (k, rows, output) =
             (self.a.len(), [self.a.as_ptr()], &mut output[..VECTORS * I::LANES]);
         let b = Panels { start: self.b[column * k..].as_ptr(), stride: k * I::PANEL };
-        let mut sets = [Tile::<I, 1, VECTORS>::zeros(isa, VECTORS * I::LANES); TURNS];
+        let mut sets = [Tile::<I, 1, VECTORS>::zeros(isa, VECTORS * I::LANES); SETS];
         // SAFETY: `a` has `k` elements, and the bias and the panels span every vector of the output.
         unsafe {
             if let Some(bias) = self.bias {
@@ -116,19 +124,19 @@ impl Operands<'_> {
                     |_, bias| bias,
                 );
             }
-            for round in 0..k / TURNS {
-                for (turn, set) in sets.iter_mut().enumerate() {
-                    let at = round * TURNS + turn;
-                    set.step(&rows, at as isize, b, at);
+            for round in 0..k / SETS {
+                for (index, set) in sets.iter_mut().enumerate() {
+                    let at = round * SETS + index;
+                    set.rank1_update(&rows, at as isize, b, at);
                 }
             }
-            for rest in k - k % TURNS..k {
-                sets[0].step(&rows, rest as isize, b, rest);
+            for rest in k - k % SETS..k {
+                sets[0].rank1_update(&rows, rest as isize, b, rest);
             }
-            for level in (0..TURNS.ilog2()).rev() {
-                for turn in 0..1 << level {
-                    let other = sets[turn + (1 << level)];
-                    sets[turn].add(&other);
+            for level in (0..SETS.ilog2()).rev() {
+                for index in 0..1 << level {
+                    let other = sets[index + (1 << level)];
+                    sets[index].add(&other);
                 }
             }
             match self.activation {

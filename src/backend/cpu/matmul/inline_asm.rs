@@ -1,26 +1,26 @@
-//! The steps of the largest tiles, as instructions that the compiler cannot take apart.
+//! The inner loop of the largest tiles in inline assembly, which the compiler cannot reschedule.
 //!
 //! Those tiles have one register to spare. Left to itself, the compiler may load all rows' elements
 //! first and keep sums in memory, at half the speed, and small changes elsewhere decide whether it does.
 #![allow(unsafe_code)]
 
-use super::operands::Progress;
+use super::operands::LoopState;
 use crate::backend::cpu::isa::Isa;
-use crate::backend::cpu::simd::LINE;
+use crate::backend::cpu::simd::CACHE_LINE;
 use fearless_simd::Simd;
 use std::arch::asm;
 use std::arch::x86_64::{__m256, __m512};
 use std::mem::transmute_copy;
 
-/// Adds `row[at] * columns` to the sums, if this is such a tile, and says whether it was.
+/// Adds `row[at] * columns` to the sums if the tile has assembly, and says whether it has.
 ///
 /// # Safety
 /// That element is readable.
 #[inline(always)]
 pub(super) unsafe fn try_add_row<I: Isa, const VECTORS: usize>(
     isa: I,
-    sums: &mut [I::Floats; VECTORS],
-    columns: &[I::Floats; VECTORS],
+    sums: &mut [I::Vector; VECTORS],
+    columns: &[I::Vector; VECTORS],
     (row, at): (*const f32, isize),
 ) -> bool {
     let level = isa.token().level();
@@ -28,9 +28,9 @@ pub(super) unsafe fn try_add_row<I: Isa, const VECTORS: usize>(
     // the element.
     unsafe {
         if (I::LANES, VECTORS) == (16, 4) && level.as_avx512().is_some() {
-            *sums = transmute_copy(&wide(transmute_copy(sums), transmute_copy(columns), row, at));
+            *sums = transmute_copy(&fma512(transmute_copy(sums), transmute_copy(columns), row, at));
         } else if (I::LANES, VECTORS) == (8, 2) && level.as_avx2().is_some() {
-            *sums = transmute_copy(&narrow(transmute_copy(sums), transmute_copy(columns), row, at));
+            *sums = transmute_copy(&fma256(transmute_copy(sums), transmute_copy(columns), row, at));
         } else {
             return false;
         }
@@ -42,7 +42,7 @@ pub(super) unsafe fn try_add_row<I: Isa, const VECTORS: usize>(
 /// The element is readable.
 #[inline]
 #[target_feature(enable = "avx512f")]
-unsafe fn wide(mut sums: [__m512; 4], b: [__m512; 4], row: *const f32, at: isize) -> [__m512; 4] {
+unsafe fn fma512(mut sums: [__m512; 4], b: [__m512; 4], row: *const f32, at: isize) -> [__m512; 4] {
     // Without a type, LLVM can give a high register a wrong name.
     let _element: __m512;
     // SAFETY: passed on from the caller.
@@ -67,7 +67,7 @@ unsafe fn wide(mut sums: [__m512; 4], b: [__m512; 4], row: *const f32, at: isize
 /// The element is readable.
 #[inline]
 #[target_feature(enable = "avx2,fma")]
-unsafe fn narrow(mut sums: [__m256; 2], b: [__m256; 2], row: *const f32, at: isize) -> [__m256; 2] {
+unsafe fn fma256(mut sums: [__m256; 2], b: [__m256; 2], row: *const f32, at: isize) -> [__m256; 2] {
     let _element: __m256;
     // SAFETY: passed on from the caller.
     unsafe {
@@ -83,44 +83,44 @@ unsafe fn narrow(mut sums: [__m256; 2], b: [__m256; 2], row: *const f32, at: isi
     sums
 }
 
-/// Steps in a turn of [`narrow_turns`].
-const TURN: usize = 4;
+/// The steps in one iteration of [`unrolled_avx2`].
+const UNROLL: usize = 4;
 
-/// If this is AVX2's largest tile, takes all steps but the last few, with a quarter fewer
-/// instructions than the plain loop. That one has more than some cores decode in the time.
+/// For AVX2's largest tile, does all steps but the last few with a quarter fewer instructions than
+/// the plain loop, which is bound by instruction decoding on some cores.
 ///
 /// # Safety
 /// As for [`Tile::accumulate`](super::microkernel::Tile::accumulate).
 #[inline(always)]
-pub(super) unsafe fn take_turns<I: Isa, const ROWS: usize, const VECTORS: usize>(
+pub(super) unsafe fn try_unrolled_loop<I: Isa, const ROWS: usize, const VECTORS: usize>(
     isa: I,
-    sums: &mut [[I::Floats; VECTORS]; ROWS],
-    (rows, pitch): (&[*const f32; ROWS], isize),
-    progress: &mut Progress<'_>,
+    sums: &mut [[I::Vector; VECTORS]; ROWS],
+    (rows, ldb): (&[*const f32; ROWS], isize),
+    state: &mut LoopState<'_>,
 ) {
     if (I::LANES, ROWS, VECTORS) == (8, 6, 2)
         && isa.token().level().as_avx2().is_some()
-        && progress.strides.len() >= TURN
-        && progress.fetch.pace * TURN <= LINE
+        && state.strides.len() >= UNROLL
+        && state.fetch.step * UNROLL <= CACHE_LINE
     {
         // SAFETY: the token proves the instructions, the sizes are the same, and the caller vouches
         // for the operands.
         unsafe {
             let (own, rows) = (transmute_copy(sums), transmute_copy(rows));
-            *sums = transmute_copy(&narrow_turns(own, rows, pitch, progress));
+            *sums = transmute_copy(&unrolled_avx2(own, rows, ldb, state));
         }
     }
 }
 
 /// # Safety
-/// There are steps for a turn, and their operands are readable.
+/// At least [`UNROLL`] steps are left, and their operands are readable.
 #[inline]
 #[target_feature(enable = "avx2,fma")]
-unsafe fn narrow_turns(
+unsafe fn unrolled_avx2(
     mut sums: [__m256; 12],
     rows: [*const f32; 6],
-    pitch: isize,
-    Progress { at, strides, b, fetch }: &mut Progress<'_>,
+    ldb: isize,
+    LoopState { at, strides, b, fetch }: &mut LoopState<'_>,
 ) -> [__m256; 12] {
     macro_rules! step {
         ($stride:literal) => {
@@ -128,7 +128,7 @@ unsafe fn narrow_turns(
         };
         ($stride:literal, $($left:literal $right:literal $row:literal),*) => {
             concat!(
-                "vmovups {b0}, [{b}]\n vmovups {b1}, [{b} + 32]\n add {b}, {pitch}\n",
+                "vmovups {b0}, [{b}]\n vmovups {b1}, [{b} + 32]\n add {b}, {ldb}\n",
                 $(
                     "vbroadcastss {a}, dword ptr [{", $row, "} + 4 * {at}]\n",
                     "vfmadd231ps {", $left, "}, {a}, {b0}\n",
@@ -138,7 +138,7 @@ unsafe fn narrow_turns(
             )
         };
     }
-    let (taken, left) = strides.split_at(strides.len() / TURN * TURN);
+    let (taken, left) = strides.split_at(strides.len() / UNROLL * UNROLL);
     *strides = left;
     let (_a, _b0, _b1): (__m256, __m256, __m256);
     // SAFETY: passed on from the caller.
@@ -147,7 +147,7 @@ unsafe fn narrow_turns(
             ".p2align 5",
             "2:",
             "prefetcht1 [{fetch}]",
-            "add {fetch}, {pace}",
+            "add {fetch}, {step}",
             step!(0), step!(1), step!(2), step!(3),
             "add {strides}, 32",
             "cmp {strides}, {end}",
@@ -159,9 +159,9 @@ unsafe fn narrow_turns(
             in(reg) rows[0], in(reg) rows[1], in(reg) rows[2],
             in(reg) rows[3], in(reg) rows[4], in(reg) rows[5],
             a = out(ymm_reg) _a, b0 = out(ymm_reg) _b0, b1 = out(ymm_reg) _b1,
-            at = inout(reg) *at, b = inout(reg) *b, pitch = in(reg) pitch.wrapping_mul(4),
+            at = inout(reg) *at, b = inout(reg) *b, ldb = in(reg) ldb.wrapping_mul(4),
             strides = inout(reg) taken.as_ptr() => _, end = in(reg) left.as_ptr(),
-            fetch = inout(reg) fetch.start, pace = in(reg) fetch.pace * TURN * 4,
+            fetch = inout(reg) fetch.start, step = in(reg) fetch.step * UNROLL * 4,
             options(nostack, readonly, pure),
         );
     }

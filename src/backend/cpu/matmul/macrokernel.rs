@@ -1,79 +1,80 @@
-//! A block of a matrix product that fits the caches, cut into tiles that fit the registers.
+//! The macro-kernel: walks a block that fits the caches in tiles that fit the registers.
 #![allow(unsafe_code)]
 
 use super::microkernel::Tile;
-use super::operands::{Fetch, Panels};
-use crate::backend::cpu::epilogue::Finish;
+use super::operands::{Panels, Prefetch};
+use crate::backend::cpu::epilogue::BoundEpilogue;
 use crate::backend::cpu::isa::Isa;
-use crate::backend::cpu::simd::{LINE, prefetch};
+use crate::backend::cpu::simd::{CACHE_LINE, prefetch};
 
-/// With two vectors to a row that fills 16 registers, and with four it fills 32.
-pub(crate) const TILE_ROWS: usize = 6;
-pub(crate) const WIDEST_TILE: usize = 64;
+/// The rows of a tile. They fill 16 registers at two vectors to a row, and 32 at four.
+pub(crate) const MR: usize = 6;
+pub(crate) const MAX_NR: usize = 64;
 
-/// Where a row starts in the left operand, the output and the addend.
-pub(crate) type Row = [usize; 3];
+/// Where a row starts, indexed by [`IN_A`], [`IN_OUTPUT`] and [`IN_RESIDUAL`].
+pub(crate) type RowOffsets = [usize; 3];
+pub(super) const IN_A: usize = 0;
+pub(super) const IN_OUTPUT: usize = 1;
+pub(super) const IN_RESIDUAL: usize = 2;
 
-/// The deepest block.
-pub(crate) const BLOCK_DEPTH: usize = 320;
+/// The longest block of `k`.
+pub(crate) const KC: usize = 320;
 
-/// The strides of a row that has no gaps.
-pub(crate) static DENSE: [isize; BLOCK_DEPTH] = [1; BLOCK_DEPTH];
+/// The strides of a contiguous row.
+pub(crate) static UNIT_STRIDES: [isize; KC] = [1; KC];
 
-pub(crate) struct Block<'a> {
+pub(crate) struct MacroKernel<'a> {
     pub(crate) a: *const f32,
-    pub(crate) rows: &'a [Row],
-    /// From each element of a row to the next. The last one leads nowhere.
+    pub(crate) rows: &'a [RowOffsets],
+    /// The step from each element of a row of A to the next. The last step is not taken.
     pub(crate) strides: &'a [isize],
-    /// At the block's first column, with a row for each stride.
+    /// B at the block's first column, with a row for each stride.
     pub(crate) b: Panels,
-    /// Between its rows.
-    pub(crate) pitch: isize,
-    pub(crate) upcoming: Upcoming,
+    /// The row stride of B.
+    pub(crate) ldb: isize,
+    pub(crate) next_panels: NextPanels,
     pub(crate) output: *mut f32,
-    /// It and the addend are worth asking for ahead.
+    /// Whether the output and the residual are worth prefetching.
     pub(crate) is_output_cold: bool,
-    /// From the starts of the rows.
+    /// The columns count from the starts of the rows.
     pub(crate) columns: std::ops::Range<usize>,
-    /// Adds to what the output holds.
-    pub(crate) resumes: bool,
-    /// With the column in its buffers at which the rows start.
-    pub(crate) finish: Option<(&'a Finish<'a>, usize)>,
+    /// Whether the product is added to the output (beta is 1).
+    pub(crate) accumulates: bool,
+    /// The epilogue, with the column of its buffers at which the rows start.
+    pub(crate) epilogue: Option<(&'a BoundEpilogue<'a>, usize)>,
 }
 
-/// Weights come from memory, so while one strip is computed, those that follow are fetched.
+/// Weights come from DRAM, so the next panels of B are prefetched while a strip is computed.
 #[derive(Clone, Copy)]
-pub(crate) struct Upcoming {
-    /// Those that the block's first strip fetches.
+pub(crate) struct NextPanels {
+    /// The panels that the block's first strip prefetches.
     pub(crate) panels: Panels,
-    /// The floats of each panel.
+    /// The floats to prefetch from each panel.
     pub(crate) length: usize,
-    /// What its last strip fetches instead, if that is something else than the next panels.
+    /// What the last strip prefetches, if that is not simply the next panels.
     pub(crate) last: Option<*const f32>,
 }
 
-impl Upcoming {
-    pub(crate) const NOTHING: Self =
+impl NextPanels {
+    pub(crate) const NONE: Self =
         Self { panels: Panels { start: std::ptr::null(), stride: 0 }, length: 0, last: None };
 }
 
-pub(crate) const fn tile_columns<I: Isa>() -> usize {
+pub(crate) const fn nr<I: Isa>() -> usize {
     if I::LANES == 16 { 2 * I::PANEL } else { I::PANEL }
 }
 
-impl Block<'_> {
+impl MacroKernel<'_> {
     /// # Safety
-    /// Every place that the fields describe is valid, the panels for whole vectors, and nothing
+    /// Every address that the fields describe is valid, the panels for whole vectors, and nothing
     /// else touches those of the output.
     pub(crate) unsafe fn run<I: Isa>(&self, isa: I) {
-        let tile_columns = tile_columns::<I>();
-        for column in self.columns.clone().step_by(tile_columns) {
-            let (width, panel) = (
-                tile_columns.min(self.columns.end - column),
-                (column - self.columns.start) / I::PANEL,
-            );
+        let nr = nr::<I>();
+        for column in self.columns.clone().step_by(nr) {
+            let (width, panel) =
+                (nr.min(self.columns.end - column), (column - self.columns.start) / I::PANEL);
             let b = Panels { start: self.b.start.wrapping_add(panel * self.b.stride), ..self.b };
-            let Upcoming { panels, last, .. } = self.upcoming;
+            let NextPanels { panels, last, .. } = self.next_panels;
             let next = last.filter(|_| column + width == self.columns.end);
             let next = next.unwrap_or(panels.start.wrapping_add(panel * panels.stride));
             let strip = Strip { block: self, b, next, column, width };
@@ -90,11 +91,11 @@ impl Block<'_> {
     }
 }
 
-/// Columns one tile wide, whose part of the right operand stays in the first-level cache.
+/// A strip of columns one tile wide, whose part of B stays in L1.
 struct Strip<'a> {
-    block: &'a Block<'a>,
+    block: &'a MacroKernel<'a>,
     b: Panels,
-    /// Where the weights start that it fetches.
+    /// The start of the weights that this strip prefetches.
     next: *const f32,
     column: usize,
     width: usize,
@@ -102,29 +103,31 @@ struct Strip<'a> {
 
 impl Strip<'_> {
     /// # Safety
-    /// As for [`Block::run`]. `VECTORS` is the width in vectors, rounded up.
+    /// As for [`MacroKernel::run`]. `VECTORS` is the width in vectors, rounded up.
     #[inline(never)]
     unsafe fn run<I: Isa, const VECTORS: usize>(&self, isa: I) {
-        isa.enter(
+        isa.vectorize(
             #[inline(always)]
             || {
-                let tiles = self.block.rows.chunks(TILE_ROWS);
-                let Upcoming { panels, length, .. } = self.block.upcoming;
-                // The tiles take turns at the panels.
-                let (across, depth) = (tile_columns::<I>() / I::PANEL, self.block.strides.len());
-                let pace = if length > 0 {
-                    length.div_ceil((tiles.len() / across).max(1) * depth)
+                let tiles = self.block.rows.chunks(MR);
+                let NextPanels { panels, length, .. } = self.block.next_panels;
+                // Successive tiles prefetch alternate panels.
+                let (panel_count, kc) = (nr::<I>() / I::PANEL, self.block.strides.len());
+                let step = if length > 0 {
+                    length.div_ceil((tiles.len() / panel_count).max(1) * kc)
                 } else {
                     0
                 };
                 for (index, rows) in tiles.enumerate() {
-                    let done = index / across * depth * pace;
+                    let done = index / panel_count * kc * step;
                     let fetch = match done < length {
-                        true => Fetch {
-                            start: self.next.wrapping_add(index % across * panels.stride + done),
-                            pace,
+                        true => Prefetch {
+                            start: self
+                                .next
+                                .wrapping_add(index % panel_count * panels.stride + done),
+                            step,
                         },
-                        false => Fetch { start: self.b.start, pace: 0 },
+                        false => Prefetch { start: self.b.start, step: 0 },
                     };
                     // SAFETY: passed on from the caller.
                     unsafe {
@@ -134,7 +137,7 @@ impl Strip<'_> {
                             3 => self.tile::<I, 3, VECTORS>(isa, rows, fetch),
                             4 => self.tile::<I, 4, VECTORS>(isa, rows, fetch),
                             5 => self.tile::<I, 5, VECTORS>(isa, rows, fetch),
-                            _ => self.tile::<I, TILE_ROWS, VECTORS>(isa, rows, fetch),
+                            _ => self.tile::<I, MR, VECTORS>(isa, rows, fetch),
                         }
                     }
                 }
@@ -148,8 +151,8 @@ impl Strip<'_> {
     unsafe fn tile<I: Isa, const ROWS: usize, const VECTORS: usize>(
         &self,
         isa: I,
-        rows: &[Row],
-        fetch: Fetch,
+        rows: &[RowOffsets],
+        fetch: Prefetch,
     ) {
         let (block, rows) = (self.block, &rows[..ROWS]);
         let starts = |base: *const f32, which: usize| -> [*const f32; ROWS] {
@@ -159,61 +162,61 @@ impl Strip<'_> {
             )
         };
         let output = block.output.wrapping_add(self.column);
-        let addend = block.finish.and_then(|(finish, _)| finish.addend);
-        let addend = addend.map(|(addend, _)| addend.as_ptr().wrapping_add(self.column));
+        let residual = block.epilogue.and_then(|(epilogue, _)| epilogue.residual);
+        let residual = residual.map(|(residual, _)| residual.as_ptr().wrapping_add(self.column));
         let fetch_rows = |rows: [*const f32; ROWS]| {
-            for vector in (0..VECTORS * I::LANES).step_by(LINE) {
+            for vector in (0..VECTORS * I::LANES).step_by(CACHE_LINE) {
                 rows.iter().for_each(|row| prefetch(row.wrapping_add(vector)));
             }
         };
         if block.is_output_cold {
-            fetch_rows(starts(output, 1));
-            addend.into_iter().for_each(|addend| fetch_rows(starts(addend, 2)));
+            fetch_rows(starts(output, IN_OUTPUT));
+            residual.into_iter().for_each(|residual| fetch_rows(starts(residual, IN_RESIDUAL)));
         }
         let mut tile = Tile::<I, ROWS, VECTORS>::zeros(isa, self.width);
         // SAFETY: the caller vouches for the operands.
         unsafe {
-            tile.accumulate((&starts(block.a, 0), block.strides), (self.b, block.pitch), fetch);
-            if block.resumes {
+            tile.accumulate((&starts(block.a, IN_A), block.strides), (self.b, block.ldb), fetch);
+            if block.accumulates {
                 tile.combine(
-                    starts(output, 1),
+                    starts(output, IN_OUTPUT),
                     #[inline(always)]
                     |a, b| a + b,
                 );
             }
-            if let Some((finish, first_column)) = block.finish {
+            if let Some((epilogue, first_column)) = block.epilogue {
                 let own = |values: &[f32]| values.as_ptr().add(first_column + self.column);
-                if let Some(bias) = finish.bias {
-                    tile.combine_all(
+                if let Some(bias) = epilogue.bias {
+                    tile.combine_broadcast(
                         own(bias),
                         #[inline(always)]
                         |a, b| a + b,
                     );
                 }
-                if let Some(scale) = finish.scale {
-                    tile.combine_all(
+                if let Some(scale) = epilogue.scale {
+                    tile.combine_broadcast(
                         own(scale),
                         #[inline(always)]
                         |a, b| a * b,
                     );
                 }
-                if let Some(shift) = finish.shift {
-                    tile.combine_all(
+                if let Some(shift) = epilogue.shift {
+                    tile.combine_broadcast(
                         own(shift),
                         #[inline(always)]
                         |a, b| a + b,
                     );
                 }
-                if let Some(addend) = addend {
+                if let Some(residual) = residual {
                     tile.combine(
-                        starts(addend, 2),
+                        starts(residual, IN_RESIDUAL),
                         #[inline(always)]
                         |a, b| a + b,
                     );
                 }
-                tile.clamp(finish.bounds);
+                tile.clamp(epilogue.clamp);
             }
-            tile.store(starts(output, 1).map(<*const f32>::cast_mut));
+            tile.store(starts(output, IN_OUTPUT).map(<*const f32>::cast_mut));
         }
     }
 }

@@ -1,20 +1,20 @@
-//! The innermost matrix kernel: a block of the result that stays in registers.
+//! The microkernel: accumulates a tile of the output in registers.
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]
-use super::inline_asm::{take_turns, try_add_row};
-use super::operands::{Fetch, Panels, Progress};
+use super::inline_asm::{try_add_row, try_unrolled_loop};
+use super::operands::{LoopState, Panels, Prefetch};
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
-use crate::backend::cpu::simd::{load, load_first, prefetch, store, store_first};
-use crate::compile::kernel::Bounds;
+use crate::backend::cpu::simd::{load, load_masked, prefetch, store, store_masked};
+use crate::compile::kernel::Clamp;
 use fearless_simd::SimdFloat;
 
 /// `ROWS` rows of the result, each `VECTORS` vectors wide.
 #[derive(Clone, Copy)]
 pub(super) struct Tile<I: Isa, const ROWS: usize, const VECTORS: usize> {
     isa: I,
-    sums: [[I::Floats; VECTORS]; ROWS],
+    sums: [[I::Vector; VECTORS]; ROWS],
     /// The lanes of each row's last vector that are part of the result.
     last: usize,
 }
@@ -37,7 +37,7 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     pub(super) unsafe fn combine(
         &mut self,
         rows: [*const f32; ROWS],
-        op: impl Fn(I::Floats, I::Floats) -> I::Floats,
+        op: impl Fn(I::Vector, I::Vector) -> I::Vector,
     ) {
         for row in 0..ROWS {
             for vector in 0..VECTORS {
@@ -51,12 +51,12 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     /// [`combine`](Self::combine) with the same values for each row.
     ///
     /// # Safety
-    /// They are readable for the tile's width.
+    /// The values are readable for the tile's width.
     #[inline(always)]
-    pub(super) unsafe fn combine_all(
+    pub(super) unsafe fn combine_broadcast(
         &mut self,
         values: *const f32,
-        op: impl Fn(I::Floats, I::Floats) -> I::Floats,
+        op: impl Fn(I::Vector, I::Vector) -> I::Vector,
     ) {
         for vector in 0..VECTORS {
             // SAFETY: passed on from the caller.
@@ -70,13 +70,13 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     /// # Safety
     /// The row is readable for the tile's width.
     #[inline(always)]
-    unsafe fn vector_of(&self, row: *const f32, vector: usize) -> I::Floats {
+    unsafe fn vector_of(&self, row: *const f32, vector: usize) -> I::Vector {
         let from = row.wrapping_add(vector * I::LANES);
         // SAFETY: passed on from the caller.
         unsafe {
             match vector + 1 < VECTORS {
                 true => load(self.isa, from),
-                false => load_first(self.isa, from, self.last),
+                false => load_masked(self.isa, from, self.last),
             }
         }
     }
@@ -86,7 +86,7 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     /// # Safety
     /// Each row has that element, and `VECTORS` vectors of panels have that row.
     #[inline(always)]
-    pub(super) unsafe fn step(
+    pub(super) unsafe fn rank1_update(
         &mut self,
         rows: &[*const f32; ROWS],
         at: isize,
@@ -115,36 +115,36 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
         }
     }
 
-    /// [`step`](Self::step) for the first elements and those that the strides lead on to, with rows of
-    /// `b` that are `pitch` apart.
+    /// Does a [`rank1_update`](Self::rank1_update) for each of the strides, which lead from one
+    /// element of A's rows to the next. The rows of B are `ldb` apart.
     ///
-    /// The loop is plain. Unrolled, the compiler keeps a pointer for each row and turn in memory, and
-    /// nested, it may store the sums at each step.
+    /// The loop is deliberately plain. Unrolled, the compiler keeps a pointer for each row and
+    /// iteration in memory, and nested, it may store the sums at each step.
     ///
     /// # Safety
-    /// As for `step`, for each of them.
+    /// As for `rank1_update`, at every step.
     #[inline(always)]
     pub(super) unsafe fn accumulate(
         &mut self,
         (rows, strides): (&[*const f32; ROWS], &[isize]),
-        (mut b, pitch): (Panels, isize),
-        fetch: Fetch,
+        (mut b, ldb): (Panels, isize),
+        fetch: Prefetch,
     ) {
         #[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
-        let mut progress = Progress { at: 0, strides, b: b.start, fetch };
+        let mut state = LoopState { at: 0, strides, b: b.start, fetch };
         #[cfg(target_arch = "x86_64")]
         // SAFETY: passed on from the caller.
         unsafe {
-            take_turns(self.isa, &mut self.sums, (rows, pitch), &mut progress);
+            try_unrolled_loop(self.isa, &mut self.sums, (rows, ldb), &mut state);
         }
-        let Progress { mut at, strides, b: start, mut fetch } = progress;
+        let LoopState { mut at, strides, b: start, mut fetch } = state;
         b.start = start;
         for &stride in strides {
             prefetch(fetch.start);
-            fetch.start = fetch.start.wrapping_add(fetch.pace);
+            fetch.start = fetch.start.wrapping_add(fetch.step);
             // SAFETY: passed on from the caller.
-            unsafe { self.step(rows, at, b, 0) };
-            (at, b.start) = (at.wrapping_add(stride), b.start.wrapping_offset(pitch));
+            unsafe { self.rank1_update(rows, at, b, 0) };
+            (at, b.start) = (at.wrapping_add(stride), b.start.wrapping_offset(ldb));
         }
     }
 
@@ -158,7 +158,7 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     }
 
     #[inline(always)]
-    pub(super) fn map(&mut self, function: impl Fn(I::Floats) -> I::Floats) {
+    pub(super) fn map(&mut self, function: impl Fn(I::Vector) -> I::Vector) {
         for row in 0..ROWS {
             for vector in 0..VECTORS {
                 self.sums[row][vector] = function(self.sums[row][vector]);
@@ -167,7 +167,7 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     }
 
     #[inline(always)]
-    pub(super) fn clamp(&mut self, [low, high]: Bounds) {
+    pub(super) fn clamp(&mut self, [low, high]: Clamp) {
         let isa = self.isa;
         if let Some(low) = low {
             self.map(
@@ -195,7 +195,7 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
                 unsafe {
                     match vector + 1 < VECTORS {
                         true => store::<I>(sums, to),
-                        false => store_first(self.isa, sums, to, self.last),
+                        false => store_masked(self.isa, sums, to, self.last),
                     }
                 }
             }

@@ -1,7 +1,10 @@
-//! Matrix products and convolutions, cut into blocks for the caches and the threads.
+//! Matrix products and convolutions, structured as in BLIS: this file splits the output among
+//! threads, [`gemm`] blocks it for the caches (`MC`, `NC`, `KC`), [`macrokernel`] walks a block in
+//! `MR`×`NR` tiles, and [`microkernel`] computes a tile in registers. B is [packed](pack); A
+//! usually is not.
 //!
-//! The order in which an element's terms are added depends on the shape alone, never on how the
-//! work is shared out, so results do not depend on the number of threads.
+//! The order in which an element's terms are added depends on the shape alone, so results do not
+//! depend on the number of threads.
 #![allow(unsafe_code)]
 
 mod gemm;
@@ -19,18 +22,18 @@ mod winograd;
 
 pub(super) use gemm::cost;
 
-use super::epilogue::Finish;
+use super::epilogue::BoundEpilogue;
 use super::frame::Frame;
 use super::isa::Isa;
 use super::strided::assert_within;
-use super::threads::{Crew, MOST_SCRATCH_ROWS, PARTS_PER_THREAD, SharedOutput};
+use super::threads::{MAX_SCRATCH_ROWS, SharedOutput, TASKS_PER_THREAD, Team};
 use crate::compile::kernel::MatMul;
-use gemm::{BLOCK_COLUMNS, BLOCK_ROWS, Job};
-use macrokernel::{TILE_ROWS, WIDEST_TILE, tile_columns};
+use gemm::{Gemm, MC, NC};
+use macrokernel::{MAX_NR, MR, nr};
 
-pub(super) fn scratch_rows(product: &MatMul) -> usize {
-    match product {
-        MatMul { three_by_three: Some(_), .. } => MOST_SCRATCH_ROWS,
+pub(super) fn scratch_rows(matmul: &MatMul) -> usize {
+    match matmul {
+        MatMul { winograd_size: Some(_), .. } => MAX_SCRATCH_ROWS,
         MatMul { unpacked: Some(_), .. } => 144,
         _ => 0,
     }
@@ -39,76 +42,75 @@ pub(super) fn scratch_rows(product: &MatMul) -> usize {
 #[inline(always)]
 pub(super) fn run<I: Isa>(
     isa: I,
-    product: &MatMul,
+    matmul: &MatMul,
     frame: &Frame,
     output: &mut [u8],
-    crew: &mut Crew,
+    team: &mut Team,
 ) {
     let output = bytemuck::cast_slice_mut(output);
-    match frame.size(product.batch) * frame.size(product.m) {
-        1 if product.is_plain => gemv::run(isa, product, frame, output, crew),
-        _ => share_blocks(isa, product, frame, output, crew),
+    match frame.size(matmul.batch) * frame.size(matmul.m) {
+        1 if matmul.is_dense => gemv::run(isa, matmul, frame, output, team),
+        _ => run_blocks(isa, matmul, frame, output, team),
     }
 }
 
-/// Cuts the products into blocks of rows and columns, and finer if those are too few for the threads.
+/// Splits the output into `MC`×`NC` blocks, and into smaller ones if those are too few for the
+/// threads.
 #[inline(never)]
-fn share_blocks<I: Isa>(
-    isa: I,
-    product: &MatMul,
-    frame: &Frame,
-    output: &mut [f32],
-    crew: &mut Crew,
-) {
+fn run_blocks<I: Isa>(isa: I, matmul: &MatMul, frame: &Frame, output: &mut [f32], team: &mut Team) {
     let [batch, m, k, n] =
-        [product.batch, product.m, product.k, product.n].map(|size| frame.size(size));
+        [matmul.batch, matmul.m, matmul.k, matmul.n].map(|size| frame.size(size));
     if batch * m * n == 0 {
         return;
     }
-    let (a, finish) = (frame.buffer(product.a.buffer), Finish::new(&product.epilogue, frame));
+    let (a, epilogue) =
+        (frame.buffer(matmul.a.buffer), BoundEpilogue::new(&matmul.epilogue, frame));
     if k > 0 {
-        assert_within(&[&product.a, &product.depth], frame, 0, a.len());
+        assert_within(&[&matmul.a, &matmul.k_offsets], frame, 0, a.len());
     }
-    assert_within(&[&product.output], frame, n - 1, output.len());
-    if let Some((addend, starts)) = finish.addend {
-        assert_within(&[starts], frame, n - 1, addend.len());
+    assert_within(&[&matmul.output], frame, n - 1, output.len());
+    if let Some((residual, starts)) = epilogue.residual {
+        assert_within(&[starts], frame, n - 1, residual.len());
     }
-    let columns = (batch - 1) * frame.size(product.column_step) + n;
+    let columns = (batch - 1) * frame.size(matmul.epilogue_stride) + n;
     assert!(
-        [finish.bias, finish.scale, finish.shift].iter().flatten().all(|row| row.len() >= columns)
+        [epilogue.bias, epilogue.scale, epilogue.shift]
+            .iter()
+            .flatten()
+            .all(|row| row.len() >= columns)
     );
     let packed_length = batch * k * n.next_multiple_of(I::PANEL);
-    let b = &frame.buffer(product.b)[..if product.unpacked.is_none() { packed_length } else { 0 }];
-    // With a cache line for each step along the depth, a tile's lines would evict each other.
-    let stages_left = product.unpacked.is_some()
-        && n > tile_columns::<I>()
-        && product.depth.axes.last().is_some_and(|axis| frame.signed(axis.stride).abs() >= 16);
-    let pitch = product.unpacked.as_ref().filter(|_| k > 0).and_then(|unpacked| {
+    let b = &frame.buffer(matmul.b)[..if matmul.unpacked.is_none() { packed_length } else { 0 }];
+    // With a cache line for each step along `k`, a tile's lines of A would evict each other.
+    let packs_a = matmul.unpacked.is_some()
+        && n > nr::<I>()
+        && matmul.k_offsets.axes.last().is_some_and(|axis| frame.signed(axis.stride).abs() >= 16);
+    let ldb = matmul.unpacked.as_ref().filter(|_| k > 0).and_then(|unpacked| {
         let ([rows], 1) = (&unpacked.rows.axes[..], frame.signed(unpacked.column_stride)) else {
             return None;
         };
-        let (pitch, length) = (frame.signed(rows.stride), frame.buffer::<f32>(product.b).len());
+        let (ldb, length) = (frame.signed(rows.stride), frame.buffer::<f32>(matmul.b).len());
         assert_within(&[&unpacked.matrices, &unpacked.rows], frame, n - 1, length);
-        // Packing pays only if many tiles would each gather the rows from afar.
-        let is_near = pitch.unsigned_abs() <= WIDEST_TILE || m <= 16 * TILE_ROWS;
-        (is_near && n.is_multiple_of(I::LANES)).then_some(pitch)
+        // Packing B pays only if many tiles would each read its rows at a long stride.
+        let is_near = ldb.unsigned_abs() <= MAX_NR || m <= 16 * MR;
+        (is_near && n.is_multiple_of(I::LANES)).then_some(ldb)
     });
-    let job =
-        Job { product, frame, a, b, stages_left, pitch, finish, output: SharedOutput::new(output) };
-    if winograd::try_run(isa, &job, crew) {
+    let gemm =
+        Gemm { matmul, frame, a, b, packs_a, ldb, epilogue, output: SharedOutput::new(output) };
+    if winograd::try_run(isa, &gemm, team) {
         return;
     }
 
-    let cost = cost(product, frame);
-    let threads = crew.threads_for(cost);
-    // Each block stages its own operands, so there are few of them.
-    let each = if product.unpacked.is_some() { 1 } else { PARTS_PER_THREAD };
+    let cost = cost(matmul, frame);
+    let threads = team.threads_for(cost);
+    // Each block packs its own operands, so there should be few blocks.
+    let each = if matmul.unpacked.is_some() { 1 } else { TASKS_PER_THREAD };
     let wanted = if threads > 1 { (each * threads).div_ceil(batch) } else { 1 };
-    let (mut row_parts, mut column_parts) = (m.div_ceil(BLOCK_ROWS), n.div_ceil(BLOCK_COLUMNS));
+    let (mut row_parts, mut column_parts) = (m.div_ceil(MC), n.div_ceil(NC));
     // Each block reads its rows and its columns, and the columns are weights from memory. So
     // blocks about twice as tall as wide read the least.
     while row_parts * column_parts < wanted {
-        match n / column_parts > WIDEST_TILE && n * row_parts * 2 > m * column_parts {
+        match n / column_parts > MAX_NR && n * row_parts * 2 > m * column_parts {
             true => column_parts *= 2,
             false => row_parts *= 2,
         }
@@ -116,15 +118,15 @@ fn share_blocks<I: Isa>(
     if !(batch * column_parts).is_multiple_of(threads) {
         row_parts = row_parts.next_multiple_of(threads);
     }
-    let rows = m.div_ceil(row_parts).next_multiple_of(TILE_ROWS);
-    let columns = n.div_ceil(column_parts).next_multiple_of(WIDEST_TILE);
+    let rows = m.div_ceil(row_parts).next_multiple_of(MR);
+    let columns = n.div_ceil(column_parts).next_multiple_of(MAX_NR);
     let (row_blocks, column_blocks) = (m.div_ceil(rows), n.div_ceil(columns));
-    crew.each(cost, batch * row_blocks * column_blocks, |task, scratch| {
+    team.for_each(cost, batch * row_blocks * column_blocks, |task, scratch| {
         let (matrix, task) =
             (task / (row_blocks * column_blocks), task % (row_blocks * column_blocks));
         let (row, column) = (task / column_blocks * rows, task % column_blocks * columns);
         let rows = matrix * m + row..matrix * m + m.min(row + rows);
         // SAFETY: the ranges lie within the sizes, and no other task has this block.
-        unsafe { job.block(isa, matrix, rows, column..n.min(column + columns), scratch) };
+        unsafe { gemm.run_block(isa, matrix, rows, column..n.min(column + columns), scratch) };
     });
 }

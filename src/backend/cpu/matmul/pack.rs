@@ -1,28 +1,28 @@
-//! Packing a `[k, n]` matrix into panels: element `(k, n)` goes to panel `n / width`, row `k`,
-//! lane `n % width`. The matrix kernel then reads each panel front to back.
+//! Packs a `[k, n]` matrix into panels: element `(k, n)` goes to panel `n / width`, row `k`, lane
+//! `n % width`. The microkernel then reads each panel front to back.
 
 use super::transpose::transpose;
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
-use crate::backend::cpu::simd::{LINE, prefetch};
+use crate::backend::cpu::simd::{CACHE_LINE, prefetch};
 use crate::backend::cpu::strided::position;
-use crate::backend::cpu::threads::Crew;
+use crate::backend::cpu::threads::Team;
 use crate::compile::kernel::Pack;
 use crate::compile::{Layout, Packing};
 use std::ops::Range;
 
 /// A block of a matrix that has `k` rows in all.
-pub(crate) struct Source<'a> {
+pub(crate) struct MatrixBlock<'a> {
     pub(crate) elements: &'a [f32],
-    /// Of the block's first element.
+    /// The offset of the block's first element.
     pub(crate) start: usize,
     pub(crate) row_stride: isize,
     pub(crate) column_stride: isize,
     pub(crate) rows: Range<usize>,
-    /// Starts at a panel.
+    /// The first column is the first of a panel.
     pub(crate) columns: Range<usize>,
     pub(crate) k: usize,
-    /// As for [`Pack`]. More than one only if the block has all rows.
+    /// As for [`Pack`]. It exceeds 1 only if the block has all rows.
     pub(crate) taps: usize,
 }
 
@@ -43,7 +43,7 @@ pub(crate) fn cost(pack: &Pack, layout: &Layout) -> usize {
 }
 
 #[inline(never)]
-pub(crate) fn run<I: Isa>(isa: I, pack: &Pack, frame: &Frame, output: &mut [u8], crew: &mut Crew) {
+pub(crate) fn run<I: Isa>(isa: I, pack: &Pack, frame: &Frame, output: &mut [u8], team: &mut Team) {
     let (k, n) = (frame.size(pack.k.length), frame.size(pack.n.length));
     let (panel_length, across) = (k * I::PANEL, n.div_ceil(I::PANEL));
     if panel_length * across == 0 {
@@ -51,10 +51,10 @@ pub(crate) fn run<I: Isa>(isa: I, pack: &Pack, frame: &Frame, output: &mut [u8],
     }
     let output =
         &mut bytemuck::cast_slice_mut(output)[..frame.size(pack.batch) * across * panel_length];
-    crew.each_part(cost(pack, frame), output, panel_length, |start, part, _| {
+    team.for_each_chunk(cost(pack, frame), output, panel_length, |start, part, _| {
         for (panel, index) in part.chunks_exact_mut(panel_length).zip(start / panel_length..) {
             let (column, column_stride) = (index % across * I::PANEL, frame.signed(pack.n.stride));
-            let source = Source {
+            let source = MatrixBlock {
                 elements: frame.buffer(pack.matrices.buffer),
                 start: position(&pack.matrices, frame, index / across)
                     .wrapping_add_signed(column as isize * column_stride),
@@ -83,7 +83,7 @@ pub(crate) fn pack_rows<I: Isa>(
         true => (0..k, given(k), 1, k as isize),
         false => (given(n), 0..n, n as isize, 1),
     };
-    Source { elements, start: 0, row_stride, column_stride, rows, columns, k, taps }
+    MatrixBlock { elements, start: 0, row_stride, column_stride, rows, columns, k, taps }
         .pack(isa, panels);
 }
 
@@ -100,7 +100,7 @@ pub(crate) fn unpack(width: usize, packing: Packing, panels: &[f32], tensor: &mu
     }
 }
 
-impl Source<'_> {
+impl MatrixBlock<'_> {
     #[inline(always)]
     fn position(&self, row: usize, column: usize) -> usize {
         let distance = row as isize * self.row_stride + column as isize * self.column_stride;
@@ -108,7 +108,7 @@ impl Source<'_> {
     }
 
     pub(crate) fn pack<I: Isa>(&self, isa: I, panels: &mut [f32]) {
-        isa.enter(
+        isa.vectorize(
             #[inline(always)]
             || {
                 for first in (0..self.columns.len()).step_by(I::PANEL) {
@@ -139,15 +139,16 @@ impl Source<'_> {
         }
         if self.row_stride == 1 {
             for row in (0..depth).step_by(I::LANES) {
-                let (count, mut own) = (I::LANES.min(depth - row), [0; LINE]);
+                let (count, mut own) = (I::LANES.min(depth - row), [0; CACHE_LINE]);
                 for (index, own) in own[..I::LANES].iter_mut().enumerate() {
-                    // The rows that are written soon. A store that misses holds up all behind it.
+                    // Prefetch the rows that are written soon: a store that misses stalls all later
+                    // ones.
                     let (place, ahead) = match self.taps {
                         1 => ((row + index) * I::PANEL, 2 * I::LANES),
                         _ => (places.next().unwrap_or(0), 2),
                     };
                     *own = place;
-                    for line in (0..I::PANEL).step_by(LINE) {
+                    for line in (0..I::PANEL).step_by(CACHE_LINE) {
                         prefetch(panel.as_ptr().wrapping_add(place + ahead * I::PANEL + line));
                     }
                 }

@@ -1,51 +1,49 @@
-//! Copying a block of a product's operands into a thread's scratch, in the order in which tiles
-//! read them. Gradients need it: their operands are new in each run, and lie the wrong way round.
+//! Packs a block of A or B into a thread's scratch memory, in the order in which tiles read it.
+//! Gradients need this: their operands are new in each run, and are transposed.
 
-use super::macrokernel::{Row, TILE_ROWS};
-use super::pack::Source;
+use super::macrokernel::{IN_A, MR, RowOffsets};
+use super::pack::MatrixBlock;
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
-use crate::backend::cpu::simd::{LINE, prefetch};
-use crate::backend::cpu::strided::{for_each_run, position};
+use crate::backend::cpu::simd::{CACHE_LINE, prefetch};
+use crate::backend::cpu::strided::{for_each_segment, position};
 use crate::compile::kernel::Unpacked;
 use std::ops::Range;
 
-/// How many rows ahead memory is asked for, since no prefetcher follows their stride.
+/// The prefetch distance in rows. The hardware prefetcher does not follow their stride.
 const AHEAD: isize = 6;
 
-/// Lays the left operand out as `[tiles, depth, TILE_ROWS]`.
+/// Lays A out as `[tiles, k, MR]`.
 #[inline(never)]
-pub(super) fn left<I: Isa>(
+pub(super) fn pack_a<I: Isa>(
     isa: I,
     a: &[f32],
-    rows: &[Row],
+    rows: &[RowOffsets],
     (mut offset, strides): (isize, &[isize]),
-    to: &mut [[f32; TILE_ROWS]],
+    to: &mut [[f32; MR]],
 ) {
-    let depth = strides.len();
-    let is_joined = |tile: &[Row]| {
-        tile.len() == TILE_ROWS && tile.windows(2).all(|pair| pair[0][0] + 1 == pair[1][0])
+    let kc = strides.len();
+    let is_adjacent = |tile: &[RowOffsets]| {
+        tile.len() == MR && tile.windows(2).all(|pair| pair[0][IN_A] + 1 == pair[1][IN_A])
     };
-    let joined = rows
-        .chunks(TILE_ROWS)
-        .rev()
-        .fold(0u64, |bits, tile| bits << 1 | u64::from(is_joined(tile)));
-    isa.enter(
+    let adjacent =
+        rows.chunks(MR).rev().fold(0u64, |bits, tile| bits << 1 | u64::from(is_adjacent(tile)));
+    isa.vectorize(
         #[inline(always)]
         || {
             for (at, &stride) in strides.iter().enumerate() {
-                for (index, tile) in rows.chunks(TILE_ROWS).enumerate() {
+                for (index, tile) in rows.chunks(MR).enumerate() {
                     let (to, start) =
-                        (&mut to[index * depth + at], tile[0][0].wrapping_add_signed(offset));
+                        (&mut to[index * kc + at], tile[0][IN_A].wrapping_add_signed(offset));
                     if index % 2 == 0 {
                         prefetch(a.as_ptr().wrapping_add(start).wrapping_offset(AHEAD * stride));
                     }
-                    if joined >> index & 1 == 1 {
-                        to.copy_from_slice(&a[start..start + TILE_ROWS]);
+                    if adjacent >> index & 1 == 1 {
+                        to.copy_from_slice(&a[start..start + MR]);
                     } else {
                         to.iter_mut()
                             .zip(tile)
-                            .for_each(|(to, row)| *to = a[row[0].wrapping_add_signed(offset)]);
+                            .for_each(|(to, row)| *to = a[row[IN_A].wrapping_add_signed(offset)]);
                     }
                 }
                 offset = offset.wrapping_add(stride);
@@ -54,24 +52,24 @@ pub(super) fn left<I: Isa>(
     );
 }
 
-/// Packs a block of one right matrix into panels.
+/// Packs a block of one matrix of B into panels.
 #[inline(never)]
-pub(super) fn right<I: Isa>(
+pub(super) fn pack_b<I: Isa>(
     isa: I,
     (unpacked, frame): (&Unpacked, &Frame),
     matrix: usize,
-    [depths, columns]: [&Range<usize>; 2],
+    [k_range, columns]: [&Range<usize>; 2],
     panels: &mut [f32],
 ) {
-    let (elements, k) = (frame.buffer(unpacked.matrices.buffer), depths.len());
+    let (elements, k) = (frame.buffer(unpacked.matrices.buffer), k_range.len());
     let (width, column_stride) = (columns.len(), frame.signed(unpacked.column_stride));
     let corner = position(&unpacked.matrices, frame, matrix);
     let corner = corner.wrapping_add_signed(columns.start as isize * column_stride);
-    for_each_run(&unpacked.rows, frame, depths.start, k, |done, run| {
-        let (start, rows) = (corner.wrapping_add(run.start), done..done + run.length);
-        let (row_stride, columns) = (run.stride, 0..width);
+    for_each_segment(&unpacked.rows, frame, k_range.start, k, |done, segment| {
+        let (start, rows) = (corner.wrapping_add(segment.start), done..done + segment.length);
+        let (row_stride, columns) = (segment.stride, 0..width);
         let source =
-            Source { elements, start, row_stride, column_stride, rows, columns, k, taps: 1 };
+            MatrixBlock { elements, start, row_stride, column_stride, rows, columns, k, taps: 1 };
         match column_stride {
             1 => copy_rows(isa, &source, panels),
             _ => source.pack(isa, panels),
@@ -79,11 +77,11 @@ pub(super) fn right<I: Isa>(
     });
 }
 
-/// Row by row, as memory is best read.
+/// Reads row by row, which is the order of memory.
 #[inline(always)]
-fn copy_rows<I: Isa>(isa: I, source: &Source, panels: &mut [f32]) {
+fn copy_rows<I: Isa>(isa: I, source: &MatrixBlock, panels: &mut [f32]) {
     let (width, mut start) = (source.columns.len(), source.start);
-    isa.enter(
+    isa.vectorize(
         #[inline(always)]
         || {
             for row in source.rows.clone() {
@@ -91,7 +89,9 @@ fn copy_rows<I: Isa>(isa: I, source: &Source, panels: &mut [f32]) {
                 let mut place = row * I::PANEL;
                 for part in &mut parts {
                     let ahead = part.as_ptr().wrapping_offset(AHEAD * source.row_stride);
-                    (0..I::PANEL).step_by(LINE).for_each(|line| prefetch(ahead.wrapping_add(line)));
+                    (0..I::PANEL)
+                        .step_by(CACHE_LINE)
+                        .for_each(|line| prefetch(ahead.wrapping_add(line)));
                     panels[place..][..I::PANEL].copy_from_slice(part);
                     place += source.k * I::PANEL;
                 }

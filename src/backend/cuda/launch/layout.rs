@@ -1,19 +1,20 @@
-//! Packing, and loops, whose turns are launched one after the other.
+//! Packing, copies, and loops, whose iterations are launched one after the other.
 
-use super::{Frame, MANY_BLOCKS, grid, total};
-use crate::backend::cuda::params::{self, Copies, Divisor, MOST_COPIES, THREADS};
+use super::{Launcher, MANY_BLOCKS, checked_size, grid};
+use crate::backend::cuda::params::{
+    CopyParams, DeviceView, Divisor, MAX_COPIES, PackParams, THREADS,
+};
 use crate::backend::cuda::stream::Sink;
-use crate::backend::cuda::target::QUAD;
+use crate::backend::cuda::target::VEC4;
 use crate::compile::Packing;
-use crate::compile::kernel::{BufferId, Carry, Loop, Pack, Size};
+use crate::compile::kernel::{BufferId, Carry, Loop, Pack, SizeId};
 use crate::error::Result;
 use crate::tensor::DType;
 
-/// Matrices of `[rows, columns]`, and where they go.
-struct Source {
-    matrices: params::View,
+struct PackLaunch {
+    matrices: DeviceView,
     dtype: DType,
-    /// Those of the batch, the rows and the columns.
+    /// The lengths of the batch, the rows and the columns.
     lengths: [usize; 3],
     strides: [i32; 2],
     taps: usize,
@@ -21,14 +22,14 @@ struct Source {
     pitch: usize,
 }
 
-impl Source {
+impl PackLaunch {
     fn launch(self, sink: &dyn Sink) -> Result<()> {
         const SIDE: usize = 32;
         let Self { matrices, dtype, lengths: [batch, rows, columns], strides, taps, output, pitch } =
             self;
-        total([batch, rows, pitch])?;
+        checked_size([batch, rows, pitch])?;
         let (row_tiles, column_tiles) = (rows.div_ceil(SIDE), columns.div_ceil(SIDE));
-        let params = params::Pack {
+        let params = PackParams {
             matrices,
             output,
             taps: Divisor::new(taps),
@@ -50,47 +51,47 @@ impl Source {
     }
 }
 
-/// Packs a variable's elements from `first` on into its home: whole rows, or whole panels of them.
+/// Packs a variable's elements from `first` on into the bank: whole rows, or whole panels of them.
 pub(in crate::backend::cuda) fn pack_piece(
     sink: &dyn Sink,
     (from, dtype, count): (u64, DType, usize),
     first: usize,
     Packing { k, n, by_columns, taps }: Packing,
-    home: u64,
+    to: u64,
 ) -> Result<()> {
-    let pitch = n.next_multiple_of(QUAD);
-    total([k, pitch])?;
+    let pitch = n.next_multiple_of(VEC4);
+    checked_size([k, pitch])?;
     let (lengths, strides, offset) = match by_columns {
         true => ([1, k, count / k], [1, k as i32], first / k),
         false => ([1, count / n, n], [n as i32, 1], first / n * pitch),
     };
-    let output = home + (offset * size_of::<f32>()) as u64;
-    Source { matrices: params::View::at(from), dtype, lengths, strides, taps, output, pitch }
+    let output = to + (offset * size_of::<f32>()) as u64;
+    PackLaunch { matrices: DeviceView::at(from), dtype, lengths, strides, taps, output, pitch }
         .launch(sink)
 }
 
-impl Frame<'_> {
+impl Launcher<'_> {
     pub(super) fn pack(&self, pack: &Pack) -> Result<()> {
         let (k, n) = (self.count(pack.k.length)?, self.count(pack.n.length)?);
-        let source = Source {
+        let source = PackLaunch {
             matrices: self.view(&pack.matrices)?,
             dtype: DType::F32,
             lengths: [self.count(pack.batch)?, k, n],
             strides: [self.stride(pack.k.stride)?, self.stride(pack.n.stride)?],
             taps: self.count(pack.taps)?,
             output: self.buffer(pack.output),
-            pitch: n.next_multiple_of(QUAD),
+            pitch: n.next_multiple_of(VEC4),
         };
         source.launch(self.sink)
     }
 
-    pub(super) fn repeat(
+    pub(super) fn run_loop(
         &self,
-        Loop { turns, reverse, items, carries, body, stacks }: &Loop,
+        Loop { iterations, reverse, items, carries, body, stacks }: &Loop,
     ) -> Result<()> {
-        let turns = self.layout.size(*turns);
-        // The places count slices.
-        let copy = |from: (BufferId, usize), to: (BufferId, usize), bytes: Size| {
+        let iterations = self.layout.size(*iterations);
+        // The offsets count slices.
+        let copy = |from: (BufferId, usize), to: (BufferId, usize), bytes: SizeId| {
             let bytes = self.layout.size(bytes) as u64;
             let [from, to] = [from, to].map(|(buffer, at)| self.buffer(buffer) + at as u64 * bytes);
             [from, to, bytes]
@@ -101,16 +102,18 @@ impl Frame<'_> {
                 .map(move |carry| copy((ends(carry)[0], 0), (ends(carry)[1], 0), carry.bytes))
         };
         self.copy_each(carrying(|carry| [carry.initial, carry.current]))?;
-        for turn in (0..turns).map(|turn| if *reverse { turns - 1 - turn } else { turn }) {
+        for iteration in (0..iterations)
+            .map(|iteration| if *reverse { iterations - 1 - iteration } else { iteration })
+        {
             self.copy_each(
                 items
                     .iter()
-                    .map(|item| copy((item.whole, turn), (item.slice, 0), item.slice_bytes)),
+                    .map(|item| copy((item.whole, iteration), (item.slice, 0), item.slice_bytes)),
             )?;
             self.launch_each(body)?;
             let stacking = stacks
                 .iter()
-                .map(|stack| copy((stack.slice, 0), (stack.whole, turn), stack.slice_bytes));
+                .map(|stack| copy((stack.slice, 0), (stack.whole, iteration), stack.slice_bytes));
             let carrying = carrying(|carry| [carry.next, carry.current]);
             // The copies of one launch run at once, so none may read what another writes.
             if stacks.iter().any(|stack| carries.iter().any(|carry| carry.current == stack.slice)) {
@@ -123,14 +126,14 @@ impl Frame<'_> {
         self.copy_each(carrying(|carry| [carry.current, carry.last]))
     }
 
-    /// Each is from, to, and the bytes. They run at once.
+    /// Runs copies concurrently. Each is a source, a destination and a number of bytes.
     pub(in crate::backend::cuda) fn copy_each(
         &self,
         copies: impl Iterator<Item = [u64; 3]>,
     ) -> Result<()> {
         let mut copies = copies.filter(|&[_, _, bytes]| bytes > 0).peekable();
         while copies.peek().is_some() {
-            let mut params = Copies([[0; 3]; MOST_COPIES]);
+            let mut params = CopyParams([[0; 3]; MAX_COPIES]);
             let count =
                 params.0.iter_mut().zip(&mut copies).map(|(slot, copy)| *slot = copy).count();
             let longest = params.0.iter().map(|&[_, _, bytes]| bytes as usize).max().unwrap_or(0);

@@ -1,155 +1,160 @@
 //! Elementwise code for the interpreter in `kernels/map.cu`, and checks of values.
 
-use super::status::signature;
-use super::{Frame, MANY_BLOCKS, grid, total};
+use super::status::kernel_id;
+use super::{Launcher, MANY_BLOCKS, checked_size, grid};
 use crate::backend::cuda::params::{
-    self, Access, Axis, CELLS, Cell, Check, Divisor, Guarded, Guards, Job, Kind, MOST_GUARDS,
-    MOST_JOBS, Step, THREADS,
+    Access, CELLS, CheckParams, CodeCell, DeviceAxis, DeviceView, Divisor, GuardParams,
+    GuardedTensor, Instr, MAX_GUARDS, MAX_TASKS, MapParams, MapTask, Opcode, THREADS,
 };
 use crate::backend::cuda::stream::{Grid, Sink};
+use crate::backend::cuda::target::VEC4;
 use crate::backend::refusal::TOO_LARGE;
 use crate::compile::kernel::{BufferId, Code, Guard, Instruction, Map, Registers, Update, View};
 use crate::error::{Result, ensure};
 use crate::tensor::DType;
 
-/// What a block may have without asking for more.
+/// The shared memory that a block may have without opting in to more.
 const SHARED_BYTES: usize = 48 << 10;
-/// The elements of a quad.
-const LANES: usize = 4;
-/// From this many elements on, a thread takes [`WIDE_QUADS`], and so has more loads under way.
-const FEWEST_WIDE: usize = 1 << 19;
-const WIDE_QUADS: usize = 4;
-/// What a block of `guard` takes.
+/// From this many elements on, a thread takes [`WIDE_VEC4S`], and so has more loads in flight.
+const MIN_WIDE: usize = 1 << 19;
+const WIDE_VEC4S: usize = 4;
 const GUARDED_PER_BLOCK: usize = 16 * THREADS;
 
-/// How the jobs of one launch run.
+/// How the tasks of one launch run.
 #[derive(Clone, Copy, PartialEq)]
-enum Order {
-    /// None reads what another writes.
-    AtOnce,
-    /// In one block.
-    InTurn,
+enum Schedule {
+    /// No task reads what another writes.
+    Concurrent,
+    /// The tasks run in order, in one block.
+    Sequential,
 }
 
-/// The jobs of one launch, as they are added. Steps fill the cells from the front, and axes from
-/// the back, where the last two serve every access with one axis and a stride of 0 or 1.
-struct Assembly {
-    params: params::Map,
-    order: Order,
-    step_count: usize,
+/// Builds the argument of one launch. Instructions fill the cells from the front, and axes from the
+/// back, where the last two serve every access with one axis and a stride of 0 or 1.
+struct MapBuilder {
+    params: MapParams,
+    schedule: Schedule,
+    instr_count: usize,
     first_axis: usize,
     has_wide_words: bool,
 }
 
-impl Assembly {
-    fn new(order: Order, status: u64) -> Self {
-        let mut cells = [Cell { axis: Axis::default() }; CELLS];
-        cells[CELLS - 2] = Cell { axis: Axis { stride: 1, ..Axis::default() } };
-        let jobs = [Job::default(); MOST_JOBS];
-        let params =
-            params::Map { status, job_count: 0, register_count: 1, commits: 0, jobs, cells };
-        Self { params, order, step_count: 0, first_axis: CELLS - 2, has_wide_words: false }
+impl MapBuilder {
+    fn new(schedule: Schedule, status: u64) -> Self {
+        let mut cells = [CodeCell { axis: DeviceAxis::default() }; CELLS];
+        cells[CELLS - 2] = CodeCell { axis: DeviceAxis { stride: 1, ..DeviceAxis::default() } };
+        let tasks = [MapTask::default(); MAX_TASKS];
+        let params = MapParams {
+            status,
+            task_count: 0,
+            register_count: 1,
+            writes_variables: 0,
+            tasks,
+            cells,
+        };
+        Self { params, schedule, instr_count: 0, first_axis: CELLS - 2, has_wide_words: false }
     }
 
-    /// Launches the jobs so far, if one more of that many cells might not fit.
+    /// Launches the tasks so far, if one more of that many cells might not fit.
     fn make_room(&mut self, cells: usize, sink: &dyn Sink) -> Result<()> {
-        if self.params.job_count as usize == MOST_JOBS || self.step_count + cells > self.first_axis
+        if self.params.task_count as usize == MAX_TASKS
+            || self.instr_count + cells > self.first_axis
         {
             self.launch(sink)?;
-            let commits = self.params.commits;
-            *self = Self::new(self.order, self.params.status);
-            self.params.commits = commits;
+            let writes_variables = self.params.writes_variables;
+            *self = Self::new(self.schedule, self.params.status);
+            self.params.writes_variables = writes_variables;
         }
         Ok(())
     }
 
-    /// Makes a job of the steps since the last one.
-    fn end_job(&mut self, count: usize) -> Result<()> {
-        let index = self.params.job_count as usize;
-        self.params.jobs[index] = Job {
-            count: total([count])? as u32,
-            first_step: self.params.jobs[..index].last().map_or(0, |job| job.end_step),
-            end_step: self.step_count as u16,
-            ..Job::default()
+    /// Makes a task of the instructions since the last one.
+    fn end_task(&mut self, count: usize) -> Result<()> {
+        let index = self.params.task_count as usize;
+        self.params.tasks[index] = MapTask {
+            count: checked_size([count])? as u32,
+            first_instr: self.params.tasks[..index].last().map_or(0, |task| task.end_instr),
+            end_instr: self.instr_count as u16,
+            ..MapTask::default()
         };
-        self.params.job_count += 1;
+        self.params.task_count += 1;
         Ok(())
     }
 
     fn check_room(&self, cells: usize) -> Result<()> {
-        let fits = self.step_count + cells <= self.first_axis;
+        let fits = self.instr_count + cells <= self.first_axis;
         ensure!(fits, Unsupported, "an elementwise chain or an update is too long for a GPU");
         Ok(())
     }
 
     /// A load or a store, without its register.
-    fn access(&mut self, kind: Kind, view: &params::View) -> Result<Step> {
+    fn access(&mut self, opcode: Opcode, view: &DeviceView) -> Result<Instr> {
         let axes = view.axes();
-        let first = if let [Axis { stride: stride @ (0 | 1), .. }] = *axes {
+        let first = if let [DeviceAxis { stride: stride @ (0 | 1), .. }] = *axes {
             CELLS - 1 - stride as usize
         } else {
             self.check_room(axes.len())?;
             self.first_axis -= axes.len();
             let cells = self.params.cells[self.first_axis..].iter_mut();
-            cells.zip(axes).for_each(|(cell, &axis)| *cell = Cell { axis });
+            cells.zip(axes).for_each(|(cell, &axis)| *cell = CodeCell { axis });
             self.first_axis
         };
-        let has_whole_quads = axes.len() == 1 || axes[0].length.value.is_multiple_of(LANES as u32);
+        let has_whole_vec4s = axes.len() == 1 || axes[0].length.value.is_multiple_of(VEC4 as u32);
         let access = match axes[0].stride {
-            0 if has_whole_quads => Access::Repeated,
-            1 if has_whole_quads && view.is_aligned_from(1) => Access::AlignedQuad,
+            0 if has_whole_vec4s => Access::Repeated,
+            1 if has_whole_vec4s && view.is_aligned_from(1) => Access::AlignedVec4,
             _ => Access::Scattered,
         };
         let operands = [0, first as u8, axes.len() as u8];
-        Ok(Step { kind, datum: view.start, op: access as u8, operands, ..Step::default() })
+        Ok(Instr { opcode, immediate: view.start, op: access as u8, operands, ..Instr::default() })
     }
 
-    fn push(&mut self, step: Step, dtype: DType) -> Result<()> {
+    fn push(&mut self, instr: Instr, dtype: DType) -> Result<()> {
         self.check_room(1)?;
         let params = &mut self.params;
-        params.cells[self.step_count] = Cell { step: Step { dtype: dtype as u8, ..step } };
-        self.step_count += 1;
-        params.register_count = params.register_count.max(u32::from(step.result) + 1);
+        params.cells[self.instr_count] = CodeCell { instr: Instr { dtype: dtype as u8, ..instr } };
+        self.instr_count += 1;
+        params.register_count = params.register_count.max(u32::from(instr.result) + 1);
         self.has_wide_words |= dtype == DType::I64;
         Ok(())
     }
 
-    fn store(&mut self, register: usize, dtype: DType, to: &params::View) -> Result<()> {
-        let mut step = self.access(Kind::Store, to)?;
-        step.operands[0] = register as u8;
-        self.push(step, dtype)
+    fn store(&mut self, register: usize, dtype: DType, to: &DeviceView) -> Result<()> {
+        let mut instr = self.access(Opcode::Store, to)?;
+        instr.operands[0] = register as u8;
+        self.push(instr, dtype)
     }
 
     fn launch(&mut self, sink: &dyn Sink) -> Result<()> {
         let (all, params) = (&sink.gpu().functions, &mut self.params);
         let halves = params.register_count as usize * (1 + usize::from(self.has_wide_words));
-        let threads_for = |quads: usize| SHARED_BYTES / (halves * quads * LANES * size_of::<u32>());
-        let jobs = &mut params.jobs[..params.job_count as usize];
-        let elements: usize = jobs.iter().map(|job| job.count as usize).sum();
-        let (function, quads) = match elements >= FEWEST_WIDE && threads_for(WIDE_QUADS) >= 64 {
-            true => (&all.map_wide, WIDE_QUADS),
+        let threads_for = |vec4s: usize| SHARED_BYTES / (halves * vec4s * VEC4 * size_of::<u32>());
+        let tasks = &mut params.tasks[..params.task_count as usize];
+        let elements: usize = tasks.iter().map(|task| task.count as usize).sum();
+        let (function, vec4s) = match elements >= MIN_WIDE && threads_for(WIDE_VEC4S) >= 64 {
+            true => (&all.map_wide, WIDE_VEC4S),
             false => (&all.map, 1),
         };
-        let (threads, mut end) = (THREADS.min(1 << threads_for(quads).ilog2()), 0);
-        for job in jobs {
-            (job.first_block, job.blocks) = match self.order {
-                Order::AtOnce => (end, job.count.div_ceil((threads * quads * LANES) as u32)),
-                Order::InTurn => (0, job.count.min(1)),
+        let (threads, mut end) = (THREADS.min(1 << threads_for(vec4s).ilog2()), 0);
+        for task in tasks {
+            (task.first_block, task.blocks) = match self.schedule {
+                Schedule::Concurrent => (end, task.count.div_ceil((threads * vec4s * VEC4) as u32)),
+                Schedule::Sequential => (0, task.count.min(1)),
             };
-            end = end.max(job.first_block + job.blocks);
+            end = end.max(task.first_block + task.blocks);
         }
-        let shared_bytes = threads * halves * quads * LANES * size_of::<u32>();
+        let shared_bytes = threads * halves * vec4s * VEC4 * size_of::<u32>();
         sink.launch(function, Grid { blocks: [end as usize, 1], threads, shared_bytes }, params)
     }
 }
 
-fn dense(start: u64, count: usize) -> params::View {
-    let mut view = params::View::at(start);
-    view.axes[0] = Axis { length: Divisor::new(count), stride: 1 };
+fn dense(start: u64, count: usize) -> DeviceView {
+    let mut view = DeviceView::at(start);
+    view.axes[0] = DeviceAxis { length: Divisor::new(count), stride: 1 };
     view
 }
 
-/// No fewer than the code's steps and axes take.
+/// An upper bound on the cells that the code's instructions and axes take.
 fn cells_of(code: &Code) -> usize {
     let axes = |(instruction, _): &(Instruction, DType)| match instruction {
         Instruction::Load(View { axes, .. }) => axes.len(),
@@ -158,74 +163,77 @@ fn cells_of(code: &Code) -> usize {
     code.len() + code.iter().map(axes).sum::<usize>()
 }
 
-impl Frame<'_> {
-    /// Whether one block does it sooner than a launch of its own would.
+impl Launcher<'_> {
+    /// Whether one block computes the map sooner than a launch of its own would.
     pub(super) fn is_small(&self, map: &Map) -> bool {
-        self.layout.size(map.count) <= THREADS * LANES
+        self.layout.size(map.count) <= THREADS * VEC4
     }
 
-    /// One map, or several that are [small](Self::is_small).
+    /// Launches one map, or several that are [small](Self::is_small).
     pub(super) fn maps<'k>(&self, maps: impl Iterator<Item = &'k Map>) -> Result<()> {
-        let mut assembly = Assembly::new(Order::InTurn, self.status);
+        let mut builder = MapBuilder::new(Schedule::Sequential, self.status);
         for map @ Map { count, code, registers, output } in maps {
             if !self.is_small(map) {
-                assembly.order = Order::AtOnce;
+                builder.schedule = Schedule::Concurrent;
             }
             let count = self.layout.size(*count);
-            assembly.make_room(cells_of(code) + 1 + output.axes.len(), self.sink)?;
-            self.assemble(&mut assembly, count, code, registers, &[])?;
-            assembly.store(registers[code.len() - 1].index, output.dtype, &self.view(output)?)?;
-            assembly.end_job(count)?;
+            builder.make_room(cells_of(code) + 1 + output.axes.len(), self.sink)?;
+            self.encode(&mut builder, count, code, registers, &[])?;
+            builder.store(registers[code.len() - 1].index, output.dtype, &self.view(output)?)?;
+            builder.end_task(count)?;
         }
-        assembly.launch(self.sink)
+        builder.launch(self.sink)
     }
 
-    /// An update reads no variable that another writes.
+    /// Updates run concurrently, since none reads a variable that another writes.
     pub(super) fn updates<'k>(&self, updates: impl Iterator<Item = &'k Update>) -> Result<()> {
-        let mut assembly = Assembly::new(Order::AtOnce, self.status);
-        assembly.params.commits = 1;
+        let mut builder = MapBuilder::new(Schedule::Concurrent, self.status);
+        builder.params.writes_variables = 1;
         for Update { count, code, registers, stores } in updates {
             let count = self.layout.size(*count);
-            assembly.make_room(cells_of(code) + stores.len(), self.sink)?;
-            self.assemble(&mut assembly, count, code, registers, stores)?;
+            builder.make_room(cells_of(code) + stores.len(), self.sink)?;
+            self.encode(&mut builder, count, code, registers, stores)?;
             for &(variable, result) in stores {
                 let variable = dense(self.buffer(variable), count);
-                assembly.store(registers[result].index, code[result].1, &variable)?;
+                builder.store(registers[result].index, code[result].1, &variable)?;
             }
-            assembly.end_job(count)?;
+            builder.end_task(count)?;
         }
-        assembly.launch(self.sink)
+        builder.launch(self.sink)
     }
 
-    fn assemble(
+    fn encode(
         &self,
-        assembly: &mut Assembly,
+        builder: &mut MapBuilder,
         count: usize,
         code: &Code,
         registers: &Registers,
         stores: &[(BufferId, usize)],
     ) -> Result<()> {
         for ((instruction, dtype), register) in code.iter().zip(registers) {
-            let step = |kind, op: u8, datum| Step { kind, op, datum, ..Step::default() };
-            let mut step = match *instruction {
-                Instruction::Load(ref view) => assembly.access(Kind::Load, &self.view(view)?)?,
+            let instr =
+                |opcode, op: u8, immediate| Instr { opcode, op, immediate, ..Instr::default() };
+            let mut instr = match *instruction {
+                Instruction::Load(ref view) => builder.access(Opcode::Load, &self.view(view)?)?,
                 Instruction::Current(store) => {
-                    assembly.access(Kind::Load, &dense(self.buffer(stores[store].0), count))?
+                    builder.access(Opcode::Load, &dense(self.buffer(stores[store].0), count))?
                 }
-                Instruction::Size(size) => step(Kind::Number, 0, self.layout.signed(size) as u64),
-                Instruction::Zero => step(Kind::Number, 0, 0),
-                Instruction::Position => step(Kind::Position, 0, 0),
-                Instruction::Random(stream) => step(Kind::Random, 0, stream),
-                Instruction::Unary(op, _) => step(Kind::Unary, op as u8, 0),
-                Instruction::Binary(op, ..) => step(Kind::Binary, op as u8, 0),
-                Instruction::Select(..) => step(Kind::Select, 0, 0),
-                Instruction::Cast(_) => step(Kind::Cast, 0, 0),
+                Instruction::Size(size) => {
+                    instr(Opcode::Number, 0, self.layout.signed(size) as u64)
+                }
+                Instruction::Zero => instr(Opcode::Number, 0, 0),
+                Instruction::Position => instr(Opcode::Position, 0, 0),
+                Instruction::Random(stream) => instr(Opcode::Random, 0, stream),
+                Instruction::Unary(op, _) => instr(Opcode::Unary, op as u8, 0),
+                Instruction::Binary(op, ..) => instr(Opcode::Binary, op as u8, 0),
+                Instruction::Select(..) => instr(Opcode::Select, 0, 0),
+                Instruction::Cast(_) => instr(Opcode::Cast, 0, 0),
             };
-            for (slot, operand) in step.operands.iter_mut().zip(instruction.operands()) {
-                (*slot, step.operand_dtype) =
+            for (slot, operand) in instr.operands.iter_mut().zip(instruction.operands()) {
+                (*slot, instr.operand_dtype) =
                     (registers[operand].index as u8, code[operand].1 as u8);
             }
-            assembly.push(Step { result: register.index as u8, ..step }, *dtype)?;
+            builder.push(Instr { result: register.index as u8, ..instr }, *dtype)?;
         }
         Ok(())
     }
@@ -233,15 +241,15 @@ impl Frame<'_> {
     pub(super) fn guards<'k>(&self, guards: impl Iterator<Item = &'k Guard>) -> Result<()> {
         let mut guards = guards.filter(|guard| self.layout.size(guard.count) > 0).peekable();
         while guards.peek().is_some() {
-            let each = [Guarded::default(); MOST_GUARDS];
-            let mut params = Guards { status: self.status, count: 0, limit: TOO_LARGE, each };
+            let each = [GuardedTensor::default(); MAX_GUARDS];
+            let mut params = GuardParams { status: self.status, count: 0, limit: TOO_LARGE, each };
             let mut blocks = 0;
             for (slot, guard) in params.each.iter_mut().zip(&mut guards) {
                 let count = self.count(guard.count)?;
-                *slot = Guarded {
+                *slot = GuardedTensor {
                     values: self.view(&guard.values)?.start,
                     count: count as u32,
-                    kernel: signature(guard.output),
+                    kernel: kernel_id(guard.output),
                     first_block: blocks as u32,
                 };
                 blocks += count.div_ceil(GUARDED_PER_BLOCK);
@@ -260,9 +268,9 @@ pub(in crate::backend::cuda) fn check(
     allows_infinite: bool,
     status: u64,
 ) -> Result<()> {
-    let blocks = total([count])?.div_ceil(THREADS * LANES).min(8 * MANY_BLOCKS);
+    let blocks = checked_size([count])?.div_ceil(THREADS * VEC4).min(8 * MANY_BLOCKS);
     let (dtype, count, allows_infinite) = (dtype as u32, count as u32, allows_infinite.into());
-    let params = Check { status, values, dtype, count, allows_infinite };
+    let params = CheckParams { status, values, dtype, count, allows_infinite };
     sink.launch(&sink.gpu().functions.check, grid([blocks, 1]), &params)
 }
 
@@ -272,10 +280,10 @@ pub(in crate::backend::cuda) fn convert(
     (from, dtype, count): (u64, DType, usize),
     to: u64,
 ) -> Result<()> {
-    let mut assembly = Assembly::new(Order::AtOnce, 0);
-    let load = assembly.access(Kind::Load, &dense(from, count))?;
-    assembly.push(load, dtype)?;
-    assembly.store(0, DType::F32, &dense(to, count))?;
-    assembly.end_job(count)?;
-    assembly.launch(sink)
+    let mut builder = MapBuilder::new(Schedule::Concurrent, 0);
+    let load = builder.access(Opcode::Load, &dense(from, count))?;
+    builder.push(load, dtype)?;
+    builder.store(0, DType::F32, &dense(to, count))?;
+    builder.end_task(count)?;
+    builder.launch(sink)
 }

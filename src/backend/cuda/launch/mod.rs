@@ -1,28 +1,27 @@
-//! From a program's kernels to launches. How work is cut up depends on its shape alone, and never
-//! on the GPU, so results repeat. Nothing here allocates, except to report a fault.
+//! Turns a program's kernels into launches. How work is split depends on its shape alone, and never
+//! on the GPU, so results repeat. Nothing here allocates, except to report an error.
 #![forbid(unsafe_code)]
 
 mod attention;
+mod gather;
 mod layout;
 mod map;
-mod pick;
-mod product;
+mod matmul;
+mod pool;
 mod reduce;
 mod status;
-mod unpool;
-mod window;
 
 pub(super) use layout::pack_piece;
 pub(super) use map::{check, convert};
-pub(super) use product::suits_blas;
+pub(super) use matmul::suits_blas;
 pub(super) use status::Status;
 
 use super::blas::Blas;
 use super::functions::{Function, Functions};
-use super::params::{self, Axis, Divisor, MOST_COPIES, NO_OP, THREADS};
+use super::params::{DeviceAxis, DeviceView, Divisor, EpilogueParams, MAX_COPIES, NO_OP, THREADS};
 use super::stream::{Grid, Sink};
 use crate::backend::{Bank, Memory};
-use crate::compile::kernel::{BufferId, Epilogue, Kernel, Loop, Size, View};
+use crate::compile::kernel::{BufferId, Epilogue, Kernel, Loop, SizeId, View};
 use crate::compile::{Layout, Program, Space};
 use crate::error::{Result, ensure};
 use crate::memory::{ALIGNMENT, Region};
@@ -35,13 +34,13 @@ const MANY_BLOCKS: usize = 256;
 /// What an arena holds after the layout's buffers: the status, a copy of the inputs, and scratch.
 /// The inputs are copied so that a graph finds them where it did before.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Tail {
+pub(super) struct ArenaTail {
     pub(super) status: usize,
     scratch: usize,
     pub(super) end: usize,
 }
 
-impl Tail {
+impl ArenaTail {
     pub(super) fn new(program: &Program, layout: &Layout) -> Self {
         const SCRATCH_ALIGNMENT: usize = 256;
         let scratch_bytes = program.all_kernels().map(|kernel| scratch_bytes(kernel, layout));
@@ -51,12 +50,12 @@ impl Tail {
         Self { status, scratch, end: scratch.saturating_add(scratch_bytes.max().unwrap_or(0)) }
     }
 
-    /// Where each input lies, from the status on.
+    /// Where each input lies, relative to the status.
     pub(super) fn inputs(program: &Program, layout: &Layout) -> impl Iterator<Item = Range<usize>> {
-        side_by_side(Status::ROOM, program.inputs.iter().map(|&bytes| layout.size(bytes)))
+        aligned_ranges(Status::ROOM, program.inputs.iter().map(|&bytes| layout.size(bytes)))
     }
 
-    /// Those of the status and the inputs.
+    /// The bytes of the status and the inputs.
     pub(super) fn front_bytes(program: &Program, layout: &Layout) -> usize {
         Self::inputs(program, layout).last().map_or(Status::ROOM, |input| input.end)
     }
@@ -64,25 +63,25 @@ impl Tail {
 
 fn scratch_bytes(kernel: &Kernel, layout: &Layout) -> usize {
     match kernel {
-        Kernel::MatMul(kernel) => product::scratch_bytes(kernel, layout),
+        Kernel::MatMul(kernel) => matmul::scratch_bytes(kernel, layout),
         Kernel::Reduce(kernel) => reduce::scratch_bytes(kernel, layout),
         _ => 0,
     }
 }
 
-/// No fewer than a run makes, with its copies from and to the host. A call to cuBLAS counts as one.
-pub(super) fn most_launches(program: &Program, layout: &Layout) -> usize {
-    let copies = 1 + program.inputs.len() + (1 + program.outputs.len()).div_ceil(MOST_COPIES);
-    most_launches_of(&program.kernels, layout).saturating_add(copies)
+/// An upper bound on a run's launches, with its copies. A call to cuBLAS counts as one.
+pub(super) fn max_launches(program: &Program, layout: &Layout) -> usize {
+    let copies = 1 + program.inputs.len() + (1 + program.outputs.len()).div_ceil(MAX_COPIES);
+    max_launches_of(&program.kernels, layout).saturating_add(copies)
 }
 
-fn most_launches_of(kernels: &[Kernel], layout: &Layout) -> usize {
+fn max_launches_of(kernels: &[Kernel], layout: &Layout) -> usize {
     let count = |kernel: &Kernel| match kernel {
-        Kernel::Loop(Loop { turns, items, carries, body, stacks, .. }) => {
+        Kernel::Loop(Loop { iterations, items, carries, body, stacks, .. }) => {
             let [items, carries, stacks] = [items.len(), carries.len(), stacks.len()]
-                .map(|copies| copies.div_ceil(MOST_COPIES));
-            let turn = most_launches_of(body, layout) + items + carries + stacks;
-            layout.size(*turns).saturating_mul(turn).saturating_add(2 * carries)
+                .map(|copies| copies.div_ceil(MAX_COPIES));
+            let iteration = max_launches_of(body, layout) + items + carries + stacks;
+            layout.size(*iterations).saturating_mul(iteration).saturating_add(2 * carries)
         }
         // Only what has scratch can need a second launch to finish.
         _ => 1 + usize::from(scratch_bytes(kernel, layout) > 0),
@@ -91,7 +90,7 @@ fn most_launches_of(kernels: &[Kernel], layout: &Layout) -> usize {
 }
 
 /// Aligned ranges of these lengths, one after the other.
-pub(super) fn side_by_side(
+pub(super) fn aligned_ranges(
     start: usize,
     lengths: impl Iterator<Item = usize>,
 ) -> impl Iterator<Item = Range<usize>> {
@@ -102,8 +101,8 @@ pub(super) fn side_by_side(
     })
 }
 
-/// A program with all its addresses.
-pub(super) struct Frame<'a> {
+/// Launches a program's kernels, with the device addresses of one run.
+pub(super) struct Launcher<'a> {
     pub(super) sink: &'a dyn Sink,
     blas: Option<&'a Blas>,
     pub(super) has_used_blas: Cell<bool>,
@@ -117,10 +116,10 @@ pub(super) struct Frame<'a> {
     scratch: u64,
 }
 
-impl<'a> Frame<'a> {
+impl<'a> Launcher<'a> {
     pub(super) fn new(
         (sink, blas): (&'a dyn Sink, Option<&'a Blas>),
-        (program, layout, tail): (&'a Program, &'a Layout, Tail),
+        (program, layout, tail): (&'a Program, &'a Layout, ArenaTail),
         memory: &Memory<'_>,
     ) -> Self {
         assert!(tail.end <= memory.arena.len());
@@ -142,12 +141,11 @@ impl<'a> Frame<'a> {
 
     pub(super) fn launch_all(&self) -> Result<()> {
         #[cfg(test)]
-        super::tests::note(|tally| tally.most_launches += most_launches(self.program, self.layout));
+        super::tests::note(|queued| queued.max_launches += max_launches(self.program, self.layout));
         self.launch_each(&self.program.kernels)
     }
 
-    /// Whether one launch can take both.
-    fn are_joined(&self, first: &Kernel, next: &Kernel) -> bool {
+    fn share_a_launch(&self, first: &Kernel, next: &Kernel) -> bool {
         match (first, next) {
             (Kernel::Map(first), Kernel::Map(next)) => self.is_small(first) && self.is_small(next),
             (Kernel::Update(_), Kernel::Update(_)) | (Kernel::Guard(_), Kernel::Guard(_)) => true,
@@ -164,19 +162,19 @@ impl<'a> Frame<'a> {
                 })
             };
         }
-        let mut lots = kernels.chunk_by(|first, next| self.are_joined(first, next));
-        lots.try_for_each(|lot| match &lot[0] {
-            Kernel::Map(_) => self.maps(each!(Map in lot)),
-            Kernel::Update(_) => self.updates(each!(Update in lot)),
-            Kernel::Guard(_) => self.guards(each!(Guard in lot)),
+        let mut batches = kernels.chunk_by(|first, next| self.share_a_launch(first, next));
+        batches.try_for_each(|batch| match &batch[0] {
+            Kernel::Map(_) => self.maps(each!(Map in batch)),
+            Kernel::Update(_) => self.updates(each!(Update in batch)),
+            Kernel::Guard(_) => self.guards(each!(Guard in batch)),
             Kernel::Pack(kernel) => self.pack(kernel),
-            Kernel::Loop(kernel) => self.repeat(kernel),
-            Kernel::MatMul(kernel) => self.product(kernel),
+            Kernel::Loop(kernel) => self.run_loop(kernel),
+            Kernel::MatMul(kernel) => self.matmul(kernel),
             Kernel::Pool(kernel) => self.pool(kernel),
             Kernel::Unpool(kernel) => self.unpool(kernel),
-            Kernel::Sums(_) => unreachable!("the target asks for none"),
+            Kernel::MapSum(_) => unreachable!("the target asks for none"),
             Kernel::Attention(kernel) => self.attention(kernel),
-            Kernel::Lines(kernel) => self.lines(kernel),
+            Kernel::RowWise(kernel) => self.rowwise(kernel),
             Kernel::Reduce(kernel) => self.reduce(kernel),
             Kernel::Gather(kernel) => self.gather(kernel),
             Kernel::Scatter(kernel) => self.scatter(kernel),
@@ -198,45 +196,45 @@ impl<'a> Frame<'a> {
             Space::Constants => self.constants,
             Space::State => self.state,
             Space::Input(position) => {
-                let input = Tail::inputs(self.program, self.layout).nth(position);
+                let input = ArenaTail::inputs(self.program, self.layout).nth(position);
                 return self.status + input.map_or(0, |input| input.start as u64);
             }
         };
-        space + self.layout.extent(buffer).start as u64
+        space + self.layout.byte_range(buffer).start as u64
     }
 
-    fn count(&self, size: Size) -> Result<usize> {
-        total([self.layout.size(size)])
+    fn count(&self, size: SizeId) -> Result<usize> {
+        checked_size([self.layout.size(size)])
     }
 
-    fn stride(&self, size: Size) -> Result<i32> {
+    fn stride(&self, size: SizeId) -> Result<i32> {
         let stride = self.layout.signed(size);
-        total([stride.unsigned_abs()]).map(|_| stride as i32)
+        checked_size([stride.unsigned_abs()]).map(|_| stride as i32)
     }
 
-    /// A view of which every position and offset fits the kernels' integers.
-    fn view(&self, view: &View) -> Result<params::View> {
+    /// Fails unless every position and offset of the view fits the kernels' integers.
+    fn view(&self, view: &View) -> Result<DeviceView> {
         let offset = self.layout.signed(view.offset).wrapping_mul(view.dtype.size() as isize);
         let mut result =
-            params::View::at(self.buffer(view.buffer).wrapping_add_signed(offset as i64));
+            DeviceView::at(self.buffer(view.buffer).wrapping_add_signed(offset as i64));
         result.rank = view.axes.len().max(1) as u32;
         let mut reach = 0;
         for (to, axis) in result.axes.iter_mut().zip(view.axes.iter().rev()) {
             let (length, stride) = (self.count(axis.length)?, self.stride(axis.stride)?);
-            reach += total([length.saturating_sub(1), stride.unsigned_abs() as usize])?;
-            *to = Axis { length: Divisor::new(length), stride };
+            reach += checked_size([length.saturating_sub(1), stride.unsigned_abs() as usize])?;
+            *to = DeviceAxis { length: Divisor::new(length), stride };
         }
-        total([reach])?;
-        total(view.axes.iter().map(|axis| self.layout.size(axis.length))).map(|_| result)
+        checked_size([reach])?;
+        checked_size(view.axes.iter().map(|axis| self.layout.size(axis.length))).map(|_| result)
     }
 
-    fn epilogue(&self, epilogue: &Epilogue) -> Result<params::Epilogue> {
+    fn epilogue(&self, epilogue: &Epilogue) -> Result<EpilogueParams> {
         let [bias, scale, shift] = [epilogue.bias, epilogue.scale, epilogue.shift]
             .map(|row| row.map_or(0, |row| self.buffer(row)));
-        let addend =
-            epilogue.addend.as_ref().map_or(Ok(params::View::at(0)), |view| self.view(view))?;
+        let residual =
+            epilogue.residual.as_ref().map_or(Ok(DeviceView::at(0)), |view| self.view(view))?;
         let activation = epilogue.activation.map_or(NO_OP, |op| op as u32);
-        Ok(params::Epilogue { bias, scale, shift, addend, activation })
+        Ok(EpilogueParams { bias, scale, shift, residual, activation })
     }
 }
 
@@ -251,8 +249,8 @@ fn grid(blocks: [usize; 2]) -> Grid {
     Grid { blocks, threads: THREADS, shared_bytes: 0 }
 }
 
-/// The product of these, which has to fit the kernels' 31 bits.
-fn total(factors: impl IntoIterator<Item = usize>) -> Result<usize> {
+/// The product of the factors, which has to fit the kernels' 31 bits.
+fn checked_size(factors: impl IntoIterator<Item = usize>) -> Result<usize> {
     let total = factors.into_iter().fold(1, usize::saturating_mul);
     ensure!(
         total <= i32::MAX as usize,
@@ -261,3 +259,6 @@ fn total(factors: impl IntoIterator<Item = usize>) -> Result<usize> {
     );
     Ok(total)
 }
+
+pub(super) use {ArenaTail as Tail, Launcher as Frame}; // RENAME
+pub(super) use {aligned_ranges as side_by_side, max_launches as most_launches}; // RENAME

@@ -1,4 +1,4 @@
-//! What a run tells its kernels, and what they tell it.
+//! The block through which a run's kernels get the random key and report a refusal.
 
 use crate::backend::cuda::params::SOME_GUARD;
 use crate::backend::refusal::{not_finite, out_of_range};
@@ -11,8 +11,8 @@ use crate::memory::ALIGNMENT;
 #[derive(Default)]
 pub(in crate::backend::cuda) struct Status([u64; 3]);
 
-/// How a kernel with this output signs a refusal.
-pub(super) fn signature(output: BufferId) -> u32 {
+/// The id that a kernel with this output writes to the status when it refuses a run.
+pub(super) fn kernel_id(output: BufferId) -> u32 {
     output as u32 + 1
 }
 
@@ -20,7 +20,7 @@ impl Status {
     pub(in crate::backend::cuda) const BYTES: usize = size_of::<Self>();
     pub(in crate::backend::cuda) const ROOM: usize = ALIGNMENT;
 
-    /// That with which a run starts.
+    /// Writes the status with which a run starts.
     pub(in crate::backend::cuda) fn write_fresh(key: u64, to: &mut [u8]) {
         to[..Self::BYTES].copy_from_slice(bytemuck::bytes_of(&[key, 0, 0]));
     }
@@ -45,11 +45,11 @@ impl Status {
         let (refused_by, index) = (self.0[1] as u32, self.0[2].cast_signed());
         let refused_by = if refused_by == SOME_GUARD { !(index >> 32) as u32 } else { refused_by };
         let mut suspects =
-            program.all_kernels().filter(|kernel| signature(kernel.output()) == refused_by);
+            program.all_kernels().filter(|kernel| kernel_id(kernel.output()) == refused_by);
         let reason = suspects.find_map(|kernel| match kernel {
             Kernel::Guard(guard) => Some(not_finite(guard, float)),
-            Kernel::Gather(Gather { picks, .. }) | Kernel::Scatter(Scatter { picks, .. }) => {
-                Some(out_of_range(picks, index, position, layout.size(picks.from.length)))
+            Kernel::Gather(Gather { indexing, .. }) | Kernel::Scatter(Scatter { indexing, .. }) => {
+                Some(out_of_range(indexing, index, position, layout.size(indexing.data.length)))
             }
             _ => None,
         });

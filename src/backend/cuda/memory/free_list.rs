@@ -1,4 +1,4 @@
-//! Shares out a range of addresses. It is only arithmetic.
+//! A best-fit allocator over a range of addresses, which never touches the memory.
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
@@ -6,7 +6,7 @@ use std::ops::Range;
 
 pub(super) struct FreeList {
     pub(super) whole: Range<usize>,
-    /// From the start of each gap to its end. No two touch.
+    /// Maps the start of each gap to its end. Gaps that touch are merged.
     gaps: BTreeMap<usize, usize>,
 }
 
@@ -15,7 +15,7 @@ impl FreeList {
         Self { gaps: [(whole.start, whole.end)].into(), whole }
     }
 
-    /// From the smallest gap that will do, which leaves the large ones whole.
+    /// Takes from the smallest gap that fits, which leaves the large ones whole.
     pub(super) fn take(&mut self, bytes: usize) -> Option<usize> {
         let fitting = self.gaps.iter().filter(|&(start, end)| end - start >= bytes);
         let (&start, &end) = fitting.min_by_key(|&(start, end)| end - start)?;

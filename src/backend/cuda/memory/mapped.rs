@@ -1,12 +1,13 @@
 //! Virtual memory: addresses are reserved, and a granule is mapped while some block touches it.
 //!
 //! A large block has addresses of its own, enough for the whole GPU, so it grows in place. Small
-//! ones lie side by side in the commons and share granules, so that a small model takes one.
+//! ones lie side by side in one reservation and share granules, so that a small model takes only
+//! one.
 
 use super::free_list::FreeList;
 use super::{Backing, check_granules};
 use crate::backend::cuda::context::{Card, Current};
-use crate::backend::cuda::driver::{call, get, insist, sys};
+use crate::backend::cuda::driver::{call, get, retry, sys};
 use crate::error::Result;
 use crate::memory::{GpuUsage, Span};
 use std::collections::BTreeMap;
@@ -15,17 +16,17 @@ use std::ops::Range;
 /// From this many granules on, rounding up to whole ones wastes little.
 const LARGE_GRANULES: usize = 16;
 
-type Memory = sys::CUmemGenericAllocationHandle;
+type PhysicalMemory = sys::CUmemGenericAllocationHandle;
 
 pub(super) struct Mapped {
     device: sys::CUdevice,
     granule: usize,
     capacity: usize,
-    /// By address: its memory, and how many blocks touch it.
-    granules: BTreeMap<usize, (Memory, usize)>,
-    commons: Option<FreeList>,
-    /// With a fixed amount, the memory that is not mapped.
-    spare: Option<Vec<Memory>>,
+    /// Maps a granule's address to its physical memory and the number of blocks that touch it.
+    granules: BTreeMap<usize, (PhysicalMemory, usize)>,
+    small: Option<FreeList>,
+    /// Under a fixed policy, the physical memory that is not mapped.
+    spare: Option<Vec<PhysicalMemory>>,
 }
 
 fn location(device: sys::CUdevice) -> sys::CUmemLocation {
@@ -47,10 +48,10 @@ fn reserve(bytes: usize) -> Result<Range<usize>> {
     Ok(start..start + bytes)
 }
 
-/// Nothing is mapped there any more.
+/// Nothing may be mapped at the addresses.
 fn unreserve(addresses: Range<usize>) {
     // SAFETY: the driver refuses anything but a whole, empty reservation.
-    unsafe { insist!(cuMemAddressFree(addresses.start as u64, addresses.len())) }.ok();
+    unsafe { retry!(cuMemAddressFree(addresses.start as u64, addresses.len())) }.ok();
 }
 
 impl Mapped {
@@ -65,7 +66,7 @@ impl Mapped {
             granule,
             capacity,
             granules: BTreeMap::new(),
-            commons: None,
+            small: None,
             spare: None,
         })
     }
@@ -75,7 +76,7 @@ impl Mapped {
         (range.start - range.start % self.granule..range.end).step_by(self.granule)
     }
 
-    fn create(&self, usage: &mut GpuUsage) -> Result<Memory> {
+    fn create(&self, usage: &mut GpuUsage) -> Result<PhysicalMemory> {
         check_granules(usage, 1, self.granule)?;
         // SAFETY: the properties outlive the call.
         let memory = unsafe { get!(cuMemCreate(self.granule, &properties(self.device), 0)) }?;
@@ -83,13 +84,13 @@ impl Mapped {
         Ok(memory)
     }
 
-    /// The memory is not mapped.
-    fn discard(&mut self, usage: &mut GpuUsage, memory: Memory) {
+    /// The memory must not be mapped.
+    fn discard(&mut self, usage: &mut GpuUsage, memory: PhysicalMemory) {
         match &mut self.spare {
             Some(spare) => spare.push(memory),
             None => {
                 // SAFETY: nothing else has the handle.
-                unsafe { insist!(cuMemRelease(memory)) }.ok();
+                unsafe { retry!(cuMemRelease(memory)) }.ok();
                 usage.reserved_bytes -= self.granule;
             }
         }
@@ -140,7 +141,7 @@ impl Mapped {
             if let (memory, 0) = (*memory, *blocks) {
                 self.granules.remove(&address);
                 // SAFETY: this is one whole mapping, and no block is on it.
-                unsafe { insist!(cuMemUnmap(address as u64, self.granule)) }.ok();
+                unsafe { retry!(cuMemUnmap(address as u64, self.granule)) }.ok();
                 self.discard(usage, memory);
             }
         }
@@ -148,10 +149,10 @@ impl Mapped {
 
     fn addresses_for(&mut self, bytes: usize) -> Result<Range<usize>> {
         if bytes < LARGE_GRANULES * self.granule {
-            if self.commons.is_none() {
-                self.commons = Some(FreeList::new(reserve(self.capacity)?));
+            if self.small.is_none() {
+                self.small = Some(FreeList::new(reserve(self.capacity)?));
             }
-            if let Some(start) = self.commons.as_mut().and_then(|commons| commons.take(bytes)) {
+            if let Some(start) = self.small.as_mut().and_then(|small| small.take(bytes)) {
                 return Ok(start..start + bytes);
             }
         }
@@ -159,12 +160,12 @@ impl Mapped {
     }
 
     fn free_addresses(&mut self, addresses: Range<usize>) {
-        match self.commons.as_mut().filter(|commons| commons.whole.contains(&addresses.start)) {
-            Some(commons) => commons.give_back(addresses),
+        match self.small.as_mut().filter(|small| small.whole.contains(&addresses.start)) {
+            Some(small) => small.give_back(addresses),
             None => unreserve(addresses),
         }
-        if let Some(commons) = self.commons.take_if(|commons| commons.is_unused()) {
-            unreserve(commons.whole);
+        if let Some(small) = self.small.take_if(|small| small.is_unused()) {
+            unreserve(small.whole);
         }
     }
 }
@@ -208,7 +209,7 @@ impl Backing for Mapped {
     fn close(&mut self, _: &Current) {
         for memory in self.spare.take().into_iter().flatten() {
             // SAFETY: nothing else has the handle.
-            unsafe { insist!(cuMemRelease(memory)) }.ok();
+            unsafe { retry!(cuMemRelease(memory)) }.ok();
         }
     }
 }

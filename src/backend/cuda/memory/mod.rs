@@ -1,4 +1,4 @@
-//! The page sources of a GPU: its own memory, and the host's pinned memory.
+//! The page sources of a GPU: its own memory, and the host's page-locked memory.
 #![allow(unsafe_code)]
 
 mod free_list;
@@ -7,7 +7,7 @@ mod segments;
 
 use super::api::MemoryPolicy;
 use super::context::{Context, Current};
-use super::driver::{get, insist};
+use super::driver::{get, retry};
 use super::gpu::Gpu;
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, ensure};
@@ -19,13 +19,12 @@ use std::sync::{Arc, Mutex};
 /// Blocks are multiples of this, so that a slowly growing one is not moved at every step.
 const PAGE: usize = 4 << 10;
 
-/// Where a part of a region lies.
 pub(super) fn address_in(region: &Region, range: Range<usize>) -> u64 {
     assert!(range.end <= region.len());
     region.address() + range.start as u64
 }
 
-/// One way of getting memory from the driver. It counts what it holds in the usage.
+/// One way of getting memory from the driver. It accounts for what it holds in the usage.
 trait Backing: Send {
     /// Takes all that the limit allows, for good.
     fn take_all(&mut self, current: &Current, usage: &mut GpuUsage) -> Result<()>;
@@ -59,12 +58,12 @@ fn check_granules(usage: &GpuUsage, count: usize, granule: usize) -> Result<()> 
 }
 
 /// All that this process holds on one GPU.
-pub(super) struct Pool {
-    books: Mutex<(Box<dyn Backing>, GpuUsage)>,
+pub(super) struct MemoryPool {
+    state: Mutex<(Box<dyn Backing>, GpuUsage)>,
     context: Arc<Context>,
 }
 
-impl Pool {
+impl MemoryPool {
     pub(super) fn new(context: &Arc<Context>, policy: MemoryPolicy) -> Result<Self> {
         let (card, _current) = (context.card, context.enter()?);
         let limit_bytes = match (policy, card.total_bytes()?) {
@@ -86,7 +85,7 @@ impl Pool {
             false => Box::new(segments::Segments::default()),
         };
         let usage = GpuUsage { limit_bytes, ..GpuUsage::default() };
-        let pool = Self { books: Mutex::new((backing, usage)), context: Arc::clone(context) };
+        let pool = Self { state: Mutex::new((backing, usage)), context: Arc::clone(context) };
         if matches!(policy, MemoryPolicy::Fixed(_)) {
             pool.take(limit_bytes, |backing, current, usage| backing.take_all(current, usage))?;
         }
@@ -94,17 +93,17 @@ impl Pool {
     }
 
     pub(super) fn usage(&self) -> GpuUsage {
-        lock(&self.books).1
+        lock(&self.state).1
     }
 
-    /// Gives the figures with a refusal, and keeps the peak.
+    /// Runs an allocation, tracks the peak, and adds the usage to an out-of-memory error.
     fn take<T>(
         &self,
         requested: usize,
         work: impl FnOnce(&mut dyn Backing, &Current, &mut GpuUsage) -> Result<T>,
     ) -> Result<T> {
         let current = self.context.enter()?;
-        let (backing, usage) = &mut *lock(&self.books);
+        let (backing, usage) = &mut *lock(&self.state);
         let outcome =
             check_room(&GpuUsage { reserved_bytes: usage.live_bytes, ..*usage }, requested);
         let outcome = outcome.and_then(|()| work(&mut **backing, &current, usage));
@@ -120,9 +119,9 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for MemoryPool {
     fn drop(&mut self) {
-        self.context.clean_up(|current| lock(&self.books).0.close(current));
+        self.context.clean_up(|current| lock(&self.state).0.close(current));
     }
 }
 
@@ -153,7 +152,7 @@ impl PageSource for Gpu {
 
     unsafe fn release(&self, span: Span) {
         self.context.clean_up(|current| {
-            let (backing, usage) = &mut *lock(&self.pool.books);
+            let (backing, usage) = &mut *lock(&self.pool.state);
             backing.release(current, usage, span);
             usage.live_bytes -= span.committed;
         });
@@ -161,9 +160,9 @@ impl PageSource for Gpu {
 }
 
 /// Memory of the host that a GPU copies from and to while the host does other work.
-pub(super) struct PinnedPages(pub(super) Arc<Gpu>);
+pub(super) struct PageLockedPages(pub(super) Arc<Gpu>);
 
-impl PageSource for PinnedPages {
+impl PageSource for PageLockedPages {
     fn device(&self) -> Device {
         Device::Cpu
     }
@@ -184,7 +183,9 @@ impl PageSource for PinnedPages {
         self.0.context.clean_up(|_| {
             let start = std::ptr::with_exposed_provenance_mut(span.start);
             // SAFETY: the caller gives it up.
-            unsafe { insist!(cuMemFreeHost(start)) }.ok();
+            unsafe { retry!(cuMemFreeHost(start)) }.ok();
         });
     }
 }
+
+pub(super) use PageLockedPages as PinnedPages; // RENAME

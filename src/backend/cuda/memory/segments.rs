@@ -4,7 +4,7 @@
 use super::free_list::FreeList;
 use super::{Backing, check_granules};
 use crate::backend::cuda::context::Current;
-use crate::backend::cuda::driver::{get, insist};
+use crate::backend::cuda::driver::{get, retry};
 use crate::error::Result;
 use crate::memory::{GpuUsage, Span};
 
@@ -14,7 +14,7 @@ const GRANULE: usize = 2 << 20;
 #[derive(Default)]
 pub(super) struct Segments {
     segments: Vec<FreeList>,
-    /// There is one segment, which stays.
+    /// Under a fixed policy there is one segment, which is never freed.
     is_fixed: bool,
 }
 
@@ -31,7 +31,7 @@ impl Segments {
 
 fn free(segment: &FreeList) {
     // SAFETY: no block is left in it.
-    unsafe { insist!(cuMemFree_v2(segment.whole.start as u64)) }.ok();
+    unsafe { retry!(cuMemFree_v2(segment.whole.start as u64)) }.ok();
 }
 
 impl Backing for Segments {

@@ -1,8 +1,8 @@
 //! Convolutions and their gradients on uneven data, against sums in `f64`.
 
-use crate::backend::cpu::guard_pages::Guard;
-use crate::backend::cpu::isa::Chosen;
-use crate::backend::cpu::{Cpu, Pool};
+use crate::backend::cpu::guard_pages::Fence;
+use crate::backend::cpu::isa::AnyIsa;
+use crate::backend::cpu::{Cpu, ThreadPool};
 use crate::{DType, Graph, GraphBuilder, Model, Options, Result, Tensor, Window, shape};
 use std::cell::Cell;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ const PIXELS: usize = SHAPE[0] * SHAPE[1] * SHAPE[2];
 
 struct Layer {
     weights: Vec<f32>,
-    addend: Vec<f32>,
+    residual: Vec<f32>,
     is_backward: bool,
 }
 
@@ -32,37 +32,38 @@ impl Layer {
         let rng = &mut fastrand::Rng::with_seed(1);
         [false, true].map(|is_backward| Self {
             weights: noise(rng, 9 * CHANNELS * CHANNELS),
-            addend: noise(rng, PIXELS * CHANNELS),
+            residual: noise(rng, PIXELS * CHANNELS),
             is_backward,
         })
     }
 
-    /// The addend, plus the convolution of `x` or the gradient that `x` gives a convolution's input.
+    /// The residual, plus the convolution of `x` or the gradient that `x` gives a convolution's
+    /// input.
     fn graph(&self) -> Result<Graph> {
         let mut g = GraphBuilder::new();
         let shape = shape![SHAPE[0], SHAPE[1], SHAPE[2], CHANNELS];
         let inputs = [g.input("x", DType::F32, shape)?, g.input("addend", DType::F32, shape)?];
-        let [x, addend] = inputs.map(|input| g.transpose(input, &[0, 3, 1, 2]).unwrap());
+        let [x, residual] = inputs.map(|input| g.transpose(input, &[0, 3, 1, 2]).unwrap());
         let weights = g.variable("w", Tensor::new(&self.weights, &[CHANNELS, CHANNELS, 3, 3])?)?;
-        let convolved = if self.is_backward { addend } else { x };
+        let convolved = if self.is_backward { residual } else { x };
         let mut sums = g.conv(convolved, weights, None, &Window::new().padding(&[1]))?;
         if self.is_backward {
             let terms = g.mul(sums, x)?;
             let loss = g.sum(terms, &[0, 1, 2, 3])?;
-            sums = g.gradients(loss, &[addend])?[0].unwrap();
+            sums = g.gradients(loss, &[residual])?[0].unwrap();
         }
-        let y = g.add(sums, addend)?;
+        let y = g.add(sums, residual)?;
         let y = g.transpose(y, &[0, 2, 3, 1])?;
         g.entry("main", &inputs, &[("y", y)])?;
         g.seal()
     }
 
-    /// With the number of outputs that the calling thread computed directly.
-    fn run(&self, x: &[f32], isa: Chosen, threads: usize) -> (Vec<f32>, usize) {
-        let cpu = Arc::new(Cpu { isa, pool: Pool::new(threads) });
+    /// Also returns the number of outputs that the calling thread computed directly.
+    fn run(&self, x: &[f32], isa: AnyIsa, threads: usize) -> (Vec<f32>, usize) {
+        let cpu = Arc::new(Cpu { isa, pool: ThreadPool::new(threads) });
         let model = Model::on(&self.graph().unwrap(), cpu, Options::default(), Default::default());
         let mut session = model.unwrap().session().unwrap();
-        let inputs = [x, &self.addend].map(|values| Tensor::new(values, &SHAPE).unwrap());
+        let inputs = [x, &self.residual].map(|values| Tensor::new(values, &SHAPE).unwrap());
         DIRECT.set(0);
         let outputs = session.run(&inputs.each_ref().map(Tensor::view)).unwrap();
         (outputs.named("y").unwrap().as_slice().unwrap().to_vec(), DIRECT.get())
@@ -74,7 +75,7 @@ impl Layer {
         let output = |at: usize| {
             let (pixel, own) = (at / CHANNELS, at % CHANNELS);
             let (line, column) = (pixel / width % height, pixel % width);
-            let (mut sum, mut scale) = (f64::from(self.addend[at]), 0.0);
+            let (mut sum, mut scale) = (f64::from(self.residual[at]), 0.0);
             for tap in 0..9 {
                 let (down, right) = (tap / 3, tap % 3);
                 if !(1..=height).contains(&(line + down))
@@ -101,7 +102,7 @@ impl Layer {
     /// Gives the most outputs that any instruction set computed directly.
     fn check(&self, x: &[f32], context: &str) -> usize {
         let (wanted, mut most_direct) = (self.exactly(x), 0);
-        for (name, isa) in Chosen::all() {
+        for (name, isa) in AnyIsa::all() {
             let context = format!("{context}, backward: {}, {name}", self.is_backward);
             let (got, direct) = self.run(x, isa, 1);
             for (at, (&got, &[sum, scale])) in got.iter().zip(&wanted).enumerate() {
@@ -113,8 +114,8 @@ impl Layer {
                 assert!(is_right, "{context}: {got} for {sum} at {at}");
             }
             let bits = |values: &[f32]| Vec::from_iter(values.iter().map(|value| value.to_bits()));
-            for (guard, threads) in Guard::all().iter().zip([3, 8]) {
-                let (shared, _) = guard.during(|| self.run(x, isa, threads));
+            for (fence, threads) in Fence::all().iter().zip([3, 8]) {
+                let (shared, _) = fence.during(|| self.run(x, isa, threads));
                 assert!(bits(&shared) == bits(&got), "{context}: with {threads} threads");
             }
             most_direct = most_direct.max(direct);

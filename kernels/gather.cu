@@ -1,24 +1,24 @@
-// Gathers and scatters between [outer, length, inner] and [outer, picks, inner]. Indices are data,
-// so each is checked.
+// Gathers and scatters between [outer, length, inner] and [outer, index_count, inner]. Indices are
+// data, so each is checked.
 #include "scalar.cuh"
 
-struct Picks {
+struct IndexParams {
   Status* status;
   const void* indices;
   void* data;
   // What a gather writes, or what a scatter reads.
-  void* picked;
-  Divisor inner, picks;
+  void* selected;
+  Divisor inner, index_count;
   u32 outer, length, per_element, index_dtype, kernel;
   // For a gather, the bytes in one of the `inner` units.
   u32 unit_bytes;
-  // For a scatter.
+  // Only a scatter uses these.
   u32 dtype, combine;
 };
 
-// False, with the run refused, if the index is out of range.
-INLINE bool resolve(const Picks& p, u32 pick, u32 element, u32& index) {
-  u32 position = p.per_element ? element : pick;
+// Returns false, and refuses the run, if the index is out of range.
+INLINE bool resolve(const IndexParams& p, u32 nth, u32 element, u32& index) {
+  u32 position = p.per_element ? element : nth;
   i64 given = p.index_dtype == I32 ? __ldg((const i32*)p.indices + position)
                                    : __ldg((const i64*)p.indices + position);
   u64 resolved = given < 0 ? given + p.length : given;
@@ -28,15 +28,15 @@ INLINE bool resolve(const Picks& p, u32 pick, u32 element, u32& index) {
 }
 
 template <class Unit>
-INLINE void take(const Picks& p, u32 element, u32 place) {
-  ((Unit*)p.picked)[element] = ((const Unit*)p.data)[place];
+INLINE void take(const IndexParams& p, u32 element, u32 place) {
+  ((Unit*)p.selected)[element] = ((const Unit*)p.data)[place];
 }
 
-KERNEL(gather, THREADS, 4)(const Picks p) {
+KERNEL(gather, THREADS, 4)(const IndexParams p) {
   u32 element = thread_in_grid(), slab = element, index;
-  u32 column = split_off(slab, p.inner);
-  u32 pick = split_off(slab, p.picks);
-  if (slab >= p.outer || !resolve(p, pick, element, index)) return;
+  u32 column = divmod(slab, p.inner);
+  u32 nth = divmod(slab, p.index_count);
+  if (slab >= p.outer || !resolve(p, nth, element, index)) return;
   u32 place = (slab * p.length + index) * p.inner.value + column;
   switch (p.unit_bytes) {
     case 1: return take<u8>(p, element, place);
@@ -46,18 +46,18 @@ KERNEL(gather, THREADS, 4)(const Picks p) {
   }
 }
 
-// One thread owns each place and takes its updates in order, so no sum needs an atomic. The grid's
-// second dimension, a power of two, shares out the indices.
-KERNEL(scatter, THREADS, 4)(const Picks p) {
+// One thread owns each element and applies its updates in order, so no sum needs an atomic. The
+// grid's second dimension, a power of two, divides the indices.
+KERNEL(scatter, THREADS, 4)(const IndexParams p) {
   u32 slab = thread_in_grid();
-  u32 column = split_off(slab, p.inner);
+  u32 column = divmod(slab, p.inner);
   if (slab >= p.outer) return;
-  for (u32 pick = 0; pick < p.picks.value; pick++) {
-    u32 element = (slab * p.picks.value + pick) * p.inner.value + column, index;
-    if (!resolve(p, pick, element, index)) return;
+  for (u32 nth = 0; nth < p.index_count.value; nth++) {
+    u32 element = (slab * p.index_count.value + nth) * p.inner.value + column, index;
+    if (!resolve(p, nth, element, index)) return;
     if ((index & (gridDim.y - 1)) != blockIdx.y) continue;
     u32 place = (slab * p.length + index) * p.inner.value + column;
-    i64 word = load_word(p.picked, p.dtype, element);
+    i64 word = load_word(p.selected, p.dtype, element);
     if (p.combine != NO_OP) {
       word = on_words(p.combine, p.dtype, load_word(p.data, p.dtype, place), word);
     }

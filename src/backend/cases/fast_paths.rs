@@ -1,6 +1,6 @@
-//! Shapes and patterns for which the CPU has a quicker way than the general one.
+//! Shapes and patterns for which the CPU has a fast path.
 
-use super::{Cases, Sketch};
+use super::{CaseBuilder, Cases};
 use crate::graph::BinaryOp::{Add, Div, Equal, Less, LessEqual, Max, Min, Mul, Pow, Sub};
 use crate::graph::UnaryOp::{Abs, Neg, Relu, Sqrt, Tanh};
 use crate::{Result, Value, Window, shape};
@@ -22,7 +22,7 @@ pub(super) fn add_all(cases: &mut Cases) {
     unpacked(cases);
 }
 
-fn three_by_three(s: &mut Sketch, sizes: [usize; 5]) -> Result<Vec<Value>> {
+fn three_by_three(s: &mut CaseBuilder, sizes: [usize; 5]) -> Result<Vec<Value>> {
     let ([images, height, width], [.., inputs, outputs]) =
         ([0, 1, 2].map(|axis| s.varying(sizes[axis])), sizes);
     let pixels = s.floats(shape![&images, &height, &width, inputs]);
@@ -37,8 +37,9 @@ fn three_by_three(s: &mut Sketch, sizes: [usize; 5]) -> Result<Vec<Value>> {
     Ok(vec![s.relu(sums)?])
 }
 
-/// Whole blocks of it, with values that are used again, on either side, and loads of each kind.
-fn float_code(s: &mut Sketch) -> Result<Vec<Value>> {
+/// Whole chunks of float code, with values that are reused as either operand, and loads of each
+/// kind.
+fn float_code(s: &mut CaseBuilder) -> Result<Vec<Value>> {
     let (rows, columns) = (s.varying(9), [64, 67, 300][s.rng.usize(..3)]);
     let turned = s.floats(shape![columns, &rows]);
     let mut values = vec![s.floats(shape![columns]), s.floats(shape![&rows, 1])];
@@ -53,7 +54,7 @@ fn float_code(s: &mut Sketch) -> Result<Vec<Value>> {
             0..5 => s.binary([Add, Sub, Mul, Max, Min][choice], a, b)?,
             5..9 => s.unary([Neg, Relu, Abs, Tanh][choice - 5], a)?,
             9..12 => {
-                // Of loads, since rounding could tip a comparison of results.
+                // Loads are compared, since rounding could tip a comparison of results.
                 let [x, y] = [(); 2].map(|()| values[s.rng.usize(..6)]);
                 let x = s.unary(Relu, x)?;
                 let mut pair = [x, y];
@@ -109,7 +110,7 @@ fn flattening(cases: &mut Cases) {
     }
 }
 
-/// Right operands that are new in each run, near and far apart, and lying either way round.
+/// B operands that are new in each run, with short and long strides, and transposed or not.
 fn unpacked(cases: &mut Cases) {
     for (m, k, n) in [(9, 200, 48), (100, 20, 80), (100, 20, 64), (5, 33, 47)] {
         cases.add(format!("{m} x {k} x {n} of inputs"), |s| {

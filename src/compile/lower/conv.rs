@@ -1,12 +1,12 @@
-//! Convolutions and pools. Their results lie with the channels last, which the ops in between keep.
+//! Convolutions and pools. Their results are stored channels-last, which the ops in between keep.
 //!
-//! A convolution is a matrix product whose rows are windows of the input.
+//! A convolution is an implicit GEMM: a matrix product whose rows are windows of the input.
 
 use super::Lowering;
-use super::product::Factors;
+use super::matmul::Operands;
 use crate::compile::fusion::Chain;
 use crate::compile::kernel::{Kernel, Pool, PoolOp, Unpool, WindowAxis};
-use crate::compile::strided::{Order, Strided, with_last};
+use crate::compile::strided::{AxisOrder, Strided, with_last};
 use crate::graph::{Node, NodeId, Op, ReduceOp, Stride};
 use crate::tensor::{Dim, element_count};
 
@@ -26,8 +26,8 @@ impl Lowering<'_> {
         let weight = self.operand(chain.head, 1);
         let (rank, kernel) = (weight.shape.len(), &weight.shape[2..]);
         if is_depthwise(&self.nodes[chain.head], self.nodes) {
-            let weights = self.own_buffer(&weight.transposed(&with_last(0, rank)));
-            return self.windows(last, chain, PoolOp::Weighted(weights), kernel, strides);
+            let weights = self.whole_buffer(&weight.transposed(&with_last(0, rank)));
+            return self.emit_pool(last, chain, PoolOp::Depthwise(weights), kernel, strides);
         }
         let x = self.padded(self.nodes[chain.head].operands[0], strides);
         let output = self.result_in_order(last, &with_last(1, rank));
@@ -36,8 +36,8 @@ impl Lowering<'_> {
         let outputs = weight.shape[0].floor_div(&groups);
         // From `[batch, channels, ..]` to `[groups, batch, ..]`.
         let row_starts = |value: &Strided, channels: &Dim| {
-            let mut order: Order = [1, 0].into_iter().chain(3..=rank).chain([2]).collect();
-            // In the gradient of a weight it is the images that lie side by side.
+            let mut order: AxisOrder = [1, 0].into_iter().chain(3..=rank).chain([2]).collect();
+            // In the gradient of a weight, the batch is the contiguous axis.
             order[1..rank].rotate_left(x.strides[0].is(1).into());
             value.split(1, &groups, channels).transposed(&order).leading(rank)
         };
@@ -48,8 +48,8 @@ impl Lowering<'_> {
             starts.strides[axis] = &x.strides[axis] * stride.step;
             window.strides[axis - 1] = &x.strides[axis] * stride.dilation;
         }
-        // A window is walked in the order in which it lies, and the weights are packed to match.
-        let (mut taps, mut order): (_, Order) = (Dim::ONE, (0..rank - 1).collect());
+        // A window is read in memory order, and the weights are packed to match.
+        let (mut taps, mut order): (_, AxisOrder) = (Dim::ONE, (0..rank - 1).collect());
         if x.strides[1].is(1) && !inputs.is(1) {
             order = with_last(0, rank - 1);
             (window, taps) = (window.transposed(&order), element_count(kernel));
@@ -59,22 +59,22 @@ impl Lowering<'_> {
             Some(flat) => (flat.transposed(&[0, 2, 1]), taps),
             None => {
                 let depth = order.iter().map(|axis| axis + 2);
-                let order: Order = [0].into_iter().chain(depth).chain([1]).collect();
+                let order: AxisOrder = [0].into_iter().chain(depth).chain([1]).collect();
                 (weight.split(0, &groups, &outputs).transposed(&order), Dim::ONE)
             }
         };
         let rows = row_starts(&starts, inputs);
         let is_wide = |channels: &Dim| channels.as_usize().is_some_and(|n| n >= 32 && n % 16 == 0);
-        let is_three_by_three = self.target.has_winograd
+        let suits_winograd = self.target.has_winograd
             && matches!(kernel, [height, width] if height.is(3) && width.is(3))
             && strides.iter().all(|stride| stride.step == 1 && stride.dilation == 1)
             && (groups.is(1) && x.strides[1].is(1) && !x.strides[0].is(1))
             && (is_wide(inputs) && is_wide(&outputs));
-        let three_by_three =
-            is_three_by_three.then(|| [2, 3].map(|axis| self.size(&output.shape[axis])));
-        let factors =
-            Factors { rows, depth: window, matrices, batch_rank: 1, taps, three_by_three };
-        self.emit_product(factors, chain, &output, outputs.clone(), |value| {
+        let winograd_size =
+            suits_winograd.then(|| [2, 3].map(|axis| self.size(&output.shape[axis])));
+        let operands =
+            Operands { rows, k_offsets: window, matrices, batch_rank: 1, taps, winograd_size };
+        self.emit_matmul(operands, chain, &output, outputs.clone(), |value| {
             row_starts(value, &outputs)
         });
         output
@@ -89,10 +89,10 @@ impl Lowering<'_> {
         strides: &[Stride],
     ) -> Strided {
         let op = if op == ReduceOp::Max { PoolOp::Max } else { PoolOp::Sum };
-        self.windows(last, chain, op, kernel, strides)
+        self.emit_pool(last, chain, op, kernel, strides)
     }
 
-    fn windows(
+    fn emit_pool(
         &mut self,
         last: NodeId,
         chain: Chain,

@@ -1,49 +1,48 @@
-//! Matrix products: the right operand is packed, and the left one is read where it lies.
+//! Matrix products: B is packed into panels, and A is read in place.
 
-use super::{Contents, Lowering};
+use super::{BufferKind, Lowering};
 use crate::compile::fusion::{Chain, Stage};
-use crate::compile::kernel::{BufferId, Kernel, MatMul, Pack, Size, Unpacked};
+use crate::compile::kernel::{BufferId, Kernel, MatMul, Pack, SizeId, Unpacked};
 use crate::compile::program::{Packing, nominal};
 use crate::compile::strided::{Strided, with_last};
 use crate::graph::{NodeId, Op};
 use crate::tensor::{DType, Dim, element_count};
 
-/// The operands of a [`MatMul`].
-pub(super) struct Factors {
+pub(super) struct Operands {
     pub(super) rows: Strided,
-    pub(super) depth: Strided,
+    pub(super) k_offsets: Strided,
     /// `[.., k, n]`, in which `k` may be several axes.
     pub(super) matrices: Strided,
-    /// The axes before `k`.
+    /// The number of axes before `k`.
     pub(super) batch_rank: usize,
     /// As for [`Pack`].
     pub(super) taps: Dim,
-    pub(super) three_by_three: Option<[Size; 2]>,
+    pub(super) winograd_size: Option<[SizeId; 2]>,
 }
 
 impl Lowering<'_> {
-    pub(super) fn product(&mut self, last: NodeId, chain: Chain) -> Strided {
+    pub(super) fn matmul(&mut self, last: NodeId, chain: Chain) -> Strided {
         let (a, matrices, inner) =
             (self.operand(chain.head, 0), self.operand(chain.head, 1), chain.columns);
         let (a, taps) = self.before_flattening(chain.head, &matrices).unwrap_or((a, Dim::ONE));
-        let factors = Factors {
+        let operands = Operands {
             rows: a.leading(inner),
-            depth: a.axes(inner..inner + 1),
+            k_offsets: a.axes(inner..inner + 1),
             batch_rank: matrices.shape.len() - 2,
             matrices,
             taps,
-            three_by_three: None,
+            winograd_size: None,
         };
-        let output = self.buffer_for(last, Contents::Computed);
-        self.emit_product(factors, chain, &output, Dim::ZERO, |value| value.leading(inner));
+        let output = self.buffer_for(last, BufferKind::Computed);
+        self.emit_matmul(operands, chain, &output, Dim::ZERO, |value| value.leading(inner));
         output
     }
 
-    /// Flattening what lies with its channels last would move every element in each run. The
-    /// weights are packed in that order instead, with the pixels as their taps.
-    fn before_flattening(&self, product: NodeId, weights: &Strided) -> Option<(Strided, Dim)> {
-        let flat = &self.nodes[self.nodes[product].operands[0]];
-        let (Op::Reshape(_), [rows, depth], [_, _]) =
+    /// Flattening a channels-last tensor for a linear layer would move every element in each run.
+    /// The weights are packed in that order instead, with the pixels as their taps.
+    fn before_flattening(&self, matmul: NodeId, weights: &Strided) -> Option<(Strided, Dim)> {
+        let flat = &self.nodes[self.nodes[matmul].operands[0]];
+        let (Op::Reshape(_), [rows, k], [_, _]) =
             (&flat.op, &flat.ty.shape[..], &weights.shape[..])
         else {
             return None;
@@ -51,17 +50,17 @@ impl Lowering<'_> {
         let x = self.values.get(&flat.operands[0]).filter(|x| x.shape.len() > 2)?;
         let (stored, taps) = (x.transposed(&with_last(1, x.shape.len())), &x.shape[2..]);
         let suits = x.shape[0] == *rows
-            && (stored.is_dense() && !x.is_dense() && depth.as_usize().is_some_and(|k| k > 0))
+            && (stored.is_dense() && !x.is_dense() && k.as_usize().is_some_and(|k| k > 0))
             && (self.stage_of(weights) == Stage::Assign && weights.is_dense_along(0));
         Some((stored.reshaped(&flat.ty.shape).filter(|_| suits)?, element_count(taps)))
     }
 
-    pub(super) fn emit_product(
+    pub(super) fn emit_matmul(
         &mut self,
-        Factors { rows, depth, matrices, batch_rank, taps, three_by_three }: Factors,
+        Operands { rows, k_offsets, matrices, batch_rank, taps, winograd_size }: Operands,
         chain: Chain,
         output: &Strided,
-        column_step: Dim,
+        epilogue_stride: Dim,
         row_starts: impl Fn(&Strided) -> Strided,
     ) {
         let (m, last) = (element_count(&rows.shape[batch_rank..]), matrices.shape.len() - 1);
@@ -73,7 +72,7 @@ impl Lowering<'_> {
             matrices = self.reshaped(&matrices, &[&batch[..], &matrix_shape].concat());
         }
         let is_used_once = self.stage_of(&matrices) == self.out.buffers[output.buffer].stage;
-        let unpacked = (is_used_once && taps.is(1) && three_by_three.is_none())
+        let unpacked = (is_used_once && taps.is(1) && winograd_size.is_none())
             .then(|| self.unpacked(&matrices, batch_rank, &m));
         let unpacked = unpacked.flatten();
         let b = match unpacked {
@@ -85,28 +84,29 @@ impl Lowering<'_> {
         };
         let kernel = MatMul {
             a: self.view(&rows),
-            depth: self.view(&Strided { offset: Dim::ZERO, ..depth.clone() }),
+            k_offsets: self.view(&Strided { offset: Dim::ZERO, ..k_offsets.clone() }),
             b,
             epilogue: self.epilogue(chain, &row_starts),
-            column_step: self.size(&column_step),
+            epilogue_stride: self.size(&epilogue_stride),
             batch: self.size(&element_count(&batch)),
             m: self.size(&m),
             k: self.size(&k),
             n: self.size(&n),
             output: self.view(&row_starts(output)),
-            is_plain: depth.is_dense() && self.spans_buffer(output) && unpacked.is_none(),
+            is_dense: k_offsets.is_dense() && self.spans_buffer(output) && unpacked.is_none(),
             unpacked,
-            three_by_three,
+            winograd_size,
         };
         self.emit(Kernel::MatMul(kernel));
     }
 
-    /// An operand that is new in each run need not go through memory once more. It is packed again
-    /// for each block of the `m` rows, which pays only for few of them if that is a transpose.
+    /// A B operand that is new in each run is packed on the fly, which saves a pass through memory.
+    /// That repeats for each block of the `m` rows, so if it takes a transpose it pays only for
+    /// small `m`.
     fn unpacked(&mut self, matrices: &Strided, batch_rank: usize, m: &Dim) -> Option<Unpacked> {
-        const MOST_ROWS_TO_TRANSPOSE: i64 = 512;
+        const MAX_ROWS_TO_TRANSPOSE: i64 = 512;
         let last = matrices.shape.len() - 1;
-        let is_quick = matrices.is_dense_along(last) || nominal(m) <= MOST_ROWS_TO_TRANSPOSE;
+        let is_quick = matrices.is_dense_along(last) || nominal(m) <= MAX_ROWS_TO_TRANSPOSE;
         (self.target.packs_on_the_fly && is_quick).then(|| Unpacked {
             matrices: self.view(&matrices.leading(batch_rank)),
             rows: self.view(&Strided { offset: Dim::ZERO, ..matrices.axes(batch_rank..last) }),
@@ -124,12 +124,16 @@ impl Lowering<'_> {
         let (batch, width) =
             (element_count(&matrices.shape[..batch_rank]), self.target.panel_width);
         let has_whole_panels = n.as_usize().is_some_and(|n| n.is_multiple_of(width));
-        if self.target.packs_row_major && has_whole_panels && taps.is(1) && self.is_own(matrices) {
+        if self.target.packs_row_major
+            && has_whole_panels
+            && taps.is(1)
+            && self.fills_buffer(matrices)
+        {
             return matrices.buffer;
         }
         let shape = [batch.clone(), (n + (width - 1)).floor_div(width), k.clone(), width.into()];
         let stage = self.stage_of(matrices);
-        let output = self.buffer(Contents::Computed, stage, DType::F32, &shape).buffer;
+        let output = self.buffer(BufferKind::Computed, stage, DType::F32, &shape).buffer;
         let kernel = Pack {
             matrices: self.view(&matrices.leading(batch_rank)),
             batch: self.size(&batch),

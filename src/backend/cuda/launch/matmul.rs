@@ -1,0 +1,205 @@
+//! Matrix products and convolutions: chooses a tile and a split-K factor, or else cuBLAS.
+
+use super::reduce::{blocks_for, group_for};
+use super::{Launcher, checked_size};
+use crate::backend::cuda::blas::{BlasGemm, StridedBatch, WORKSPACE_BYTES};
+use crate::backend::cuda::functions::{Function, Functions};
+use crate::backend::cuda::params::{DeviceView, Divisor, GemmParams, NO_OP, Vec4Axis};
+use crate::backend::cuda::target::VEC4;
+use crate::compile::Layout;
+use crate::compile::kernel::MatMul;
+use crate::error::Result;
+
+/// A shorter `k` is not worth split-K's second launch.
+const MIN_K_TO_SPLIT: usize = 256;
+const MIN_K_PER_SPLIT: usize = 64;
+const MAX_PARTIAL_SUMS: usize = 1 << 22;
+/// An H100 has this many. Work is split alike on every GPU, so that results repeat.
+const MULTIPROCESSORS: usize = 132;
+
+/// A kernel, and estimates of what its blocks cost.
+struct TileConfig {
+    function: fn(&Functions) -> &Function<GemmParams>,
+    rows: usize,
+    columns: usize,
+    /// The part of `k` that a block takes at a time.
+    k_step: usize,
+    /// The nanoseconds of such a step on a full multiprocessor, and for a block that runs alone.
+    busy_ns: usize,
+    alone_ns: usize,
+    /// The nanoseconds of a block's prologue and epilogue, on a full multiprocessor.
+    fixed_ns: usize,
+}
+
+#[rustfmt::skip]
+const TILES: [TileConfig; 7] = [
+    TileConfig { function: |all| &all.gemm_1x32, rows: 1, columns: 32, k_step: 256, busy_ns: 700, alone_ns: 900, fixed_ns: 300 },
+    TileConfig { function: |all| &all.gemm_4x32, rows: 4, columns: 32, k_step: 128, busy_ns: 400, alone_ns: 700, fixed_ns: 500 },
+    TileConfig { function: |all| &all.gemm_32x32, rows: 32, columns: 32, k_step: 64, busy_ns: 800, alone_ns: 1000, fixed_ns: 400 },
+    TileConfig { function: |all| &all.gemm_128x32, rows: 128, columns: 32, k_step: 16, busy_ns: 640, alone_ns: 900, fixed_ns: 700 },
+    TileConfig { function: |all| &all.gemm_64x64, rows: 64, columns: 64, k_step: 16, busy_ns: 600, alone_ns: 850, fixed_ns: 700 },
+    TileConfig { function: |all| &all.gemm_128x64, rows: 128, columns: 64, k_step: 16, busy_ns: 940, alone_ns: 1200, fixed_ns: 1400 },
+    TileConfig { function: |all| &all.gemm_128x128, rows: 128, columns: 128, k_step: 16, busy_ns: 1620, alone_ns: 1950, fixed_ns: 2800 },
+];
+
+impl TileConfig {
+    fn count(&self, [batch, m, _, n]: [usize; 4]) -> usize {
+        batch * m.div_ceil(self.rows) * n.div_ceil(self.columns)
+    }
+
+    fn k_per_split(&self, k: usize, splits: usize) -> usize {
+        k.div_ceil(splits).next_multiple_of(self.k_step.min(MIN_K_PER_SPLIT))
+    }
+
+    fn nanoseconds(&self, sizes @ [batch, m, k, n]: [usize; 4], splits: usize) -> usize {
+        const LAUNCH: usize = 3000;
+        const PARTIAL_SUMS_PER_NANOSECOND: usize = 400;
+        let waves = (self.count(sizes) * splits).div_ceil(MULTIPROCESSORS);
+        let steps = self.k_per_split(k, splits).div_ceil(self.k_step);
+        let adding = LAUNCH + batch * m * n * splits / PARTIAL_SUMS_PER_NANOSECOND;
+        steps * self.alone_ns.max(waves * self.busy_ns)
+            + waves * self.fixed_ns
+            + usize::from(splits > 1) * adding
+    }
+}
+
+/// The tile and the number of splits that should be the fastest.
+fn choose(sizes @ [_, m, k, _]: [usize; 4], sums: usize) -> (&'static TileConfig, usize) {
+    let max_splits = max_splits(k).min(MAX_PARTIAL_SUMS / sums).max(1);
+    // Tiles of few rows read B again for each tile, so they suit only a small `m`.
+    let suits = |tile: &&TileConfig| tile.rows > VEC4 || m <= VEC4 * tile.rows;
+    let choices = TILES.iter().filter(suits).flat_map(|tile| {
+        let filling =
+            move |waves: usize| (waves * MULTIPROCESSORS / tile.count(sizes)).clamp(1, max_splits);
+        [0, 1, 2, 3, 4, 6].map(|waves| (tile, filling(waves)))
+    });
+    choices.min_by_key(|&(tile, splits)| tile.nanoseconds(sizes, splits)).unwrap_or((&TILES[0], 1))
+}
+
+fn max_splits(k: usize) -> usize {
+    if k < MIN_K_TO_SPLIT { 0 } else { k / MIN_K_PER_SPLIT }
+}
+
+fn sizes(matmul: &MatMul, layout: &Layout) -> [usize; 4] {
+    [matmul.batch, matmul.m, matmul.k, matmul.n].map(|size| layout.size(size))
+}
+
+/// Below this, cuBLAS gains less than a launch of its own for the epilogue costs.
+pub(in crate::backend::cuda) fn suits_blas(matmul: &MatMul, layout: &Layout) -> bool {
+    let sizes = sizes(matmul, layout);
+    matmul.k_offsets.axes.len() == 1
+        && sizes[1..].iter().all(|&size| size >= 64)
+        && sizes.into_iter().fold(1, usize::saturating_mul) >= 1 << 26
+}
+
+pub(super) fn scratch_bytes(matmul: &MatMul, layout: &Layout) -> usize {
+    let [batch, m, k, n] = sizes(matmul, layout);
+    let splits = max_splits(k);
+    let sums = [batch, m, n.next_multiple_of(VEC4)].into_iter().fold(splits, usize::saturating_mul);
+    let workspace = if suits_blas(matmul, layout) { WORKSPACE_BYTES } else { 0 };
+    workspace.max(sums.min(MAX_PARTIAL_SUMS) * size_of::<f32>())
+}
+
+impl Launcher<'_> {
+    pub(super) fn matmul(&self, matmul: &MatMul) -> Result<()> {
+        let sizes @ [batch, m, k, n] = sizes(matmul, self.layout);
+        let pitch = n.next_multiple_of(VEC4);
+        let sums = checked_size([batch, m, pitch])?;
+        if sums == 0 {
+            return Ok(());
+        }
+        checked_size([batch, k, pitch])?;
+        let (tile, splits) = choose(sizes, sums);
+        let k_per_split = tile.k_per_split(k, splits).max(1);
+        let splits = k.div_ceil(k_per_split).max(1);
+        let (a, k_offsets, output) =
+            (self.view(&matmul.a)?, self.view(&matmul.k_offsets)?, self.view(&matmul.output)?);
+        let (k_offsets, epilogue) =
+            (DeviceView { start: 0, ..k_offsets }, self.epilogue(&matmul.epilogue)?);
+        let a_vec4_axis = if has_vec4s(&k_offsets) && a.is_aligned_from(0) {
+            Vec4Axis::AlongK
+        } else if has_vec4s(&a) && k_offsets.is_aligned_from(0) && m.is_multiple_of(VEC4) {
+            Vec4Axis::AlongM
+        } else {
+            Vec4Axis::None
+        };
+        let stores_vec4 =
+            n == pitch && output.is_aligned_from(0) && epilogue.residual.is_aligned_from(0);
+        let mut params = GemmParams {
+            a,
+            k_offsets,
+            b: self.buffer(matmul.b),
+            output,
+            epilogue,
+            partial_sums: 0,
+            m: Divisor::new(m),
+            vec4s_per_row: Divisor::new(pitch / VEC4),
+            row_tiles: Divisor::new(m.div_ceil(tile.rows)),
+            column_tiles: Divisor::new(n.div_ceil(tile.columns)),
+            group: group_for(1, sums / VEC4),
+            batch: batch as u32,
+            k: k as u32,
+            n: n as u32,
+            epilogue_stride: self.count(matmul.epilogue_stride)? as u32,
+            splits: splits as u32,
+            k_per_split: k_per_split as u32,
+            a_vec4_axis,
+            stores_vec4: stores_vec4.into(),
+        };
+        let blas = self.blas.filter(|_| suits_blas(matmul, self.layout));
+        let needs_finish = match blas.zip(as_gemm(&params)) {
+            Some((blas, gemm)) if blas.multiply(&gemm, self.scratch) => {
+                self.has_used_blas.set(true);
+                let epilogue = &params.epilogue;
+                [epilogue.bias, epilogue.scale, epilogue.shift, epilogue.residual.start] != [0; 4]
+                    || epilogue.activation != NO_OP
+            }
+            _ => {
+                params.partial_sums = if splits > 1 { self.scratch } else { 0 };
+                #[cfg(test)]
+                crate::backend::cuda::tests::note(|queued| {
+                    queued.tiles.insert((tile.rows, tile.columns, a_vec4_axis));
+                });
+                params.group = group_for(splits, sums / VEC4);
+                self.launch(
+                    (tile.function)(self.functions()),
+                    [tile.count(sizes), splits],
+                    &params,
+                )?;
+                splits > 1
+            }
+        };
+        let blocks = if needs_finish { blocks_for(sums / VEC4, params.group) } else { 0 };
+        self.launch(&self.functions().finish_gemm, [blocks, 1], &params)
+    }
+}
+
+/// Whether every four positions in a row are an aligned vector.
+fn has_vec4s(view: &DeviceView) -> bool {
+    let along = view.axes[0];
+    along.stride == 1 && along.length.value.is_multiple_of(VEC4 as u32) && view.is_aligned_from(1)
+}
+
+/// The product in cuBLAS's terms, if its rows have a constant stride.
+fn as_gemm(params: &GemmParams) -> Option<BlasGemm> {
+    let sizes @ [_, m, k, n] =
+        [params.batch, params.m.value, params.k, params.n].map(|size| size as i32);
+    let stack = |rows: &DeviceView| {
+        let (pitch, stride) = match *rows.axes() {
+            [row] => (row.stride, i64::from(m) * i64::from(row.stride)),
+            [row, matrix] if row.length.value as i32 == m => (row.stride, matrix.stride.into()),
+            _ => return None,
+        };
+        (stride >= 0).then_some(StridedBatch { start: rows.start, pitch, stride })
+    };
+    let (a, output) =
+        (stack(&params.a)?, stack(&params.output).filter(|output| output.pitch >= n)?);
+    let (a, a_is_transposed) = match (a.pitch, params.k_offsets.axes()) {
+        (pitch, [along]) if along.stride == 1 && pitch >= k => (a, false),
+        (1, [along]) if along.stride >= m => (StridedBatch { pitch: along.stride, ..a }, true),
+        _ => return None,
+    };
+    let pitch = params.vec4s_per_row.value as i32 * VEC4 as i32;
+    let b = StridedBatch { start: params.b, pitch, stride: i64::from(k) * i64::from(pitch) };
+    Some(BlasGemm { a, a_is_transposed, b, output, sizes })
+}
