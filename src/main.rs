@@ -2,7 +2,7 @@
 
 use steadygraph::memory::CountingAllocator;
 
-/// `soak` reads it.
+/// `soak` reads the heap's size from it.
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator::SYSTEM;
 

@@ -79,6 +79,15 @@ fn workers_report_their_restores_and_only_the_first_job_may_have_any() {
 }
 
 #[test]
+fn a_job_is_refused_if_another_saves_while_it_starts() {
+    let folder = tempfile::tempdir().unwrap();
+    let job = || Job::new(&folder, || FINE).workers(0).max_steps(2);
+    let slow_agent = || job().run(|| agent(&FINE, 0), |_| ()).and_then(|_| agent(&FINE, 0));
+    assert_refused(job().run(slow_agent, |_| ()), ErrorKind::Busy, &["has just saved"]);
+    assert_eq!(job().run(|| agent(&FINE, 0), |_| ()).unwrap().resumed_from, Some(2));
+}
+
+#[test]
 fn a_workers_error_reaches_the_caller() {
     alone(|folder| {
         let outcome =

@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-const MATCHING: &str = "Matching a checkpoint's names (each may be repeated)";
+const BINDING_HEADING: &str = "Matching a checkpoint's names (each may be repeated)";
 
 #[derive(Args)]
 pub(super) struct ModelArgs {
@@ -59,11 +59,11 @@ impl ModelArgs {
 
 impl ComputeArgs {
     pub(super) fn options(&self) -> Result<Options> {
-        self.options_beside(&[])
+        self.options_with_devices(&[])
     }
 
-    /// The limit holds for the other devices too.
-    pub(super) fn options_beside(&self, others: &[Device]) -> Result<Options> {
+    /// Sets the process's memory limit, for the `others` too.
+    pub(super) fn options_with_devices(&self, others: &[Device]) -> Result<Options> {
         if let Some(bytes) = self.memory_limit {
             let policy = if self.preallocate {
                 MemoryPolicy::Fixed(bytes)
@@ -86,11 +86,11 @@ impl ComputeArgs {
                 crate::memory::set_limit(Some(bytes));
             }
         }
-        Ok(self.unlimited_options())
+        Ok(self.options_without_limit())
     }
 
-    /// It sets nothing for the process.
-    pub(super) fn unlimited_options(&self) -> Options {
+    /// Unlike `options`, this leaves the process's memory limit alone.
+    pub(super) fn options_without_limit(&self) -> Options {
         let policy = if self.in_place { RestorePolicy::InPlace } else { RestorePolicy::Swap };
         let options = Options::default().device(self.device).restore_policy(policy);
         let options = self.threads.into_iter().fold(options, Options::threads);
@@ -105,7 +105,7 @@ pub(super) enum EnvName {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = MATCHING)]
+#[command(next_help_heading = BINDING_HEADING)]
 pub(super) struct KeyArgs {
     /// Take this branch of a nested checkpoint, such as `model` or `ema` (only once)
     #[arg(long, value_name = "KEY")]
@@ -122,7 +122,7 @@ pub(super) struct KeyArgs {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = MATCHING)]
+#[command(next_help_heading = BINDING_HEADING)]
 pub(super) struct BindingArgs {
     #[command(flatten)]
     keys: KeyArgs,
@@ -159,13 +159,13 @@ impl BindingArgs {
     }
 }
 
-/// For a command in which a rule would have nothing to apply to without `--weights`.
+/// Makes the flags that match names require `--weights`, without which they would do nothing.
 pub(super) fn needs_weights(flag: Arg) -> Arg {
-    if flag.get_help_heading() == Some(MATCHING) { flag.requires("weights") } else { flag }
+    if flag.get_help_heading() == Some(BINDING_HEADING) { flag.requires("weights") } else { flag }
 }
 
 /// The values of a repeated flag, in a form that does not depend on their order.
-pub(super) fn as_a_set(values: &[String]) -> Option<String> {
+pub(super) fn sorted_values(values: &[String]) -> Option<String> {
     let sorted = BTreeSet::from_iter(values.iter().map(String::as_str));
     (!values.is_empty()).then(|| Vec::from_iter(sorted).join(" "))
 }
@@ -186,8 +186,8 @@ pub(super) fn read_inputs(path: &Path, entry: &Entry) -> Result<Vec<Tensor>> {
     })
 }
 
-pub(super) fn count(most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=most)
+pub(super) fn count(max: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=max)
 }
 
 pub(super) fn seconds(text: &str) -> Result<Duration, &'static str> {

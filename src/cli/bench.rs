@@ -10,7 +10,7 @@ use std::time::Duration;
 
 #[derive(clap::Args)]
 #[command(mut_args = super::arguments::needs_weights)]
-pub(super) struct Bench {
+pub(super) struct BenchCommand {
     #[command(flatten)]
     model: ModelArgs,
     /// A safetensors file keyed by input name
@@ -35,7 +35,7 @@ pub(super) struct Bench {
     names: BindingArgs,
 }
 
-impl Bench {
+impl BenchCommand {
     pub(super) fn execute(self) -> Result<Report> {
         let (model, binding) = (self.model.model()?, self.names.binding());
         let mut session = model.session()?;
@@ -61,7 +61,8 @@ impl Bench {
             // The model makes room for the trainer.
             drop((session, model));
             let mut trainer = Trainer::new(&regression(&graph)?, self.model.compute.options()?)?;
-            // So small a rate that the gradients stay as they are, however long this runs.
+            // The learning rate is tiny, so that the gradients stay the same however long this
+            // runs.
             let inputs =
                 [&inputs[..], &[target.view(), TensorView::new(&[1e-9f32], &[])?]].concat();
             step_us =
@@ -85,7 +86,7 @@ impl Bench {
             text,
             json!({"run_us": run_us, "restore_us": restore_us, "step_us": step_us,
                 "peak_bytes": peak_bytes, "step_peak_bytes": step_peak_bytes,
-                "profile": timed.as_deref().map(profile::listed),
+                "profile": timed.as_deref().map(profile::to_json),
                 "instruction_set": kernels, "device": device.to_string()}),
         ))
     }

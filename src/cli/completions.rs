@@ -5,12 +5,12 @@ use clap_complete::Shell;
 use serde_json::json;
 
 #[derive(clap::Args)]
-pub(super) struct Completions {
+pub(super) struct CompletionsCommand {
     /// The shell; in bash, `source <(steadygraph completions bash)` turns them on
     shell: Shell,
 }
 
-impl Completions {
+impl CompletionsCommand {
     pub(super) fn execute(self) -> Report {
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut Cli::command(), "steadygraph", &mut script);

@@ -5,7 +5,7 @@ use serde_json::json;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
-pub(super) struct Convert {
+pub(super) struct ConvertCommand {
     /// A checkpoint of any format that can be read, or a folder for its newest
     #[arg(value_name = "CKPT")]
     from: PathBuf,
@@ -16,7 +16,7 @@ pub(super) struct Convert {
     keys: KeyArgs,
 }
 
-impl Convert {
+impl ConvertCommand {
     pub(super) fn execute(self) -> Result<Report> {
         let tensors = checkpoint::convert(&self.from, &self.to, &self.keys.binding())?;
         let text = format!("wrote {tensors} tensors to {}", self.to.display());

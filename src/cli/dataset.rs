@@ -1,20 +1,19 @@
 //! The arguments that choose a data set, prepare its pictures and load it.
 
 use super::arguments::{count, size};
-use super::report::Progress;
+use super::progress::StatusLine;
 use crate::data::{self, Crop, Loading, Reading, Source};
 use crate::error::{Result, ensure};
-use crate::fit::Card;
+use crate::fit::FitConfig;
 use clap::Args;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-/// The rest of the skipped samples are only counted.
-const MOST_NAMED: usize = 20;
-const LONGEST_SIDE: u64 = 1 << 14;
+/// This many skipped samples are named on stderr, and the rest only counted.
+const MAX_NAMED_SKIPS: usize = 20;
+const MAX_SIDE: u64 = 1 << 14;
 
-/// For every command that reads a data set.
 #[derive(Args)]
 #[command(next_help_heading = "Data")]
 pub(super) struct DataArgs {
@@ -40,7 +39,7 @@ pub(super) struct DataArgs {
     #[arg(long, value_name = "N", value_parser = sides)]
     pub(super) size: Option<[usize; 2]>,
     /// Scale the shorter side to this before the crop [default: just enough for --size]
-    #[arg(long, value_name = "N", value_parser = count(LONGEST_SIDE))]
+    #[arg(long, value_name = "N", value_parser = count(MAX_SIDE))]
     pub(super) resize: Option<usize>,
     /// Give picture files one channel instead of three [default: as the model has]
     #[arg(long, alias = "gray")]
@@ -62,7 +61,6 @@ pub(super) struct DataArgs {
     ranks: Option<usize>,
 }
 
-/// For a command that trains.
 #[derive(Args)]
 #[command(next_help_heading = "Data")]
 pub(super) struct TrainingDataArgs {
@@ -93,19 +91,18 @@ enum CropName {
     Resized,
 }
 
-/// A data set that is open.
-pub(super) struct Opened {
+pub(super) struct OpenedData {
     pub(super) source: Arc<dyn Source>,
     /// Tells the user which splits were taken.
     pub(super) note: Option<String>,
 }
 
-fn open(flag: &str, path: &Path, reading: &Reading) -> Result<Opened> {
+fn open(flag: &str, path: &Path, reading: &Reading) -> Result<OpenedData> {
     let (source, splits) = data::open_with_splits(path, reading)?;
-    Ok(Opened { source, note: splits.summary().map(|summary| format!("{flag} {summary}")) })
+    Ok(OpenedData { source, note: splits.summary().map(|summary| format!("{flag} {summary}")) })
 }
 
-pub(super) struct Sets {
+pub(super) struct TrainingData {
     pub(super) notes: Vec<String>,
     pub(super) training: Arc<dyn Source>,
     pub(super) validation: Option<Arc<dyn Source>>,
@@ -125,43 +122,43 @@ impl DataArgs {
     }
 
     /// Opens --data, with [`reading`](Self::reading) and whatever the command adds to it.
-    pub(super) fn open(&self, reading: Reading) -> Result<Opened> {
+    pub(super) fn open(&self, reading: Reading) -> Result<OpenedData> {
         let reading = self.labels.iter().fold(reading, Reading::labels);
         let are_named = !self.splits.is_empty() && self.splits != ["none"];
         open("--data", &self.data, &if are_named { reading.splits(&self.splits) } else { reading })
     }
 
-    /// Opens --data as the run of `card` did, of which `holdout` was set aside. A run keeps every
-    /// class and row that it has, also one that a new run would take for a split or for a missing
-    /// label. If no way gives its samples, this is [`open`](Self::open).
-    pub(super) fn open_again(
+    /// Opens --data as the run of `config` did, which set `holdout` aside. A run keeps every class
+    /// and row that it has, even one that a new run would take for a split or for a missing label.
+    /// If no way of reading gives the run's samples, this falls back on [`open`](Self::open).
+    pub(super) fn open_to_resume(
         &self,
         reading: Reading,
-        card: &Card,
+        config: &FitConfig,
         holdout: Option<f64>,
-    ) -> Result<Opened> {
-        let is_same = |opened: &Opened| {
+    ) -> Result<OpenedData> {
+        let is_same = |opened: &OpenedData| {
             let all = Arc::clone(&opened.source);
             let trained_on = holdout.map_or(Ok(Arc::clone(&all)), |share| {
                 data::hold_out(all, share).map(|sides| sides.0)
             });
             trained_on.is_ok_and(|own| {
-                own.samples() == card.samples
-                    && data::are_same_classes(own.class_names(), &card.class_names)
+                own.samples() == config.samples
+                    && data::are_same_classes(own.class_names(), &config.class_names)
             })
         };
         let fresh = self.open(reading.clone());
         if fresh.as_ref().is_ok_and(is_same) {
             return fresh;
         }
-        let known = reading.own_class_names(&card.class_names);
+        let known = reading.resumed_class_names(&config.class_names);
         let open = |reading| self.open(reading).ok().filter(is_same);
         let note = Some("--data is read with `--splits none`, as at the run's start".into());
-        let whole = || Some(Opened { note, ..open(known.clone().no_splits())? });
+        let whole = || Some(OpenedData { note, ..open(known.clone().no_splits())? });
         open(known.clone()).or_else(whole).map_or(fresh, Ok)
     }
 
-    /// It names the first skipped samples on stderr.
+    /// The loader's settings. With --skip-bad it names the first skipped samples on stderr.
     pub(super) fn loading(&self, batch: usize) -> Loading {
         let loading =
             Loading::batches_of(batch).rank(self.rank.unwrap_or(0), self.ranks.unwrap_or(1));
@@ -172,18 +169,22 @@ impl DataArgs {
         let named = Mutex::new(Vec::new());
         loading.skip_bad(move |cause| {
             let mut named = crate::sync::lock(&named);
-            // Each epoch meets the same ones.
-            if named.len() < MOST_NAMED && !named.contains(&cause.to_string()) {
+            // Each epoch meets the same bad samples.
+            if named.len() < MAX_NAMED_SKIPS && !named.contains(&cause.to_string()) {
                 named.push(cause.to_string());
-                Progress::new().note(&format!("skipped {cause}"));
+                StatusLine::new().note(&format!("skipped {cause}"));
             }
         })
     }
 }
 
 impl TrainingDataArgs {
-    /// `input` is as for [`DataArgs::reading`]. `resumed` is the card of the run, if it has begun.
-    pub(super) fn open(&self, input: &[usize], resumed: Option<&Card>) -> Result<Sets> {
+    /// `input` is as for [`DataArgs::reading`]. `resumed` is the run's config, if it has begun.
+    pub(super) fn open(
+        &self,
+        input: &[usize],
+        resumed: Option<&FitConfig>,
+    ) -> Result<TrainingData> {
         let crop = match self.crop {
             CropName::Center => Crop::Center,
             CropName::Random => Crop::Random,
@@ -191,17 +192,18 @@ impl TrainingDataArgs {
         };
         let reading = self.common.reading(input);
         let augmented = reading.clone().crop(crop).flip(self.flip);
-        let Opened { source: all, note } = match resumed {
-            Some(card) => self.common.open_again(augmented, card, self.holdout)?,
+        let OpenedData { source: all, note } = match resumed {
+            Some(config) => self.common.open_to_resume(augmented, config, self.holdout)?,
             None => self.common.open(augmented)?,
         };
-        let mut sets = Sets { notes: Vec::from_iter(note), training: all, validation: None };
+        let mut sets =
+            TrainingData { notes: Vec::from_iter(note), training: all, validation: None };
         if let Some(share) = self.holdout {
             let (training, held) = data::hold_out(sets.training, share)?;
             (sets.training, sets.validation) = (training, Some(held));
         } else if let Some(path) = &self.validation {
             let reading = reading.class_names(sets.training.class_names()).for_evaluation();
-            let Opened { source, note } = open("--validation", path, &reading)?;
+            let OpenedData { source, note } = open("--validation", path, &reading)?;
             ensure!(
                 !are_same_samples(&*source, &*sets.training)?,
                 InvalidInput,
@@ -233,7 +235,7 @@ fn are_same_samples(a: &dyn Source, b: &dyn Source) -> Result<bool> {
 fn sides(text: &str) -> Result<[usize; 2], &'static str> {
     let (height, width) = text.split_once(['x', 'X', '×']).unwrap_or((text, text));
     let side = |text: &str| {
-        text.trim().parse().ok().filter(|&side| (1..=LONGEST_SIDE as usize).contains(&side))
+        text.trim().parse().ok().filter(|&side| (1..=MAX_SIDE as usize).contains(&side))
     };
     let sides = side(height).zip(side(width)).map(Into::into);
     sides.ok_or("expected a number of pixels, such as 224, or two, such as 96x128")

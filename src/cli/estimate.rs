@@ -7,7 +7,7 @@ use serde_json::json;
 use std::collections::BTreeMap;
 
 #[derive(clap::Args)]
-pub(super) struct Estimate {
+pub(super) struct EstimateCommand {
     #[command(flatten)]
     model: ModelArgs,
     /// A named size of the inputs, such as batch=256; may be repeated [default: 1 for each]
@@ -18,7 +18,7 @@ pub(super) struct Estimate {
     train: bool,
 }
 
-impl Estimate {
+impl EstimateCommand {
     pub(super) fn execute(self) -> Result<Report> {
         let (graph, compute) = (self.model.graph()?, &self.model.compute);
         let inputs = graph.entries()[0].inputs();
@@ -26,7 +26,7 @@ impl Estimate {
         let mut sizes: BTreeMap<&str, usize> =
             graph.entries()[0].size_names().map(|name| (name, 1)).collect();
         sizes.extend(self.dim.iter().map(|(name, value)| (name.as_str(), *value)));
-        let (given, options) = (Vec::from_iter(sizes.clone()), compute.unlimited_options());
+        let (given, options) = (Vec::from_iter(sizes.clone()), compute.options_without_limit());
         let estimate = match self.train {
             true => Trainer::estimate(&regression(&graph)?, &options, &given)?,
             false => Model::estimate(&graph, &options, &given)?,

@@ -1,17 +1,17 @@
 use super::arguments::{ComputeArgs, KeyArgs};
-use super::bar::{Bar, pace};
-use super::dataset::{DataArgs, Opened, share};
-use super::fit::{FeedingArgs, check_numbering};
+use super::dataset::{DataArgs, OpenedData, share};
+use super::fit::{InputArgs, check_numbering};
+use super::progress::{StatusBar, rate_and_eta};
 use super::report::Report;
 use crate::data::{self, Loader};
 use crate::error::{Result, ensure};
-use crate::fit::{self, Architecture, Card, Score, Trained};
+use crate::fit::{self, Architecture, FitConfig, Score, TrainedModel};
 use serde_json::json;
 use std::path::PathBuf;
 use std::time::Instant;
 
 #[derive(clap::Args)]
-pub(super) struct Eval {
+pub(super) struct EvalCommand {
     /// A folder of `fit`, an ONNX classifier, resnet18 or resnet50
     model: PathBuf,
     /// Restore these first [default: a folder's newest checkpoint, or a file's own weights]
@@ -21,7 +21,7 @@ pub(super) struct Eval {
     #[arg(long, value_name = "SHARE", value_parser = share)]
     holdout: Option<f64>,
     #[command(flatten)]
-    feeding: FeedingArgs,
+    input: InputArgs,
     #[command(flatten)]
     compute: ComputeArgs,
     #[command(flatten)]
@@ -30,26 +30,26 @@ pub(super) struct Eval {
     keys: KeyArgs,
 }
 
-impl Eval {
+impl EvalCommand {
     pub(super) fn execute(mut self) -> Result<Report> {
         let (options, binding) = (self.compute.options()?, self.keys.binding());
-        let Trained { architecture, weights, card, step: own_step } =
-            Trained::find(&self.model, self.weights.take(), &binding)?;
-        let Opened { source, note } = self.open(&architecture, card.as_ref())?;
-        let batch = self.feeding.batch(&architecture)?;
-        let usual = card.as_ref().and_then(|card| card.normalization.clone());
-        let usual = usual.unwrap_or(architecture.normalization());
+        let TrainedModel { architecture, weights, config, step: own_step } =
+            TrainedModel::find(&self.model, self.weights.take(), &binding)?;
+        let OpenedData { source, note } = self.open(&architecture, config.as_ref())?;
+        let batch = self.input.batch(&architecture)?;
+        let fallback = config.as_ref().and_then(|config| config.normalization.clone());
+        let fallback = fallback.unwrap_or(architecture.normalization());
         let classes = || fit::classes_of_head(weights.as_deref(), &binding);
-        let classifier = self.feeding.classifier(architecture, &*source, usual, classes, 0)?;
-        card.iter().try_for_each(|card| self.feeding.check_bytes(card, &classifier))?;
-        let known = card.as_ref().map_or(&[][..], |card| &card.class_names);
+        let classifier = self.input.classifier(architecture, &*source, fallback, classes, 0)?;
+        config.iter().try_for_each(|config| self.input.check_normalization(config, &classifier))?;
+        let known = config.as_ref().map_or(&[][..], |config| &config.class_names);
         check_numbering(&*source, known, classifier.classes)?;
         let normalization = classifier.normalization.clone();
         let loading = self.data.loading(batch).classes(classifier.classes);
         let mut loader = Loader::evaluation(source, loading)?;
 
         let (samples, mut started) = (loader.samples_per_epoch(), None);
-        let mut bar = Bar::new(samples);
+        let mut bar = StatusBar::new(samples);
         note.iter().for_each(|note| bar.note(note));
         normalization.iter().for_each(|how| bar.note(&format!("with --normalize {how}")));
         let weights = weights.as_deref().map(|checkpoint| (checkpoint, &binding));
@@ -57,7 +57,7 @@ impl Eval {
             let (done, elapsed) =
                 (score.samples, started.get_or_insert_with(Instant::now).elapsed());
             bar.update(done, || {
-                format!("{done}/{samples}  {}", pace(done, samples - done, elapsed))
+                format!("{done}/{samples}  {}", rate_and_eta(done, samples - done, elapsed))
             });
         })?;
 
@@ -72,9 +72,13 @@ impl Eval {
     }
 
     /// Pictures are prepared, and classes numbered, as they were for training.
-    fn open(&mut self, architecture: &Architecture, card: Option<&Card>) -> Result<Opened> {
-        if let (Some(share), Some(card)) = (self.holdout, card) {
-            let held = card.settings.get("--holdout");
+    fn open(
+        &mut self,
+        architecture: &Architecture,
+        config: Option<&FitConfig>,
+    ) -> Result<OpenedData> {
+        if let (Some(share), Some(config)) = (self.holdout, config) {
+            let held = config.settings.get("--holdout");
             ensure!(
                 held == Some(&share.to_string()),
                 Mismatch,
@@ -83,20 +87,21 @@ impl Eval {
             );
         }
         let data = &mut self.data;
-        let reading = match card {
-            Some(card) => {
-                (data.size, data.resize) = (data.size.or(card.size), data.resize.or(card.resize));
-                data.reading(&card.shape).class_names(&card.class_names)
+        let reading = match config {
+            Some(config) => {
+                (data.size, data.resize) =
+                    (data.size.or(config.size), data.resize.or(config.resize));
+                data.reading(&config.shape).class_names(&config.class_names)
             }
             None => data.reading(&architecture.picture_shape()),
         };
         let Some(share) = self.holdout else { return data.open(reading.for_evaluation()) };
-        let Opened { source, note } = match card {
-            Some(card) => data.open_again(reading, card, Some(share))?,
+        let OpenedData { source, note } = match config {
+            Some(config) => data.open_to_resume(reading, config, Some(share))?,
             None => data.open(reading)?,
         };
         let (trained_on, held) = data::hold_out(source, share)?;
-        let then = card.map_or(trained_on.samples(), |card| card.samples);
+        let then = config.map_or(trained_on.samples(), |config| config.samples);
         ensure!(
             then == trained_on.samples(),
             Mismatch,
@@ -104,7 +109,7 @@ impl Eval {
              are not the ones that it set aside; give the run's own data",
             trained_on.samples()
         );
-        Ok(Opened { source: held, note })
+        Ok(OpenedData { source: held, note })
     }
 }
 

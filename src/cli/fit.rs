@@ -1,15 +1,15 @@
-use super::arguments::{ComputeArgs, KeyArgs, as_a_set, count, needs_weights};
-use super::bar::{Bar, pace};
+use super::arguments::{ComputeArgs, KeyArgs, count, needs_weights, sorted_values};
 use super::dataset::TrainingDataArgs;
-use super::learning::LearningArgs;
+use super::optimizer::OptimizerArgs;
+use super::progress::{StatusBar, rate_and_eta};
 use super::report::Report;
 use crate::Binding;
 use crate::data::{Loader, Source};
 use crate::error::ErrorKind::{Corrupt, Unsupported};
 use crate::error::{Result, ensure};
 use crate::fit::{
-    self, Architecture, Card, Classifier, MODEL_FILE, Normalization, Pretrained, Progress, Sample,
-    Watcher,
+    self, Architecture, Classifier, FitCallback, FitConfig, FitProgress, MODEL_FILE, Normalization,
+    Pretrained, SampleType,
 };
 use crate::memory::human_bytes;
 use clap::value_parser;
@@ -17,11 +17,11 @@ use serde_json::json;
 use std::collections::BTreeMap;
 use std::path::{Component, PathBuf};
 
-const MOST_CLASSES: usize = 1 << 20;
+const MAX_CLASSES: usize = 1 << 20;
 
 #[derive(clap::Args)]
 #[command(mut_args = needs_weights)]
-pub(super) struct Fit {
+pub(super) struct FitCommand {
     /// An ONNX classifier, resnet18 or resnet50
     model: PathBuf,
     /// The folder for the model, checkpoints and metrics; it resumes from there
@@ -40,7 +40,7 @@ pub(super) struct Fit {
     #[arg(long, value_name = "N", requires = "validating", value_parser = value_parser!(u64).range(1..))]
     validate_every: Option<u64>,
     /// The classes of a ResNet [default: as the data has]
-    #[arg(long, value_name = "N", value_parser = count(MOST_CLASSES as u64))]
+    #[arg(long, value_name = "N", value_parser = count(MAX_CLASSES as u64))]
     classes: Option<usize>,
     /// Start from these weights; a ResNet gets a new head if theirs is for other classes
     #[arg(long, value_name = "CKPT")]
@@ -49,20 +49,20 @@ pub(super) struct Fit {
     #[arg(long, value_name = "NAME", requires = "weights")]
     new_head: Vec<String>,
     #[command(flatten)]
-    feeding: FeedingArgs,
+    input: InputArgs,
     #[command(flatten)]
     compute: ComputeArgs,
     #[command(flatten)]
-    learning: LearningArgs,
+    optimizer_args: OptimizerArgs,
     #[command(flatten)]
     data: TrainingDataArgs,
     #[command(flatten)]
     keys: KeyArgs,
 }
 
-/// How samples reach a classifier.
+/// The flags of `fit` and `eval` for how samples reach a classifier.
 #[derive(clap::Args)]
-pub(super) struct FeedingArgs {
+pub(super) struct InputArgs {
     /// The samples in a batch [default: 32, or what the model was exported for]
     #[arg(long, value_name = "B", value_parser = count(1 << 24))]
     batch: Option<usize>,
@@ -73,7 +73,7 @@ pub(super) struct FeedingArgs {
     normalize: Option<Normalization>,
 }
 
-impl FeedingArgs {
+impl InputArgs {
     pub(super) fn batch(&self, architecture: &Architecture) -> Result<usize> {
         let fixed = architecture.fixed_batch();
         let batch = self.batch.or(fixed).unwrap_or(32);
@@ -88,29 +88,33 @@ impl FeedingArgs {
     }
 
     /// A model that was trained on floats has no rule for bytes.
-    pub(super) fn check_bytes(&self, card: &Card, classifier: &Classifier) -> Result<()> {
+    pub(super) fn check_normalization(
+        &self,
+        config: &FitConfig,
+        classifier: &Classifier,
+    ) -> Result<()> {
         ensure!(
             self.normalize.is_some()
-                || card.normalization.is_some()
+                || config.normalization.is_some()
                 || classifier.normalization.is_none(),
             InvalidArgument,
             "the model was trained on {}, and these are bytes; say with --normalize how they become that",
-            card.dtype
+            config.dtype
         );
         Ok(())
     }
 
-    /// `usual` is the normalization if none was asked for.
+    /// `fallback` is the normalization if none was asked for.
     pub(super) fn classifier(
         &self,
         architecture: Architecture,
         source: &dyn Source,
-        usual: Normalization,
+        fallback: Normalization,
         classes: impl FnOnce() -> Result<usize>,
         seed: u64,
     ) -> Result<Classifier> {
-        let sample = Sample { dtype: source.dtype(), shape: source.shape().into() };
-        let normalization = self.normalize.clone().unwrap_or(usual);
+        let sample = SampleType { dtype: source.dtype(), shape: source.shape().into() };
+        let normalization = self.normalize.clone().unwrap_or(fallback);
         let classifier = Classifier::new(architecture, &sample, normalization, classes, seed)?;
         ensure!(
             classifier.normalization.is_some()
@@ -123,34 +127,34 @@ impl FeedingArgs {
     }
 }
 
-impl Fit {
+impl FitCommand {
     pub(super) fn execute(self) -> Result<Report> {
         let (stop, options) = (crate::rollout::stop_on_signals()?, self.compute.options()?);
         let (architecture, _) = Architecture::open(&self.model)?;
         let (model, batch) =
-            (architecture.identity(&self.model)?, self.feeding.batch(&architecture)?);
+            (architecture.identity(&self.model)?, self.input.batch(&architecture)?);
         // The run refuses a folder that cannot be read, in its own words.
         let (start, resumed) =
-            (self.pretrained(&architecture), fit::card_to_resume(&self.dir).ok().flatten());
+            (self.pretrained(&architecture), fit::config_to_resume(&self.dir).ok().flatten());
         let sets = self.data.open(&architecture.picture_shape(), resumed.as_ref())?;
         let earlier = match (resumed, &start) {
             (None, Some(start)) => {
-                match fit::card_of_checkpoint(&start.checkpoint, &self.keys.binding()) {
+                match fit::config_of_checkpoint(&start.checkpoint, &self.keys.binding()) {
                     Err(cause) if matches!(cause.kind(), Corrupt | Unsupported) => {
                         return Err(cause);
                     }
                     // The restore says what else is wrong, and knows which of two networks fits.
-                    card => card.ok().flatten(),
+                    config => config.ok().flatten(),
                 }
             }
             (resumed, _) => resumed,
         };
-        let usual =
-            earlier.and_then(|card| card.normalization).unwrap_or(architecture.normalization());
+        let fallback =
+            earlier.and_then(|config| config.normalization).unwrap_or(architecture.normalization());
         let source = &*sets.training;
         let classes = || self.classes.map_or_else(|| classes_of(source), Ok);
         let classifier =
-            self.feeding.classifier(architecture, source, usual, classes, self.seed)?;
+            self.input.classifier(architecture, source, fallback, classes, self.seed)?;
         let classes = classifier.classes;
         ensure!(
             self.classes.is_none_or(|wanted| wanted == classes),
@@ -163,7 +167,7 @@ impl Fit {
             "all samples of --data are of the class `{}`, and a classifier needs two or more",
             source.class_names()[0]
         );
-        let card = Card {
+        let config = FitConfig {
             model,
             samples: source.samples(),
             dtype: source.dtype().to_string(),
@@ -177,35 +181,36 @@ impl Fit {
         };
 
         let loading = self.data.loading(batch, self.seed).classes(classes);
-        let validation = sets.validation.map(|held| {
-            let (own, trained) = ((held.dtype(), held.shape()), (source.dtype(), source.shape()));
+        let validation = sets.validation.map(|held_out| {
+            let (own, trained) =
+                ((held_out.dtype(), held_out.shape()), (source.dtype(), source.shape()));
             ensure!(
                 own == trained,
                 InvalidInput,
-                "--validation has {held:?}, and --data {source:?}"
+                "--validation has {held_out:?}, and --data {source:?}"
             );
-            check_numbering(&*held, source.class_names(), classes)?;
-            Loader::evaluation(held, loading.clone())
+            check_numbering(&*held_out, source.class_names(), classes)?;
+            Loader::evaluation(held_out, loading.clone())
         });
         let (validation, training) =
             (validation.transpose()?, Loader::training(sets.training, loading)?);
-        let accumulate = self.learning.accumulate;
-        let mut display = Display {
-            bar: Bar::new(self.steps),
+        let accumulate = self.optimizer_args.accumulate;
+        let mut display = FitDisplay {
+            bar: StatusBar::new(self.steps),
             steps: self.steps,
             samples_per_step: (batch * accumulate) as u64,
-            opening: Some(opening(&card)),
+            opening_line: Some(opening_line(&config)),
             notes: sets.notes,
         };
         let fit = fit::Fit {
             folder: self.dir.clone(),
-            card,
+            config,
             steps: self.steps,
             batch,
             accumulate,
             seed: self.seed,
-            optimizer: self.learning.optimizer(),
-            schedule: self.learning.schedule()?,
+            optimizer: self.optimizer_args.optimizer(),
+            schedule: self.optimizer_args.schedule()?,
             start,
             save_every: self.save_every,
             validate_every: self.validate_every,
@@ -233,13 +238,13 @@ impl Fit {
             ("--seed", Some(self.seed.to_string())),
             ("--holdout", self.data.holdout.map(|share| share.to_string())),
             ("--weights", self.weights.as_ref().map(tidy)),
-            ("--new-head", as_a_set(&self.new_head)),
+            ("--new-head", sorted_values(&self.new_head)),
         ];
-        let all = own.into_iter().chain(self.learning.settings());
+        let all = own.into_iter().chain(self.optimizer_args.settings());
         all.filter_map(|(flag, value)| Some((flag.into(), value?))).collect()
     }
 
-    fn report(&self, end: &Progress, samples_per_step: u64) -> Report {
+    fn report(&self, end: &FitProgress, samples_per_step: u64) -> Report {
         let (seconds, done) = (end.elapsed.as_secs_f64(), end.step - end.first_step);
         let mut text = format!("step {} after {} whole epoch(s)", end.step, end.epoch);
         text.extend(end.loss.map(|loss| format!(", with a loss of {loss:.4}")));
@@ -289,32 +294,32 @@ pub(super) fn check_numbering(source: &dyn Source, known: &[String], classes: us
 fn classes_of(source: &dyn Source) -> Result<usize> {
     let classes = source.classes()?;
     ensure!(
-        (2..=MOST_CLASSES).contains(&classes),
+        (2..=MAX_CLASSES).contains(&classes),
         InvalidInput,
-        "the labels make {classes} class(es), and a classifier has 2 to {MOST_CLASSES}; give --classes"
+        "the labels make {classes} class(es), and a classifier has 2 to {MAX_CLASSES}; give --classes"
     );
     Ok(classes)
 }
 
-fn opening(card: &Card) -> String {
-    let mut line = format!("{} for {} classes", card.data(), card.classes);
-    line.extend(card.normalization.iter().map(|how| format!(", with --normalize {how}")));
+fn opening_line(config: &FitConfig) -> String {
+    let mut line = format!("{} for {} classes", config.describe_data(), config.classes);
+    line.extend(config.normalization.iter().map(|how| format!(", with --normalize {how}")));
     line
 }
 
-struct Display {
-    bar: Bar,
+struct FitDisplay {
+    bar: StatusBar,
     steps: u64,
     samples_per_step: u64,
-    /// These wait for the run to be accepted.
-    opening: Option<String>,
+    /// These are printed only once the run has passed its checks.
+    opening_line: Option<String>,
     notes: Vec<String>,
 }
 
-impl Watcher for Display {
-    fn progress(&mut self, progress: &Progress) {
+impl FitCallback for FitDisplay {
+    fn progress(&mut self, progress: &FitProgress) {
         self.notes.drain(..).for_each(|note| self.bar.note(&note));
-        match self.opening.take() {
+        match self.opening_line.take() {
             Some(line) if progress.first_step == 0 => self.bar.note(&line),
             Some(_) => self.bar.note(&format!("resuming from step {}", progress.first_step)),
             None => {}
@@ -327,15 +332,15 @@ impl Watcher for Display {
     }
 }
 
-fn summary(progress: &Progress, steps: u64, samples_per_step: u64) -> String {
-    let Progress { step, first_step, elapsed, .. } = *progress;
+fn summary(progress: &FitProgress, steps: u64, samples_per_step: u64) -> String {
+    let FitProgress { step, first_step, elapsed, .. } = *progress;
     let [done, left] = [step - first_step, steps.saturating_sub(step)]
         .map(|steps| steps.saturating_mul(samples_per_step));
-    let pace = match progress.validating {
+    let speed = match progress.validating {
         Some(share) => format!("validating {:.0}%", 100.0 * share),
-        None => pace(done, left, elapsed),
+        None => rate_and_eta(done, left, elapsed),
     };
-    let mut line = format!("{step}/{steps}  {pace}");
+    let mut line = format!("{step}/{steps}  {speed}");
     line.extend(progress.recent_loss.map(|loss| format!("  loss {loss:.3}")));
     let accuracy = progress.validation.map(|(_, score)| 100.0 * score.accuracy());
     line.extend(accuracy.map(|accuracy| format!("  val {accuracy:.1}%")));

@@ -4,7 +4,7 @@ use serde_json::json;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
-pub(super) struct Hold {
+pub(super) struct HoldCommand {
     /// A folder of checkpoints, also as an s3:// URL
     location: PathBuf,
     /// The step to serve; its checkpoint must still be there
@@ -12,12 +12,12 @@ pub(super) struct Hold {
 }
 
 #[derive(clap::Args)]
-pub(super) struct Release {
+pub(super) struct ReleaseCommand {
     /// A folder of checkpoints, also as an s3:// URL
     location: PathBuf,
 }
 
-impl Hold {
+impl HoldCommand {
     pub(super) fn execute(self) -> Result<Report> {
         let path = crate::hold(&self.location, self.step)?;
         let text = format!("followers serve {} until `release`", path.display());
@@ -25,7 +25,7 @@ impl Hold {
     }
 }
 
-impl Release {
+impl ReleaseCommand {
     pub(super) fn execute(self) -> Result<Report> {
         let step = crate::release(&self.location)?;
         let was = step.map_or("no step was held".into(), |step| format!("released step {step}"));

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 #[command(mut_args = super::arguments::needs_weights)]
-pub(super) struct Inspect {
+pub(super) struct InspectCommand {
     /// An ONNX file, a checkpoint, or a folder for its newest checkpoint
     #[arg(value_name = "MODEL|CKPT")]
     path: PathBuf,
@@ -29,7 +29,7 @@ pub(super) struct Inspect {
     names: BindingArgs,
 }
 
-impl Inspect {
+impl InspectCommand {
     pub(super) fn execute(self) -> Result<Report> {
         if is_model(&self.path) {
             return self.model();

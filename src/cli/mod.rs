@@ -2,7 +2,6 @@
 #![forbid(unsafe_code)]
 
 mod arguments;
-mod bar;
 mod bench;
 mod completions;
 mod convert;
@@ -13,9 +12,10 @@ mod eval;
 mod fit;
 mod hold;
 mod inspect;
-mod learning;
+mod optimizer;
 mod pack;
 mod profile;
+mod progress;
 mod regression;
 mod report;
 mod run;
@@ -24,7 +24,6 @@ mod supervise;
 mod train;
 mod watch;
 mod worker;
-mod wrapping;
 
 pub(crate) use arguments::size as parse_size;
 
@@ -50,39 +49,39 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Restore each checkpoint in order, then run the model once
-    Run(run::Run),
+    Run(run::RunCommand),
     /// Measure the median time of a run, of a restore, and of a training step
-    Bench(bench::Bench),
+    Bench(bench::BenchCommand),
     /// Restore in turn while sessions run; fail on any growth or mixed output
-    Soak(soak::Soak),
+    Soak(soak::SoakCommand),
     /// Say how much memory a model needs, and the largest batch that fits, without taking it
-    Estimate(estimate::Estimate),
+    Estimate(estimate::EstimateCommand),
     /// Describe a model or a checkpoint, and say whether it can be restored
-    Inspect(inspect::Inspect),
+    Inspect(inspect::InspectCommand),
     /// Write any readable checkpoint as safetensors, with the same keys and types
-    Convert(convert::Convert),
+    Convert(convert::ConvertCommand),
     /// Act greedily in an environment, reloading as checkpoints appear
-    Worker(worker::Worker),
+    Worker(worker::WorkerCommand),
     /// Make all followers of a location serve one step, while the trainer goes on
-    Hold(hold::Hold),
+    Hold(hold::HoldCommand),
     /// End a hold, so that followers take the newest checkpoint again
-    Release(hold::Release),
+    Release(hold::ReleaseCommand),
     /// Train a policy on experience from worker processes
-    Train(train::Train),
+    Train(train::TrainCommand),
     /// Train a classifier on a data set of any size; the same command resumes
-    Fit(Box<fit::Fit>),
+    Fit(Box<fit::FitCommand>),
     /// Measure a classifier's accuracy on a data set
-    Eval(Box<eval::Eval>),
+    Eval(Box<eval::EvalCommand>),
     /// Decode and resize pictures once, into shards that later epochs read as they are
-    Pack(pack::Pack),
+    Pack(pack::PackCommand),
     /// Follow the memory of any command or process, and say whether it leaks
-    Watch(watch::Watch),
+    Watch(watch::WatchCommand),
     /// Run a resumable job, and restart it when it nears a memory limit or crashes
-    Supervise(supervise::Supervise),
+    Supervise(supervise::SuperviseCommand),
     /// List the processor and the GPUs, without opening any
     Devices,
     /// Print the script with which a shell completes commands and flags
-    Completions(completions::Completions),
+    Completions(completions::CompletionsCommand),
 }
 
 /// Runs the command that the process's arguments name.
@@ -90,7 +89,7 @@ pub fn main() -> ExitCode {
     run(std::env::args_os().collect())
 }
 
-/// The words are made now, since there will be no memory for them then.
+/// The message is formatted now, since there will be no memory for that later.
 fn refuse_when_memory_runs_out(as_json: bool) {
     let cause = error!(OutOfMemory, "{}", exhaustion::explanation());
     let stderr = format!("error: {cause}\n");
@@ -102,6 +101,7 @@ fn refuse_when_memory_runs_out(as_json: bool) {
 pub(crate) fn run(arguments: Vec<OsString>) -> ExitCode {
     let cli = Cli::parse_from(arguments);
     refuse_when_memory_runs_out(cli.json);
+    let wraps_command = matches!(cli.command, Command::Watch(_) | Command::Supervise(_));
     let report = match cli.command {
         Command::Run(command) => command.execute(),
         Command::Bench(command) => command.execute(),
@@ -116,15 +116,15 @@ pub(crate) fn run(arguments: Vec<OsString>) -> ExitCode {
         Command::Fit(command) => command.execute(),
         Command::Eval(command) => command.execute(),
         Command::Pack(command) => command.execute(),
-        Command::Watch(command) => return wrapping::conclude(command.execute(), cli.json),
-        Command::Supervise(command) => return wrapping::conclude(command.execute(), cli.json),
+        Command::Watch(command) => command.execute(),
+        Command::Supervise(command) => command.execute(),
         Command::Completions(command) => Ok(command.execute()),
         Command::Devices => devices::execute(),
     };
     let report =
         report.or_else(|cause| if cli.json { Ok(Report::of_failure(cause)) } else { Err(cause) });
-    match report.and_then(|report| report.print(cli.json)) {
-        Ok(()) => ExitCode::SUCCESS,
+    match report.and_then(|report| report.print(cli.json, wraps_command)) {
+        Ok(code) => code.into(),
         Err(cause) => {
             writeln!(std::io::stderr(), "error: {}", report::printable(&cause.to_string())).ok();
             ExitCode::FAILURE

@@ -1,6 +1,7 @@
 use super::arguments::size;
-use super::dataset::{DataArgs, Opened};
-use super::report::{Progress, Report};
+use super::dataset::{DataArgs, OpenedData};
+use super::progress::StatusLine;
+use super::report::Report;
 use crate::tensor::{byte_length, describe};
 use crate::{Result, data};
 use serde_json::json;
@@ -8,7 +9,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 #[derive(clap::Args)]
-pub(super) struct Pack {
+pub(super) struct PackCommand {
     /// The folder to write; the same command goes on with a pack that was stopped
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
@@ -19,14 +20,14 @@ pub(super) struct Pack {
     data: DataArgs,
 }
 
-impl Pack {
+impl PackCommand {
     pub(super) fn execute(self) -> Result<Report> {
-        let Opened { source, note } = self.data.open(self.data.reading(&[]))?;
+        let OpenedData { source, note } = self.data.open(self.data.reading(&[]))?;
         let (sample, classes) = (describe(source.dtype(), source.shape()), source.classes()?);
         let bytes = byte_length(source.dtype(), source.shape()).unwrap_or(usize::MAX).max(1);
         let loading = self.data.loading((self.shard_size / bytes).max(1));
 
-        let (mut progress, mut first) = (Progress::new(), None);
+        let (mut progress, mut first) = (StatusLine::new(), None);
         note.iter().for_each(|note| progress.note(note));
         let packed = data::pack(source, &self.out, loading, |packed| {
             let (start, before) = *first.get_or_insert((Instant::now(), packed.remaining));

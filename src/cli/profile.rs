@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::path::Path;
 
-const MOST_ROWS: usize = 30;
+const MAX_ROWS: usize = 30;
 
 #[derive(Default)]
 struct Total {
@@ -44,7 +44,7 @@ pub(super) fn table(kernels: &[TimedKernel]) -> String {
                 per_ns(bytes as f64)
             )
         };
-        totals.into_iter().take(MOST_ROWS).map(row).collect::<String>()
+        totals.into_iter().take(MAX_ROWS).map(row).collect::<String>()
     };
     format!(
         "          µs  share   GFLOP/s      bytes    GB/s  count  kernel\n{}\n{}",
@@ -53,8 +53,8 @@ pub(super) fn table(kernels: &[TimedKernel]) -> String {
     )
 }
 
-/// In the order in which they run.
-pub(super) fn listed(kernels: &[TimedKernel]) -> Value {
+/// Lists the kernels in the order in which they run.
+pub(super) fn to_json(kernels: &[TimedKernel]) -> Value {
     let each = |kernel: &TimedKernel| {
         json!({"kernel": kernel.title, "origin": kernel.origin, "us": micros(kernel),
             "flops": kernel.operations, "bytes": kernel.bytes})
@@ -62,7 +62,7 @@ pub(super) fn listed(kernels: &[TimedKernel]) -> Value {
     kernels.iter().map(each).collect()
 }
 
-/// In Chrome's format for traces, which Perfetto opens.
+/// Writes Chrome's trace format, which Perfetto opens.
 pub(super) fn write_trace(path: &Path, kernels: &[TimedKernel]) -> Result<()> {
     let events = kernels.iter().scan(0.0, |start, kernel| {
         let event = json!({"name": kernel.title, "ph": "X", "pid": 1, "tid": 1,

@@ -1,28 +1,29 @@
-//! What commands print: the result on stdout, and progress on stderr.
+//! Printing a command's result, as text or as JSON.
 
 use crate::error::{Error, Result, error};
 use serde_json::json;
-use std::io::{self, IsTerminal, Write};
-use std::time::{Duration, Instant};
+use std::io::{self, Write};
 
 pub(super) struct Report {
     pub(super) text: String,
     pub(super) json: serde_json::Value,
-    /// The figures are printed all the same.
+    /// The command has failed, and its figures are printed all the same.
     pub(super) failure: Option<Error>,
+    /// `watch` and `supervise` pass on how their command ended.
+    pub(super) exit_code: u8,
 }
 
 impl Report {
     pub(super) fn new(text: String, json: serde_json::Value) -> Self {
-        Self { text, json, failure: None }
+        Self { text, json, failure: None, exit_code: 0 }
     }
 
-    /// For a command that has nothing to show but its failure.
+    /// The report of a command that has nothing to show but its failure.
     pub(super) fn of_failure(cause: Error) -> Self {
-        Self { text: String::new(), json: json!({}), failure: Some(cause) }
+        Self { failure: Some(cause), ..Self::new(String::new(), json!({})) }
     }
 
-    /// The object, with the failure in it.
+    /// The JSON object, with any failure under `error`.
     pub(super) fn json_line(&mut self) -> String {
         if let Some(cause) = &self.failure {
             let kind = format!("{:?}", cause.kind());
@@ -31,13 +32,20 @@ impl Report {
         self.json.to_string()
     }
 
-    pub(super) fn print(mut self, as_json: bool) -> Result<()> {
+    /// With `wraps_command`, stdout belongs to another program, so text goes to stderr.
+    pub(super) fn print(mut self, as_json: bool, wraps_command: bool) -> Result<u8> {
         let text = if as_json { self.json_line() } else { printable(self.text.trim_end()) };
-        match writeln!(io::stdout(), "{text}") {
+        let printed = match (wraps_command, as_json) {
+            (false, _) => writeln!(io::stdout(), "{text}"),
+            // The other program may have left its last line open.
+            (true, true) => writeln!(io::stdout(), "\n{text}"),
+            (true, false) => writeln!(io::stderr(), "{text}").or(Ok(())),
+        };
+        match printed {
             Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
                 Err(error!(Io, "cannot print: {cause}"))
             }
-            _ => self.failure.map_or(Ok(()), Err),
+            _ => self.failure.map_or(Ok(self.exit_code), Err),
         }
     }
 }
@@ -47,41 +55,4 @@ pub(super) fn printable(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() && c != '\n' { char::REPLACEMENT_CHARACTER } else { c })
         .collect()
-}
-
-/// One line that is rewritten on a terminal, and an occasional new line in a log.
-pub(super) struct Progress {
-    is_terminal: bool,
-    last: Instant,
-}
-
-impl Progress {
-    pub(super) fn new() -> Self {
-        Self { is_terminal: io::stderr().is_terminal(), last: Instant::now() }
-    }
-
-    pub(super) fn update(&mut self, line: impl FnOnce() -> String) {
-        let interval =
-            if self.is_terminal { Duration::from_millis(200) } else { Duration::from_secs(10) };
-        if self.last.elapsed() >= interval {
-            self.last = Instant::now();
-            self.write(&line(), if self.is_terminal { "" } else { "\n" });
-        }
-    }
-
-    /// A line that stays.
-    pub(super) fn note(&self, line: &str) {
-        self.write(line, "\n");
-    }
-
-    fn write(&self, line: &str, end: &str) {
-        let clear = if self.is_terminal { "\r\x1b[K" } else { "" };
-        write!(io::stderr(), "{clear}{}{end}", printable(line)).ok();
-    }
-}
-
-impl Drop for Progress {
-    fn drop(&mut self) {
-        self.write("", "");
-    }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 #[derive(clap::Args)]
 #[command(mut_args = super::arguments::needs_weights)]
-pub(super) struct Run {
+pub(super) struct RunCommand {
     #[command(flatten)]
     model: ModelArgs,
     /// A safetensors file keyed by input name
@@ -25,7 +25,7 @@ pub(super) struct Run {
     names: BindingArgs,
 }
 
-impl Run {
+impl RunCommand {
     pub(super) fn execute(self) -> Result<Report> {
         let (model, binding) = (self.model.model()?, self.names.binding());
         let mut session = model.session()?;

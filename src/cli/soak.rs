@@ -1,12 +1,13 @@
 use super::arguments::{BindingArgs, ModelArgs, count, read_inputs};
-use super::report::{Progress, Report};
+use super::progress::StatusLine;
+use super::report::Report;
 use crate::error::{Result, error};
 use crate::{Tensor, monitor};
 use serde_json::json;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
-pub(super) struct Soak {
+pub(super) struct SoakCommand {
     #[command(flatten)]
     model: ModelArgs,
     /// A safetensors file keyed by input name
@@ -28,11 +29,11 @@ pub(super) struct Soak {
     names: BindingArgs,
 }
 
-impl Soak {
+impl SoakCommand {
     pub(super) fn execute(self) -> Result<Report> {
         let inputs = read_inputs(&self.input, &self.model.graph()?.entries()[0])?;
         let spare_cores = std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1);
-        let (restores, mut progress) = (self.restores as u64, Progress::new());
+        let (restores, mut progress) = (self.restores as u64, StatusLine::new());
         let soak = monitor::soak::Soak {
             load: &|| self.model.model(),
             inputs: &inputs.iter().map(Tensor::view).collect::<Vec<_>>(),
@@ -55,11 +56,13 @@ impl Soak {
             report.text += &format!("{name:<20} {count:>12}\n");
             report.json[name] = count.into();
         }
-        let faults = found.faults();
-        report.text +=
-            &format!("{} after {seconds:.1} s", if faults.is_empty() { "flat" } else { "FAILED" });
-        report.failure = (!faults.is_empty())
-            .then(|| error!(OutOfMemory, "the soak failed: {}", faults.join(", ")));
+        let failures = found.failures();
+        report.text += &format!(
+            "{} after {seconds:.1} s",
+            if failures.is_empty() { "flat" } else { "FAILED" }
+        );
+        report.failure = (!failures.is_empty())
+            .then(|| error!(OutOfMemory, "the soak failed: {}", failures.join(", ")));
         Ok(report)
     }
 }

@@ -1,16 +1,17 @@
 use super::arguments::{seconds, size};
-use super::report::{Progress, Report};
+use super::progress::StatusLine;
+use super::report::Report;
 use crate::error::{Result, ensure, error};
 use crate::memory::allowance::Limits;
 use crate::memory::human_bytes;
-use crate::monitor::processes::family::signal_name;
-use crate::monitor::supervise::{self, End, Event};
+use crate::monitor::processes::children::signal_name;
+use crate::monitor::supervise::{self, JobEnd, RestartStats, SuperviseEvent};
 use serde_json::json;
 use std::ffi::OsString;
 use std::time::Duration;
 
 #[derive(clap::Args)]
-pub(super) struct Supervise {
+pub(super) struct SuperviseCommand {
     /// The most that the job's processes may hold, such as 512MiB or 2g [default: what the cgroup or the machine leaves]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory_limit: Option<usize>,
@@ -37,9 +38,10 @@ pub(super) struct Supervise {
     command: Vec<OsString>,
 }
 
-impl Supervise {
-    pub(super) fn execute(self) -> Result<(Report, u8)> {
-        let (mut display, allowance) = (Progress::new(), Limits::of(std::process::id()).tightest());
+impl SuperviseCommand {
+    pub(super) fn execute(self) -> Result<Report> {
+        let (mut display, allowance) =
+            (StatusLine::new(), Limits::of(std::process::id()).tightest());
         let wanted = self.memory_limit.unwrap_or(allowance.free_bytes());
         let limit_bytes = wanted.min(allowance.limit_bytes);
         let limit = human_bytes(limit_bytes);
@@ -55,45 +57,43 @@ impl Supervise {
             InvalidArgument,
             "--stop-at is above the limit of {limit}"
         );
-        let job = supervise::Supervise {
+        let job = supervise::SupervisedJob {
             command: self.command,
             limit_bytes,
             stop_bytes,
             signal: self.signal,
             grace: self.grace,
-            most_crashes: self.max_crashes,
-            most_restarts: self.max_restarts.unwrap_or(u64::MAX),
+            max_crashes: self.max_crashes,
+            max_restarts: self.max_restarts.unwrap_or(u64::MAX),
         };
-        let (end, tally) = job.run(&mut |event| match event {
-            Event::Note(note) => display.note(&format!("supervise: {note}")),
-            Event::Sampled(_) if self.quiet => {}
-            Event::Sampled(held) => {
+        let (end, stats) = job.run(&mut |event| match event {
+            SuperviseEvent::Note(note) => display.note(&format!("supervise: {note}")),
+            SuperviseEvent::Sampled(_) if self.quiet => {}
+            SuperviseEvent::Sampled(held) => {
                 display.update(|| format!("supervise: {} of {limit}", human_bytes(held)))
             }
         })?;
 
-        let (outcome, code, reason) = match &end {
-            End::Finished => ("finished".into(), 0, None),
-            End::Interrupted(signal) => {
+        let (outcome, exit_code, reason) = match &end {
+            JobEnd::Finished => ("finished".into(), 0, None),
+            JobEnd::Interrupted(signal) => {
                 (format!("was interrupted by {}", signal_name(*signal)), 128 + *signal as u8, None)
             }
-            End::GaveUp(reason) => ("did not finish".into(), 1, Some(reason)),
+            JobEnd::GaveUp(reason) => ("did not finish".into(), 1, Some(reason)),
         };
+        let RestartStats { restarts, stops, kills, crashes, peak_bytes } = stats;
         let text = format!(
-            "supervise: the job {outcome}; restarts {}, orderly stops {}, kills {}, crashes {}, peak {} of {limit}",
-            tally.restarts,
-            tally.stops,
-            tally.kills,
-            tally.crashes,
-            human_bytes(tally.peak_bytes)
+            "supervise: the job {outcome}; restarts {restarts}, orderly stops {stops}, kills {kills}, \
+             crashes {crashes}, peak {} of {limit}",
+            human_bytes(peak_bytes)
         );
         let json = json!({
-            "restarts": tally.restarts, "finished": matches!(end, End::Finished), "why_gave_up": reason,
-            "stops": tally.stops, "kills": tally.kills, "crashes": tally.crashes,
-            "peak_held_bytes": tally.peak_bytes, "limit_bytes": limit_bytes,
+            "restarts": restarts, "stops": stops, "kills": kills, "crashes": crashes,
+            "finished": matches!(end, JobEnd::Finished), "why_gave_up": reason,
+            "peak_held_bytes": peak_bytes, "limit_bytes": limit_bytes,
         });
         let failure = reason.map(|reason| error!(Io, "gave up on the job: {reason}"));
-        Ok((Report { text, json, failure }, code))
+        Ok(Report { text, json, failure, exit_code })
     }
 }
 

@@ -1,5 +1,6 @@
 use super::arguments::{ComputeArgs, EnvName, seconds};
-use super::report::{Progress, Report};
+use super::progress::StatusLine;
+use super::report::Report;
 use crate::error::{ErrorKind, Result, error};
 use crate::rollout::{
     self, Agent, CartPole, Dqn, DqnSettings, Env, Goal, Job, Ppo, PpoSettings, Taxi,
@@ -9,10 +10,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 /// A batch of the built-in environments takes milliseconds.
-const PATIENCE: Duration = Duration::from_secs(30);
+const WORKER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
-pub(super) struct Train {
+pub(super) struct TrainCommand {
     /// cartpole learns by PPO, and taxi by DQN
     env: EnvName,
     /// The folder for the policy, checkpoints and metrics; it resumes from there [default: runs/ENV]
@@ -43,11 +44,11 @@ pub(super) struct Train {
     compute: ComputeArgs,
 }
 
-impl Train {
+impl TrainCommand {
     pub(super) fn execute(self) -> Result<Report> {
-        let (seed, options) = (self.seed, self.compute.options_beside(&self.worker_devices)?);
+        let (seed, options) = (self.seed, self.compute.options_with_devices(&self.worker_devices)?);
         match self.env {
-            // Above Gymnasium's 475, so that it also passes on other episodes than these.
+            // The goal is above Gymnasium's 475, so that the policy also passes on other episodes.
             EnvName::Cartpole => self.run(
                 "cartpole",
                 Goal::new(vec![CartPole::default(); 100], 495.0).every(40),
@@ -77,12 +78,12 @@ impl Train {
             .workers(self.workers.into())
             .worker_devices(self.worker_devices)
             .staleness(self.staleness.into());
-        let job = job.seed(self.seed).goal(goal).patience(PATIENCE).stop_on(interrupted);
+        let job = job.seed(self.seed).goal(goal).patience(WORKER_TIMEOUT).stop_on(interrupted);
         let job = self
             .seconds
             .into_iter()
             .fold(self.steps.into_iter().fold(job, Job::max_steps), Job::max_time);
-        let mut display = Progress::new();
+        let mut display = StatusLine::new();
         let job = if self.keep_going { job.keep_going() } else { job };
         let mut noted = None;
         let mut show = |progress: &rollout::Progress| {
@@ -101,7 +102,7 @@ impl Train {
         let outcome = match (end.solved, end.resumed_from == Some(end.step)) {
             (true, true) => "already solved; for a fresh start give another --dir".into(),
             (true, false) => format!("solved in {:.2} s", end.elapsed.as_secs_f64()),
-            (false, _) if self.steps.is_some_and(|most| end.step >= most) => {
+            (false, _) if self.steps.is_some_and(|max| end.step >= max) => {
                 "not solved yet; raise --steps to go on".into()
             }
             (false, _) => "not solved yet; the same command resumes".into(),
@@ -115,10 +116,10 @@ impl Train {
     }
 }
 
-/// It stays under 80 columns, since a line that wraps cannot be rewritten.
+/// The status line. It stays under 80 columns, since a line that wraps cannot be redrawn.
 fn summary(progress: &rollout::Progress) -> String {
     let mean = |mean: Option<f64>| mean.map_or("-".into(), |mean| format!("{mean:.1}"));
-    let pace = match progress.waiting_for {
+    let speed = match progress.waiting_for {
         Some(id) => format!("waiting for worker {id}"),
         None => format!(
             "{:.0}k steps/s  {} MiB",
@@ -127,10 +128,10 @@ fn summary(progress: &rollout::Progress) -> String {
         ),
     };
     let (explored, greedy) = (mean(progress.mean_return), mean(progress.evaluation_return));
-    format!("return {explored} (greedy {greedy})  version {}  {pace}", progress.step)
+    format!("return {explored} (greedy {greedy})  version {}  {speed}", progress.step)
 }
 
-/// The trainer's and each worker's, or for many workers that of the largest.
+/// The resident MiB of the trainer and of each worker or, for many workers, of the largest.
 fn memory(processes: &[rollout::Process]) -> String {
     let sizes: Vec<usize> =
         processes.iter().map(|process| process.rss_bytes.unwrap_or(0)).collect();
@@ -144,15 +145,16 @@ fn memory(processes: &[rollout::Process]) -> String {
     }
 }
 
-type Activation = fn(&mut GraphBuilder, Value) -> Result<Value>;
+type ActivationFn = fn(&mut GraphBuilder, Value) -> Result<Value>;
 
-/// Its layers are named as in a `torch.nn.Sequential`, from `prefix` and `first` on.
+/// The layers are named as in a `torch.nn.Sequential`, from `prefix` and `first` on.
 fn mlp(
     g: &mut GraphBuilder,
-    (prefix, first): (&str, usize),
+    prefix: &str,
+    first: usize,
     mut x: Value,
     widths: &[usize],
-    activation: Activation,
+    activation: ActivationFn,
 ) -> Result<Value> {
     for (index, pair) in widths.windows(2).enumerate() {
         if index > 0 {
@@ -167,8 +169,8 @@ fn mlp(
 fn actor_and_critic(seed: u64) -> Result<Graph> {
     let mut g = GraphBuilder::with_seed(seed);
     let obs = g.input("obs", DType::F32, shape!["batch", 4])?;
-    let logits = mlp(&mut g, ("actor.", 0), obs, &[4, 64, 64, 2], GraphBuilder::tanh)?;
-    let value = mlp(&mut g, ("critic.", 0), obs, &[4, 64, 64, 1], GraphBuilder::tanh)?;
+    let logits = mlp(&mut g, "actor.", 0, obs, &[4, 64, 64, 2], GraphBuilder::tanh)?;
+    let value = mlp(&mut g, "critic.", 0, obs, &[4, 64, 64, 1], GraphBuilder::tanh)?;
     g.entry("main", &[obs], &[("logits", logits), ("value", value)])?;
     g.seal()
 }
@@ -178,7 +180,7 @@ fn taxi_network(seed: u64) -> Result<Graph> {
     let obs = g.input("obs", DType::I64, shape!["batch", 1])?;
     let embedded = nn::Embedding::new(&mut g, "0", 500, 10)?.forward(&mut g, obs)?;
     let flat = g.reshape(embedded, shape!["batch", 10])?;
-    let values = mlp(&mut g, ("", 2), flat, &[10, 50, 50, 6], GraphBuilder::relu)?;
+    let values = mlp(&mut g, "", 2, flat, &[10, 50, 50, 6], GraphBuilder::relu)?;
     g.entry("main", &[obs], &[("values", values)])?;
     g.seal()
 }

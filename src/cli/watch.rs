@@ -1,12 +1,13 @@
 use super::arguments::{seconds, size};
-use super::report::{Progress, Report};
+use super::progress::StatusLine;
+use super::report::Report;
 use crate::error::Result;
 use crate::files;
 use crate::memory::human_bytes;
-use crate::monitor::processes::family::exit_code;
-use crate::monitor::watch::findings::{Findings, duration};
-use crate::monitor::watch::verdict::{Trend, Verdict};
-use crate::monitor::watch::{self, Event, Outcome, Threshold, report};
+use crate::monitor::processes::children::exit_code;
+use crate::monitor::watch::findings::{WatchFindings, duration};
+use crate::monitor::watch::verdict::{LeakVerdict, Trend};
+use crate::monitor::watch::{self, Threshold, WatchEvent, report};
 use serde_json::json;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -16,12 +17,12 @@ use std::time::{Duration, Instant};
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
-pub(super) struct Watch {
+pub(super) struct WatchCommand {
     /// Attach to this running process, in place of a command
     #[arg(long, value_name = "PID", conflicts_with = "command")]
     pid: Option<u32>,
     #[command(flatten)]
-    files: Files,
+    files: ReportFiles,
     /// Say so when the processes first hold this much, such as 512MiB or 2g
     #[arg(long, value_name = "SIZE", value_parser = size)]
     threshold: Option<usize>,
@@ -49,7 +50,7 @@ pub(super) struct Watch {
 }
 
 #[derive(clap::Args)]
-struct Files {
+struct ReportFiles {
     /// Write one self-contained page with the plot by process and the samples
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
@@ -58,17 +59,17 @@ struct Files {
     csv: Option<PathBuf>,
 }
 
-impl Files {
+impl ReportFiles {
     /// A pipe or a device gets only the final version.
-    fn save(&self, findings: Option<&Findings>, is_final: bool) -> Result<()> {
-        let csv: fn(&Findings) -> String = |findings| report::csv(&findings.history);
+    fn save(&self, findings: Option<&WatchFindings>, is_final: bool) -> Result<()> {
+        let csv: fn(&WatchFindings) -> String = |findings| report::csv(&findings.history);
         for (path, render) in
-            [(&self.report, report::page as fn(&Findings) -> String), (&self.csv, csv)]
+            [(&self.report, report::page as fn(&WatchFindings) -> String), (&self.csv, csv)]
         {
             let is_stream =
                 |path: &PathBuf| path.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir());
             let is_due = |path: &&PathBuf| {
-                // With no findings it only tries the place, and spares an earlier report.
+                // With no findings yet, this only checks the path, and spares an earlier report.
                 (is_final || !is_stream(path)) && (findings.is_some() || !path.is_file())
             };
             if let Some(path) = path.as_ref().filter(is_due) {
@@ -84,35 +85,35 @@ impl Files {
     }
 }
 
-impl Watch {
-    pub(super) fn execute(self) -> Result<(Report, u8)> {
+impl WatchCommand {
+    pub(super) fn execute(self) -> Result<Report> {
         self.files.save(None, false)?;
         let threshold =
             |bytes| Threshold { bytes, shell_command: self.on_threshold, pauses: self.pause };
-        let watch = watch::Watch {
+        let watch = watch::WatchSettings {
             process: self.pid,
             command: self.command,
-            most_time: self.seconds.unwrap_or(Duration::MAX),
+            max_time: self.seconds.unwrap_or(Duration::MAX),
             limit_bytes: self.memory_limit,
             threshold: self.threshold.map(threshold),
         };
-        let (mut display, mut saved) = (Progress::new(), Instant::now());
-        let Outcome { findings, ran_out_of_time } = watch.run(&mut |event| match event {
-            Event::Note(note) => display.note(&format!("watch: {note}")),
-            Event::Sampled(findings) if saved.elapsed() < SAVE_INTERVAL => {
+        let (mut display, mut saved) = (StatusLine::new(), Instant::now());
+        let findings = watch.run(&mut |event| match event {
+            WatchEvent::Note(note) => display.note(&format!("watch: {note}")),
+            WatchEvent::Sampled(findings) if saved.elapsed() < SAVE_INTERVAL => {
                 if !self.quiet {
                     display.update(|| live_line(findings));
                 }
             }
-            Event::Sampled(findings) | Event::Crossed(findings) => {
+            WatchEvent::Sampled(findings) | WatchEvent::ThresholdCrossed(findings) => {
                 saved = Instant::now();
                 // If the fault lasts, the final save reports it.
                 self.files.save(Some(findings), false).ok();
             }
         })?;
-        let code = findings.status.filter(|_| !ran_out_of_time).map_or(0, exit_code);
+        let code = findings.status.filter(|_| !findings.ran_out_of_time).map_or(0, exit_code);
         // A check that was too short to find a leak has not passed.
-        let fails = findings.leaks() || findings.host == Verdict::TooShort;
+        let fails = findings.leaks() || findings.host == LeakVerdict::TooShort;
         let code = if code == 0 { u8::from(self.fail_on_leak && fails) } else { code };
         let mut report = Report::new(summary(&findings), json(&findings));
         match self.files.save(Some(&findings), true) {
@@ -123,16 +124,18 @@ impl Watch {
             Err(cause) if code != 0 => display.note(&format!("error: {cause}")),
             Err(cause) => report.failure = Some(cause),
         }
-        Ok((report, code))
+        Ok(Report { exit_code: code, ..report })
     }
 }
 
-/// It stays under 80 columns, since a line that wraps cannot be rewritten.
-fn live_line(findings: &Findings) -> String {
+/// The line stays under 80 columns, since one that wraps cannot be redrawn.
+fn live_line(findings: &WatchFindings) -> String {
     let last = findings.history.last;
     let mut line = format!("watch: {}", human_bytes(last.held_bytes));
     line.extend((last.gpu_bytes > 0).then(|| format!(" + {} GPU", human_bytes(last.gpu_bytes))));
-    line.extend((findings.host != Verdict::TooShort).then(|| format!("  {}", findings.headline())));
+    line.extend(
+        (findings.host != LeakVerdict::TooShort).then(|| format!("  {}", findings.headline())),
+    );
     line += &match findings.seconds_left() {
         Some(seconds) => format!("  {} left", duration(seconds)),
         None => format!("  peak {}", human_bytes(findings.history.peak_held_bytes)),
@@ -140,7 +143,7 @@ fn live_line(findings: &Findings) -> String {
     line.chars().take(79).collect()
 }
 
-fn summary(findings: &Findings) -> String {
+fn summary(findings: &WatchFindings) -> String {
     let history = &findings.history;
     let mut text = format!(
         "watch: {}; in {} the peak was {} held, {} with mapped files",
@@ -157,16 +160,16 @@ fn summary(findings: &Findings) -> String {
     text
 }
 
-fn json(findings: &Findings) -> serde_json::Value {
+fn json(findings: &WatchFindings) -> serde_json::Value {
     let history = &findings.history;
-    let growth = |verdict: Verdict| verdict.leak().map_or(0.0, Trend::bytes_per_second).round();
+    let growth = |verdict: LeakVerdict| verdict.leak().map_or(0.0, Trend::bytes_per_second).round();
     let processes = history.columns[1..].iter().map(|column| {
         json!({"pid": column.id, "name": column.name, "command": column.command_line, "peak_held_bytes": column.peak_bytes})
     });
     json!({
         "peak_bytes": history.peak_bytes, "peak_held_bytes": history.peak_held_bytes,
-        "leak": findings.leaks(), "judged": findings.host != Verdict::TooShort,
-        "growth_bytes_per_s": growth(findings.host), "leaking_pid": findings.culprit().map(|it| it.id),
+        "leak": findings.leaks(), "judged": findings.host != LeakVerdict::TooShort,
+        "growth_bytes_per_s": growth(findings.host), "leaking_pid": findings.fastest_growing().map(|it| it.id),
         "limit_bytes": findings.limit_bytes, "seconds_to_limit": findings.seconds_left(),
         "gpu_peak_bytes": history.peak_gpu_bytes, "gpu_growth_bytes_per_s": growth(findings.gpu),
         "threshold_seconds": findings.threshold_seconds, "restores": findings.restores,

@@ -1,5 +1,6 @@
 use super::arguments::{BindingArgs, EnvName, ModelArgs, count, seconds};
-use super::report::{Progress, Report};
+use super::progress::StatusLine;
+use super::report::Report;
 use crate::memory::{ProcessUsage, human_bytes};
 use crate::rollout::{self, Batch, CartPole, Env, Exploration, RecentReturns, Taxi};
 use crate::{FollowOptions, FollowStatus, Model, Result, Version};
@@ -9,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 #[derive(clap::Args)]
-pub(super) struct Worker {
+pub(super) struct WorkerCommand {
     #[command(flatten)]
     model: ModelArgs,
     /// The environment to act in
@@ -34,17 +35,16 @@ pub(super) struct Worker {
     names: BindingArgs,
 }
 
-/// What the worker has done so far.
-struct Tally {
+struct WorkerStats {
     started: Instant,
     steps: u64,
     episodes: u64,
     recent: RecentReturns,
-    /// That of the last action.
+    /// The version that took the last action.
     version: Version,
 }
 
-impl Worker {
+impl WorkerCommand {
     pub(super) fn execute(self) -> Result<Report> {
         match self.env {
             EnvName::Cartpole => self.act_in::<CartPole>(CartPole::MAX_STEPS),
@@ -54,7 +54,7 @@ impl Worker {
 
     fn act_in<E: Env + Clone + Default>(self, longest_episode: u32) -> Result<Report> {
         /// How often the clock, the follower and signals are looked at.
-        const STEPS_PER_LOOK: usize = 64;
+        const STEPS_PER_POLL: usize = 64;
         let (interrupted, options) = (rollout::stop_on_signals()?, self.model.compute.options()?);
         let model = Model::new(&self.model.graph()?, options)?;
         let following = FollowOptions::new().binding(&self.names.binding());
@@ -64,30 +64,31 @@ impl Worker {
         let mut worker = rollout::Worker::new(&model, vec![E::default(); self.envs], seed)?;
 
         let (started, recent) = (Instant::now(), RecentReturns::new(self.envs));
-        let mut tally = Tally { started, steps: 0, episodes: 0, recent, version: model.version() };
-        let (mut batch, mut progress) = (Batch::new(&E::default()), Progress::new());
-        let (mut complaint, mut last_step) = (None, None);
+        let mut stats =
+            WorkerStats { started, steps: 0, episodes: 0, recent, version: model.version() };
+        let (mut batch, mut progress) = (Batch::new(&E::default()), StatusLine::new());
+        let (mut last_error, mut last_step) = (None, None);
         let status = loop {
-            tally.version = worker.collect(
-                STEPS_PER_LOOK.div_ceil(self.envs),
+            stats.version = worker.collect(
+                STEPS_PER_POLL.div_ceil(self.envs),
                 Exploration::Greedy,
                 &mut batch,
             )?;
-            tally.steps += batch.len() as u64;
-            tally.episodes += batch.episode_returns.len() as u64;
-            tally.recent.add(&batch.episode_returns);
+            stats.steps += batch.len() as u64;
+            stats.episodes += batch.episode_returns.len() as u64;
+            stats.recent.add(&batch.episode_returns);
 
             let status = follower.status();
             let fault = status.last_error.as_ref().map(ToString::to_string);
-            if let Some(fault) = fault.as_ref().filter(|_| fault != complaint) {
+            if let Some(fault) = fault.as_ref().filter(|_| fault != last_error) {
                 progress.note(&format!("still on version {}: {fault}", status.version));
             }
-            complaint = fault;
-            progress.update(|| tally.summary(&status, &model));
+            last_error = fault;
+            progress.update(|| stats.summary(&status, &model));
             // The last weights get the time to fill the window of the mean return.
             let grace = u64::from(longest_episode) * (100 + 2 * self.envs as u64);
-            last_step = status.finished.then(|| last_step.unwrap_or(tally.steps + grace));
-            let is_over = last_step.is_some_and(|last| tally.steps >= last);
+            last_step = status.finished.then(|| last_step.unwrap_or(stats.steps + grace));
+            let is_over = last_step.is_some_and(|last| stats.steps >= last);
             let is_late = self.seconds.is_some_and(|limit| started.elapsed() >= limit);
             if is_over || is_late || interrupted.load(Relaxed) {
                 break status;
@@ -100,10 +101,10 @@ impl Worker {
         }
         let usage = ProcessUsage::now().ok();
         let json = json!({
-            "steps": tally.steps, "episodes": tally.episodes, "mean_return": tally.recent.mean(),
-            "restores": status.restores, "refused": status.refused, "last_error": complaint,
-            "version": tally.version.sequence(), "generation": tally.version.generation(),
-            "step": tally.version.step(),
+            "steps": stats.steps, "episodes": stats.episodes, "mean_return": stats.recent.mean(),
+            "restores": status.restores, "refused": status.refused, "last_error": last_error,
+            "version": stats.version.sequence(), "generation": stats.version.generation(),
+            "step": stats.version.step(),
             "stale_seconds": status.stale_for.as_secs_f64(),
             "age_seconds": status.age.map(|age| age.as_secs_f64()),
             "restore_seconds": status.restore_time.map(|time| time.as_secs_f64()),
@@ -114,11 +115,11 @@ impl Worker {
             "rss_bytes": usage.map(|usage| usage.rss_bytes),
             "peak_rss_bytes": usage.map(|usage| usage.peak_rss_bytes),
         });
-        Ok(Report::new(tally.summary(&status, &model), json))
+        Ok(Report::new(stats.summary(&status, &model), json))
     }
 }
 
-impl Tally {
+impl WorkerStats {
     fn summary(&self, status: &FollowStatus, model: &Model) -> String {
         let memory = ProcessUsage::now().map_or(String::new(), |usage| {
             let [private, resident] = [usage.private_bytes, usage.rss_bytes].map(human_bytes);

@@ -1,6 +1,6 @@
 //! Setting a share of a source aside for validation.
 
-use super::order::{below, fraction, stretch_of};
+use super::sampler::{fraction, part_containing, random_below};
 use super::{Samples, Source};
 use crate::error::{Result, ensure};
 use crate::graph::mix;
@@ -8,13 +8,13 @@ use crate::tensor::DType;
 use std::ops::Range;
 use std::sync::Arc;
 
-/// Enough to reach every class of a sorted set, and few enough to leave reads long.
-const MOST_STRIPES: u64 = 8192;
+/// This is enough to reach every class of a sorted set, and few enough to leave reads long.
+const MAX_STRIPES: u64 = 8192;
 
 /// Splits a source into the samples to train on and the `share` that is held out.
 ///
 /// The held samples are spread evenly over the source, so a set in class order keeps its
-/// proportions. No seed has a say, so a later evaluation finds the same ones.
+/// proportions. They do not depend on a seed, so a later evaluation finds the same ones.
 pub fn hold_out(source: Arc<dyn Source>, share: f64) -> Result<(Arc<dyn Source>, Arc<dyn Source>)> {
     let held = (source.samples() as f64 * share).round() as u64;
     ensure!(
@@ -24,27 +24,28 @@ pub fn hold_out(source: Arc<dyn Source>, share: f64) -> Result<(Arc<dyn Source>,
         source.samples()
     );
     let kept = source.samples() - held;
-    let side = |is_held| Arc::new(Side { source: Arc::clone(&source), kept, held, is_held });
+    let side = |is_held| Arc::new(HoldoutSide { source: Arc::clone(&source), kept, held, is_held });
     Ok((side(false), side(true)))
 }
 
-/// The source is cut into stripes, each with one run of held samples somewhere in it.
-struct Side {
+/// The training or the held-out side of a source. The source is cut into stripes, each with one run
+/// of held samples somewhere in it.
+struct HoldoutSide {
     source: Arc<dyn Source>,
     kept: u64,
     held: u64,
     is_held: bool,
 }
 
-impl Side {
-    /// The source's number for a sample, and for those that follow it in both.
+impl HoldoutSide {
+    /// The source's indices for sample `index` and for the rest of its run of neighbours.
     fn run_at(&self, index: u64) -> Range<u64> {
-        let stripes = self.held.min(self.kept).min(MOST_STRIPES);
-        let stripe = stretch_of(index, self.samples(), stripes);
+        let stripes = self.held.min(self.kept).min(MAX_STRIPES);
+        let stripe = part_containing(index, self.samples(), stripes);
         let [kept, held] = [self.kept, self.held]
             .map(|all| fraction(all, stripe, stripes)..fraction(all, stripe + 1, stripes));
         // At a fixed place, the run could fall on one class of a set whose classes take turns.
-        let cut = kept.start + below(mix(3, stripe), kept.end - kept.start + 1);
+        let cut = kept.start + random_below(mix(3, stripe), kept.end - kept.start + 1);
         match (self.is_held, index < cut) {
             (true, _) => cut + index..cut + held.end,
             (false, true) => held.start + index..held.start + cut,
@@ -53,7 +54,7 @@ impl Side {
     }
 }
 
-impl Source for Side {
+impl Source for HoldoutSide {
     fn samples(&self) -> u64 {
         if self.is_held { self.held } else { self.kept }
     }

@@ -4,37 +4,37 @@ use super::Reading;
 use super::naming::{canonical, entries, has_extension, name_of, number};
 use super::pictures::{folder, table};
 use super::splits::{
-    NO_SPLITS, Role, Splits, has_both, has_role, is_filler, is_split, role, split_and_rest,
-    words_of,
+    NO_SPLITS, SplitRole, Splits, has_role, has_train_and_eval, is_filler, is_split, role,
+    split_and_rest, words_of,
 };
 use crate::error::{Result, ensure, error, quoted};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-/// With a number they name a split, though not what it is for.
+/// With a number, these words name a split, though not what it is for.
 const NUMBERED: [&str; 6] = ["fold", "split", "part", "set", "batch", "shard"];
-/// These name classes too.
+/// These split names are also common names of classes.
 const ORDINARY: [&str; 3] = ["train", "training", "valid"];
-/// These name people or teams too. As splits they would need labels.
+/// These also name people or teams, so they count as splits only if they have labels.
 const PERSONAL: [&str; 3] = ["dev", "Dev", "Val"];
 
-pub(super) enum Layout {
+pub(super) enum FolderLayout {
     /// The subfolders with pictures are the classes.
     Classes,
-    /// Each is named after a split and a class, as `train_cats` is.
+    /// Each subfolder is named after a split and a class, as `train_cats` is.
     SplitsAndClasses,
     /// This subfolder holds the data set.
     Within(PathBuf),
 }
 
-/// `classes` are the subfolders of `root` that have pictures. What could be a split or a class is
-/// refused.
+/// `classes` are the subfolders of `root` that have pictures. A subfolder that could be either a
+/// split or a class is refused.
 pub(super) fn of(
     root: &Path,
     classes: &[PathBuf],
     reading: &Reading,
     splits: &mut Splits,
-) -> Result<Layout> {
+) -> Result<FolderLayout> {
     let is_known = |class: &Path| {
         let name = canonical(name_of(class));
         let is_number = reading.keeps_numbers && number(&name).is_some();
@@ -49,10 +49,10 @@ pub(super) fn of(
     if may_have_splits {
         let are_flat = are_flat(classes)?;
         if are_flat && name_splits_and_classes(classes) {
-            return Ok(Layout::SplitsAndClasses);
+            return Ok(FolderLayout::SplitsAndClasses);
         }
         let is_asked_for =
-            !are_flat && splits.are_named_among(classes.iter().map(|class| name_of(class)));
+            !are_flat && splits.are_requested_among(classes.iter().map(|class| name_of(class)));
         if is_asked_for || are_splits(classes, are_flat)? {
             ensure!(
                 classes.len() < 2 || !are_flat,
@@ -63,13 +63,17 @@ pub(super) fn of(
                 quoted(classes.iter().map(|class| name_of(class)))
             );
             let chosen = choose(root, classes, splits)?;
-            return Ok(chosen.map_or(Layout::Classes, Layout::Within));
+            return Ok(chosen.map_or(FolderLayout::Classes, FolderLayout::Within));
         }
     }
     if let [only] = classes {
         // An archive unpacks into a folder of its own name.
         let is_wrapper = !is_known(only) && folder::holds_only_folders(only)?;
-        return Ok(if is_wrapper { Layout::Within(only.clone()) } else { Layout::Classes });
+        return Ok(if is_wrapper {
+            FolderLayout::Within(only.clone())
+        } else {
+            FolderLayout::Classes
+        });
     }
     for class in classes.iter().filter(|_| may_have_splits) {
         ensure!(
@@ -80,10 +84,10 @@ pub(super) fn of(
             class.display()
         );
     }
-    Ok(Layout::Classes)
+    Ok(FolderLayout::Classes)
 }
 
-/// Whether none has a folder or a table, and so nothing that could label its pictures.
+/// Whether none of them has a subfolder or a table, and so anything that could label its pictures.
 fn are_flat(folders: &[PathBuf]) -> Result<bool> {
     for folder in folders {
         for entry in entries(folder)? {
@@ -102,20 +106,20 @@ fn name_splits_and_classes(folders: &[PathBuf]) -> bool {
         .iter()
         .map(|folder| split_and_rest(name_of(folder)).filter(|_| !is_split(name_of(folder))));
     let Some(named) = named.collect::<Option<Vec<_>>>() else { return false };
-    let training = named.iter().filter(|name| role(name.0) == Some(Role::Training));
+    let training = named.iter().filter(|name| role(name.0) == Some(SplitRole::Training));
     let classes: BTreeSet<&str> = training.map(|name| name.1).collect();
     classes.len() > 1
-        && has_both(named.iter().map(|name| name.0))
+        && has_train_and_eval(named.iter().map(|name| name.0))
         && named.iter().all(|name| classes.contains(name.1))
 }
 
 fn are_splits(folders: &[PathBuf], are_flat: bool) -> Result<bool> {
     let names = || folders.iter().map(|folder| name_of(folder));
-    if has_both(names().filter(|name| is_split(name))) || names().all(is_split) {
+    if has_train_and_eval(names().filter(|name| is_split(name))) || names().all(is_split) {
         return Ok(true);
     }
     let (training, others): (Vec<_>, Vec<_>) =
-        folders.iter().partition(|folder| role(name_of(folder)) == Some(Role::Training));
+        folders.iter().partition(|folder| role(name_of(folder)) == Some(SplitRole::Training));
     if !names().all(has_role) || training.is_empty() || others.is_empty() {
         return Ok(false);
     }
@@ -149,7 +153,7 @@ fn choose(root: &Path, classes: &[PathBuf], splits: &mut Splits) -> Result<Optio
         is_split(name)
             || classes.contains(folder)
             || (classes.is_empty() && has_role(name))
-            || splits.are_named_among([name].into_iter())
+            || splits.are_requested_among([name].into_iter())
     });
     let all = quoted(folders.iter().map(|folder| name_of(folder)));
     splits
@@ -166,7 +170,7 @@ fn choose(root: &Path, classes: &[PathBuf], splits: &mut Splits) -> Result<Optio
     }
 }
 
-/// For a folder with pictures, among others.
+/// Whether one of several folders with pictures could be a split and not a class.
 fn may_be_split(class: &Path, classes: &[PathBuf]) -> Result<bool> {
     let name = name_of(class);
     let others = || classes.iter().filter(|other| *other != class);
@@ -187,7 +191,7 @@ fn may_be_split(class: &Path, classes: &[PathBuf]) -> Result<bool> {
     if own.len() < 2 {
         return Ok(false);
     }
-    // Splits have the same classes. A class with kinds has its own, and its neighbours have theirs.
+    // Splits have the same subfolders as each other, while each class has its own subclasses.
     let mut is_alone_with_folders = is_split(name);
     for other in others() {
         let theirs = folder::classes(other)?;

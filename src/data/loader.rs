@@ -1,9 +1,9 @@
-//! Batches, gathered from what the ring's threads have read.
+//! The data loader, which assembles batches from the chunks that its threads have prefetched.
 
-use super::chunk::Work;
-use super::order::Order;
-use super::position::{Position, Terms};
-use super::ring::Ring;
+use super::chunk::ReadPlan;
+use super::position::{LoaderPosition, OrderSettings};
+use super::prefetch::PrefetchRing;
+use super::sampler::Sampler;
 use super::source::{digest, is_bad_sample};
 use super::{Loading, Source};
 use crate::error::{Error, Result, ensure, error};
@@ -18,14 +18,14 @@ use std::sync::{Arc, OnceLock};
 /// The names of the trainer's records: the position, and the source's checksums.
 const RECORD: &str = "loader";
 const CHECKSUMS: &str = "loader_checksums";
-/// It stands for the checksum of what is damaged.
+/// Stored in place of the checksum of a damaged file.
 const UNKNOWN: i64 = -1;
 
 /// Streams a [`Source`] in batches.
 ///
-/// What it gives does not depend on the number of threads, nor the order on the size of a batch.
-/// Its memory and threads are taken at the first batch. After that, a loader of shards allocates
-/// nothing.
+/// The batches do not depend on the number of threads, and the order does not depend on the batch
+/// size. The loader allocates its buffers and starts its threads at the first batch. After that, a
+/// loader of shards allocates nothing.
 ///
 /// ```
 /// use steadygraph::data::{self, Loader, Loading, Reading};
@@ -45,20 +45,19 @@ const UNKNOWN: i64 = -1;
 /// # Ok::<(), steadygraph::Error>(())
 /// ```
 pub struct Loader {
-    work: Work,
+    plan: ReadPlan,
     loading: Loading,
-    trains: bool,
-    position: Position,
-    /// The end of a pass has been told, so the next batch starts another.
+    is_training: bool,
+    position: LoaderPosition,
+    /// Whether the last call returned `None`, so that the next starts another pass.
     has_ended: bool,
     owner: Owner,
-    /// It is dropped whenever the position jumps.
-    ring: Option<Ring>,
-    /// The places of the batch in the ring's held chunk, if all of it lies there. If not, it is in `x`.
-    lent: Option<Range<usize>>,
+    /// The ring is dropped whenever the position jumps.
+    ring: Option<PrefetchRing>,
+    /// The batch's range in the ring's current chunk, or `None` if it had to be copied to `x`.
+    borrowed: Option<Range<usize>>,
     x: Region,
     labels: Vec<i64>,
-    /// The source's, once they have been asked for.
     checksums: OnceLock<Vec<i64>>,
 }
 
@@ -75,7 +74,7 @@ impl<'a> Batch<'a> {
         self.x.clone()
     }
 
-    /// An `i64` for each.
+    /// The labels, as one `i64` for each sample.
     pub fn labels(&self) -> TensorView<'a> {
         self.labels.clone()
     }
@@ -101,7 +100,7 @@ impl Loader {
     }
 
     #[track_caller]
-    fn new(source: Arc<dyn Source>, loading: Loading, trains: bool) -> Result<Self> {
+    fn new(source: Arc<dyn Source>, loading: Loading, is_training: bool) -> Result<Self> {
         let (samples, Loading { batch, threads, rank, ranks, .. }) = (source.samples(), &loading);
         ensure!(*batch > 0, InvalidArgument, "a batch needs at least one sample");
         ensure!((1..=1024).contains(threads), InvalidArgument, "a loader has 1 to 1024 threads");
@@ -121,17 +120,16 @@ impl Loader {
         let sample_bytes = byte_length(source.dtype(), source.shape()).filter(fits);
         let sample_bytes = sample_bytes
             .ok_or_else(|| error!(InvalidArgument, "{source:?} make no batches of {batch}"))?;
-        let sizes = (samples, sample_bytes + size_of::<i64>(), source.prefers_runs());
         let owner = Owner::new("loader", Location::caller());
-        let order = Order::new(sizes, &loading, trains);
+        let sampler = Sampler::new(&*source, sample_bytes, &loading, is_training);
         Ok(Self {
-            work: Work { order, source, sample_bytes, classes: loading.classes },
+            plan: ReadPlan { sampler, source, sample_bytes, classes: loading.classes },
             loading,
-            trains,
-            position: Position::default(),
+            is_training,
+            position: LoaderPosition::default(),
             has_ended: false,
             ring: None,
-            lent: None,
+            borrowed: None,
             x: owner.host_region(Purpose::Samples),
             labels: Vec::new(),
             checksums: OnceLock::new(),
@@ -139,20 +137,22 @@ impl Loader {
         })
     }
 
-    /// Gives `None` at the end of a pass of evaluation, and then starts another. Training has no
-    /// end. An error names the sample, and leaves the position after the last batch.
+    /// Returns the next batch. An evaluation loader returns `None` at the end of a pass, and then
+    /// starts another; a training loader never ends. An error names the sample, and leaves the
+    /// position after the last batch.
     pub fn next_batch(&mut self) -> Result<Option<Batch<'_>>> {
         let before = self.position;
-        self.gather().inspect_err(|_| self.seek(before))?;
-        let (size, source) = (self.labels.len(), &self.work.source);
+        self.assemble_batch().inspect_err(|_| self.seek(before))?;
+        let (size, source) = (self.labels.len(), &self.plan.source);
         self.has_ended = size == 0;
         if self.has_ended {
             return Ok(None);
         }
         let shape: Extents = [size].iter().chain(source.shape()).copied().collect();
-        let bytes = match self.lent.clone().zip(self.ring.as_ref().and_then(Ring::held)) {
-            Some((places, chunk)) => chunk.samples(places, self.work.sample_bytes).0,
-            None => &self.x.bytes()[..size * self.work.sample_bytes],
+        let chunk = self.ring.as_ref().and_then(PrefetchRing::current);
+        let bytes = match self.borrowed.clone().zip(chunk) {
+            Some((places, chunk)) => chunk.samples(places, self.plan.sample_bytes).0,
+            None => &self.x.bytes()[..size * self.plan.sample_bytes],
         };
         let x = TensorView::from_bytes(source.dtype(), bytes, &shape)?;
         Ok(Some(Batch { x, labels: TensorView::new(&self.labels, &[size])? }))
@@ -163,24 +163,24 @@ impl Loader {
         self.position.epoch + self.position.offset / self.samples_per_epoch()
     }
 
-    /// This rank's share of the source, bad samples included.
+    /// The number of samples in this rank's share of the source, bad ones included.
     pub fn samples_per_epoch(&self) -> u64 {
-        self.work.order.length()
+        self.plan.sampler.length()
     }
 
     /// The most samples that were skipped in one epoch, so that each bad one counts once.
     pub fn skipped(&self) -> u64 {
-        self.position.most_skipped
+        self.position.max_skipped
     }
 
     /// Puts the position after the last batch into the trainer's checkpoints. Call it before each
     /// save.
     pub fn record(&self, trainer: &mut Trainer) -> Result<()> {
-        let numbers = self.numbers().map(u64::cast_signed);
+        let numbers = self.encoded_position().map(u64::cast_signed);
         trainer.set_record(RECORD, Tensor::new(&numbers, &[numbers.len()])?);
         let sums = match self.checksums.get() {
             Some(sums) => sums,
-            None => self.keep_checksums(&self.work.source.checksums()?),
+            None => self.cache_checksums(&self.plan.source.checksums()?),
         };
         if !sums.is_empty() {
             trainer.set_record(CHECKSUMS, Tensor::new(sums, &[sums.len()])?);
@@ -188,32 +188,32 @@ impl Loader {
         Ok(())
     }
 
-    /// Goes on from the position in a trainer that has resumed, replaying nothing before it. It is
-    /// refused if the data, the seed, the rank or the shuffle's bound is another.
+    /// Continues from the position in a trainer that has resumed, replaying nothing before it. It
+    /// is refused if the data, the seed, the rank or the shuffle memory has changed.
     pub fn resume(&mut self, trainer: &Trainer) -> Result<()> {
         let record = trainer.record(RECORD);
         let record = record.ok_or_else(|| error!(Mismatch, "it has no position in a data set"));
         let resumed = record.and_then(|record| {
             let numbers = bytemuck::cast_slice(record.as_slice::<i64>()?);
-            // The position's own refusals say more, and cost nothing.
-            self.terms().decode(numbers, self.samples_per_epoch())?;
-            trainer.record(CHECKSUMS).map_or(Ok(()), |then| self.check_contents(then))?;
-            self.go_to(numbers)
+            // The position is checked first, since its errors say more and cost no reading.
+            self.order_settings().decode(numbers, self.samples_per_epoch())?;
+            trainer.record(CHECKSUMS).map_or(Ok(()), |stored| self.check_contents(stored))?;
+            self.seek_encoded(numbers)
         });
         resumed.map_err(|cause| cause.context("the checkpoint cannot be resumed with this data"))
     }
 
-    fn check_contents(&self, then: &Tensor) -> Result<()> {
-        let now = self.work.source.checksums()?;
-        for ((name, now), &then) in now.iter().zip(then.as_slice::<i64>()?) {
-            let is_same = then == UNKNOWN || now.is_none_or(|now| then == i64::from(now));
+    fn check_contents(&self, stored: &Tensor) -> Result<()> {
+        let now = self.plan.source.checksums()?;
+        for ((name, now), &stored) in now.iter().zip(stored.as_slice::<i64>()?) {
+            let is_same = stored == UNKNOWN || now.is_none_or(|now| stored == i64::from(now));
             ensure!(is_same, Mismatch, "{name} has changed since");
         }
-        self.keep_checksums(&now);
+        self.cache_checksums(&now);
         Ok(())
     }
 
-    fn keep_checksums(&self, sums: &[(String, Option<u32>)]) -> &Vec<i64> {
+    fn cache_checksums(&self, sums: &[(String, Option<u32>)]) -> &Vec<i64> {
         self.checksums
             .get_or_init(|| sums.iter().map(|sum| sum.1.map_or(UNKNOWN, i64::from)).collect())
     }
@@ -223,97 +223,100 @@ impl Loader {
         self.owner.usage()
     }
 
-    /// Ends the threads and gives the buffers back. The next batch takes them again.
+    /// Stops the threads and frees the buffers, until the next batch needs them.
     pub fn trim(&mut self) {
         self.seek(self.position);
         self.x.trim();
     }
 
-    /// The samples that a pass of evaluation is done with.
-    pub(super) fn passed(&self) -> Range<u64> {
-        let first = self.work.order.run_at(0, 0).start;
+    /// The source's indices that an evaluation pass has returned or skipped so far.
+    pub(super) fn consumed_samples(&self) -> Range<u64> {
+        let first = self.plan.sampler.run_at(0, 0).start;
         first..first + self.position.offset
     }
 
-    pub(super) fn numbers(&self) -> [u64; 12] {
-        self.terms().encode(self.position)
+    pub(super) fn encoded_position(&self) -> [u64; 12] {
+        self.order_settings().encode(self.position)
     }
 
-    pub(super) fn go_to(&mut self, numbers: &[u64]) -> Result<()> {
-        self.seek(self.terms().decode(numbers, self.samples_per_epoch())?);
+    pub(super) fn seek_encoded(&mut self, numbers: &[u64]) -> Result<()> {
+        self.seek(self.order_settings().decode(numbers, self.samples_per_epoch())?);
         self.has_ended = false;
         Ok(())
     }
 
-    fn terms(&self) -> Terms {
-        let (Work { source, order, .. }, loading) = (&self.work, &self.loading);
-        Terms {
+    fn order_settings(&self) -> OrderSettings {
+        let (ReadPlan { source, sampler, .. }, loading) = (&self.plan, &self.loading);
+        OrderSettings {
             samples: source.samples(),
             identity: digest(source.identity(), describe(source.dtype(), source.shape())),
             seed: loading.seed,
-            rank: [loading.rank as u64, loading.ranks as u64],
-            shuffle: [order.run, order.windows],
+            rank: loading.rank as u64,
+            ranks: loading.ranks as u64,
+            run_len: sampler.run_len,
+            windows: sampler.windows,
         }
     }
 
-    fn seek(&mut self, position: Position) {
+    fn seek(&mut self, position: LoaderPosition) {
         (self.position, self.ring) = (position, None);
     }
 
-    fn gather(&mut self) -> Result<()> {
-        let most = if self.trains { usize::MAX } else { self.samples_per_epoch() as usize };
-        let most = most.min(self.loading.batch);
-        self.x.grow_to(most * self.work.sample_bytes)?;
+    fn assemble_batch(&mut self) -> Result<()> {
+        let size = if self.is_training { usize::MAX } else { self.samples_per_epoch() as usize };
+        let size = size.min(self.loading.batch);
+        self.x.grow_to(size * self.plan.sample_bytes)?;
         self.labels.clear();
-        self.labels.reserve_exact(most);
-        let mut may_turn = self.has_ended;
+        self.labels.reserve_exact(size);
+        let mut may_start_epoch = self.has_ended;
         while self.labels.len() < self.loading.batch {
-            let Position { epoch, offset, skipped_in_epoch, most_skipped } = self.position;
+            let LoaderPosition { epoch, offset, skipped_in_epoch, max_skipped } = self.position;
             if offset < self.samples_per_epoch() {
                 self.take_from_chunk()?;
-                may_turn = false;
+                may_start_epoch = false;
                 continue;
             }
             ensure!(skipped_in_epoch < offset, InvalidInput, "all {offset} samples are bad");
-            if !self.trains && !may_turn {
+            if !self.is_training && !may_start_epoch {
                 break;
             }
-            self.position = Position { epoch: epoch + 1, most_skipped, ..Position::default() };
+            self.position =
+                LoaderPosition { epoch: epoch + 1, max_skipped, ..LoaderPosition::default() };
         }
         Ok(())
     }
 
-    /// Up to the end of the batch or of the chunk, or past the next bad sample.
+    /// Takes samples up to the end of the batch or of the chunk, or past the next bad sample.
     fn take_from_chunk(&mut self) -> Result<()> {
-        let Self { work, loading, position, labels, .. } = self;
+        let Self { plan, loading, position, labels, .. } = self;
         let ring = match &mut self.ring {
             Some(ring) => ring,
             none => {
-                let first = work.order.span_at(position.epoch, position.offset);
-                none.insert(Ring::start(work, first, loading.threads, &self.owner)?)
+                let first = plan.sampler.span_at(position.epoch, position.offset);
+                none.insert(PrefetchRing::start(plan, first, loading.threads, &self.owner)?)
             }
         };
-        let (chunk, bytes) = (ring.reach(position.epoch, position.offset), work.sample_bytes);
+        let (chunk, bytes) = (ring.chunk_at(position.epoch, position.offset), plan.sample_bytes);
         let [first, end] = [position.offset, chunk.span.offsets.end]
             .map(|offset| (offset - chunk.span.offsets.start) as usize);
         let end = end.min(first.saturating_add(loading.batch - labels.len()));
-        let faults = &chunk.faults[chunk.faults.partition_point(|fault| fault.0 < first)..];
-        let fault = faults.first().filter(|fault| fault.0 < end);
-        let places = first..fault.map_or(end, |fault| fault.0);
+        let errors = &chunk.errors[chunk.errors.partition_point(|failure| failure.0 < first)..];
+        let failure = errors.first().filter(|failure| failure.0 < end);
+        let places = first..failure.map_or(end, |failure| failure.0);
 
         let (x, own_labels) = chunk.samples(places.clone(), bytes);
-        position.offset += (places.len() + usize::from(fault.is_some())) as u64;
-        self.lent = Some(places).filter(|places| places.len() == loading.batch);
-        if self.lent.is_none() {
+        position.offset += (places.len() + usize::from(failure.is_some())) as u64;
+        self.borrowed = Some(places).filter(|places| places.len() == loading.batch);
+        if self.borrowed.is_none() {
             self.x.bytes_mut()[labels.len() * bytes..][..x.len()].copy_from_slice(x);
         }
         labels.extend_from_slice(own_labels);
-        fault.map_or(Ok(()), |fault| skip(fault.1.clone(), loading, position))
+        failure.map_or(Ok(()), |failure| skip(failure.1.clone(), loading, position))
     }
 }
 
 #[cold]
-fn skip(cause: Error, loading: &Loading, position: &mut Position) -> Result<()> {
+fn skip(cause: Error, loading: &Loading, position: &mut LoaderPosition) -> Result<()> {
     if !is_bad_sample(&cause) {
         return Err(cause);
     }
@@ -323,14 +326,14 @@ fn skip(cause: Error, loading: &Loading, position: &mut Position) -> Result<()> 
     };
     on_skip(&cause);
     position.skipped_in_epoch += 1;
-    position.most_skipped = position.most_skipped.max(position.skipped_in_epoch);
+    position.max_skipped = position.max_skipped.max(position.skipped_in_epoch);
     Ok(())
 }
 
 impl fmt::Debug for Loader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Loader");
-        fields.field("source", &self.work.source).field("epoch", &self.epoch());
+        fields.field("source", &self.plan.source).field("epoch", &self.epoch());
         fields.finish_non_exhaustive()
     }
 }

@@ -2,7 +2,7 @@
 
 use super::Reading;
 use super::naming::{are_same_classes, has_extension};
-use super::shards::{self, Shards, files::Pair};
+use super::shards::{self, Shards, files::FilePair};
 use crate::error::{Error, Result, ensure};
 use crate::stored;
 use serde::{Deserialize, Serialize};
@@ -12,13 +12,13 @@ use std::path::Path;
 pub(super) const NAME: &str = "steadygraph-pack.json";
 
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Manifest {
+pub(super) struct PackManifest {
     pub(super) class_names: Vec<String>,
     /// The type and shape of a sample, for people to read.
     pub(super) sample: String,
     pub(super) samples_per_shard: u64,
     pub(super) shards: u64,
-    /// That of the loader after the last shard, which also tells the source and its settings.
+    /// The loader's position after the last shard. It also identifies the source and its settings.
     pub(super) position: Vec<u64>,
     /// A digest of the revisions of the samples before that position.
     pub(super) revisions: u64,
@@ -37,11 +37,11 @@ fn is_shard_name(name: &str) -> bool {
     number.parse().is_ok_and(|index| shard_name(index) == name)
 }
 
-/// What the labels of shards stand for, where they are not opened as a pack. Not every stored shard
-/// of a pack has the names itself.
+/// The names of the classes of shards that are opened on their own, and not as a pack. Shards that
+/// an earlier release packed do not hold the names themselves.
 pub(super) fn class_names_of(
     folder: &Path,
-    pairs: &[Pair],
+    pairs: &[FilePair],
     reading: &Reading,
 ) -> Result<Vec<String>> {
     let mut first: Option<(&String, Vec<String>)> = None;
@@ -50,7 +50,7 @@ pub(super) fn class_names_of(
         let mut names =
             if has_extension(name, &["npy"]) { None } else { shards::class_names_in(&path)? };
         if names.is_none() && is_shard_name(name) {
-            names = Manifest::read(folder)?.map(|manifest| manifest.class_names);
+            names = PackManifest::read(folder)?.map(|manifest| manifest.class_names);
             ensure!(
                 names.is_some() || reading.class_names.is_empty() || !shards::has_checksums(&path)?,
                 InvalidInput,
@@ -71,8 +71,7 @@ pub(super) fn class_names_of(
     Ok(first.map(|first| first.1).unwrap_or_default())
 }
 
-impl Manifest {
-    /// Gives `None` for a folder that has none.
+impl PackManifest {
     pub(super) fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(NAME);
         let text = match std::fs::read(&path) {
@@ -87,7 +86,7 @@ impl Manifest {
         crate::files::replace(&folder.join(NAME), |file| writeln!(file, "{json:#}"))
     }
 
-    /// Those of a pack that can be trained on.
+    /// Opens the shards to train on, which is refused until the pack is finished.
     pub(super) fn finished_shards(&self, folder: &Path) -> Result<Shards> {
         ensure!(
             self.is_finished,
@@ -98,9 +97,9 @@ impl Manifest {
         self.written_shards(folder).map_err(shards::with_cure)
     }
 
-    /// Those so far, of which there must be one.
+    /// Opens the shards that have been written so far. There must be at least one.
     pub(super) fn written_shards(&self, folder: &Path) -> Result<Shards> {
-        let pair = |name: String| -> Result<Pair> {
+        let pair = |name: String| -> Result<FilePair> {
             let is_there = folder.join(&name).is_file();
             ensure!(is_there, NotFound, "the pack in {} has lost {name}", folder.display());
             Ok([name.clone(), name])
@@ -124,7 +123,7 @@ mod tests {
     #[test]
     fn a_stored_manifest_is_written_again_as_it_was() -> Result<()> {
         let (golden, copy) = (Path::new("tests/golden/1/pack"), tempfile::tempdir().unwrap());
-        Manifest::read(golden)?.unwrap().write(copy.path())?;
+        PackManifest::read(golden)?.unwrap().write(copy.path())?;
         let text = |folder: &Path| std::fs::read_to_string(folder.join(NAME)).unwrap();
         // That pack is older than the key `checksums`.
         assert_eq!(text(copy.path()), text(golden).replacen('{', "{\n  \"checksums\": null,", 1));

@@ -25,32 +25,30 @@
 #![forbid(unsafe_code)]
 
 mod chunk;
-mod framing;
 mod holdout;
 mod layout;
 mod loader;
-mod loading;
+mod loader_options;
 mod manifest;
 mod naming;
 mod open;
-mod order;
+mod open_options;
 mod pack;
 mod pictures;
 mod position;
-mod reading;
-mod ring;
+mod prefetch;
+mod sampler;
 mod shards;
 mod source;
 mod splits;
+mod transform;
 
 pub use holdout::hold_out;
 pub use loader::{Batch, Loader};
-pub use loading::Loading;
-#[cfg(feature = "cli")]
+pub use loader_options::Loading;
 pub(crate) use naming::are_same_classes;
 pub use open::open;
-#[cfg(feature = "cli")]
 pub(crate) use open::open_with_splits;
+pub use open_options::{Crop, Reading};
 pub use pack::{Packed, pack};
-pub use reading::{Crop, Reading};
 pub use source::{Samples, Source};

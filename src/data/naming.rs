@@ -37,7 +37,8 @@ pub(super) fn name_of(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
 
-/// Where the runs of letters lie. A capital after a small letter starts one, as in `trainX`.
+/// The byte range of each word in a name. A capital after a small letter starts a word, as in
+/// `trainX`.
 pub(super) fn words(name: &str) -> impl Iterator<Item = Range<usize>> {
     let bytes = name.as_bytes();
     let joins = move |at: usize| {
@@ -92,19 +93,19 @@ pub(super) fn canonical(label: &str) -> String {
     visible.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-/// Stored names may have any spelling.
+/// Compares the [`canonical`] spellings, since stored names may have any.
 pub(crate) fn are_same_classes(a: &[String], b: &[String]) -> bool {
     a.iter().map(|name| canonical(name)).eq(b.iter().map(|name| canonical(name)))
 }
 
 /// Finds a label among the names of classes.
-pub(super) struct Numbering {
+pub(super) struct ClassIndex {
     by_name: HashMap<String, usize>,
     /// If all names are numbers, `01` and `1.0` are the class `1`.
     by_value: HashMap<i64, usize>,
 }
 
-impl Numbering {
+impl ClassIndex {
     pub(super) fn new(names: &[String]) -> Self {
         let numbered = || names.iter().enumerate().rev();
         let spellings = numbered().map(|(at, name)| (canonical(name), at));

@@ -1,13 +1,14 @@
 //! Telling what kind of data set a path holds.
 
-use super::framing::Framed;
-use super::layout::{self, Layout};
-use super::manifest::{self, Manifest};
+use super::layout::{self, FolderLayout};
+use super::manifest::{self, PackManifest};
 use super::naming::{entries, has_extension, name_of};
-use super::pictures::table::{self, Table};
-use super::pictures::{Listing, Pictures, folder};
-use super::shards::{Shards, files};
-use super::splits::{Splits, has_both, is_split};
+use super::pictures::table::{self, LabelTable};
+use super::pictures::{PictureListing, Pictures, folder};
+use super::shards::Shards;
+use super::shards::files::{self, FilePair};
+use super::splits::{Splits, has_train_and_eval, is_split};
+use super::transform::TransformedShards;
 use super::{Reading, Source};
 use crate::checkpoint::store::{folder_of, is_remote};
 use crate::error::{Error, Result, ensure, error, quoted};
@@ -28,7 +29,7 @@ pub fn open(path: impl AsRef<Path>, reading: &Reading) -> Result<Arc<dyn Source>
     Ok(open_with_splits(path.as_ref(), reading)?.0)
 }
 
-/// [`open`], which also tells the splits that it took and left out.
+/// Like [`open`], and also returns which splits were taken and which left out.
 pub(crate) fn open_with_splits(
     path: &Path,
     reading: &Reading,
@@ -69,16 +70,16 @@ fn from_path(path: &Path, reading: &Reading, splits: &mut Splits) -> Result<Arc<
     }
 }
 
-/// Some may come from a pack, whose labels mean nothing without its names.
-fn from_shards(folder: &Path, pairs: &[files::Pair], reading: &Reading) -> Result<Arc<dyn Source>> {
+/// The shards may come from a pack, whose labels mean nothing without its class names.
+fn from_shards(folder: &Path, pairs: &[FilePair], reading: &Reading) -> Result<Arc<dyn Source>> {
     let mut shards = Shards::open(folder, pairs)?;
-    if !reading.has_no_names {
+    if !reading.ignores_shard_class_names {
         shards.name_classes(manifest::class_names_of(folder, pairs, reading)?, reading);
     }
-    Framed::wrap(shards, reading)
+    TransformedShards::wrap(shards, reading)
 }
 
-fn pictures(listing: Listing, reading: &Reading) -> Result<Arc<dyn Source>> {
+fn pictures(listing: PictureListing, reading: &Reading) -> Result<Arc<dyn Source>> {
     Ok(Arc::new(Pictures::new(listing, reading)?))
 }
 
@@ -88,7 +89,7 @@ fn from_table(
     reading: &Reading,
     splits: &mut Splits,
 ) -> Result<Arc<dyn Source>> {
-    let table = Table::open(path, folder)?.ok_or_else(|| {
+    let table = LabelTable::open(path, folder)?.ok_or_else(|| {
         error!(
             InvalidInput,
             "the first rows of {} name no picture in {} with a label beside it; if they lie elsewhere, give the folder (--data) and the labels (--labels) apart",
@@ -100,17 +101,17 @@ fn from_table(
 }
 
 fn from_folder(path: &Path, reading: &Reading, splits: &mut Splits) -> Result<Arc<dyn Source>> {
-    if let Some(manifest) = Manifest::read(path)? {
+    if let Some(manifest) = PackManifest::read(path)? {
         let mut shards = manifest.finished_shards(path)?;
         shards.name_classes(manifest.class_names, reading);
-        return Framed::wrap(shards, reading);
+        return TransformedShards::wrap(shards, reading);
     }
     let classes = folder::classes(path)?;
     let (has_arrays, mut tables) = files_in(path)?;
     let in_folder = |cause: Error| cause.context(path.display());
     let names = || tables.iter().map(|table| name_of(table));
-    let are_splits = has_both(names()) || splits.are_named_among(names());
-    // What a table that is passed over says of splits does not count.
+    let are_splits = has_train_and_eval(names()) || splits.are_requested_among(names());
+    // The splits of a table count only if that table is used.
     let mut by_tables = splits.clone();
     if are_splits {
         by_tables.keep(&mut tables, |table| name_of(table)).map_err(in_folder)?;
@@ -119,7 +120,7 @@ fn from_folder(path: &Path, reading: &Reading, splits: &mut Splits) -> Result<Ar
     let may_be_stray = classes.len() > 1 && !classes.iter().any(|class| is_split(name_of(class)));
     let mut usable = Vec::new();
     for file in &tables {
-        let table = Table::open(file, path);
+        let table = LabelTable::open(file, path);
         let Some(table) = (if may_be_stray { table.ok().flatten() } else { table? }) else {
             continue;
         };
@@ -146,11 +147,11 @@ fn from_folder(path: &Path, reading: &Reading, splits: &mut Splits) -> Result<Ar
         return from_shards(path, &pairs, reading);
     }
     match layout::of(path, &classes, reading, splits)? {
-        Layout::Within(inner) => return from_folder(&inner, reading, splits),
-        Layout::SplitsAndClasses => {
+        FolderLayout::Within(inner) => return from_folder(&inner, reading, splits),
+        FolderLayout::SplitsAndClasses => {
             return pictures(folder::list_by_names(path, &classes, splits)?, reading);
         }
-        Layout::Classes => {}
+        FolderLayout::Classes => {}
     }
     if let ([file], 0 | 1) = (&tables[..], classes.len()) {
         return from_table(file, path, reading, splits);
@@ -164,7 +165,7 @@ fn from_folder(path: &Path, reading: &Reading, splits: &mut Splits) -> Result<Ar
     pictures(folder::list(path, &classes, splits)?, reading)
 }
 
-/// Whether there are any of arrays, and those that may be tables.
+/// Whether the folder has files of arrays, and its files that may be tables.
 fn files_in(folder: &Path) -> Result<(bool, Vec<PathBuf>)> {
     let (mut has_arrays, mut tables) = (false, Vec::new());
     for entry in entries(folder)? {

@@ -3,7 +3,7 @@
 //! A shard is one batch of an evaluation loader. Each is renamed into place, and then the manifest
 //! is, with the loader's position. So a pack that was killed goes on after its last whole shard.
 
-use super::manifest::{self, Manifest, shard_name};
+use super::manifest::{self, PackManifest, shard_name};
 use super::naming::{are_same_classes, entries};
 use super::shards::CLASS_NAMES;
 use super::{Loader, Loading, Source};
@@ -20,20 +20,20 @@ use std::sync::Arc;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Packed {
-    /// The samples that are in shards.
+    /// The number of samples that are in shards.
     pub samples: u64,
-    /// The bad ones that were left out.
+    /// The number of bad samples that were left out.
     pub skipped: u64,
-    /// Those still to be read.
+    /// The number of samples still to be read.
     pub remaining: u64,
     /// The number of shards.
     pub shards: u64,
-    /// How many of them were there already.
+    /// How many of the shards an earlier call had written.
     pub resumed_shards: u64,
 }
 
-/// Writes the samples as evaluation sees them into `folder`, a batch to a shard, and tells
-/// `on_shard` after each.
+/// Writes the samples, without augmentation, into `folder`. Each batch becomes a shard, and
+/// `on_shard` is called after each.
 ///
 /// It goes on where an earlier call stopped, and ends with the same files. It is refused if the
 /// source or its settings have changed since, or if the folder holds anything else.
@@ -46,21 +46,22 @@ pub fn pack(
     let (folder, samples_per_shard) = (folder.as_ref(), loading.batch as u64);
     ensure!(!store::is_remote(folder), Unsupported, "a pack is written to a folder, not to a URL");
     let mut loader = Loader::evaluation(Arc::clone(&source), loading)?;
-    let fresh = Manifest {
+    let fresh = PackManifest {
         class_names: source.class_names().into(),
         sample: describe(source.dtype(), source.shape()),
         samples_per_shard,
-        position: loader.numbers().into(),
-        ..Manifest::default()
+        position: loader.encoded_position().into(),
+        ..PackManifest::default()
     };
-    let _claim = claim(folder)?;
+    let _claim = lock_folder(folder)?;
     let revisions =
         |so_far, samples: Range<u64>| samples.map(|at| source.revision(at)).fold(so_far, mix);
-    let mut manifest = match Manifest::read(folder)? {
+    let mut manifest = match PackManifest::read(folder)? {
         Some(earlier) => {
-            let found = check_same(&earlier, &fresh).and_then(|()| loader.go_to(&earlier.position));
+            let found =
+                check_same(&earlier, &fresh).and_then(|()| loader.seek_encoded(&earlier.position));
             let found = found.and_then(|()| {
-                let is_same = revisions(0, loader.passed()) == earlier.revisions;
+                let is_same = revisions(0, loader.consumed_samples()) == earlier.revisions;
                 ensure!(is_same, Mismatch, "some of its pictures have changed since");
                 if earlier.shards > 0 {
                     earlier.written_shards(folder)?.verify()?;
@@ -78,12 +79,12 @@ pub fn pack(
     };
 
     let resumed_shards = manifest.shards;
-    // Each shard has them too, so that it stays right wherever it is copied.
+    // Each shard has the class names too, so that it stays right wherever it is copied.
     let names = crate::stored::to_json(&manifest.class_names).to_string();
     let names = TensorView::new(names.as_bytes(), &[names.len()])?;
     loop {
-        let passed = loader.passed();
-        let (done, skipped) = (passed.end - passed.start, loader.skipped());
+        let consumed = loader.consumed_samples();
+        let (done, skipped) = (consumed.end - consumed.start, loader.skipped());
         let (samples, remaining) =
             (done.saturating_sub(skipped), loader.samples_per_epoch() - done);
         let packed =
@@ -102,8 +103,9 @@ pub fn pack(
             )?;
             manifest.shards += 1;
         }
-        manifest.revisions = revisions(manifest.revisions, passed.end..loader.passed().end);
-        manifest.position = loader.numbers().into();
+        manifest.revisions =
+            revisions(manifest.revisions, consumed.end..loader.consumed_samples().end);
+        manifest.position = loader.encoded_position().into();
         manifest.is_finished = loader.epoch() > 0;
         if manifest.is_finished && manifest.shards > 0 {
             manifest.checksums = Some(manifest.written_shards(folder)?.digest_of_checksums());
@@ -113,7 +115,7 @@ pub fn pack(
 }
 
 /// Keeps other packers out, and clears away what a killed one left.
-fn claim(folder: &Path) -> Result<store::Claim> {
+fn lock_folder(folder: &Path) -> Result<store::Claim> {
     let is_usable = !folder.exists()
         || folder.join(manifest::NAME).exists()
         || entries(folder)?.next().is_none();
@@ -130,8 +132,8 @@ fn claim(folder: &Path) -> Result<store::Claim> {
     Ok(claim)
 }
 
-fn check_same(earlier: &Manifest, fresh: &Manifest) -> Result<()> {
-    let Manifest { sample, samples_per_shard, class_names, .. } = earlier;
+fn check_same(earlier: &PackManifest, fresh: &PackManifest) -> Result<()> {
+    let PackManifest { sample, samples_per_shard, class_names, .. } = earlier;
     ensure!(*sample == fresh.sample, Mismatch, "its samples are {sample}, not {}", fresh.sample);
     ensure!(are_same_classes(class_names, &fresh.class_names), Mismatch, "it has other classes");
     ensure!(

@@ -7,7 +7,8 @@ use crate::tensor::{DType, describe};
 use std::fmt;
 use std::ops::Range;
 
-/// Numbered samples of one type and shape, each with the number of its class.
+/// A data set that is read by index, like PyTorch's map-style `Dataset`: samples of one type and
+/// shape, each with the number of its class.
 ///
 /// ```
 /// use steadygraph::data::{Samples, Source};
@@ -30,16 +31,16 @@ use std::ops::Range;
 /// }
 /// ```
 pub trait Source: Send + Sync {
-    /// How many there are.
+    /// The number of samples.
     fn samples(&self) -> u64;
 
-    /// The type of their elements.
+    /// The element type of a sample.
     fn dtype(&self) -> DType;
 
-    /// The shape of one.
+    /// The shape of one sample.
     fn shape(&self) -> &[usize];
 
-    /// One more than the highest label. It may read all labels.
+    /// The number of classes: one more than the highest label. Finding it may read all labels.
     fn classes(&self) -> Result<usize>;
 
     /// Fills `to` with the samples from number `first` on, the same way each time.
@@ -49,26 +50,27 @@ pub trait Source: Send + Sync {
     /// kind, such as `Io` for a failure that may pass, stops it.
     fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()>;
 
-    /// Says that these samples will be read soon, so that a disk or a network can start on them. It
-    /// should not wait.
+    /// A hint that these samples will be read soon, so that a disk or a network can start on them.
+    /// It should not block.
     fn prefetch(&self, _samples: Range<u64>) {}
 
-    /// By label, or none if the classes are just numbers.
+    /// The names of the classes in the order of their labels, or none if they are just numbers.
     fn class_names(&self) -> &[String] {
         &[]
     }
 
-    /// How a message refers to a sample.
+    /// The sample's name in error messages.
     fn name(&self, index: u64) -> String {
         format!("sample {index}")
     }
 
-    /// Neighbours cost less together than apart, as in a file. If not, the shuffle is a full one.
+    /// Whether consecutive samples are cheaper to read together, as in a file. The loader then
+    /// shuffles runs of samples, and otherwise single samples.
     fn prefers_runs(&self) -> bool {
         false
     }
 
-    /// Tells it from other data of the same size, so that a resume with those is refused.
+    /// A hash that identifies the data, so that a resume with other data of this size is refused.
     fn identity(&self) -> u64 {
         0
     }
@@ -81,7 +83,7 @@ pub trait Source: Send + Sync {
         Ok(Vec::new())
     }
 
-    /// Changes when a sample is edited, so that a pack with the old one is known to be stale.
+    /// A number that changes when a sample is edited, which shows that a pack of it is stale.
     fn revision(&self, _index: u64) -> u64 {
         0
     }
@@ -93,15 +95,15 @@ impl fmt::Debug for dyn Source {
     }
 }
 
-/// Room for consecutive samples.
+/// The buffers that [`Source::read`] fills with consecutive samples.
 pub struct Samples<'a> {
-    /// Their elements: row-major, little-endian, and aligned for their type.
+    /// The samples' elements: row-major, little-endian, and aligned for their type.
     pub x: &'a mut [u8],
-    /// One each.
+    /// One label for each sample.
     pub labels: &'a mut [i64],
-    /// That of the epoch, in training.
+    /// The epoch's key for augmentation, which only training has.
     pub(super) key: Option<u64>,
-    pub(super) scratch: &'a mut Scratch,
+    pub(super) scratch: &'a mut PixelBuffers,
 }
 
 impl Samples<'_> {
@@ -111,7 +113,7 @@ impl Samples<'_> {
         self.key.map(|key| mix(key, index))
     }
 
-    /// The room for `count` of them, from the one at `place`.
+    /// The buffers of `count` samples, from the one at `place` on.
     pub(super) fn slice(&mut self, place: usize, count: usize) -> Samples<'_> {
         let bytes = self.x.len() / self.labels.len();
         Samples {
@@ -129,21 +131,21 @@ impl fmt::Debug for Samples<'_> {
     }
 }
 
-/// A thread's buffers for a picture on its way. Each step reads one and writes the other.
-pub(super) struct Scratch {
+/// A thread's buffers to decode and resize a picture. Each stage reads one and writes the other.
+pub(super) struct PixelBuffers {
     pub(super) pixels: Region,
     pub(super) spare: Region,
     pub(super) resizer: fast_image_resize::Resizer,
 }
 
-impl Scratch {
+impl PixelBuffers {
     pub(super) fn new(owner: &Owner) -> Self {
         let [pixels, spare] = [(); 2].map(|()| owner.host_region(Purpose::Samples));
         Self { pixels, spare, resizer: fast_image_resize::Resizer::new() }
     }
 }
 
-/// The fault is the sample's own, so it will be the same in a resumed run.
+/// Whether the error is the sample's own, so that it will be the same in a resumed run.
 pub(super) fn is_bad_sample(cause: &Error) -> bool {
     use ErrorKind::{Corrupt, InvalidInput, NotFound, Unsupported};
     matches!(cause.kind(), Corrupt | InvalidInput | NotFound | Unsupported)

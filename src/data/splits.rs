@@ -1,8 +1,7 @@
-//! The splits of a data set, for training and for evaluation: how they are named, and which are
-//! taken.
+//! How a data set's training and evaluation splits are named, and which are taken.
 
-use super::Reading;
 use super::naming::words;
+use super::open_options::{Reading, SplitChoice};
 use crate::error::{Result, ensure, error, quoted};
 use std::collections::BTreeSet;
 
@@ -10,7 +9,7 @@ use std::collections::BTreeSet;
 pub(super) const NO_SPLITS: &str = "`no_splits` (--splits none)";
 
 const TRAINING: [&str; 4] = ["train", "training", "trainval", "trn"];
-/// The first that a data set has is the one to evaluate on.
+/// Evaluation uses the first of these that a data set has.
 const EVALUATION: [&str; 13] = [
     "val",
     "valid",
@@ -28,15 +27,15 @@ const EVALUATION: [&str; 13] = [
 ];
 const UNLABELLED: [&str; 7] =
     ["predict", "pred", "prediction", "predictions", "unlabeled", "unlabelled", "inference"];
-/// They add nothing to the name of a split, as in `training_set`, `testdata` or `seg_train`.
+/// These words add nothing to the name of a split, as in `training_set`, `testdata` or `seg_train`.
 const FILLERS: [&str; 9] =
     ["set", "data", "dataset", "split", "images", "imgs", "img", "pictures", "seg"];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Role {
+pub(super) enum SplitRole {
     Unlabelled,
     Training,
-    /// With its place in [`EVALUATION`].
+    /// The index in [`EVALUATION`], where lower is preferred.
     Evaluation(usize),
 }
 
@@ -44,17 +43,17 @@ pub(super) fn words_of(name: &str) -> impl Iterator<Item = String> {
     words(name).map(|word| name[word].to_ascii_lowercase())
 }
 
-fn role_of_word(word: &str) -> Option<Role> {
+fn role_of_word(word: &str) -> Option<SplitRole> {
     let is = |stem: &&str| {
         word.strip_prefix(*stem).is_some_and(|rest| rest.is_empty() || FILLERS.contains(&rest))
     };
-    let evaluation = EVALUATION.iter().position(is).map(Role::Evaluation);
-    let training = TRAINING.iter().any(is).then_some(Role::Training);
-    UNLABELLED.iter().any(is).then_some(Role::Unlabelled).or(training).or(evaluation)
+    let evaluation = EVALUATION.iter().position(is).map(SplitRole::Evaluation);
+    let training = TRAINING.iter().any(is).then_some(SplitRole::Training);
+    UNLABELLED.iter().any(is).then_some(SplitRole::Unlabelled).or(training).or(evaluation)
 }
 
-/// What any word of a name says. `test_tube` has a role, and yet is no split.
-pub(super) fn role(name: &str) -> Option<Role> {
+/// The role that any word of a name suggests. `test_tube` has one, and yet is no split.
+pub(super) fn role(name: &str) -> Option<SplitRole> {
     words_of(name).filter_map(|word| role_of_word(&word)).min()
 }
 
@@ -62,8 +61,8 @@ pub(super) fn has_role(name: &str) -> bool {
     role(name).is_some()
 }
 
-fn is_evaluation(role: Option<Role>) -> bool {
-    matches!(role, Some(Role::Evaluation(_)))
+fn is_evaluation(role: Option<SplitRole>) -> bool {
+    matches!(role, Some(SplitRole::Evaluation(_)))
 }
 
 /// Whether a name says that it is a split, and nothing else.
@@ -85,33 +84,22 @@ pub(super) fn split_and_rest(name: &str) -> Option<(&str, &str)> {
 }
 
 /// Whether some names are for training and others for evaluation.
-pub(super) fn has_both<'a>(names: impl Iterator<Item = &'a str> + Clone) -> bool {
+pub(super) fn has_train_and_eval<'a>(names: impl Iterator<Item = &'a str> + Clone) -> bool {
     let mut roles = names.map(role);
-    roles.clone().any(is_evaluation) && roles.any(|role| role == Some(Role::Training))
-}
-
-/// Which splits are asked for.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) enum Wanted {
-    /// The one for training, or for evaluation, as the names say.
-    #[default]
-    ByRole,
-    Named(Vec<String>),
-    /// No name is a split's.
-    Everything,
+    roles.clone().any(is_evaluation) && roles.any(|role| role == Some(SplitRole::Training))
 }
 
 /// Chooses among splits while a data set is opened, and remembers how.
 #[derive(Clone, Debug)]
 pub(crate) struct Splits {
-    wanted: Wanted,
+    wanted: SplitChoice,
     is_for_evaluation: bool,
     taken: BTreeSet<String>,
     left_out: BTreeSet<String>,
 }
 
 /// A split is asked for by its whole name, or by a word of that.
-fn answers_to(name: &str, wanted: &str) -> bool {
+fn matches_request(name: &str, wanted: &str) -> bool {
     name.eq_ignore_ascii_case(wanted)
         || words_of(name).any(|word| word.eq_ignore_ascii_case(wanted))
 }
@@ -131,35 +119,35 @@ impl Splits {
     }
 
     pub(super) fn are_ignored(&self) -> bool {
-        self.wanted == Wanted::Everything
+        self.wanted == SplitChoice::Everything
     }
 
     /// Whether the user has asked for one of these by name.
-    pub(super) fn are_named_among<'a>(&self, mut names: impl Iterator<Item = &'a str>) -> bool {
-        let Wanted::Named(wanted) = &self.wanted else { return false };
-        names.any(|name| wanted.iter().any(|wanted| answers_to(name, wanted)))
+    pub(super) fn are_requested_among<'a>(&self, mut names: impl Iterator<Item = &'a str>) -> bool {
+        let SplitChoice::Named(wanted) = &self.wanted else { return false };
+        names.any(|name| wanted.iter().any(|wanted| matches_request(name, wanted)))
     }
 
-    /// Of items that would all be read as one set, keeps those of the wanted split.
+    /// Keeps the items of the wanted split, among some that would all be read as one set.
     pub(super) fn keep<T>(&mut self, items: &mut Vec<T>, name: impl Fn(&T) -> &str) -> Result<()> {
         let all: BTreeSet<String> = items.iter().map(|item| name(item).into()).collect();
         let kept = match &self.wanted {
-            Wanted::Everything => return Ok(()),
-            Wanted::Named(wanted) => {
+            SplitChoice::Everything => return Ok(()),
+            SplitChoice::Named(wanted) => {
                 // A lone `train_val` only wraps the splits that are meant.
                 let is_wanted = |name: &String| match all.len() {
                     1 => wanted.iter().any(|wanted| name.eq_ignore_ascii_case(wanted)),
-                    _ => wanted.iter().any(|wanted| answers_to(name, wanted)),
+                    _ => wanted.iter().any(|wanted| matches_request(name, wanted)),
                 };
                 if !all.iter().any(is_wanted) {
                     return Ok(());
                 }
                 let kept = by_name(&all, wanted)?;
                 // What lies within them is chosen as usual.
-                self.wanted = Wanted::ByRole;
+                self.wanted = SplitChoice::ByRole;
                 kept
             }
-            Wanted::ByRole => self.by_role(&all)?,
+            SplitChoice::ByRole => self.by_role(&all)?,
         };
         items.retain(|item| kept.contains(name(item)));
         if kept.len() < all.len() || kept.iter().all(|name| is_split(name)) {
@@ -176,7 +164,7 @@ impl Splits {
         items: &mut Vec<T>,
         name: impl Fn(&T) -> &str,
     ) -> Result<()> {
-        let is_by_role = self.wanted == Wanted::ByRole;
+        let is_by_role = self.wanted == SplitChoice::ByRole;
         self.keep(items, &name)?;
         if is_by_role && items.iter().any(|item| is_split(name(item))) {
             for other in items.extract_if(.., |item| !is_split(name(item))) {
@@ -187,10 +175,11 @@ impl Splits {
         Ok(())
     }
 
-    /// So `x.npy` is for training if it lies beside `x_test.npy`, and of `val` and `test` one is kept.
+    /// Picks splits by their names. `x.npy` is for training if it lies beside `x_test.npy`, and
+    /// only one of `val` and `test` is kept.
     fn by_role(&self, all: &BTreeSet<String>) -> Result<BTreeSet<String>> {
         let roles: BTreeSet<_> = all.iter().map(|name| role(name)).collect();
-        let has_training = roles.contains(&Some(Role::Training));
+        let has_training = roles.contains(&Some(SplitRole::Training));
         // Beside `invalid`, `valid` is a class.
         let are_classes = !has_training
             && all.iter().flat_map(|name| words_of(name)).any(|word| word == "invalid");
@@ -198,11 +187,11 @@ impl Splits {
             return Ok(all.clone());
         }
         let evaluation = roles.iter().copied().find(|&role| is_evaluation(role));
-        let is_wanted = |role: Option<Role>| match (self.is_for_evaluation, evaluation) {
+        let is_wanted = |role: Option<SplitRole>| match (self.is_for_evaluation, evaluation) {
             (true, Some(best)) => role == best,
-            (true, None) if has_training && roles.contains(&Some(Role::Unlabelled)) => false,
-            (false, Some(_)) => role == has_training.then_some(Role::Training),
-            (_, None) => role != Some(Role::Unlabelled),
+            (true, None) if has_training && roles.contains(&Some(SplitRole::Unlabelled)) => false,
+            (false, Some(_)) => role == has_training.then_some(SplitRole::Training),
+            (_, None) => role != Some(SplitRole::Unlabelled),
         };
         let kept: BTreeSet<_> = all.iter().filter(|name| is_wanted(role(name))).cloned().collect();
         let (purpose, cure) = match self.is_for_evaluation {
@@ -219,14 +208,13 @@ impl Splits {
         Ok(kept)
     }
 
-    /// For when the data set is open.
+    /// Once the data set is open, this refuses a requested split that was never found.
     pub(super) fn check_found(&self) -> Result<()> {
-        let Wanted::Named(wanted) = &self.wanted else { return Ok(()) };
+        let SplitChoice::Named(wanted) = &self.wanted else { return Ok(()) };
         Err(error!(InvalidArgument, "it has no split {}", shown(wanted)))
     }
 
-    /// Says which were taken and which left out, if there were any.
-    #[cfg(feature = "cli")]
+    /// Says which splits were taken and which left out, if there were any.
     pub(crate) fn summary(&self) -> Option<String> {
         let left_out = match self.left_out.is_empty() {
             true => String::new(),
@@ -241,7 +229,7 @@ impl Splits {
 fn by_name(all: &BTreeSet<String>, wanted: &[String]) -> Result<BTreeSet<String>> {
     let mut kept = BTreeSet::new();
     for wanted in wanted {
-        let mut found = Vec::from_iter(all.iter().filter(|name| answers_to(name, wanted)));
+        let mut found = Vec::from_iter(all.iter().filter(|name| matches_request(name, wanted)));
         if found.iter().any(|name| name.eq_ignore_ascii_case(wanted)) {
             found.retain(|name| name.eq_ignore_ascii_case(wanted));
         }

@@ -1,12 +1,11 @@
-//! What `fit` adds to a run's folder: `fit.json`, which decides whose folder it is, and the step in
-//! the model's file.
+//! What `fit` adds to a run's folder: `fit.json`, which says whose it is, and the model's metadata.
 //!
 //! The model is written after each checkpoint, and not before the first. A kill can leave it one save
 //! behind, until the run resumes.
 
 use super::MODEL_FILE;
-use super::card::{CARD_FILE, Card};
 use super::classifier::PROPERTY;
+use super::config::{CONFIG_FILE, FitConfig};
 use super::trained::{self, ModelMetadata};
 use crate::checkpoint::discover::markers::FINISHED;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
@@ -18,19 +17,19 @@ use std::path::Path;
 /// Saves a fit to its folder, which it has locked.
 pub(super) struct Saver {
     pub(super) writer: RunWriter,
-    /// That of the model's file as it is on disk.
+    /// The metadata of the model's file as it is on disk.
     metadata: ModelMetadata,
 }
 
-/// Refuses a folder in which the run of `card` would replace anything but its own past. Returns the
+/// Refuses a folder in which the run of `config` would replace anything but its own past. Returns the
 /// step of the model that the run has written there, or 0.
-pub(super) fn check_owner(folder: &RunFolder, card: &Card) -> Result<u64> {
-    let Some(first) = Card::read(&folder.path)? else {
+pub(super) fn check_owner(folder: &RunFolder, config: &FitConfig) -> Result<u64> {
+    let Some(first) = FitConfig::read(&folder.path)? else {
         let Some(path) = folder.newest_checkpoint.clone().or(folder.existing_result()) else {
             return Ok(0);
         };
-        let cause = error!(Mismatch, "it has {} and no {CARD_FILE}", path.display());
-        return Err(taken(&folder.path, cause));
+        let cause = error!(Mismatch, "it has {} and no {CONFIG_FILE}", path.display());
+        return Err(blame_other_run(&folder.path, cause));
     };
     // A run that resumes mends a model that is damaged.
     let model = ModelMetadata::read(&folder.model_path).ok().flatten();
@@ -43,10 +42,10 @@ pub(super) fn check_owner(folder: &RunFolder, card: &Card) -> Result<u64> {
         }
         return Ok(0);
     }
-    card.check_follows(&first).map_err(|cause| taken(&folder.path, cause))?;
+    config.check_same_run(&first).map_err(|cause| blame_other_run(&folder.path, cause))?;
     let Some(model) = model else { return Ok(0) };
     ensure!(
-        card.portable().check_follows(&model.card).is_ok(),
+        config.portable().check_same_run(&model.config).is_ok(),
         Mismatch,
         "{} is another run's model, and would be overwritten; move it away",
         folder.model_path.display()
@@ -54,13 +53,13 @@ pub(super) fn check_owner(folder: &RunFolder, card: &Card) -> Result<u64> {
     Ok(model.step)
 }
 
-/// That of the run in a folder, if it has a checkpoint.
-pub(crate) fn card_to_resume(folder: &Path) -> Result<Option<Card>> {
-    Ok(newest_checkpoint_in(folder)?.and(Card::read(folder)?))
+/// The config of the run in a folder, if that has a checkpoint to resume from.
+pub(crate) fn config_to_resume(folder: &Path) -> Result<Option<FitConfig>> {
+    Ok(newest_checkpoint_in(folder)?.and(FitConfig::read(folder)?))
 }
 
-/// A mismatch means that the folder is another run's.
-pub(super) fn taken(folder: &Path, cause: Error) -> Error {
+/// Rewords a mismatch, which means that the folder is another run's.
+pub(super) fn blame_other_run(folder: &Path, cause: Error) -> Error {
     if cause.kind() != ErrorKind::Mismatch {
         return cause;
     }
@@ -77,15 +76,15 @@ impl Saver {
     /// [`check_owner`] returned.
     pub(super) fn lock(
         folder: &RunFolder,
-        card: &Card,
+        config: &FitConfig,
         model_step: u64,
         skeleton: Skeleton,
         trainer: &mut Trainer,
     ) -> Result<Self> {
-        let metadata = ModelMetadata { card: card.portable(), step: model_step };
+        let metadata = ModelMetadata { config: config.portable(), step: model_step };
         // What would fail at each save fails before the first step.
         metadata.to_text()?;
-        trained::record_card(trainer, &metadata.card)?;
+        trained::record_config(trainer, &metadata.config)?;
         let mut saver = Self { writer: folder.lock(trainer.steps(), skeleton)?, metadata };
         if folder.newest_checkpoint.is_some() {
             saver.save_model(trainer)?;
@@ -96,7 +95,7 @@ impl Saver {
             Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => {
                 Err(Error::io("remove", &folder.model_path, &cause))
             }
-            _ => card.write(&folder.path).map(|()| saver),
+            _ => config.write(&folder.path).map(|()| saver),
         }
     }
 

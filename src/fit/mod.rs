@@ -4,25 +4,26 @@
 //! the same however often the run was killed, and wherever it is told to stop.
 #![forbid(unsafe_code)]
 
-mod card;
 mod classifier;
+mod config;
 mod folder;
 mod input;
-mod pixels;
-mod run;
+mod normalization;
 mod schedule;
 mod score;
 mod trained;
+mod training_loop;
 
-pub(crate) use card::Card;
 pub(crate) use classifier::{Architecture, Classifier};
-pub(crate) use folder::card_to_resume;
-pub(crate) use input::Sample;
-pub(crate) use pixels::Normalization;
-pub(crate) use run::{Progress, Watcher};
+pub(crate) use config::FitConfig;
+pub(crate) use folder::config_to_resume;
+pub(crate) use input::SampleType;
+pub(crate) use input::SampleType as Sample; // RENAME
+pub(crate) use normalization::Normalization;
 pub(crate) use schedule::{Decay, Schedule};
 pub(crate) use score::{Score, evaluate};
-pub(crate) use trained::{Trained, card_of_checkpoint, classes_of_head};
+pub(crate) use trained::{TrainedModel, classes_of_head, config_of_checkpoint};
+pub(crate) use training_loop::{FitCallback, FitProgress};
 
 use crate::checkpoint::Binding;
 use crate::data::Loader;
@@ -31,17 +32,17 @@ use crate::nn::Optimizer;
 use crate::rundir::RunFolder;
 use crate::runtime::{Options, Trainer};
 use folder::Saver;
-use run::Run;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use training_loop::TrainingLoop;
 
-/// The classifier, with the weights of the run's last save.
+/// The name of the classifier's file, which has the weights of the run's last save.
 pub(crate) const MODEL_FILE: &str = "model.onnx";
 
 pub(crate) struct Fit {
     pub(crate) folder: PathBuf,
-    pub(crate) card: Card,
+    pub(crate) config: FitConfig,
     /// The step to stop at.
     pub(crate) steps: u64,
     /// The size of the loader's batches, and how many of them make a step.
@@ -51,9 +52,9 @@ pub(crate) struct Fit {
     pub(crate) optimizer: Optimizer,
     pub(crate) schedule: Schedule,
     pub(crate) start: Option<Pretrained>,
-    /// In steps. Without it, saves go by the clock.
+    /// The steps between checkpoints. Without it, saves go by the clock.
     pub(crate) save_every: Option<u64>,
-    /// In steps. Without it, those of an epoch.
+    /// The steps between validations. Without it, each epoch has one.
     pub(crate) validate_every: Option<u64>,
     pub(crate) options: Options,
     /// Ends the run after the step under way, with all of it saved.
@@ -75,27 +76,28 @@ impl Fit {
         classifier: Classifier,
         mut training: Loader,
         validation: Option<Loader>,
-        watcher: &mut dyn Watcher,
-    ) -> Result<Progress> {
+        callback: &mut dyn FitCallback,
+    ) -> Result<FitProgress> {
         let folder = RunFolder::inspect(&self.folder, MODEL_FILE)?;
-        let model_step = folder::check_owner(&folder, &self.card)?;
+        let model_step = folder::check_owner(&folder, &self.config)?;
         let (graph, skeleton) =
             classifier.training(&self.optimizer, self.accumulate > 1, self.seed)?;
         let mut trainer = Trainer::new(&graph, self.options.clone())?;
-        // It has a copy of the weights and of the optimizer's state.
+        // The graph holds a second copy of the weights and of the optimizer's state.
         drop(graph);
         let resumed = folder.resume(|checkpoint| {
             let resumed = trainer.resume(checkpoint).and_then(|()| training.resume(&trainer));
-            resumed.map(|()| trainer.steps()).map_err(|cause| folder::taken(&self.folder, cause))
+            resumed.map_err(|cause| folder::blame_other_run(&self.folder, cause))?;
+            Ok(trainer.steps())
         })?;
         match (&resumed, &self.start) {
-            (Some(resumed), _) => resumed.note.iter().for_each(|note| watcher.note(note)),
-            (None, Some(start)) => start.restore(&mut trainer, watcher)?,
+            (Some(resumed), _) => resumed.note.iter().for_each(|note| callback.note(note)),
+            (None, Some(start)) => start.restore(&mut trainer, callback)?,
             (None, None) => {}
         }
 
-        let mut saver = Saver::lock(&folder, &self.card, model_step, skeleton, &mut trainer)?;
-        let run = Run::new(self, &mut trainer, &mut saver, training, validation, watcher);
+        let mut saver = Saver::lock(&folder, &self.config, model_step, skeleton, &mut trainer)?;
+        let run = TrainingLoop::new(self, &mut trainer, &mut saver, training, validation, callback);
         let end = run.until_stopped()?;
         if end.is_finished {
             saver.finish(&trainer)?;
@@ -105,11 +107,11 @@ impl Fit {
 }
 
 impl Pretrained {
-    fn restore(&self, trainer: &mut Trainer, watcher: &mut dyn Watcher) -> Result<()> {
+    fn restore(&self, trainer: &mut Trainer, callback: &mut dyn FitCallback) -> Result<()> {
         match (trainer.restore_with(&self.checkpoint, &self.binding), self.head) {
             (Err(cause), Some(head)) if cause.kind() == ErrorKind::Mismatch => {
                 trainer.restore_with(&self.checkpoint, &self.binding.clone().keep(head))?;
-                watcher
+                callback
                     .note(&format!("`{head}` starts afresh: --weights has none for these classes"));
                 Ok(())
             }

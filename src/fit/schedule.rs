@@ -5,9 +5,9 @@ use std::f64::consts::PI;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Schedule {
     pub(crate) peak: f64,
-    /// The steps over which the rate rises in a line to its peak.
+    /// The steps over which the rate rises linearly to its peak.
     pub(crate) warmup: u64,
-    /// With the step by which it has run its course.
+    /// The kind of decay, with the step at which it ends or, for `Step`, its period.
     pub(crate) decay: Option<(Decay, u64)>,
 }
 
@@ -22,21 +22,21 @@ pub(crate) enum Decay {
 }
 
 impl Schedule {
-    /// For the step that follows `done` others.
+    /// The learning rate after `done` steps.
     pub(super) fn rate(&self, done: u64) -> f64 {
-        let gone = |end: u64| {
+        let decayed = |end: u64| {
             let length = end.saturating_sub(self.warmup).max(1);
             ((done - self.warmup) as f64 / length as f64).min(1.0)
         };
         // With `libm`, a run that resumes on another system takes the same rates.
-        let share = match self.decay {
+        let factor = match self.decay {
             _ if done < self.warmup => (done + 1) as f64 / self.warmup as f64,
             None => 1.0,
-            Some((Decay::Cosine, end)) => (1.0 + libm::cos(PI * gone(end))) / 2.0,
-            Some((Decay::Linear, end)) => 1.0 - gone(end),
+            Some((Decay::Cosine, end)) => (1.0 + libm::cos(PI * decayed(end))) / 2.0,
+            Some((Decay::Linear, end)) => 1.0 - decayed(end),
             Some((Decay::Step, every)) => libm::pow(0.1, (done / every.max(1)) as f64),
         };
-        self.peak * share
+        self.peak * factor
     }
 }
 

@@ -13,10 +13,10 @@ use std::path::Path;
 pub(crate) struct Score {
     pub(crate) samples: u64,
     pub(crate) correct: u64,
-    /// Bad samples, which count for nothing else.
+    /// The number of bad samples, which are in none of the other sums.
     pub(crate) skipped: u64,
-    among_five: u64,
-    losses: f64,
+    correct_top5: u64,
+    loss_sum: f64,
 }
 
 impl Score {
@@ -25,31 +25,31 @@ impl Score {
     }
 
     pub(crate) fn top5_accuracy(&self) -> f64 {
-        self.among_five as f64 / self.samples as f64
+        self.correct_top5 as f64 / self.samples as f64
     }
 
     /// The mean cross entropy.
     pub(crate) fn loss(&self) -> f64 {
-        self.losses / self.samples as f64
+        self.loss_sum / self.samples as f64
     }
 
     fn add(&mut self, logits: &[f32], label: usize) {
-        let (own, largest) = (logits[label], logits.iter().copied().fold(f32::MIN, f32::max));
+        let (target, largest) = (logits[label], logits.iter().copied().fold(f32::MIN, f32::max));
         // A tie goes to the first, as in `argmax`.
         let is_ahead =
-            |&(class, &logit): &(usize, &f32)| logit > own || (logit == own && class < label);
+            |&(class, &logit): &(usize, &f32)| logit > target || (logit == target && class < label);
         let rank = logits.iter().enumerate().filter(is_ahead).count();
         let sum: f64 = logits.iter().map(|&logit| f64::from(logit - largest).exp()).sum();
         self.samples += 1;
         self.correct += u64::from(rank == 0);
-        self.among_five += u64::from(rank < 5);
-        self.losses += sum.ln() - f64::from(own - largest);
+        self.correct_top5 += u64::from(rank < 5);
+        self.loss_sum += sum.ln() - f64::from(target - largest);
     }
 }
 
-/// What can run [`SCORE`].
+/// A trainer or a session that has the entry [`SCORE`].
 pub(super) trait Scorer {
-    /// The only size of a batch that it takes, if there is just one.
+    /// The model's batch size, if that is fixed.
     fn fixed_batch(&self) -> Option<usize>;
     fn score(&mut self, x: TensorView<'_>) -> Result<Outputs<'_>>;
 }
@@ -74,7 +74,7 @@ impl Scorer for Session {
     }
 }
 
-/// Scores one pass of a loader, with a checkpoint's weights or the classifier's own. It also gives
+/// Scores one epoch of a loader, with a checkpoint's weights or the classifier's own. Also returns
 /// the checkpoint's step, if that is known.
 pub(crate) fn evaluate(
     classifier: Classifier,
@@ -89,21 +89,21 @@ pub(crate) fn evaluate(
         model.restore_with(checkpoint, binding)?;
         model.trim();
     }
-    let score = pass(&mut model.session()?, loader, |score| {
+    let score = score_epoch(&mut model.session()?, loader, |score| {
         watch(score);
         true
     })?;
     Ok((score.unwrap_or_default(), model.version().step()))
 }
 
-/// It gives up, with `None`, when `goes_on` says so before a batch.
-pub(super) fn pass(
+/// Asks `keep_going` before each batch, and returns `None` if that says no.
+pub(super) fn score_epoch(
     scorer: &mut impl Scorer,
     loader: &mut Loader,
-    mut goes_on: impl FnMut(&Score) -> bool,
+    mut keep_going: impl FnMut(&Score) -> bool,
 ) -> Result<Option<Score>> {
     let mut score = Score::default();
-    while goes_on(&score) {
+    while keep_going(&score) {
         let Some(batch) = loader.next_batch()? else {
             return Ok(Some(Score { skipped: loader.skipped(), ..score }));
         };

@@ -1,10 +1,10 @@
 //! Finding what an evaluation needs, from however the user names a trained model.
 //!
 //! Scores mean nothing without the order of the classes, so the model's file and each checkpoint
-//! carry their run's card, and stay right wherever they are copied.
+//! carry their run's config, and stay right wherever they are copied.
 
-use super::card::CARD_FILE;
-use super::{Architecture, Card, MODEL_FILE};
+use super::config::CONFIG_FILE;
+use super::{Architecture, FitConfig, MODEL_FILE};
 use crate::checkpoint::discover::markers::FINISHED;
 use crate::checkpoint::{self, Binding, store};
 use crate::error::{Error, Result, ensure, error};
@@ -19,31 +19,31 @@ use std::path::{Path, PathBuf};
 const RECORD: &str = "classifier";
 const RECORD_KEY: &str = "steadygraph.record.classifier";
 /// The importer refuses a longer property.
-const MOST_CARD_BYTES: usize = 16 << 20;
+const MAX_CONFIG_BYTES: usize = 16 << 20;
 
 /// What `fit` stores in the metadata of the model's file.
 #[derive(Serialize, Deserialize)]
 pub(super) struct ModelMetadata {
     #[serde(flatten)]
-    pub(super) card: Card,
+    pub(super) config: FitConfig,
     /// The step of the file's weights.
     #[serde(default)]
     pub(super) step: u64,
 }
 
-pub(crate) struct Trained {
+pub(crate) struct TrainedModel {
     pub(crate) architecture: Architecture,
     pub(crate) weights: Option<PathBuf>,
-    /// Of the run that the weights came from, if that is known.
-    pub(crate) card: Option<Card>,
-    /// Of the weights in the model's file, if that is known.
+    /// The config of the run that the weights came from, if that is known.
+    pub(crate) config: Option<FitConfig>,
+    /// The step of the weights in the model's file, if that is known.
     pub(crate) step: Option<u64>,
 }
 
-impl Trained {
+impl TrainedModel {
     /// `model` is a run's folder, a file or the name of a ResNet.
     pub(crate) fn find(model: &Path, weights: Option<PathBuf>, binding: &Binding) -> Result<Self> {
-        let is_run = Card::read(model)?.is_some();
+        let is_run = FitConfig::read(model)?.is_some();
         let file = if is_run { model.join(MODEL_FILE) } else { model.into() };
         if is_run && !file.exists() {
             return Err(no_model_in(model)?);
@@ -53,20 +53,20 @@ impl Trained {
                 true => {
                     error!(
                         NotFound,
-                        "{} has no {CARD_FILE}, so `fit` did not make it",
+                        "{} has no {CONFIG_FILE}, so `fit` did not make it",
                         file.display()
                     )
                 }
                 false => cause,
             })?;
         let metadata = property.map(|text| ModelMetadata::parse(&text, &file)).transpose()?;
-        let (mut of_model, step) = metadata.map(|it| (it.card, it.step)).unzip();
+        let (mut model_config, step) = metadata.map(|it| (it.config, it.step)).unzip();
         let folder = store::folder_of(&file);
-        // A run's file that has no card may have the run's first weights.
+        // A run's model that has no metadata may still have the run's initial weights.
         let mut takes_checkpoint = is_run;
-        if of_model.is_none() && file.ends_with(MODEL_FILE) {
-            of_model = Card::read(folder)?;
-            takes_checkpoint = of_model.is_some();
+        if model_config.is_none() && file.ends_with(MODEL_FILE) {
+            model_config = FitConfig::read(folder)?;
+            takes_checkpoint = model_config.is_some();
         }
         let has_checkpoint = takes_checkpoint && newest_checkpoint_in(folder)?.is_some();
         let weights = weights.or(has_checkpoint.then(|| folder.into()));
@@ -85,9 +85,9 @@ impl Trained {
             "{} has no weights of its own, so give --weights",
             file.display()
         );
-        let of_weights =
-            weights.as_deref().map(|path| card_of_checkpoint(path, binding)).transpose()?.flatten();
-        if let (Some(built), Some(trained)) = (&of_model, &of_weights) {
+        let weights_config =
+            weights.as_deref().map_or(Ok(None), |it| config_of_checkpoint(it, binding))?;
+        if let (Some(built), Some(trained)) = (&model_config, &weights_config) {
             ensure!(
                 built.normalization == trained.normalization,
                 Mismatch,
@@ -97,7 +97,7 @@ impl Trained {
             );
         }
         let step = step.filter(|_| weights.is_none());
-        Ok(Self { architecture, card: of_weights.or(of_model), weights, step })
+        Ok(Self { architecture, config: weights_config.or(model_config), weights, step })
     }
 }
 
@@ -128,38 +128,38 @@ impl ModelMetadata {
     pub(super) fn to_text(&self) -> Result<String> {
         let text = stored::FIT.to_json(self).to_string();
         ensure!(
-            text.len() <= MOST_CARD_BYTES,
+            text.len() <= MAX_CONFIG_BYTES,
             Unsupported,
             "the names of the classes take more than {} MiB; shorten them, or number the classes",
-            MOST_CARD_BYTES >> 20
+            MAX_CONFIG_BYTES >> 20
         );
         Ok(text)
     }
 }
 
-pub(super) fn record_card(trainer: &mut Trainer, card: &Card) -> Result<()> {
-    let text = stored::FIT.to_json(card).to_string();
+pub(super) fn record_config(trainer: &mut Trainer, config: &FitConfig) -> Result<()> {
+    let text = stored::FIT.to_json(config).to_string();
     trainer.set_record(RECORD, Tensor::new(text.as_bytes(), &[text.len()])?);
     Ok(())
 }
 
-/// Its own, or else that of the run in whose folder it lies.
-pub(crate) fn card_of_checkpoint(path: &Path, binding: &Binding) -> Result<Option<Card>> {
+/// The config in a checkpoint, or else that of the run in whose folder it lies.
+pub(crate) fn config_of_checkpoint(path: &Path, binding: &Binding) -> Result<Option<FitConfig>> {
     let recorded = checkpoint::with_picks(path, binding, |picks| {
         let Some(index) = picks.tensors.iter().position(|tensor| tensor.name == RECORD_KEY) else {
             return Ok(None);
         };
         let text = picks.tensors[index].read_whole(index, picks.source)?;
-        let card = stored::FIT.parse_json(text.as_slice::<u8>()?);
-        card.map(Some).map_err(|cause| cause.context(RECORD_KEY))
+        let config = stored::FIT.parse_json(text.as_slice::<u8>()?);
+        config.map(Some).map_err(|cause| cause.context(RECORD_KEY))
     })?;
     match recorded {
-        None => Card::read(if path.is_dir() { path } else { store::folder_of(path) }),
-        card => Ok(card),
+        None => FitConfig::read(if path.is_dir() { path } else { store::folder_of(path) }),
+        config => Ok(config),
     }
 }
 
-/// How many classes a ResNet's checkpoint is for.
+/// The number of classes in a ResNet's checkpoint.
 pub(crate) fn classes_of_head(checkpoint: Option<&Path>, binding: &Binding) -> Result<usize> {
     const IMAGENET: usize = 1000;
     let Some(checkpoint) = checkpoint else { return Ok(IMAGENET) };

@@ -30,19 +30,19 @@ pub(crate) struct Soak<'a> {
     pub(crate) leaky_control: bool,
 }
 
-pub(crate) struct Report {
+pub(crate) struct SoakReport {
     pub(crate) runs: u64,
     pub(crate) mixed_outputs: u64,
     pub(crate) elapsed: Duration,
     pub(crate) peak_rss_bytes: usize,
-    pub(crate) growth: Levels,
+    pub(crate) growth: ResourceCounts,
 }
 
-/// Each is named by its key in the report.
-pub(crate) type Levels = [(&'static str, i64); 8];
+/// What must not grow, each with its key in the report.
+pub(crate) type ResourceCounts = [(&'static str, i64); 8];
 
-impl Report {
-    pub(crate) fn faults(&self) -> Vec<String> {
+impl SoakReport {
+    pub(crate) fn failures(&self) -> Vec<String> {
         let allowed = |name| if name == "rss_growth_bytes" { RESIDENT_ALLOWANCE } else { 0 };
         let counts = self.growth.into_iter().chain([("mixed_outputs", self.mixed_outputs as i64)]);
         counts
@@ -52,9 +52,9 @@ impl Report {
     }
 }
 
-fn levels(model: &Model) -> Result<Levels> {
+fn count_resources(model: &Model) -> Result<ResourceCounts> {
     let (process, ledger) = (ProcessUsage::now()?, model.memory());
-    let levels = [
+    let counts = [
         ("nodes_added", live_nodes()),
         ("heap_growth_bytes", HeapUsage::now().live_bytes),
         ("rss_growth_bytes", process.rss_bytes),
@@ -64,11 +64,11 @@ fn levels(model: &Model) -> Result<Levels> {
         ("descriptors_added", process.descriptors),
         ("mappings_added", process.mappings),
     ];
-    Ok(levels.map(|(name, level)| (name, level as i64)))
+    Ok(counts.map(|(name, count)| (name, count as i64)))
 }
 
 #[derive(Default)]
-struct Tally {
+struct SoakCounters {
     runs: AtomicU64,
     mixed_outputs: AtomicU64,
     warm_sessions: AtomicU64,
@@ -76,33 +76,32 @@ struct Tally {
 }
 
 impl Soak<'_> {
-    /// `progress` hears the number of restores so far, and must keep no memory.
-    pub(crate) fn run(self, progress: impl FnMut(u64)) -> Result<Report> {
+    /// `progress` is called with the number of restores so far, and must keep no memory.
+    pub(crate) fn run(self, progress: impl FnMut(u64)) -> Result<SoakReport> {
         let counts = HeapUsage::now().allocations > 0;
         ensure!(counts, Unsupported, "the heap cannot be judged without the counting allocator");
         let cold = self.checkpoints.iter().map(|checkpoint| self.cold_outputs(checkpoint));
         let expected = cold.collect::<Result<Vec<_>>>()?;
         let model = (self.load)()?;
-        let this = Restorer { checkpoints: self.checkpoints, binding: self.binding, model: &model };
-        this.restore_next()?;
-        let (tally, inputs) = (Tally::default(), self.inputs);
+        self.restore_next(&model)?;
+        let (counters, inputs) = (SoakCounters::default(), self.inputs);
         thread::scope(|scope| {
             let read = || {
-                let outcome = keep_running(&model, inputs, &expected, &tally);
-                tally.stop.store(true, Relaxed);
+                let outcome = keep_running(&model, inputs, &expected, &counters);
+                counters.stop.store(true, Relaxed);
                 outcome
             };
             let spawn = |_| thread::Builder::new().spawn_scoped(scope, read);
             let readers: std::io::Result<Vec<_>> = (0..self.sessions).map(spawn).collect();
             let readers = readers.map_err(|cause| error!(Io, "cannot start a session: {cause}"));
-            let readers = readers.inspect_err(|_| tally.stop.store(true, Relaxed))?;
-            while tally.warm_sessions.load(Relaxed) < self.sessions as u64
-                && !tally.stop.load(Relaxed)
+            let readers = readers.inspect_err(|_| counters.stop.store(true, Relaxed))?;
+            while counters.warm_sessions.load(Relaxed) < self.sessions as u64
+                && !counters.stop.load(Relaxed)
             {
                 thread::sleep(Duration::from_millis(1));
             }
-            let report = this.measure(self.restores, self.leaky_control, &tally, progress);
-            tally.stop.store(true, Relaxed);
+            let report = self.measure(&model, &counters, progress);
+            counters.stop.store(true, Relaxed);
             for reader in readers {
                 reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
             }
@@ -117,47 +116,38 @@ impl Soak<'_> {
         session.seed(0);
         session.run(self.inputs)?.iter().map(|(_, output)| output.to_tensor()).collect()
     }
-}
 
-struct Restorer<'a> {
-    model: &'a Model,
-    checkpoints: &'a [PathBuf],
-    binding: &'a Binding,
-}
-
-impl Restorer<'_> {
     /// Version `n` is checkpoint `n - 1`, going round.
-    fn restore_next(&self) -> Result<()> {
-        let turn = self.model.version().sequence() as usize % self.checkpoints.len();
-        self.model.restore_with(&self.checkpoints[turn], self.binding).map(drop)
+    fn restore_next(&self, model: &Model) -> Result<()> {
+        let turn = model.version().sequence() as usize % self.checkpoints.len();
+        model.restore_with(&self.checkpoints[turn], self.binding).map(drop)
     }
 
     fn measure(
         &self,
-        restores: u64,
-        leaks: bool,
-        tally: &Tally,
+        model: &Model,
+        counters: &SoakCounters,
         mut progress: impl FnMut(u64),
-    ) -> Result<Report> {
+    ) -> Result<SoakReport> {
         const WARM_UP_ROUNDS: usize = 8;
         for _ in 0..WARM_UP_ROUNDS {
-            self.checkpoints.iter().try_for_each(|_| self.restore_next())?;
+            self.checkpoints.iter().try_for_each(|_| self.restore_next(model))?;
             progress(0);
-            levels(self.model)?;
+            count_resources(model)?;
         }
-        let (before, started, mut leaked) = (levels(self.model)?, Instant::now(), Vec::new());
-        for done in (1..=restores).take_while(|_| !tally.stop.load(Relaxed)) {
-            self.restore_next()?;
-            if leaks {
-                leaked.push(assigns_of_new_constants(self.model)?);
+        let (before, started, mut leaked) = (count_resources(model)?, Instant::now(), Vec::new());
+        for done in (1..=self.restores).take_while(|_| !counters.stop.load(Relaxed)) {
+            self.restore_next(model)?;
+            if self.leaky_control {
+                leaked.push(assigns_of_new_constants(model)?);
             }
             progress(done);
         }
-        let mut growth = levels(self.model)?;
+        let mut growth = count_resources(model)?;
         growth.iter_mut().zip(before).for_each(|(after, before)| after.1 -= before.1);
-        Ok(Report {
-            runs: tally.runs.load(Relaxed),
-            mixed_outputs: tally.mixed_outputs.load(Relaxed),
+        Ok(SoakReport {
+            runs: counters.runs.load(Relaxed),
+            mixed_outputs: counters.mixed_outputs.load(Relaxed),
             elapsed: started.elapsed(),
             peak_rss_bytes: ProcessUsage::now()?.peak_rss_bytes,
             growth,
@@ -169,17 +159,17 @@ fn keep_running(
     model: &Model,
     inputs: &[TensorView<'_>],
     expected: &[Vec<Tensor>],
-    tally: &Tally,
+    counters: &SoakCounters,
 ) -> Result<()> {
     let mut session = model.session()?;
     session.run(inputs)?;
-    tally.warm_sessions.fetch_add(1, Relaxed);
-    while !tally.stop.load(Relaxed) {
+    counters.warm_sessions.fetch_add(1, Relaxed);
+    while !counters.stop.load(Relaxed) {
         session.seed(0);
         let outputs = session.run(inputs)?;
         let turn = (outputs.version().sequence() - 1) as usize % expected.len();
-        tally.mixed_outputs.fetch_add(u64::from(!are_equal(&outputs, &expected[turn])), Relaxed);
-        tally.runs.fetch_add(1, Relaxed);
+        counters.mixed_outputs.fetch_add(u64::from(!are_equal(&outputs, &expected[turn])), Relaxed);
+        counters.runs.fetch_add(1, Relaxed);
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! What a learning algorithm has to offer.
+//! The interface of a learning algorithm, and what the built-in ones share.
 
 use super::{Batch, Env, Exploration};
 use crate::error::{Result, ensure, error};
@@ -7,14 +7,14 @@ use crate::runtime::Trainer;
 
 /// Learns from workers' experience. [`Dqn`](super::Dqn) and [`Ppo`](super::Ppo) are two.
 pub trait Agent<E: Env> {
-    /// Its first entry is the policy that [workers](super::Worker) run. A job publishes from it
-    /// and resumes into it, so schedules should follow from its step.
+    /// The agent's trainer, whose first entry is the policy that [workers](super::Worker) run. A
+    /// job publishes from it and resumes into it, so schedules should follow from its step.
     fn trainer(&mut self) -> &mut Trainer;
 
-    /// The experience that it wants next.
+    /// The experience that the agent wants next.
     fn request(&self) -> Request;
 
-    /// Learns from one batch of each worker, and gives the last loss if it took a step.
+    /// Learns from one batch of each worker. Returns the last loss, if the optimizer took a step.
     fn learn(&mut self, batches: &[Batch<E>]) -> Result<Option<f32>>;
 }
 
@@ -22,20 +22,20 @@ pub trait Agent<E: Env> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Request {
-    /// How many transitions at least, over all environments.
+    /// The least number of transitions, over all environments.
     pub transitions: usize,
     /// How to choose the actions.
     pub exploration: Exploration,
 }
 
 impl Request {
-    /// At least this many transitions, chosen in this way.
+    /// Asks for at least this many transitions, with this kind of exploration.
     pub fn new(transitions: usize, exploration: Exploration) -> Self {
         Self { transitions, exploration }
     }
 }
 
-/// An input like the network's own, for a batch of any size.
+/// Adds an input like the network's own, for a batch of any size.
 pub(super) fn observation_input(
     g: &mut GraphBuilder,
     name: &str,
@@ -52,31 +52,31 @@ pub(super) fn observation_input(
     }
 }
 
-/// Of `[batch, choices]`, the value for each action.
+/// Gathers the value of each row's action from `[batch, actions]`.
 pub(super) fn pick(g: &mut GraphBuilder, values: Value, actions: Value) -> Result<Value> {
     let actions = g.unsqueeze(actions, 1)?;
     let picked = g.gather_elements(values, actions, 1)?;
     g.squeeze(picked, 1)
 }
 
-/// Goes from `start` to `end` in `steps`, and stays there.
+/// A linear schedule from `start` to `end` over `steps`, which then stays at `end`.
 pub(super) fn ramp([start, end]: [f32; 2], step: u64, steps: u64) -> f32 {
     start + (end - start) * (step as f32 / steps.max(1) as f32).min(1.0)
 }
 
-pub(super) fn check_share(name: &str, value: f32) -> Result<()> {
+pub(super) fn check_fraction(name: &str, value: f32) -> Result<()> {
     ensure!((0.0..=1.0).contains(&value), InvalidArgument, "`{name}` must be 0 to 1, not {value}");
     Ok(())
 }
 
-/// Settings by name: shares, which are 0 to 1; sizes, which are not negative; and counts.
+/// Checks named settings: fractions are 0 to 1, and counts are at least 1.
 pub(super) fn check_settings(
-    shares: &[(&str, f32)],
-    sizes: &[(&str, f32)],
+    fractions: &[(&str, f32)],
+    non_negative: &[(&str, f32)],
     counts: &[(&str, usize)],
 ) -> Result<()> {
-    shares.iter().try_for_each(|&(name, share)| check_share(name, share))?;
-    for &(name, size) in sizes {
+    fractions.iter().try_for_each(|&(name, fraction)| check_fraction(name, fraction))?;
+    for &(name, size) in non_negative {
         let fits = size >= 0.0 && size.is_finite();
         ensure!(fits, InvalidArgument, "`{name}` must be finite and at least 0, not {size}");
     }

@@ -1,4 +1,4 @@
-//! Experience.
+//! A batch of experience, stored as one list for each field.
 
 use super::Env;
 use crate::error::{Result, ensure};
@@ -9,30 +9,30 @@ use std::ops::Range;
 
 /// Transitions, with one entry for each in every list but `episode_returns`.
 ///
-/// From a worker they come step by step, and within a step environment by environment. A batch
-/// that is filled again reuses its memory. One whose lists do not agree in length, or that is for
-/// environments of another shape, is refused wherever it is passed.
+/// A worker fills it in the order `[steps, envs]`. A batch that is filled again reuses its memory.
+/// One whose lists do not agree in length, or that is for environments of another shape, is refused
+/// wherever it is passed.
 pub struct Batch<E: Env> {
-    /// What the policy saw.
+    /// The observations that the policy acted on.
     pub observations: Vec<E::Observation>,
-    /// What it did.
+    /// The actions that it took.
     pub actions: Vec<E::Action>,
-    /// The logarithm of the action's chance under [`Exploration::Sample`](super::Exploration), and
-    /// otherwise 0.
+    /// Each action's log-probability under [`Sample`](super::Exploration::Sample), and otherwise 0.
     pub log_probs: Vec<f32>,
-    /// What that earned.
+    /// The reward for each action.
     pub rewards: Vec<f32>,
-    /// What came next. At the end of an episode it is its last observation, not the next one's first.
+    /// The observation after each action. At an episode's end it is the final one, before the
+    /// reset.
     pub next_observations: Vec<E::Observation>,
-    /// Whether the episode reached its end.
+    /// Whether the episode reached a terminal state.
     pub terminated: Vec<bool>,
-    /// Whether it was cut off.
+    /// Whether the episode was cut off, as by a time limit.
     pub truncated: Vec<bool>,
-    /// The policy that acted: its training step or, if that is not known, its sequence number.
+    /// The acting policy's training step or, if that is not known, its version's sequence number.
     pub versions: Vec<i64>,
     /// The returns of the episodes that ended.
     pub episode_returns: Vec<f32>,
-    /// How many environments the steps are of.
+    /// The number of environments that were stepped together.
     pub envs: usize,
     observation_shape: Extents,
     action_length: usize,
@@ -73,12 +73,12 @@ impl<E: Env> Batch<E> {
         self.rewards.len()
     }
 
-    /// Whether there are none.
+    /// Whether the batch has no transitions.
     pub fn is_empty(&self) -> bool {
         self.rewards.is_empty()
     }
 
-    /// Empties it, and keeps its memory.
+    /// Empties the batch, and keeps its memory.
     pub fn clear(&mut self) {
         self.set_len(0);
         self.episode_returns.clear();
@@ -94,7 +94,7 @@ impl<E: Env> Batch<E> {
         ])
     }
 
-    /// Makes it these transitions of another batch.
+    /// Replaces the contents with the transitions of `from` at these indices.
     pub fn select(
         &mut self,
         from: &Self,
@@ -110,7 +110,7 @@ impl<E: Env> Batch<E> {
         Ok(())
     }
 
-    /// Whether it is for environments with such observations and actions.
+    /// Refuses a batch that is for other observations or actions.
     pub(super) fn check_shape(
         &self,
         observation_shape: &[usize],
@@ -129,19 +129,19 @@ impl<E: Env> Batch<E> {
         Ok(())
     }
 
-    /// Whether transitions can be copied from the other.
+    /// Refuses a batch from which transitions cannot be copied into this one.
     pub(super) fn check_source(&self, other: &Self) -> Result<()> {
         other.check_shape(&self.observation_shape, self.action_length)?;
         other.check_lengths()
     }
 
     fn check_lengths(&self) -> Result<()> {
-        let (count, width) = (self.len(), self.observation_shape.iter().product());
+        let (count, obs_len) = (self.len(), self.observation_shape.iter().product());
         let lists = [
-            ("observations", self.observations.len(), width),
+            ("observations", self.observations.len(), obs_len),
             ("actions", self.actions.len(), self.action_length),
             ("log_probs", self.log_probs.len(), 1),
-            ("next_observations", self.next_observations.len(), width),
+            ("next_observations", self.next_observations.len(), obs_len),
             ("terminated", self.terminated.len(), 1),
             ("truncated", self.truncated.len(), 1),
             ("versions", self.versions.len(), 1),
@@ -169,12 +169,12 @@ impl<E: Env> Batch<E> {
     }
 
     fn set_len(&mut self, length: usize) {
-        let width = self.observation_shape.iter().product::<usize>();
-        self.observations.resize(length * width, Default::default());
+        let obs_len = self.observation_shape.iter().product::<usize>();
+        self.observations.resize(length * obs_len, Default::default());
         self.actions.resize(length * self.action_length, Default::default());
         self.log_probs.resize(length, 0.0);
         self.rewards.resize(length, 0.0);
-        self.next_observations.resize(length * width, Default::default());
+        self.next_observations.resize(length * obs_len, Default::default());
         self.terminated.resize(length, false);
         self.truncated.resize(length, false);
         self.versions.resize(length, 0);
@@ -194,18 +194,18 @@ impl<E: Env> Batch<E> {
             list[to * width..][..range.len() * width]
                 .copy_from_slice(&from[range.start * width..range.end * width]);
         }
-        let width = self.observation_shape.iter().product();
-        copy(&mut self.observations, to, &from.observations, &range, width);
+        let obs_len = self.observation_shape.iter().product();
+        copy(&mut self.observations, to, &from.observations, &range, obs_len);
         copy(&mut self.actions, to, &from.actions, &range, self.action_length);
         copy(&mut self.log_probs, to, &from.log_probs, &range, 1);
         copy(&mut self.rewards, to, &from.rewards, &range, 1);
-        copy(&mut self.next_observations, to, &from.next_observations, &range, width);
+        copy(&mut self.next_observations, to, &from.next_observations, &range, obs_len);
         copy(&mut self.terminated, to, &from.terminated, &range, 1);
         copy(&mut self.truncated, to, &from.truncated, &range, 1);
         copy(&mut self.versions, to, &from.versions, &range, 1);
     }
 
-    /// Puts another batch's transitions after its own.
+    /// Appends another batch's transitions.
     pub fn append(&mut self, other: &Self) -> Result<()> {
         self.check_lengths()?;
         self.check_source(other)?;
@@ -215,7 +215,6 @@ impl<E: Env> Batch<E> {
         Ok(())
     }
 
-    /// The bytes of one transition.
     fn transition_bytes(&self) -> usize {
         let observation =
             self.observation_shape.iter().product::<usize>() * size_of::<E::Observation>();

@@ -13,13 +13,13 @@ const POSITION_LIMIT: f64 = 2.4;
 const ANGLE_LIMIT: f64 = 12f64.to_radians();
 
 /// Position, velocity, the pole's angle, and its angular velocity.
-type State = [f64; 4];
+type CartPoleState = [f64; 4];
 
 /// CartPole-v1. Action 0 pushes the cart left and 1 right. Every step earns 1, so a return is an
 /// episode's length.
 #[derive(Clone, Debug, Default)]
 pub struct CartPole {
-    state: State,
+    state: CartPoleState,
     steps: u32,
 }
 
@@ -59,28 +59,29 @@ impl Env for CartPole {
 }
 
 #[inline]
-fn observe(state: &State, observation: &mut [f32]) {
+fn observe(state: &CartPoleState, observation: &mut [f32]) {
     observation.iter_mut().zip(state).for_each(|(seen, &exact)| *seen = exact as f32);
 }
 
-fn has_failed(&[position, _, angle, _]: &State) -> bool {
+fn has_failed(&[position, _, angle, _]: &CartPoleState) -> bool {
     position.abs() > POSITION_LIMIT || angle.abs() > ANGLE_LIMIT
 }
 
 /// One step of Euler's method.
-fn advance([position, velocity, angle, spin]: State, action: i64) -> State {
+fn advance(state: CartPoleState, action: i64) -> CartPoleState {
     const POLE_MOMENT: f64 = POLE_MASS * HALF_POLE_LENGTH;
+    let [position, velocity, angle, angular_velocity] = state;
     let (sin, cos) = angle.sin_cos();
     let force = if action == 1 { FORCE } else { -FORCE };
-    let push = (force + POLE_MOMENT * (spin * spin) * sin) / TOTAL_MASS;
+    let push = (force + POLE_MOMENT * (angular_velocity * angular_velocity) * sin) / TOTAL_MASS;
     let inertia = HALF_POLE_LENGTH * (4.0 / 3.0 - POLE_MASS * (cos * cos) / TOTAL_MASS);
     let angular_acceleration = (GRAVITY * sin - cos * push) / inertia;
     let acceleration = push - POLE_MOMENT * angular_acceleration * cos / TOTAL_MASS;
     [
         position + SECONDS_PER_STEP * velocity,
         velocity + SECONDS_PER_STEP * acceleration,
-        angle + SECONDS_PER_STEP * spin,
-        spin + SECONDS_PER_STEP * angular_acceleration,
+        angle + SECONDS_PER_STEP * angular_velocity,
+        angular_velocity + SECONDS_PER_STEP * angular_acceleration,
     ]
 }
 

@@ -1,4 +1,4 @@
-//! What an environment has to offer.
+//! The interface of an environment.
 
 use crate::error::Result;
 use crate::tensor::Element;
@@ -32,20 +32,20 @@ pub trait Env {
     ) -> Result<Step>;
 }
 
-/// What came of an action.
+/// The result of [`Env::step`].
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Step {
-    /// What it earned.
+    /// The reward for the action.
     pub reward: f32,
-    /// The episode has reached an end, after which there is nothing to earn.
+    /// Whether the episode has reached a terminal state, after which there is no reward.
     pub terminated: bool,
-    /// The episode is cut off, as by a limit on its length.
+    /// Whether the episode was cut off, as by a time limit.
     pub truncated: bool,
 }
 
 impl Step {
-    /// In the order in which Gymnasium gives them.
+    /// The arguments are in the order in which Gymnasium returns them.
     #[inline]
     pub fn new(reward: f32, terminated: bool, truncated: bool) -> Self {
         Self { reward, terminated, truncated }

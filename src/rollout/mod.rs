@@ -10,7 +10,7 @@ mod env;
 mod job;
 mod policy;
 mod ppo;
-mod recent;
+mod recent_returns;
 mod replay;
 mod taxi;
 mod worker;
@@ -27,6 +27,5 @@ pub use replay::Replay;
 pub use taxi::Taxi;
 pub use worker::{Worker, evaluate};
 
-#[cfg(feature = "cli")]
 pub(crate) use job::start_workers_with;
-pub(crate) use recent::RecentReturns;
+pub(crate) use recent_returns::RecentReturns;

@@ -3,17 +3,16 @@
 use super::{Batch, Env};
 use crate::error::{Result, ensure};
 
-/// The newest transitions, up to a fixed number. All its memory is asked for at the start.
+/// A replay buffer that keeps the newest transitions. It allocates all its memory at the start.
 #[derive(Debug)]
 pub struct Replay<E: Env> {
     stored: Batch<E>,
-    /// How many have been added in all.
     added: usize,
     rng: fastrand::Rng,
 }
 
 impl<E: Env> Replay<E> {
-    /// For environments like this one. The seed decides what is sampled.
+    /// An empty buffer for environments like this one. The seed decides what is sampled.
     pub fn new(env: &E, capacity: usize, seed: u64) -> Result<Self> {
         let mut stored = Batch::new(env);
         ensure!(capacity > 0, InvalidArgument, "a replay buffer needs room for a transition");
@@ -26,12 +25,12 @@ impl<E: Env> Replay<E> {
         self.added.min(self.stored.len())
     }
 
-    /// Whether there are none.
+    /// Whether the buffer has no transitions.
     pub fn is_empty(&self) -> bool {
         self.added == 0
     }
 
-    /// Adds transitions, in the place of the oldest once it is full.
+    /// Adds transitions, which replace the oldest once the buffer is full.
     pub fn add(&mut self, batch: &Batch<E>) -> Result<()> {
         self.stored.check_source(batch)?;
         let mut done = 0;
@@ -44,7 +43,7 @@ impl<E: Env> Replay<E> {
         Ok(())
     }
 
-    /// Makes `batch` a uniform sample, with replacement. That of an empty buffer is empty.
+    /// Fills `batch` with a uniform sample, with replacement. An empty buffer gives an empty batch.
     pub fn sample(&mut self, count: usize, batch: &mut Batch<E>) -> Result<()> {
         let (held, count) = (self.len(), if self.is_empty() { 0 } else { count });
         batch.select(&self.stored, (0..count).map(|_| self.rng.usize(..held)))

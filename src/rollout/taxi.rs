@@ -15,29 +15,29 @@ const ABOARD: usize = STANDS.len();
 /// up and drop off. A delivery earns 20, a pointless pick-up or drop-off -10, and any other step -1.
 #[derive(Clone, Debug, Default)]
 pub struct Taxi {
-    state: State,
+    state: TaxiState,
     steps: u32,
-    /// Where every episode starts, if not at random.
-    start: Option<State>,
+    /// The state that every episode starts in, or `None` for a random one.
+    start: Option<TaxiState>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct State {
+struct TaxiState {
     cell: [usize; 2],
     passenger: usize,
     destination: usize,
 }
 
-impl State {
+impl TaxiState {
     const COUNT: usize = SIDE * SIDE * (ABOARD + 1) * STANDS.len();
 
-    fn number(self) -> usize {
+    fn encode(self) -> usize {
         let cell = self.cell[0] * SIDE + self.cell[1];
         (cell * (ABOARD + 1) + self.passenger) * STANDS.len() + self.destination
     }
 
-    fn numbered(number: usize) -> Self {
-        let (rest, destination) = (number / STANDS.len(), number % STANDS.len());
+    fn decode(code: usize) -> Self {
+        let (rest, destination) = (code / STANDS.len(), code % STANDS.len());
         let (cell, passenger) = (rest / (ABOARD + 1), rest % (ABOARD + 1));
         Self { cell: [cell / SIDE, cell % SIDE], passenger, destination }
     }
@@ -54,7 +54,7 @@ impl Taxi {
     /// One environment for each of the 300 starts, to [`evaluate`](super::evaluate) a policy
     /// exactly. The best has a mean of 7.93.
     pub fn every_start() -> Vec<Self> {
-        let starts = (0..State::COUNT).map(State::numbered).filter(State::is_start);
+        let starts = (0..TaxiState::COUNT).map(TaxiState::decode).filter(TaxiState::is_start);
         starts.map(|start| Self { start: Some(start), ..Self::default() }).collect()
     }
 }
@@ -69,15 +69,15 @@ impl Env for Taxi {
 
     fn reset(&mut self, seed: u64, observation: &mut [i64]) -> Result<()> {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let mut drawn = std::iter::repeat_with(|| State::numbered(rng.usize(..State::COUNT)));
+        let mut drawn = std::iter::repeat_with(|| TaxiState::decode(rng.usize(..TaxiState::COUNT)));
         (self.state, self.steps) =
-            (self.start.or_else(|| drawn.find(State::is_start)).unwrap_or_default(), 0);
-        observation.fill(self.state.number() as i64);
+            (self.start.or_else(|| drawn.find(TaxiState::is_start)).unwrap_or_default(), 0);
+        observation.fill(self.state.encode() as i64);
         Ok(())
     }
 
     fn step(&mut self, action: &[i64], observation: &mut [i64]) -> Result<Step> {
-        let State { cell: [row, column], passenger, destination } = &mut self.state;
+        let TaxiState { cell: [row, column], passenger, destination } = &mut self.state;
         let stand = STANDS.iter().position(|&stand| stand == [*row, *column]);
         let (mut reward, mut terminated) = (-1.0, false);
         match (action, stand) {
@@ -98,7 +98,7 @@ impl Env for Taxi {
             _ => return Err(error!(InvalidInput, "Taxi's actions are 0 to 5, not {action:?}")),
         }
         self.steps = self.steps.saturating_add(1);
-        observation.fill(self.state.number() as i64);
+        observation.fill(self.state.encode() as i64);
         Ok(Step { reward, terminated, truncated: self.steps >= Self::MAX_STEPS })
     }
 }
@@ -115,7 +115,7 @@ mod tests {
         assert_eq!(table("next").len(), 3000);
         for (index, &next) in table("next").iter().enumerate() {
             let (mut env, mut seen) =
-                (Taxi { state: State::numbered(index / 6), ..Taxi::default() }, [0]);
+                (Taxi { state: TaxiState::decode(index / 6), ..Taxi::default() }, [0]);
             let step = env.step(&[index as i64 % 6], &mut seen).unwrap();
             let wanted =
                 (next.into(), table("reward")[index] as f32, table("terminated")[index] == 1);

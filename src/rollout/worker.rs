@@ -1,6 +1,6 @@
 //! A policy acting in a batch of environments.
 
-use super::agent::check_share;
+use super::agent::check_fraction;
 use super::policy::{Policy, first};
 use super::{Batch, Env, Exploration};
 use crate::error::Result;
@@ -8,8 +8,8 @@ use crate::graph::mix;
 use crate::runtime::{Model, Version};
 use std::fmt;
 
-/// Steps environments together, one run of the policy for all, and starts each again when its
-/// episode ends. It always acts on the model's live weights, so it needs no word of a restore.
+/// Steps a vector of environments with one run of the policy for all, and resets each when its
+/// episode ends. It always acts on the model's live weights, so a restore takes effect by itself.
 ///
 /// The policy is the model's first entry. It takes observations, `[environments, ..]`, and its
 /// first output is actions or a score for each choice. A recurrent one has its
@@ -30,17 +30,17 @@ pub struct Worker<E: Env> {
     policy: Policy,
     envs: Vec<E>,
     observations: Vec<E::Observation>,
-    /// Of the episodes under way.
+    /// The return so far of each environment's episode.
     returns: Vec<f32>,
     seed: u64,
     episodes: u64,
 }
 
 impl<E: Env> Worker<E> {
-    /// Starts an episode in each environment. The seed decides the episodes and the exploring.
+    /// Starts an episode in each environment. The seed decides the episodes and the exploration.
     pub fn new(model: &Model, mut envs: Vec<E>, seed: u64) -> Result<Self> {
         let (policy, observations) =
-            (Policy::new(model, first(&envs)?, seed)?, start(&mut envs, seed)?);
+            (Policy::new(model, first(&envs)?, seed)?, reset_all(&mut envs, seed)?);
         Ok(Self {
             policy,
             observations,
@@ -51,28 +51,28 @@ impl<E: Env> Worker<E> {
         })
     }
 
-    /// Makes `batch` the next `steps` steps of every environment, each tagged with the version that
-    /// took it. Gives the last of those versions or, for no steps, the live one.
+    /// Fills `batch` with the next `steps` steps of every environment, each tagged with the version
+    /// that took it. Returns the last of those versions or, for no steps, the live one.
     pub fn collect(
         &mut self,
         steps: usize,
         exploration: Exploration,
         batch: &mut Batch<E>,
     ) -> Result<Version> {
-        let (count, all) = (self.envs.len(), self.observations.len());
-        let (width, length, mut last) = (all / count, self.envs[0].action_length(), None);
-        if let Exploration::Epsilon(chance) = exploration {
-            check_share("epsilon", chance)?;
+        let (count, all_len) = (self.envs.len(), self.observations.len());
+        let (obs_len, act_len, mut last) = (all_len / count, self.envs[0].action_length(), None);
+        if let Exploration::Epsilon(epsilon) = exploration {
+            check_fraction("epsilon", epsilon)?;
         }
-        batch.check_shape(self.envs[0].observation_shape(), length)?;
+        batch.check_shape(self.envs[0].observation_shape(), act_len)?;
         batch.resize(steps.saturating_mul(count))?;
         batch.episode_returns.clear();
         batch.episode_returns.reserve(steps * count);
         batch.envs = count;
         for first in (0..steps * count).step_by(count) {
-            batch.observations[first * width..][..all].copy_from_slice(&self.observations);
+            batch.observations[first * obs_len..][..all_len].copy_from_slice(&self.observations);
             let (actions, log_probs) = (
-                &mut batch.actions[first * length..][..count * length],
+                &mut batch.actions[first * act_len..][..count * act_len],
                 &mut batch.log_probs[first..][..count],
             );
             let version =
@@ -82,9 +82,9 @@ impl<E: Env> Worker<E> {
                 .fill(version.step().unwrap_or(version.sequence()).cast_signed());
             for (index, env) in self.envs.iter_mut().enumerate() {
                 let (at, observation) =
-                    (first + index, &mut self.observations[index * width..][..width]);
-                let step = env.step(&actions[index * length..][..length], observation)?;
-                batch.next_observations[at * width..][..width].copy_from_slice(observation);
+                    (first + index, &mut self.observations[index * obs_len..][..obs_len]);
+                let step = env.step(&actions[index * act_len..][..act_len], observation)?;
+                batch.next_observations[at * obs_len..][..obs_len].copy_from_slice(observation);
                 (batch.rewards[at], batch.terminated[at], batch.truncated[at]) =
                     (step.reward, step.terminated, step.truncated);
                 self.returns[index] += step.reward;
@@ -106,12 +106,12 @@ impl<E: Env> fmt::Debug for Worker<E> {
     }
 }
 
-/// The first observations of a new episode in each environment.
-fn start<E: Env>(envs: &mut [E], seed: u64) -> Result<Vec<E::Observation>> {
-    let width = envs.first().map_or(0, |env| env.observation_shape().iter().product());
-    let mut observations = vec![Default::default(); envs.len() * width];
+/// Starts an episode in each environment, and returns the first observations.
+fn reset_all<E: Env>(envs: &mut [E], seed: u64) -> Result<Vec<E::Observation>> {
+    let obs_len = envs.first().map_or(0, |env| env.observation_shape().iter().product());
+    let mut observations = vec![Default::default(); envs.len() * obs_len];
     for (index, env) in envs.iter_mut().enumerate() {
-        env.reset(mix(seed, index as u64), &mut observations[index * width..][..width])?;
+        env.reset(mix(seed, index as u64), &mut observations[index * obs_len..][..obs_len])?;
     }
     Ok(observations)
 }
@@ -121,45 +121,46 @@ pub fn evaluate<E: Env>(model: &Model, envs: &mut [E], seed: u64) -> Result<f64>
     Ok(evaluate_while(model, envs, seed, || Ok(true))?.unwrap_or(f64::NAN))
 }
 
-/// Asks before each step whether to go on, and gives nothing if not.
+/// Asks `keep_going` before each step, and returns `None` if that says no.
 pub(super) fn evaluate_while<E: Env>(
     model: &Model,
     envs: &mut [E],
     seed: u64,
-    mut goes_on: impl FnMut() -> Result<bool>,
+    mut keep_going: impl FnMut() -> Result<bool>,
 ) -> Result<Option<f64>> {
     let mut policy = Policy::new(model, first(envs)?, seed)?;
-    let (count, length, mut observations) =
-        (envs.len(), envs[0].action_length(), start(envs, seed)?);
-    let (width, mut total) = (observations.len() / count, 0.0);
-    let (mut actions, mut unused) = (vec![Default::default(); count * length], vec![0.0; count]);
+    let (count, act_len, mut observations) =
+        (envs.len(), envs[0].action_length(), reset_all(envs, seed)?);
+    let (obs_len, mut total) = (observations.len() / count, 0.0);
+    let (mut actions, mut log_probs) =
+        (vec![Default::default(); count * act_len], vec![0.0; count]);
     // The environment behind each row of the batch, while its episode lasts.
     let mut rows: Vec<Option<usize>> = (0..count).map(Some).collect();
     while rows.iter().any(Option::is_some) {
-        if !goes_on()? {
+        if !keep_going()? {
             return Ok(None);
         }
         let count = rows.len();
         policy.act::<E>(
-            &observations[..count * width],
+            &observations[..count * obs_len],
             Exploration::Greedy,
-            &mut actions[..count * length],
-            &mut unused[..count],
+            &mut actions[..count * act_len],
+            &mut log_probs[..count],
         )?;
         for row in (0..count).rev() {
             let Some(env) = rows[row] else { continue };
             let step = envs[env].step(
-                &actions[row * length..][..length],
-                &mut observations[row * width..][..width],
+                &actions[row * act_len..][..act_len],
+                &mut observations[row * obs_len..][..obs_len],
             )?;
             total += f64::from(step.reward);
             if step.terminated || step.truncated {
                 rows[row] = None;
-                // The last row takes its place, unless the policy remembers its rows.
+                // The last row takes its place, unless the policy keeps state for each row.
                 if !policy.is_recurrent() {
                     rows.swap_remove(row);
-                    observations
-                        .copy_within(rows.len() * width..(rows.len() + 1) * width, row * width);
+                    let last = rows.len() * obs_len;
+                    observations.copy_within(last..last + obs_len, row * obs_len);
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! A JPEG or PNG file as upright 8-bit RGB, whatever its name says.
 
-use crate::data::framing::Sides;
-use crate::data::source::Scratch;
+use crate::data::source::PixelBuffers;
+use crate::data::transform::PictureSize;
 use crate::error::{Error, Result, ensure, error};
 use crate::memory::{Region, human_bytes};
 use std::fmt::Display;
@@ -16,17 +16,21 @@ use zune_jpeg::zune_core::options::DecoderOptions;
 
 const JPEG: &[u8] = b"\xff\xd8\xff";
 const PNG: &[u8] = b"\x89PNG";
-/// What a file may hold beside its pixels.
-const MOST_METADATA_BYTES: u64 = 64 << 20;
+/// The most that a file may hold beside its pixels.
+const MAX_METADATA_BYTES: u64 = 64 << 20;
 
 struct Decoded {
-    sides: Sides,
-    /// EXIF's: 1 is upright.
+    sides: PictureSize,
+    /// The EXIF orientation, in which 1 is upright.
     orientation: u32,
 }
 
-/// Leaves the picture in the scratch's `pixels`.
-pub(super) fn decode(path: &Path, max_pixels: u64, scratch: &mut Scratch) -> Result<Sides> {
+/// Decodes into the scratch's `pixels`.
+pub(super) fn decode(
+    path: &Path,
+    max_pixels: u64,
+    scratch: &mut PixelBuffers,
+) -> Result<PictureSize> {
     let file = read(path, max_pixels, &mut scratch.spare)?;
     let decoder = if file.starts_with(JPEG) { jpeg } else { png };
     // A decoder that trips over a damaged file does so each time, which makes it a bad sample.
@@ -56,7 +60,7 @@ pub(super) fn read<'a>(path: &Path, max_pixels: u64, buffer: &'a mut Region) -> 
     file.read_exact_at(&mut magic, 0).map_err(failed)?;
     ensure!(magic.starts_with(JPEG) || magic == PNG, Corrupt, "it is neither a JPEG nor a PNG");
     ensure!(
-        length.saturating_sub(MOST_METADATA_BYTES) / 8 <= max_pixels,
+        length.saturating_sub(MAX_METADATA_BYTES) / 8 <= max_pixels,
         InvalidInput,
         "its {} are too many for the limit of {max_pixels} pixels (--max-pixels)",
         human_bytes(length as usize)
@@ -71,7 +75,7 @@ fn corrupt(cause: impl Display) -> Error {
     error!(Corrupt, "it is damaged: {}", cause.to_string().trim().trim_matches('"'))
 }
 
-fn area([height, width]: Sides, max_pixels: u64) -> Result<usize> {
+fn area([height, width]: PictureSize, max_pixels: u64) -> Result<usize> {
     ensure!(height > 0 && width > 0, Corrupt, "it has no pixels");
     ensure!(
         height as u64 * width as u64 <= max_pixels.min(1 << 40),
@@ -114,7 +118,8 @@ fn png(file: &[u8], max_pixels: u64, pixels: &mut Region) -> Result<Decoded> {
     ensure!(frame.buffer_size() == area * channels, Corrupt, "its first frame is only a part");
     // EXIF may follow the pixels, which are whole even if what follows them is not.
     reader.finish().ok();
-    // In place, so what widens goes backwards. Alpha is dropped, as by Pillow's `convert("RGB")`.
+    // This converts in place, so grey is widened from the end. Alpha is dropped, as by Pillow's
+    // `convert("RGB")`.
     match channels {
         1 | 2 => (0..area).rev().for_each(|at| {
             let grey = pixels[at * channels];
@@ -126,7 +131,7 @@ fn png(file: &[u8], max_pixels: u64, pixels: &mut Region) -> Result<Decoded> {
     Ok(Decoded { sides, orientation: orientation(reader.info().exif_metadata.as_deref()) })
 }
 
-/// Many files have some broken field, which must not hide this one.
+/// Many files have some broken EXIF field, which must not hide the orientation.
 fn orientation(exif: Option<&[u8]>) -> u32 {
     let find = |exif: &[u8]| {
         let fields = exif::Reader::new().continue_on_error(true).read_raw(exif.into());
@@ -136,7 +141,11 @@ fn orientation(exif: Option<&[u8]>) -> u32 {
     exif.and_then(find).unwrap_or(1)
 }
 
-fn turn_upright([height, width]: Sides, orientation: u32, scratch: &mut Scratch) -> Result<Sides> {
+fn turn_upright(
+    [height, width]: PictureSize,
+    orientation: u32,
+    scratch: &mut PixelBuffers,
+) -> Result<PictureSize> {
     let transposes = orientation >= 5;
     let (from_bottom, from_right) =
         (matches!(orientation, 3 | 4 | 6 | 7), matches!(orientation, 2 | 3 | 7 | 8));

@@ -1,15 +1,15 @@
 //! Pictures in a folder for each class.
 
-use super::{Listing, is_picture};
+use super::{PictureListing, is_picture};
 use crate::data::naming::{entries, name_of};
-use crate::data::splits::{NO_SPLITS, Splits, has_both, is_split, split_and_rest};
+use crate::data::splits::{NO_SPLITS, Splits, has_train_and_eval, is_split, split_and_rest};
 use crate::error::{Result, ensure};
 use std::fs::DirEntry;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-/// Only links that lead back up go deeper.
-const DEEPEST: usize = 24;
+/// Only a loop of symbolic links goes deeper.
+const MAX_DEPTH: usize = 24;
 
 pub(in crate::data) fn is_folder(entry: &DirEntry) -> bool {
     entry.file_type().is_ok_and(|kind| kind.is_dir() || kind.is_symlink() && entry.path().is_dir())
@@ -22,13 +22,13 @@ pub(in crate::data) fn subfolders(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(folders)
 }
 
-/// Shows `visit` each picture at any depth, until it has seen enough.
+/// Calls `visit` for each picture at any depth, until it breaks.
 fn walk(
     folder: &Path,
     depth: usize,
     visit: &mut dyn FnMut(&Path) -> Result<ControlFlow<()>>,
 ) -> Result<ControlFlow<()>> {
-    ensure!(depth < DEEPEST, InvalidInput, "the links in {} go in a circle", folder.display());
+    ensure!(depth < MAX_DEPTH, InvalidInput, "the links in {} go in a circle", folder.display());
     for entry in entries(folder)? {
         let entry = entry?;
         let flow = match entry.path() {
@@ -74,22 +74,22 @@ pub(in crate::data) fn count(classes: &[PathBuf]) -> Result<u64> {
     Ok(pictures)
 }
 
-fn add(listing: &mut Listing, class: &str, path: &Path) -> Result<()> {
+fn add(listing: &mut PictureListing, class: &str, path: &Path) -> Result<()> {
     listing.add(class, path.strip_prefix(&listing.root).unwrap_or(path), None)
 }
 
-fn add_all(listing: &mut Listing, class: &str, folder: &Path) -> Result<()> {
+fn add_all(listing: &mut PictureListing, class: &str, folder: &Path) -> Result<()> {
     walk(folder, 1, &mut |path| add(listing, class, path).map(ControlFlow::Continue)).map(drop)
 }
 
-/// For folders that are each named after a split and a class, as `train_cats` is.
+/// Lists folders that are each named after a split and a class, as `train_cats` is.
 pub(in crate::data) fn list_by_names(
     root: &Path,
     folders: &[PathBuf],
     splits: &mut Splits,
-) -> Result<Listing> {
+) -> Result<PictureListing> {
     let named = folders.iter().filter_map(|path| Some((split_and_rest(name_of(path))?, path)));
-    let (mut listing, mut named) = (Listing::new(root, None), Vec::from_iter(named));
+    let (mut listing, mut named) = (PictureListing::new(root, None), Vec::from_iter(named));
     splits
         .keep(&mut named, |((split, _), _)| split)
         .map_err(|cause| cause.context(root.display()))?;
@@ -97,14 +97,15 @@ pub(in crate::data) fn list_by_names(
     Ok(listing)
 }
 
-/// The splits may lie within the classes, as in `cat/train` and `cat/test`.
+/// Lists a folder for each class. The splits may lie within the classes, as in `cat/train` and
+/// `cat/test`.
 pub(in crate::data) fn list(
     root: &Path,
     classes: &[PathBuf],
     splits: &mut Splits,
-) -> Result<Listing> {
-    let (mut listing, mut within) = (Listing::new(root, None), Vec::new());
-    let mut with_both = None;
+) -> Result<PictureListing> {
+    let (mut listing, mut within) = (PictureListing::new(root, None), Vec::new());
+    let mut with_splits = None;
     for folder in classes {
         let (class, before) = (name_of(folder), within.len());
         ensure!(!class.is_empty(), Unsupported, "the name of {} is not UTF-8", folder.display());
@@ -117,10 +118,10 @@ pub(in crate::data) fn list(
                 _ => {}
             }
         }
-        let has_both = has_both(within[before..].iter().map(|split| name_of(&split.1)));
-        with_both = with_both.or(has_both.then_some(folder));
+        let has_splits = has_train_and_eval(within[before..].iter().map(|split| name_of(&split.1)));
+        with_splits = with_splits.or(has_splits.then_some(folder));
     }
-    if let Some(folder) = with_both {
+    if let Some(folder) = with_splits {
         ensure!(
             listing.length == 0 || splits.are_ignored(),
             InvalidInput,
@@ -131,7 +132,7 @@ pub(in crate::data) fn list(
         );
     }
     // Where each class has nothing else, `val` and `test` are splits without a `train` too.
-    if with_both.is_some() || (listing.length == 0 && within.len() > classes.len()) {
+    if with_splits.is_some() || (listing.length == 0 && within.len() > classes.len()) {
         splits
             .keep(&mut within, |split| name_of(&split.1))
             .map_err(|cause| cause.context(root.display()))?;

@@ -1,20 +1,20 @@
-//! Picture files, labelled by their folders or by a table.
+//! Picture list, labelled by their folders or by a table.
 
 mod decode;
+mod external_sort;
 pub(super) mod folder;
-mod list;
 pub(super) mod table;
 
-use super::Reading;
-use super::framing::Framing;
-use super::naming::{Numbering, canonical, has_extension, number};
-use super::source::{Samples, Scratch, Source, digest, is_bad_sample, unknown_class};
-use super::splits::{NO_SPLITS, Wanted, has_both, is_split};
+use super::naming::{ClassIndex, canonical, has_extension, number};
+use super::open_options::{Reading, SplitChoice};
+use super::source::{PixelBuffers, Samples, Source, digest, is_bad_sample, unknown_class};
+use super::splits::{NO_SPLITS, has_train_and_eval, is_split};
+use super::transform::Transform;
 use crate::error::{Result, ensure, error, quoted};
 use crate::graph::mix;
 use crate::memory::Owner;
 use crate::tensor::DType;
-use list::{List, Sorter};
+use external_sort::{ExternalSorter, SortedFile};
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -23,17 +23,19 @@ use std::panic::Location;
 use std::path::{Path, PathBuf};
 use unicode_normalization::UnicodeNormalization;
 
-/// Their names are kept in memory. So many come from a column that holds something else.
-const MOST_CLASSES: usize = 1 << 18;
+const DEFAULT_SIZE: [usize; 2] = [224, 224];
+const DEFAULT_MAX_PIXELS: u64 = 64_000_000;
+/// Class names are kept in memory. A column with more labels than this holds something else.
+const MAX_CLASSES: usize = 1 << 18;
 /// What R, pandas, databases and spreadsheets write for a value that is missing.
 const MISSING: [&str; 10] =
     ["NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "#REF!"];
-/// The most pictures, and about the most bytes of their files, that a resume compares.
-const MOST_COMPARED: u64 = 1024;
-const MOST_COMPARED_BYTES: u64 = 16 << 20;
+/// The most pictures, and about the most bytes of their list, that a resume compares.
+const MAX_COMPARED: u64 = 1024;
+const MAX_COMPARED_BYTES: u64 = 16 << 20;
 
-/// Some are formats that are not decoded. Those are named as bad, since passing over them would
-/// lose data in silence.
+/// This includes formats that cannot be decoded. Those become bad samples, since ignoring them
+/// would lose data in silence.
 fn is_picture(path: impl AsRef<Path>) -> bool {
     let refused = ["avif", "bmp", "gif", "heic", "pgm", "ppm", "tif", "tiff", "webp"];
     has_extension(&path, &["jpg", "jpeg", "jpe", "jfif", "png"]) || has_extension(&path, &refused)
@@ -41,34 +43,25 @@ fn is_picture(path: impl AsRef<Path>) -> bool {
 
 /// The pictures that have been found so far. A record is a label as it was spelt, a path and, for a
 /// table, the number of a line, with a zero byte between each and the next.
-pub(super) struct Listing {
+#[derive(Default)]
+pub(super) struct PictureListing {
     root: PathBuf,
     table: Option<PathBuf>,
-    records: Sorter,
+    records: ExternalSorter,
     pub(super) length: u64,
-    /// The rows of its table that were left out.
+    /// The number of the table's rows that belong to other splits.
     pub(super) in_other_splits: u64,
     /// Each spelling of a label, with its [`canonical`] one.
     classes: BTreeMap<String, String>,
     /// How many rows have each of the [`MISSING`] words as their label.
     missing: BTreeMap<String, u64>,
     /// How many more labels are numbers than are not.
-    lead_of_numbers: i64,
+    numeric_margin: i64,
 }
 
-impl Listing {
+impl PictureListing {
     fn new(root: &Path, table: Option<&Path>) -> Self {
-        let (root, table) = (root.into(), table.map(Into::into));
-        Self {
-            root,
-            table,
-            records: Sorter::default(),
-            length: 0,
-            in_other_splits: 0,
-            classes: BTreeMap::new(),
-            missing: BTreeMap::new(),
-            lead_of_numbers: 0,
-        }
+        Self { root: root.into(), table: table.map(Into::into), ..Self::default() }
     }
 
     fn add(&mut self, class: &str, path: &Path, line: Option<u64>) -> Result<()> {
@@ -79,13 +72,13 @@ impl Listing {
                 self.classes.insert(class.into(), plain.unwrap_or_else(|| class.into()));
             }
             let name = &self.classes[class];
-            self.lead_of_numbers += if number(name).is_some() { 1 } else { -1 };
+            self.numeric_margin += if number(name).is_some() { 1 } else { -1 };
             if self.table.is_some() && MISSING.contains(&&name[..]) {
                 *self.missing.entry(name.clone()).or_default() += 1;
             }
         }
-        let is_few = self.classes.len() <= MOST_CLASSES;
-        ensure!(is_few, InvalidInput, "there are more than {MOST_CLASSES} different labels");
+        let is_few = self.classes.len() <= MAX_CLASSES;
+        ensure!(is_few, InvalidInput, "there are more than {MAX_CLASSES} different labels");
         self.length += 1;
         let mut record = [class.as_bytes(), path.as_os_str().as_bytes()].join(&0);
         record.extend(line.iter().flat_map(|line| format!("\0{line}").into_bytes()));
@@ -95,15 +88,15 @@ impl Listing {
 
 /// The spelling by which each class is sorted. One that has a single spelling keeps the place that
 /// torchvision gives it.
-fn places_of(classes: &BTreeMap<String, String>) -> HashMap<&String, &String> {
-    let mut places = HashMap::new();
+fn sort_keys_of(classes: &BTreeMap<String, String>) -> HashMap<&String, &String> {
+    let mut sort_keys = HashMap::new();
     for (spelling, name) in classes {
-        places.entry(name).or_insert(if classes.contains_key(name) { name } else { spelling });
+        sort_keys.entry(name).or_insert(if classes.contains_key(name) { name } else { spelling });
     }
-    places
+    sort_keys
 }
 
-fn taken_for_missing(word: &str, rows: u64) -> String {
+fn missing_label_message(word: &str, rows: u64) -> String {
     format!(
         "the label `{word}` of {rows} row(s) is taken for a missing one; if it is a class, give \
          `keep_label` (--keep-label '{word}')"
@@ -111,12 +104,12 @@ fn taken_for_missing(word: &str, rows: u64) -> String {
 }
 
 fn names_in_order(
-    places: &HashMap<&String, &String>,
+    sort_keys: &HashMap<&String, &String>,
     missing: &BTreeMap<String, u64>,
 ) -> Vec<String> {
-    let mut names = Vec::from_iter(places.keys().map(|&name| name.clone()));
+    let mut names = Vec::from_iter(sort_keys.keys().map(|&name| name.clone()));
     names.retain(|name| !missing.contains_key(name));
-    names.sort_by_key(|name| places[name]);
+    names.sort_by_key(|name| sort_keys[name]);
     if names.iter().all(|name| number(name).is_some()) {
         names.sort_by_key(|name| number(name));
     }
@@ -134,8 +127,8 @@ fn check_labels(names: &[String], table: &Path, reading: &Reading) -> Result<()>
         _ => c,
     };
     for name in names.iter().filter(|name| name.chars().count() > 1) {
-        let likeness: String = name.trim_end_matches('.').nfkc().map(plain).collect();
-        if let Some(other) = spellings.insert(likeness.to_lowercase(), name) {
+        let normalized: String = name.trim_end_matches('.').nfkc().map(plain).collect();
+        if let Some(other) = spellings.insert(normalized.to_lowercase(), name) {
             return Err(error!(
                 InvalidInput,
                 "{table} has the labels `{other}` and `{name}`; spell them alike, or further apart"
@@ -143,9 +136,9 @@ fn check_labels(names: &[String], table: &Path, reading: &Reading) -> Result<()>
         }
     }
     ensure!(
-        reading.splits == Wanted::Everything
+        reading.splits == SplitChoice::Everything
             || !names.iter().all(|name| is_split(name))
-            || !has_both(names.iter().map(String::as_str)),
+            || !has_train_and_eval(names.iter().map(String::as_str)),
         InvalidInput,
         "the labels of {table} would be {}, which name splits; name the column of the \
          classes (--label-column), or give {NO_SPLITS} if they are classes",
@@ -156,21 +149,21 @@ fn check_labels(names: &[String], table: &Path, reading: &Reading) -> Result<()>
 
 /// Sorts the records again with the usual spelling of each label, so that the order of a class's
 /// pictures does not depend on who typed which.
-fn respelt(records: Sorter, usual: &HashMap<&str, &str>) -> Result<Sorter> {
+fn respell(records: ExternalSorter, usual: &HashMap<&str, &str>) -> Result<ExternalSorter> {
     if usual.is_empty() {
         return Ok(records);
     }
-    let (list, mut records) = (records.finish(|_| ())?, Sorter::default());
+    let (list, mut records) = (records.finish(|_| ())?, ExternalSorter::default());
     for index in 0..list.length {
         let record = list.get(index)?;
-        let own = split(&record).0;
+        let own = parse_record(&record).0;
         records.push([usual.get(own).unwrap_or(&own).as_bytes(), &record[own.len()..]].concat())?;
     }
     Ok(records)
 }
 
-/// The label, the path and the line.
-fn split(record: &[u8]) -> (&str, &Path, &str) {
+/// Returns the label, the path and the line.
+fn parse_record(record: &[u8]) -> (&str, &Path, &str) {
     let mut fields = record.split(|&byte| byte == 0);
     let [class, path, line] = [(); 3].map(|()| fields.next().unwrap_or_default());
     let text = |bytes| str::from_utf8(bytes).unwrap_or_default();
@@ -180,34 +173,35 @@ fn split(record: &[u8]) -> (&str, &Path, &str) {
 pub(super) struct Pictures {
     root: PathBuf,
     table: Option<PathBuf>,
-    list: List,
+    list: SortedFile,
     class_names: Vec<String>,
-    /// By the text of a label. Those that stand for no class are left out.
+    /// The label for each spelling. Spellings that stand for no class are left out.
     labels: HashMap<String, i64>,
     /// The words that would have been classes if they did not stand for a missing label.
     missing: BTreeMap<String, u64>,
-    framing: Framing,
+    transform: Transform,
     max_pixels: u64,
     identity: u64,
 }
 
 impl Pictures {
-    pub(super) fn new(listing: Listing, reading: &Reading) -> Result<Self> {
-        let [height, width] = reading.size.unwrap_or(reading.default_size);
-        let framing =
-            Framing::new(reading, [if reading.grey { 1 } else { 3 }, height, width], false)?;
-        let Listing { root, table, records, classes, mut missing, lead_of_numbers, .. } = listing;
-        // A few words among numbers are slips, which must not turn all labels into names.
-        let are_numbers = (table.is_some() || reading.keeps_numbers) && lead_of_numbers > 0;
-        let (mut class_names, places) = (reading.class_names.clone(), places_of(&classes));
+    pub(super) fn new(listing: PictureListing, reading: &Reading) -> Result<Self> {
+        let [height, width] = reading.size.or(reading.input_size).unwrap_or(DEFAULT_SIZE);
+        let transform =
+            Transform::new(reading, [if reading.grey { 1 } else { 3 }, height, width], false)?;
+        let PictureListing { root, table, records, classes, mut missing, numeric_margin, .. } =
+            listing;
+        // A few words among numbers are typos, which must not turn all labels into names.
+        let are_numbers = (table.is_some() || reading.keeps_numbers) && numeric_margin > 0;
+        let (mut class_names, sort_keys) = (reading.class_names.clone(), sort_keys_of(&classes));
         if class_names.is_empty() && !are_numbers {
             missing.retain(|word, _| !reading.kept_labels.contains(word));
-            class_names = names_in_order(&places, &missing);
+            class_names = names_in_order(&sort_keys, &missing);
             table.iter().try_for_each(|table| check_labels(&class_names, table, reading))?;
             if let (Some(table), Some((word, &rows)), 0 | 1) =
                 (&table, missing.first_key_value(), class_names.len())
             {
-                let (table, cause) = (table.display(), taken_for_missing(word, rows));
+                let (table, cause) = (table.display(), missing_label_message(word, rows));
                 return Err(error!(
                     InvalidInput,
                     "{table} has fewer than two classes, since {cause}"
@@ -216,7 +210,7 @@ impl Pictures {
         } else {
             missing.clear();
         }
-        let named = Numbering::new(&class_names);
+        let named = ClassIndex::new(&class_names);
         let are_indices = are_numbers
             && !named.has_only_numbers()
             && classes.keys().all(|class| named.find(class).is_none());
@@ -225,27 +219,37 @@ impl Pictures {
             Some((class.clone(), label))
         };
         let labels: HashMap<String, i64> = classes.iter().filter_map(label).collect();
-        let strays = classes.iter().map(|(spelling, name)| (&spelling[..], &places[name][..]));
-        let strays =
-            strays.filter(|&(own, usual)| own != usual && labels.get(own) == labels.get(usual));
-        let records = respelt(records, &strays.collect())?;
+        let variants = classes.iter().map(|(spelling, name)| (&spelling[..], &sort_keys[name][..]));
+        let variants =
+            variants.filter(|&(own, usual)| own != usual && labels.get(own) == labels.get(usual));
+        let records = respell(records, &variants.collect())?;
 
-        // The files' contents are for `checksums`, since a damaged one may be replaced.
-        let mut identity = framing.digest(0);
+        // The files' contents are left to `checksums`, since a damaged file may be replaced.
+        let mut identity = transform.digest(0);
         let list = records.finish(|record| {
-            let (class, path, _) = split(record);
+            let (class, path, _) = parse_record(record);
             let label = labels.get(class).map_or(u64::MAX, |label| label.cast_unsigned());
             identity = digest(mix(identity, label), path.as_os_str().as_bytes());
         })?;
-        let max_pixels = reading.max_pixels;
-        Ok(Self { root, table, list, class_names, labels, missing, framing, max_pixels, identity })
+        let max_pixels = reading.max_pixels.unwrap_or(DEFAULT_MAX_PIXELS);
+        Ok(Self {
+            root,
+            table,
+            list,
+            class_names,
+            labels,
+            missing,
+            transform,
+            max_pixels,
+            identity,
+        })
     }
 
     fn label(&self, class: &str) -> Result<i64> {
         self.labels.get(class).copied().ok_or_else(|| match class {
             "" => error!(InvalidInput, "it has no label"),
             _ if self.missing.contains_key(class) => {
-                error!(InvalidInput, "{}", taken_for_missing(class, self.missing[class]))
+                error!(InvalidInput, "{}", missing_label_message(class, self.missing[class]))
             }
             _ if self.class_names.is_empty() => {
                 error!(InvalidInput, "its label `{class}` is not a whole number, as the others are")
@@ -255,11 +259,11 @@ impl Pictures {
     }
 
     fn path(&self, index: u64) -> Result<PathBuf> {
-        Ok(self.root.join(split(&self.list.get(index)?).1))
+        Ok(self.root.join(parse_record(&self.list.get(index)?).1))
     }
 
-    /// That of a picture's file, with the file's length. A bad picture has none.
-    fn checksum(&self, path: &Path, scratch: &mut Scratch) -> Result<(Option<u32>, u64)> {
+    /// The checksum and the length of a picture's file. A bad picture has no checksum.
+    fn checksum(&self, path: &Path, scratch: &mut PixelBuffers) -> Result<(Option<u32>, u64)> {
         let file = decode::read(path, self.max_pixels, &mut scratch.spare);
         let found = file.map(|file| (Some(crc32fast::hash(file)), file.len() as u64));
         match decode::decode(path, self.max_pixels, scratch) {
@@ -280,7 +284,7 @@ impl Source for Pictures {
     }
 
     fn shape(&self) -> &[usize] {
-        &self.framing.shape
+        &self.transform.shape
     }
 
     fn classes(&self) -> Result<usize> {
@@ -295,11 +299,11 @@ impl Source for Pictures {
     fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()> {
         for (place, index) in (first..).take(to.labels.len()).enumerate() {
             let (record, one) = (self.list.get(index)?, &mut to.slice(place, 1));
-            let (class, path, _) = split(&record);
+            let (class, path, _) = parse_record(&record);
             ensure!(path != Path::new(""), InvalidInput, "its row names no picture");
             one.labels[0] = self.label(class)?;
             let sides = decode::decode(&self.root.join(path), self.max_pixels, one.scratch)?;
-            self.framing.frame(sides, index, one)?;
+            self.transform.apply(sides, index, one)?;
         }
         Ok(())
     }
@@ -310,7 +314,7 @@ impl Source for Pictures {
 
     fn name(&self, index: u64) -> String {
         let Ok(record) = self.list.get(index) else { return format!("picture {index}") };
-        let (_, name, line) = split(&record);
+        let (_, name, line) = parse_record(&record);
         let path = self.root.join(name);
         match self.table.as_deref().map(Path::display) {
             Some(table) if name == Path::new("") => format!("line {line} of {table}"),
@@ -320,11 +324,11 @@ impl Source for Pictures {
     }
 
     fn checksums(&self) -> Result<Vec<(String, Option<u32>)>> {
-        let mut scratch = Scratch::new(&Owner::new("loader", Location::caller()));
-        let (count, mut sums, mut bytes) = (self.samples().min(MOST_COMPARED), Vec::new(), 0);
-        // With its bits reversed, a count is spread over the whole list wherever it stops.
+        let mut scratch = PixelBuffers::new(&Owner::new("loader", Location::caller()));
+        let (count, mut sums, mut bytes) = (self.samples().min(MAX_COMPARED), Vec::new(), 0);
+        // A bit-reversed count is spread over the whole list, wherever the loop stops.
         let turns =
-            (0..MOST_COMPARED).map(|turn| turn.reverse_bits() >> (64 - MOST_COMPARED.ilog2()));
+            (0..MAX_COMPARED).map(|turn| turn.reverse_bits() >> (64 - MAX_COMPARED.ilog2()));
         for turn in turns.filter(|&turn| turn < count) {
             let path = self.path(turn * self.samples() / count)?;
             let (sum, length) = self
@@ -332,7 +336,7 @@ impl Source for Pictures {
                 .map_err(|cause| cause.context(path.display()))?;
             sums.push((path.display().to_string(), sum));
             bytes += length;
-            if bytes >= MOST_COMPARED_BYTES {
+            if bytes >= MAX_COMPARED_BYTES {
                 break;
             }
         }

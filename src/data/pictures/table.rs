@@ -3,10 +3,12 @@
 //! Its first rows settle the delimiter, the header and the columns: the table starts at the first
 //! row that names a picture, and its header is the row above.
 
-use super::{Listing, folder, is_picture};
+use super::{PictureListing, folder, is_picture};
 use crate::data::Reading;
 use crate::data::naming::canonical;
-use crate::data::splits::{NO_SPLITS, Role, Splits, has_both, has_role, is_split, role};
+use crate::data::splits::{
+    NO_SPLITS, SplitRole, Splits, has_role, has_train_and_eval, is_split, role,
+};
 use crate::error::{Error, Result, ensure, error, quoted};
 use csv::ByteRecord;
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -21,29 +23,29 @@ pub(in crate::data) const EXTENSIONS: [&str; 2] = ["csv", "tsv"];
 const DELIMITERS: [u8; 5] = *b",;\t| ";
 const HEAD_ROWS: usize = 64;
 const HEAD_BYTES: u64 = 1 << 20;
-/// The first that a header has is the label's.
+/// The label's column is the one with the first of these headings that the header has.
 const HEADINGS: [&str; 9] =
     ["label", "labels", "class", "classname", "category", "target", "y", "labelid", "classid"];
-/// Those of a column that says which split a row is in.
+/// The headings of a column that says which split a row is in.
 const SPLIT_HEADINGS: [&str; 4] = ["split", "datasplit", "subset", "partition"];
 /// These may head such a column, or one of something else, such as `dev` and `prod`.
 const VAGUE_HEADINGS: [&str; 6] = ["set", "usage", "dataset", "phase", "stage", "fold"];
-/// A column with more values names something else.
-const MOST_SPLITS: usize = 4096;
+/// A column with more distinct values than this does not name splits.
+const MAX_SPLITS: usize = 4096;
 const TOTALS: [&str; 5] = ["total", "totals", "grandtotal", "subtotal", "sum"];
 
-type Row = Vec<String>;
+type CsvRow = Vec<String>;
 /// The values of a column, each with the first line that has it.
-type Values = BTreeMap<String, u64>;
+type FirstLines = BTreeMap<String, u64>;
 
-pub(in crate::data) struct Table {
+pub(in crate::data) struct LabelTable {
     path: PathBuf,
     root: PathBuf,
     delimiter: u8,
     /// The rows above the first picture.
-    above: Vec<Row>,
+    above: Vec<CsvRow>,
     /// The first rows from there on.
-    head: Vec<Row>,
+    head: Vec<CsvRow>,
     file_column: usize,
 }
 
@@ -70,15 +72,15 @@ impl<R: Read> Read for UnixLines<R> {
     }
 }
 
-/// Each with the number of the line that it starts on.
+/// The rows of a file, each with the number of the line that it starts on.
 fn rows(
     path: &Path,
     delimiter: u8,
-    most_bytes: u64,
-) -> Result<impl Iterator<Item = Result<(u64, Row)>>> {
+    max_bytes: u64,
+) -> Result<impl Iterator<Item = Result<(u64, CsvRow)>>> {
     let file = File::open(path).map_err(|cause| Error::io("open", path, &cause))?;
     let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
-    let text = UnixLines { text: text.take(most_bytes).chain(&b"\n"[..]), is_after_return: false };
+    let text = UnixLines { text: text.take(max_bytes).chain(&b"\n"[..]), is_after_return: false };
     let mut format = csv::ReaderBuilder::new();
     let mut reader =
         format.delimiter(delimiter).has_headers(false).flexible(true).from_reader(text);
@@ -101,16 +103,16 @@ fn rows(
     }))
 }
 
-fn cell(row: &Row, column: usize) -> &str {
+fn cell(row: &CsvRow, column: usize) -> &str {
     row.get(column).map_or("", String::as_str)
 }
 
-fn filled(row: &Row) -> usize {
+fn filled(row: &CsvRow) -> usize {
     row.iter().filter(|cell| !cell.is_empty()).count()
 }
 
-/// A heading, or a word in a cell, without the ways to write it.
-fn plain(text: &str) -> String {
+/// A heading or a word without its case and punctuation.
+fn simplify(text: &str) -> String {
     canonical(text).to_lowercase().replace([' ', '_', '-', ':'], "")
 }
 
@@ -133,19 +135,19 @@ fn relative(cell: &str) -> String {
     cell.replace('\\', "/").trim_start_matches("./").into()
 }
 
-impl Table {
-    /// Gives `None` if its first rows name no picture in `folder`, nor in a subfolder of that.
+impl LabelTable {
+    /// Returns `None` if the first rows name no picture in `folder`, nor in a subfolder of that.
     pub(in crate::data) fn open(path: &Path, folder: &Path) -> Result<Option<Self>> {
         let head = |&delimiter| {
             rows(path, delimiter, HEAD_BYTES)?.take(HEAD_ROWS).map(|row| Ok(row?.1)).collect()
         };
-        let heads: Vec<Vec<Row>> = DELIMITERS.iter().map(head).collect::<Result<_>>()?;
-        if let Some(table) = Self::under(path, folder, &heads) {
+        let heads: Vec<Vec<CsvRow>> = DELIMITERS.iter().map(head).collect::<Result<_>>()?;
+        if let Some(table) = Self::detect(path, folder, &heads) {
             return Ok(Some(table));
         }
         let roots = folder::subfolders(folder)?;
         let mut tables =
-            Vec::from_iter(roots.iter().filter_map(|root| Self::under(path, root, &heads)));
+            Vec::from_iter(roots.iter().filter_map(|root| Self::detect(path, root, &heads)));
         let is_namesake = |table: &Self| table.root.file_name() == path.file_stem();
         if tables.iter().any(is_namesake) {
             tables.retain(is_namesake);
@@ -160,9 +162,10 @@ impl Table {
         Ok(tables.pop())
     }
 
-    /// With the delimiter and the column that name the most pictures.
-    fn under(path: &Path, root: &Path, heads: &[Vec<Row>]) -> Option<Self> {
-        let exists = |row: &Row, column| row.len() > 1 && find(root, cell(row, column)).is_some();
+    /// Picks the delimiter and the column that name the most pictures under `root`.
+    fn detect(path: &Path, root: &Path, heads: &[Vec<CsvRow>]) -> Option<Self> {
+        let exists =
+            |row: &CsvRow, column| row.len() > 1 && find(root, cell(row, column)).is_some();
         let choices = heads.iter().zip(DELIMITERS).flat_map(|(head, delimiter)| {
             let columns = head.iter().map(Vec::len).max().unwrap_or(0).min(32);
             (0..columns).map(move |column| (head, delimiter, column))
@@ -190,20 +193,20 @@ impl Table {
         })
     }
 
-    fn header(&self) -> Option<&Row> {
-        let is_rule = |row: &Row| !row.concat().contains(char::is_alphanumeric);
+    fn header(&self) -> Option<&CsvRow> {
+        let is_rule = |row: &CsvRow| !row.concat().contains(char::is_alphanumeric);
         self.above.iter().rfind(|row| filled(row) > 1 && !is_rule(row))
     }
 
-    /// The column that says which rows are for training, as `split` with `train` and `test` does.
-    /// All rows have a say, since a table may be sorted by it.
+    /// Finds the column that says which rows are for training, as `split` with `train` and `test`
+    /// does. All rows are read, since a table may be sorted by that column.
     fn split_column(
         &self,
         label: Option<usize>,
         splits: &Splits,
-    ) -> Result<Option<(usize, Values)>> {
+    ) -> Result<Option<(usize, FirstLines)>> {
         let is_headed = |column: usize, known: &[&str]| {
-            self.header().is_some_and(|header| known.contains(&&plain(cell(header, column))[..]))
+            self.header().is_some_and(|header| known.contains(&&simplify(cell(header, column))[..]))
         };
         let is_vague = |column| is_headed(column, &VAGUE_HEADINGS);
         let could_be = |&column: &usize| {
@@ -214,7 +217,7 @@ impl Table {
                     || self.head.iter().all(|row| filled(row) < 2 || is_split(cell(row, column))))
         };
         let width = self.head[0].len().max(self.header().map_or(0, Vec::len));
-        let columns = (0..width).filter(could_be).map(|column| (column, Values::new()));
+        let columns = (0..width).filter(could_be).map(|column| (column, FirstLines::new()));
         let mut columns = Vec::from_iter(columns);
         for row in self.body()? {
             if columns.is_empty() {
@@ -226,13 +229,13 @@ impl Table {
                 for (column, values) in &mut columns {
                     values.entry(cell(&row, *column).into()).or_insert(line);
                 }
-                columns.retain(|(_, values)| values.len() <= MOST_SPLITS);
+                columns.retain(|(_, values)| values.len() <= MAX_SPLITS);
             }
         }
-        let is_it = |(column, values): &(usize, Values)| {
+        let is_it = |(column, values): &(usize, FirstLines)| {
             let names = || values.keys().map(String::as_str);
-            let is_training = |name| is_split(name) && role(name) == Some(Role::Training);
-            if splits.are_named_among(names()) {
+            let is_training = |name| is_split(name) && role(name) == Some(SplitRole::Training);
+            if splits.are_requested_among(names()) {
                 true
             } else if is_headed(*column, &SPLIT_HEADINGS) {
                 names().any(is_split)
@@ -240,22 +243,22 @@ impl Table {
                 let are_all = names().all(|name| name.is_empty() || has_role(name));
                 names().any(is_training) || (are_all && names().any(is_split))
             } else {
-                has_both(names())
+                has_train_and_eval(names())
             }
         };
         columns.sort_by_key(|(column, _)| !is_headed(*column, &SPLIT_HEADINGS));
         Ok(columns.into_iter().find(is_it))
     }
 
-    /// Those of a column's values whose rows are left out.
-    fn other_splits(&self, mut values: Values, splits: &mut Splits) -> Result<Values> {
+    /// Returns the values of the split column whose rows are left out.
+    fn other_splits(&self, mut values: FirstLines, splits: &mut Splits) -> Result<FirstLines> {
         let (names, path) = (|| values.keys().map(String::as_str), self.path.display());
         // Rows for training may be left blank, where none says that it is.
-        let has_training = names().any(|name| role(name) == Some(Role::Training));
+        let has_training = names().any(|name| role(name) == Some(SplitRole::Training));
         let is_unclear = |name: &str| !has_role(name) && (has_training || !name.is_empty());
         let unclear =
             values.iter().filter(|(name, _)| is_unclear(name)).min_by_key(|value| value.1);
-        if let Some((name, line)) = unclear.filter(|_| !splits.are_named_among(names())) {
+        if let Some((name, line)) = unclear.filter(|_| !splits.are_requested_among(names())) {
             return Err(error!(
                 InvalidInput,
                 "line {line} of {path} has `{name}` where other rows say which split they are in; \
@@ -269,16 +272,16 @@ impl Table {
         Ok(values)
     }
 
-    fn body(&self) -> Result<impl Iterator<Item = Result<(u64, Row)>>> {
+    fn body(&self) -> Result<impl Iterator<Item = Result<(u64, CsvRow)>>> {
         Ok(rows(&self.path, self.delimiter, u64::MAX)?.skip(self.above.len()))
     }
 
-    /// For a row whose first word says so, wherever that stands. It may count the pictures in their
-    /// column, which names no picture even if there is a `4.png`.
-    fn is_total(&self, row: &Row) -> bool {
+    /// Whether the row's first word says that it is a total. Such a row may count the pictures in
+    /// their column, and that count names no picture even if there is a `4.png`.
+    fn is_total(&self, row: &CsvRow) -> bool {
         let first = row.iter().find(|cell| !cell.is_empty());
         !is_picture(cell(row, self.file_column))
-            && first.is_some_and(|first| TOTALS.contains(&&plain(first)[..]))
+            && first.is_some_and(|first| TOTALS.contains(&&simplify(first)[..]))
     }
 
     fn headings(&self) -> String {
@@ -290,7 +293,7 @@ impl Table {
         let named = |heading: &str| {
             let header = self.header()?;
             (0..header.len())
-                .find(|&at| at != self.file_column && plain(&header[at]) == plain(heading))
+                .find(|&at| at != self.file_column && simplify(&header[at]) == simplify(heading))
         };
         let Some(heading) = heading else { return Ok(HEADINGS.into_iter().find_map(named)) };
         named(heading).map(Some).ok_or_else(|| {
@@ -301,9 +304,9 @@ impl Table {
 
     /// The only column that is left for the label.
     fn other_column(&self, split_column: Option<usize>) -> Result<usize> {
-        let (nothing, path) = (Row::new(), self.path.display());
+        let (nothing, path) = (CsvRow::new(), self.path.display());
         let header = self.header().unwrap_or(&nothing);
-        // One with no heading beside others that have one numbers the rows, as pandas writes it.
+        // A column with no heading, beside others that have one, is the index that pandas writes.
         let could_be = |&column: &usize| {
             column != self.file_column
                 && Some(column) != split_column
@@ -322,7 +325,11 @@ impl Table {
         }
     }
 
-    pub(in crate::data) fn list(&self, reading: &Reading, splits: &mut Splits) -> Result<Listing> {
+    pub(in crate::data) fn list(
+        &self,
+        reading: &Reading,
+        splits: &mut Splits,
+    ) -> Result<PictureListing> {
         let headed = self.headed_label_column(reading.label_column.as_deref())?;
         let found = self.split_column(headed, splits)?;
         let label_column =
@@ -330,7 +337,7 @@ impl Table {
         let found = found.filter(|found| found.0 != label_column && !splits.are_ignored());
         let (split_column, values) = found.unwrap_or_default();
         let (others, path) = (self.other_splits(values, splits)?, self.path.display());
-        let mut listing = Listing::new(&self.root, Some(&self.path));
+        let mut listing = PictureListing::new(&self.root, Some(&self.path));
         for row in self.body()? {
             let (line, row) = row?;
             let (name, label) = (cell(&row, self.file_column), cell(&row, label_column));
@@ -353,8 +360,8 @@ impl Table {
             // A class or a picture may be called `total`.
             let is_total = self.is_total(&row)
                 && !(is_sample
-                    && [name, label].iter().any(|own| TOTALS.contains(&&plain(own)[..])));
-            // Blank rows, notes, and the header again where files were joined.
+                    && [name, label].iter().any(|own| TOTALS.contains(&&simplify(own)[..])));
+            // Skip totals, blank rows, notes, and the header where it repeats in joined files.
             let is_note = || filled(&row) < 2 && !row.iter().any(|cell| self.is_row(cell));
             if is_total || (!is_sample && (is_note() || Some(&row) == self.header())) {
                 continue;
@@ -363,7 +370,7 @@ impl Table {
                 listing.in_other_splits += 1;
                 continue;
             }
-            // Neither what labels no picture nor what cannot be seen may become a class.
+            // A label without a picture, or of only invisible characters, must not become a class.
             let is_blank = !label.is_ascii() && canonical(label).is_empty();
             let label = if name.is_empty() || is_blank { "" } else { label };
             listing.add(label, &file.unwrap_or_else(|| relative(name).into()), Some(line))?;
@@ -371,7 +378,7 @@ impl Table {
         Ok(listing)
     }
 
-    /// Text that was meant as a row, and must not get lost as part of a cell or as a note.
+    /// Whether the text was meant as a row, and so must not be lost in a cell or as a note.
     fn is_row(&self, line: &str) -> bool {
         let is_file = |part: &str| find(&self.root, part.trim().trim_matches('"')).is_some();
         !line.starts_with('#') && line.split([',', ';', '\t', '|']).any(is_file)

@@ -8,10 +8,10 @@ use std::path::Path;
 pub(in crate::data) const EXTENSIONS: [&str; 2] = ["npy", "safetensors"];
 
 /// The names of the files with `x` and with `y`, which may be one.
-pub(in crate::data) type Pair = [String; 2];
+pub(in crate::data) type FilePair = [String; 2];
 
-/// All in a folder, by name.
-pub(in crate::data) fn in_folder(folder: &Path) -> Result<Vec<Pair>> {
+/// All shards in a folder, sorted by name.
+pub(in crate::data) fn in_folder(folder: &Path) -> Result<Vec<FilePair>> {
     let names = names(folder)?;
     let pairs = pair(&names);
     // A shard that lacks its other half is lost data, while `mean.npy` is just a stray file.
@@ -28,8 +28,8 @@ pub(in crate::data) fn in_folder(folder: &Path) -> Result<Vec<Pair>> {
     Ok(pairs)
 }
 
-/// The one that a file is, or is half of.
-pub(in crate::data) fn of_file(folder: &Path, name: &str) -> Result<Pair> {
+/// The shard that this file is, or is half of.
+pub(in crate::data) fn of_file(folder: &Path, name: &str) -> Result<FilePair> {
     if !has_extension(name, &["npy"]) {
         return Ok([name.into(), name.into()]);
     }
@@ -58,7 +58,7 @@ fn names(folder: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-fn pair(names: &[String]) -> Vec<Pair> {
+fn pair(names: &[String]) -> Vec<FilePair> {
     let keyed = names.iter().flat_map(|name| keys_as_labels(name).map(move |key| (key, name)));
     let labels: HashMap<String, &String> = keyed.collect();
     let with_labels = |name: &String| {

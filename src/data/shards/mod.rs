@@ -1,33 +1,33 @@
 //! Shards of arrays: pairs of `.npy` files, or safetensors files that hold `x` and `y`.
 
-mod column;
+mod array;
 pub(super) mod files;
 
 use super::Reading;
-use super::naming::{Numbering, canonical, number};
+use super::naming::{ClassIndex, canonical, number};
 use super::source::{Samples, Source, digest, is_bad_sample, unknown_class};
 use crate::checkpoint::StoredType;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::graph::mix;
 use crate::tensor::{DType, Extents, describe};
-use column::{Column, LabelType, Layout};
+use array::{ArrayLayout, LabelType, ShardArray};
 use std::ops::Range;
 use std::path::Path;
 
-/// So many shards keep their files open. Reads fall on all alike, so no other choice would do better.
-const KEPT_OPEN: usize = 32;
-/// So much of the start of each array goes into the identity.
+/// This many shards keep their files open. Reads are spread evenly, so a cache would do no better.
+const MAX_OPEN_SHARDS: usize = 32;
+/// This much of the start of each array goes into the identity.
 const PROBE_BYTES: usize = 2048;
-/// Of samples that have no checksums, a resume compares so many blocks, evenly spread.
+/// Where shards have no checksums, a resume compares this many blocks, evenly spread.
 const COMPARED_BLOCKS: u64 = 1024;
 const BLOCK_BYTES: u64 = 256 << 10;
 
 /// The array in which a pack's shard has the names of its classes, as a list in JSON.
 pub(super) const CLASS_NAMES: &str = "steadygraph.class_names";
 
-/// Those that a shard has itself.
+/// The class names that a shard holds itself.
 pub(super) fn class_names_in(path: &Path) -> Result<Option<Vec<String>>> {
-    let text = Column::read_whole(path, CLASS_NAMES).map_err(with_cure)?;
+    let text = ShardArray::read_whole(path, CLASS_NAMES).map_err(with_cure)?;
     let names = text.map(|text| serde_json::from_slice(&text)).transpose();
     names.map_err(|cause| {
         error!(Corrupt, "the classes in {} are malformed: {cause}", path.display())
@@ -35,7 +35,7 @@ pub(super) fn class_names_in(path: &Path) -> Result<Option<Vec<String>>> {
 }
 
 pub(super) fn has_checksums(path: &Path) -> Result<bool> {
-    Ok(Column::open(path, "y", false)?.0.checksum.is_some())
+    Ok(ShardArray::open(path, "y", false)?.0.checksum.is_some())
 }
 
 /// Adds what a reader can do about damage. Packing into the same folder would be refused.
@@ -49,17 +49,17 @@ pub(super) fn with_cure(cause: Error) -> Error {
     }
 }
 
-struct Shard {
-    /// The numbers of its samples.
+struct DataShard {
+    /// The index of its first sample in the data set.
     first: u64,
     rows: u64,
-    x: Column,
-    y: Column,
+    x: ShardArray,
+    y: ShardArray,
     label_type: LabelType,
 }
 
 pub(super) struct Shards {
-    shards: Vec<Shard>,
+    shards: Vec<DataShard>,
     dtype: DType,
     shape: Extents,
     identity: u64,
@@ -68,15 +68,15 @@ pub(super) struct Shards {
     renumbered: Vec<(String, Option<usize>)>,
 }
 
-impl Shard {
+impl DataShard {
     fn open(
         folder: &Path,
-        [x, y]: &files::Pair,
+        [x, y]: &files::FilePair,
         first: u64,
         stays_open: bool,
-    ) -> Result<(Self, Layout)> {
-        let (x, samples) = Column::open(&folder.join(x), "x", stays_open)?;
-        let (y, labels) = Column::open(&folder.join(y), "y", stays_open)?;
+    ) -> Result<(Self, ArrayLayout)> {
+        let (x, samples) = ShardArray::open(&folder.join(x), "x", stays_open)?;
+        let (y, labels) = ShardArray::open(&folder.join(y), "y", stays_open)?;
         let label_type = LabelType::of(&labels).map_err(|cause| cause.context(y.path.display()))?;
         ensure!(
             samples.rows == labels.rows,
@@ -97,12 +97,12 @@ impl Shard {
         self.label_type.widen(labels)
     }
 
-    /// Neither its name nor its times count, so that a copy of the data can be resumed with.
+    /// The shard's name and times are left out, so that a run can resume on a copy of the data.
     fn digest(&self, so_far: u64, sample_bytes: usize) -> Result<u64> {
         let mut sum = mix(so_far, self.rows);
-        for (column, width) in [(&self.x, sample_bytes), (&self.y, self.label_type.width())] {
+        for (array, width) in [(&self.x, sample_bytes), (&self.y, self.label_type.width())] {
             let probe = &mut [0; PROBE_BYTES][..PROBE_BYTES.min(self.rows as usize * width)];
-            column.read(0, probe)?;
+            array.read(0, probe)?;
             sum = digest(sum, probe);
         }
         Ok(sum)
@@ -110,11 +110,12 @@ impl Shard {
 }
 
 impl Shards {
-    pub(super) fn open(folder: &Path, pairs: &[files::Pair]) -> Result<Self> {
+    pub(super) fn open(folder: &Path, pairs: &[files::FilePair]) -> Result<Self> {
         let (mut shards, mut kind) = (Vec::with_capacity(pairs.len()), None);
         let (mut samples, mut identity) = (0u64, 0);
         for pair in pairs {
-            let (shard, layout) = Shard::open(folder, pair, samples, shards.len() < KEPT_OPEN)?;
+            let (shard, layout) =
+                DataShard::open(folder, pair, samples, shards.len() < MAX_OPEN_SHARDS)?;
             if layout.rows == 0 {
                 continue;
             }
@@ -143,7 +144,7 @@ impl Shards {
         Ok(Self { shards, dtype, shape, identity, class_names: Vec::new(), renumbered: Vec::new() })
     }
 
-    /// Says what the stored labels stand for, and numbers them as `wanted` does, if it has any.
+    /// Names the stored labels, and renumbers them by `reading`'s class names, if it has any.
     pub(super) fn name_classes(&mut self, stored: Vec<String>, reading: &Reading) {
         let wanted = &reading.class_names;
         let own = |name: &str| usize::try_from(number(&canonical(name))?).ok();
@@ -152,7 +153,7 @@ impl Shards {
             self.class_names = stored;
             return;
         }
-        let named = Numbering::new(wanted);
+        let named = ClassIndex::new(wanted);
         let renumber = |name: String| {
             let number = if are_numbers { own(&name) } else { named.find(&name) };
             (name, number)
@@ -180,22 +181,22 @@ impl Shards {
         Ok(())
     }
 
-    fn columns(&self) -> impl Iterator<Item = &Column> {
+    fn arrays(&self) -> impl Iterator<Item = &ShardArray> {
         self.shards.iter().flat_map(|shard| [&shard.x, &shard.y])
     }
 
-    /// Reads all that has a checksum.
+    /// Checks every array that has a checksum.
     pub(super) fn verify(&self) -> Result<()> {
-        self.columns()
+        self.arrays()
             .try_for_each(|one| one.verify().map_err(|cause| cause.context(one.path.display())))
     }
 
     /// A digest of the files' own checksums, which reads nothing.
     pub(super) fn digest_of_checksums(&self) -> u64 {
-        self.columns().map(|column| column.checksum.map_or(u64::MAX, u64::from)).fold(0, mix)
+        self.arrays().map(|array| array.checksum.map_or(u64::MAX, u64::from)).fold(0, mix)
     }
 
-    fn shard_of(&self, index: u64) -> &Shard {
+    fn shard_of(&self, index: u64) -> &DataShard {
         &self.shards[self.shards.partition_point(|shard| shard.first <= index) - 1]
     }
 }
@@ -241,8 +242,8 @@ impl Source for Shards {
         while !samples.is_empty() {
             let shard = self.shard_of(samples.start);
             let rows = samples.start - shard.first..shard.rows.min(samples.end - shard.first);
-            for (column, width) in [(&shard.x, bytes), (&shard.y, shard.label_type.width())] {
-                column.prefetch(rows.start * width as u64..rows.end * width as u64);
+            for (array, width) in [(&shard.x, bytes), (&shard.y, shard.label_type.width())] {
+                array.prefetch(rows.start * width as u64..rows.end * width as u64);
             }
             samples.start = shard.first + rows.end;
         }
@@ -265,7 +266,7 @@ impl Source for Shards {
         let all: u64 = self.shards.iter().map(|shard| shard.x.bytes).sum();
         let stride = all.div_ceil(COMPARED_BLOCKS).max(BLOCK_BYTES);
         let (mut sums, mut start) = (Vec::new(), 0);
-        for Shard { x, y, .. } in &self.shards {
+        for DataShard { x, y, .. } in &self.shards {
             // The blocks lie in all shards' samples, laid end to end.
             let end = start + x.bytes;
             let blocks = (start / stride * stride..end).step_by(stride as usize);

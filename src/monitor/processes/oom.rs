@@ -1,7 +1,7 @@
 //! Whether the kernel killed a process for memory. The victim sees only SIGKILL, so the evidence is
 //! the kernel's count of such kills.
 
-use super::family::exit_code;
+use super::children::exit_code;
 use crate::memory::allowance::value;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 const RECENT: Duration = Duration::from_secs(10);
 
 pub(crate) struct OomKills {
-    /// The narrowest count that there is, and its first value.
+    /// The innermost `oom_kill` counter, of a cgroup or the machine, and its first value.
     counter: Option<(PathBuf, usize)>,
     is_of_cgroup: bool,
     latest: usize,
@@ -19,7 +19,7 @@ pub(crate) struct OomKills {
 }
 
 #[derive(Debug)]
-pub(crate) struct Finding {
+pub(crate) struct OomEvidence {
     pub(crate) killed_the_command: bool,
     pub(crate) text: String,
 }
@@ -50,13 +50,13 @@ impl OomKills {
         }
     }
 
-    /// There is no status for a process that is not our child.
-    pub(crate) fn explain(&mut self, status: Option<ExitStatus>) -> Option<Finding> {
+    /// `status` is `None` for a process that is not our child.
+    pub(crate) fn explain(&mut self, status: Option<ExitStatus>) -> Option<OomEvidence> {
         self.refresh();
         // A shell in between turns the signal into this code.
         let was_killed =
             status.is_some_and(|status| i32::from(exit_code(status)) == 128 + libc::SIGKILL);
-        let doubtful = |text: String| Finding { killed_the_command: false, text };
+        let doubtful = |text: String| OomEvidence { killed_the_command: false, text };
         let Some((path, first)) = &self.counter else {
             let text = "this system does not count kills for memory, so the cause is unknown";
             return was_killed.then(|| doubtful(text.into()));
@@ -64,7 +64,7 @@ impl OomKills {
         let path = path.display();
         let evidence = format!("oom_kill in {path} went from {first} to {}", self.latest);
         match (was_killed, self.last_rise) {
-            (true, Some(when)) if when.elapsed() < RECENT => Some(Finding {
+            (true, Some(when)) if when.elapsed() < RECENT => Some(OomEvidence {
                 killed_the_command: true,
                 text: format!("the kernel killed it for lack of memory: {evidence}"),
             }),

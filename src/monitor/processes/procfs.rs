@@ -18,15 +18,16 @@ pub(crate) struct Stat {
     pub(crate) parent: u32,
     pub(crate) group: u32,
     pub(crate) threads: u64,
-    /// It tells a process from a later one with the same id.
+    /// The start time, which tells a process from a later one with the same pid.
     pub(crate) start_tick: u64,
     pub(crate) has_ended: bool,
-    /// It has run no program of its own, so it began with its parent's pages.
+    /// Whether it has forked and not called `exec`, so that it began with its parent's pages.
     pub(crate) is_fork: bool,
-    /// Forks of one start of a program have the same: the address of its first stack, which is
-    /// drawn anew at each start. It is 0 for another user's process, and for one that is ending.
-    pub(crate) lineage: u64,
-    /// Its own page faults, which a fork begins without.
+    /// The address of its first stack, which is randomised at each `exec`. So processes with the
+    /// same one are forks that may share pages. It is 0 for another user's process, and for one
+    /// that is ending.
+    pub(crate) stack_start: u64,
+    /// The count of page faults, which starts at zero in a fork.
     pub(crate) faults: u64,
     ignored_signals: u64,
 }
@@ -39,14 +40,14 @@ impl Stat {
 
 /// Bytes in memory, by kind.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Pages {
-    /// With what is swapped out, since leaked pages are the first to go there.
+pub(crate) struct PageBytes {
+    /// This includes swap, since leaked pages are the first to go there.
     pub(crate) anonymous: usize,
     pub(crate) shared_memory: usize,
     pub(crate) files: usize,
 }
 
-impl Pages {
+impl PageBytes {
     /// All but mapped files, which are page cache that the kernel can drop.
     pub(crate) fn held(self) -> usize {
         self.anonymous + self.shared_memory
@@ -91,7 +92,7 @@ impl Procfs {
         // A name may hold spaces and brackets.
         let (name, rest) = text.split_once('(')?.1.rsplit_once(") ")?;
         let fields: Vec<&str> = rest.splitn(32, ' ').collect();
-        // They are numbered as in proc(5).
+        // The fields are numbered as in proc(5).
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         let threads = field(20)?;
         Some(Stat {
@@ -102,7 +103,7 @@ impl Procfs {
             start_tick: field(22)?,
             has_ended: matches!(fields[0], "Z" | "X") && threads <= 1,
             is_fork: field(9)? & FORKED_WITHOUT_EXEC != 0,
-            lineage: field(28).unwrap_or(0),
+            stack_start: field(28).unwrap_or(0),
             faults: field(10).unwrap_or(0).saturating_add(field(12).unwrap_or(0)),
             ignored_signals: field(33)?,
         })
@@ -118,7 +119,7 @@ impl Procfs {
         Some(text.trim_end_matches('\0').replace('\0', " ")).filter(|line| !line.is_empty())
     }
 
-    /// A file that tells of its memory. Once its first thread has ended, only the others' do.
+    /// Reads a file of sizes. Once the main thread has ended, only other threads' files have them.
     fn read_sizes(&self, process: u32, file: &str) -> Option<String> {
         let read = |file: &str| self.read(process, file).filter(|text| text.contains(" kB\n"));
         read(file).or_else(|| {
@@ -127,11 +128,11 @@ impl Procfs {
         })
     }
 
-    /// Counts a shared page in full. It takes microseconds.
-    pub(crate) fn resident(&self, process: u32) -> Option<Pages> {
+    /// The RSS, which counts a shared page in full. Reading it takes microseconds.
+    pub(crate) fn resident(&self, process: u32) -> Option<PageBytes> {
         let text = self.read_sizes(process, "status")?;
         let bytes = |label| number_after(&text, label).map(|kib| kib << 10);
-        Some(Pages {
+        Some(PageBytes {
             anonymous: bytes("\nRssAnon:").or_else(|| bytes("\nVmRSS:"))?
                 + bytes("\nVmSwap:").unwrap_or(0),
             shared_memory: bytes("\nRssShmem:").unwrap_or(0),
@@ -139,8 +140,8 @@ impl Procfs {
         })
     }
 
-    /// Divides a shared page among its users. The kernel visits every page for it.
-    pub(crate) fn proportional(&self, process: u32, resident: Pages) -> Option<Pages> {
+    /// The PSS, which divides a shared page among its users. The kernel visits every page for it.
+    pub(crate) fn proportional(&self, process: u32, resident: PageBytes) -> Option<PageBytes> {
         let text = self.read_sizes(process, "smaps_rollup")?;
         let bytes = |label| number_after(&text, label).map(|kib| kib << 10);
         let total = bytes("\nPss:")?;
@@ -159,7 +160,7 @@ impl Procfs {
         };
         let others =
             others + bytes("\nSwapPss:").filter(|&own| own > 0).and_then(swapped).unwrap_or(0);
-        Some(Pages {
+        Some(PageBytes {
             anonymous: resident.anonymous.saturating_sub(others),
             shared_memory: part("\nPss_Shmem:", resident.shared_memory).min(resident.shared_memory),
             files: part("\nPss_File:", resident.files),
@@ -223,7 +224,7 @@ mod tests {
         let stat = procfs.stat(child).unwrap();
         assert_eq!((&*stat.name, stat.start_tick, stat.has_ended), ("a) Z 1 (b", 77, false));
         assert!(stat.is_fork && stat.ignores(libc::SIGINT) && !stat.ignores(libc::SIGTERM));
-        let resident = Pages { anonymous: 300 << 10, shared_memory: 0, files: 100 << 10 };
+        let resident = PageBytes { anonymous: 300 << 10, shared_memory: 0, files: 100 << 10 };
         assert_eq!(procfs.proportional(child, resident).unwrap().held(), 150 << 10);
 
         // Half of what it has in memory is shared with one other, and all that it has in swap.

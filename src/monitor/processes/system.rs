@@ -13,7 +13,7 @@ use std::time::Duration;
 #[derive(Clone, Copy)]
 pub(crate) struct Signal {
     pub(crate) number: c_int,
-    /// Then it went to the whole process group.
+    /// The terminal sends such a signal to the whole process group.
     pub(crate) is_from_keyboard: bool,
 }
 
@@ -23,11 +23,11 @@ impl Signal {
     }
 }
 
-/// Signals that are blocked for good, and taken one at a time. Make it before any thread.
+/// Signals that stay blocked, and are taken one at a time. Make this before any thread.
 pub(crate) struct Signals {
     #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
     blocked: libc::sigset_t,
-    former: libc::sigset_t,
+    previous: libc::sigset_t,
 }
 
 impl Signals {
@@ -35,7 +35,7 @@ impl Signals {
         use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
         // SAFETY: Zeroes are valid for these C structs, and every pointer is to one of them or null.
         unsafe {
-            let (mut blocked, mut former) = (zeroed(), zeroed());
+            let (mut blocked, mut previous) = (zeroed(), zeroed());
             libc::sigemptyset(&raw mut blocked);
             for number in [SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2] {
                 libc::sigaddset(&raw mut blocked, number);
@@ -48,17 +48,17 @@ impl Signals {
             }
             // If our parent left it ignored, exit statuses would be thrown away.
             libc::signal(SIGCHLD, libc::SIG_DFL);
-            libc::pthread_sigmask(libc::SIG_BLOCK, &raw const blocked, &raw mut former);
-            Self { blocked, former }
+            libc::pthread_sigmask(libc::SIG_BLOCK, &raw const blocked, &raw mut previous);
+            Self { blocked, previous }
         }
     }
 
     pub(crate) fn unblock_in(&self, command: &mut Command) {
-        let former = self.former;
+        let previous = self.previous;
         // SAFETY: The call reads one set, and is allowed between fork and exec.
         unsafe {
             command.pre_exec(move || {
-                libc::sigprocmask(libc::SIG_SETMASK, &raw const former, std::ptr::null_mut());
+                libc::sigprocmask(libc::SIG_SETMASK, &raw const previous, std::ptr::null_mut());
                 Ok(())
             });
         }
@@ -66,15 +66,17 @@ impl Signals {
 
     /// Returns early with a signal, or with none if a child has ended.
     #[cfg(target_os = "linux")]
-    pub(crate) fn wait(&self, most: Duration) -> Option<Signal> {
-        let most = most.min(Duration::from_secs(3600));
-        let most =
-            libc::timespec { tv_sec: most.as_secs() as _, tv_nsec: most.subsec_nanos().into() };
+    pub(crate) fn wait(&self, timeout: Duration) -> Option<Signal> {
+        let timeout = timeout.min(Duration::from_secs(3600));
+        let timeout = libc::timespec {
+            tv_sec: timeout.as_secs() as _,
+            tv_nsec: timeout.subsec_nanos().into(),
+        };
         // SAFETY: Zeroes are a valid `siginfo_t`, and each pointer is to a live value of its type.
         let (number, origin) = unsafe {
             let mut info: libc::siginfo_t = zeroed();
             let number =
-                libc::sigtimedwait(&raw const self.blocked, &raw mut info, &raw const most);
+                libc::sigtimedwait(&raw const self.blocked, &raw mut info, &raw const timeout);
             (number, info.si_code)
         };
         let is_from_keyboard = matches!(origin, libc::SI_KERNEL | libc::SI_QUEUE)
@@ -83,8 +85,8 @@ impl Signals {
     }
 
     #[cfg(not(target_os = "linux"))]
-    pub(crate) fn wait(&self, most: Duration) -> Option<Signal> {
-        std::thread::sleep(most);
+    pub(crate) fn wait(&self, timeout: Duration) -> Option<Signal> {
+        std::thread::sleep(timeout);
         None
     }
 }
@@ -122,8 +124,8 @@ pub(crate) fn end_with_this_process(command: &mut Command) {
     }
 }
 
-/// Gives the child's id to the parent. The child gets SIGTERM when the parent ends, and has this
-/// name. Call it before any thread is made.
+/// Returns the child's pid in the parent, and `None` in the child. The child gets SIGTERM when the
+/// parent ends, and has this name. Call this before any thread is made.
 pub(crate) fn fork(_name: &CStr) -> io::Result<Option<u32>> {
     let parent = std::process::id();
     // SAFETY: There is one thread, so the child finds no lock taken.
@@ -160,7 +162,7 @@ pub(crate) fn leave_group() {
     }
 }
 
-/// Sends a signal on to a child, so that its [`Signals::wait`] tells it as this one's did.
+/// Forwards a signal so that the child's [`Signals::wait`] knows if it came from the keyboard.
 pub(crate) fn relay(child: u32, signal: Signal) {
     #[cfg(target_os = "linux")]
     if signal.is_from_keyboard {
@@ -172,7 +174,7 @@ pub(crate) fn relay(child: u32, signal: Signal) {
     send(child, signal.number);
 }
 
-/// Whether the signal could be sent.
+/// Returns whether the signal was sent.
 pub(crate) fn send(process: u32, signal: c_int) -> bool {
     // Zero and negative ids would mean whole groups.
     let Ok(process @ 1..) = libc::pid_t::try_from(process) else { return false };
@@ -183,11 +185,11 @@ pub(crate) fn send(process: u32, signal: c_int) -> bool {
 pub(crate) struct Reaped {
     pub(crate) process: u32,
     pub(crate) status: ExitStatus,
-    /// Of the child, or of the largest descendant that it waited for.
+    /// The peak of the child, or of the largest descendant that it waited for.
     pub(crate) peak_rss_bytes: usize,
 }
 
-/// Any child that has ended.
+/// Reaps one child that has ended, if there is any.
 pub(crate) fn reap() -> Option<Reaped> {
     let mut status = 0;
     // SAFETY: Zeroes are a valid `rusage`, and each pointer is to a live value of its type.
@@ -203,7 +205,7 @@ pub(crate) fn reap() -> Option<Reaped> {
 }
 
 /// The processor time that this process has used.
-pub(crate) fn processor_time() -> Duration {
+pub(crate) fn cpu_time() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: The call writes one `timespec`, and is given one.
     unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &raw mut time) };

@@ -5,40 +5,36 @@
 //! whole job if the other dies. The child has a name and a process group of its own, so that a
 //! kill by either spares it.
 
-use super::{Event, Supervise};
+use super::Supervisor;
 use crate::error::{Result, error};
-use crate::monitor::processes::family::{Family, describe, exit_code};
-use crate::monitor::processes::procfs::Procfs;
-use crate::monitor::processes::system::{self, Signals};
-use crate::monitor::processes::tree::SHORTEST_INTERVAL;
+use crate::monitor::processes::children::{ChildProcesses, describe, exit_code};
+use crate::monitor::processes::system;
+use crate::monitor::processes::tree::MIN_INTERVAL;
 use std::os::unix::process::{CommandExt, parent_id};
 use std::time::{Duration, Instant};
 
-/// As its child knows it.
-pub(super) struct Guard {
+/// The guard, as the supervising child sees it.
+pub(super) struct GuardProcess {
     id: u32,
-    /// The job stays in it, to read the terminal and to hear Ctrl-C.
+    /// The guard's process group. The job stays in it, to read the terminal and to get Ctrl-C.
     group: Option<i32>,
 }
 
-impl Guard {
+impl GuardProcess {
     /// This process becomes the guard, and the call returns only in its child.
-    pub(super) fn fork(
-        job: &Supervise,
-        (procfs, signals): (&Procfs, &Signals),
-        listen: &mut dyn FnMut(Event),
-    ) -> Result<Self> {
+    pub(super) fn fork(supervisor: &mut Supervisor) -> Result<Self> {
+        let Supervisor { procfs, signals, .. } = supervisor;
         let guard = Self { id: std::process::id(), group: system::group() };
-        let outsiders = Family::outsiders(procfs);
+        let unrelated = ChildProcesses::become_subreaper(procfs);
         let forked = system::fork(c"supervising");
         let Some(child) = forked.map_err(|cause| error!(Io, "cannot fork: {cause}"))? else {
             guard.group.inspect(|_| system::leave_group());
             return Ok(guard);
         };
-        let mut family = Family::of(procfs, child, outsiders);
+        let mut children = ChildProcesses::adopt(procfs, child, unrelated);
         let status = loop {
-            family.heads();
-            if let Some(status) = family.status {
+            children.reap_and_list();
+            if let Some(status) = children.status {
                 break status;
             }
             // A child that could not leave the group hears the keyboard itself.
@@ -50,9 +46,9 @@ impl Guard {
         };
         if status.code().is_none() {
             let ending = describe(status);
-            listen(Event::Note(format!("the supervising process {ending}; stopping the job")));
+            supervisor.note(format!("the supervising process {ending}; stopping the job"));
         }
-        end_what_is_left(job, &mut family, signals);
+        stop_leftovers(supervisor, &mut children);
         std::process::exit(exit_code(status).into())
     }
 
@@ -60,37 +56,33 @@ impl Guard {
         parent_id() != self.id
     }
 
-    pub(super) fn start(
-        &self,
-        job: &Supervise,
-        procfs: &Procfs,
-        signals: &Signals,
-    ) -> Result<Family> {
-        let mut family = Family::start(procfs, signals, &job.command, |command| {
-            // For when both processes are killed at once.
+    pub(super) fn start_job(&self, supervisor: &Supervisor) -> Result<ChildProcesses> {
+        let Supervisor { job, procfs, signals, .. } = supervisor;
+        let mut children = ChildProcesses::start(procfs, signals, &job.command, |command| {
+            // This ends the job even if the guard and its child are killed at once.
             system::end_with_this_process(command);
             if let Some(group) = self.group {
                 command.process_group(group);
             }
         })?;
-        family.group = self.group.map(i32::cast_unsigned).or(family.group);
-        Ok(family)
+        children.group = self.group.map(i32::cast_unsigned).or(children.group);
+        Ok(children)
     }
 }
 
-/// A child that ended in order has left nothing.
-fn end_what_is_left(job: &Supervise, family: &mut Family, signals: &Signals) {
+/// Stops what the supervising child left running, which is nothing unless it was killed.
+fn stop_leftovers(Supervisor { job, signals, .. }: &Supervisor, children: &mut ChildProcesses) {
     let (since, mut is_killing) = (Instant::now(), false);
     loop {
-        let heads = family.heads();
-        if heads.is_empty() {
+        let child_ids = children.reap_and_list();
+        if child_ids.is_empty() {
             return;
         }
-        family.ask(&heads, job.signal);
-        is_killing |= since.elapsed() >= job.grace || family.are_deaf(&heads, job.signal);
+        children.request_stop(&child_ids, job.signal);
+        is_killing |= since.elapsed() >= job.grace || children.all_ignore(&child_ids, job.signal);
         if is_killing {
-            family.kill(&heads);
+            children.kill(&child_ids);
         }
-        is_killing |= signals.wait(SHORTEST_INTERVAL).is_some_and(|signal| signal.asks_to_end());
+        is_killing |= signals.wait(MIN_INTERVAL).is_some_and(|signal| signal.asks_to_end());
     }
 }

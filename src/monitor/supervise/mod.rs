@@ -1,62 +1,81 @@
-//! Runs a resumable job in segments, each a fresh process, so that any leak is given back.
+//! Runs a resumable job, and restarts it when it nears a memory limit or crashes. Each *attempt* is
+//! a fresh process, so any leak is given back.
 
+mod attempt;
 mod guard;
-mod patience;
-mod segment;
+mod restart_policy;
 
-use super::processes::family::describe;
+use super::processes::children::describe;
 use super::processes::oom::OomKills;
 use super::processes::procfs::Procfs;
 use super::processes::system::Signals;
 use crate::error::Result;
 use crate::memory::allowance::Limits;
-use guard::Guard;
-use patience::Patience;
-use segment::Cause;
+use attempt::StopReason;
+use guard::GuardProcess;
+use restart_policy::RestartPolicy;
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
-pub(crate) struct Supervise {
+pub(crate) struct SupervisedJob {
     pub(crate) command: Vec<OsString>,
     pub(crate) limit_bytes: usize,
-    /// Where the job is asked to stop. The rest is room for it to save.
+    /// The job is asked to stop when it holds this much. The rest is room for it to save.
     pub(crate) stop_bytes: usize,
     pub(crate) signal: i32,
     pub(crate) grace: Duration,
-    pub(crate) most_crashes: u32,
-    pub(crate) most_restarts: u64,
+    pub(crate) max_crashes: u32,
+    pub(crate) max_restarts: u64,
 }
 
-pub(crate) enum Event {
-    /// With the bytes that the job holds.
+pub(crate) enum SuperviseEvent {
+    /// The bytes that the job holds.
     Sampled(usize),
     Note(String),
 }
 
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct RestartStats {
     pub(crate) restarts: u64,
-    /// Segments that ended on request.
+    /// Attempts that ended on request.
     pub(crate) stops: u64,
-    /// Segments that had to be killed.
+    /// Attempts that had to be killed.
     pub(crate) kills: u64,
     pub(crate) crashes: u64,
     pub(crate) peak_bytes: usize,
 }
 
-pub(crate) enum End {
+pub(crate) enum JobEnd {
     Finished,
     Interrupted(i32),
     GaveUp(String),
 }
 
-impl Supervise {
-    /// It forks, and returns only in the child. So it is the last thing that a process does.
-    pub(crate) fn run(&self, listen: &mut dyn FnMut(Event)) -> Result<(End, Tally)> {
-        let (procfs, signals) = (Procfs::open()?, Signals::block());
-        let guard = Guard::fork(self, (&procfs, &signals), listen)?;
+struct Supervisor<'a> {
+    job: &'a SupervisedJob,
+    procfs: Procfs,
+    signals: Signals,
+    on_event: &'a mut dyn FnMut(SuperviseEvent),
+    stats: RestartStats,
+}
+
+impl SupervisedJob {
+    /// This forks, and returns only in the child. So it must be the last thing that a process does.
+    pub(crate) fn run(
+        &self,
+        on_event: &mut dyn FnMut(SuperviseEvent),
+    ) -> Result<(JobEnd, RestartStats)> {
+        let (procfs, signals, stats) = (Procfs::open()?, Signals::block(), RestartStats::default());
+        let mut supervisor = Supervisor { job: self, procfs, signals, on_event, stats };
+        Ok((supervisor.run()?, supervisor.stats))
+    }
+}
+
+impl Supervisor<'_> {
+    fn run(&mut self) -> Result<JobEnd> {
+        let (job, guard) = (self.job, GuardProcess::fork(self)?);
         let cgroups = Limits::of(std::process::id()).cgroups;
-        let (mut tally, mut patience) = (Tally::default(), Patience::new(self.most_crashes));
+        let mut policy = RestartPolicy::new(job.max_crashes);
         loop {
             let (mut oom_kills, mut refreshed) = (OomKills::new(&cgroups), Instant::now());
             let refresh = || {
@@ -65,73 +84,63 @@ impl Supervise {
                     oom_kills.refresh();
                 }
             };
-            // A command that had to be killed may be a shell that sits on the request.
-            let segment = match segment::run(
-                self,
-                tally.kills > 0,
-                (&procfs, &signals, &guard),
-                refresh,
-                listen,
-            ) {
-                Err(cause) if tally.restarts > 0 => {
-                    return Ok((End::GaveUp(cause.to_string()), tally));
+            // A command that had to be killed may be a shell that does not forward the request.
+            let attempt = match attempt::run(self, &guard, self.stats.kills > 0, refresh) {
+                Err(cause) if self.stats.restarts > 0 => {
+                    return Ok(JobEnd::GaveUp(cause.to_string()));
                 }
-                segment => segment?,
+                attempt => attempt?,
             };
-            tally.peak_bytes = tally.peak_bytes.max(segment.peak_bytes);
-            let mut ending = describe(segment.status);
-            if let Some(finding) =
-                oom_kills.explain(Some(segment.status)).filter(|_| !segment.was_killed)
-            {
-                ending += &format!(" ({})", finding.text);
+            let stats = &mut self.stats;
+            stats.peak_bytes = stats.peak_bytes.max(attempt.peak_bytes);
+            let mut ending = describe(attempt.status);
+            let oom = oom_kills.explain(Some(attempt.status)).filter(|_| !attempt.was_killed);
+            ending.extend(oom.map(|oom| format!(" ({})", oom.text)));
+            let backoff = match attempt.reason {
+                StopReason::Interrupt(signal) => return Ok(JobEnd::Interrupted(signal)),
+                StopReason::Exited if attempt.status.success() => return Ok(JobEnd::Finished),
+                StopReason::Exited => {
+                    stats.crashes += 1;
+                    policy.after_crash(attempt.uptime)
+                }
+                StopReason::Memory => {
+                    *(if attempt.was_killed { &mut stats.kills } else { &mut stats.stops }) += 1;
+                    match policy.after_memory_stop(attempt.uptime, attempt.status.success()) {
+                        // The user's own bound on restarts takes the place of the policy's.
+                        Err(_) if job.max_restarts != u64::MAX => Ok(Duration::ZERO),
+                        backoff => backoff,
+                    }
+                }
+            };
+            let backoff = backoff.and_then(|backoff| match stats.restarts == job.max_restarts {
+                true => Err(format!("--max-restarts is {}", job.max_restarts)),
+                false => Ok(backoff),
+            });
+            let backoff = match backoff.map_err(|why| format!("{why}; the last time it {ending}")) {
+                Ok(backoff) => backoff,
+                Err(reason) => return Ok(JobEnd::GaveUp(reason)),
+            };
+            let when = if backoff.is_zero() { String::new() } else { format!(" in {backoff:?}") };
+            let restart = stats.restarts + 1;
+            self.note(format!("the job {ending}; restart {restart}{when}"));
+            if let Some(signal) = interruption_within(&self.signals, backoff) {
+                return Ok(JobEnd::Interrupted(signal));
             }
-            let pause = match segment.cause {
-                Cause::Interrupt(signal) => return Ok((End::Interrupted(signal), tally)),
-                Cause::Own if segment.status.success() => return Ok((End::Finished, tally)),
-                Cause::Own => {
-                    tally.crashes += 1;
-                    patience.after_crash(segment.lasted)
-                }
-                Cause::Memory => {
-                    *(if segment.was_killed { &mut tally.kills } else { &mut tally.stops }) += 1;
-                    let has_own_bound = self.most_restarts != u64::MAX;
-                    let pause = patience.after_filling(segment.lasted, segment.status.success());
-                    pause.or_else(
-                        |reason| if has_own_bound { Ok(Duration::ZERO) } else { Err(reason) },
-                    )
-                }
-            };
-            let pause = match pause {
-                Ok(_) if tally.restarts == self.most_restarts => {
-                    Err(format!("--max-restarts is {}", self.most_restarts))
-                }
-                pause => pause,
-            };
-            let pause = match pause {
-                Ok(pause) => pause,
-                Err(reason) => {
-                    return Ok((
-                        End::GaveUp(format!("{reason}; the last time it {ending}")),
-                        tally,
-                    ));
-                }
-            };
-            let when = if pause.is_zero() { String::new() } else { format!(" in {pause:?}") };
-            listen(Event::Note(format!("the job {ending}; restart {}{when}", tally.restarts + 1)));
-            if let Some(signal) = interruption_within(&signals, pause) {
-                return Ok((End::Interrupted(signal), tally));
-            }
-            tally.restarts += 1;
+            self.stats.restarts = restart;
         }
+    }
+
+    fn note(&mut self, note: String) {
+        (self.on_event)(SuperviseEvent::Note(note));
     }
 }
 
-fn interruption_within(signals: &Signals, pause: Duration) -> Option<i32> {
+fn interruption_within(signals: &Signals, backoff: Duration) -> Option<i32> {
     let started = Instant::now();
     loop {
-        match signals.wait(pause.saturating_sub(started.elapsed())) {
+        match signals.wait(backoff.saturating_sub(started.elapsed())) {
             Some(signal) if signal.asks_to_end() => return Some(signal.number),
-            None if started.elapsed() >= pause => return None,
+            None if started.elapsed() >= backoff => return None,
             _ => {}
         }
     }

@@ -1,19 +1,20 @@
 //! What a watch has found so far, as figures and in words.
 
-use super::history::{Column, History, Row};
-use super::verdict::{Point, SHORTEST_SECONDS, Trend, Verdict, judge};
+use super::history::{Column, HistoryRow, MemoryHistory};
+use super::verdict::{LeakVerdict, MIN_SECONDS, Point, Trend, judge};
 use crate::memory::allowance::Allowance;
 use crate::memory::human_bytes;
-use crate::monitor::processes::family::describe;
-use crate::monitor::processes::oom::Finding;
+use crate::monitor::processes::children::describe;
+use crate::monitor::processes::oom::OomEvidence;
 use std::process::ExitStatus;
 
-pub(crate) struct Findings {
+#[derive(Default)]
+pub(crate) struct WatchFindings {
     pub(crate) subject: String,
-    pub(crate) history: History,
+    pub(crate) history: MemoryHistory,
     pub(crate) seconds: f64,
-    pub(crate) host: Verdict,
-    pub(crate) gpu: Verdict,
+    pub(crate) host: LeakVerdict,
+    pub(crate) gpu: LeakVerdict,
     /// What the processes may hold: their own and what is free, or what the user said.
     pub(crate) limit_bytes: usize,
     pub(crate) limit_source: &'static str,
@@ -21,31 +22,19 @@ pub(crate) struct Findings {
     pub(crate) threshold_seconds: Option<f64>,
     pub(crate) restores: u64,
     pub(crate) status: Option<ExitStatus>,
-    pub(crate) oom: Option<Finding>,
+    /// If so, the command ended because it was told to.
+    pub(crate) ran_out_of_time: bool,
+    pub(crate) oom: Option<OomEvidence>,
     pub(crate) is_approximate: bool,
 }
 
-impl Findings {
+impl WatchFindings {
     pub(super) fn new(subject: String, threshold_bytes: Option<usize>) -> Self {
-        Self {
-            subject,
-            history: History::new(),
-            seconds: 0.0,
-            host: Verdict::TooShort,
-            gpu: Verdict::TooShort,
-            limit_bytes: 0,
-            limit_source: "",
-            threshold_bytes,
-            threshold_seconds: None,
-            restores: 0,
-            status: None,
-            oom: None,
-            is_approximate: false,
-        }
+        Self { subject, threshold_bytes, history: MemoryHistory::new(), ..Self::default() }
     }
 
     pub(super) fn judge(&mut self) {
-        let of = |floor: fn(&Row) -> Point| {
+        let of = |floor: fn(&HistoryRow) -> Point| {
             judge(&self.history.rows.iter().map(floor).collect::<Vec<_>>())
         };
         self.host = of(|row| row.floor);
@@ -73,7 +62,7 @@ impl Findings {
         self.host.leak().or(self.gpu.leak()).is_some()
     }
 
-    /// Until the peaks, which come before the floor, reach the limit.
+    /// The time until the peaks, which get there before the floor, reach the limit.
     pub(crate) fn seconds_left(&self) -> Option<f64> {
         let trend = self.host.leak()?;
         let recent = self.history.rows.iter().filter(|row| row.seconds >= 0.75 * self.seconds);
@@ -87,7 +76,7 @@ impl Findings {
     }
 
     /// The process that grows fastest.
-    pub(crate) fn culprit(&self) -> Option<&Column> {
+    pub(crate) fn fastest_growing(&self) -> Option<&Column> {
         let rate = |column| Some((column, self.leak_of(column)?.bytes_per_second()));
         let rates = (1..self.history.columns.len()).filter_map(rate);
         rates.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(column, _)| &self.history.columns[column])
@@ -95,13 +84,13 @@ impl Findings {
 
     pub(crate) fn headline(&self) -> String {
         match (self.host, self.gpu.leak()) {
-            (Verdict::Leak(host), None) => format!("leak of {}", rate(host)),
-            (Verdict::Leak(host), Some(gpu)) => {
+            (LeakVerdict::Leak(host), None) => format!("leak of {}", rate(host)),
+            (LeakVerdict::Leak(host), Some(gpu)) => {
                 format!("leak of {}, and {} on the GPU", rate(host), rate(gpu))
             }
             (_, Some(gpu)) => format!("leak of {} on the GPU", rate(gpu)),
-            (Verdict::NoLeak, None) => "no leak".into(),
-            (Verdict::TooShort, None) => "too short to judge".into(),
+            (LeakVerdict::NoLeak, None) => "no leak".into(),
+            (LeakVerdict::TooShort, None) => "too short to judge".into(),
         }
     }
 
@@ -122,8 +111,8 @@ impl Findings {
             format!("the command {}, and was last seen holding {last}", describe(status))
         };
         let remarks = [
-            (self.host == Verdict::TooShort).then(|| format!("a verdict takes at least {SHORTEST_SECONDS} s")),
-            self.culprit().map(|column| format!("the fastest growth is in {}", column.label())),
+            (self.host == LeakVerdict::TooShort).then(|| format!("a verdict takes at least {MIN_SECONDS} s")),
+            self.fastest_growing().map(|column| format!("the fastest growth is in {}", column.label())),
             self.seconds_left().map(limit),
             self.threshold_bytes.zip(self.threshold_seconds).map(threshold),
             self.status.filter(|status| !status.success()).map(ending),

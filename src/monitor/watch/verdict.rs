@@ -7,15 +7,15 @@
 #[cfg(test)]
 mod tests;
 
-pub(crate) const SHORTEST_SECONDS: f64 = 3.0;
-const FEWEST_POINTS: usize = 12;
+pub(crate) const MIN_SECONDS: f64 = 3.0;
+const MIN_POINTS: usize = 12;
 /// Allocators and stacks settle by less than this.
-const LEAST_GROWTH: f64 = (1 << 20) as f64;
+const MIN_GROWTH: f64 = (1 << 20) as f64;
 /// The part of the run that is left to starting up.
-const START: f64 = 0.2;
-/// Where a leak that began late is looked for, if that leaves `SHORTEST_SECONDS`.
+const WARM_UP_FRACTION: f64 = 0.2;
+/// Where a leak that began late is looked for, if that leaves `MIN_SECONDS`.
 const LATE_STARTS: [f64; 3] = [0.35, 0.5, 0.7];
-/// Into which a run is cut, to see whether each is above the last.
+/// A run is cut into this many parts, to see whether each is above the one before.
 const PARTS: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,49 +50,53 @@ impl Trend {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Verdict {
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum LeakVerdict {
+    #[default]
     TooShort,
     NoLeak,
     Leak(Trend),
 }
 
-impl Verdict {
+impl LeakVerdict {
     pub(crate) fn leak(self) -> Option<Trend> {
         if let Self::Leak(trend) = self { Some(trend) } else { None }
     }
 }
 
 /// The points are in order of time.
-pub(crate) fn judge(points: &[Point]) -> Verdict {
-    if points.len() < FEWEST_POINTS || span(points) < SHORTEST_SECONDS {
-        return Verdict::TooShort;
+pub(crate) fn judge(points: &[Point]) -> LeakVerdict {
+    if points.len() < MIN_POINTS || span(points) < MIN_SECONDS {
+        return LeakVerdict::TooShort;
     }
     let points = without_teardown(points);
-    let settled = after(points, START);
+    let settled = after(points, WARM_UP_FRACTION);
     let late = |&start: &f64| {
-        let window = Some(after(points, start)).filter(|it| span(it) >= SHORTEST_SECONDS)?;
+        let window = Some(after(points, start)).filter(|it| span(it) >= MIN_SECONDS)?;
         let earlier = &settled[..settled.len() - window.len()];
         straight_floor(window)
-            .filter(|&trend| breaks_new_ground(trend, earlier) && !stays_level(window, trend))
+            .filter(|&trend| exceeds_earlier_peaks(trend, earlier) && !stays_level(window, trend))
     };
     let trend = straight_floor(settled)
         .or_else(|| floor_over_dips(settled))
         .or_else(|| uneven_floor(settled))
         .or_else(|| floor_under_sharp_teeth(settled))
         .filter(|&trend| !stays_level(settled, trend));
-    trend.or_else(|| LATE_STARTS.iter().find_map(late)).map_or(Verdict::NoLeak, Verdict::Leak)
+    trend
+        .or_else(|| LATE_STARTS.iter().find_map(late))
+        .map_or(LeakVerdict::NoLeak, LeakVerdict::Leak)
 }
 
 /// One long tooth of a sawtooth also rises steadily, but only to where it has been before.
-fn breaks_new_ground(trend: Trend, earlier: &[Point]) -> bool {
+fn exceeds_earlier_peaks(trend: Trend, earlier: &[Point]) -> bool {
     earlier.iter().all(|point| trend.to.bytes - point.bytes > trend.growth() / 2.0)
 }
 
 /// Dips under a plateau can lie on a rising line by chance.
 fn stays_level(points: &[Point], trend: Trend) -> bool {
     let is_near = |a: &Point, b: &Point| (a.bytes - b.bytes).abs() < trend.growth() / 8.0;
-    levels(points, 0.5).is_some_and(|medians| medians.iter().all(|it| is_near(it, &medians[0])))
+    quantile_by_part(points, 0.5)
+        .is_some_and(|medians| medians.iter().all(|it| is_near(it, &medians[0])))
 }
 
 fn span(points: &[Point]) -> f64 {
@@ -108,12 +112,12 @@ fn after(points: &[Point], fraction: f64) -> &[Point] {
 fn without_teardown(points: &[Point]) -> &[Point] {
     let end = after(points, 0.9);
     let highest = end.iter().map(|point| point.bytes).fold(0.0, f64::max);
-    let fallen = end.iter().rev().take_while(|point| point.bytes < highest - LEAST_GROWTH / 8.0);
+    let fallen = end.iter().rev().take_while(|point| point.bytes < highest - MIN_GROWTH / 8.0);
     &points[..points.len() - fallen.count()]
 }
 
 fn is_notable(trend: Trend, noise: f64) -> bool {
-    trend.growth() > LEAST_GROWTH.max(2.0 * noise)
+    trend.growth() > MIN_GROWTH.max(2.0 * noise)
 }
 
 /// How far a sample may have missed the floor by: the usual distance to its nearer neighbour.
@@ -124,7 +128,7 @@ fn noise(points: &[Point], counts: impl Fn(&Point) -> bool) -> f64 {
     let mut distances: Vec<f64> =
         points.windows(3).filter(|three| counts(&three[1])).map(nearer).collect();
     let middle = distances.len() / 2;
-    if distances.len() < FEWEST_POINTS / 2 {
+    if distances.len() < MIN_POINTS / 2 {
         return f64::INFINITY;
     }
     *distances.select_nth_unstable_by(middle, f64::total_cmp).1
@@ -132,9 +136,9 @@ fn noise(points: &[Point], counts: impl Fn(&Point) -> bool) -> f64 {
 
 /// The line under the points, if they keep coming back to it.
 fn straight_floor(points: &[Point]) -> Option<Trend> {
-    /// Of the growth.
+    /// A point is on the line within this fraction of the growth.
     const TOLERANCE: f64 = 0.04;
-    /// Of the window. A single step stays away for a half or more.
+    /// The part of the window that may be off the line. After a single step, half or more is.
     const LONGEST_ABSENCE: f64 = 0.4;
     let trend = line_under(points)?;
     let height = |point: &Point| point.bytes - trend.at(point.seconds).bytes;
@@ -153,7 +157,8 @@ fn straight_floor(points: &[Point]) -> Option<Trend> {
 
     let (before, since) = points.split_at(points.iter().position(|it| height(it) <= reach)?);
     let tallest = |points: &[Point]| points.iter().map(height).fold(0.0, f64::max);
-    let is_one_tooth = tallest(before) > 2.0 * tallest(since) && !breaks_new_ground(trend, before);
+    let is_one_tooth =
+        tallest(before) > 2.0 * tallest(since) && !exceeds_earlier_peaks(trend, before);
     (is_notable(trend, noise)
         && keeps_touching
         && !is_one_tooth
@@ -161,7 +166,7 @@ fn straight_floor(points: &[Point]) -> Option<Trend> {
     .then_some(trend)
 }
 
-/// Whether much of the growth came in one jump that no fall makes up for, and that has no like.
+/// Whether much of the growth came in one jump that no fall makes up for, and that is not repeated.
 fn is_one_step(points: &[Point], trend: Trend) -> bool {
     let changes = || points.windows(2).map(|pair| (pair[1].bytes - pair[0].bytes, pair[0].seconds));
     let Some((jump, when)) = changes().max_by(|a, b| a.0.total_cmp(&b.0)) else { return false };
@@ -194,18 +199,18 @@ fn lower_hull(points: &[Point]) -> Vec<Point> {
 
 /// Real leaks come faster and slower with the work.
 fn uneven_floor(points: &[Point]) -> Option<Trend> {
-    steady_rise(points, levels(points, 0.0)?)
+    steady_rise(points, quantile_by_part(points, 0.0)?)
 }
 
 /// A child that is replaced leaves a dip far under the floor. The medians pass over such dips, and
 /// count if not even a dip comes back to where they began.
 fn floor_over_dips(points: &[Point]) -> Option<Trend> {
-    let (lowest, medians) = (levels(points, 0.0)?, levels(points, 0.5)?);
+    let (lowest, medians) = (quantile_by_part(points, 0.0)?, quantile_by_part(points, 0.5)?);
     steady_rise(points, medians).filter(|_| lowest[PARTS - 1].bytes > medians[0].bytes)
 }
 
-/// For each part of the time, the point that has this share of the part's points under it.
-fn levels(points: &[Point], share: f64) -> Option<[Point; PARTS]> {
+/// For each part of the time, the point at this quantile of the part's sizes.
+fn quantile_by_part(points: &[Point], quantile: f64) -> Option<[Point; PARTS]> {
     let part_of = |point: &Point| {
         (((point.seconds - points[0].seconds) / span(points) * PARTS as f64) as usize)
             .min(PARTS - 1)
@@ -213,7 +218,7 @@ fn levels(points: &[Point], share: f64) -> Option<[Point; PARTS]> {
     let level = |part: &[Point]| {
         let mut sorted = part.to_vec();
         sorted.sort_by(|a, b| a.bytes.total_cmp(&b.bytes));
-        sorted[(share * part.len() as f64) as usize]
+        sorted[(quantile * part.len() as f64) as usize]
     };
     Vec::from_iter(points.chunk_by(|a, b| part_of(a) == part_of(b)).map(level)).try_into().ok()
 }
@@ -233,12 +238,12 @@ fn steady_rise(points: &[Point], floors: [Point; PARTS]) -> Option<Trend> {
 /// Samples miss the bottom of a sharp tooth by as much as a short run leaks. A mean over several
 /// teeth is surer, and counts if the floor bears it out.
 fn floor_under_sharp_teeth(points: &[Point]) -> Option<Trend> {
-    const FEWEST_TEETH: usize = 4;
+    const MIN_TEETH: usize = 4;
     let floor = line_under(points)?;
     let height = |point: &Point| point.bytes - floor.at(point.seconds).bytes;
     let tallest = points.iter().map(height).fold(0.0, f64::max);
     let is_fall = |pair: &&[Point]| pair[0].bytes - pair[1].bytes > tallest / 2.0;
-    if points.windows(2).filter(is_fall).count() < FEWEST_TEETH {
+    if points.windows(2).filter(is_fall).count() < MIN_TEETH {
         return None;
     }
     let at = |fraction: f64| points[0].seconds + span(points) * fraction;
@@ -247,14 +252,14 @@ fn floor_under_sharp_teeth(points: &[Point]) -> Option<Trend> {
     let growth = Trend { from: first, to: last }.across(points).growth();
     let is_even =
         (0.3..0.65).contains(&((middle.bytes - first.bytes) / (last.bytes - first.bytes)));
-    let is_notable = growth > LEAST_GROWTH.max(tallest / 12.0).max(1.2 * noise(points, |_| true));
+    let is_notable = growth > MIN_GROWTH.max(tallest / 12.0).max(1.2 * noise(points, |_| true));
     let level = floor.at(middle.seconds).bytes;
     let from = Point { bytes: level - growth / 2.0, ..floor.from };
     let to = Point { bytes: level + growth / 2.0, ..floor.to };
     (is_even && is_notable && floor.growth() > growth / 2.0).then_some(Trend { from, to })
 }
 
-/// Weighted by a bell, so that a tooth that is partly within reach hardly counts.
+/// A mean under a Hann window, so that a tooth that is partly within reach hardly counts.
 fn mean_around(points: &[Point], seconds: f64, reach: f64) -> Point {
     let (mut sum, mut weights) = (0.0, 0.0);
     for pair in points.windows(2) {

@@ -1,8 +1,8 @@
-//! The socket between a trainer and one worker. Both are the same program, so lists travel as they
-//! lie in memory, each after its length. A full socket makes the sender wait.
-//! Receiving gives `None` after a [`TICK`] of silence, and the next call goes on from there.
+//! The socket between a trainer and one worker. Both are the same program, so lists are sent as
+//! they lie in memory, each after its length. A full socket makes the sender wait. Receiving
+//! returns `None` after [`READ_TIMEOUT`], and the next call goes on from there.
 
-use crate::error::{Error, ErrorKind as Kind};
+use crate::error::{self, Error};
 use crate::rollout::{Batch, Env, Exploration};
 use crate::tensor::Element;
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -10,12 +10,11 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-/// The longest that one read waits.
-pub(super) const TICK: Duration = Duration::from_millis(100);
+pub(super) const READ_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// A worker's error travels with its kind's place in here. Any other arrives as the first.
-const KINDS: [Kind; 14] = {
-    use Kind::*;
+/// An error's kind is sent as its index in this list. Any other kind arrives as the first.
+const ERROR_KINDS: [error::ErrorKind; 14] = {
+    use error::ErrorKind::*;
     [
         Io,
         InvalidArgument,
@@ -34,9 +33,9 @@ const KINDS: [Kind; 14] = {
     ]
 };
 
-/// What a worker says to an order.
-pub(super) enum Answer {
-    /// With how often it has restored since it started.
+/// A worker's reply to a request.
+pub(super) enum Reply {
+    /// The batch has been filled. `restores` counts the worker's restores since it started.
     Batch {
         restores: u64,
     },
@@ -45,50 +44,51 @@ pub(super) enum Answer {
 
 /// Asks for this many steps of each of a worker's environments.
 #[derive(Clone, Copy)]
-pub(super) struct Order {
+pub(super) struct RolloutRequest {
     pub(super) steps: usize,
     pub(super) exploration: Exploration,
 }
 
 pub(super) struct Channel {
     socket: UnixStream,
-    /// Words, so that every list in them is aligned.
+    /// Messages are kept as `u64` words, so that every list in them is aligned.
     outgoing: Vec<u64>,
-    message: Vec<u64>,
-    /// The bytes of the message that have arrived, its length's included.
-    arrived: usize,
-    /// How far the message has been read.
-    position: usize,
+    incoming: Vec<u64>,
+    /// How much of the incoming message has arrived, including its length.
+    received: usize,
+    /// The index of the next word to parse.
+    cursor: usize,
 }
 
 impl Channel {
     pub(super) fn new(socket: UnixStream) -> io::Result<Self> {
-        socket.set_read_timeout(Some(TICK))?;
-        Ok(Self { socket, outgoing: Vec::new(), message: Vec::new(), arrived: 0, position: 0 })
+        socket.set_read_timeout(Some(READ_TIMEOUT))?;
+        Ok(Self { socket, outgoing: Vec::new(), incoming: Vec::new(), received: 0, cursor: 0 })
     }
 
-    pub(super) fn send_order(&mut self, order: Order) -> io::Result<()> {
-        let exploration = match order.exploration {
+    pub(super) fn send_request(&mut self, request: RolloutRequest) -> io::Result<()> {
+        let exploration = match request.exploration {
             Exploration::Greedy => [0.0, 0.0],
-            Exploration::Epsilon(chance) => [0.0, chance],
+            Exploration::Epsilon(epsilon) => [0.0, epsilon],
             Exploration::Sample => [1.0, 0.0],
         };
-        self.send(&[cast_slice(&[order.steps as i64]), cast_slice::<f32, u8>(&exploration)])
+        self.send(&[cast_slice(&[request.steps as i64]), cast_slice::<f32, u8>(&exploration)])
     }
 
-    pub(super) fn receive_order(&mut self) -> io::Result<Option<Order>> {
+    pub(super) fn receive_request(&mut self) -> io::Result<Option<RolloutRequest>> {
         if !self.receive()? {
             return Ok(None);
         }
-        let ([steps], [samples, chance]): ([i64; 1], [f32; 2]) = (self.array()?, self.array()?);
+        let ([steps], [is_sampling, epsilon]): ([i64; 1], [f32; 2]) =
+            (self.read_array()?, self.read_array()?);
         let exploration =
-            if samples > 0.0 { Exploration::Sample } else { Exploration::Epsilon(chance) };
-        Ok(Some(Order { steps: steps as usize, exploration }))
+            if is_sampling > 0.0 { Exploration::Sample } else { Exploration::Epsilon(epsilon) };
+        Ok(Some(RolloutRequest { steps: steps as usize, exploration }))
     }
 
-    /// It starts as a batch of no environments would.
+    /// A failure is marked by a count of 0 environments.
     pub(super) fn send_failure(&mut self, cause: &Error) -> io::Result<()> {
-        let kind = KINDS.iter().position(|&kind| kind == cause.kind()).unwrap_or(0);
+        let kind = ERROR_KINDS.iter().position(|&kind| kind == cause.kind()).unwrap_or(0);
         self.send(&[cast_slice(&[0, kind as i64]), cause.to_string().as_bytes()])
     }
 
@@ -107,30 +107,30 @@ impl Channel {
         ])
     }
 
-    pub(super) fn receive_answer<E: Env>(
+    pub(super) fn receive_reply<E: Env>(
         &mut self,
         batch: &mut Batch<E>,
-    ) -> io::Result<Option<Answer>> {
+    ) -> io::Result<Option<Reply>> {
         if !self.receive()? {
             return Ok(None);
         }
-        let [envs, number]: [i64; 2] = self.array()?;
+        let [envs, restores_or_kind]: [i64; 2] = self.read_array()?;
         if envs == 0 {
-            let kind = *KINDS.get(number as usize).ok_or(ErrorKind::InvalidData)?;
-            let message = String::from_utf8_lossy(self.next_list()?);
-            return Ok(Some(Answer::Failure(Error::new(kind, message))));
+            let kind = *ERROR_KINDS.get(restores_or_kind as usize).ok_or(ErrorKind::InvalidData)?;
+            let message = String::from_utf8_lossy(self.read_list()?);
+            return Ok(Some(Reply::Failure(Error::new(kind, message))));
         }
         batch.envs = envs as usize;
-        self.take(&mut batch.observations)?;
-        self.take(&mut batch.actions)?;
-        self.take(&mut batch.log_probs)?;
-        self.take(&mut batch.rewards)?;
-        self.take(&mut batch.next_observations)?;
-        self.take(&mut batch.terminated)?;
-        self.take(&mut batch.truncated)?;
-        self.take(&mut batch.versions)?;
-        self.take(&mut batch.episode_returns)?;
-        Ok(Some(Answer::Batch { restores: number.cast_unsigned() }))
+        self.read_into(&mut batch.observations)?;
+        self.read_into(&mut batch.actions)?;
+        self.read_into(&mut batch.log_probs)?;
+        self.read_into(&mut batch.rewards)?;
+        self.read_into(&mut batch.next_observations)?;
+        self.read_into(&mut batch.terminated)?;
+        self.read_into(&mut batch.truncated)?;
+        self.read_into(&mut batch.versions)?;
+        self.read_into(&mut batch.episode_returns)?;
+        Ok(Some(Reply::Batch { restores: restores_or_kind.cast_unsigned() }))
     }
 
     fn send(&mut self, lists: &[&[u8]]) -> io::Result<()> {
@@ -147,20 +147,20 @@ impl Channel {
         self.socket.write_all(cast_slice(words))
     }
 
-    /// Whether a whole message has arrived. Its first word counts its words.
+    /// Returns whether a whole message has arrived. Its first word is its length in words.
     fn receive(&mut self) -> io::Result<bool> {
         loop {
-            let words = if self.arrived < 8 { 1 } else { (self.message[0] as usize).max(1) };
-            self.message.try_reserve(words.saturating_sub(self.message.len()))?;
-            self.message.resize(words, 0);
-            let rest: &mut [u8] = &mut cast_slice_mut(&mut self.message)[self.arrived..];
+            let words = if self.received < 8 { 1 } else { (self.incoming[0] as usize).max(1) };
+            self.incoming.try_reserve(words.saturating_sub(self.incoming.len()))?;
+            self.incoming.resize(words, 0);
+            let rest: &mut [u8] = &mut cast_slice_mut(&mut self.incoming)[self.received..];
             if rest.is_empty() {
-                (self.arrived, self.position) = (0, 1);
+                (self.received, self.cursor) = (0, 1);
                 return Ok(true);
             }
             match self.socket.read(rest) {
                 Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
-                Ok(count) => self.arrived += count,
+                Ok(count) => self.received += count,
                 Err(cause) => {
                     use ErrorKind::{Interrupted, TimedOut, WouldBlock};
                     let is_waiting = matches!(cause.kind(), WouldBlock | TimedOut | Interrupted);
@@ -170,22 +170,22 @@ impl Channel {
         }
     }
 
-    fn next_list<T: Element>(&mut self) -> io::Result<&[T]> {
+    fn read_list<T: Element>(&mut self) -> io::Result<&[T]> {
         let (&length, rest) =
-            self.message[self.position..].split_first().ok_or(ErrorKind::InvalidData)?;
+            self.incoming[self.cursor..].split_first().ok_or(ErrorKind::InvalidData)?;
         let bytes =
             cast_slice::<_, u8>(rest).get(..length as usize).ok_or(ErrorKind::InvalidData)?;
-        self.position += 1 + bytes.len().div_ceil(8);
+        self.cursor += 1 + bytes.len().div_ceil(8);
         bytemuck::checked::try_cast_slice(bytes).map_err(|_| ErrorKind::InvalidData.into())
     }
 
-    fn array<T: Element, const N: usize>(&mut self) -> io::Result<[T; N]> {
-        self.next_list()?.try_into().map_err(|_| ErrorKind::InvalidData.into())
+    fn read_array<T: Element, const N: usize>(&mut self) -> io::Result<[T; N]> {
+        self.read_list()?.try_into().map_err(|_| ErrorKind::InvalidData.into())
     }
 
-    fn take<T: Element>(&mut self, list: &mut Vec<T>) -> io::Result<()> {
+    fn read_into<T: Element>(&mut self, list: &mut Vec<T>) -> io::Result<()> {
         list.clear();
-        list.extend_from_slice(self.next_list()?);
+        list.extend_from_slice(self.read_list()?);
         Ok(())
     }
 }

@@ -1,13 +1,12 @@
 //! A trainer and its workers on one machine.
 
 mod channel;
-mod crew;
 mod progress;
+mod workers;
 
 pub use progress::{Process, Progress};
 
-#[cfg(feature = "cli")]
-pub(crate) use crew::start_workers_with;
+pub(crate) use workers::start_workers_with;
 
 use super::worker::evaluate_while;
 use super::{Agent, Batch, Env};
@@ -17,18 +16,18 @@ use crate::error::{ErrorKind, Result, ensure, error};
 use crate::onnx::{self, metadata::Skeleton};
 use crate::rundir::RunFolder;
 use crate::runtime::{Model, Options, Trainer};
-use crew::Crew;
-use progress::Recorder;
+use progress::ProgressTracker;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
+use workers::WorkerPool;
 
 const POLICY_FILE: &str = "policy.onnx";
 /// How long an evaluation may go on past the time limit.
-const GRACE: Duration = Duration::from_secs(1);
-/// The least time from one writing of the policy's file to the next, since rounds may be far shorter.
+const EVALUATION_GRACE: Duration = Duration::from_secs(1);
+/// The least time between two saves of the policy's file, since rounds may be far shorter.
 const POLICY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Trains an [`Agent`] on experience from worker processes, in rounds: take a batch from each
@@ -71,7 +70,7 @@ pub struct Job<E> {
     stop: Arc<AtomicBool>,
 }
 
-/// When a [`Job`] is solved.
+/// The mean return at which a [`Job`] counts as solved.
 #[derive(Debug)]
 #[must_use]
 pub struct Goal<E> {
@@ -87,7 +86,7 @@ impl<E> Goal<E> {
         Self { envs, mean_return, every: 1 }
     }
 
-    /// The optimizer's steps from one evaluation to the next. By default each round has one.
+    /// Evaluates every so many optimizer steps. By default each round has an evaluation.
     pub fn every(self, steps: u64) -> Self {
         Self { every: steps, ..self }
     }
@@ -124,19 +123,20 @@ impl<E: Env> Job<E> {
         Self { devices: devices.into_iter().collect(), ..self }
     }
 
-    /// The number of environments, which the workers share out. It is rounded up to a multiple of
-    /// the number of workers.
+    /// The total number of environments, which are divided among the workers. It is rounded up to a
+    /// multiple of the number of workers.
     pub fn envs(self, envs: usize) -> Self {
         Self { envs, ..self }
     }
 
     /// Lets workers run this many rounds ahead while the trainer learns, so that no experience is
-    /// more than this many versions old. With 0, the default, they take turns, and a job repeats.
+    /// more than this many versions old. With 0, the default, trainer and workers take turns, and a
+    /// job is reproducible.
     pub fn staleness(self, staleness: usize) -> Self {
         Self { staleness, ..self }
     }
 
-    /// Decides the episodes and the exploring.
+    /// Seeds the episodes and the exploration.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -146,7 +146,7 @@ impl<E: Env> Job<E> {
         Self { goal: Some(goal), ..self }
     }
 
-    /// Goes on past the goal.
+    /// Keeps training after the goal has been met.
     pub fn keep_going(self) -> Self {
         Self { stops_at_goal: false, ..self }
     }
@@ -172,14 +172,14 @@ impl<E: Env> Job<E> {
         Self { stop, ..self }
     }
 
-    /// Runs the job, and leaves no process behind. `watch` hears of it a few times a second.
+    /// Runs the job, and leaves no process behind. `watch` is called a few times a second.
     pub fn run<A: Agent<E>>(
         mut self,
         make_agent: impl FnOnce() -> Result<A>,
         mut watch: impl FnMut(&Progress),
     ) -> Result<Progress> {
         static HAS_RUN: AtomicBool = AtomicBool::new(false);
-        crew::serve_if_worker(&self);
+        workers::serve_if_worker(&self);
         let is_first = !HAS_RUN.swap(true, Relaxed);
         ensure!(
             is_first || self.workers == 0,
@@ -189,10 +189,10 @@ impl<E: Env> Job<E> {
         );
         ensure!(self.envs > 0, InvalidArgument, "a job needs an environment");
         ensure!(
-            self.staleness <= crew::MOST_AHEAD,
+            self.staleness <= workers::MAX_STALENESS,
             InvalidArgument,
             "the staleness is at most {}",
-            crew::MOST_AHEAD
+            workers::MAX_STALENESS
         );
         let folder = RunFolder::inspect(&self.folder, POLICY_FILE)?;
         self.folder.clone_from(&folder.path);
@@ -204,64 +204,67 @@ impl<E: Env> Job<E> {
         // The checkpoint is written first, so a policy without one is never a job's.
         let mut published = writer.save_checkpoint_and_model(trainer)?;
 
-        let mut recorder = Recorder::new(trainer.steps(), resumed.is_some(), self.staleness);
-        recorder.progress.note = resumed.and_then(|resumed| resumed.note);
-        let (mut goal, judge) = (self.goal.take(), load_policy(&self.folder, Device::Cpu)?);
-        let (mut crew, mut due) = (Crew::new(&self, agent.trainer().steps())?, 0);
-        let (mut request, mut policy_is_due) = (None, Instant::now());
-        let is_over = loop {
+        let mut tracker = ProgressTracker::new(trainer.steps(), resumed.is_some(), self.staleness);
+        tracker.progress.note = resumed.and_then(|resumed| resumed.note);
+        let (mut goal, eval_model) = (self.goal.take(), load_policy(&self.folder, Device::Cpu)?);
+        let (mut pool, mut next_evaluation) = (WorkerPool::new(&self, agent.trainer().steps())?, 0);
+        let (mut request, mut next_policy_save) = (None, Instant::now());
+        let is_finished = loop {
             let step = agent.trainer().steps();
-            let is_last = step >= self.max_steps || recorder.elapsed() >= self.max_time;
-            if let Some(goal) = goal.as_mut().filter(|_| step >= due || is_last) {
-                judge.restore(&published)?;
-                let limit = self.max_time.max(recorder.elapsed()).saturating_add(GRACE);
-                let mean = evaluate_while(&judge, &mut goal.envs, !self.seed, || {
-                    recorder.report(&crew, &mut writer.metrics, &mut watch)?;
-                    Ok(!self.stop.load(Relaxed) && recorder.elapsed() < limit)
+            let is_last = step >= self.max_steps || tracker.elapsed() >= self.max_time;
+            if let Some(goal) = goal.as_mut().filter(|_| step >= next_evaluation || is_last) {
+                eval_model.restore(&published)?;
+                let limit = self.max_time.max(tracker.elapsed()).saturating_add(EVALUATION_GRACE);
+                let mean = evaluate_while(&eval_model, &mut goal.envs, !self.seed, || {
+                    tracker.report(&pool, &mut writer.metrics, &mut watch)?;
+                    Ok(!self.stop.load(Relaxed) && tracker.elapsed() < limit)
                 })?;
                 let Some(mean) = mean else { break is_last || !self.stop.load(Relaxed) };
-                (recorder.progress.evaluation_return, recorder.progress.solved) =
+                (tracker.progress.evaluation_return, tracker.progress.solved) =
                     (Some(mean), mean >= goal.mean_return);
-                due = step.saturating_add(goal.every.max(1));
+                next_evaluation = step.saturating_add(goal.every.max(1));
             }
-            if is_last || (recorder.progress.solved && self.stops_at_goal) {
+            if is_last || (tracker.progress.solved && self.stops_at_goal) {
                 break true;
             }
             if self.stop.load(Relaxed) {
                 break false;
             }
-            if crew.gather(*request.get_or_insert_with(|| agent.request()))? {
+            if pool.gather(*request.get_or_insert_with(|| agent.request()))? {
                 request = None;
-                let loss = agent.learn(&crew.batches)?;
+                let loss = agent.learn(&pool.batches)?;
                 if agent.trainer().steps() > step {
-                    // It comes first, so that no kill leaves the first weights beside later ones.
-                    if Instant::now() >= policy_is_due {
+                    // Saving it first keeps the initial weights from outliving a trained
+                    // checkpoint.
+                    if Instant::now() >= next_policy_save {
                         writer.save_model(agent.trainer())?;
-                        policy_is_due = Instant::now() + POLICY_INTERVAL;
+                        next_policy_save = Instant::now() + POLICY_INTERVAL;
                     }
                     published = writer.save_checkpoint(agent.trainer())?;
                 }
-                recorder.add_round(&crew.batches, agent.trainer().steps(), loss);
+                tracker.add_round(&pool.batches, agent.trainer().steps(), loss);
             }
-            recorder.report(&crew, &mut writer.metrics, &mut watch)?;
+            tracker.report(&pool, &mut writer.metrics, &mut watch)?;
         };
-        recorder.record(&crew, &mut writer.metrics)?;
-        drop(crew);
+        tracker.record(&pool, &mut writer.metrics)?;
+        drop(pool);
         writer.save_model(agent.trainer())?;
-        if is_over {
+        if is_finished {
             writer.finish()?;
         }
-        Ok(recorder.progress)
+        Ok(tracker.progress)
     }
 
     fn device_of(&self, worker: usize) -> Device {
         self.devices.iter().cycle().nth(worker).copied().unwrap_or_default()
     }
 
-    fn make_envs(&self, count: usize) -> (Vec<E>, Batch<E>) {
-        let envs: Vec<E> = (0..count.max(1)).map(|_| (self.make_env)()).collect();
-        let batch = Batch::new(&envs[0]);
-        (envs, batch)
+    fn make_envs(&self, count: usize) -> Vec<E> {
+        (0..count.max(1)).map(|_| (self.make_env)()).collect()
+    }
+
+    fn empty_batch(&self) -> Batch<E> {
+        Batch::new(&(self.make_env)())
     }
 }
 
@@ -291,7 +294,7 @@ fn resume(trainer: &mut Trainer, folder: &RunFolder) -> Result<Option<Resumed>> 
     Ok(resumed)
 }
 
-/// The cores are for the trainer and the other workers.
+/// The model gets one thread, which leaves the cores to the trainer and the other workers.
 fn load_policy(folder: &Path, device: Device) -> Result<Model> {
     Model::new(&onnx::load(folder.join(POLICY_FILE))?, Options::default().threads(1).device(device))
 }

@@ -1,6 +1,6 @@
 //! How a job is doing.
 
-use super::crew::Crew;
+use super::workers::WorkerPool;
 use crate::error::Result;
 use crate::memory::rss_bytes_of;
 use crate::rollout::{Batch, Env, RecentReturns};
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 const INTERVAL: Duration = Duration::from_millis(200);
 
-/// How a [`Job`](super::Job) is doing. All but `step` counts from this start of the job.
+/// How a [`Job`](super::Job) is doing. Every count but `step` begins at zero when a job resumes.
 ///
 /// It serializes as a line of the job's `metrics.jsonl`, without `format`.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -24,13 +24,13 @@ pub struct Progress {
     /// The time so far.
     #[serde(rename = "seconds", serialize_with = "as_seconds")]
     pub elapsed: Duration,
-    /// Steps in environments.
+    /// The number of environment steps, over all workers.
     pub transitions: u64,
-    /// Over the last 100 episodes of the workers, which explore.
+    /// The mean return of the workers' last 100 episodes, exploration included.
     pub mean_return: Option<f64>,
     /// The mean return at the last evaluation.
     pub evaluation_return: Option<f64>,
-    /// Whether that met the goal.
+    /// Whether the last evaluation met the goal.
     pub solved: bool,
     /// The last loss.
     pub loss: Option<f32>,
@@ -38,13 +38,13 @@ pub struct Progress {
     pub restores: u64,
     /// The most versions by which a batch was behind when it was learned from.
     pub staleness: usize,
-    /// Workers that died, failed or fell silent, and were replaced.
+    /// The number of workers that died, failed or fell silent, and were replaced.
     pub replaced: u64,
     /// The id of a worker that has kept this round waiting for two seconds or more.
     pub waiting_for: Option<u32>,
     /// The last fault that the job got past: a damaged checkpoint, or why a worker was replaced.
     pub note: Option<String>,
-    /// The trainer's, and then each worker's.
+    /// The trainer's process, and then each worker's.
     pub processes: Vec<Process>,
 }
 
@@ -52,9 +52,9 @@ pub struct Progress {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Process {
-    /// Its id.
+    /// The process id.
     pub pid: u32,
-    /// Its resident memory, if the system tells it.
+    /// The resident memory, if the system reports it.
     pub rss_bytes: Option<usize>,
 }
 
@@ -62,7 +62,7 @@ fn as_seconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S:
     serializer.serialize_f64(time.as_secs_f64())
 }
 
-pub(super) struct Recorder {
+pub(super) struct ProgressTracker {
     pub(super) progress: Progress,
     started: Instant,
     recent: RecentReturns,
@@ -70,7 +70,7 @@ pub(super) struct Recorder {
     published: VecDeque<u64>,
 }
 
-impl Recorder {
+impl ProgressTracker {
     pub(super) fn new(step: u64, resumes: bool, staleness: usize) -> Self {
         Self {
             progress: Progress {
@@ -80,7 +80,7 @@ impl Recorder {
             },
             started: Instant::now(),
             recent: RecentReturns::new(0),
-            // One more than may be used, so that a broken bound would show.
+            // It holds one more than the staleness allows, so that a broken bound would show.
             published: vec![step; staleness + 2].into(),
         }
     }
@@ -105,30 +105,30 @@ impl Recorder {
         (progress.step, progress.loss) = (step, loss.or(progress.loss));
     }
 
-    /// Records and tells `watch`, if that is due.
+    /// Logs the progress and calls `watch`, at most once in each [`INTERVAL`].
     pub(super) fn report<E: Env>(
         &mut self,
-        crew: &Crew<E>,
+        pool: &WorkerPool<E>,
         log: &mut MetricsLog,
         watch: &mut impl FnMut(&Progress),
     ) -> Result<()> {
         if self.elapsed() >= self.progress.elapsed + INTERVAL {
-            watch(self.record(crew, log)?);
+            watch(self.record(pool, log)?);
         }
         Ok(())
     }
 
     pub(super) fn record<E: Env>(
         &mut self,
-        crew: &Crew<E>,
+        pool: &WorkerPool<E>,
         log: &mut MetricsLog,
     ) -> Result<&Progress> {
         let progress = &mut self.progress;
         (progress.elapsed, progress.mean_return) = (self.started.elapsed(), self.recent.mean());
-        progress.replaced = crew.started - crew.process_ids().count() as u64;
-        (progress.restores, progress.waiting_for) = (crew.restores, crew.silent());
-        progress.note = crew.last_failure.clone().or(progress.note.take());
-        let ids = [std::process::id()].into_iter().chain(crew.process_ids());
+        progress.replaced = pool.started - pool.process_ids().count() as u64;
+        (progress.restores, progress.waiting_for) = (pool.restores, pool.silent_worker());
+        progress.note = pool.last_failure.clone().or(progress.note.take());
+        let ids = [std::process::id()].into_iter().chain(pool.process_ids());
         progress.processes.splice(.., ids.map(|pid| Process { pid, rss_bytes: rss_bytes_of(pid) }));
         log.append(progress)?;
         log.flush()?;

@@ -1,15 +1,15 @@
 //! The samples, with a line for each process in each.
 
-use crate::monitor::watch::history::{History, Reading};
+use crate::monitor::watch::history::{Footprint, MemoryHistory};
 
-pub(crate) fn csv(history: &History) -> String {
+pub(crate) fn csv(history: &MemoryHistory) -> String {
     let mut text =
         String::from("seconds,pid,name,held_bytes,file_bytes,gpu_bytes,ledger_bytes,restores\n");
     let names: Vec<String> = history.columns.iter().map(|column| text_cell(&column.name)).collect();
     for row in &history.rows {
-        for ((column, name), reading) in history.columns.iter().zip(&names).zip(row.readings) {
-            let Reading { held_bytes, file_bytes, gpu_bytes, ledger_bytes, restores } = reading;
-            if reading != Reading::default() {
+        for ((column, name), sample) in history.columns.iter().zip(&names).zip(row.by_column) {
+            let Footprint { held_bytes, file_bytes, gpu_bytes, ledger_bytes, restores } = sample;
+            if sample != Footprint::default() {
                 text += &format!(
                     "{:.3},{},{name},{held_bytes},{file_bytes},{gpu_bytes},{ledger_bytes},{restores}\n",
                     row.seconds, column.id

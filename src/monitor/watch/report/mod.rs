@@ -6,17 +6,17 @@ mod plot;
 
 pub(crate) use csv::csv;
 
-use super::findings::{Findings, duration, rate};
-use super::history::{Column, Reading};
-use super::verdict::Verdict;
+use super::findings::{WatchFindings, duration, rate};
+use super::history::{Column, Footprint};
+use super::verdict::LeakVerdict;
 use crate::memory::human_bytes;
-use plot::{Plot, Unit};
+use plot::{AxisUnit, Plot};
 
-pub(crate) fn page(findings: &Findings) -> String {
+pub(crate) fn page(findings: &WatchFindings) -> String {
     let (headline, subject) = (sentence(&findings.headline()), escape(&findings.subject));
     let mood = match findings.host {
         _ if findings.leaks() => "leak",
-        Verdict::NoLeak => "steady",
+        LeakVerdict::NoLeak => "steady",
         _ => "unknown",
     };
     let remarks: String = findings
@@ -58,7 +58,7 @@ pub(crate) fn page(findings: &Findings) -> String {
     )
 }
 
-fn figures(findings: &Findings) -> String {
+fn figures(findings: &WatchFindings) -> String {
     let history = &findings.history;
     let figures = [
         ("Peak held", Some(human_bytes(history.peak_held_bytes))),
@@ -74,9 +74,9 @@ fn figures(findings: &Findings) -> String {
     figures.into_iter().filter_map(figure).collect()
 }
 
-fn plots(findings: &Findings) -> String {
+fn plots(findings: &WatchFindings) -> String {
     let history = &findings.history;
-    let small = |pick: fn(&Reading) -> usize, unit| Plot {
+    let small = |pick: fn(&Footprint) -> usize, unit| Plot {
         history,
         pick,
         unit,
@@ -94,20 +94,24 @@ fn plots(findings: &Findings) -> String {
                 height: 300.0,
                 trend: findings.host.leak(),
                 levels,
-                ..small(|it| it.held_bytes, Unit::Bytes)
+                ..small(|it| it.held_bytes, AxisUnit::Bytes)
             },
         ),
         (
             "GPU memory",
             "As the driver counts it.",
-            Plot { trend: findings.gpu.leak(), ..small(|it| it.gpu_bytes, Unit::Bytes) },
+            Plot { trend: findings.gpu.leak(), ..small(|it| it.gpu_bytes, AxisUnit::Bytes) },
         ),
         (
             "Ledger",
             "What steadygraph's runtime holds. Growth that is not here is in other code.",
-            small(|it| it.ledger_bytes, Unit::Bytes),
+            small(|it| it.ledger_bytes, AxisUnit::Bytes),
         ),
-        ("Restores", "By the processes that were running.", small(|it| it.restores, Unit::Count)),
+        (
+            "Restores",
+            "By the processes that were running.",
+            small(|it| it.restores, AxisUnit::Count),
+        ),
     ];
     let section = |(title, caption, plot): &(&str, &str, Plot)| {
         let (svg, legend) = (plot.svg(title)?, plot.legend());
@@ -118,7 +122,7 @@ fn plots(findings: &Findings) -> String {
     plots.iter().filter_map(section).collect()
 }
 
-fn processes(findings: &Findings) -> String {
+fn processes(findings: &WatchFindings) -> String {
     let row = |(index, column): (usize, &Column)| {
         let or_blank = |value: usize, show: fn(usize) -> String| {
             if value > 0 { show(value) } else { String::new() }

@@ -3,11 +3,10 @@
 use super::escape;
 use crate::memory::human_bytes;
 use crate::monitor::watch::findings::{duration, rate};
-use crate::monitor::watch::history::{Column, History, MOST_NAMED, Reading, Row};
+use crate::monitor::watch::history::{Column, Footprint, HistoryRow, MAX_NAMED, MemoryHistory};
 use crate::monitor::watch::verdict::Trend;
 
-/// By column.
-const COLORS: [&str; MOST_NAMED + 1] = [
+const COLORS: [&str; MAX_NAMED + 1] = [
     "#a3abb5", "#4c86c6", "#f0a04b", "#55ab8a", "#a981cf", "#e3788f", "#62bfd6", "#c2b64f",
     "#b08463", "#7480e0",
 ];
@@ -15,15 +14,15 @@ const WIDTH: f64 = 960.0;
 const LEFT: f64 = 70.0;
 const RIGHT: f64 = WIDTH - 20.0;
 const TOP: f64 = 12.0;
-const MOST_TOOLTIPS: usize = 120;
+const MAX_TOOLTIPS: usize = 120;
 
 #[derive(Clone, Copy)]
-pub(super) enum Unit {
+pub(super) enum AxisUnit {
     Bytes,
     Count,
 }
 
-impl Unit {
+impl AxisUnit {
     fn show(self, value: usize) -> String {
         match self {
             Self::Bytes => human_bytes(value),
@@ -41,9 +40,9 @@ impl Unit {
 }
 
 pub(super) struct Plot<'a> {
-    pub(super) history: &'a History,
-    pub(super) pick: fn(&Reading) -> usize,
-    pub(super) unit: Unit,
+    pub(super) history: &'a MemoryHistory,
+    pub(super) pick: fn(&Footprint) -> usize,
+    pub(super) unit: AxisUnit,
     pub(super) height: f64,
     pub(super) trend: Option<Trend>,
     /// Named lines, drawn if they are near enough not to flatten the rest.
@@ -67,7 +66,7 @@ impl Scale {
 }
 
 impl Plot<'_> {
-    /// There is none of a quantity that was always zero.
+    /// Returns `None` for a quantity that was always zero.
     pub(super) fn svg(&self, title: &str) -> Option<String> {
         let rows = &self.history.rows;
         let peak = rows.iter().map(|row| (self.pick)(&row.total())).max().filter(|&it| it > 0)?;
@@ -108,7 +107,7 @@ impl Plot<'_> {
 
     fn used_columns(&self) -> impl Iterator<Item = usize> {
         let is_used = |&column: &usize| {
-            self.history.rows.iter().any(|row| (self.pick)(&row.readings[column]) > 0)
+            self.history.rows.iter().any(|row| (self.pick)(&row.by_column[column]) > 0)
         };
         (0..self.history.columns.len()).filter(is_used)
     }
@@ -140,8 +139,8 @@ impl Plot<'_> {
 
     fn areas(&self, scale: &Scale) -> String {
         let rows = &self.history.rows;
-        let corner = |row: &Row, columns: usize| {
-            let stacked: usize = row.readings[..columns].iter().map(self.pick).sum();
+        let corner = |row: &HistoryRow, columns: usize| {
+            let stacked: usize = row.by_column[..columns].iter().map(self.pick).sum();
             format!("{:.1},{:.1} ", scale.x(row.seconds), scale.y(stacked as f64))
         };
         let area = |column: usize| {
@@ -155,13 +154,13 @@ impl Plot<'_> {
 
     fn tooltips(&self, scale: &Scale) -> String {
         let (rows, mut left) = (&self.history.rows, LEFT);
-        let tooltip = |row: &Row| {
+        let tooltip = |row: &HistoryRow| {
             let mut text = format!(
                 "{} at {}",
                 self.unit.show((self.pick)(&row.total())),
                 duration(row.seconds)
             );
-            let values = self.history.columns.iter().zip(row.readings.iter().map(self.pick));
+            let values = self.history.columns.iter().zip(row.by_column.iter().map(self.pick));
             for (column, value) in values.filter(|&(_, value)| value > 0) {
                 text += &format!("\n{}: {}", column.label(), self.unit.show(value));
             }
@@ -171,8 +170,8 @@ impl Plot<'_> {
                 r#"<rect x="{x:.1}" y="{TOP}" width="{width:.1}" height="{height}"><title>{text}</title></rect>"#
             )
         };
-        rows.chunks(rows.len().div_ceil(MOST_TOOLTIPS))
-            .filter_map(<[Row]>::last)
+        rows.chunks(rows.len().div_ceil(MAX_TOOLTIPS))
+            .filter_map(<[HistoryRow]>::last)
             .map(tooltip)
             .collect()
     }

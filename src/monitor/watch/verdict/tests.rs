@@ -5,14 +5,14 @@ const MIB: f64 = (1 << 20) as f64;
 const SEEDS: u64 = 300;
 
 /// Mebibytes above the start, by seconds.
-type Shape = Box<dyn Fn(f64) -> f64>;
+type Curve = Box<dyn Fn(f64) -> f64>;
 
 fn between(rng: &mut Rng, low: f64, high: f64) -> f64 {
     low + (high - low) * rng.f64()
 }
 
 /// As a watcher sees a program: uneven intervals, noise, a start from nothing, and maybe a teardown.
-fn observed(rng: &mut Rng, length: f64, shape: &Shape) -> Vec<Point> {
+fn observed(rng: &mut Rng, length: f64, shape: &Curve) -> Vec<Point> {
     let (base, interval) = (between(rng, 5.0, 500.0), (length / 1000.0).max(0.05));
     let (noise, has_teardown) = (between(rng, 0.0, 0.1), rng.bool());
     let (mut points, mut seconds) = (Vec::new(), 0.0);
@@ -26,7 +26,7 @@ fn observed(rng: &mut Rng, length: f64, shape: &Shape) -> Vec<Point> {
 }
 
 /// The verdicts on many runs of 5 to 10 seconds, and on some of up to an hour, with their seeds.
-fn verdicts(shape: impl Fn(&mut Rng, f64) -> Shape) -> impl Iterator<Item = (u64, Verdict)> {
+fn verdicts(shape: impl Fn(&mut Rng, f64) -> Curve) -> impl Iterator<Item = (u64, LeakVerdict)> {
     (0..SEEDS).map(move |seed| {
         let rng = &mut Rng::with_seed(seed);
         let length =
@@ -37,33 +37,26 @@ fn verdicts(shape: impl Fn(&mut Rng, f64) -> Shape) -> impl Iterator<Item = (u64
 }
 
 #[track_caller]
-fn assert_no_leak(shape: impl Fn(&mut Rng, f64) -> Shape) {
-    let wrong: Vec<_> =
-        verdicts(shape).filter(|(_, verdict)| *verdict != Verdict::NoLeak).collect();
-    assert!(
-        wrong.is_empty(),
-        "{} are wrong, such as {:?}",
-        wrong.len(),
-        &wrong[..wrong.len().min(3)]
-    );
+fn assert_all(is_right: impl Fn(LeakVerdict) -> bool, shape: impl Fn(&mut Rng, f64) -> Curve) {
+    let wrong: Vec<_> = verdicts(shape).filter(|&(_, verdict)| !is_right(verdict)).collect();
+    let examples = &wrong[..wrong.len().min(3)];
+    assert!(wrong.is_empty(), "{} are wrong, such as {examples:?}", wrong.len());
+}
+
+#[track_caller]
+fn assert_no_leak(shape: impl Fn(&mut Rng, f64) -> Curve) {
+    assert_all(|verdict| verdict == LeakVerdict::NoLeak, shape);
 }
 
 /// The rate is 1 MiB/s, give or take the error.
 #[track_caller]
-fn assert_leak(error: f64, shape: impl Fn(&mut Rng, f64) -> Shape) {
+fn assert_leak(error: f64, shape: impl Fn(&mut Rng, f64) -> Curve) {
     let is_right = |trend: Trend| (trend.bytes_per_second() / MIB - 1.0).abs() <= error;
-    let wrong: Vec<_> =
-        verdicts(shape).filter(|(_, it)| !it.leak().is_some_and(is_right)).collect();
-    assert!(
-        wrong.is_empty(),
-        "{} are wrong, such as {:?}",
-        wrong.len(),
-        &wrong[..wrong.len().min(3)]
-    );
+    assert_all(|verdict| verdict.leak().is_some_and(is_right), shape);
 }
 
 /// It climbs in this many steps, and falls at once.
-fn teeth(rng: &mut Rng, height: f64, period: f64, steps: f64) -> Shape {
+fn teeth(rng: &mut Rng, height: f64, period: f64, steps: f64) -> Curve {
     let phase = rng.f64();
     Box::new(move |t| height * ((t / period + phase).fract() * steps).floor() / steps)
 }
@@ -154,7 +147,7 @@ fn teeth_of_forty_times_a_seconds_leak_seldom_hide_it_for_ten_seconds() {
         let rng = &mut Rng::with_seed(seed);
         let period = between(rng, 0.8, 2.0);
         let teeth = teeth(rng, 40.0, period, 1000.0);
-        judge(&observed(rng, 10.0, &(Box::new(move |t| t + teeth(t)) as Shape))).leak().is_some()
+        judge(&observed(rng, 10.0, &(Box::new(move |t| t + teeth(t)) as Curve))).leak().is_some()
     };
     let found = (0..SEEDS).filter(is_found).count() as u64;
     assert!(found >= SEEDS * 98 / 100, "{found}");
@@ -177,7 +170,7 @@ fn so_is_one_that_is_uneven_or_follows_a_warm_up_or_begins_late() {
 }
 
 /// As when children are killed and replaced: at random moments, a sample lacks their memory.
-fn dips(rng: &mut Rng, depth: f64) -> Shape {
+fn dips(rng: &mut Rng, depth: f64) -> Curve {
     let chance = between(rng, 0.002, 0.1);
     Box::new(move |t| {
         let rng = &mut Rng::with_seed(t.to_bits());
@@ -214,12 +207,15 @@ fn teeth_that_grow_over_a_level_floor_are_no_leak() {
 #[test]
 fn too_little_is_not_judged() {
     let rng = &mut Rng::with_seed(0);
-    assert_eq!(judge(&observed(rng, 2.5, &(Box::new(|t| 100.0 * t) as Shape))), Verdict::TooShort);
-    assert_eq!(judge(&[]), Verdict::TooShort);
+    assert_eq!(
+        judge(&observed(rng, 2.5, &(Box::new(|t| 100.0 * t) as Curve))),
+        LeakVerdict::TooShort
+    );
+    assert_eq!(judge(&[]), LeakVerdict::TooShort);
     // As when the watcher was suspended.
     let mut points = vec![Point { seconds: 0.0, bytes: 0.0 }; 20];
     points.push(Point { seconds: 100.0, bytes: 1e9 });
-    assert_eq!(judge(&points), Verdict::NoLeak);
+    assert_eq!(judge(&points), LeakVerdict::NoLeak);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The choices of a loader.
+//! The options of a [`Loader`](super::Loader).
 
 use crate::error::Error;
 use std::fmt;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 pub(super) type OnSkip = Arc<dyn Fn(&Error) + Send + Sync>;
 
-/// How a [`Loader`](super::Loader) makes batches. Only the seed, the rank and the shuffle's bound
+/// How a [`Loader`](super::Loader) makes batches. Only the seed, the rank and the shuffle memory
 /// change the order.
 #[derive(Clone)]
 #[must_use]
@@ -22,7 +22,7 @@ pub struct Loading {
 }
 
 impl Loading {
-    /// With so many samples in a batch.
+    /// The default options, with this batch size.
     pub fn batches_of(batch: usize) -> Self {
         Self {
             batch,
@@ -36,22 +36,24 @@ impl Loading {
         }
     }
 
-    /// That of the order and the augmentation. It is 0 by default.
+    /// Seeds the shuffle and the augmentation. The default is 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
 
-    /// How many read and decode. By default there is one per core, from 2 to 8.
+    /// The number of threads that read and decode. By default there is one per core, from 2 to 8.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads, ..self }
     }
 
-    /// Takes share number `rank` of `ranks`. With one seed, they have each sample once in an epoch.
+    /// Reads only part `rank` of `ranks`, as PyTorch's `DistributedSampler` does. With the same
+    /// seed, the ranks together see each sample once in an epoch.
     pub fn rank(self, rank: usize, ranks: usize) -> Self {
         Self { rank, ranks, ..self }
     }
 
-    /// The memory in which small samples are mixed, 64 MiB by default. More makes reads longer.
+    /// The size in bytes of the buffer in which small samples are shuffled, 64 MiB by default. A
+    /// larger one allows longer sequential reads.
     pub fn shuffle_memory(self, shuffle_memory: usize) -> Self {
         Self { shuffle_memory, ..self }
     }
@@ -61,8 +63,8 @@ impl Loading {
         Self { classes: Some(classes), ..self }
     }
 
-    /// Passes over bad samples, and tells `on_skip` of each, in each epoch. Without this, the first
-    /// one is an error.
+    /// Skips bad samples, and calls `on_skip` for each, in every epoch. Without this, the first one
+    /// is an error.
     pub fn skip_bad(self, on_skip: impl Fn(&Error) + Send + Sync + 'static) -> Self {
         Self { on_skip: Some(Arc::new(on_skip)), ..self }
     }

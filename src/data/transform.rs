@@ -1,8 +1,8 @@
 //! Scaling, cropping and flipping a picture into a sample, with torchvision's geometry.
 
-use super::order::below;
+use super::sampler::random_below;
 use super::shards::Shards;
-use super::source::{Samples, Scratch, Source, digest};
+use super::source::{PixelBuffers, Samples, Source, digest};
 use super::{Crop, Reading};
 use crate::error::{Result, ensure, error};
 use crate::graph::{mix, uniform};
@@ -12,12 +12,12 @@ use fast_image_resize::pixels::U8x3;
 use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions};
 use std::sync::Arc;
 
-const LONGEST_SIDE: usize = 1 << 14;
+const MAX_SIDE: usize = 1 << 14;
 
 /// Height and width.
-pub(super) type Sides = [usize; 2];
+pub(super) type PictureSize = [usize; 2];
 
-pub(super) struct Framing {
+pub(super) struct Transform {
     /// Channels, height and width.
     pub(super) shape: [usize; 3],
     shorter_side: Option<usize>,
@@ -27,14 +27,14 @@ pub(super) struct Framing {
     flip: bool,
 }
 
-impl Framing {
+impl Transform {
     pub(super) fn new(reading: &Reading, shape: [usize; 3], keeps_scale: bool) -> Result<Self> {
         let ([_, height, width], shorter_side) = (shape, reading.resize);
         let sides = [height, width, shorter_side.unwrap_or(1)];
         ensure!(
-            sides.iter().all(|side| (1..=LONGEST_SIDE).contains(side)),
+            sides.iter().all(|side| (1..=MAX_SIDE).contains(side)),
             InvalidArgument,
-            "a picture's sides must be from 1 to {LONGEST_SIDE} pixels"
+            "a picture's sides must be from 1 to {MAX_SIDE} pixels"
         );
         if let Some(side) = shorter_side.filter(|&side| side < height.min(width)) {
             return Err(error!(
@@ -50,28 +50,28 @@ impl Framing {
         digest(so_far, bytemuck::bytes_of(&choices))
     }
 
-    /// Makes the planes of sample `index` from the RGB picture in the scratch's `pixels`.
-    pub(super) fn frame(&self, sides: Sides, index: u64, to: &mut Samples<'_>) -> Result<()> {
+    /// Writes sample `index`, channels first, from the RGB picture in the scratch's `pixels`.
+    pub(super) fn apply(&self, sides: PictureSize, index: u64, to: &mut Samples<'_>) -> Result<()> {
         let ([channels, height, width], draw) = (self.shape, to.draw(index));
-        let [[top, tall], [left, wide]] = self.cropped(sides, draw);
-        let Scratch { pixels, spare, resizer } = to.scratch;
+        let [[top, crop_h], [left, crop_w]] = self.crop_box(sides, draw);
+        let PixelBuffers { pixels, spare, resizer } = to.scratch;
         spare.regrow_to(3 * height * width)?;
-        let framed = &mut spare.bytes_mut()[..3 * height * width];
+        let resized = &mut spare.bytes_mut()[..3 * height * width];
         let failed =
             |cause: &dyn std::fmt::Display| error!(Unsupported, "it cannot be resized: {cause}");
         let picture = &pixels.bytes()[..3 * sides[0] * sides[1]];
         let picture = TypedImageRef::<U8x3>::from_buffer(sides[1] as u32, sides[0] as u32, picture);
-        let mut target = TypedImage::from_buffer(width as u32, height as u32, framed)
+        let mut target = TypedImage::from_buffer(width as u32, height as u32, resized)
             .map_err(|cause| failed(&cause))?;
         let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::Bilinear));
-        let options = options.crop(left, top, wide, tall);
+        let options = options.crop(left, top, crop_w, crop_h);
         resizer
             .resize_typed(&picture.map_err(|cause| failed(&cause))?, &mut target, &options)
             .map_err(|cause| failed(&cause))?;
 
-        let framed = framed.as_chunks::<3>().0;
+        let resized = resized.as_chunks::<3>().0;
         for (channel, plane) in to.x.chunks_exact_mut(height * width).enumerate() {
-            let pairs = plane.iter_mut().zip(framed);
+            let pairs = plane.iter_mut().zip(resized);
             match channels {
                 1 => pairs.for_each(|(to, &pixel)| *to = luma(pixel)),
                 _ => pairs.for_each(|(to, pixel)| *to = pixel[channel]),
@@ -83,16 +83,16 @@ impl Framing {
         Ok(())
     }
 
-    /// Its start and length along each axis, in the picture's own pixels.
-    fn cropped(&self, sides: Sides, draw: Option<u64>) -> [[f64; 2]; 2] {
+    /// The crop's start and length along each axis, in the picture's own pixels.
+    fn crop_box(&self, sides: PictureSize, draw: Option<u64>) -> [[f64; 2]; 2] {
         let (scaled, size) = match (self.crop, draw) {
             (Crop::Resized, Some(draw)) => (sides, random_area(sides, mix(draw, 2))),
-            _ => (self.scaled(sides), [self.shape[1], self.shape[2]]),
+            _ => (self.scaled_size(sides), [self.shape[1], self.shape[2]]),
         };
         [0, 1].map(|axis| {
             let slack = scaled[axis] - size[axis];
             let start = match draw.filter(|_| self.crop != Crop::Center) {
-                Some(draw) => below(mix(draw, axis as u64), slack as u64 + 1) as f64,
+                Some(draw) => random_below(mix(draw, axis as u64), slack as u64 + 1) as f64,
                 None => (slack as f64 / 2.0).round_ties_even(),
             };
             let side = sides[axis] as f64;
@@ -102,46 +102,47 @@ impl Framing {
         })
     }
 
-    /// The sides of the whole picture at the scale of the crop, which it covers.
-    fn scaled(&self, [height, width]: Sides) -> Sides {
-        let [_, tall, wide] = self.shape;
+    /// The size of the whole picture once it is resized, which is at least that of the crop.
+    fn scaled_size(&self, [height, width]: PictureSize) -> PictureSize {
+        let [_, crop_h, crop_w] = self.shape;
         let by = |new: usize, old: usize| [height * new / old, width * new / old];
         let asked = self.shorter_side.map(|side| by(side, height.min(width)));
         let asked = asked.or(self.keeps_scale.then_some([height, width]));
-        asked.filter(|sides| sides[0] >= tall && sides[1] >= wide).unwrap_or_else(|| {
-            if tall * width >= wide * height { by(tall, height) } else { by(wide, width) }
+        asked.filter(|sides| sides[0] >= crop_h && sides[1] >= crop_w).unwrap_or_else(|| {
+            if crop_h * width >= crop_w * height { by(crop_h, height) } else { by(crop_w, width) }
         })
     }
 }
 
-fn random_area([height, width]: Sides, key: u64) -> Sides {
-    const WIDEST: f64 = 4.0 / 3.0;
+/// The crop's size, as torchvision's `RandomResizedCrop` draws it.
+fn random_area([height, width]: PictureSize, key: u64) -> PictureSize {
+    const MAX_ASPECT_RATIO: f64 = 4.0 / 3.0;
     let attempt = |attempt: u64| {
         let [share, shape] = [0, 1].map(|draw| f64::from(uniform(key, 2 * attempt + draw)));
         let area = (height * width) as f64 * (0.08 + 0.92 * share);
-        let ratio = libm::pow(WIDEST, 2.0 * shape - 1.0);
+        let ratio = libm::pow(MAX_ASPECT_RATIO, 2.0 * shape - 1.0);
         let sides = [area / ratio, area * ratio].map(|square| square.sqrt().round() as usize);
         ((1..=height).contains(&sides[0]) && (1..=width).contains(&sides[1])).then_some(sides)
     };
-    let most = |other: usize| (other as f64 * WIDEST).round() as usize;
+    let most = |other: usize| (other as f64 * MAX_ASPECT_RATIO).round() as usize;
     (0..10).find_map(attempt).unwrap_or([height.min(most(width)), width.min(most(height))])
 }
 
-/// By ITU-R 601, rounded as Pillow does.
+/// Converts to grey by ITU-R 601, rounded as Pillow does.
 fn luma(pixel: [u8; 3]) -> u8 {
     let [red, green, blue] = pixel.map(u32::from);
     ((19595 * red + 38470 * green + 7471 * blue + 0x8000) >> 16) as u8
 }
 
 /// Arrays that are pictures, such as a pack's, cropped or flipped as they are read.
-pub(super) struct Framed {
+pub(super) struct TransformedShards {
     arrays: Shards,
-    sides: Sides,
-    framing: Framing,
+    sides: PictureSize,
+    transform: Transform,
 }
 
-impl Framed {
-    /// Gives the arrays themselves if there is nothing to do.
+impl TransformedShards {
+    /// Returns the arrays themselves if there is nothing to do.
     pub(super) fn wrap(arrays: Shards, reading: &Reading) -> Result<Arc<dyn Source>> {
         let keeps_size = reading.size.is_none_or(|size| arrays.shape().ends_with(&size));
         if keeps_size && reading.resize.is_none() && reading.crop != Crop::Resized && !reading.flip
@@ -157,13 +158,13 @@ impl Framed {
                 &arrays as &dyn Source
             ));
         };
-        let [tall, wide] = reading.size.unwrap_or([height, width]);
-        let framing = Framing::new(reading, [channels, tall, wide], true)?;
-        Ok(Arc::new(Self { arrays, sides: [height, width], framing }))
+        let [crop_h, crop_w] = reading.size.unwrap_or([height, width]);
+        let transform = Transform::new(reading, [channels, crop_h, crop_w], true)?;
+        Ok(Arc::new(Self { arrays, sides: [height, width], transform }))
     }
 }
 
-impl Source for Framed {
+impl Source for TransformedShards {
     fn samples(&self) -> u64 {
         self.arrays.samples()
     }
@@ -173,7 +174,7 @@ impl Source for Framed {
     }
 
     fn shape(&self) -> &[usize] {
-        &self.framing.shape
+        &self.transform.shape
     }
 
     fn classes(&self) -> Result<usize> {
@@ -181,10 +182,10 @@ impl Source for Framed {
     }
 
     fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()> {
-        let (area, channels) = (self.sides[0] * self.sides[1], self.framing.shape[0]);
+        let (area, channels) = (self.sides[0] * self.sides[1], self.transform.shape[0]);
         for (place, index) in (first..).take(to.labels.len()).enumerate() {
             let one = &mut to.slice(place, 1);
-            let Scratch { pixels, spare, .. } = one.scratch;
+            let PixelBuffers { pixels, spare, .. } = one.scratch;
             pixels.regrow_to(3 * area)?;
             spare.regrow_to(channels * area)?;
             let planes = &mut spare.bytes_mut()[..channels * area];
@@ -193,7 +194,7 @@ impl Source for Framed {
             for (channel, plane) in planes.chunks_exact(area).cycle().take(3).enumerate() {
                 pixels.iter_mut().zip(plane).for_each(|(pixel, &value)| pixel[channel] = value);
             }
-            self.framing.frame(self.sides, index, one)?;
+            self.transform.apply(self.sides, index, one)?;
         }
         Ok(())
     }
@@ -215,6 +216,6 @@ impl Source for Framed {
     }
 
     fn identity(&self) -> u64 {
-        self.framing.digest(self.arrays.identity())
+        self.transform.digest(self.arrays.identity())
     }
 }

@@ -1,9 +1,9 @@
 //! A job's workers: starting them, asking them for experience, and replacing those that fail.
 //!
-//! A worker restores the newest good checkpoint for each order. An order is answered at most
-//! `staleness` rounds after it was given, which is what bounds the age of the experience.
+//! A worker restores the newest good checkpoint for each request. A request is answered at most
+//! `staleness` rounds after it was sent, which is what bounds the age of the experience.
 
-use super::channel::{Answer, Channel, Order, TICK};
+use super::channel::{Channel, READ_TIMEOUT, Reply, RolloutRequest};
 use super::{Job, load_policy};
 use crate::checkpoint::discover::recovery;
 use crate::error::{Error, ErrorKind, Result, error};
@@ -22,26 +22,24 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-/// So many orders fit any socket, so that giving one never waits.
-pub(super) const MOST_AHEAD: usize = 64;
+/// This many requests fit any socket's buffer, so sending one never blocks.
+pub(super) const MAX_STALENESS: usize = 64;
 /// A worker that fails this often with no batch in between would fail for ever.
-const MOST_FAILURES: u32 = 8;
-/// A shorter silence is no news.
+const MAX_FAILURES: u32 = 8;
+/// A worker that is silent for this long is named in the job's progress.
 const NOTABLE_SILENCE: Duration = Duration::from_secs(2);
-/// Tells a process that it is a worker: `number,seed,environments,folder`.
-const ASSIGNMENT: &str = "STEADYGRAPH_WORKER";
+/// The environment variable that makes a process a worker: `index,seed,environments,folder`.
+const WORKER_VARIABLE: &str = "STEADYGRAPH_WORKER";
 
-/// The program and its arguments, where an interpreter knows them better than the system.
-static RESTART: OnceLock<Vec<OsString>> = OnceLock::new();
+/// Python sets the command that starts a worker, since the system knows only the interpreter.
+static WORKER_COMMAND: OnceLock<Vec<OsString>> = OnceLock::new();
 
-#[cfg(feature = "cli")]
 pub(crate) fn start_workers_with(command: Vec<OsString>) {
-    RESTART.get_or_init(|| command);
+    WORKER_COMMAND.get_or_init(|| command);
 }
 
-/// What starts this program again.
-fn own_command() -> Command {
-    let (program, arguments) = match RESTART.get().and_then(|given| given.split_first()) {
+fn worker_command() -> Command {
+    let (program, arguments) = match WORKER_COMMAND.get().and_then(|given| given.split_first()) {
         Some((program, arguments)) => (program.into(), arguments.to_vec()),
         None => {
             // The file may have been replaced since, by a build or an upgrade.
@@ -54,36 +52,34 @@ fn own_command() -> Command {
     command
 }
 
-pub(super) struct Crew<'a, E: Env> {
+pub(super) struct WorkerPool<'a, E: Env> {
     job: &'a Job<E>,
-    /// If there are no processes.
-    own: Option<Collector<E>>,
-    processes: Vec<Process>,
-    /// The last from each worker.
+    /// The trainer's own collector, for a job with `workers(0)`.
+    in_process: Option<Collector<E>>,
+    processes: Vec<WorkerProcess>,
     pub(super) batches: Vec<Batch<E>>,
-    /// So that a resumed job does not see its first episodes again.
+    /// It depends on the step, so that a resumed job does not replay its first episodes.
     seed: u64,
     pub(super) started: u64,
     pub(super) restores: u64,
-    /// How many of this round's batches are in.
-    answered: usize,
-    /// Since the last batch.
+    /// The index of the worker whose batch is next. Those before it have delivered in this round.
+    awaited: usize,
+    /// The failures since the last batch from any worker.
     failures: u32,
-    /// Why a worker was last replaced.
     pub(super) last_failure: Option<String>,
 }
 
-struct Process {
+struct WorkerProcess {
     child: Child,
     channel: Channel,
-    unanswered: usize,
-    /// As it last reported them.
+    pending: usize,
+    /// The count of restores in its last reply.
     restores: u64,
-    /// Counted in ticks of waiting, so that time spent learning or suspended is not held against it.
+    /// The sum of read timeouts, so that time spent learning or suspended is not held against it.
     silence: Duration,
 }
 
-impl Drop for Process {
+impl Drop for WorkerProcess {
     /// A worker holds nothing that needs saving.
     fn drop(&mut self) {
         self.child.kill().ok();
@@ -91,22 +87,22 @@ impl Drop for Process {
     }
 }
 
-impl<'a, E: Env> Crew<'a, E> {
+impl<'a, E: Env> WorkerPool<'a, E> {
     pub(super) fn new(job: &'a Job<E>, step: u64) -> Result<Self> {
-        let (seed, batch) = (mix(job.seed, step), job.make_envs(1).1);
-        let own = (job.workers == 0)
+        let (seed, batch) = (mix(job.seed, step), job.empty_batch());
+        let in_process = (job.workers == 0)
             .then(|| Collector::new(job, 0, &job.folder, job.envs, mix(seed, 0)))
             .transpose()?;
         let batches = (0..job.workers.max(1)).map(|_| batch.empty_like()).collect();
         Ok(Self {
             job,
-            own,
+            in_process,
             processes: Vec::new(),
             batches,
             seed,
             started: 0,
             restores: 0,
-            answered: 0,
+            awaited: 0,
             failures: 0,
             last_failure: None,
         })
@@ -117,35 +113,35 @@ impl<'a, E: Env> Crew<'a, E> {
     }
 
     /// The worker that has kept the round waiting for long.
-    pub(super) fn silent(&self) -> Option<u32> {
-        let awaited = self.processes.get(self.answered)?;
-        (awaited.silence >= NOTABLE_SILENCE).then(|| awaited.child.id())
+    pub(super) fn silent_worker(&self) -> Option<u32> {
+        let worker = self.processes.get(self.awaited)?;
+        (worker.silence >= NOTABLE_SILENCE).then(|| worker.child.id())
     }
 
-    fn envs_each(&self) -> usize {
+    fn envs_per_worker(&self) -> usize {
         self.job.envs.div_ceil(self.batches.len())
     }
 
-    /// Whether the batches are filled. If not, it has waited a moment, and the next call goes on.
+    /// Returns whether all batches are filled. If not, it has waited a moment; call it again.
     pub(super) fn gather(&mut self, Request { transitions, exploration }: Request) -> Result<bool> {
-        let steps = transitions.div_ceil(self.envs_each() * self.batches.len()).max(1);
-        let order = Order { steps, exploration };
-        if let Some(own) = &mut self.own {
-            self.restores = own.fill(order, &mut self.batches[0])?;
+        let steps = transitions.div_ceil(self.envs_per_worker() * self.batches.len()).max(1);
+        let request = RolloutRequest { steps, exploration };
+        if let Some(collector) = &mut self.in_process {
+            self.restores = collector.fill(request, &mut self.batches[0])?;
             return Ok(true);
         }
         while self.processes.len() < self.job.workers {
             let process = self.start(self.processes.len())?;
             self.processes.push(process);
         }
-        // One that has died shows it when its answer is read.
-        let waiting = &mut self.processes[self.answered..];
-        waiting.iter_mut().for_each(|process| process.ask(order, self.job.staleness));
-        while let Some(process) = self.processes.get_mut(self.answered) {
-            match process.hear(&mut self.batches[self.answered], self.job.patience) {
+        // A worker that has died is noticed when its reply is read.
+        let waiting = &mut self.processes[self.awaited..];
+        waiting.iter_mut().for_each(|process| process.send_requests(request, self.job.staleness));
+        while let Some(process) = self.processes.get_mut(self.awaited) {
+            match process.poll(&mut self.batches[self.awaited], self.job.patience) {
                 Ok(Some(restores)) => {
                     self.restores += restores;
-                    (self.answered, self.failures) = (self.answered + 1, 0);
+                    (self.awaited, self.failures) = (self.awaited + 1, 0);
                 }
                 Ok(None) => return Ok(false),
                 // The signal that stops the job may have reached the worker too.
@@ -153,55 +149,55 @@ impl<'a, E: Env> Crew<'a, E> {
                 Err(cause) => return self.replace(cause).map(|()| false),
             }
         }
-        self.answered = 0;
+        self.awaited = 0;
         Ok(true)
     }
 
     /// Replaces the worker whose batch is next.
     fn replace(&mut self, cause: Error) -> Result<()> {
         self.failures += 1;
-        if self.failures == MOST_FAILURES {
+        if self.failures == MAX_FAILURES {
             return Err(
-                cause.context(format_args!("a worker failed {MOST_FAILURES} times in a row"))
+                cause.context(format_args!("a worker failed {MAX_FAILURES} times in a row"))
             );
         }
-        let id = self.processes[self.answered].child.id();
+        let id = self.processes[self.awaited].child.id();
         self.last_failure = Some(format!("replaced worker {id}: {cause}"));
-        self.processes[self.answered] = self.start(self.answered)?;
+        self.processes[self.awaited] = self.start(self.awaited)?;
         Ok(())
     }
 
-    fn start(&mut self, number: usize) -> Result<Process> {
+    fn start(&mut self, index: usize) -> Result<WorkerProcess> {
         let failed = |cause| error!(Io, "cannot start a worker: {cause}");
         let mut assignment = OsString::from(format!(
-            "{number},{},{},",
+            "{index},{},{},",
             mix(self.seed, self.started),
-            self.envs_each()
+            self.envs_per_worker()
         ));
         assignment.push(&self.job.folder);
         self.started += 1;
         let (ours, theirs) = UnixStream::pair().map_err(failed)?;
         let channel = Channel::new(ours).map_err(failed)?;
-        let mut command = own_command();
-        command.env(ASSIGNMENT, assignment);
-        // In a group of its own, Ctrl-C does not reach it. It ends when its socket closes.
+        let mut command = worker_command();
+        command.env(WORKER_VARIABLE, assignment);
+        // Ctrl-C does not reach a worker's own process group. A worker ends when its socket closes.
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).process_group(0);
         let child = command.spawn().map_err(failed)?;
-        Ok(Process { child, channel, unanswered: 0, restores: 0, silence: Duration::ZERO })
+        Ok(WorkerProcess { child, channel, pending: 0, restores: 0, silence: Duration::ZERO })
     }
 }
 
-impl Process {
-    /// The restores since its last batch, if its next has come.
-    fn hear<E: Env>(&mut self, batch: &mut Batch<E>, patience: Duration) -> Result<Option<u64>> {
-        match self.channel.receive_answer(batch) {
-            Ok(Some(Answer::Batch { restores })) => {
-                (self.unanswered, self.silence) = (self.unanswered - 1, Duration::ZERO);
+impl WorkerProcess {
+    /// If its next batch has arrived, returns the number of restores since the one before.
+    fn poll<E: Env>(&mut self, batch: &mut Batch<E>, patience: Duration) -> Result<Option<u64>> {
+        match self.channel.receive_reply(batch) {
+            Ok(Some(Reply::Batch { restores })) => {
+                (self.pending, self.silence) = (self.pending - 1, Duration::ZERO);
                 Ok(Some(restores - std::mem::replace(&mut self.restores, restores)))
             }
-            Ok(Some(Answer::Failure(cause))) => Err(cause),
+            Ok(Some(Reply::Failure(cause))) => Err(cause),
             Ok(None) if self.silence < patience => {
-                self.silence += TICK;
+                self.silence += READ_TIMEOUT;
                 Ok(None)
             }
             Ok(None) => Err(error!(
@@ -216,10 +212,10 @@ impl Process {
         }
     }
 
-    fn ask(&mut self, order: Order, ahead: usize) {
-        while self.unanswered <= ahead {
-            self.channel.send_order(order).ok();
-            self.unanswered += 1;
+    fn send_requests(&mut self, request: RolloutRequest, staleness: usize) {
+        while self.pending <= staleness {
+            self.channel.send_request(request).ok();
+            self.pending += 1;
         }
     }
 }
@@ -232,17 +228,17 @@ struct Collector<E: Env> {
 }
 
 impl<E: Env> Collector<E> {
-    fn new(job: &Job<E>, number: usize, folder: &Path, envs: usize, seed: u64) -> Result<Self> {
-        let model = load_policy(folder, job.device_of(number))?;
+    fn new(job: &Job<E>, index: usize, folder: &Path, envs: usize, seed: u64) -> Result<Self> {
+        let model = load_policy(folder, job.device_of(index))?;
         Ok(Self {
             folder: folder.into(),
-            worker: Worker::new(&model, job.make_envs(envs).0, seed)?,
+            worker: Worker::new(&model, job.make_envs(envs), seed)?,
             model,
         })
     }
 
-    /// Gives the number of the model's restores so far.
-    fn fill(&mut self, order: Order, batch: &mut Batch<E>) -> Result<u64> {
+    /// Restores the newest checkpoint and collects a batch. Returns the model's count of restores.
+    fn fill(&mut self, request: RolloutRequest, batch: &mut Batch<E>) -> Result<u64> {
         const TRIES: usize = 100;
         let restore = || {
             recovery::resume_newest(&self.folder, |path| {
@@ -250,18 +246,18 @@ impl<E: Env> Collector<E> {
             })?
             .ok_or_else(|| error!(NotFound, "{} has no checkpoint", self.folder.display()))
         };
-        // All that are listed may be retired before one is opened.
+        // The trainer may delete every listed checkpoint before one is opened.
         let is_final = |outcome: &Result<_>| {
             !outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::NotFound)
         };
         (1..TRIES).map(|_| restore()).find(is_final).unwrap_or_else(restore)?;
-        self.worker.collect(order.steps, order.exploration, batch).map(|version| version.sequence())
+        Ok(self.worker.collect(request.steps, request.exploration, batch)?.sequence())
     }
 }
 
-/// In a worker process, this answers orders until the trainer has gone, and ends the process.
+/// In a worker process, this serves requests until the trainer has gone, and then exits.
 pub(super) fn serve_if_worker<E: Env>(job: &Job<E>) {
-    let Some(assignment) = std::env::var_os(ASSIGNMENT) else { return };
+    let Some(assignment) = std::env::var_os(WORKER_VARIABLE) else { return };
     let outcome = serve(job, assignment.as_bytes());
     if let Err(cause) = &outcome {
         writeln!(io::stderr(), "worker {}: {cause}", std::process::id()).ok();
@@ -272,32 +268,32 @@ pub(super) fn serve_if_worker<E: Env>(job: &Job<E>) {
 fn serve<E: Env>(job: &Job<E>, assignment: &[u8]) -> Result<()> {
     let mut parts = assignment.splitn(4, |&byte| byte == b',');
     let mut number = || str::from_utf8(parts.next()?).ok()?.parse::<u64>().ok();
-    let ([Some(own), Some(seed), Some(envs)], Some(folder)) =
+    let ([Some(index), Some(seed), Some(envs)], Some(folder)) =
         ([number(), number(), number()], parts.next())
     else {
-        return Err(error!(InvalidArgument, "{ASSIGNMENT} is for a job to set"));
+        return Err(error!(InvalidArgument, "{WORKER_VARIABLE} is for a job to set"));
     };
     let socket = io::stdin().as_fd().try_clone_to_owned().map(UnixStream::from);
     let channel = socket.and_then(Channel::new);
     let mut channel =
         channel.map_err(|cause| Error::io("listen on", Path::new("standard input"), &cause))?;
     let folder = Path::new(OsStr::from_bytes(folder));
-    Collector::new(job, own as usize, folder, envs as usize, seed)
-        .and_then(|collector| answer_orders(job, collector, &mut channel))
+    Collector::new(job, index as usize, folder, envs as usize, seed)
+        .and_then(|collector| serve_requests(job, collector, &mut channel))
         .or_else(|cause| channel.send_failure(&cause).map_err(|_| cause))
 }
 
-fn answer_orders<E: Env>(
+fn serve_requests<E: Env>(
     job: &Job<E>,
     mut collector: Collector<E>,
     channel: &mut Channel,
 ) -> Result<()> {
-    let mut batch = job.make_envs(1).1;
-    while let Ok(order) = channel.receive_order()
+    let mut batch = job.empty_batch();
+    while let Ok(request) = channel.receive_request()
         && !job.stop.load(Relaxed)
     {
-        let Some(order) = order else { continue };
-        let restores = collector.fill(order, &mut batch)?;
+        let Some(request) = request else { continue };
+        let restores = collector.fill(request, &mut batch)?;
         if channel.send_batch(&batch, restores).is_err() {
             break;
         }

@@ -22,7 +22,7 @@ impl RecentReturns {
         }
     }
 
-    /// Once an episode has ended.
+    /// The mean is `None` until an episode has ended.
     pub(crate) fn mean(&self) -> Option<f64> {
         let sum: f64 = self.returns.iter().map(|&total| f64::from(total)).sum();
         (!self.returns.is_empty()).then(|| sum / self.returns.len() as f64)

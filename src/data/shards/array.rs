@@ -1,6 +1,6 @@
 //! One array of a shard, read by rows.
 //!
-//! It is never mapped: that would count as resident memory, and kill the process if the file shrank.
+//! Files are never mapped: that would count as resident memory, and crash if a file shrank.
 
 use crate::checkpoint::read::arrays::{self, Array};
 use crate::checkpoint::{Stored, StoredType};
@@ -17,35 +17,35 @@ use std::sync::{Mutex, OnceLock};
 /// A checksum is taken in pieces of this size, which stay in the cache.
 const PIECE_BYTES: usize = 64 << 10;
 
-pub(super) struct Column {
+pub(super) struct ShardArray {
     pub(super) path: Box<Path>,
-    /// Without one, each read opens the file.
+    /// If this is `None`, each read opens the file.
     file: Option<File>,
     start: u64,
     pub(super) bytes: u64,
-    /// The CRC-32 that a file of ours has for it.
+    /// The array's CRC-32, if steadygraph wrote the file.
     pub(super) checksum: Option<u32>,
-    /// Whether it matches that. One thread finds out, and the lock holds the others meanwhile.
+    /// Whether the array matches its checksum. One thread finds out, while the others wait.
     is_intact: OnceLock<bool>,
     verifying: Mutex<()>,
 }
 
-pub(super) struct Layout {
+pub(super) struct ArrayLayout {
     pub(super) dtype: StoredType,
     pub(super) rows: u64,
-    /// Of one row.
+    /// The shape of one row.
     pub(super) shape: Extents,
 }
 
-impl Column {
+impl ShardArray {
     /// The array of an `.npy` file, or the tensor called `key`.
-    pub(super) fn open(path: &Path, key: &str, stays_open: bool) -> Result<(Self, Layout)> {
+    pub(super) fn open(path: &Path, key: &str, stays_open: bool) -> Result<(Self, ArrayLayout)> {
         let named = |cause: Error| cause.context(path.display());
         let file = File::open(path).map_err(|cause| Error::io("open", path, &cause))?;
         let arrays = arrays::locate(path).map_err(named)?;
         let (stored, start, layout) = find(&arrays, key).map_err(named)?;
         let checksum = stored.stored_crc32();
-        let column = Self {
+        let array = Self {
             path: path.into(),
             file: stays_open.then_some(file),
             start,
@@ -54,20 +54,20 @@ impl Column {
             is_intact: OnceLock::new(),
             verifying: Mutex::new(()),
         };
-        Ok((column, layout))
+        Ok((array, layout))
     }
 
-    /// All of a small array of bytes, if the file has one called `key`.
+    /// Reads a small array of bytes whole, if the file has one called `key`.
     pub(super) fn read_whole(path: &Path, key: &str) -> Result<Option<Vec<u8>>> {
         let named = |cause: Error| cause.context(path.display());
         if !arrays::locate(path).map_err(named)?.iter().any(|array| array.stored.name == key) {
             return Ok(None);
         }
-        let column = Self::open(path, key, true)?.0;
-        column.verify().map_err(named)?;
-        crate::memory::check_room(column.bytes as usize)?;
-        let mut bytes = vec![0; column.bytes as usize];
-        column.read(0, &mut bytes).map(|()| Some(bytes))
+        let array = Self::open(path, key, true)?.0;
+        array.verify().map_err(named)?;
+        crate::memory::check_room(array.bytes as usize)?;
+        let mut bytes = vec![0; array.bytes as usize];
+        array.read(0, &mut bytes).map(|()| Some(bytes))
     }
 
     /// The first call reads the whole array, if it has a checksum.
@@ -87,7 +87,7 @@ impl Column {
         Ok(())
     }
 
-    /// Takes the checksum `so_far` on over these bytes.
+    /// Extends the checksum `so_far` over these bytes.
     #[cold]
     pub(super) fn crc32(&self, so_far: u32, bytes: Range<u64>) -> Result<u32> {
         let (mut sum, mut piece) = (crc32fast::Hasher::new_with_initial(so_far), [0; PIECE_BYTES]);
@@ -99,7 +99,7 @@ impl Column {
         Ok(sum.finalize())
     }
 
-    /// No failure is a bad sample's, since the file was whole when it was opened.
+    /// A failure here never counts as a bad sample, since the file was whole when it was opened.
     pub(super) fn read(&self, offset: u64, to: &mut [u8]) -> Result<()> {
         let read = self.with_file(|file| file.read_exact_at(to, self.start + offset)).flatten();
         read.map_err(|cause| match cause.kind() {
@@ -123,7 +123,7 @@ impl Column {
     }
 }
 
-fn find<'a>(arrays: &'a [Array], key: &str) -> Result<(&'a Stored, u64, Layout)> {
+fn find<'a>(arrays: &'a [Array], key: &str) -> Result<(&'a Stored, u64, ArrayLayout)> {
     let found =
         arrays.iter().find(|array| [key, arrays::NAMELESS].contains(&&array.stored.name[..]));
     let Array { stored, start } = found.ok_or_else(|| {
@@ -141,11 +141,10 @@ fn find<'a>(arrays: &'a [Array], key: &str) -> Result<(&'a Stored, u64, Layout)>
     Ok((
         stored,
         start,
-        Layout { dtype: stored.dtype.clone(), rows: rows as u64, shape: shape.into() },
+        ArrayLayout { dtype: stored.dtype.clone(), rows: rows as u64, shape: shape.into() },
     ))
 }
 
-/// How labels are stored.
 #[derive(Clone, Copy)]
 pub(super) enum LabelType {
     Integer { width: u8, is_signed: bool },
@@ -154,7 +153,7 @@ pub(super) enum LabelType {
 }
 
 impl LabelType {
-    pub(super) fn of(layout: &Layout) -> Result<Self> {
+    pub(super) fn of(layout: &ArrayLayout) -> Result<Self> {
         let count: usize = layout.shape.iter().product();
         ensure!(
             count == 1,

@@ -1,6 +1,6 @@
 //! The arguments that choose an optimizer and its rate.
 
-use super::arguments::{as_a_set, count};
+use super::arguments::{count, sorted_values};
 use crate::error::{Result, ensure};
 use crate::fit::{Decay, Schedule};
 use crate::nn::Optimizer;
@@ -8,21 +8,21 @@ use clap::{ValueEnum, value_parser};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Learning")]
-pub(super) struct LearningArgs {
+pub(super) struct OptimizerArgs {
     /// Each has PyTorch's defaults, but sgd has momentum
     #[arg(long, value_enum, default_value = "adam")]
-    optimizer: Method,
+    optimizer: OptimizerName,
     /// The learning rate at its peak [default: 0.001, and 0.01 for sgd]
-    #[arg(long, value_name = "X", value_parser = amount)]
+    #[arg(long, value_name = "X", value_parser = non_negative)]
     lr: Option<f64>,
     /// The momentum, or Adam's first beta [default: 0.9, and 0 for rmsprop]
-    #[arg(long, value_name = "X", value_parser = amount)]
+    #[arg(long, value_name = "X", value_parser = non_negative)]
     momentum: Option<f64>,
     /// The decay of every trained variable [default: 0, and 0.01 for adamw]
-    #[arg(long, value_name = "X", value_parser = amount)]
+    #[arg(long, value_name = "X", value_parser = non_negative)]
     weight_decay: Option<f64>,
     /// Scale the gradients down to at most this norm
-    #[arg(long, value_name = "X", value_parser = amount)]
+    #[arg(long, value_name = "X", value_parser = non_negative)]
     clip_norm: Option<f64>,
     /// Take each step along the mean gradient of N batches
     #[arg(long, value_name = "N", default_value = "1", value_parser = count(1 << 24))]
@@ -42,20 +42,20 @@ pub(super) struct LearningArgs {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Method {
+enum OptimizerName {
     Adam,
     Adamw,
     Sgd,
     Rmsprop,
 }
 
-impl LearningArgs {
+impl OptimizerArgs {
     pub(super) fn optimizer(&self) -> Optimizer {
         let optimizer = match self.optimizer {
-            Method::Adam => Optimizer::adam(),
-            Method::Adamw => Optimizer::adamw(),
-            Method::Sgd => Optimizer::sgd(),
-            Method::Rmsprop => Optimizer::rmsprop(),
+            OptimizerName::Adam => Optimizer::adam(),
+            OptimizerName::Adamw => Optimizer::adamw(),
+            OptimizerName::Sgd => Optimizer::sgd(),
+            OptimizerName::Rmsprop => Optimizer::rmsprop(),
         };
         let optimizer = optimizer.momentum(self.momentum()).weight_decay(self.weight_decay());
         let optimizer = self.clip_norm.into_iter().fold(optimizer, Optimizer::clip_norm);
@@ -84,20 +84,20 @@ impl LearningArgs {
             ("--warmup", Some(self.warmup.to_string())),
             ("--schedule", self.schedule.and_then(name)),
             ("--decay-steps", self.decay_steps.map(|steps| steps.to_string())),
-            ("--train-only", as_a_set(&self.train_only)),
+            ("--train-only", sorted_values(&self.train_only)),
         ]
     }
 
     fn lr(&self) -> f64 {
-        self.lr.unwrap_or(if self.optimizer == Method::Sgd { 0.01 } else { 0.001 })
+        self.lr.unwrap_or(if self.optimizer == OptimizerName::Sgd { 0.01 } else { 0.001 })
     }
 
     fn momentum(&self) -> f64 {
-        self.momentum.unwrap_or(if self.optimizer == Method::Rmsprop { 0.0 } else { 0.9 })
+        self.momentum.unwrap_or(if self.optimizer == OptimizerName::Rmsprop { 0.0 } else { 0.9 })
     }
 
     fn weight_decay(&self) -> f64 {
-        self.weight_decay.unwrap_or(if self.optimizer == Method::Adamw { 0.01 } else { 0.0 })
+        self.weight_decay.unwrap_or(if self.optimizer == OptimizerName::Adamw { 0.01 } else { 0.0 })
     }
 }
 
@@ -105,7 +105,7 @@ fn name(value: impl ValueEnum) -> Option<String> {
     value.to_possible_value().map(|value| value.get_name().into())
 }
 
-fn amount(text: &str) -> Result<f64, &'static str> {
-    let amount = text.parse().ok().filter(|amount: &f64| *amount >= 0.0 && amount.is_finite());
-    amount.ok_or("expected a number that is at least 0, such as 0.1 or 3e-4")
+fn non_negative(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number: &f64| *number >= 0.0 && number.is_finite());
+    number.ok_or("expected a number that is at least 0, such as 0.1 or 3e-4")
 }

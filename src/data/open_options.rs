@@ -1,6 +1,5 @@
-//! The choices in opening a data set.
+//! The options of [`open`](super::open).
 
-use super::splits::Wanted;
 use std::path::PathBuf;
 
 /// The part of a picture that training sees. Evaluation always sees the centre.
@@ -10,57 +9,47 @@ pub enum Crop {
     /// The centre.
     #[default]
     Center,
-    /// A part of the same size, anywhere.
+    /// A crop of the sample's size at a random position, as torchvision's `RandomCrop`.
     Random,
     /// From 8% to all of the area, with sides from 3:4 to 4:3, scaled to the size. It is
     /// torchvision's `RandomResizedCrop`.
     Resized,
 }
 
+/// Which splits are asked for.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) enum SplitChoice {
+    /// The training or the evaluation split, going by the names.
+    #[default]
+    ByRole,
+    Named(Vec<String>),
+    /// No name is taken for a split's.
+    Everything,
+}
+
 /// How [`open`](super::open) finds labels and prepares pictures.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Reading {
     pub(super) labels: Option<PathBuf>,
     pub(super) label_column: Option<String>,
     pub(super) class_names: Vec<String>,
-    /// The other data set had no names, so a class that is named by a number has that number.
+    /// Whether a class that is named by a number gets that number as its label. That is so if the
+    /// data set whose numbering is followed had no names.
     pub(super) keeps_numbers: bool,
     pub(super) is_for_evaluation: bool,
-    pub(super) splits: Wanted,
+    pub(super) splits: SplitChoice,
     pub(super) kept_labels: Vec<String>,
-    /// A run that has no names for its classes is going on, so shards give none.
-    pub(super) has_no_names: bool,
+    /// Set when a run that has no names for its classes resumes.
+    pub(super) ignores_shard_class_names: bool,
     pub(super) size: Option<[usize; 2]>,
-    /// For picture files, which need one.
-    pub(super) default_size: [usize; 2],
+    /// The model's size, which picture files get if `size` is not given. Arrays keep their own.
+    pub(super) input_size: Option<[usize; 2]>,
     pub(super) resize: Option<usize>,
     pub(super) crop: Crop,
     pub(super) flip: bool,
     pub(super) grey: bool,
-    pub(super) max_pixels: u64,
-}
-
-impl Default for Reading {
-    fn default() -> Self {
-        Self {
-            labels: None,
-            label_column: None,
-            class_names: Vec::new(),
-            keeps_numbers: false,
-            is_for_evaluation: false,
-            splits: Wanted::ByRole,
-            kept_labels: Vec::new(),
-            has_no_names: false,
-            size: None,
-            default_size: [224; 2],
-            resize: None,
-            crop: Crop::Center,
-            flip: false,
-            grey: false,
-            max_pixels: 64_000_000,
-        }
-    }
+    pub(super) max_pixels: Option<u64>,
 }
 
 impl Reading {
@@ -69,7 +58,7 @@ impl Reading {
         Self { labels: Some(file.into()), ..self }
     }
 
-    /// The heading of its column of labels, where several could be that.
+    /// The heading of that file's column of labels, where several could be it.
     pub fn label_column(self, heading: impl Into<String>) -> Self {
         Self { label_column: Some(heading.into()), ..self }
     }
@@ -80,13 +69,13 @@ impl Reading {
         Self { class_names: names.into(), keeps_numbers: names.is_empty(), ..self }
     }
 
-    /// [`class_names`](Self::class_names) for the very data set that gave them.
-    #[cfg(feature = "cli")]
-    pub(crate) fn own_class_names(self, names: &[String]) -> Self {
-        Self { has_no_names: names.is_empty(), ..self.class_names(names) }
+    /// Like [`class_names`](Self::class_names), for the very data set that the names came from.
+    pub(crate) fn resumed_class_names(self, names: &[String]) -> Self {
+        Self { ignores_shard_class_names: names.is_empty(), ..self.class_names(names) }
     }
 
-    /// Takes a table's label for a class, though it is a word for a missing value, such as `NA`.
+    /// Treats this label in a table as a class, though it is a word for a missing value, such as
+    /// `NA`.
     pub fn keep_label(mut self, label: impl Into<String>) -> Self {
         self.kept_labels.push(label.into());
         self
@@ -94,20 +83,20 @@ impl Reading {
 
     /// Takes the splits with these names, whatever they are for.
     pub fn splits(self, names: &[String]) -> Self {
-        Self { splits: Wanted::Named(names.into()), ..self }
+        Self { splits: SplitChoice::Named(names.into()), ..self }
     }
 
-    /// Takes no name for that of a split: a folder `test` is a class, and all rows and shards are read.
+    /// Turns off the detection of splits: `test` is then a class, and all rows and shards are read.
     pub fn no_splits(self) -> Self {
-        Self { splits: Wanted::Everything, ..self }
+        Self { splits: SplitChoice::Everything, ..self }
     }
 
-    /// Of a data set with splits named `train` and `val` or `test`, takes the latter, not `train`.
+    /// Takes the `val` or `test` split of a data set, in place of `train`.
     pub fn for_evaluation(self) -> Self {
         Self { is_for_evaluation: true, ..self }
     }
 
-    /// That of a sample. By default arrays keep theirs, and picture files get 224 by 224.
+    /// The size of a sample. By default arrays keep theirs, and picture files get 224 by 224.
     pub fn size(self, height: usize, width: usize) -> Self {
         Self { size: Some([height, width]), ..self }
     }
@@ -117,7 +106,7 @@ impl Reading {
     pub fn for_input(self, shape: &[usize]) -> Self {
         match *shape {
             [channels @ (1 | 3), height, width] => {
-                Self { default_size: [height, width], grey: channels == 1, ..self }
+                Self { input_size: Some([height, width]), grey: channels == 1, ..self }
             }
             _ => self,
         }
@@ -129,7 +118,7 @@ impl Reading {
         Self { resize: Some(shorter_side), ..self }
     }
 
-    /// The part that training sees.
+    /// How pictures are cropped in training.
     pub fn crop(self, crop: Crop) -> Self {
         Self { crop, ..self }
     }
@@ -144,8 +133,8 @@ impl Reading {
         Self { grey: true, ..self }
     }
 
-    /// A picture with more is bad, and is never decoded. It is 64 million by default.
+    /// A picture with more pixels is a bad sample, and is never decoded. The default is 64 million.
     pub fn max_pixels(self, max_pixels: u64) -> Self {
-        Self { max_pixels, ..self }
+        Self { max_pixels: Some(max_pixels), ..self }
     }
 }

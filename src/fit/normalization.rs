@@ -1,4 +1,4 @@
-//! What becomes of bytes on their way into a network that takes floats.
+//! How pixel bytes become the floats that a network takes.
 
 use crate::error::{Error, Result, ensure, error};
 use crate::graph::{GraphBuilder, Value};
@@ -11,11 +11,11 @@ const IMAGENET: [[f32; 3]; 2] = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]];
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Normalization {
-    /// They stay 0 to 255.
+    /// The values stay 0 to 255.
     None,
-    /// To 0 to 1, as by torchvision's `ToTensor`.
+    /// Scales to 0 to 1, as torchvision's `ToTensor` does.
     Unit,
-    /// Then as by its `Normalize`, with a number for each channel or one for all.
+    /// `ToTensor` and then `Normalize`, with a number for each channel or one for all.
     Standard { means: Vec<f32>, deviations: Vec<f32> },
 }
 
@@ -25,7 +25,7 @@ impl Normalization {
         Self::Standard { means: IMAGENET[0].into(), deviations: IMAGENET[1].into() }
     }
 
-    /// For floats of 0 to 255, with the channels after the batch's axis or last.
+    /// `x` holds floats of 0 to 255, with the channels first or last in each sample.
     pub(super) fn apply(&self, g: &mut GraphBuilder, x: Value) -> Result<Value> {
         if *self == Self::None {
             return Ok(x);

@@ -1,4 +1,5 @@
-//! The folder in which steadygraph's own processes offer their restores and ledger sums.
+//! The folder in which watched processes that run steadygraph report their restores and their
+//! ledger's sums, each in a file named by its pid.
 
 use crate::memory::beacon::Beacon;
 use std::fs::{self, DirBuilder};
@@ -6,20 +7,20 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-pub(super) struct Beacons {
+pub(super) struct RuntimeStatsFolder {
     folder: PathBuf,
     /// The processes that had a file at the last sweep.
-    offering: Vec<u32>,
+    reporting: Vec<u32>,
     ended_restores: u64,
 }
 
-impl Beacons {
+impl RuntimeStatsFolder {
     pub(super) fn new() -> Option<Self> {
         let unique = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
         let name = format!("steadygraph-watch-{}-{unique:x}", std::process::id());
         let folder = std::path::absolute(std::env::temp_dir().join(name)).ok()?;
         DirBuilder::new().mode(0o700).create(&folder).ok()?;
-        Some(Self { folder, offering: Vec::new(), ended_restores: 0 })
+        Some(Self { folder, reporting: Vec::new(), ended_restores: 0 })
     }
 
     pub(super) fn folder(&self) -> &Path {
@@ -27,18 +28,18 @@ impl Beacons {
     }
 
     pub(super) fn read(&self, process: u32) -> Option<Beacon> {
-        self.offering.contains(&process).then(|| Beacon::read(&self.folder, process))?
+        self.reporting.contains(&process).then(|| Beacon::read(&self.folder, process))?
     }
 
     /// Finds new files, and counts and removes those of processes that have ended.
     pub(super) fn sweep(&mut self, is_alive: impl Fn(u32) -> bool) {
-        self.offering.clear();
+        self.reporting.clear();
         for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
             let Some(id) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else {
                 continue;
             };
             if is_alive(id) {
-                self.offering.push(id);
+                self.reporting.push(id);
             } else {
                 self.ended_restores += Beacon::read(&self.folder, id).map_or(0, |it| it.restores);
                 fs::remove_file(entry.path()).ok();
@@ -47,12 +48,12 @@ impl Beacons {
     }
 
     pub(super) fn restores(&self) -> u64 {
-        let living = self.offering.iter().filter_map(|&id| self.read(id));
+        let living = self.reporting.iter().filter_map(|&id| self.read(id));
         self.ended_restores + living.map(|beacon| beacon.restores).sum::<u64>()
     }
 }
 
-impl Drop for Beacons {
+impl Drop for RuntimeStatsFolder {
     fn drop(&mut self) {
         fs::remove_dir_all(&self.folder).ok();
     }

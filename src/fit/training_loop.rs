@@ -1,4 +1,4 @@
-//! The loop: step, save, validate.
+//! The training loop of `fit`: step, save, validate.
 
 use super::classifier::{LEARN, STEP};
 use super::folder::Saver;
@@ -14,43 +14,41 @@ use std::time::{Duration, Instant};
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 const SAVE_INTERVAL: Duration = Duration::from_secs(60);
-/// The steps that the recent loss is about the mean of.
-const RECENT: f64 = 20.0;
+/// `recent_loss` is a moving average over about this many steps.
+const LOSS_WINDOW: f64 = 20.0;
 
-/// Hears how a run is doing.
-pub(crate) trait Watcher {
-    /// Up to ten times a second.
-    fn progress(&mut self, progress: &Progress);
-    /// Something that the user should know.
+/// Receives a run's progress, to show it.
+pub(crate) trait FitCallback {
+    /// Called up to ten times a second.
+    fn progress(&mut self, progress: &FitProgress);
+    /// Called with a message that the user should see.
     fn note(&mut self, note: &str);
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Progress {
+pub(crate) struct FitProgress {
     pub(crate) step: u64,
-    /// The step that this start began at.
+    /// The step that this process resumed from, or 0.
     pub(crate) first_step: u64,
-    /// The whole epochs so far.
+    /// The number of completed epochs.
     pub(crate) epoch: u64,
-    /// Of the last step.
     pub(crate) loss: Option<f64>,
-    /// Of the last few.
     pub(crate) recent_loss: Option<f64>,
-    /// Since this start's first step began.
+    /// The time since this process began its first step.
     pub(crate) elapsed: Duration,
     pub(crate) rss_bytes: Option<usize>,
-    /// Bad samples in training, each counted once.
+    /// The number of bad samples in the training data, each counted once.
     pub(crate) skipped: u64,
     /// The last validation, with its step.
     pub(crate) validation: Option<(u64, Score)>,
-    /// The share that is done of a validation under way.
+    /// The fraction that is done of a validation under way.
     pub(crate) validating: Option<f64>,
-    /// It has reached its last step, and validated that.
+    /// Whether the run has reached its last step, and validated that.
     pub(crate) is_finished: bool,
 }
 
 /// A step's line in the metrics.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 struct StepMetrics {
     step: u64,
     epoch: u64,
@@ -61,35 +59,29 @@ struct StepMetrics {
 }
 
 /// What a validation adds to its step's line.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 struct ValidationMetrics {
     validation_accuracy: f64,
-    validation_loss: f64,
+    /// JSON has null for an infinite loss.
+    validation_loss: Option<f64>,
 }
 
-/// What a run that resumes reads back from its step's line.
-#[derive(Default, Deserialize)]
-struct ResumedMetrics {
-    loss: Option<f64>,
-    validation_accuracy: Option<f64>,
-}
-
-pub(super) struct Run<'a> {
+pub(super) struct TrainingLoop<'a> {
     fit: &'a Fit,
     trainer: &'a mut Trainer,
     saver: &'a mut Saver,
     training: Loader,
     validation: Option<Loader>,
-    /// The step and the time of the last checkpoint.
-    saved: (u64, Instant),
+    saved_step: u64,
+    saved_at: Instant,
     /// Whether the metrics have this step's validation.
     is_validated: bool,
     reporter: Reporter<'a>,
 }
 
 struct Reporter<'a> {
-    progress: Progress,
-    watcher: &'a mut dyn Watcher,
+    progress: FitProgress,
+    callback: &'a mut dyn FitCallback,
     started: Instant,
 }
 
@@ -101,28 +93,28 @@ impl Reporter<'_> {
     fn report(&mut self) {
         self.progress.elapsed = self.started.elapsed();
         self.progress.rss_bytes = rss_bytes_of(std::process::id());
-        self.watcher.progress(&self.progress);
+        self.callback.progress(&self.progress);
     }
 }
 
-impl<'a> Run<'a> {
+impl<'a> TrainingLoop<'a> {
     pub(super) fn new(
         fit: &'a Fit,
         trainer: &'a mut Trainer,
         saver: &'a mut Saver,
         training: Loader,
         validation: Option<Loader>,
-        watcher: &'a mut dyn Watcher,
+        callback: &'a mut dyn FitCallback,
     ) -> Self {
         let (step, started) = (trainer.steps(), Instant::now());
-        let resumed: ResumedMetrics = saver.writer.metrics.resumed_line().unwrap_or_default();
-        let progress = Progress {
+        let is_validated = saver.writer.metrics.resumed_line::<ValidationMetrics>().is_some();
+        let progress = FitProgress {
             step,
             first_step: step,
             epoch: training.epoch(),
-            loss: resumed.loss,
+            loss: saver.writer.metrics.resumed_line().map(|line: StepMetrics| line.loss),
             skipped: training.skipped(),
-            ..Progress::default()
+            ..FitProgress::default()
         };
         Self {
             fit,
@@ -130,25 +122,27 @@ impl<'a> Run<'a> {
             saver,
             training,
             validation,
-            saved: (step, started),
-            is_validated: resumed.validation_accuracy.is_some(),
-            reporter: Reporter { progress, watcher, started },
+            saved_step: step,
+            saved_at: started,
+            is_validated,
+            reporter: Reporter { progress, callback, started },
         }
     }
 
-    pub(super) fn until_stopped(mut self) -> Result<Progress> {
+    pub(super) fn until_stopped(mut self) -> Result<FitProgress> {
         let fit = self.fit;
-        let epoch = self.training.samples_per_epoch().div_ceil((fit.batch * fit.accumulate) as u64);
+        let steps_per_epoch =
+            self.training.samples_per_epoch().div_ceil((fit.batch * fit.accumulate) as u64);
         self.reporter.report();
         let is_finished = loop {
             let step = self.trainer.steps();
             let (is_last, is_at) =
                 (step >= fit.steps, |every| step > 0 && step.is_multiple_of(every));
             // Saving comes first, since a validation may take long and a resume makes up for it.
-            if is_last || fit.save_every.map_or(self.saved.1.elapsed() >= SAVE_INTERVAL, is_at) {
+            if is_last || fit.save_every.map_or(self.saved_at.elapsed() >= SAVE_INTERVAL, is_at) {
                 self.save()?;
             }
-            let is_due = is_at(fit.validate_every.unwrap_or(epoch)) && !self.is_validated;
+            let is_due = is_at(fit.validate_every.unwrap_or(steps_per_epoch)) && !self.is_validated;
             let was_interrupted = (is_last || is_due) && !self.validate()?;
             if is_last || fit.stop.load(Relaxed) {
                 break is_last && !was_interrupted;
@@ -158,7 +152,7 @@ impl<'a> Run<'a> {
         };
         self.save()?;
         self.reporter.report();
-        Ok(Progress { is_finished, ..self.reporter.progress })
+        Ok(FitProgress { is_finished, ..self.reporter.progress })
     }
 
     fn step(&mut self) -> Result<()> {
@@ -169,20 +163,20 @@ impl<'a> Run<'a> {
         (progress.loss, progress.skipped) = (Some(loss), self.training.skipped());
         let (recent, count) =
             (progress.recent_loss.unwrap_or(loss), progress.step - progress.first_step);
-        progress.recent_loss = Some(recent + (loss - recent) / RECENT.min(count as f64));
+        progress.recent_loss = Some(recent + (loss - recent) / LOSS_WINDOW.min(count as f64));
 
         let (step_seconds, is_reported) = (started.elapsed().as_secs_f64(), self.reporter.is_due());
         if is_reported {
             self.reporter.report();
         }
-        let Progress { step, epoch, rss_bytes, .. } = self.reporter.progress;
+        let FitProgress { step, epoch, rss_bytes, .. } = self.reporter.progress;
         self.is_validated = false;
         let log = &mut self.saver.writer.metrics;
         log.append(&StepMetrics { step, epoch, loss, lr: rate, step_seconds, rss_bytes })?;
         if is_reported { log.flush() } else { Ok(()) }
     }
 
-    /// Gives the mean loss of the step's batches.
+    /// Takes one optimizer step, and returns the mean loss of its batches.
     fn learn(&mut self, rate: f32) -> Result<f64> {
         let (rate, batches) = ([rate], self.fit.accumulate);
         let (rate, mut losses) = (TensorView::new(&rate, &[])?, 0.0);
@@ -200,22 +194,22 @@ impl<'a> Run<'a> {
     }
 
     fn save(&mut self) -> Result<()> {
-        if self.trainer.steps() > self.saved.0 {
+        if self.trainer.steps() > self.saved_step {
             self.training.record(self.trainer)?;
             self.saver.save(self.trainer)?;
-            self.saved = (self.trainer.steps(), Instant::now());
+            (self.saved_step, self.saved_at) = (self.trainer.steps(), Instant::now());
         }
         Ok(())
     }
 
-    /// Whether it got to the end before the run was told to stop.
+    /// Returns whether the validation reached its end before the run was told to stop.
     fn validate(&mut self) -> Result<bool> {
         let Some(loader) = &mut self.validation else { return Ok(true) };
         let (reporter, samples) = (&mut self.reporter, loader.samples_per_epoch());
         // Each entry has its own arena and each loader its own buffers, so they take turns.
         self.trainer.trim();
         self.training.trim();
-        let score = score::pass(self.trainer, loader, |score| {
+        let score = score::score_epoch(self.trainer, loader, |score| {
             reporter.progress.validating = Some(score.samples as f64 / samples as f64);
             if reporter.is_due() {
                 reporter.report();
@@ -231,7 +225,7 @@ impl<'a> Run<'a> {
         if !std::mem::replace(&mut self.is_validated, true) {
             self.saver.writer.metrics.extend_last_line(&ValidationMetrics {
                 validation_accuracy: score.accuracy(),
-                validation_loss: score.loss(),
+                validation_loss: Some(score.loss()),
             })?;
         }
         Ok(true)
