@@ -8,7 +8,6 @@ use super::pictures::{PictureListing, Pictures, folder};
 use super::shards::Shards;
 use super::shards::files::{self, FilePair};
 use super::splits::{Splits, has_train_and_eval, is_split};
-use super::transform::TransformedShards;
 use super::{Reading, Source};
 use crate::checkpoint::store::{folder_of, is_remote};
 use crate::error::{Error, Result, ensure, error, quoted};
@@ -76,7 +75,7 @@ fn from_shards(folder: &Path, pairs: &[FilePair], reading: &Reading) -> Result<A
     if !reading.ignores_shard_class_names {
         shards.name_classes(manifest::class_names_of(folder, pairs, reading)?, reading);
     }
-    TransformedShards::wrap(shards, reading)
+    Ok(Arc::new(shards.with_transform(reading)?))
 }
 
 fn pictures(listing: PictureListing, reading: &Reading) -> Result<Arc<dyn Source>> {
@@ -104,7 +103,7 @@ fn from_folder(path: &Path, reading: &Reading, splits: &mut Splits) -> Result<Ar
     if let Some(manifest) = PackManifest::read(path)? {
         let mut shards = manifest.finished_shards(path)?;
         shards.name_classes(manifest.class_names, reading);
-        return TransformedShards::wrap(shards, reading);
+        return Ok(Arc::new(shards.with_transform(reading)?));
     }
     let classes = folder::classes(path)?;
     let (has_arrays, mut tables) = files_in(path)?;

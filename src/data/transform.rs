@@ -1,16 +1,13 @@
 //! Scaling, cropping and flipping a picture into a sample, with torchvision's geometry.
 
 use super::sampler::random_below;
-use super::shards::Shards;
-use super::source::{PixelBuffers, Samples, Source, digest};
+use super::source::{PixelBuffers, Samples, digest};
 use super::{Crop, Reading};
 use crate::error::{Result, ensure, error};
 use crate::graph::{mix, uniform};
-use crate::tensor::DType;
 use fast_image_resize::images::{TypedImage, TypedImageRef};
 use fast_image_resize::pixels::U8x3;
 use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions};
-use std::sync::Arc;
 
 const MAX_SIDE: usize = 1 << 14;
 
@@ -132,90 +129,4 @@ fn random_area([height, width]: PictureSize, key: u64) -> PictureSize {
 fn luma(pixel: [u8; 3]) -> u8 {
     let [red, green, blue] = pixel.map(u32::from);
     ((19595 * red + 38470 * green + 7471 * blue + 0x8000) >> 16) as u8
-}
-
-/// Arrays that are pictures, such as a pack's, cropped or flipped as they are read.
-pub(super) struct TransformedShards {
-    arrays: Shards,
-    sides: PictureSize,
-    transform: Transform,
-}
-
-impl TransformedShards {
-    /// Returns the arrays themselves if there is nothing to do.
-    pub(super) fn wrap(arrays: Shards, reading: &Reading) -> Result<Arc<dyn Source>> {
-        let keeps_size = reading.size.is_none_or(|size| arrays.shape().ends_with(&size));
-        if keeps_size && reading.resize.is_none() && reading.crop != Crop::Resized && !reading.flip
-        {
-            return Ok(Arc::new(arrays));
-        }
-        let (DType::U8, &[channels @ (1 | 3), height @ (1..), width @ (1..)]) =
-            (arrays.dtype(), arrays.shape())
-        else {
-            return Err(error!(
-                InvalidArgument,
-                "these are {:?}, and only u8[1 or 3, height, width] can be resized, cropped or flipped",
-                &arrays as &dyn Source
-            ));
-        };
-        let [crop_h, crop_w] = reading.size.unwrap_or([height, width]);
-        let transform = Transform::new(reading, [channels, crop_h, crop_w], true)?;
-        Ok(Arc::new(Self { arrays, sides: [height, width], transform }))
-    }
-}
-
-impl Source for TransformedShards {
-    fn samples(&self) -> u64 {
-        self.arrays.samples()
-    }
-
-    fn dtype(&self) -> DType {
-        DType::U8
-    }
-
-    fn shape(&self) -> &[usize] {
-        &self.transform.shape
-    }
-
-    fn classes(&self) -> Result<usize> {
-        self.arrays.classes()
-    }
-
-    fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()> {
-        let (area, channels) = (self.sides[0] * self.sides[1], self.transform.shape[0]);
-        for (place, index) in (first..).take(to.labels.len()).enumerate() {
-            let one = &mut to.slice(place, 1);
-            let PixelBuffers { pixels, spare, .. } = one.scratch;
-            pixels.regrow_to(3 * area)?;
-            spare.regrow_to(channels * area)?;
-            let planes = &mut spare.bytes_mut()[..channels * area];
-            self.arrays.read_rows(index, planes, one.labels)?;
-            let pixels = pixels.bytes_mut().as_chunks_mut::<3>().0;
-            for (channel, plane) in planes.chunks_exact(area).cycle().take(3).enumerate() {
-                pixels.iter_mut().zip(plane).for_each(|(pixel, &value)| pixel[channel] = value);
-            }
-            self.transform.apply(self.sides, index, one)?;
-        }
-        Ok(())
-    }
-
-    fn prefetch(&self, samples: std::ops::Range<u64>) {
-        self.arrays.prefetch(samples);
-    }
-
-    fn class_names(&self) -> &[String] {
-        self.arrays.class_names()
-    }
-
-    fn name(&self, index: u64) -> String {
-        self.arrays.name(index)
-    }
-
-    fn checksums(&self) -> Result<Vec<(String, Option<u32>)>> {
-        self.arrays.checksums()
-    }
-
-    fn identity(&self) -> u64 {
-        self.transform.digest(self.arrays.identity())
-    }
 }

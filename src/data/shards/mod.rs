@@ -3,9 +3,10 @@
 mod array;
 pub(super) mod files;
 
-use super::Reading;
 use super::naming::{ClassIndex, canonical, number};
-use super::source::{Samples, Source, digest, is_bad_sample, unknown_class};
+use super::source::{PixelBuffers, Samples, Source, digest, is_bad_sample, unknown_class};
+use super::transform::Transform;
+use super::{Crop, Reading};
 use crate::checkpoint::StoredType;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::graph::mix;
@@ -61,7 +62,10 @@ struct DataShard {
 pub(super) struct Shards {
     shards: Vec<DataShard>,
     dtype: DType,
+    /// The shape of a sample as it is stored.
     shape: Extents,
+    /// Crops or flips arrays that are pictures, such as a pack's, as they are read.
+    transform: Option<Transform>,
     identity: u64,
     class_names: Vec<String>,
     /// Each stored class's name, with its number among `class_names`. Empty if all keep theirs.
@@ -141,7 +145,28 @@ impl Shards {
         }
         let (dtype, shape) = kind
             .ok_or_else(|| error!(InvalidInput, "the shards in {} are empty", folder.display()))?;
-        Ok(Self { shards, dtype, shape, identity, class_names: Vec::new(), renumbered: Vec::new() })
+        let (class_names, renumbered) = Default::default();
+        Ok(Self { shards, dtype, shape, transform: None, identity, class_names, renumbered })
+    }
+
+    pub(super) fn with_transform(self, reading: &Reading) -> Result<Self> {
+        let keeps_size = reading.size.is_none_or(|size| self.shape.ends_with(&size));
+        if keeps_size && reading.resize.is_none() && reading.crop != Crop::Resized && !reading.flip
+        {
+            return Ok(self);
+        }
+        let (DType::U8, &[channels @ (1 | 3), height @ (1..), width @ (1..)]) =
+            (self.dtype, &self.shape[..])
+        else {
+            return Err(error!(
+                InvalidArgument,
+                "these are {:?}, and only u8[1 or 3, height, width] can be resized, cropped or flipped",
+                &self as &dyn Source
+            ));
+        };
+        let [height, width] = reading.size.unwrap_or([height, width]);
+        let transform = Transform::new(reading, [channels, height, width], true)?;
+        Ok(Self { transform: Some(transform), ..self })
     }
 
     /// Names the stored labels, and renumbers them by `reading`'s class names, if it has any.
@@ -162,7 +187,7 @@ impl Shards {
         self.class_names = wanted.clone();
     }
 
-    pub(super) fn read_rows(&self, first: u64, x: &mut [u8], labels: &mut [i64]) -> Result<()> {
+    fn read_rows(&self, first: u64, x: &mut [u8], labels: &mut [i64]) -> Result<()> {
         let (bytes, mut place) = (x.len() / labels.len(), 0);
         while place < labels.len() {
             let shard = self.shard_of(first + place as u64);
@@ -211,7 +236,7 @@ impl Source for Shards {
     }
 
     fn shape(&self) -> &[usize] {
-        &self.shape
+        self.transform.as_ref().map_or(&self.shape, |transform| &transform.shape)
     }
 
     fn classes(&self) -> Result<usize> {
@@ -234,7 +259,25 @@ impl Source for Shards {
     }
 
     fn read(&self, first: u64, to: &mut Samples<'_>) -> Result<()> {
-        self.read_rows(first, to.x, to.labels)
+        let Some(transform) = &self.transform else {
+            return self.read_rows(first, to.x, to.labels);
+        };
+        let (channels, sides) = (self.shape[0], [self.shape[1], self.shape[2]]);
+        let area = sides[0] * sides[1];
+        for (place, index) in (first..).take(to.labels.len()).enumerate() {
+            let one = &mut to.slice(place, 1);
+            let PixelBuffers { pixels, spare, .. } = one.scratch;
+            pixels.regrow_to(3 * area)?;
+            spare.regrow_to(channels * area)?;
+            let planes = &mut spare.bytes_mut()[..channels * area];
+            self.read_rows(index, planes, one.labels)?;
+            let pixels = pixels.bytes_mut().as_chunks_mut::<3>().0;
+            for (channel, plane) in planes.chunks_exact(area).cycle().take(3).enumerate() {
+                pixels.iter_mut().zip(plane).for_each(|(pixel, &value)| pixel[channel] = value);
+            }
+            transform.apply(sides, index, one)?;
+        }
+        Ok(())
     }
 
     fn prefetch(&self, mut samples: Range<u64>) {
@@ -259,7 +302,7 @@ impl Source for Shards {
     }
 
     fn prefers_runs(&self) -> bool {
-        true
+        self.transform.is_none()
     }
 
     fn checksums(&self) -> Result<Vec<(String, Option<u32>)>> {
@@ -285,6 +328,7 @@ impl Source for Shards {
     }
 
     fn identity(&self) -> u64 {
-        self.class_names.iter().fold(self.identity, digest)
+        let identity = self.class_names.iter().fold(self.identity, digest);
+        self.transform.as_ref().map_or(identity, |transform| transform.digest(identity))
     }
 }
