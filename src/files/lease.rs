@@ -2,13 +2,13 @@
 
 use std::fs::File;
 
-/// What is known of the programs that write a file.
+/// Whether any program has a file open for writing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Writers {
     #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
     Open,
     Closed,
-    /// The file is another user's or on a network, or the system has no leases.
+    /// There is no way to ask: the file is another user's or on a network, or there are no leases.
     Unknown,
 }
 
@@ -17,7 +17,7 @@ pub(crate) enum Writers {
 #[expect(unsafe_code)]
 pub(crate) fn writers(file: &File) -> Writers {
     use std::os::fd::AsRawFd;
-    /// `libc` lacks it.
+    /// The `libc` crate lacks this constant.
     const F_SETSIG: libc::c_int = 10;
     /// ext4, XFS, Btrfs, tmpfs, overlayfs, ZFS, F2FS and bcachefs. On others, such as NFS and
     /// FUSE, a lease says nothing about other machines.

@@ -16,7 +16,7 @@ use std::sync::{Mutex, MutexGuard, Once};
 static LOCKED: Mutex<Vec<File>> = Mutex::new(Vec::new());
 
 thread_local! {
-    /// The thread that forks holds the list, so that the child finds it whole.
+    /// The thread that forks keeps the list locked, so that the child finds it consistent.
     static DURING_FORK: Cell<Option<MutexGuard<'static, Vec<File>>>> = const { Cell::new(None) };
 }
 
@@ -26,7 +26,7 @@ pub(crate) struct FileLock {
 }
 
 impl FileLock {
-    /// Gives `None` if the lock is taken. A file system without locks is trusted.
+    /// Gives `None` if another holds the lock. On a file system without locks, it succeeds.
     pub(crate) fn try_take(path: &Path) -> io::Result<Option<Self>> {
         static HOOKS: Once = Once::new();
         // SAFETY: The handlers take a lock and close descriptors, which a child may do.

@@ -1,5 +1,5 @@
-//! What the standard library lacks for files: writing one whole, reading ahead, their clock, who
-//! writes them, and a lock that no child inherits.
+//! What the standard library lacks for files: atomic replacement, read-ahead, the resolution of
+//! file times, whether a file has a writer, and a lock that no child inherits.
 
 mod lease;
 mod lock;
@@ -16,7 +16,7 @@ use std::time::Duration;
 /// Unfinished files start with this. Followers pass over all names that start with a dot.
 pub(crate) const TEMPORARY_PREFIX: &str = ".steadygraph-unfinished-";
 
-/// Write, sync, rename, and sync the folder.
+/// Replaces a file atomically: writes a temporary one, syncs it, renames it and syncs the folder.
 pub(crate) fn replace(
     path: &Path,
     fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
@@ -27,7 +27,8 @@ pub(crate) fn replace(
         return File::create(path).and_then(|mut device| fill(&mut device)).map_err(failed);
     }
     let folder = path.with_file_name(".");
-    // `tempfile`'s own would be for its owner alone, and workers may be other users.
+    // A file that `tempfile` creates is readable by its owner alone, and workers may be other
+    // users.
     let create = |path: &Path| File::options().write(true).create_new(true).open(path);
     let made = tempfile::Builder::new().prefix(TEMPORARY_PREFIX).make_in(&folder, create);
     let (file, mut temporary) = made.map_err(failed)?.into_parts();
@@ -41,8 +42,8 @@ pub(crate) fn replace(
     Ok(())
 }
 
-/// File times move in ticks. A file that has rested for this long cannot be written again without
-/// its time showing it.
+/// The resolution of file times. Once a file has been unchanged for this long, any further write
+/// gives it a new time.
 pub(crate) fn clock_tick() -> Duration {
     #[cfg(target_os = "linux")]
     {
@@ -57,14 +58,13 @@ pub(crate) fn clock_tick() -> Duration {
 }
 
 /// Starts to bring a part of a file into the page cache, where the system can.
-#[cfg(feature = "data")]
 pub(crate) fn read_soon(_file: &File, _bytes: std::ops::Range<u64>) {
     #[cfg(target_os = "linux")]
     {
         let (start, length) = (_bytes.start as _, (_bytes.end - _bytes.start) as _);
         let descriptor = std::os::fd::AsRawFd::as_raw_fd(_file);
         #[expect(unsafe_code)]
-        // SAFETY: It takes an open descriptor and no address.
+        // SAFETY: The call takes an open descriptor and no address.
         unsafe {
             libc::posix_fadvise(descriptor, start, length, libc::POSIX_FADV_WILLNEED)
         };

@@ -1,34 +1,35 @@
 //! A file that may be a location's newest checkpoint.
 
-use super::names::{self, Role};
-use super::place::Place;
-use crate::checkpoint::Fingerprint;
-use crate::checkpoint::store::timeline::Span;
-use crate::error::Error;
+use super::names::{self, FileRole};
+use super::parsed_name::{ParsedName, step_in_path};
+use crate::checkpoint::store::timeline::WriteSpan;
+use crate::checkpoint::{Fingerprint, Found, History, store};
+use crate::error::{Error, Result, error};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Candidate {
     pub(crate) path: PathBuf,
-    /// Its path within the location.
+    /// The file's path relative to the location.
     pub(super) name: Box<str>,
-    pub(super) role: Role,
-    /// By its own name, or by that of its step's folder.
-    pub(super) place: Place,
+    pub(super) role: FileRole,
+    /// What the file's name says, or that of its folder if the folder holds one save.
+    pub(super) parsed: ParsedName,
     pub(crate) fingerprint: Fingerprint,
-    /// A digest of its shards' fingerprints.
+    /// A digest of the shards' fingerprints, if the file is an index.
     pub(super) shards: u64,
-    /// The writing of all its files.
-    pub(super) span: Span,
-    /// When it was pointed at its target, if it is a link such as `latest`.
+    /// When all the files of the checkpoint were written.
+    pub(super) span: WriteSpan,
+    /// For a symbolic link such as `latest`, when the link was last set.
     pub(super) linked_at: Option<SystemTime>,
-    /// The poll that first found it so. It orders what coarse times cannot.
+    /// When a poll first saw the file in this state. It breaks ties between coarse file times.
     pub(super) seen_at: Instant,
-    /// A follower has seen it written again, after another had come.
+    /// A poll has seen the file overwritten after another checkpoint had arrived.
     pub(super) is_rewritten: bool,
-    /// Why it cannot be restored, if a listing shows that.
-    pub(super) obstacle: Option<Error>,
+    /// Why the file cannot be restored, where the listing alone shows that.
+    pub(super) why_unusable: Option<Error>,
 }
 
 impl Candidate {
@@ -38,81 +39,145 @@ impl Candidate {
         fingerprint: Fingerprint,
         seen_at: Instant,
     ) -> Self {
-        let file = name.rsplit('/').next().unwrap_or(name);
+        let file = names::file_name(name);
         Self {
             path: folder.join(name),
             name: name.into(),
             role: names::role(file),
-            place: Place::of(file),
+            parsed: ParsedName::new(file),
             fingerprint,
             shards: 0,
-            span: Span::of_writing(&fingerprint),
+            span: WriteSpan::of_writing(&fingerprint),
             linked_at: None,
             seen_at,
             is_rewritten: false,
-            obstacle: None,
+            why_unusable: None,
         }
     }
 
-    /// An index need not be rewritten with its shards, so they are a part of its state.
-    pub(super) fn set_shards(&mut self, shards: &[Fingerprint]) {
-        self.shards = Fingerprint::digest(shards.iter().copied());
-        let own = Span::of_writing(&self.fingerprint);
-        self.span = shards.iter().map(Span::of_writing).fold(own, Span::covering);
+    pub(crate) fn open<'a>(&self, history: History<'a>) -> Result<Found<'a>> {
+        let blob = store::of(&self.path)?.open(&self.path)?;
+        let blob =
+            blob.ok_or_else(|| error!(NotFound, "{} is no longer a file", self.path.display()))?;
+        // A link such as `latest` has no step in its name, but its target may.
+        let step = self.parsed.step.or_else(|| step_in_path(&store::resolved(&self.path)));
+        Ok(Found { path: self.path.clone(), blob, step, history })
     }
 
-    /// It changes whenever any of its files does.
+    /// Why a file of this role is not taken for a checkpoint.
+    pub(super) fn why_passed_over(&self) -> Option<Error> {
+        let path = self.path.display();
+        Some(match self.role {
+            FileRole::UnsupportedFormat if self.name.ends_with(".distcp") => error!(
+                Unsupported,
+                "{path} is in a format that is not read; convert its folder in Python \
+                 with\n  \
+                 torch.distributed.checkpoint.format_utils.dcp_to_torch_save(path, 'weights.pt')"
+            ),
+            FileRole::UnsupportedFormat => error!(
+                Unsupported,
+                "{path} is in a format that is not read; `inspect` on that file says how to \
+                 convert it"
+            ),
+            FileRole::Shard => error!(Incomplete, "the shard {path} has no index yet"),
+            FileRole::Temporary => error!(
+                Incomplete,
+                "{path} is passed over, since its name marks it as temporary; rename it if it is \
+                 whole"
+            ),
+            FileRole::Unknown => error!(
+                Unsupported,
+                "{path} is passed over, since its name has no checkpoint's extension and others \
+                 have; choose it with a pattern"
+            ),
+            FileRole::Companion => error!(
+                Unsupported,
+                "{path} is passed over, since it is named as an optimizer's state or the like; \
+                 choose it with a pattern"
+            ),
+            FileRole::Checkpoint | FileRole::Other => return None,
+        })
+    }
+
+    /// Shards can change while their index does not, so they count as a part of it.
+    pub(super) fn set_shards(&mut self, shards: &[Fingerprint]) {
+        self.shards = Fingerprint::digest(shards.iter().copied());
+        let own = WriteSpan::of_writing(&self.fingerprint);
+        self.span = shards.iter().map(WriteSpan::of_writing).fold(own, WriteSpan::covering);
+    }
+
+    /// A value that changes whenever the file or one of its shards does.
     pub(crate) fn state(&self) -> (Fingerprint, u64) {
         (self.fingerprint, self.shards)
     }
 
-    pub(super) fn is_same(&self, other: &Self) -> bool {
+    pub(super) fn is_same_state(&self, other: &Self) -> bool {
         self.state() == other.state() && self.path == other.path
     }
 
     pub(super) fn file_name(&self) -> &str {
-        self.name.rsplit('/').next().unwrap_or_default()
+        names::file_name(&self.name)
     }
 
-    /// The entry of the location that it is, or lies in.
+    /// The first component of `name`: the file itself, or the folder that it lies in.
     pub(super) fn entry(&self) -> &str {
         self.name.split('/').next().unwrap_or_default()
     }
 
-    /// The folder that has its entry.
+    /// The folder that contains `entry`.
     pub(crate) fn folder(&self) -> &Path {
         self.path.ancestors().nth(self.name.split('/').count()).unwrap_or(&self.path)
     }
 
-    /// Whether it is the same file, or lies in the same save's folder.
+    /// Whether the two have the same path, or lie in the folder of the same save.
     pub(super) fn is_same_entry(&self, other: &Self) -> bool {
         self.entry() == other.entry() && self.folder() == other.folder()
     }
 
-    pub(super) fn arrival(&self) -> Span {
-        self.linked_at.map_or(Span::of_arrival(&self.fingerprint), Span::instant)
+    pub(super) fn arrival(&self) -> WriteSpan {
+        self.linked_at.map_or(WriteSpan::of_arrival(&self.fingerprint), WriteSpan::instant)
+    }
+
+    pub(super) fn sort_key(&self) -> &[u64] {
+        self.parsed.sort_key()
     }
 
     pub(crate) fn step(&self) -> Option<u64> {
-        self.place.step
+        self.parsed.step
     }
 
-    /// That of its publisher, if it has one.
+    /// The publisher's generation, if a `Publisher` named the file.
     pub(crate) fn generation(&self) -> Option<u64> {
-        self.place.rank().first().copied().filter(|_| self.place.is_published())
+        self.sort_key().first().copied().filter(|_| self.parsed.is_published())
     }
 
-    pub(super) fn is_tensorflows(&self) -> bool {
+    pub(super) fn is_tensorflow_index(&self) -> bool {
         self.name.ends_with(".index")
     }
 
+    /// The key that orders checkpoints by when they were written.
     pub(super) fn time(&self) -> (SystemTime, Instant) {
         (self.span.end, self.seen_at)
     }
 
-    /// For how long it has been as it is, by the store's clock or by ours.
-    pub(super) fn rested(&self) -> Duration {
+    /// How long the checkpoint has been unchanged, by the store's clock or by ours.
+    pub(super) fn unchanged_for(&self) -> Duration {
         let since = self.fingerprint.changed.max(self.span.end).elapsed().unwrap_or_default();
         since.max(self.seen_at.elapsed())
+    }
+}
+
+/// Makes the shards among `files` a part of their indexes.
+pub(super) fn attach_shards(files: Vec<&mut Candidate>) {
+    let mut shards: HashMap<String, Vec<(Fingerprint, Instant)>> = HashMap::new();
+    for shard in files.iter().filter(|file| file.role == FileRole::Shard) {
+        let stem = names::stem_of_shard(&shard.name).unwrap_or_default();
+        shards.entry(stem.into()).or_default().push((shard.fingerprint, shard.seen_at));
+    }
+    for index in files {
+        let Some(stem) = names::stem_of_index(&index.name) else { continue };
+        let own = shards.get(stem).map_or(&[][..], |own| own);
+        index.set_shards(&Vec::from_iter(own.iter().map(|shard| shard.0)));
+        index.seen_at = own.iter().map(|shard| shard.1).fold(index.seen_at, Instant::max);
     }
 }

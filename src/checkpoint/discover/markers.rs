@@ -6,18 +6,18 @@ use crate::error::{Result, error};
 use crate::stored;
 use std::path::{Path, PathBuf};
 
-/// Says that no further checkpoint will come. Ours holds the name of the last one.
+/// Says that no further checkpoint will come. A publisher writes the last one's name in it.
 pub(crate) const FINISHED: &str = ".finished";
-/// Holds the prefix of a TensorFlow checkpoint, and nothing else.
+/// RL Coach's state file, which holds the prefix of a TensorFlow checkpoint and nothing else.
 pub(super) const COACH_STATE: &str = ".coach_checkpoint";
 pub(super) const TENSORFLOW_STATE: &str = "checkpoint";
 pub(crate) const HOLD: &str = ".hold";
 /// Hugging Face's libraries put it beside a model. Only its presence counts.
 const CONFIGURATION: &str = "config.json";
 
-/// In the order in which they are believed. The first [`READ`] of them are read.
+/// All markers, in order of precedence. The first [`WITH_TEXT`] of them have contents to read.
 pub(super) const ALL: [&str; 5] = [FINISHED, HOLD, COACH_STATE, TENSORFLOW_STATE, CONFIGURATION];
-const READ: usize = 4;
+const WITH_TEXT: usize = 4;
 
 /// What a folder's markers say.
 #[derive(Clone, Default, PartialEq)]
@@ -38,13 +38,17 @@ impl Markers {
         let state = text(2)?
             .map(|text| (COACH_STATE, text))
             .or(text(3)?.map(|text| (TENSORFLOW_STATE, text)));
-        Ok(Self { finished, hold, state, is_hugging_face: has[READ] })
+        Ok(Self { finished, hold, state, is_hugging_face: has[WITH_TEXT] })
     }
 
-    /// Whether what was read for the markers that the folder `had` holds for those that it `has`.
-    pub(super) fn is_current(&mut self, had: [bool; ALL.len()], has: [bool; ALL.len()]) -> bool {
-        self.is_hugging_face = has[READ];
-        had[..READ] == has[..READ]
+    /// Says whether the markers that were read are still the ones that the folder has.
+    pub(super) fn update_presence(
+        &mut self,
+        had: [bool; ALL.len()],
+        has: [bool; ALL.len()],
+    ) -> bool {
+        self.is_hugging_face = has[WITH_TEXT];
+        had[..WITH_TEXT] == has[..WITH_TEXT]
     }
 }
 
@@ -52,7 +56,7 @@ impl Markers {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Hold {
     pub(crate) step: u64,
-    /// That of its publisher, since a trainer that has gone back may reach the step again.
+    /// Tells apart two runs that reach the same step, as when a trainer has gone back.
     pub(crate) generation: Option<u64>,
 }
 
@@ -77,7 +81,7 @@ pub(crate) fn read(path: &Path) -> Result<Option<String>> {
     Ok(store::read_start(path, 64 << 10)?.map(|bytes| text(&bytes)))
 }
 
-/// The name of the index that a state file calls newest. Any folder in it may be another machine's.
+/// The index file that a state file names as newest, less its folder, which may be another host's.
 pub(super) fn newest_index(state_file: &str, text: &str) -> Option<String> {
     let prefix = match state_file {
         COACH_STATE => text.trim().lines().next()?.trim().into(),
@@ -87,20 +91,23 @@ pub(super) fn newest_index(state_file: &str, text: &str) -> Option<String> {
                 .strip_prefix("model_checkpoint_path")?
                 .trim_start()
                 .strip_prefix(':')?;
-            unquoted(value.trim_start())
+            parse_quoted(value.trim_start())
         })?,
     };
     prefix.rsplit(['/', '\\']).next().map(|name| format!("{name}.index"))
 }
 
-/// A string of protobuf's text format, which may give any byte in octal or hexadecimal.
-fn unquoted(literal: &str) -> Option<String> {
+/// Parses a string in protobuf's text format, which may give any byte in octal or hexadecimal.
+fn parse_quoted(literal: &str) -> Option<String> {
     let (&quote, mut rest) =
         literal.as_bytes().split_first().filter(|(quote, _)| b"\"'".contains(quote))?;
     let mut bytes = Vec::new();
-    let number = |rest: &mut &[u8], radix: u32, most: usize| {
-        let count =
-            rest.iter().take(most).take_while(|&&digit| char::from(digit).is_digit(radix)).count();
+    let number = |rest: &mut &[u8], radix: u32, max_digits: usize| {
+        let count = rest
+            .iter()
+            .take(max_digits)
+            .take_while(|&&digit| char::from(digit).is_digit(radix))
+            .count();
         u8::from_str_radix(str::from_utf8(rest.split_off(..count)?).ok()?, radix).ok()
     };
     loop {
@@ -115,7 +122,7 @@ fn unquoted(literal: &str) -> Option<String> {
     }
 }
 
-/// A state file stands for its folder. Some trainers give a checkpoint the same name.
+/// A state file means its folder. Its text is checked, since a checkpoint may have the same name.
 pub(super) fn folder_of_state_file(path: &Path) -> Option<PathBuf> {
     let name =
         path.file_name()?.to_str().filter(|name| [COACH_STATE, TENSORFLOW_STATE].contains(name))?;

@@ -1,54 +1,51 @@
-//! Finding the newest checkpoint of a location, from evidence.
+//! Finds the newest checkpoint of a location. A restore and a follower both ask a [`Location`].
 //!
-//! An `Inventory` knows what a folder holds. `series` and `order` weigh the names against the times,
-//! and `decision` adds what the folder's markers say. One restore and a follower alike ask a
-//! [`Location`].
+//! It keeps an `inventory` of each folder, whose names `parsed_name` reads. `series` finds the
+//! newest among names that differ only in their numbers, `order` compares the series, and
+//! `decision` applies the folder's markers and gives a [`Listing`].
 
 mod candidate;
-mod context;
 mod decision;
+mod facts;
 mod inventory;
+mod level;
 mod listing;
 mod location;
 pub(crate) mod markers;
-mod meaning;
+mod name_table;
 pub(super) mod names;
 mod nested;
+mod numbers;
 mod order;
+mod parsed_name;
 mod passed_over;
-mod place;
-#[cfg(feature = "rollout")]
 pub(crate) mod recovery;
-mod roll;
 mod series;
 #[cfg(test)]
 mod tests;
 mod tokens;
 
 pub(crate) use candidate::Candidate;
+pub(crate) use facts::incompatibility;
 pub(crate) use listing::{Listing, Query};
 pub(crate) use location::Location;
 
-use super::read::formats::{SIGNATURE, looks_like_checkpoint};
 use super::read::reader::Found;
 use super::read::shards::History;
-use super::{Binding, Reader, Variables, store};
+use super::store;
 use crate::error::{Error, ErrorKind, Result, error};
 use std::path::Path;
 
-/// The variables that a checkpoint is for, and the rules for its names.
-pub(crate) type Wanted<'a> = (&'a Variables, &'a Binding);
-
-/// The file that a path stands for: itself, or a folder's newest.
+/// Opens the checkpoint that a path means: the file itself, or a folder's newest.
 pub(crate) fn find(path: &Path, query: &Query<'_>) -> Result<Found<'static>> {
-    /// A writer that never rests must not keep a caller for ever.
-    const MOST_TRIES: usize = 4;
-    // TensorFlow's checkpoints go by several names.
+    /// Without a limit, a writer that never pauses would keep the caller here for ever.
+    const MAX_TRIES: usize = 4;
+    // A TensorFlow checkpoint may be named by its state file or by one of its data files.
     let path =
         markers::folder_of_state_file(path).or(names::index_of_data(path)).unwrap_or(path.into());
     let missing = match store::of(&path)?.open(&path) {
         Ok(Some(blob)) => {
-            let step = place::step_in_path(&path);
+            let step = parsed_name::step_in_path(&path);
             return Ok(Found { path, blob, step, history: History::default() });
         }
         Ok(None) => None,
@@ -61,48 +58,19 @@ pub(crate) fn find(path: &Path, query: &Query<'_>) -> Result<Found<'static>> {
         let listing = location.list(query).map_err(|cause| {
             missing.clone().filter(|_| cause.kind() == ErrorKind::NotFound).unwrap_or(cause)
         })?;
-        let outcome = match (&listing.objection, listing.newer.first(), listing.complaint()) {
+        let outcome = match (&listing.refusal, listing.newer.first(), listing.problem()) {
             (None, Some(newest), _) => newest.open(History::default()),
-            (_, _, Some(complaint)) => return Err(complaint),
+            (_, _, Some(problem)) => return Err(problem),
             (_, _, None) => {
-                listing.wait_out()?;
+                listing.wait_for_expiry()?;
                 Err(error!(Incomplete, "{} is being written to; try again", path.display()))
             }
         };
-        // Retention may have removed the newest since, for a newer one.
-        let may_pass =
+        // Retention may have removed the newest checkpoint since the listing, for a newer one.
+        let is_transient =
             |cause: &Error| matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::Incomplete);
-        if tries == MOST_TRIES || !outcome.as_ref().is_err_and(may_pass) {
+        if tries == MAX_TRIES || !outcome.as_ref().is_err_and(is_transient) {
             return outcome;
         }
     }
-}
-
-impl Candidate {
-    pub(crate) fn open<'a>(&self, history: History<'a>) -> Result<Found<'a>> {
-        let blob = store::of(&self.path)?.open(&self.path)?;
-        let blob =
-            blob.ok_or_else(|| error!(NotFound, "{} is no longer a file", self.path.display()))?;
-        // A link such as `latest` leads to a name that says more.
-        let step = self.place.step.or_else(|| place::step_in_path(&store::resolved(&self.path)));
-        Ok(Found { path: self.path.clone(), blob, step, history })
-    }
-}
-
-/// Why a file can never be restored as it is, if its header shows that: it is of another kind, or
-/// has other names or shapes than are wanted.
-pub(crate) fn misfit(path: &Path, wanted: Option<Wanted<'_>>) -> Option<Error> {
-    match (Reader::peek(path), wanted) {
-        (Ok((catalog, _)), Some((variables, binding))) => {
-            binding.bind(variables, catalog).err().map(|cause| cause.context(path.display()))
-        }
-        (Ok(_), None) => None,
-        (Err(cause), _) => Some(cause).filter(|cause| cause.kind() == ErrorKind::Unsupported),
-    }
-}
-
-/// Whether a file's first bytes are a checkpoint's. One that may not be read is none.
-fn sniff(path: &Path) -> bool {
-    store::read_start(path, SIGNATURE)
-        .is_ok_and(|start| start.is_some_and(|start| looks_like_checkpoint(&start)))
 }

@@ -1,11 +1,11 @@
-//! What a name says about the kind of a file or a folder.
+//! Tells from its name what kind of file or folder an entry is.
 
 use std::path::{Path, PathBuf};
 
 pub(crate) const EXTENSION: &str = ".safetensors";
 const READABLE: [&str; 8] =
     ["safetensors", "pt", "pth", "bin", "ckpt", "zip", "npz", "cleanrl_model"];
-const UNREADABLE: [&str; 7] = ["h5", "hdf5", "keras", "gguf", "msgpack", "distcp", "ocdbt"];
+const UNSUPPORTED: [&str; 7] = ["h5", "hdf5", "keras", "gguf", "msgpack", "distcp", "ocdbt"];
 const NO_WEIGHTS: [&str; 20] = [
     "json",
     "jsonl",
@@ -41,41 +41,41 @@ pub(crate) fn parse_published(name: &str) -> Option<(u64, u64)> {
     (published_name(parsed.0, parsed.1) == name).then_some(parsed)
 }
 
-/// What a name says about a file in a trainer's folder. It decides only whether the file is
+/// What a file in a trainer's folder is, by its name. The role decides only whether the file is
 /// opened: how it is read depends on its content.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role {
+pub(super) enum FileRole {
     Checkpoint,
     Shard,
-    /// Weights in a format that is not read.
-    Unreadable,
+    /// Weights in a format that this crate cannot read.
+    UnsupportedFormat,
     /// A trainer writes under such a name, and then renames.
     Temporary,
-    /// What a trainer saves beside the weights, in the same formats.
+    /// State that a trainer saves beside the weights in the same formats, such as an optimizer's.
     Companion,
-    /// Only its first bytes can tell.
+    /// The name has no known extension, so only the file's first bytes can tell.
     Unknown,
     Other,
 }
 
-pub(super) fn role(name: &str) -> Role {
+pub(super) fn role(name: &str) -> FileRole {
     let name = name.to_ascii_lowercase();
     let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
     let is_index = stem_of_index(&name).is_some();
     match () {
-        _ if name.starts_with('.') || name.contains("tfevents") => Role::Other,
-        _ if NO_WEIGHTS.contains(&extension) && !is_index => Role::Other,
-        _ if is_temporary(&name) => Role::Temporary,
-        _ if is_companion(&name) => Role::Companion,
-        _ if stem_of_shard(&name).is_some() => Role::Shard,
-        _ if is_index || READABLE.contains(&extension) => Role::Checkpoint,
-        _ if name.contains(".pth.tar") || name.contains(".pt.tar") => Role::Checkpoint,
-        _ if UNREADABLE.contains(&extension) => Role::Unreadable,
-        _ => Role::Unknown,
+        _ if name.starts_with('.') || name.contains("tfevents") => FileRole::Other,
+        _ if NO_WEIGHTS.contains(&extension) && !is_index => FileRole::Other,
+        _ if is_temporary(&name) => FileRole::Temporary,
+        _ if is_companion(&name) => FileRole::Companion,
+        _ if stem_of_shard(&name).is_some() => FileRole::Shard,
+        _ if is_index || READABLE.contains(&extension) => FileRole::Checkpoint,
+        _ if name.contains(".pth.tar") || name.contains(".pt.tar") => FileRole::Checkpoint,
+        _ if UNSUPPORTED.contains(&extension) => FileRole::UnsupportedFormat,
+        _ => FileRole::Unknown,
     }
 }
 
-/// `temp` is also a temperature, and `partial` a kind of observation, so their place counts.
+/// `temp` may also be a temperature and `partial` a kind of observation, so their position counts.
 fn is_temporary(name: &str) -> bool {
     let is_mark = |word: &str| matches!(word, "temp" | "partial" | "part");
     let is_extension =
@@ -124,6 +124,10 @@ fn is_companion(name: &str) -> bool {
     name == "data.pt" || COMPANIONS.iter().any(is_at_an_end)
 }
 
+pub(super) fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
 /// The runs of letters in a name.
 pub(super) fn words(name: &str) -> impl DoubleEndedIterator<Item = &str> {
     name.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty())
@@ -134,7 +138,7 @@ pub(super) fn stem(mut name: &str) -> &str {
     let is_format = |end: &str| {
         let all = READABLE
             .iter()
-            .chain(&UNREADABLE)
+            .chain(&UNSUPPORTED)
             .chain(&["index", "json", "tar", "pkl", "pickle", "gz"]);
         all.into_iter().any(|known| end.eq_ignore_ascii_case(known))
     };
@@ -145,7 +149,7 @@ pub(super) fn stem(mut name: &str) -> &str {
 }
 
 /// The names under which Hugging Face's libraries save a model.
-pub(super) fn is_usual_model(name: &str) -> bool {
+pub(super) fn is_standard_name(name: &str) -> bool {
     matches!(stem(name), "model" | "pytorch_model" | "diffusion_pytorch_model")
 }
 
@@ -153,19 +157,19 @@ pub(super) fn is_archive(name: &str) -> bool {
     name.ends_with(".npz") || name.ends_with(".zip")
 }
 
-/// Whether a path names a network that is trained beside the one that acts, or is a copy of that.
+/// Whether a path names a copy of the policy, such as a target network, or a network beside it.
 pub(super) fn is_secondary(path: &str) -> bool {
     const COPIES: [&str; 9] =
         ["target", "targ", "ema", "swa", "ref", "reference", "teacher", "opponent", "adversary"];
-    has_network(path, &COPIES) || has_other_job(path)
+    has_network(path, &COPIES) || is_non_policy(path)
 }
 
-/// Whether a path names a network that never acts.
-pub(super) fn has_other_job(path: &str) -> bool {
+/// Whether a path names a network that never chooses actions, such as a critic.
+pub(super) fn is_non_policy(path: &str) -> bool {
     has_network(path, &["critic", "value", "discriminator"])
 }
 
-/// In `value_loss=0.3` and `target=200` the word names a score.
+/// Whether a path has one of these words, other than as a metric's name as in `value_loss=0.3`.
 fn has_network(path: &str, networks: &[&str]) -> bool {
     let path = path.to_ascii_lowercase();
     let mut parts = path.split_inclusive(|c: char| !c.is_alphabetic()).peekable();
@@ -178,7 +182,7 @@ fn has_network(path: &str, networks: &[&str]) -> bool {
     )
 }
 
-/// A folder that trainers put between a run's folder and its checkpoints.
+/// Whether trainers put a folder of this name between a run's folder and its checkpoints.
 pub(super) fn is_container(name: &str) -> bool {
     const CONTAINERS: [&str; 14] = [
         "checkpoints",
@@ -227,7 +231,7 @@ mod tests {
 
     #[test]
     fn only_weights_are_taken_for_checkpoints() {
-        use Role::*;
+        use FileRole::*;
         let names = [
             (Checkpoint, "optimal_policy.pt last.ckpt model.pth.tar rl_model_5_steps.zip"),
             (Checkpoint, "3_Step-9.ckpt.index model.safetensors.index.json"),

@@ -1,196 +1,177 @@
-//! Finding the weights in a subfolder, where a trainer may have put them a few levels down.
+//! Finds the weights in a subfolder, where a trainer may have put them a few levels down.
 
-use super::candidate::Candidate;
-use super::context::Context;
-use super::names::{self, Role};
-use super::place::{Place, Standing};
-use super::{order, passed_over, sniff};
-use crate::checkpoint::store::timeline::{HICCUP, PAUSE, Span};
-use crate::checkpoint::store::{self, Fingerprint};
+use super::candidate::{Candidate, attach_shards};
+use super::facts::{FolderFacts, has_checkpoint_signature};
+use super::names::{self, FileRole};
+use super::order;
+use super::parsed_name::{ParsedName, Recency};
+use crate::checkpoint::store;
+use crate::checkpoint::store::timeline::{COPY_GAP, SAVE_GAP, WriteSpan};
 use crate::error::{Result, error, quoted};
 use crate::graph::matches;
 use std::path::Path;
 use std::time::Instant;
 
-/// Bounds the search in one subfolder.
-const MOST_FOLDERS: usize = 16;
-const MOST_SNIFFED: usize = 4;
+/// These bound the search in one subfolder.
+const MAX_FOLDERS: usize = 16;
+const MAX_SNIFFED: usize = 4;
 
-/// The weights of one save. `part` is the path within the save's folder that the user has named.
+/// Finds the weights in `entry`, the folder of one save, or under `part` of it if that is given.
 pub(super) fn weights_of_save(
     location: &Path,
-    (entry, place): (&str, &Place),
+    entry: &str,
+    parsed: &ParsedName,
     part: Option<&str>,
     now: Instant,
 ) -> Result<Option<Candidate>> {
-    let list = |most_folders| files(location, entry, most_folders, now);
-    let is_usual =
-        |one: &Candidate| one.role == Role::Checkpoint && names::is_usual_model(one.file_name());
+    let list = |max_folders| files(location, entry, max_folders, now);
+    let is_standard = |file: &Candidate| {
+        file.role == FileRole::Checkpoint && names::is_standard_name(file.file_name())
+    };
     let mut all = list(1)?;
-    if part.is_some() || !all.iter().any(is_usual) {
-        all = list(MOST_FOLDERS)?;
+    if part.is_some() || !all.iter().any(is_standard) {
+        all = list(MAX_FOLDERS)?;
     }
-    let inner = |one: &Candidate| one.name[entry.len() + 1..].to_owned();
-    attach_shards(&mut all);
+    let relative = |file: &Candidate| file.name[entry.len() + 1..].to_owned();
+    attach_shards(all.iter_mut().collect());
     if let Some(part) = part {
-        all.retain(|one| matches(part, &inner(one)) || matches(&format!("{part}/*"), &inner(one)));
+        all.retain(|file| {
+            matches(part, &relative(file)) || matches(&format!("{part}/*"), &relative(file))
+        });
     }
-    if !all.iter().any(|one| one.role == Role::Checkpoint) {
-        for one in all.iter_mut().filter(|one| one.role == Role::Unknown).take(MOST_SNIFFED) {
-            one.role = if sniff(&one.path) { Role::Checkpoint } else { one.role };
+    if !all.iter().any(|file| file.role == FileRole::Checkpoint) {
+        let unknown =
+            all.iter_mut().filter(|file| file.role == FileRole::Unknown).take(MAX_SNIFFED);
+        for file in unknown.filter(|file| has_checkpoint_signature(&file.path)) {
+            file.role = FileRole::Checkpoint;
         }
     }
 
     let mut weights: Vec<&Candidate> =
-        all.iter().filter(|one| one.role == Role::Checkpoint).collect();
-    let shard = all.iter().find(|one| {
-        one.role == Role::Shard
-            && names::is_usual_model(names::stem_of_shard(one.file_name()).unwrap_or_default())
-            && !names::is_secondary(&inner(one))
+        all.iter().filter(|file| file.role == FileRole::Checkpoint).collect();
+    let shard = all.iter().find(|file| {
+        file.role == FileRole::Shard
+            && names::stem_of_shard(file.file_name()).is_some_and(names::is_standard_name)
+            && !names::is_secondary(&relative(file))
     });
-    let folders = |one: &Candidate| inner(one).rsplit_once('/').unwrap_or_default().0.to_owned();
-    prefer(&mut weights, |one| !names::is_secondary(&folders(one)));
-    prefer(&mut weights, |one| !names::has_other_job(&inner(one)));
+    let folders =
+        |file: &Candidate| relative(file).rsplit_once('/').unwrap_or_default().0.to_owned();
+    prefer(&mut weights, |file| !names::is_secondary(&folders(file)));
+    prefer(&mut weights, |file| !names::is_non_policy(&relative(file)));
     // `actor/huggingface/model.*` is the model, and `reward/model.*` need not be.
-    prefer(&mut weights, |one| {
-        is_usual(one) && folders(one).split_terminator('/').all(names::is_container)
+    prefer(&mut weights, |file| {
+        is_standard(file) && folders(file).split_terminator('/').all(names::is_container)
     });
-    let lone_folder = weights
-        .first()
-        .map(|one| folders(one))
-        .filter(|first| weights.iter().all(|one| folders(one) == *first));
-    prefer(&mut weights, |one| is_usual(one) && lone_folder.is_some());
-    // The model's index is still to come, and nothing else stands in for it.
-    weights.retain(|one| shard.is_none() || (is_usual(one) && !names::is_secondary(&inner(one))));
-    let depth = |one: &Candidate| one.name.matches('/').count();
-    let shallowest = weights.iter().map(|one| depth(one)).min();
-    weights.retain(|one| {
-        Some(depth(one)) == shallowest
-            || (is_usual(one) && !folders(one).split('/').all(names::is_container))
+    let is_one_folder = weights.iter().all(|file| folders(file) == folders(weights[0]));
+    prefer(&mut weights, |file| is_standard(file) && is_one_folder);
+    // Where the model is sharded, no other file may stand in while its index is still to come.
+    weights.retain(|file| {
+        shard.is_none() || (is_standard(file) && !names::is_secondary(&relative(file)))
     });
-    weights.sort_by_key(|one| one.time());
+    let depth = |file: &Candidate| file.name.matches('/').count();
+    let shallowest = weights.iter().map(|file| depth(file)).min();
+    weights.retain(|file| {
+        Some(depth(file)) == shallowest
+            || (is_standard(file) && !folders(file).split('/').all(names::is_container))
+    });
+    weights.sort_by_key(|file| file.time());
 
     let found = match weights[..] {
-        [] => shard.and_then(unfit).or_else(|| all.iter().find_map(unfit)),
+        [] => shard.and_then(as_unusable).or_else(|| all.iter().find_map(as_unusable)),
         [only] => Some(only.clone()),
-        [.., last] => Some(choose(&weights).cloned().unwrap_or_else(|| {
+        [.., last] => Some(newest_of_run(&weights).cloned().unwrap_or_else(|| {
             let (folder, names) =
-                (location.join(entry), quoted(weights.iter().map(|one| inner(one))));
+                (location.join(entry), quoted(weights.iter().map(|file| relative(file))));
             let likeliest =
-                weights.iter().find(|one| !names::is_secondary(&inner(one))).unwrap_or(&last);
-            let example = location.join(order::pattern_of(entry)).join(inner(likeliest));
-            let obstacle = error!(
+                weights.iter().find(|file| !names::is_secondary(&relative(file))).unwrap_or(&last);
+            let example = location.join(order::pattern_of(entry)).join(relative(likeliest));
+            let why_unusable = error!(
                 Mismatch,
                 "{} holds {names}, and nothing says which has the model's weights; name \
                  one, as in '{}'",
                 folder.display(),
                 example.display()
             );
-            Candidate { obstacle: Some(obstacle), ..last.clone() }
+            Candidate { why_unusable: Some(why_unusable), ..last.clone() }
         })),
     };
     Ok(found.map(|found| {
-        let step = place.step.or(found.place.step);
-        let span = span_of_save(&found, &all);
-        Candidate {
-            role: Role::Checkpoint,
-            place: Place { step, count: step.or(place.count), ..place.clone() },
-            span,
-            ..found
-        }
+        let step = parsed.step.or(found.parsed.step);
+        let parsed = ParsedName { step, hold_step: step.or(parsed.hold_step), ..parsed.clone() };
+        Candidate { role: FileRole::Checkpoint, parsed, span: span_of_save(&found, &all), ..found }
     }))
 }
 
-/// A file that shows a save with no weights to restore, with the reason.
-fn unfit(one: &Candidate) -> Option<Candidate> {
+/// If the file shows a save whose weights cannot be restored, gives it with the reason.
+fn as_unusable(file: &Candidate) -> Option<Candidate> {
     let may_be_weights =
-        [".pkl", ".pickle", ".npy", ".gz"].iter().any(|end| one.name.ends_with(end));
-    let obstacle = match one.role {
-        Role::Unreadable | Role::Shard => passed_over::reason(one),
-        Role::Unknown if may_be_weights => Some(error!(
+        [".pkl", ".pickle", ".npy", ".gz"].iter().any(|end| file.name.ends_with(end));
+    let why_unusable = match file.role {
+        FileRole::UnsupportedFormat | FileRole::Shard => file.why_passed_over(),
+        FileRole::Unknown if may_be_weights => Some(error!(
             Incomplete,
             "{} is no checkpoint that can be read, and none lies beside it yet",
-            one.path.display()
+            file.path.display()
         )),
         _ => None,
     };
-    obstacle.is_some().then(|| Candidate { obstacle, ..one.clone() })
+    why_unusable.is_some().then(|| Candidate { why_unusable, ..file.clone() })
 }
 
-/// A save has an optimizer's state too. What was put into its folder much later, such as the
-/// weights in another format, does not make it a later save.
-fn span_of_save(weights: &Candidate, all: &[Candidate]) -> Span {
-    let is_beside = |one: &&Candidate| {
-        one.name != weights.name
-            && (one.role == Role::Companion || names::is_usual_model(one.file_name()))
+/// When a save was written, its optimizer's state included. A file that was added much later, such
+/// as the weights in another format, does not make it a later save.
+fn span_of_save(weights: &Candidate, all: &[Candidate]) -> WriteSpan {
+    let is_beside = |file: &&Candidate| {
+        file.name != weights.name
+            && (file.role == FileRole::Companion || names::is_standard_name(file.file_name()))
     };
-    let others = all.iter().filter(is_beside).map(|one| one.span).max_by_key(|span| span.end);
-    match others.filter(|others| weights.span.idle_after(others).least > PAUSE) {
+    let others = all.iter().filter(is_beside).map(|file| file.span).max_by_key(|span| span.end);
+    match others.filter(|others| weights.span.idle_after(others).least > SAVE_GAP) {
         Some(earlier) => earlier,
         None => {
-            let is_near = |one: &&Candidate| one.span.idle_after(&weights.span).usual <= HICCUP;
-            all.iter().filter(is_near).map(|one| one.span).fold(weights.span, Span::covering)
+            let is_near = |file: &&Candidate| file.span.idle_after(&weights.span).usual <= COPY_GAP;
+            all.iter().filter(is_near).map(|file| file.span).fold(weights.span, WriteSpan::covering)
         }
     }
 }
 
-/// Several files of one folder may be a run, as in Lightning's `version_0/checkpoints`.
-fn choose<'a>(weights: &[&'a Candidate]) -> Option<&'a Candidate> {
-    let is_one_folder = weights.iter().all(|one| one.path.parent() == weights[0].path.parent());
-    let is_ordered =
-        weights.iter().all(|one| one.place.is_numbered() || one.place.standing != Standing::None);
+/// The newest of several files, if they are a run, as in Lightning's `version_0/checkpoints`.
+fn newest_of_run<'a>(weights: &[&'a Candidate]) -> Option<&'a Candidate> {
+    let is_one_folder = weights.iter().all(|file| file.path.parent() == weights[0].path.parent());
+    let is_ordered = weights
+        .iter()
+        .all(|file| file.parsed.is_numbered() || file.parsed.recency != Recency::Unmarked);
     let newest =
-        order::newest(weights, &Context::default()).filter(|_| is_one_folder && is_ordered)?;
+        order::newest(weights, &FolderFacts::default()).filter(|_| is_one_folder && is_ordered)?;
     newest.rival.is_none().then_some(newest.candidate)
 }
 
-/// The weights that were written last in a folder that is no one save.
+/// The weights that were written last in a folder that is not a single save's.
 pub(super) fn latest_weights(
     location: &Path,
     entry: &str,
     now: Instant,
 ) -> Result<Option<Candidate>> {
-    let all = store::files_below(&location.join(entry), MOST_FOLDERS, &may_lead_to_weights)?;
-    let is_weights =
-        |name: &str| names::role(name.rsplit('/').next().unwrap_or(name)) == Role::Checkpoint;
+    let all = store::files_below(&location.join(entry), MAX_FOLDERS, &may_lead_to_weights)?;
+    let is_weights = |name: &str| names::role(names::file_name(name)) == FileRole::Checkpoint;
     let latest =
         all.iter().filter(|(name, _)| is_weights(name)).max_by_key(|(_, file)| file.written());
     Ok(latest.map(|(name, file)| Candidate::new(location, &format!("{entry}/{name}"), *file, now)))
 }
 
-/// Makes the shards among `all` a part of their indexes.
-fn attach_shards(all: &mut [Candidate]) {
-    let is_shard = |one: &&Candidate| one.role == Role::Shard;
-    let shards: Vec<(Box<str>, Fingerprint)> =
-        all.iter().filter(is_shard).map(|one| (one.name.clone(), one.fingerprint)).collect();
-    for one in all {
-        if let Some(stem) = names::stem_of_index(&one.name) {
-            let own = shards.iter().filter(|shard| names::stem_of_shard(&shard.0) == Some(stem));
-            one.set_shards(&Vec::from_iter(own.map(|shard| shard.1)));
-        }
-    }
-}
-
-fn files(
-    location: &Path,
-    entry: &str,
-    most_folders: usize,
-    now: Instant,
-) -> Result<Vec<Candidate>> {
-    let found = store::files_below(&location.join(entry), most_folders, &may_lead_to_weights)?;
-    Ok(found
-        .iter()
-        .map(|(name, file)| Candidate::new(location, &format!("{entry}/{name}"), *file, now))
-        .collect())
+fn files(location: &Path, entry: &str, max_folders: usize, now: Instant) -> Result<Vec<Candidate>> {
+    let found = store::files_below(&location.join(entry), max_folders, &may_lead_to_weights)?;
+    let candidate = |(name, file)| Candidate::new(location, &format!("{entry}/{name}"), file, now);
+    Ok(found.into_iter().map(candidate).collect())
 }
 
 fn may_lead_to_weights(name: &str) -> bool {
-    !matches!(names::role(name), Role::Other | Role::Temporary)
+    !matches!(names::role(name), FileRole::Other | FileRole::Temporary)
 }
 
-/// Keeps those that are better, if any is.
+/// Keeps only the files that are better, if there are any.
 fn prefer(all: &mut Vec<&Candidate>, is_better: impl Fn(&Candidate) -> bool) {
-    if all.iter().any(|one| is_better(one)) {
-        all.retain(|one| is_better(one));
+    if all.iter().any(|file| is_better(file)) {
+        all.retain(|file| is_better(file));
     }
 }

@@ -1,225 +1,218 @@
-//! The newest of a location's checkpoints, whatever series they are of.
+//! Finds the newest of a location's checkpoints, by comparing the newest of each series.
 
 use super::candidate::Candidate;
-use super::context::Context;
+use super::facts::FolderFacts;
 use super::names;
-use super::place::Standing;
+use super::parsed_name::Recency;
 use super::series::{self, Newest, Timeline, has_arrived_after};
-use crate::checkpoint::store::timeline::{PAUSE, Span};
+use crate::checkpoint::Reader;
+use crate::checkpoint::store::timeline::{SAVE_GAP, WriteSpan};
 use crate::error::{Error, error};
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 /// Of a folder with more series than this, only the latest are compared.
-const MOST_SERIES: usize = 16;
+const MAX_SERIES: usize = 16;
 
-/// One series, and the newest of it.
-struct Head<'a> {
+struct Series<'a> {
     members: Vec<&'a Candidate>,
     newest: Newest<'a>,
 }
 
-/// How two checkpoints lie in time.
+/// How far apart two checkpoints were written.
 #[derive(Clone, Copy, PartialEq)]
-enum Distance {
-    /// They are of one save, or of a copy whose times mean nothing.
-    Together,
-    Close,
-    Apart,
+enum TimeGap {
+    /// They belong to one save, or to one copy, whose times say nothing of their order.
+    SameBurst,
+    Short,
+    Long,
 }
 
-/// `all` are in the order of their times.
-pub(super) fn newest<'a>(all: &[&'a Candidate], context: &Context<'_>) -> Option<Newest<'a>> {
+/// `all` must be sorted by time.
+pub(super) fn newest<'a>(all: &[&'a Candidate], facts: &FolderFacts<'_>) -> Option<Newest<'a>> {
     let mut by_series: HashMap<&str, Vec<&Candidate>> = HashMap::new();
-    for run in all.chunk_by(|a, b| a.place.series == b.place.series) {
-        by_series.entry(&run[0].place.series).or_default().extend(run);
+    for run in all.chunk_by(|a, b| a.parsed.series == b.parsed.series) {
+        by_series.entry(&run[0].parsed.series).or_default().extend(run);
     }
-    let head = |members: Vec<&'a Candidate>| {
-        let announced = members.iter().find(|one| context.announced == Some(&one.path));
+    let with_newest = |members: Vec<&'a Candidate>| {
+        let announced = members.iter().find(|one| facts.announced == Some(&one.path));
         let newest = match announced {
-            // A stale view of the state file takes a follower nowhere.
+            // A stale view of the state file must not take a follower back.
             Some(named) => {
                 let is_ahead = |one: &&&Candidate| {
-                    one.place.rank() > named.place.rank() && one.time() > named.time()
+                    one.sort_key() > named.sort_key() && one.time() > named.time()
                 };
-                Newest::settled(members.iter().rfind(is_ahead).unwrap_or(named))
+                Newest::certain(members.iter().rfind(is_ahead).unwrap_or(named))
             }
-            None => series::newest(&members, context),
+            None => series::newest(&members, facts),
         };
-        Head { members, newest }
+        Series { members, newest }
     };
-    let mut heads: Vec<Head> = by_series.into_values().map(head).collect();
-    heads.sort_by_key(|head| (head.newest.candidate.time(), &head.newest.candidate.name));
-    heads.drain(..heads.len().saturating_sub(MOST_SERIES));
+    let mut series: Vec<Series> = by_series.into_values().map(with_newest).collect();
+    series.sort_by_key(|one| (one.newest.candidate.time(), &one.newest.candidate.name));
+    series.drain(..series.len().saturating_sub(MAX_SERIES));
 
-    let first = winner(&heads, all, context)?;
-    // Statistics and snapshots of code come in the archives that checkpoints do.
+    let first = newest_of_series(&series, all, facts)?;
+    // An `.npz` or a `.zip` may also hold statistics or a snapshot of the code.
     let is_other_data = |one: &Candidate| {
-        names::is_archive(&one.name) && !one.place.is_numbered() && context.is_misfit(one)
+        names::is_archive(&one.name) && !one.parsed.is_numbered() && facts.is_incompatible(one)
     };
-    if heads.len() == 1 || (first.rival.is_none() && !is_other_data(first.candidate)) {
+    if series.len() == 1 || (first.rival.is_none() && !is_other_data(first.candidate)) {
         return Some(first);
     }
-    heads.retain(|head| !context.is_misfit(head.newest.candidate));
-    winner(&heads, all, context).or(Some(first))
+    series.retain(|one| !facts.is_incompatible(one.newest.candidate));
+    newest_of_series(&series, all, facts).or(Some(first))
 }
 
-/// The one that is newer than each other. `heads` are in the order of their times.
-fn winner<'a>(
-    heads: &[Head<'a>],
+/// The checkpoint that is newer than every other series' newest. `series` must be sorted by time.
+fn newest_of_series<'a>(
+    series: &[Series<'a>],
     all: &[&'a Candidate],
-    context: &Context<'_>,
+    facts: &FolderFacts<'_>,
 ) -> Option<Newest<'a>> {
     let beats = |one: usize, other: usize| {
-        let is_later_newer = compare(&heads[one.min(other)], &heads[one.max(other)], all, context);
+        let is_later_newer = compare(&series[one.min(other)], &series[one.max(other)], all, facts);
         is_later_newer.map(|is_later_newer| is_later_newer == (one > other))
     };
-    let others = |one: usize| (0..heads.len()).rev().filter(move |&other| other != one);
+    let others = |one: usize| (0..series.len()).rev().filter(move |&other| other != one);
     let is_unbeaten = |one: &usize| others(*one).all(|other| beats(*one, other) != Some(false));
-    let best = (0..heads.len()).rfind(is_unbeaten).or(heads.len().checked_sub(1))?;
+    let best = (0..series.len()).rfind(is_unbeaten).or(series.len().checked_sub(1))?;
     Some(match others(best).find(|&other| beats(best, other) != Some(true)) {
         Some(other) => {
-            Newest::unsettled(heads[best].newest.candidate, heads[other].newest.candidate)
+            Newest::ambiguous(series[best].newest.candidate, series[other].newest.candidate)
         }
-        None => heads[best].newest,
+        None => series[best].newest,
     })
 }
 
 /// Whether the series that was written to later is the newer. `None` if nothing settles it.
 fn compare(
-    earlier: &Head<'_>,
-    later: &Head<'_>,
+    earlier: &Series<'_>,
+    later: &Series<'_>,
     all: &[&Candidate],
-    context: &Context<'_>,
+    facts: &FolderFacts<'_>,
 ) -> Option<bool> {
     let (a, b) = (earlier.newest.candidate, later.newest.candidate);
-    if outranks(a, b, context) || outranks(b, a, context) {
-        return Some(outranks(b, a, context));
+    if outranks(a, b, facts) || outranks(b, a, facts) {
+        return Some(outranks(b, a, facts));
     }
-    let at = |distance| match a.place.is_published() {
-        true => Some(distance != Distance::Together && !is_copy_of_published(b, a, context)),
-        false if b.place.is_published() => Some(true),
-        false => compare_foreign(earlier, later, distance, context),
+    let at = |gap| match a.parsed.is_published() {
+        true => Some(gap != TimeGap::SameBurst && !is_copy_of_published(b, a, facts)),
+        false if b.parsed.is_published() => Some(true),
+        false => compare_foreign(earlier, later, gap, facts),
     };
-    let (distance, if_together) = (distance(a, b, all), at(Distance::Together));
-    let found = at(distance);
+    let (gap, if_same_burst) = (time_gap(a, b, all), at(TimeGap::SameBurst));
+    let found = at(gap);
     let is_one_copy =
-        || context.is_bridged(a.span, b.span, Span::of_writing) && distance == Distance::Apart;
-    if found != if_together && is_one_copy() { if_together } else { found }
+        || facts.is_gap_filled(a.span, b.span, WriteSpan::of_writing) && gap == TimeGap::Long;
+    if found != if_same_burst && is_one_copy() { if_same_burst } else { found }
 }
 
 /// Whether the names alone put `one` first, whenever the two were written.
-fn outranks(one: &Candidate, other: &Candidate, context: &Context<'_>) -> bool {
-    let (own, theirs) = (one.place.standing, other.place.standing);
+fn outranks(one: &Candidate, other: &Candidate, facts: &FolderFacts<'_>) -> bool {
+    let (own, theirs) = (one.parsed.recency, other.parsed.recency);
     let is_variant =
-        context.is_hugging_face && !other.place.is_numbered() && theirs == Standing::None;
+        facts.is_hugging_face && !other.parsed.is_numbered() && theirs == Recency::Unmarked;
     let is_earlier_best =
-        || theirs == Standing::Best && own != theirs && other.place.is_behind(&one.place);
-    (names::is_usual_model(&one.name) && (is_variant || names::is_secondary(&other.name)))
-        || (theirs == Standing::Older && own != theirs && other.place.rank().is_empty())
+        || theirs == Recency::Best && own != theirs && other.parsed.is_behind(&one.parsed);
+    (names::is_standard_name(&one.name) && (is_variant || names::is_secondary(&other.name)))
+        || (theirs == Recency::Older && own != theirs && other.sort_key().is_empty())
         || is_earlier_best()
 }
 
-/// People copy a checkpoint under another name, to save it from retention.
-fn is_copy_of_published(one: &Candidate, newest: &Candidate, context: &Context<'_>) -> bool {
-    let stamp = context.stamp(one);
-    (stamp.generation.is_some()
-        && (stamp.generation, stamp.step) <= (newest.generation(), newest.step()))
-        || has_arrived_after(newest, one, context)
+/// People copy a published checkpoint under another name, to save it from retention.
+fn is_copy_of_published(one: &Candidate, newest: &Candidate, facts: &FolderFacts<'_>) -> bool {
+    let header = Reader::peek(&one.path).map(|(_, header)| header).unwrap_or_default();
+    (header.generation.is_some()
+        && (header.generation, header.step) <= (newest.generation(), newest.step()))
+        || has_arrived_after(newest, one, facts)
 }
 
+/// Does the work of `compare` for checkpoints that no `Publisher` named.
 fn compare_foreign(
-    earlier: &Head<'_>,
-    later: &Head<'_>,
-    distance: Distance,
-    context: &Context<'_>,
+    earlier: &Series<'_>,
+    later: &Series<'_>,
+    gap: TimeGap,
+    facts: &FolderFacts<'_>,
 ) -> Option<bool> {
     let (a, b) = (earlier.newest.candidate, later.newest.candidate);
     if are_two_networks(earlier, later) {
         return None;
     }
     if let Some((before, after)) =
-        a.place.step.zip(b.place.step).filter(|(before, after)| before != after)
+        a.parsed.step.zip(b.parsed.step).filter(|(before, after)| before != after)
     {
-        return match distance {
+        let differ_in_digits = names::words(&a.parsed.series).eq(names::words(&b.parsed.series));
+        return match gap {
             // Each of `stage1` and `stage2` counts its own steps.
-            Distance::Together
-                if names::words(&a.place.series).eq(names::words(&b.place.series)) =>
-            {
-                None
-            }
+            TimeGap::SameBurst if differ_in_digits => None,
             _ if after > before => Some(true),
-            Distance::Together => Some(false),
-            _ if has_arrived_after(a, b, context) => Some(false),
-            Distance::Close => None,
-            Distance::Apart => Some(true),
+            TimeGap::SameBurst => Some(false),
+            _ if has_arrived_after(a, b, facts) => Some(false),
+            TimeGap::Short => None,
+            TimeGap::Long => Some(true),
         };
     }
-    let (standing_a, standing_b) = (standing(a, b), standing(b, a));
-    let are_alike = standing_a == standing_b && a.place.is_numbered() == b.place.is_numbered();
-    match distance {
-        Distance::Close | Distance::Apart if has_arrived_after(a, b, context) => None,
-        Distance::Apart => Some(true),
+    let (recency_a, recency_b) = (relative_recency(a, b), relative_recency(b, a));
+    let are_alike = recency_a == recency_b && a.parsed.is_numbered() == b.parsed.is_numbered();
+    match gap {
+        TimeGap::Short | TimeGap::Long if has_arrived_after(a, b, facts) => None,
+        TimeGap::Long => Some(true),
         // `last` and `final` are one save, and `latest_net_G` and `latest_net_D` are not.
-        _ if are_alike => (standing_a == Standing::Latest
-            && a.place.subject() == b.place.subject())
+        _ if are_alike => (recency_a == Recency::Latest
+            && a.parsed.network_words() == b.parsed.network_words())
         .then_some(true),
-        Distance::Close => Some(true),
-        Distance::Together if standing_a != standing_b => Some(standing_b > standing_a),
-        Distance::Together => {
-            // If a series has real times, the other name was saved with its newest.
-            let numbered = if b.place.is_numbered() { later } else { earlier };
+        TimeGap::Short => Some(true),
+        TimeGap::SameBurst if recency_a != recency_b => Some(recency_b > recency_a),
+        TimeGap::SameBurst => {
+            // If the series has a trainer's times, the other file was saved with its newest.
+            let numbered = if b.parsed.is_numbered() { later } else { earlier };
             let has_real_times =
                 numbered.members.len() > 1 && !Timeline(&numbered.members).is_unbroken();
-            has_real_times.then_some(b.place.is_numbered())
+            has_real_times.then_some(b.parsed.is_numbered())
         }
     }
 }
 
-/// Beside `policy_100.pt`, `policy.pt` is the latest.
-fn standing(one: &Candidate, other: &Candidate) -> Standing {
-    let is_unnumbered_twin = other
-        .place
-        .series
-        .strip_prefix(&*one.place.series)
-        .is_some_and(|rest| rest.starts_with('_'))
-        && !one.place.is_numbered()
-        && other.place.is_numbered();
-    if one.place.standing == Standing::None && is_unnumbered_twin {
-        Standing::Latest
+/// The recency that a name claims beside another: `policy.pt` is the latest beside `policy_100.pt`.
+fn relative_recency(one: &Candidate, other: &Candidate) -> Recency {
+    let (own, theirs) = (&one.parsed, &other.parsed);
+    let is_stem =
+        theirs.series.strip_prefix(&*own.series).is_some_and(|rest| rest.starts_with('_'));
+    let is_unnumbered_twin = is_stem && !own.is_numbered() && theirs.is_numbered();
+    if own.recency == Recency::Unmarked && is_unnumbered_twin {
+        Recency::Latest
     } else {
-        one.place.standing
+        own.recency
     }
 }
 
-fn distance(earlier: &Candidate, later: &Candidate, all: &[&Candidate]) -> Distance {
+fn time_gap(earlier: &Candidate, later: &Candidate, all: &[&Candidate]) -> TimeGap {
     let first = all.partition_point(|one| one.time() < earlier.time());
     let between = Timeline(&all[first..all.partition_point(|one| one.time() <= later.time())]);
     match () {
-        _ if between.last_stretch().0.len() < between.0.len() => Distance::Apart,
-        _ if between.is_unbroken() => Distance::Together,
-        _ if between.duration() > PAUSE => Distance::Apart,
-        _ => Distance::Close,
+        _ if between.last_burst().0.len() < between.0.len() => TimeGap::Long,
+        _ if between.is_unbroken() => TimeGap::SameBurst,
+        _ if between.duration() > SAVE_GAP => TimeGap::Long,
+        _ => TimeGap::Short,
     }
 }
 
-/// Such as an online and a target network: a word says so, or they have a step in common.
-fn are_two_networks(one: &Head<'_>, other: &Head<'_>) -> bool {
+/// Whether these are two networks, such as online and target, by a word or a shared step.
+fn are_two_networks(one: &Series<'_>, other: &Series<'_>) -> bool {
     let (a, b) = (one.newest.candidate, other.newest.candidate);
     if names::is_secondary(a.entry()) != names::is_secondary(b.entry()) {
         return true;
     }
     let are_copies =
-        [a, b].iter().any(|head| matches!(head.place.standing, Standing::Best | Standing::Latest));
-    let ranks =
-        || HashSet::<&[u64]>::from_iter(one.members.iter().map(|member| member.place.rank()));
-    !are_copies && !a.place.rank().is_empty() && {
-        let ranks = ranks();
-        other.members.iter().any(|member| ranks.contains(member.place.rank()))
+        [a, b].iter().any(|one| matches!(one.parsed.recency, Recency::Best | Recency::Latest));
+    !are_copies && !a.sort_key().is_empty() && {
+        let keys: HashSet<&[u64]> = one.members.iter().map(|member| member.sort_key()).collect();
+        other.members.iter().any(|member| keys.contains(member.sort_key()))
     }
 }
 
-/// A name with `*` for its numbers, but for those of `stage2` and `q1` in front of them.
+/// The name with `*` for its numbers, except for earlier ones in words such as `stage2` and `q1`.
 pub(super) fn pattern_of(name: &str) -> String {
     let last = before_last_number(name).len();
     let mut pattern = String::new();
@@ -239,11 +232,11 @@ fn before_last_number(name: &str) -> &str {
         .trim_end_matches(|c: char| c.is_ascii_digit())
 }
 
-/// Names both, and says how to choose.
-pub(super) fn unsettled(folder: &Path, one: &Candidate, other: &Candidate) -> Error {
+/// The refusal for two checkpoints that may each be the newest. It says how to choose one.
+pub(super) fn ambiguity_error(folder: &Path, one: &Candidate, other: &Candidate) -> Error {
     let [a, b] =
         [one, other].map(|one| one.path.strip_prefix(folder).unwrap_or(&one.path).display());
-    let is_told_by_digits = one.place.series != other.place.series
+    let is_told_by_digits = one.parsed.series != other.parsed.series
         && pattern_of(one.entry()) == pattern_of(other.entry());
     let [first, second] = [one, other].map(|one| {
         if is_told_by_digits {
@@ -256,8 +249,8 @@ pub(super) fn unsettled(folder: &Path, one: &Candidate, other: &Candidate) -> Er
         true => "name one, or remove the other".into(),
         false => format!("name one, as in '{}' or '{}'", first.display(), second.display()),
     };
-    let doubt = match one.place.series == other.place.series {
-        _ if !one.place.rank().is_empty() && one.place.rank() == other.place.rank() => {
+    let doubt = match one.parsed.series == other.parsed.series {
+        _ if !one.sort_key().is_empty() && one.sort_key() == other.sort_key() => {
             "have the same step"
         }
         true => "could each be the newest, by their names and times",

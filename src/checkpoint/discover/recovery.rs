@@ -1,35 +1,36 @@
-//! Going on from a folder whose newest checkpoints may be damaged.
+//! Resumes training from a folder whose newest checkpoints may be damaged.
 
 use super::{Location, Query};
 use crate::error::{Error, ErrorKind, Result};
 use std::path::{Path, PathBuf};
 
 pub(crate) struct Resumed {
-    /// Why it was not from the newest, if it was not.
+    /// Why the newest checkpoint was not the one used, if it was not.
     pub(crate) note: Option<String>,
 }
 
-/// Newest first. A folder that does not exist has none.
+/// A folder's checkpoints, newest first. A folder that does not exist has none.
 pub(crate) fn checkpoints_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    const MOST: usize = 32;
+    const MAX_TRIED: usize = 32;
     if !folder.is_dir() {
         return Ok(Vec::new());
     }
     let listing = Location::new(folder).own_files_only().list(&Query {
-        most: MOST,
+        limit: MAX_TRIED,
         obeys_hold: false,
         ..Query::default()
     })?;
-    let found = match listing.objection {
-        Some(objection) if objection.kind() == ErrorKind::Mismatch && listing.newer.is_empty() => {
-            return Err(objection);
+    let found = match listing.refusal {
+        Some(refusal) if refusal.kind() == ErrorKind::Mismatch && listing.newer.is_empty() => {
+            return Err(refusal);
         }
         _ => listing.newer,
     };
     Ok(found.into_iter().map(|candidate| candidate.path).collect())
 }
 
-/// Tries each checkpoint until `resume` takes one, and gives its step. `None` if there are none.
+/// Calls `resume`, which gives the step, on each checkpoint until it succeeds. `None` means none
+/// exist.
 pub(crate) fn resume_newest(
     folder: &Path,
     mut resume: impl FnMut(&Path) -> Result<u64>,
@@ -45,13 +46,14 @@ pub(crate) fn resume_newest(
             Err(cause) => cause,
         };
         match cause.kind() {
-            // It outranks damage, since another look may find its successor.
+            // A missing file is reported before a damaged one, since a retry may find its
+            // successor.
             NotFound => damage = Some(cause),
             Corrupt | Incomplete | NonFinite => damage = damage.or(Some(cause)),
             Mismatch => return Err(cause),
             _ => return Err(cause.context("cannot resume")),
         }
     }
-    let hopeless = "every checkpoint is damaged, so remove them to start afresh";
-    damage.map_or(Ok(None), |cause| Err(cause.context(hopeless)))
+    let advice = "every checkpoint is damaged, so remove them to start afresh";
+    damage.map_or(Ok(None), |cause| Err(cause.context(advice)))
 }

@@ -1,13 +1,13 @@
-//! The newest of a series: checkpoints whose names differ only in their numbers.
+//! Finds the newest of a series: checkpoints whose names differ only in their numbers.
 //!
 //! Names give one order, and times another. Where they disagree, the idle time between the files
-//! tells a copy, whose times mean nothing, from a trainer that has gone back.
+//! tells a copy, whose times mean nothing, from a trainer that has gone back to an earlier step.
 
 use super::candidate::Candidate;
-use super::context::Context;
-use super::meaning::NETWORKS;
+use super::facts::FolderFacts;
 use super::names;
-use crate::checkpoint::store::timeline::{AT_ONCE, HICCUP, Idle, PAUSE, Span};
+use super::numbers::NETWORKS;
+use crate::checkpoint::store::timeline::{BACK_TO_BACK, COPY_GAP, IdleTime, SAVE_GAP, WriteSpan};
 use crate::checkpoint::store::timeline::{idle_times, is_slow_copy, median, since};
 use std::time::Duration;
 
@@ -17,18 +17,18 @@ const IDLE_IN_LOCAL_COPY: Duration = Duration::from_millis(5);
 #[derive(Clone, Copy)]
 pub(super) struct Newest<'a> {
     pub(super) candidate: &'a Candidate,
-    /// One that may just as well be the newest.
+    /// Another checkpoint that may just as well be the newest, which makes the choice ambiguous.
     pub(super) rival: Option<&'a Candidate>,
-    /// Its name is lower than the one before, which is also how a copy over the folder begins.
+    /// The name is lower than the one written before it, as also at the start of a copy.
     pub(super) has_gone_back: bool,
 }
 
 impl<'a> Newest<'a> {
-    pub(super) fn settled(candidate: &'a Candidate) -> Self {
+    pub(super) fn certain(candidate: &'a Candidate) -> Self {
         Self { candidate, rival: None, has_gone_back: false }
     }
 
-    pub(super) fn unsettled(candidate: &'a Candidate, rival: &'a Candidate) -> Self {
+    pub(super) fn ambiguous(candidate: &'a Candidate, rival: &'a Candidate) -> Self {
         Self { candidate, rival: Some(rival), has_gone_back: false }
     }
 }
@@ -42,11 +42,11 @@ impl<'a> Timeline<'_, 'a> {
         self.0[self.0.len() - 1]
     }
 
-    fn idle(self) -> Vec<Idle> {
+    fn idle(self) -> Vec<IdleTime> {
         idle_times(&Vec::from_iter(self.0.iter().map(|one| one.span)))
     }
 
-    /// If writing took no time.
+    /// The median idle time, supposing that writing took no time.
     fn typical_idle(self) -> Duration {
         median(self.idle().iter().map(|one| one.most))
     }
@@ -55,10 +55,10 @@ impl<'a> Timeline<'_, 'a> {
         since(self.0[0].span.end, self.last().span.end)
     }
 
-    /// What was written since the last pause.
-    pub(super) fn last_stretch(self) -> Self {
+    /// The checkpoints that were written since the last pause between saves.
+    pub(super) fn last_burst(self) -> Self {
         let follows_pause =
-            |at: &usize| self.0[*at].span.idle_after(&self.0[at - 1].span).least > PAUSE;
+            |at: &usize| self.0[*at].span.idle_after(&self.0[at - 1].span).least > SAVE_GAP;
         Self(&self.0[(1..self.0.len()).rfind(follows_pause).unwrap_or(0)..])
     }
 
@@ -66,10 +66,15 @@ impl<'a> Timeline<'_, 'a> {
     pub(super) fn is_unbroken(self) -> bool {
         let idle = self.idle();
         median(idle.iter().map(|one| one.usual)) < IDLE_IN_LOCAL_COPY
-            && idle.iter().all(|one| one.usual <= HICCUP)
+            && idle.iter().all(|one| one.usual <= COPY_GAP)
     }
 
-    fn is_in_order_of_text(self) -> bool {
+    /// Whether the checkpoints alone leave no idle time, as those of a busy trainer may.
+    fn is_never_idle(self) -> bool {
+        self.idle().iter().all(|idle| idle.usual <= COPY_GAP)
+    }
+
+    fn is_in_alphabetical_order(self) -> bool {
         self.0.is_sorted_by_key(|one| &one.name)
     }
 }
@@ -77,107 +82,100 @@ impl<'a> Timeline<'_, 'a> {
 /// A series whose highest name was not written last.
 struct Disagreement<'s, 'a> {
     all: Timeline<'s, 'a>,
-    /// The way of reading the names.
-    way: usize,
+    /// Which of the names' two sort keys is used.
+    reading: usize,
     /// The position of the highest name.
     top: usize,
-    context: &'s Context<'s>,
+    facts: &'s FolderFacts<'s>,
 }
 
-/// `members` are in the order of their times.
-pub(super) fn newest<'a>(members: &[&'a Candidate], context: &Context<'_>) -> Newest<'a> {
+/// `members` must be sorted by time.
+pub(super) fn newest<'a>(members: &[&'a Candidate], facts: &FolderFacts<'_>) -> Newest<'a> {
     let all = Timeline(members);
-    let top_by = |way: usize| {
+    let highest_by = |reading: usize| {
         let higher = |top: usize, at: usize| {
-            members[at].place.ranks[way].as_ref()?;
-            Some(if key(members[at], way) > key(members[top], way) { at } else { top })
+            members[at].parsed.sort_keys[reading].as_ref()?;
+            Some(if key(members[at], reading) > key(members[top], reading) { at } else { top })
         };
         (0..members.len()).try_rfold(members.len() - 1, higher)
     };
-    let (way, top) = match [top_by(0), top_by(1)] {
-        [Some(one), Some(other)] if one != other => return by_times(all, context),
+    let (reading, top) = match [highest_by(0), highest_by(1)] {
+        [Some(one), Some(other)] if one != other => return by_times(all, facts),
         [Some(top), _] => (0, top),
         [None, Some(top)] => (1, top),
-        [None, None] => return by_times(all, context),
+        [None, None] => return by_times(all, facts),
     };
-    if members[top].place.is_published() {
-        return Newest::settled(members[top]);
+    if members[top].parsed.is_published() {
+        return Newest::certain(members[top]);
     }
     if let [.., before, last] = *members
         && are_slots(all)
-        && last.place.series.split('_').any(|word| NETWORKS.contains(&word))
+        && last.parsed.series.split('_').any(|word| NETWORKS.contains(&word))
         && all.is_unbroken()
     {
         // `q1` and `q2`, saved together, are two networks and no two steps.
-        return Newest::unsettled(last, before);
+        return Newest::ambiguous(last, before);
     }
-    // In a ring the names prove nothing, so the times alone must.
+    // In a ring of reused names, such as `ckpt_0` to `ckpt_2`, only the times can decide.
     if are_slots(all) && members.iter().any(|one| one.is_rewritten) {
-        let last = by_one_clock(all, context);
+        let last = last_written(all, facts);
         if last.rival.is_some() {
             return last;
         }
     }
-    let is_tied = |one: &&Candidate| key(one, way) == key(members[top], way);
+    let is_tied = |one: &&Candidate| key(one, reading) == key(members[top], reading);
     let tied: Vec<&Candidate> = members.iter().copied().filter(is_tied).collect();
-    let by_names = among_equal_names(Timeline(&tied), context);
+    let by_names = among_equal_names(Timeline(&tied), facts);
     if top == members.len() - 1 {
         return by_names;
     }
-    Disagreement { all, way, top, context }.settle(by_names)
+    Disagreement { all, reading, top, facts }.resolve(by_names)
 }
 
 impl<'a> Disagreement<'_, 'a> {
-    fn settle(&self, by_names: Newest<'a>) -> Newest<'a> {
-        let Self { all, top, context, .. } = *self;
-        let (highest, last, stretch) = (all.0[top], all.last(), all.last_stretch());
-        let unsettled = Newest::unsettled(highest, last);
+    fn resolve(&self, by_names: Newest<'a>) -> Newest<'a> {
+        let Self { all, top, facts, .. } = *self;
+        let (highest, last, burst) = (all.0[top], all.last(), all.last_burst());
+        let ambiguous = Newest::ambiguous(highest, last);
         let has_gone_back = self.descents(Timeline(&all.0[all.0.len() - 2..])) > 0;
-        if has_arrived_after(highest, last, context) {
-            return if self.is_from_clock_behind() { by_names } else { unsettled };
+        if has_arrived_after(highest, last, facts) {
+            return if self.is_from_clock_behind() { by_names } else { ambiguous };
         }
         if is_ring(all) && (all.typical_idle() >= IDLE_IN_LOCAL_COPY || last.is_rewritten) {
-            let has_gone_back = has_gone_back && all.typical_idle() < AT_ONCE;
-            return Newest { has_gone_back, ..Newest::settled(last) };
+            let has_gone_back = has_gone_back && all.typical_idle() < BACK_TO_BACK;
+            return Newest { has_gone_back, ..Newest::certain(last) };
         }
-        // As logs are rotated: each is written over with the one below it, and the lowest is new.
+        // As in log rotation, each file is overwritten by the one below, and the lowest is new.
         let is_overwritten = |one: &&Candidate| one.is_rewritten || one.span.is_overwritten();
         if are_slots(all)
             && self.descents(all) == all.0.len() - 1
             && all.0.iter().any(is_overwritten)
         {
-            return Newest { has_gone_back, ..Newest::settled(last) };
+            return Newest { has_gone_back, ..Newest::certain(last) };
         }
-        let is_before_pause = stretch.0.len() < all.0.len() - top;
+        let is_before_pause = burst.0.len() < all.0.len() - top;
+        let is_filled = || facts.is_gap_filled(highest.span, last.span, WriteSpan::of_writing);
         match () {
-            _ if is_before_pause
-                && context.is_bridged(highest.span, last.span, Span::of_writing) =>
-            {
-                by_names
-            }
-            _ if is_before_pause && self.may_be_slow_or_partial_copy() => unsettled,
-            _ if is_before_pause => Newest { has_gone_back, ..newest(stretch.0, context) },
-            _ if self.is_copy(stretch) => by_names,
-            _ if self.is_quick_restart() => Newest::settled(last),
-            _ if context.is_bridged(highest.span, last.span, Span::of_writing)
-                && !self.is_live(stretch) =>
-            {
-                by_names
-            }
-            _ => unsettled,
+            _ if is_before_pause && is_filled() => by_names,
+            _ if is_before_pause && self.may_be_slow_or_partial_copy() => ambiguous,
+            _ if is_before_pause => Newest { has_gone_back, ..newest(burst.0, facts) },
+            _ if self.is_copy(burst) => by_names,
+            _ if self.is_quick_restart() => Newest::certain(last),
+            _ if is_filled() && !burst.is_never_idle() => by_names,
+            _ => ambiguous,
         }
     }
 
-    /// The highest name came last, with an earlier time. So would the checkpoint of a run that was
-    /// given up, if it is copied back; but a trainer's steps go on at their pace.
+    /// The highest name arrived last but has an earlier time. That is a writer's slow clock if the
+    /// step goes on at the run's pace, and may otherwise be an abandoned run that was copied back.
     fn is_from_clock_behind(&self) -> bool {
         let value = |one: &&Candidate| {
-            one.place.ranks[self.way].as_ref()?.last().copied().map(f64::from_bits)
+            one.parsed.sort_keys[self.reading].as_ref()?.last().copied().map(f64::from_bits)
         };
         let mut values: Vec<f64> = self.all.0.iter().filter_map(value).collect();
         values.sort_by(f64::total_cmp);
         let strides: Vec<f64> = values.windows(2).map(|pair| pair[1] - pair[0]).collect();
-        let is_dated = self.all.last().place.rank().len() > 2;
+        let is_dated = self.all.last().sort_key().len() > 2;
         strides.split_last().is_none_or(|(last, before)| {
             is_dated || before.is_empty() || before.iter().any(|stride| *last <= stride * 3.0)
         })
@@ -185,104 +183,106 @@ impl<'a> Disagreement<'_, 'a> {
 
     /// A copier's pauses are short and even, and a trainer does not save twice at once.
     fn may_be_slow_or_partial_copy(&self) -> bool {
-        let (all, stretch) = (self.all, self.all.last_stretch());
-        (is_slow_copy(&all.idle()) && (all.is_in_order_of_text() || self.is_shuffled(all)))
-            || (stretch.0.len() > 1 && stretch.is_unbroken())
+        let (all, burst) = (self.all, self.all.last_burst());
+        (is_slow_copy(&all.idle()) && (all.is_in_alphabetical_order() || self.is_shuffled(all)))
+            || (burst.0.len() > 1 && burst.is_unbroken())
     }
 
-    fn is_copy(&self, stretch: Timeline<'_, '_>) -> bool {
+    fn is_copy(&self, burst: Timeline<'_, '_>) -> bool {
         // Without birth times, large files may only seem to follow each other without a break.
         let is_sure = || {
-            stretch.duration() <= PAUSE
-                || stretch.typical_idle() < AT_ONCE
-                || stretch.is_in_order_of_text()
+            burst.duration() <= SAVE_GAP
+                || burst.typical_idle() < BACK_TO_BACK
+                || burst.is_in_alphabetical_order()
         };
-        self.is_shuffled(stretch) || (stretch.is_unbroken() && is_sure())
+        self.is_shuffled(burst) || (burst.is_unbroken() && is_sure())
     }
 
-    /// Whether nothing but checkpoints can have filled the time, which a trainer's may do too.
-    fn is_live(&self, stretch: Timeline<'_, '_>) -> bool {
-        stretch.idle().iter().all(|idle| idle.usual <= HICCUP)
-    }
-
-    /// A trainer that saves too often to leave a pause has gone on from a lower step.
+    /// Whether a trainer that saves too often to leave a pause has restarted from a lower step.
     fn is_quick_restart(&self) -> bool {
         let since_top = Timeline(&self.all.0[self.top..]);
         since_top.0.len() > 2
             && self.descents(since_top) == 1
-            && since_top.duration() > PAUSE
+            && since_top.duration() > SAVE_GAP
             && !since_top.is_unbroken()
     }
 
-    fn is_shuffled(&self, stretch: Timeline<'_, '_>) -> bool {
-        self.descents(stretch) >= 2.max(stretch.0.len() / 4)
+    fn is_shuffled(&self, burst: Timeline<'_, '_>) -> bool {
+        self.descents(burst) >= 2.max(burst.0.len() / 4)
     }
 
-    fn descents(&self, stretch: Timeline<'_, '_>) -> usize {
-        stretch.0.windows(2).filter(|pair| key(pair[0], self.way) > key(pair[1], self.way)).count()
+    /// How often a name is lower than the one that was written before it.
+    fn descents(&self, burst: Timeline<'_, '_>) -> usize {
+        let key = |at: usize| key(burst.0[at], self.reading);
+        (1..burst.0.len()).filter(|&at| key(at - 1) > key(at)).count()
     }
 }
 
-fn key(one: &Candidate, way: usize) -> (Option<&[u64]>, u64) {
-    (one.place.ranks[way].as_deref(), one.place.rerun)
+fn key(one: &Candidate, reading: usize) -> (Option<&[u64]>, u64) {
+    (one.parsed.sort_keys[reading].as_deref(), one.parsed.version_suffix)
 }
 
-/// For names that give no order.
-fn by_times<'a>(all: Timeline<'_, 'a>, context: &Context<'_>) -> Newest<'a> {
-    let stretch = all.last_stretch();
-    match *stretch.0 {
-        [.., before, last] if before.time() == last.time() || stretch.is_unbroken() => {
-            Newest::unsettled(last, before)
+/// Chooses among names that give no order.
+fn by_times<'a>(all: Timeline<'_, 'a>, facts: &FolderFacts<'_>) -> Newest<'a> {
+    let burst = all.last_burst();
+    match *burst.0 {
+        [.., before, last] if before.time() == last.time() || burst.is_unbroken() => {
+            Newest::ambiguous(last, before)
         }
-        _ => by_one_clock(all, context),
+        _ => last_written(all, facts),
     }
 }
 
-/// The last, unless a writer whose clock is behind has come after it.
-fn by_one_clock<'a>(all: Timeline<'_, 'a>, context: &Context<'_>) -> Newest<'a> {
-    let rival = all.0.iter().copied().rfind(|one| has_arrived_after(one, all.last(), context));
-    Newest { rival, ..Newest::settled(all.last()) }
+/// The last written, which is ambiguous if another with an earlier time arrived after it.
+fn last_written<'a>(all: Timeline<'_, 'a>, facts: &FolderFacts<'_>) -> Newest<'a> {
+    let rival = all.0.iter().copied().rfind(|one| has_arrived_after(one, all.last(), facts));
+    Newest { rival, ..Newest::certain(all.last()) }
 }
 
-/// They may be one save in several formats, several networks, or a run's repeat.
-fn among_equal_names<'a>(tied: Timeline<'_, 'a>, context: &Context<'_>) -> Newest<'a> {
-    let (stretch, last) = (tied.last_stretch(), tied.last());
+/// Equal sort keys may be one save in several formats, several networks, or a repeated run.
+fn among_equal_names<'a>(tied: Timeline<'_, 'a>, facts: &FolderFacts<'_>) -> Newest<'a> {
+    let (burst, last) = (tied.last_burst(), tied.last());
     let is_same_save = |one: &Candidate| {
-        names::stem(one.entry()) == names::stem(last.entry()) || names::is_usual_model(&one.name)
+        names::stem(one.entry()) == names::stem(last.entry()) || names::is_standard_name(&one.name)
     };
-    match stretch.0.iter().rfind(|one| !is_same_save(one)) {
-        Some(_) if last.place.rank().is_empty() => by_times(tied, context),
-        Some(other) => Newest::unsettled(last, other),
-        None if stretch.0.len() > 1 && stretch.is_unbroken() => {
+    match burst.0.iter().rfind(|one| !is_same_save(one)) {
+        Some(_) if last.sort_key().is_empty() => by_times(tied, facts),
+        Some(other) => Newest::ambiguous(last, other),
+        None if burst.0.len() > 1 && burst.is_unbroken() => {
             let is_safetensors = |one: &&&Candidate| one.name.contains(".safetensors");
-            Newest::settled(stretch.0.iter().rfind(is_safetensors).unwrap_or(&last))
+            Newest::certain(burst.0.iter().rfind(is_safetensors).unwrap_or(&last))
         }
-        None => by_one_clock(tied, context),
+        None => last_written(tied, facts),
     }
 }
 
-/// Whether the names have bare numbers that count from 0 or 1.
+/// Whether the names have unlabelled numbers that count from 0 or 1, as the slots of a ring do.
 fn are_slots(all: Timeline<'_, '_>) -> bool {
-    let slots = || all.0.iter().map(|one| one.place.slot);
+    let slots = || all.0.iter().map(|one| one.parsed.slot);
     let is_below = |end: u64| slots().rev().all(|slot| slot.is_some_and(|slot| slot < end));
     let count = all.0.len() as u64;
     is_below(count) || (is_below(count + 1) && slots().all(|slot| slot != Some(0)))
 }
 
-/// Whether they are slots that were written in turn, as in 1, 2, 0.
+/// Whether the names are slots that were written in rotation, as in 1, 2, 0.
 fn is_ring(all: Timeline<'_, '_>) -> bool {
-    let slots = Vec::from_iter(all.0.iter().filter_map(|one| one.place.slot));
+    let slots = Vec::from_iter(all.0.iter().filter_map(|one| one.parsed.slot));
     let is_next =
         |pair: &[u64]| pair[1] == pair[0] + 1 || pair[1] + slots.len() as u64 == pair[0] + 1;
     are_slots(all) && slots.windows(2).all(is_next)
 }
 
 /// Whether `one` came to the store after `other`, and not as the next file of one copy.
-pub(super) fn has_arrived_after(one: &Candidate, other: &Candidate, context: &Context<'_>) -> bool {
+pub(super) fn has_arrived_after(
+    one: &Candidate,
+    other: &Candidate,
+    facts: &FolderFacts<'_>,
+) -> bool {
     let (own, theirs) = (one.arrival(), other.arrival());
-    let was_written_here = since(other.span.end, theirs.end) <= AT_ONCE;
+    let was_written_here = since(other.span.end, theirs.end) <= BACK_TO_BACK;
     let is_apart = || {
-        own.idle_after(&theirs).usual > HICCUP && !context.is_bridged(theirs, own, Span::of_arrival)
+        own.idle_after(&theirs).usual > COPY_GAP
+            && !facts.is_gap_filled(theirs, own, WriteSpan::of_arrival)
     };
     one.fingerprint != other.fingerprint
         && one.linked_at.or(one.fingerprint.born).is_some_and(|born| born > theirs.end)

@@ -1,6 +1,6 @@
-//! That examining few of a large folder's entries changes no verdict.
+//! Tests that examining only a few of a large folder's entries changes no decision.
 
-use super::roll::Roll;
+use super::name_table::NameTable;
 use super::{Candidate, Location, Query};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -32,7 +32,7 @@ impl Folder<'_> {
         self.names.iter().map(|name| self.path.join(name.replace('#', &step.to_string()))).collect()
     }
 
-    /// In place, and well after the one before.
+    /// Writes a file in place, with a time well after that of the one before.
     fn write(&mut self, path: &Path, step: usize) {
         self.clock += 10;
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -60,16 +60,16 @@ struct Follower {
 }
 
 impl Follower {
-    /// What it makes of the folder, and then serves.
+    /// Polls once, and describes what is then served and what is reported.
     fn poll(&mut self) -> String {
         let query = Query { served: self.served.as_ref(), ..Query::default() };
         let verdict = self.location.list(&query).and_then(|listing| match listing.is_pending() {
-            true => listing.wait_out().and_then(|()| self.location.list(&query)),
+            true => listing.wait_for_expiry().and_then(|()| self.location.list(&query)),
             false => Ok(listing),
         });
         let verdict = verdict.map(|listing| {
             self.served = listing.newer.first().or(self.served.as_ref()).cloned();
-            (listing.is_final, listing.complaint().map(|complaint| complaint.kind()))
+            (listing.is_finished, listing.problem().map(|problem| problem.kind()))
         });
         let served = self.served.as_ref().map(|served| (&served.path, served.state()));
         format!("{served:?}, {:?}", verdict.map_err(|cause| cause.kind()))
@@ -139,25 +139,25 @@ proptest! {
 
     /// A name comes or goes before each listing, and some listings are rotated or fail halfway.
     #[test]
-    fn a_roll_agrees_with_a_map_and_does_not_grow(changes in vec((0..60usize, 0..10u8), 1..80)) {
-        let (mut roll, mut map, mut is_there) = (Roll::default(), HashMap::new(), [true; 60]);
+    fn a_name_table_agrees_with_a_map_and_does_not_grow(changes in vec((0..60usize, 0..10u8), 1..80)) {
+        let (mut table, mut map, mut is_there) = (NameTable::default(), HashMap::new(), [true; 60]);
         for (look, (changed, kind)) in changes.into_iter().enumerate() {
             is_there[changed] ^= true;
             let mut names = Vec::from_iter((0..60).filter(|&at| is_there[at]).map(|at| at.to_string()));
             let middle = names.len() / 2;
             names.rotate_left(if kind == 0 { middle } else { 0 });
-            roll.begin_listing();
+            table.begin_listing();
             for name in &names[..if kind == 1 { middle } else { names.len() }] {
-                assert_eq!(roll.call(name).map(|found| &*found.1), map.get(name));
-                map.entry(name.clone()).or_insert_with(|| (roll.insert(name, look), look).1);
+                assert_eq!(table.mark_listed(name).map(|found| &*found.1), map.get(name));
+                map.entry(name.clone()).or_insert_with(|| (table.insert(name, look), look).1);
             }
             if kind != 1 {
                 let before = map.len();
                 map.retain(|name, _| names.contains(name));
-                assert_eq!(roll.end_listing(), map.len() < before);
-                assert!(roll.len() <= map.len() + map.len() / 8);
+                assert_eq!(table.end_listing(), map.len() < before);
+                assert!(table.len() <= map.len() + map.len() / 8);
             }
         }
-        assert_eq!(HashMap::from_iter(roll.iter().map(|(name, look)| (name.into(), *look))), map);
+        assert_eq!(HashMap::from_iter(table.iter().map(|(name, look)| (name.into(), *look))), map);
     }
 }

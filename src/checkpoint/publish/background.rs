@@ -1,6 +1,6 @@
 //! Writing checkpoints from snapshots, on a thread of their own.
 
-use super::shelf::Shelf;
+use super::folder_writer::FolderWriter;
 use crate::checkpoint::{Copies, ReadBytes, Stored};
 use crate::error::{Error, Result, error};
 use crate::memory::{Owner, Purpose};
@@ -9,53 +9,53 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
 struct Snapshot {
-    shelf: Shelf,
+    writer: FolderWriter,
     step: u64,
     tensors: Vec<Stored>,
     data: Copies,
 }
 
-/// There are at most two snapshots: one that is being written, and the newest, which waits.
-pub(super) struct Background {
-    shared: Arc<Shared>,
+/// Holds at most two snapshots: one that is being written, and the newest, which waits.
+pub(super) struct BackgroundWriter {
+    queue: Arc<SnapshotQueue>,
     owner: Owner,
-    /// With the id of the process that started it.
+    /// The writing thread, with the id of the process that started it.
     thread: Option<(u32, JoinHandle<()>)>,
 }
 
 #[derive(Default)]
-struct Shared {
-    state: Mutex<State>,
+struct SnapshotQueue {
+    state: Mutex<QueueState>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct QueueState {
     waiting: Option<Snapshot>,
     spare: Vec<Copies>,
     is_writing: bool,
     last_written: Option<u64>,
-    /// The latest one that nobody has been told of.
+    /// The latest failure that the caller has not been told of.
     failure: Option<Error>,
     is_closed: bool,
 }
 
-impl Background {
+impl BackgroundWriter {
     #[track_caller]
     pub(super) fn start() -> Result<Self> {
-        let shared = Arc::new(Shared::default());
-        let theirs = Arc::clone(&shared);
+        let queue = Arc::new(SnapshotQueue::default());
+        let threads_queue = Arc::clone(&queue);
         let thread = thread::Builder::new().name("steadygraph-save".into());
-        let thread = thread.spawn(move || theirs.write_all());
+        let thread = thread.spawn(move || threads_queue.write_until_closed());
         let thread = thread.map_err(|cause| error!(Io, "cannot start a thread: {cause}"))?;
         let owner = Owner::new("publisher", std::panic::Location::caller());
-        Ok(Self { shared, owner, thread: Some((std::process::id(), thread)) })
+        Ok(Self { queue, owner, thread: Some((std::process::id(), thread)) })
     }
 
-    /// Copies the tensors, in the place of any snapshot that still waits.
+    /// Copies the tensors into a snapshot, which replaces any that still waits.
     pub(super) fn submit(
         &self,
-        shelf: Shelf,
+        writer: FolderWriter,
         step: u64,
         tensors: Vec<Stored>,
         source: &mut dyn ReadBytes,
@@ -67,8 +67,8 @@ impl Background {
         let mut data =
             reused.unwrap_or_else(|| Copies::new(self.owner.host_region(Purpose::Staging)));
         data.fill(&tensors, 0..tensors.len(), source)?;
-        lock(&self.shared.state).waiting = Some(Snapshot { shelf, step, tensors, data });
-        self.shared.changed.notify_all();
+        lock(&self.queue.state).waiting = Some(Snapshot { writer, step, tensors, data });
+        self.queue.changed.notify_all();
         Ok(())
     }
 
@@ -78,7 +78,7 @@ impl Background {
     }
 
     pub(super) fn flush(&self) -> Result<()> {
-        drop(self.shared.wait(self.state()?, |state| state.waiting.is_none() && !state.is_writing));
+        drop(self.queue.wait(self.state()?, |state| state.waiting.is_none() && !state.is_writing));
         self.check()
     }
 
@@ -86,35 +86,35 @@ impl Background {
         self.state().ok()?.last_written
     }
 
-    fn state(&self) -> Result<MutexGuard<'_, State>> {
+    fn state(&self) -> Result<MutexGuard<'_, QueueState>> {
         match &self.thread {
-            Some((process, _)) if *process == std::process::id() => Ok(lock(&self.shared.state)),
+            Some((process, _)) if *process == std::process::id() => Ok(lock(&self.queue.state)),
             _ => Err(error!(InvalidArgument, "a background publisher does not survive `fork`")),
         }
     }
 }
 
-impl Shared {
+impl SnapshotQueue {
     fn wait<'a>(
         &self,
-        state: MutexGuard<'a, State>,
-        until: fn(&State) -> bool,
-    ) -> MutexGuard<'a, State> {
+        state: MutexGuard<'a, QueueState>,
+        until: fn(&QueueState) -> bool,
+    ) -> MutexGuard<'a, QueueState> {
         self.changed
             .wait_while(state, |state| !until(state))
             .unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn write_all(&self) {
+    fn write_until_closed(&self) {
         loop {
             let mut state =
                 self.wait(lock(&self.state), |state| state.waiting.is_some() || state.is_closed);
-            let Some(Snapshot { shelf, step, tensors, mut data }) = state.waiting.take() else {
+            let Some(Snapshot { writer, step, tensors, mut data }) = state.waiting.take() else {
                 return;
             };
             state.is_writing = true;
             drop(state);
-            let outcome = shelf.put(step, &tensors, &mut data);
+            let outcome = writer.write_and_prune(step, &tensors, &mut data);
             let mut state = lock(&self.state);
             match outcome {
                 Ok(()) => state.last_written = Some(step),
@@ -130,13 +130,13 @@ impl Shared {
     }
 }
 
-impl Drop for Background {
+impl Drop for BackgroundWriter {
     /// Waits until the last snapshot has been written.
     fn drop(&mut self) {
-        let is_ours = self.state().map(|mut state| state.is_closed = true).is_ok();
-        self.shared.changed.notify_all();
+        let is_own_process = self.state().map(|mut state| state.is_closed = true).is_ok();
+        self.queue.changed.notify_all();
         match self.thread.take() {
-            Some((_, thread)) if is_ours => drop(thread.join()),
+            Some((_, thread)) if is_own_process => drop(thread.join()),
             // A forked child has the handle and not the thread.
             other => std::mem::forget(other),
         }

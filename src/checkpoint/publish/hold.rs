@@ -37,11 +37,11 @@ pub fn hold(location: impl AsRef<Path>, step: u64) -> Result<PathBuf> {
             )
         };
         return Err(listing
-            .objection
+            .refusal
             .filter(|cause| cause.kind() != ErrorKind::NotFound)
             .unwrap_or_else(missing));
     };
-    // Beside the checkpoint, where its publisher looks.
+    // The marker goes beside the checkpoint, where its publisher's retention looks for it.
     let folder = held.folder();
     let (marker, store) = (folder.join(HOLD), store::of(folder)?);
     let (earlier, json) =

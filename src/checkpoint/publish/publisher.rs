@@ -1,16 +1,14 @@
 //! Publishing checkpoints to a folder that workers follow.
 
-use super::background::Background;
-use super::retention::Published;
-use super::shelf::Shelf;
-use super::succession::{self, Predecessor};
+use super::background::BackgroundWriter;
+use super::folder_writer::FolderWriter;
+use super::previous_run::{self, PreviousRun};
+use super::retention::{CheckpointId, PublishedFiles, mark_finished};
 use super::write::check_names;
 use crate::checkpoint::InMemory;
 use crate::checkpoint::bind::binding::covers;
-use crate::checkpoint::discover::markers::FINISHED;
-use crate::checkpoint::discover::names::published_name;
-use crate::checkpoint::store::{self, Claim};
-use crate::error::{Error, Result, ensure, error};
+use crate::checkpoint::store::{self, FolderLock};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::sync::lock;
 use crate::tensor::TensorView;
 use std::fmt;
@@ -37,15 +35,15 @@ use std::time::SystemTime;
 /// # Ok::<(), steadygraph::Error>(())
 /// ```
 pub struct Publisher {
-    shelf: Shelf,
-    /// Until the first step has been accepted.
-    predecessor: Option<Predecessor>,
+    writer: FolderWriter,
+    /// The run that the folder already had, until this publisher's first step is accepted.
+    previous: Option<PreviousRun>,
     last_step: Option<u64>,
     may_be_infinite: Vec<String>,
-    is_in_background: bool,
-    /// It ends before the claim does.
-    background: Option<Background>,
-    _claim: Claim,
+    writes_in_background: bool,
+    /// Declared before the lock, so that its last write ends while the folder is still locked.
+    background: Option<BackgroundWriter>,
+    _folder_lock: FolderLock,
 }
 
 impl Publisher {
@@ -56,26 +54,21 @@ impl Publisher {
         // Absolute, so that a later change of directory does not move it.
         let folder = store::absolute(folder.as_ref())?;
         let store = store::of(&folder)?;
-        let claim = store.claim(&folder)?;
-        let predecessor = succession::take_over(&folder)?;
-        // The clock keeps generations rising even where the folder has been emptied.
+        let folder_lock = store.lock_folder(&folder)?;
+        let previous = previous_run::take_over(&folder)?;
+        // Taking the generation from the clock keeps it rising even if the folder was emptied.
         let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as u64);
-        let generation =
-            predecessor.as_ref().map_or(now, |earlier| now.max(earlier.newest.0.saturating_add(1)));
+        let generation = previous
+            .as_ref()
+            .map_or(now, |earlier| now.max(earlier.newest.generation.saturating_add(1)));
         Ok(Self {
-            shelf: Shelf {
-                folder,
-                generation,
-                keep: 3,
-                continued: None,
-                failures: Default::default(),
-            },
-            predecessor,
+            writer: FolderWriter::new(folder, generation),
+            previous,
             last_step: None,
             may_be_infinite: Vec::new(),
-            is_in_background: false,
+            writes_in_background: false,
             background: None,
-            _claim: claim,
+            _folder_lock: folder_lock,
         })
     }
 
@@ -84,7 +77,7 @@ impl Publisher {
     /// that it does not continue.
     #[must_use]
     pub fn keep(mut self, count: usize) -> Self {
-        self.shelf.keep = count.max(1);
+        self.writer.keep = count.max(1);
         self
     }
 
@@ -103,21 +96,20 @@ impl Publisher {
     /// or [`flush`](Self::flush) returns that error and does nothing else.
     #[must_use]
     pub fn in_background(mut self) -> Self {
-        self.is_in_background = true;
+        self.writes_in_background = true;
         self
     }
 
-    /// For a trainer that has resumed from this folder, and so continues its run from any step.
-    #[cfg(feature = "rollout")]
+    /// Says that the trainer has resumed from this folder, and so continues its run at any step.
     pub(crate) fn resuming(mut self, has_resumed: bool) -> Self {
-        self.shelf.continued =
-            self.predecessor.as_ref().filter(|_| has_resumed).map(|run| run.newest);
+        self.writer.continued =
+            self.previous.as_ref().filter(|_| has_resumed).map(|run| run.newest);
         self
     }
 
     /// The generation of this publisher's checkpoints.
     pub fn generation(&self) -> u64 {
-        self.shelf.generation
+        self.writer.generation
     }
 
     /// Publishes the tensors as `step`, which must rise from call to call, and gives the file's
@@ -129,7 +121,7 @@ impl Publisher {
         tensors: impl IntoIterator<Item = (N, T)>,
         step: u64,
     ) -> Result<PathBuf> {
-        self.background.as_ref().map_or(Ok(()), Background::check)?;
+        self.background.as_ref().map_or(Ok(()), BackgroundWriter::check)?;
         if let Some(last) = self.last_step.filter(|&last| last >= step) {
             return Err(error!(
                 InvalidArgument,
@@ -146,79 +138,79 @@ impl Publisher {
             checked
                 .map_err(|cause| cause.context(format_args!("step {step} was not published")))?;
         }
-        if let Some(predecessor) = &self.predecessor {
-            let folder = &self.shelf.folder;
-            predecessor
+        if let Some(previous) = &self.previous {
+            let folder = &self.writer.folder;
+            previous
                 .check_same_model(&stored)
-                .or_else(|cause| predecessor.withdraw(folder).and(Err(cause)))?;
-            predecessor.enter(folder)?;
-            if predecessor.is_continued_by(step, &stored, &mut data) {
-                self.shelf.continued = Some(predecessor.newest);
+                .or_else(|cause| previous.restore_finished_marker(folder).and(Err(cause)))?;
+            previous.clear_finished_marker(folder)?;
+            if previous.is_continued_by(step, &stored, &mut data) {
+                self.writer.continued = Some(previous.newest);
             }
-            self.predecessor = None;
+            self.previous = None;
         }
-        if self.is_in_background && self.background.is_none() {
-            self.background = Some(Background::start()?);
+        if self.writes_in_background && self.background.is_none() {
+            self.background = Some(BackgroundWriter::start()?);
         }
         match &self.background {
-            Some(background) => background.submit(self.shelf.clone(), step, stored, &mut data)?,
-            None => self.shelf.put(step, &stored, &mut data)?,
+            Some(background) => background.submit(self.writer.clone(), step, stored, &mut data)?,
+            None => self.writer.write_and_prune(step, &stored, &mut data)?,
         }
         self.last_step = Some(step);
-        Ok(self.shelf.path(step))
+        Ok(self.writer.id(step).path(&self.writer.folder))
     }
 
     /// Waits until the last step that was given to `publish` is in the store.
     pub fn flush(&mut self) -> Result<()> {
-        self.background.as_ref().map_or(Ok(()), Background::flush)
+        self.background.as_ref().map_or(Ok(()), BackgroundWriter::flush)
     }
 
     /// Why old checkpoints could not be removed, if they could not after the last write. Publishing
     /// goes on regardless, and warns through the `log` crate.
     pub fn retention_error(&self) -> Option<Error> {
-        lock(&self.shelf.failures).1.clone()
+        lock(&self.writer.prune_failures).last.clone()
     }
 
     /// Tells followers that no further checkpoint will come. If the last one could not be written,
     /// it fails instead: [`flush`](Self::flush) first to be able to publish again.
     pub fn finish(mut self) -> Result<()> {
         let flushed = self.flush();
-        let written = self.background.as_ref().map_or(self.last_step, Background::last_written);
+        let written =
+            self.background.as_ref().map_or(self.last_step, BackgroundWriter::last_written);
         // A step that failed before the last one is no worse than one that was skipped.
         flushed.or_else(|cause| if written == self.last_step { Ok(()) } else { Err(cause) })?;
-        mark_finished(&self.shelf.folder, written.map(|step| (self.generation(), step)))
+        mark_finished(&self.writer.folder, written.map(|step| self.writer.id(step)))
+    }
+
+    /// Does what `finish` does for a publisher that has been dropped, unless another has come since.
+    #[doc(hidden)]
+    pub fn finish_closed(folder: &Path, generation: u64) -> Result<()> {
+        let newest = || -> Result<Option<CheckpointId>> {
+            Ok(PublishedFiles::list(folder)?
+                .published
+                .pop()
+                .filter(|last| last.generation == generation))
+        };
+        // Locking a folder that has been removed would create it again.
+        if newest()?.is_none() {
+            return Ok(());
+        }
+        match store::of(folder)?.lock_folder(folder) {
+            Ok(_folder_lock) => newest()?.map_or(Ok(()), |last| mark_finished(folder, Some(last))),
+            Err(cause) if cause.kind() == ErrorKind::Busy => Ok(()),
+            Err(cause) => Err(cause),
+        }
     }
 }
 
-pub(super) fn mark_finished(folder: &Path, last: Option<Published>) -> Result<()> {
-    let last = last.map(|(generation, step)| published_name(generation, step)).unwrap_or_default();
-    store::of(folder)?.replace(&folder.join(FINISHED), &mut |file| writeln!(file, "{last}"))
-}
-
-/// Finishes for a publisher that has been closed, unless another has come since.
-#[cfg(feature = "cli")]
 pub(crate) fn finish_closed(folder: &Path, generation: u64) -> Result<()> {
-    let newest = || -> Result<Option<Published>> {
-        Ok(super::retention::Shelved::of(folder)?
-            .published
-            .pop()
-            .filter(|last| last.0 == generation))
-    };
-    // Claiming would make a folder that has been removed.
-    if newest()?.is_none() {
-        return Ok(());
-    }
-    match store::of(folder)?.claim(folder) {
-        Ok(_claim) => newest()?.map_or(Ok(()), |last| mark_finished(folder, Some(last))),
-        Err(cause) if cause.kind() == crate::error::ErrorKind::Busy => Ok(()),
-        Err(cause) => Err(cause),
-    }
+    Publisher::finish_closed(folder, generation) // RENAME
 }
 
 impl fmt::Debug for Publisher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Publisher");
-        fields.field("folder", &self.shelf.folder).field("generation", &self.generation());
+        fields.field("folder", &self.writer.folder).field("generation", &self.generation());
         fields.field("last_step", &self.last_step).finish_non_exhaustive()
     }
 }

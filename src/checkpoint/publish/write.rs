@@ -36,10 +36,10 @@ pub(crate) fn write_stamped<'a, N: AsRef<str>, T: Into<TensorView<'a>>>(
     stamp: Stamp,
 ) -> Result<()> {
     let (mut source, catalog) = InMemory::new(tensors);
-    write_all(path, stamp, &catalog.tensors, &mut source)
+    write_tensors(path, stamp, &catalog.tensors, &mut source)
 }
 
-pub(super) fn write_all(
+pub(super) fn write_tensors(
     path: &Path,
     stamp: Stamp,
     tensors: &[Stored],
@@ -48,7 +48,7 @@ pub(super) fn write_all(
     write_chosen(path, stamp, tensors, &Vec::from_iter(0..tensors.len()), source)
 }
 
-/// The source is read twice, since the checksums stand before the data.
+/// Writes the `chosen` tensors. The source is read twice, since the checksums precede the data.
 pub(crate) fn write_chosen(
     path: &Path,
     stamp: Stamp,
@@ -63,13 +63,13 @@ pub(crate) fn write_chosen(
     for &index in &order {
         sums.insert(index, tensors[index].crc32(index, source)?);
     }
-    // Widest first, which keeps every tensor aligned.
+    // Writing the widest types first keeps every tensor aligned.
     order.sort_by_key(|&index| Reverse(tensors[index].dtype.width()));
-    let summed = |&index: &usize| Stored {
+    let with_checksum = |&index: &usize| Stored {
         checksum: Some(Checksum::Crc32 { seed: 0, sum: sums[&index] }),
         ..tensors[index].clone()
     };
-    let written: Vec<Stored> = order.iter().map(summed).collect();
+    let written: Vec<Stored> = order.iter().map(with_checksum).collect();
     let header = header(stamp, &written, ties(tensors, chosen, &sums))?;
     store::of(path)?.replace(path, &mut |file| {
         file.write_all(&(header.len() as u64).to_le_bytes())?;
@@ -99,13 +99,13 @@ pub(super) fn check_names<'a>(tensors: impl Iterator<Item = &'a Stored>) -> Resu
     Ok(())
 }
 
-/// Each other name of a weight, with the first key that it is written under.
+/// Pairs each further name of a tied weight with the first key that the weight is written under.
 fn ties(tensors: &[Stored], chosen: &[usize], sums: &HashMap<usize, u32>) -> Vec<(String, String)> {
     let (mut keys, mut ties) = (HashMap::<usize, usize>::new(), Vec::new());
     for &index in chosen {
         let (stored, twin) = (&tensors[index], first_twin(tensors, index));
         match keys.get(&twin) {
-            // A rule may have transposed just one of them.
+            // A binding rule may have transposed just one of the two.
             Some(&key)
                 if tensors[key].shape == stored.shape
                     && sums.get(&index).is_none_or(|sum| *sum == sums[&key]) =>

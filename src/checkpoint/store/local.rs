@@ -1,6 +1,6 @@
-//! A file system. It may be a network's, so nothing here relies on events or on order.
+//! The store for a file system. That may be a network's, so nothing relies on events or on order.
 
-use super::{Blob, Claim, Entry, Fill, Fingerprint, Look, Store};
+use super::{Blob, Fingerprint, FolderEntry, FolderLock, PathContents, Store, WriteContents};
 use crate::error::{Error, Result, ensure, error};
 use crate::files::{self, FileLock, Writers};
 use std::fs::{self, File, Metadata};
@@ -11,14 +11,14 @@ use std::time::{Duration, UNIX_EPOCH};
 
 const LOCK_FILE: &str = ".publisher.lock";
 
-pub(super) struct Local;
+pub(super) struct LocalStore;
 
-struct Opened {
+struct LocalFile {
     path: PathBuf,
-    /// `None` while it is closed.
+    /// `None` between `close` and the next read.
     file: Option<File>,
     fingerprint: Fingerprint,
-    /// It was found changed as it was closed or opened again.
+    /// The file was found to have changed when it was closed or reopened.
     has_changed: bool,
 }
 
@@ -31,7 +31,7 @@ fn open(path: &Path) -> Result<(File, Metadata)> {
     Ok((file, metadata))
 }
 
-impl Store for Local {
+impl Store for LocalStore {
     fn open(&self, path: &Path) -> Result<Option<Box<dyn Blob>>> {
         let (file, metadata) = open(path)?;
         if metadata.is_dir() {
@@ -39,13 +39,13 @@ impl Store for Local {
         }
         ensure!(metadata.is_file(), InvalidArgument, "{} is not a file", path.display());
         let (path, fingerprint) = (path.into(), fingerprint(&metadata));
-        Ok(Some(Box::new(Opened { path, file: Some(file), fingerprint, has_changed: false })))
+        Ok(Some(Box::new(LocalFile { path, file: Some(file), fingerprint, has_changed: false })))
     }
 
-    fn look(&self, path: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<Look> {
+    fn list(&self, path: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<PathContents> {
         let metadata = fs::metadata(path).map_err(|cause| Error::io("find", path, &cause))?;
         if metadata.is_file() {
-            return Ok(Look::File(fingerprint(&metadata)));
+            return Ok(PathContents::File(fingerprint(&metadata)));
         }
         let failed = |cause| Error::io("list", path, &cause);
         let mut entries = Vec::new();
@@ -53,20 +53,22 @@ impl Store for Local {
             let name = entry.map_err(failed)?.file_name().into_string();
             let Some(name) = name.ok().filter(|name| wanted(name)) else { continue };
             match fs::metadata(path.join(&name)) {
-                Ok(found) if found.is_dir() => entries.push(Entry { name, fingerprint: None }),
-                Ok(found) if found.is_file() => {
-                    entries.push(Entry { name, fingerprint: Some(fingerprint(&found)) });
+                Ok(found) if found.is_dir() => {
+                    entries.push(FolderEntry { name, fingerprint: None })
                 }
-                // It could be the newest, and passing over it would serve an older one in silence.
+                Ok(found) if found.is_file() => {
+                    entries.push(FolderEntry { name, fingerprint: Some(fingerprint(&found)) });
+                }
+                // The entry could be the newest, and skipping it would silently serve an older one.
                 Err(cause) if cause.raw_os_error() == Some(libc::EIO) => return Err(failed(cause)),
-                // Retention has removed it since, or it is a link that leads nowhere.
+                // Retention has just removed the entry, or it is a dangling link.
                 _ => {}
             }
         }
-        Ok(Look::Folder(entries))
+        Ok(PathContents::Folder(entries))
     }
 
-    fn replace(&self, path: &Path, fill: Fill<'_>) -> Result<()> {
+    fn replace(&self, path: &Path, fill: WriteContents<'_>) -> Result<()> {
         files::replace(path, fill)
     }
 
@@ -74,12 +76,12 @@ impl Store for Local {
         fs::remove_file(path).map_err(|cause| Error::io("remove", path, &cause))
     }
 
-    fn claim(&self, folder: &Path) -> Result<Claim> {
+    fn lock_folder(&self, folder: &Path) -> Result<FolderLock> {
         fs::create_dir_all(folder).map_err(|cause| Error::io("create", folder, &cause))?;
         let path = folder.join(LOCK_FILE);
         let lock = FileLock::try_take(&path).map_err(|cause| Error::io("create", &path, &cause))?;
         ensure!(lock.is_some(), Busy, "another publisher is writing to {}", folder.display());
-        Ok(Claim { _lock: lock })
+        Ok(FolderLock { _lock: lock })
     }
 }
 
@@ -92,16 +94,14 @@ fn fingerprint(metadata: &Metadata) -> Fingerprint {
     Fingerprint { changed, born, ..Fingerprint::new(identity, metadata.len(), modified) }
 }
 
-pub(super) fn identity(path: &Path) -> Option<u64> {
+pub(super) fn folder_identity(path: &Path) -> Option<u64> {
     let folder = fs::metadata(path).ok().filter(Metadata::is_dir)?;
-    // A new folder may be given the number of one that was just removed.
-    Some(
-        Fingerprint::new((folder.dev(), folder.ino(), folder.created().ok()), 0, UNIX_EPOCH)
-            .identity,
-    )
+    // A new folder may be given the inode of one that was just removed.
+    let identity = (folder.dev(), folder.ino(), folder.created().ok());
+    Some(Fingerprint::new(identity, 0, UNIX_EPOCH).identity)
 }
 
-impl Opened {
+impl LocalFile {
     fn file(&mut self) -> Result<&File> {
         let file = match self.file.take() {
             Some(file) => file,
@@ -115,7 +115,7 @@ impl Opened {
     }
 }
 
-impl Blob for Opened {
+impl Blob for LocalFile {
     fn fingerprint(&self) -> Fingerprint {
         self.fingerprint
     }
@@ -133,7 +133,7 @@ impl Blob for Opened {
     fn is_unchanged(&self) -> bool {
         let is_same = |metadata: Metadata| {
             let (now, then) = (fingerprint(&metadata), self.fingerprint);
-            // Being removed is a change too, and does no harm.
+            // Removal changes the ctime too, but leaves the open file's data intact.
             (now.length, now.modified) == (then.length, then.modified)
                 && (metadata.nlink() == 0 || now.changed == then.changed)
         };

@@ -13,72 +13,84 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 pub(crate) trait Store {
-    /// Gives `None` for a folder.
+    /// Opens a file for reading. A folder gives `None`.
     fn open(&self, path: &Path) -> Result<Option<Box<dyn Blob>>>;
 
-    /// Of a folder's entries, it gives those whose names are `wanted`.
-    fn look(&self, path: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<Look>;
+    /// Gives a file's fingerprint, or those of a folder's entries whose names are `wanted`.
+    fn list(&self, path: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<PathContents>;
 
-    /// The file appears whole or not at all.
-    fn replace(&self, path: &Path, fill: Fill<'_>) -> Result<()>;
+    /// Writes a file atomically: it appears whole or not at all.
+    fn replace(&self, path: &Path, fill: WriteContents<'_>) -> Result<()>;
 
     fn remove(&self, path: &Path) -> Result<()>;
 
-    /// Makes a folder if need be, and keeps other publishers out of it where the store can.
-    fn claim(&self, folder: &Path) -> Result<Claim>;
+    /// Creates the folder if need be, and keeps other publishers out of it where the store can.
+    fn lock_folder(&self, folder: &Path) -> Result<FolderLock>;
+
+    // RENAME
+    fn claim(&self, folder: &Path) -> Result<FolderLock> {
+        self.lock_folder(folder)
+    }
 }
 
 /// Holds a folder's lock, where the store has one.
 #[derive(Default)]
-pub(crate) struct Claim {
+pub(crate) struct FolderLock {
     _lock: Option<FileLock>,
 }
 
-pub(crate) type Fill<'a> = &'a mut dyn FnMut(&mut dyn Write) -> io::Result<()>;
+pub(crate) use FolderLock as Claim; // RENAME
 
-/// An open file.
+pub(crate) type WriteContents<'a> = &'a mut dyn FnMut(&mut dyn Write) -> io::Result<()>;
+
+/// A file or an object that is open for reading.
 pub(crate) trait Blob {
-    /// As it was opened.
+    /// The fingerprint that the file had when it was opened.
     fn fingerprint(&self) -> Fingerprint;
 
     fn read_at(&mut self, to: &mut [u8], start: u64) -> Result<()>;
 
-    /// Another file is read next, so this one need hold nothing in memory.
-    fn set_aside(&mut self) {}
+    /// Frees what was read ahead, because another file is read next.
+    fn drop_buffers(&mut self) {}
 
-    /// All that has been read is of the state in which it was opened.
+    // RENAME
+    fn set_aside(&mut self) {
+        self.drop_buffers();
+    }
+
+    /// Whether all that has been read so far is of the version that was opened.
     fn is_unchanged(&self) -> bool;
 
-    /// Gives its descriptor back until it is read again.
+    /// Closes the descriptor until the next read.
     fn close(&mut self) {}
 
-    /// An object appears only once it is whole.
+    /// Whether any program is writing the file. An S3 object appears only once it is complete.
     fn writers(&mut self) -> Writers {
         Writers::Closed
     }
 }
 
-pub(crate) enum Look {
+pub(crate) enum PathContents {
     File(Fingerprint),
-    Folder(Vec<Entry>),
+    Folder(Vec<FolderEntry>),
 }
 
-pub(crate) struct Entry {
+pub(crate) struct FolderEntry {
     pub(crate) name: String,
     /// `None` for a folder.
     pub(crate) fingerprint: Option<Fingerprint>,
 }
 
-/// Two are equal if the file has been neither rewritten nor replaced between them.
+/// Identifies a version of a file. Two are equal unless it was rewritten or replaced in between.
 #[derive(Clone, Copy, Debug, Eq)]
 pub(crate) struct Fingerprint {
     identity: u64,
     pub(crate) length: u64,
-    /// S3 gives it with another precision in a listing, so it is no part of the identity there.
+    /// The mtime. S3 lists it with another precision, so there it is no part of the identity.
     pub(crate) modified: SystemTime,
-    /// The time of the last change of any kind. A copier can set `modified`, and not this.
+    /// The ctime: that of the last change of any kind. A copier can set `modified`, but not this.
     pub(crate) changed: SystemTime,
-    /// When the file was created here, if the store says.
+    /// The birth time, if the store gives one.
     pub(crate) born: Option<SystemTime>,
 }
 
@@ -89,17 +101,27 @@ impl Fingerprint {
         Self { identity: hasher.finish(), length, modified, changed: modified, born: None }
     }
 
-    /// When its data was written. A time that lies after the last change is another clock's.
+    /// Equality leaves out the mtime on S3, and this does not.
+    pub(super) fn is_identical(&self, other: &Self) -> bool {
+        self == other && self.modified == other.modified
+    }
+
+    /// When the data was written. An mtime after the ctime comes from another machine's clock.
     pub(crate) fn written(&self) -> SystemTime {
         self.modified.min(self.changed)
     }
 
-    /// For how long it has been as it is. The store's clock may be ahead of ours.
-    pub(crate) fn rested(&self) -> Duration {
+    /// How long the file has been unchanged, which is zero if the store's clock is ahead of ours.
+    pub(crate) fn unchanged_for(&self) -> Duration {
         self.changed.elapsed().unwrap_or_default()
     }
 
-    /// A digest of several, in any order.
+    // RENAME
+    pub(crate) fn rested(&self) -> Duration {
+        self.unchanged_for()
+    }
+
+    /// A digest of several fingerprints that does not depend on their order.
     pub(super) fn digest(fingerprints: impl Iterator<Item = Self>) -> u64 {
         fingerprints.fold(0, |sum, one| sum.wrapping_add(one.identity))
     }
@@ -118,7 +140,7 @@ fn scheme(path: &Path) -> Option<&str> {
         .then_some(scheme)
 }
 
-fn is_mangled_url(path: &Path) -> bool {
+fn is_url_missing_a_slash(path: &Path) -> bool {
     let first = path.iter().next().unwrap_or_default();
     ["s3:", "s3a:", "gs:", "http:", "https:"]
         .iter()
@@ -132,12 +154,12 @@ pub(crate) fn is_remote(path: &Path) -> bool {
 pub(crate) fn of(path: &Path) -> Result<&'static dyn Store> {
     let shown = path.display();
     match scheme(path) {
-        None if is_mangled_url(path) => Err(error!(
+        None if is_url_missing_a_slash(path) => Err(error!(
             InvalidArgument,
             "{shown} looks like a URL that has lost a slash, as in Python's `pathlib`; give \
              `s3://BUCKET/KEY` as a string, or start a local path with `./`"
         )),
-        None => Ok(&local::Local),
+        None => Ok(&local::LocalStore),
         #[cfg(feature = "s3")]
         Some("s3") => Ok(&s3::S3),
         #[cfg(not(feature = "s3"))]
@@ -147,9 +169,9 @@ pub(crate) fn of(path: &Path) -> Result<&'static dyn Store> {
 }
 
 /// The entries of a folder whose names are `wanted`: none, if there is no such folder.
-pub(crate) fn entries(folder: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<Vec<Entry>> {
-    match of(folder)?.look(folder, wanted) {
-        Ok(Look::Folder(entries)) => Ok(entries),
+pub(crate) fn entries(folder: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<Vec<FolderEntry>> {
+    match of(folder)?.list(folder, wanted) {
+        Ok(PathContents::Folder(entries)) => Ok(entries),
         Err(cause) if cause.kind() != ErrorKind::NotFound => Err(cause),
         _ => Ok(Vec::new()),
     }
@@ -159,19 +181,19 @@ pub(crate) fn entries(folder: &Path, wanted: &dyn Fn(&str) -> bool) -> Result<Ve
 /// first. At most `most_folders` are listed.
 pub(crate) fn files_below(
     folder: &Path,
-    most_folders: usize,
+    max_folders: usize,
     wanted: &dyn Fn(&str) -> bool,
 ) -> Result<Vec<(String, Fingerprint)>> {
     let (mut files, mut folders, mut listed) = (Vec::new(), vec![String::new()], 0);
-    while let Some(inner) = folders.get(listed).filter(|_| listed < most_folders).cloned() {
+    while let Some(inner) = folders.get(listed).filter(|_| listed < max_folders).cloned() {
         let path = if inner.is_empty() { folder.into() } else { folder.join(&inner) };
         let mut found = match entries(&path, wanted) {
-            // Such as `lost+found`.
+            // A subfolder such as `lost+found` may be closed to us.
             Err(cause) if cause.is_denied() && listed > 0 => Vec::new(),
             other => other?,
         };
         found.sort_by(|a, b| a.name.cmp(&b.name));
-        for Entry { name, fingerprint } in found {
+        for FolderEntry { name, fingerprint } in found {
             match fingerprint {
                 Some(fingerprint) => files.push((format!("{inner}{name}"), fingerprint)),
                 None if inner.matches('/').count() < 3 => folders.push(format!("{inner}{name}/")),
@@ -184,12 +206,12 @@ pub(crate) fn files_below(
 }
 
 /// The start of a file, or `None` if there is no such file.
-pub(crate) fn read_start(path: &Path, most: usize) -> Result<Option<Vec<u8>>> {
+pub(crate) fn read_start(path: &Path, max_bytes: usize) -> Result<Option<Vec<u8>>> {
     let read = of(path)?.open(path).and_then(|blob| {
         let Some(mut blob) = blob else { return Ok(None) };
-        let mut bytes = vec![0; most.min(blob.fingerprint().length as usize)];
+        let mut bytes = vec![0; max_bytes.min(blob.fingerprint().length as usize)];
         match blob.read_at(&mut bytes, 0) {
-            // It is rewritten in place, and would have been found empty a moment later.
+            // The file is being overwritten in place, and so counts as empty for the moment.
             _ if !blob.is_unchanged() => Ok(Some(Vec::new())),
             outcome => outcome.map(|()| Some(bytes)),
         }
@@ -208,8 +230,8 @@ pub(crate) fn resolved(path: &Path) -> PathBuf {
 }
 
 /// Changes when a local path comes to lead to another folder, through a link or a rename.
-pub(crate) fn identity(path: &Path) -> Option<u64> {
-    (!is_remote(path)).then(|| local::identity(path)).flatten()
+pub(crate) fn folder_identity(path: &Path) -> Option<u64> {
+    (!is_remote(path)).then(|| local::folder_identity(path)).flatten()
 }
 
 /// When a symbolic link was pointed at its target. Any other path gives `None`.
@@ -222,7 +244,7 @@ pub(crate) fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Also refuses a store that there is none of.
+/// Makes a local path absolute, and refuses a URL that no store serves.
 pub(crate) fn absolute(path: &Path) -> Result<PathBuf> {
     match of(path).map(|_| is_remote(path))? {
         true => Ok(path.into()),

@@ -1,10 +1,10 @@
 //! The background thread that keeps a model on the newest checkpoint.
 
-use super::board::{Board, State};
-use super::journal::Journal;
+use super::logging::FollowerLog;
 use super::options::OnRestore;
-use super::tracker::{Position, Tracker};
-use super::{FollowOptions, FollowStatus, FollowUpdate, Target};
+use super::poller::{LastRestored, Poller};
+use super::status::{SharedStatus, ThreadState};
+use super::{FollowOptions, FollowStatus, FollowTarget, FollowUpdate};
 use crate::checkpoint::discover::Location;
 use crate::checkpoint::store;
 use crate::error::{Error, Result, error};
@@ -47,132 +47,136 @@ use std::time::{Duration, Instant};
 /// ```
 #[must_use = "following stops when the follower is dropped"]
 pub struct Follower {
-    board: Arc<Board>,
+    shared: Arc<SharedStatus>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
-/// A follower that has had its first round, on the caller's thread.
-pub struct Starting {
-    board: Arc<Board>,
-    tracker: Tracker,
-    journal: Journal,
+/// A follower that has polled once, on the caller's thread, and has no thread of its own yet.
+pub struct StartingFollower {
+    shared: Arc<SharedStatus>,
+    poller: Poller,
+    logger: FollowerLog,
     interval: Duration,
     on_restore: Option<OnRestore>,
     wait: Option<Duration>,
-    /// One that waits replaces earlier followers only at its first restore, since it may fail.
-    is_admitted: bool,
+    /// A follower with a `wait` may fail, so it replaces earlier ones only at its first restore.
+    is_registered: bool,
 }
 
 /// Why a follower is started.
 #[derive(Clone, Copy)]
-pub enum Start<'a> {
+pub enum StartReason<'a> {
     /// The user has asked, and is told at once if the checkpoints are another model's.
     New,
     /// A spawned child follows what its parent does.
-    #[cfg(feature = "cli")]
     Spawned,
     /// A forked child goes on from where its parent's follower was.
-    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     Forked(&'a Follower),
 }
 
-impl Starting {
+impl StartingFollower {
     pub(crate) fn new(
-        target: Arc<dyn Target>,
+        target: Arc<dyn FollowTarget>,
         location: &Path,
         options: FollowOptions,
         interval: Option<Duration>,
-        start: Start<'_>,
+        start: StartReason<'_>,
     ) -> Result<Self> {
         let FollowOptions { binding, wait, on_restore } = options;
-        let usual = Duration::from_millis(if store::is_remote(location) { 1000 } else { 20 });
+        let default_millis = if store::is_remote(location) { 1000 } else { 20 };
+        let interval = interval.unwrap_or(Duration::from_millis(default_millis));
         // Absolute, so that a later change of directory does not move it.
         let (location, feeds) = (store::absolute(location)?, binding.feeds(target.variables())?);
-        let mut tracker = Tracker::new(Arc::clone(&target), Location::new(&location), binding);
-        // Even with no time to wait, a checkpoint that is there gets the time to rest.
+        let mut poller = Poller::new(Arc::clone(&target), Location::new(&location), binding);
+        // Even with no `wait` to speak of, a checkpoint that is there gets time to prove complete.
         let deadline =
             wait.and_then(|wait| Instant::now().checked_add(wait.max(Duration::from_secs(3))));
         let interrupt = Interrupt { deadline, is_brief: true, ..Interrupt::current() };
         match start {
-            Start::New => interrupt.clone().during(|| tracker.check_fit()).0?,
-            #[cfg(feature = "cli")]
-            Start::Spawned => {}
-            Start::Forked(parents) => tracker.position = lock(&parents.board.position).clone(),
+            StartReason::New => interrupt.clone().during(|| poller.check_compatible()).0?,
+            StartReason::Spawned => {}
+            StartReason::Forked(parents) => {
+                poller.last_restored = lock(&parents.shared.last_restored).clone()
+            }
         }
-        let board = Arc::new(Board::new(target, location, feeds));
-        lock(&board.position).clone_from(&tracker.position);
+        let shared = Arc::new(SharedStatus::new(target, location, feeds));
+        lock(&shared.last_restored).clone_from(&poller.last_restored);
         if wait.is_none() {
-            board.target.followers().admit(&board);
+            shared.target.followers().register(&shared);
         }
-        let (interval, journal, is_admitted) =
-            (interval.unwrap_or(usual), Journal::default(), wait.is_none());
+        let (logger, is_registered) = (FollowerLog::default(), wait.is_none());
         let mut starting =
-            Self { board, tracker, journal, interval, on_restore, wait, is_admitted };
-        starting.round(interrupt);
+            Self { shared, poller, logger, interval, on_restore, wait, is_registered };
+        starting.poll(interrupt);
         Ok(starting)
     }
 
-    /// Reports the first round, and starts the thread.
+    /// Reports the first poll, and starts the thread.
     pub fn spawn(mut self) -> Result<Follower> {
         self.report();
-        let board = Arc::clone(&self.board);
+        let shared = Arc::clone(&self.shared);
         let thread =
             thread::Builder::new().name("steadygraph-follow".into()).spawn(move || self.follow());
-        let thread = thread.map_err(|cause| Error::io("follow", &board.location, &cause))?;
-        Ok(Follower { board, thread: Mutex::new(Some(thread)) })
+        let thread = thread.map_err(|cause| Error::io("follow", &shared.location, &cause))?;
+        Ok(Follower { shared, thread: Mutex::new(Some(thread)) })
     }
 
-    /// [`spawn`](Self::spawn), and the wait that the options ask for.
-    pub(crate) fn finish(self) -> Result<Follower> {
-        let (wait, began) = (self.wait, self.tracker.began);
+    /// Calls [`spawn`](Self::spawn), and waits for the first restore if the options ask for that.
+    pub(crate) fn spawn_and_wait(self) -> Result<Follower> {
+        let (wait, began) = (self.wait, self.poller.began);
         let (follower, spent) = (self.spawn()?, began.elapsed().unwrap_or_default());
         match wait {
             Some(timeout) if !follower.wait_for_first(timeout.saturating_sub(spent)) => {
-                Err(follower.timed_out(timeout))
+                Err(follower.timeout_error(timeout))
             }
             _ => Ok(follower),
         }
     }
 
+    // RENAME
+    pub(crate) fn finish(self) -> Result<Follower> {
+        self.spawn_and_wait()
+    }
+
     fn follow(mut self) {
-        let cancelled = Some(Arc::clone(&self.board.is_cancelled));
+        let cancelled = Some(Arc::clone(&self.shared.is_cancelled));
         let interrupt = Interrupt { cancelled, is_repeated: true, ..Interrupt::default() };
-        while !self.board.wait(self.tracker.rest(self.interval), |state| state.is_closed).is_closed
-        {
-            // Not waited for, since the thread that forks may be about to close this follower.
+        let is_closed = |state: &ThreadState| state.is_closed;
+        while !self.shared.wait(self.poller.next_delay(self.interval), is_closed).is_closed {
+            // Waiting for a fork could deadlock: its thread may be about to close this follower.
             let Some(pass) = Pass::try_take() else { continue };
-            self.round(interrupt.clone());
+            self.poll(interrupt.clone());
             drop(pass);
             self.report();
         }
     }
 
-    fn round(&mut self, interrupt: Interrupt) {
-        let Self { board, tracker, is_admitted, .. } = self;
-        board.post(|| {
-            let mut findings = interrupt.clone().during(|| tracker.round()).0;
-            if let Some((report, _)) = tracker.unreported.as_ref().filter(|_| !*is_admitted) {
-                board.target.followers().admit(board);
-                *is_admitted = true;
+    fn poll(&mut self, interrupt: Interrupt) {
+        let Self { shared, poller, is_registered, .. } = self;
+        shared.run_poll(|| {
+            let mut result = interrupt.clone().during(|| poller.poll()).0;
+            if let Some((report, _)) = poller.unreported.as_ref().filter(|_| !*is_registered) {
+                shared.target.followers().register(shared);
+                *is_registered = true;
                 // A follower that has just been replaced may have got one more restore in.
-                if board.target.served().version != report.version() {
-                    tracker.position = Position::default();
-                    findings = interrupt.during(|| tracker.round()).0;
+                if shared.target.served().version != report.version() {
+                    poller.last_restored = LastRestored::default();
+                    result = interrupt.during(|| poller.poll()).0;
                 }
             }
-            if tracker.unreported.is_some() {
-                lock(&board.position).clone_from(&tracker.position);
+            if poller.unreported.is_some() {
+                lock(&shared.last_restored).clone_from(&poller.last_restored);
             }
-            findings
+            result
         });
     }
 
-    /// Loggers and callbacks are the user's code, so no lock is held here, and no fork held up.
+    /// Loggers and callbacks are the user's code, so they run with no lock held and delay no fork.
     fn report(&mut self) {
-        let Self { board, tracker, journal, on_restore, .. } = self;
-        board.report(|version| {
-            if let Some((report, served)) = tracker.unreported.take() {
-                journal.restored(&report, served.restore_time);
+        let Self { shared, poller, logger, on_restore, .. } = self;
+        shared.run_user_code(|version| {
+            if let Some((report, served)) = poller.unreported.take() {
+                logger.restored(&report, served.restore_time);
                 if let Some(callback) = on_restore
                     && catch_unwind(AssertUnwindSafe(|| callback(&report))).is_err()
                 {
@@ -180,15 +184,15 @@ impl Starting {
                     *on_restore = None;
                 }
             }
-            journal.review(&tracker.findings, version);
+            logger.warn_if_stale(&poller.result, version);
         });
     }
 }
 
 impl Follower {
-    /// How it is doing now.
+    /// What the follower serves now, and why it is behind if it is.
     pub fn status(&self) -> FollowStatus {
-        self.board.status()
+        self.shared.status()
     }
 
     /// Says whether a version newer than `than` is being served, without waiting.
@@ -208,53 +212,59 @@ impl Follower {
         self.wait_until(timeout, |version| version.step() >= Some(step))
     }
 
-    pub(crate) fn wait_until(
+    /// Waits until the served version is one that `is_awaited`, as `wait_newer` does.
+    #[doc(hidden)]
+    pub fn wait_until(
         &self,
         timeout: Duration,
         is_awaited: impl Fn(Version) -> bool,
     ) -> FollowUpdate {
-        let update = |state: &State| match is_awaited(state.version) {
+        let update = |state: &ThreadState| match is_awaited(state.version) {
             true => FollowUpdate::Newer(state.version),
-            false if state.findings.finished || state.is_closed => FollowUpdate::Finished,
+            false if state.result.finished || state.is_closed => FollowUpdate::Finished,
             false => FollowUpdate::Pending,
         };
-        update(&self.board.wait(timeout, |state| update(state) != FollowUpdate::Pending))
+        update(&self.shared.wait(timeout, |state| update(state) != FollowUpdate::Pending))
     }
 
-    /// Says whether it has restored a checkpoint.
-    pub(crate) fn wait_for_first(&self, timeout: Duration) -> bool {
-        self.board
-            .wait(timeout, |state| state.findings.restores > 0 || state.is_closed)
-            .findings
-            .restores
-            > 0
+    /// Waits until a first checkpoint has been restored, and says whether one has.
+    #[doc(hidden)]
+    pub fn wait_for_first(&self, timeout: Duration) -> bool {
+        let has_restored = |state: &ThreadState| state.result.restores > 0;
+        has_restored(&self.shared.wait(timeout, |state| has_restored(state) || state.is_closed))
     }
 
-    /// Why nothing was restored in this time.
-    pub(crate) fn timed_out(&self, timeout: Duration) -> Error {
-        let location = self.board.location.display();
-        let cause = self
-            .status()
-            .last_error
-            .unwrap_or_else(|| error!(Busy, "{location} is still being read"));
+    /// The error that says why nothing was restored within `timeout`.
+    #[doc(hidden)]
+    pub fn timeout_error(&self, timeout: Duration) -> Error {
+        let location = self.shared.location.display();
+        let cause = self.status().last_error;
+        let cause = cause.unwrap_or_else(|| error!(Busy, "{location} is still being read"));
         cause.context(format_args!("no checkpoint was restored within {timeout:?}"))
     }
 
-    #[cfg(feature = "cli")]
-    pub(crate) fn is_closed(&self) -> bool {
-        self.board.is_cancelled.load(std::sync::atomic::Ordering::Relaxed)
+    // RENAME
+    pub(crate) fn timed_out(&self, timeout: Duration) -> Error {
+        self.timeout_error(timeout)
     }
 
-    /// A callback that is under way is not waited for, since it may be waiting for the caller.
-    pub(crate) fn close(&self) {
-        if self.board.is_inherited() {
+    /// Whether the follower has been closed, or replaced by a later one.
+    #[doc(hidden)]
+    pub fn is_closed(&self) -> bool {
+        self.shared.is_cancelled.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
+    /// Stops the following. A running callback is not waited for, since it may be waiting for us.
+    #[doc(hidden)]
+    pub fn close(&self) {
+        if self.shared.is_inherited() {
             // A forked child has the handle and not the thread.
             if let Ok(mut thread) = self.thread.try_lock() {
                 std::mem::forget(thread.take());
             }
             return;
         }
-        let (is_ending, thread) = (self.board.close(), lock(&self.thread).take());
+        let (is_ending, thread) = (self.shared.close(), lock(&self.thread).take());
         if let Some(thread) = thread.filter(|_| is_ending) {
             thread.join().ok();
         }

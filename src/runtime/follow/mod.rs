@@ -1,30 +1,32 @@
-//! Keeping a model on the newest checkpoint of a location.
-// The Python binding, which comes with `cli`, starts a follower in two steps.
-#![cfg_attr(not(feature = "cli"), allow(unreachable_pub))]
+//! Keeps a model on the newest checkpoint of a location.
+//!
+//! A follower's thread runs a `Poller` again and again, and posts each result to a `SharedStatus`.
 
-mod board;
 mod follower;
-mod journal;
+mod logging;
 mod options;
-mod tracker;
+mod poller;
+mod status;
 
-pub use board::{FollowStatus, FollowUpdate};
 pub use follower::Follower;
 pub use options::FollowOptions;
+pub use status::{FollowStatus, FollowUpdate};
 
-pub(crate) use board::Followers;
-pub use follower::{Start, Starting};
+pub(crate) use status::Followers;
+
+pub use follower::{StartReason as Start, StartingFollower as Starting}; // RENAME
+pub(crate) use {FollowTarget as Target, ServedWeights as Served}; // RENAME
 
 use super::{RestoreReport, Version};
 use crate::checkpoint::{Binding, Found, Provenance, Variables};
 use crate::error::Result;
 use std::time::{Duration, SystemTime};
 
-/// What checkpoints are restored into.
-pub(crate) trait Target: Send + Sync {
+/// What a follower restores checkpoints into: a model, or candle's variables.
+pub(crate) trait FollowTarget: Send + Sync {
     fn variables(&self) -> &Variables;
 
-    fn served(&self) -> Served;
+    fn served(&self) -> ServedWeights;
 
     fn followers(&self) -> &Followers;
 
@@ -33,7 +35,7 @@ pub(crate) trait Target: Send + Sync {
 
 /// The weights that runs use now, however they came.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Served {
+pub(crate) struct ServedWeights {
     pub(crate) version: Version,
     /// When their checkpoint was written, or when they were assigned.
     pub(crate) written: Option<SystemTime>,

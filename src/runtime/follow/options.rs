@@ -1,4 +1,4 @@
-//! How a model follows.
+//! The settings of a follower.
 
 use crate::checkpoint::Binding;
 use crate::runtime::RestoreReport;
@@ -26,12 +26,12 @@ pub struct FollowOptions {
 }
 
 impl FollowOptions {
-    /// Strict names, no wait and no callback.
+    /// The defaults: names must match exactly, nothing is waited for, and there is no callback.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Rules for the names, or for a part of the weights.
+    /// Sets rules that rename the checkpoint's tensors, or that restore only a part of the weights.
     pub fn binding(mut self, binding: &Binding) -> Self {
         self.binding = binding.clone();
         self

@@ -16,7 +16,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 
 /// One object or prefix, and the means to reach it.
 #[derive(Clone)]
-pub(super) struct Address {
+pub(super) struct ObjectAddress {
     pub(super) bucket: AmazonS3,
     pub(super) key: object_store::path::Path,
     runtime: Handle,
@@ -31,10 +31,10 @@ struct Clients {
     buckets: HashMap<String, AmazonS3>,
 }
 
-/// Made at the first use of S3, so that connections and credentials are used again.
+/// Created at the first use of S3 and kept, so that connections and credentials are reused.
 static CLIENTS: Mutex<Option<Clients>> = Mutex::new(None);
 
-impl Address {
+impl ObjectAddress {
     pub(super) fn of(url: &Path) -> Result<Self> {
         let invalid =
             |why: &dyn std::fmt::Display| error!(InvalidArgument, "{}: {why}", url.display());
@@ -63,21 +63,18 @@ impl Address {
             let client = client.map_err(|cause| invalid(&with_root_cause(&cause)))?;
             clients.buckets.insert(bucket.into(), client);
         }
-        Ok(Self {
-            bucket: clients.buckets[bucket].clone(),
-            key,
-            runtime: clients.runtime.handle().clone(),
-        })
+        let bucket = clients.buckets[bucket].clone();
+        Ok(Self { bucket, key, runtime: clients.runtime.handle().clone() })
     }
 
-    /// Starts a request, and gives what waits for its answer.
+    /// Starts a request without waiting for its answer.
     pub(super) fn start<T: Send + 'static>(
         &self,
         request: impl Future<Output = object_store::Result<T>> + Send + 'static,
-    ) -> Pending<T> {
+    ) -> PendingRequest<T> {
         let (sender, receiver) = mpsc::sync_channel(1);
         self.runtime.spawn(async move { sender.send(request.await).ok() });
-        Pending(receiver)
+        PendingRequest(receiver)
     }
 
     pub(super) fn call<T, F>(&self, request: impl FnOnce(Self) -> F) -> Result<T>
@@ -89,14 +86,14 @@ impl Address {
     }
 }
 
-pub(super) struct Pending<T>(mpsc::Receiver<object_store::Result<T>>);
+pub(super) struct PendingRequest<T>(mpsc::Receiver<object_store::Result<T>>);
 
-impl<T> Pending<T> {
+impl<T> PendingRequest<T> {
     pub(super) fn wait(self) -> Result<T> {
         let started = std::time::Instant::now();
         loop {
             match self.0.recv_timeout(Duration::from_millis(50)) {
-                Ok(answer) => return answer.map_err(translate),
+                Ok(answer) => return answer.map_err(to_error),
                 Err(mpsc::RecvTimeoutError::Timeout) => check_wait(started.elapsed())?,
                 Err(_) => {
                     return Err(error!(Io, "the S3 client gave up; check the `AWS_` variables"));
@@ -106,7 +103,7 @@ impl<T> Pending<T> {
     }
 }
 
-fn translate(cause: object_store::Error) -> Error {
+fn to_error(cause: object_store::Error) -> Error {
     match cause {
         object_store::Error::NotFound { .. } => super::no_such_object(),
         object_store::Error::Precondition { .. } => {
@@ -146,11 +143,7 @@ impl Clients {
         let mut runtime = Builder::new_multi_thread();
         let runtime = runtime.worker_threads(1).thread_name("steadygraph-s3").enable_all().build();
         let runtime = runtime.map_err(|cause| error!(Io, "cannot start the S3 client: {cause}"))?;
-        Ok(Self {
-            process: std::process::id(),
-            runtime,
-            settings: Vec::new(),
-            buckets: HashMap::new(),
-        })
+        let (settings, buckets) = Default::default();
+        Ok(Self { process: std::process::id(), runtime, settings, buckets })
     }
 }

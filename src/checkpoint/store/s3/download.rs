@@ -1,6 +1,6 @@
 //! Reading an object in bounded blocks, all of one version of it.
 
-use super::client::{Address, Pending};
+use super::client::{ObjectAddress, PendingRequest};
 use super::fingerprint;
 use crate::checkpoint::store::{Blob, Fingerprint};
 use crate::error::{Result, ensure};
@@ -9,24 +9,24 @@ use object_store::{GetOptions, ObjectMeta, ObjectStore};
 use std::collections::VecDeque;
 use std::ops::Range;
 
-/// After a jump, since a header or an index may be all that is wanted there.
+/// The first block after a seek is small, since a header or an index may be all that is wanted.
 const SMALLEST_BLOCK: u64 = 256 << 10;
 pub(super) const LARGEST_BLOCK: u64 = 4 << 20;
-/// Requests under way, once blocks have their full size.
-const MOST_AHEAD: usize = 3;
+/// The most requests in flight, once blocks have their full size.
+const MAX_READ_AHEAD: usize = 3;
 
 pub(super) struct Download {
-    address: Address,
+    address: ObjectAddress,
     meta: ObjectMeta,
-    /// Where the block starts.
+    /// The offset of `block` in the object.
     start: u64,
     block: Bytes,
-    /// The blocks that follow it.
-    ahead: VecDeque<(Range<u64>, Pending<Bytes>)>,
+    /// The requests for the blocks after `block`.
+    ahead: VecDeque<(Range<u64>, PendingRequest<Bytes>)>,
 }
 
 impl Download {
-    pub(super) fn new(address: Address, meta: ObjectMeta) -> Self {
+    pub(super) fn new(address: ObjectAddress, meta: ObjectMeta) -> Self {
         Self { address, meta, start: 0, block: Bytes::new(), ahead: VecDeque::new() }
     }
 
@@ -35,21 +35,22 @@ impl Download {
         let if_match = self.meta.e_tag.clone();
         let options =
             GetOptions { if_match, range: Some(range.clone().into()), ..GetOptions::default() };
-        let Address { bucket, key, .. } = self.address.clone();
+        let ObjectAddress { bucket, key, .. } = self.address.clone();
         let request = async move { bucket.get_opts(&key, options).await?.bytes().await };
         self.ahead.push_back((range, self.address.start(request)));
     }
 
     fn load(&mut self, position: u64) -> Result<()> {
         let length = self.block.len() as u64;
-        let goes_on = (self.start..self.start + 2 * length).contains(&position);
-        let length = if goes_on { 2 * length } else { 0 }.clamp(SMALLEST_BLOCK, LARGEST_BLOCK);
+        let is_sequential = (self.start..self.start + 2 * length).contains(&position);
+        let length =
+            if is_sequential { 2 * length } else { 0 }.clamp(SMALLEST_BLOCK, LARGEST_BLOCK);
         self.block = Bytes::new();
         while self.ahead.front().is_some_and(|(range, _)| !range.contains(&position)) {
             self.ahead.pop_front();
         }
         let mut next = self.ahead.back().map_or(position, |(range, _)| range.end);
-        let wanted = if length == LARGEST_BLOCK { MOST_AHEAD } else { 1 };
+        let wanted = if length == LARGEST_BLOCK { MAX_READ_AHEAD } else { 1 };
         while self.ahead.len() < wanted && next < self.meta.size {
             self.request(next, length);
             next += length;
@@ -84,12 +85,12 @@ impl Blob for Download {
         Ok(())
     }
 
-    fn set_aside(&mut self) {
+    fn drop_buffers(&mut self) {
         self.block = Bytes::new();
         self.ahead.clear();
     }
 
-    /// Each request was for that version alone.
+    /// Each request names the version by its ETag, so a changed object fails the read instead.
     fn is_unchanged(&self) -> bool {
         true
     }

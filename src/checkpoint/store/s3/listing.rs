@@ -1,4 +1,4 @@
-//! Mending the answer to a listing before `object_store` reads it.
+//! Repairs the answer to a listing before `object_store` reads it.
 
 use object_store::client::{HttpError, HttpErrorKind, HttpRequest};
 use object_store::path::Path;
@@ -17,12 +17,12 @@ impl fmt::Display for ListingDenied {
 
 impl std::error::Error for ListingDenied {}
 
-pub(super) fn is_asked_for(request: &HttpRequest) -> bool {
+pub(super) fn is_listing_request(request: &HttpRequest) -> bool {
     request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "list-type=2"))
 }
 
 /// Leaves out the keys that are no valid [`Path`], since one of them would fail the whole listing.
-pub(super) fn mend(status: StatusCode, body: Vec<u8>) -> Result<Vec<u8>, HttpError> {
+pub(super) fn repair(status: StatusCode, body: Vec<u8>) -> Result<Vec<u8>, HttpError> {
     let xml = String::from_utf8_lossy(&body);
     if status == StatusCode::FORBIDDEN {
         return Err(HttpError::new(HttpErrorKind::Unknown, ListingDenied(xml.into())));

@@ -3,11 +3,11 @@
 //! Such a policy makes S3 answer 403 for the key `prefix`, and it may for a missing key under it.
 //! Listings tell those from an object that is there and may not be read.
 
-use super::client::{Address, is_denial};
+use super::client::{ObjectAddress, is_denial};
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::{Error, ListResult, ObjectMeta, ObjectStoreExt, Result};
 
-pub(super) enum Found {
+pub(super) enum KeyKind {
     Object(ObjectMeta),
     Folder,
     /// A prefix that may be listed. The keys beside it may be off limits, so a caller should not
@@ -16,10 +16,10 @@ pub(super) enum Found {
     Nothing,
 }
 
-pub(super) async fn find(address: Address) -> Result<Found> {
+pub(super) async fn kind_of(address: ObjectAddress) -> Result<KeyKind> {
     let denial = match address.bucket.head(&address.key).await {
-        Ok(meta) => return Ok(Found::Object(meta)),
-        Err(Error::NotFound { .. }) => return Ok(Found::Nothing),
+        Ok(meta) => return Ok(KeyKind::Object(meta)),
+        Err(Error::NotFound { .. }) => return Ok(KeyKind::Nothing),
         Err(cause) if is_denial(&cause) => cause,
         Err(cause) => return Err(cause),
     };
@@ -27,7 +27,7 @@ pub(super) async fn find(address: Address) -> Result<Found> {
     // If this is denied too, its error is the better one: the answer to a HEAD gives no reason.
     let inside = first_page(&address, &format!("{key}/")).await?;
     if !inside.objects.is_empty() || !inside.common_prefixes.is_empty() {
-        return Ok(Found::Folder);
+        return Ok(KeyKind::Folder);
     }
     let beside = match first_page(&address, key).await {
         Ok(listing) => listing.objects,
@@ -40,11 +40,11 @@ pub(super) async fn find(address: Address) -> Result<Found> {
     }
     // The key may be the stem of files, as the name of a TensorFlow checkpoint is.
     let is_stem = endings.any(|ending| ending.starts_with('.'));
-    Ok(if is_stem { Found::Nothing } else { Found::EmptyFolder })
+    Ok(if is_stem { KeyKind::Nothing } else { KeyKind::EmptyFolder })
 }
 
 /// A key sorts before all that start with it, so it is on the first page if it exists.
-async fn first_page(address: &Address, prefix: &str) -> Result<ListResult> {
+async fn first_page(address: &ObjectAddress, prefix: &str) -> Result<ListResult> {
     let options = PaginatedListOptions { delimiter: Some("/".into()), ..Default::default() };
     Ok(address.bucket.list_paginated(Some(prefix), options).await?.result)
 }

@@ -18,7 +18,7 @@ pub(super) fn connect(
     bucket: &str,
     variables: &[(OsString, OsString)],
 ) -> object_store::Result<AmazonS3> {
-    // Few tries, since a follower has its own, and a caller is better told than kept waiting.
+    // There are few retries, since a follower has its own and a caller should not be kept waiting.
     let backoff = BackoffConfig { max_backoff: Duration::from_secs(2), ..BackoffConfig::default() };
     let mut builder = AmazonS3Builder::new()
         .with_retry(RetryConfig { backoff, max_retries: 4, retry_timeout: RETRY_WINDOW })
@@ -44,7 +44,7 @@ pub(super) fn connect(
     builder.with_bucket_name(bucket).build()
 }
 
-/// `object_store` does not hand out the HTTP client that it would make, so this makes its like.
+/// `object_store` does not expose the HTTP client that it would make, so this makes an equivalent.
 #[derive(Debug)]
 struct Connector;
 

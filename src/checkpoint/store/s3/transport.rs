@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 use tokio::time::timeout;
 
 /// An upload shows progress each time the connection takes this many bytes.
-const SLICE: usize = 16 << 10;
+const SLICE_BYTES: usize = 16 << 10;
 
 #[derive(Debug)]
 pub(super) struct Transport {
@@ -32,7 +32,7 @@ pub(super) struct Transport {
 #[async_trait::async_trait]
 impl HttpService for Transport {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        let is_listing = listing::is_asked_for(&request);
+        let is_listing = listing::is_listing_request(&request);
         let is_ranged = request.headers().contains_key(header::RANGE);
         let mut answer = self.send(request).await?;
         let (status, headers) = (answer.status(), std::mem::take(answer.headers_mut()));
@@ -47,7 +47,7 @@ impl HttpService for Transport {
         {
             return Err(timed_out("the store timed out waiting for the request".into()));
         }
-        let body = if is_listing { listing::mend(status, body)? } else { body };
+        let body = if is_listing { listing::repair(status, body)? } else { body };
         let mut response = HttpResponse::new(body.into());
         (*response.status_mut(), *response.headers_mut()) = (status, headers);
         Ok(response)
@@ -97,7 +97,7 @@ impl Transport {
     }
 }
 
-/// `object_store` retries this kind whatever the method, and all our requests are safe to repeat.
+/// `object_store` retries this kind for every method, and all our requests are safe to repeat.
 const RETRIED: HttpErrorKind = HttpErrorKind::Request;
 
 fn timed_out(message: String) -> HttpError {
@@ -132,7 +132,7 @@ impl Body for WatchedBody {
             }
         }
         *lock(&self.last_progress) = Instant::now();
-        let length = self.chunk.len().min(SLICE);
+        let length = self.chunk.len().min(SLICE_BYTES);
         Poll::Ready(Some(Ok(Frame::data(self.chunk.split_to(length)))))
     }
 

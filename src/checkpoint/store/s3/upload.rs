@@ -1,6 +1,6 @@
 //! Writing an object in bounded parts. It appears only once the last has arrived.
 
-use super::client::{Address, Pending};
+use super::client::{ObjectAddress, PendingRequest};
 use crate::error::Result;
 use object_store::{
     Attribute, Attributes, GetOptions, MultipartUpload, ObjectStore, ObjectStoreExt,
@@ -12,25 +12,25 @@ use std::io::{self, Write};
 use std::time::SystemTime;
 
 /// S3 takes 10,000 parts, which makes 156 GiB. Some stores need them all of one size.
-const PART: usize = 16 << 20;
-const MOST_UNDER_WAY: usize = 2;
+const PART_BYTES: usize = 16 << 20;
+const MAX_IN_FLIGHT: usize = 2;
 const TOKEN: Attribute = Attribute::Metadata(Cow::Borrowed("steadygraph-upload"));
 
 pub(super) struct Upload {
-    address: Address,
+    address: ObjectAddress,
     part: Vec<u8>,
-    /// Only once there is more than one part.
+    /// The multipart upload, which is started only if there is more than one part.
     parts: Option<Box<dyn MultipartUpload>>,
-    under_way: VecDeque<Pending<()>>,
+    in_flight: VecDeque<PendingRequest<()>>,
     /// Tells the object that these parts make from any other under the same key.
     token: String,
 }
 
 impl Upload {
-    pub(super) fn new(address: Address) -> Self {
+    pub(super) fn new(address: ObjectAddress) -> Self {
         let token =
             RandomState::new().hash_one((std::process::id(), SystemTime::now())).to_string();
-        Self { address, part: Vec::new(), parts: None, under_way: VecDeque::new(), token }
+        Self { address, part: Vec::new(), parts: None, in_flight: VecDeque::new(), token }
     }
 
     fn send_part(&mut self) -> Result<()> {
@@ -44,9 +44,9 @@ impl Upload {
             }
         };
         let request = parts.put_part(std::mem::take(&mut self.part).into());
-        self.under_way.push_back(self.address.start(request));
-        let excess = self.under_way.len().saturating_sub(MOST_UNDER_WAY - 1);
-        self.under_way.drain(..excess).try_for_each(Pending::wait)
+        self.in_flight.push_back(self.address.start(request));
+        let excess = self.in_flight.len().saturating_sub(MAX_IN_FLIGHT - 1);
+        self.in_flight.drain(..excess).try_for_each(PendingRequest::wait)
     }
 
     pub(super) fn finish(mut self) -> Result<()> {
@@ -57,7 +57,7 @@ impl Upload {
                 .call(|to| async move { to.bucket.put(&to.key, whole).await.map(drop) });
         }
         self.send_part()?;
-        self.under_way.drain(..).try_for_each(Pending::wait)?;
+        self.in_flight.drain(..).try_for_each(PendingRequest::wait)?;
         let Some(mut parts) = self.parts.take() else { return Ok(()) };
         let token = self.token.clone();
         self.address.call(|to| async move {
@@ -75,7 +75,7 @@ impl Upload {
     }
 }
 
-async fn has_token(address: &Address, token: &str) -> bool {
+async fn has_token(address: &ObjectAddress, token: &str) -> bool {
     let options = GetOptions { head: true, ..GetOptions::default() };
     let object = address.bucket.get_opts(&address.key, options).await;
     object.is_ok_and(|object| object.attributes.get(&TOKEN).is_some_and(|its| **its == *token))
@@ -83,11 +83,11 @@ async fn has_token(address: &Address, token: &str) -> bool {
 
 impl Write for Upload {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.part.len() == PART {
+        if self.part.len() == PART_BYTES {
             self.send_part().map_err(|cause| io::Error::other(cause.to_string()))?;
-            self.part.reserve_exact(PART);
+            self.part.reserve_exact(PART_BYTES);
         }
-        let taken = bytes.len().min(PART - self.part.len());
+        let taken = bytes.len().min(PART_BYTES - self.part.len());
         self.part.extend_from_slice(&bytes[..taken]);
         Ok(taken)
     }
@@ -100,7 +100,7 @@ impl Write for Upload {
 impl Drop for Upload {
     /// The store keeps, and charges for, the parts of an upload that is neither ended nor aborted.
     fn drop(&mut self) {
-        self.under_way.drain(..).for_each(|part| drop(part.wait()));
+        self.in_flight.drain(..).for_each(|part| drop(part.wait()));
         if let Some(mut parts) = self.parts.take() {
             self.address.call(|_| async move { parts.abort().await }).ok();
         }

@@ -1,6 +1,6 @@
-//! A follower's lines in the log, of which there are few however fast its trainer is.
+//! Logs a follower's restores and refusals, at a limited rate however fast its trainer is.
 
-use super::board::Findings;
+use super::poller::PollResult;
 use crate::error::ErrorKind;
 use crate::runtime::RestoreReport;
 use log::Level;
@@ -8,26 +8,26 @@ use std::fmt::Display;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-/// So many lines of a level may come at once. After that there is one in each interval.
+/// This many lines of one level may come at once. After that there is one in each interval.
 const BURST: u32 = 10;
 const INTERVAL: Duration = Duration::from_secs(30);
-/// A pin, or a half-written or missing checkpoint, is normal for this long.
+/// A pinned session, or a half-written or missing checkpoint, is normal for this long.
 const GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub(super) struct Journal {
-    restores: Throttle,
-    refusals: Throttle,
+pub(super) struct FollowerLog {
+    restores: RateLimit,
+    refusals: RateLimit,
     last_warning: Option<String>,
 }
 
 #[derive(Default)]
-struct Throttle {
-    /// When the lines so far will have been paid for, at one for each interval.
-    paid_at: Option<Instant>,
+struct RateLimit {
+    /// A token bucket, kept as the time at which it will be full again.
+    full_at: Option<Instant>,
 }
 
-impl Journal {
+impl FollowerLog {
     pub(super) fn restored(&mut self, report: &RestoreReport, time: Option<Duration>) {
         let (version, path) = (report.version(), report.path().unwrap_or(Path::new("")).display());
         let time = time.unwrap_or_default();
@@ -35,15 +35,15 @@ impl Journal {
             .log(Level::Info, format_args!("restored version {version} from {path} in {time:.1?}"));
     }
 
-    /// Warns once of each cause.
-    pub(super) fn review(&mut self, findings: &Findings, version: impl Display) {
-        let Some(cause) = &findings.last_error else {
+    /// Warns once of each reason why the follower is behind.
+    pub(super) fn warn_if_stale(&mut self, result: &PollResult, version: impl Display) {
+        let Some(cause) = &result.last_error else {
             self.last_warning = None;
             return;
         };
-        let may_pass =
+        let is_transient =
             matches!(cause.kind(), ErrorKind::Incomplete | ErrorKind::NotFound | ErrorKind::Busy);
-        if may_pass && findings.stale_since.is_none_or(|since| since.elapsed() < GRACE) {
+        if is_transient && result.stale_since.is_none_or(|since| since.elapsed() < GRACE) {
             return;
         }
         let text = cause.to_string();
@@ -55,16 +55,16 @@ impl Journal {
     }
 }
 
-impl Throttle {
-    /// Says whether the line had its turn.
+impl RateLimit {
+    /// Logs the line if the rate allows, and says whether it did.
     fn log(&mut self, level: Level, line: impl Display) -> bool {
         let now = Instant::now();
-        let paid_at = self.paid_at.map_or(now, |time| time.max(now));
-        let has_turn = paid_at - now <= INTERVAL * (BURST - 1);
-        if has_turn {
-            self.paid_at = Some(paid_at + INTERVAL);
+        let full_at = self.full_at.map_or(now, |time| time.max(now));
+        let is_allowed = full_at - now <= INTERVAL * (BURST - 1);
+        if is_allowed {
+            self.full_at = Some(full_at + INTERVAL);
             log::log!(target: "steadygraph", level, "{line}");
         }
-        has_turn
+        is_allowed
     }
 }

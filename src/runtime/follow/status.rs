@@ -1,7 +1,7 @@
 //! What a follower's thread shares with those who watch it, wait for it or stop it.
 
-use super::Target;
-use super::tracker::Position;
+use super::FollowTarget;
+use super::poller::{LastRestored, PollResult};
 use crate::error::{Error, error};
 use crate::runtime::Version;
 use crate::sync::lock;
@@ -48,59 +48,41 @@ pub enum FollowUpdate {
     Pending,
 }
 
-/// What the last round has found.
-#[derive(Clone, Default)]
-pub(super) struct Findings {
-    pub(super) restores: u64,
-    pub(super) refused: u64,
-    pub(super) stale_since: Option<Instant>,
-    pub(super) last_error: Option<Error>,
-    pub(super) finished: bool,
-    pub(super) held_step: Option<u64>,
-}
-
-pub(super) struct Board {
-    pub(super) target: Arc<dyn Target>,
+pub(super) struct SharedStatus {
+    pub(super) target: Arc<dyn FollowTarget>,
     pub(super) location: PathBuf,
-    /// Per variable: whether this follower feeds it.
+    /// For each variable, whether this follower restores it.
     feeds: Vec<bool>,
-    /// A forked child has the board and not its thread, and must not touch the lock.
+    /// The process that runs the thread. A forked child has no such thread, and must not lock.
     process: u32,
-    state: Mutex<State>,
+    state: Mutex<ThreadState>,
     changed: Condvar,
-    /// For a forked child to go on from. Only rounds lock it, and a fork waits for those.
-    pub(super) position: Mutex<Position>,
-    /// Ends the waits of a round.
+    /// Where a forked child goes on from. Only polls lock it, and a fork waits for those.
+    pub(super) last_restored: Mutex<LastRestored>,
+    /// Interrupts whatever the current poll is waiting for.
     pub(super) is_cancelled: Arc<AtomicBool>,
 }
 
 #[derive(Default)]
-pub(super) struct State {
-    pub(super) findings: Findings,
+pub(super) struct ThreadState {
+    pub(super) result: PollResult,
     /// The served version, as waiters have been told of it.
     pub(super) version: Version,
-    /// Of the round that is under way.
-    round_started: Option<Instant>,
-    /// Since when the thread has been in the log or the callback, if it is.
-    reporting_since: Option<Instant>,
+    /// When the current poll began, if one is running.
+    poll_started: Option<Instant>,
+    /// When the thread entered the logger or the callback, if it is in one.
+    in_user_code_since: Option<Instant>,
     pub(super) is_closed: bool,
     replaced: Option<(Instant, Error)>,
 }
 
-impl Board {
-    pub(super) fn new(target: Arc<dyn Target>, location: PathBuf, feeds: Vec<bool>) -> Self {
-        let state = Mutex::new(State { version: target.served().version, ..State::default() });
-        let (changed, position, is_cancelled) = Default::default();
-        Self {
-            target,
-            location,
-            feeds,
-            process: std::process::id(),
-            state,
-            changed,
-            position,
-            is_cancelled,
-        }
+impl SharedStatus {
+    pub(super) fn new(target: Arc<dyn FollowTarget>, location: PathBuf, feeds: Vec<bool>) -> Self {
+        let state =
+            Mutex::new(ThreadState { version: target.served().version, ..ThreadState::default() });
+        let (changed, last_restored, is_cancelled) = Default::default();
+        let process = std::process::id();
+        Self { target, location, feeds, process, state, changed, last_restored, is_cancelled }
     }
 
     pub(super) fn is_inherited(&self) -> bool {
@@ -109,12 +91,12 @@ impl Board {
 
     pub(super) fn status(&self) -> FollowStatus {
         let (served, state) = (self.target.served(), lock(&self.state));
-        let Findings { restores, refused, stale_since, last_error, finished, held_step } =
-            state.findings.clone();
-        // A store that hangs gives no error, and nor does a callback.
+        let PollResult { restores, refused, stale_since, last_error, finished, held_step } =
+            state.result.clone();
+        // A store or a callback that hangs gives no error, so only the time shows it.
         let is_overdue = |since: &Instant| since.elapsed() > Duration::from_secs(1);
-        let overdue = state.round_started.filter(is_overdue);
-        let blocked = state.reporting_since.filter(is_overdue).map(|since| {
+        let overdue = state.poll_started.filter(is_overdue);
+        let blocked = state.in_user_code_since.filter(is_overdue).map(|since| {
             (since, error!(Busy, "it looks for no checkpoint until `on_restore` has returned"))
         });
         let (stopped_at, stopped) = state.replaced.clone().or(blocked).unzip();
@@ -137,39 +119,36 @@ impl Board {
     pub(super) fn wait(
         &self,
         timeout: Duration,
-        until: impl Fn(&State) -> bool,
-    ) -> MutexGuard<'_, State> {
+        until: impl Fn(&ThreadState) -> bool,
+    ) -> MutexGuard<'_, ThreadState> {
         let waited =
             self.changed.wait_timeout_while(lock(&self.state), timeout, |state| !until(state));
         waited.unwrap_or_else(PoisonError::into_inner).0
     }
 
-    /// Runs one round and posts its findings, unless the follower is closed.
-    pub(super) fn post(&self, round: impl FnOnce() -> Findings) {
+    /// Runs one poll and makes its result visible, unless the follower is closed.
+    pub(super) fn run_poll(&self, poll: impl FnOnce() -> PollResult) {
         let mut state = lock(&self.state);
         if state.is_closed {
             return;
         }
-        state.round_started = Some(Instant::now());
+        state.poll_started = Some(Instant::now());
         drop(state);
-        let findings = catch_unwind(AssertUnwindSafe(round)).unwrap_or_else(|_| {
-            let former = lock(&self.state).findings.clone();
+        let result = catch_unwind(AssertUnwindSafe(poll)).unwrap_or_else(|_| {
+            let former = lock(&self.state).result.clone();
             let last_error =
                 Some(error!(Unsupported, "following has panicked; please report this"));
-            Findings {
-                last_error,
-                stale_since: former.stale_since.or(Some(Instant::now())),
-                ..former
-            }
+            let stale_since = former.stale_since.or(Some(Instant::now()));
+            PollResult { last_error, stale_since, ..former }
         });
         let version = self.target.served().version;
         let mut state = lock(&self.state);
-        let has_restored = findings.restores > state.findings.restores;
+        let has_restored = result.restores > state.result.restores;
         state.version = state.version.max(version);
-        state.round_started = None;
-        // A round that was cut short has found nothing but that.
+        state.poll_started = None;
+        // A poll that closing has interrupted has nothing to report but that interruption.
         if has_restored || !state.is_closed {
-            state.findings = findings;
+            state.result = result;
         }
         self.changed.notify_all();
         drop(state);
@@ -179,63 +158,64 @@ impl Board {
     }
 
     /// Runs the user's code with the served version, unless the follower is closed.
-    pub(super) fn report(&self, work: impl FnOnce(Version)) {
+    pub(super) fn run_user_code(&self, work: impl FnOnce(Version)) {
         let mut state = lock(&self.state);
         if !state.is_closed {
             let version = state.version;
-            state.reporting_since = Some(Instant::now());
+            state.in_user_code_since = Some(Instant::now());
             drop(state);
             work(version);
-            lock(&self.state).reporting_since = None;
+            lock(&self.state).in_user_code_since = None;
         }
     }
 
-    /// Nothing is restored once this has returned. Says whether the thread is about to end, which
-    /// it is not while it runs the user's code.
+    /// Stops the following: nothing is restored once this has returned. Says whether the thread is
+    /// about to end, which it is not while it runs the user's code.
     pub(super) fn close(&self) -> bool {
         lock(&self.state).is_closed = true;
         self.is_cancelled.store(true, Relaxed);
         self.changed.notify_all();
-        self.wait(Duration::MAX, |state| state.round_started.is_none()).reporting_since.is_none()
+        self.wait(Duration::MAX, |state| state.poll_started.is_none()).in_user_code_since.is_none()
     }
 }
 
 /// The followers of one model.
 #[derive(Default)]
-pub(crate) struct Followers(Mutex<Vec<Weak<Board>>>);
+pub(crate) struct Followers(Mutex<Vec<Weak<SharedStatus>>>);
 
 impl Followers {
-    /// Closes those that feed any of the new one's variables, since they would undo its restores.
-    pub(super) fn admit(&self, new: &Arc<Board>) {
+    /// Adds a follower, and closes any that share a variable with it and would undo its restores.
+    pub(super) fn register(&self, new: &Arc<SharedStatus>) {
         let mut all = lock(&self.0);
         let overlaps =
-            |board: &Arc<Board>| board.feeds.iter().zip(&new.feeds).any(|(a, b)| *a && *b);
-        let (replaced, kept): (Vec<_>, Vec<_>) = open(&all).into_iter().partition(overlaps);
+            |shared: &Arc<SharedStatus>| shared.feeds.iter().zip(&new.feeds).any(|(a, b)| *a && *b);
+        let (replaced, kept): (Vec<_>, Vec<_>) = still_open(&all).into_iter().partition(overlaps);
         *all = kept.iter().chain([new]).map(Arc::downgrade).collect();
         drop(all);
-        for board in replaced {
+        for shared in replaced {
             let cause = error!(
                 InvalidArgument,
                 "it has stopped, since the model now follows {}",
                 new.location.display()
             );
-            lock(&board.state).replaced = Some((Instant::now(), cause));
-            board.close();
+            lock(&shared.state).replaced = Some((Instant::now(), cause));
+            shared.close();
         }
     }
 
-    /// Wakes all who wait for a version.
+    /// Tells all who wait on any of the followers that this version is now served.
     pub(crate) fn announce(&self, version: Version) {
-        let boards = open(&lock(&self.0));
-        for board in boards {
-            let mut state = lock(&board.state);
+        let followers = still_open(&lock(&self.0));
+        for shared in followers {
+            let mut state = lock(&shared.state);
             state.version = state.version.max(version);
-            board.changed.notify_all();
+            shared.changed.notify_all();
         }
     }
 }
 
-fn open(boards: &[Weak<Board>]) -> Vec<Arc<Board>> {
-    let is_open = |board: &Arc<Board>| !board.is_inherited() && !board.is_cancelled.load(Relaxed);
-    boards.iter().filter_map(Weak::upgrade).filter(is_open).collect()
+fn still_open(followers: &[Weak<SharedStatus>]) -> Vec<Arc<SharedStatus>> {
+    let is_open =
+        |shared: &Arc<SharedStatus>| !shared.is_inherited() && !shared.is_cancelled.load(Relaxed);
+    followers.iter().filter_map(Weak::upgrade).filter(is_open).collect()
 }

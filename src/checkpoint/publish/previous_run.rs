@@ -1,6 +1,6 @@
-//! A publisher's taking over of a folder that has an earlier run's checkpoints.
+//! Takes over a folder that holds the checkpoints of an earlier run.
 
-use super::retention::{Published, Shelved, path_of, record_of, remove_if_there};
+use super::retention::{CheckpointId, PublishedFiles, mark_finished, remove_if_there};
 use crate::checkpoint::bind::binding::unwrapped;
 use crate::checkpoint::discover::markers::FINISHED;
 use crate::checkpoint::read::source::Checksum;
@@ -13,33 +13,34 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-/// The newest checkpoint that earlier publishers have left.
-pub(super) struct Predecessor {
-    pub(super) newest: Published,
-    /// The path and the tensors of the newest that can be read.
+/// The run that earlier publishers have left in the folder.
+pub(super) struct PreviousRun {
+    pub(super) newest: CheckpointId,
+    /// The path and the tensors of the newest checkpoint that can be read.
     readable: Option<(PathBuf, Vec<Stored>)>,
-    /// The highest step at which a publisher may still be going on with that run.
-    reach: u64,
+    /// The highest first step with which a publisher counts as continuing the run.
+    max_continuing_step: u64,
+    /// The run has finished at some time, so retention leaves it alone unless it is continued.
     is_kept: bool,
     has_finished: bool,
 }
 
 /// Clears the finished marker, and what a killed publisher left half-written.
-pub(super) fn take_over(folder: &Path) -> Result<Option<Predecessor>> {
-    let (contents, store) = (Shelved::of(folder)?, store::of(folder)?);
-    let mut predecessor = None;
+pub(super) fn take_over(folder: &Path) -> Result<Option<PreviousRun>> {
+    let (contents, store) = (PublishedFiles::list(folder)?, store::of(folder)?);
+    let mut previous = None;
     if let Some(&newest) = contents.published.last() {
-        let has_finished = contents.has(FINISHED);
+        let has_finished = contents.hidden.iter().any(|name| name == FINISHED);
         let is_kept = has_finished || contents.kept.contains(&newest);
-        predecessor = Some(Predecessor {
+        previous = Some(PreviousRun {
             newest,
             readable: newest_readable(folder, &contents)?,
-            reach: reach(&contents.published, newest),
+            max_continuing_step: max_continuing_step(&contents.published, newest),
             is_kept,
             has_finished,
         });
         if has_finished {
-            store.replace(&record_of(folder, newest), &mut |_| Ok(()))?;
+            store.replace(&newest.kept_marker(folder), &mut |_| Ok(()))?;
         }
     }
     for name in &contents.hidden {
@@ -54,29 +55,32 @@ pub(super) fn take_over(folder: &Path) -> Result<Option<Predecessor>> {
             store.remove(&path)?;
         }
     }
-    let is_spent =
-        |last: &&Published| contents.published.first().is_none_or(|oldest| oldest > *last);
-    contents
-        .kept
-        .iter()
-        .filter(is_spent)
-        .try_for_each(|&last| store.remove(&record_of(folder, last)))?;
-    Ok(predecessor)
+    // A marker is obsolete once no checkpoint that it keeps is left.
+    for last in &contents.kept {
+        if contents.published.first().is_none_or(|oldest| oldest > last) {
+            store.remove(&last.kept_marker(folder))?;
+        }
+    }
+    Ok(previous)
 }
 
-/// A run goes on at about the pace at which it saved. A first step far beyond that is another run's.
-fn reach(published: &[Published], (generation, last): Published) -> u64 {
-    let own = published.iter().filter(|one| one.0 == generation && one.1 < last);
-    let stride = last - own.map(|one| one.1).max().unwrap_or(0);
+/// A continued run keeps about its pace of saving. A first step far beyond that is another run's.
+fn max_continuing_step(published: &[CheckpointId], newest: CheckpointId) -> u64 {
+    let CheckpointId { generation, step: last } = newest;
+    let earlier = published.iter().filter(|id| id.generation == generation && id.step < last);
+    let stride = last - earlier.map(|id| id.step).max().unwrap_or(0);
     last.saturating_add(last.max(stride.max(1).saturating_mul(4)))
 }
 
-fn newest_readable(folder: &Path, contents: &Shelved) -> Result<Option<(PathBuf, Vec<Stored>)>> {
+fn newest_readable(
+    folder: &Path,
+    contents: &PublishedFiles,
+) -> Result<Option<(PathBuf, Vec<Stored>)>> {
     for &published in contents.published.iter().rev() {
-        let path = path_of(folder, published);
+        let path = published.path(folder);
         match Reader::peek(&path) {
             Ok((catalog, _)) => return Ok(Some((path, catalog.tensors))),
-            // Retention would remove what a later release has published, or what nobody has seen.
+            // Retention must not remove a later release's files, or files that nobody could check.
             Err(cause) if matches!(cause.kind(), ErrorKind::Unsupported | ErrorKind::Io) => {
                 return Err(cause);
             }
@@ -86,7 +90,7 @@ fn newest_readable(folder: &Path, contents: &Shelved) -> Result<Option<(PathBuf,
     Ok(None)
 }
 
-impl Predecessor {
+impl PreviousRun {
     /// Refuses another model's tensors, which no worker could follow along with the folder's own.
     pub(super) fn check_same_model(&self, tensors: &[Stored]) -> Result<()> {
         let Some((path, theirs)) = &self.readable else { return Ok(()) };
@@ -107,16 +111,13 @@ impl Predecessor {
         }
     }
 
-    /// A publisher that is refused leaves a finished run as it found it.
-    pub(super) fn withdraw(&self, folder: &Path) -> Result<()> {
-        if self.has_finished {
-            super::publisher::mark_finished(folder, Some(self.newest))?;
-        }
-        Ok(())
+    /// Lets a publisher whose first step is refused leave a finished run as it found it.
+    pub(super) fn restore_finished_marker(&self, folder: &Path) -> Result<()> {
+        if self.has_finished { mark_finished(folder, Some(self.newest)) } else { Ok(()) }
     }
 
-    /// Takes back the finished marker that a refusal has restored.
-    pub(super) fn enter(&self, folder: &Path) -> Result<()> {
+    /// Removes the marker again, in case `restore_finished_marker` has put it back.
+    pub(super) fn clear_finished_marker(&self, folder: &Path) -> Result<()> {
         if self.has_finished { remove_if_there(&folder.join(FINISHED)) } else { Ok(()) }
     }
 
@@ -138,9 +139,10 @@ impl Predecessor {
                 },
             )
         };
-        let last = self.newest.1;
+        let last = self.newest.step;
         self.is_kept
-            && ((step > last && step <= self.reach) || (step == last && has_same_weights()))
+            && ((step > last && step <= self.max_continuing_step)
+                || (step == last && has_same_weights()))
     }
 }
 

@@ -1,0 +1,62 @@
+//! Writes a publisher's checkpoints into its folder, and prunes the old ones.
+
+use super::retention::{self, CheckpointId};
+use super::write::write_tensors;
+use crate::checkpoint::{ReadBytes, Stamp, Stored};
+use crate::error::{Error, Result};
+use crate::sync::lock;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+#[derive(Clone)]
+pub(super) struct FolderWriter {
+    pub(super) folder: PathBuf,
+    pub(super) generation: u64,
+    pub(super) keep: usize,
+    /// The last checkpoint of the finished run that this publisher continues.
+    pub(super) continued: Option<CheckpointId>,
+    pub(super) prune_failures: Arc<Mutex<PruneFailures>>,
+}
+
+#[derive(Default)]
+pub(super) struct PruneFailures {
+    in_a_row: u64,
+    pub(super) last: Option<Error>,
+}
+
+impl FolderWriter {
+    pub(super) fn new(folder: PathBuf, generation: u64) -> Self {
+        Self { folder, generation, keep: 3, continued: None, prune_failures: Arc::default() }
+    }
+
+    pub(super) fn id(&self, step: u64) -> CheckpointId {
+        CheckpointId { generation: self.generation, step }
+    }
+
+    pub(super) fn write_and_prune(
+        &self,
+        step: u64,
+        tensors: &[Stored],
+        data: &mut dyn ReadBytes,
+    ) -> Result<()> {
+        let stamp = Stamp { generation: Some(self.generation), step: Some(step) };
+        write_tensors(&self.id(step).path(&self.folder), stamp, tensors, data)?;
+        // The checkpoint is published by now, so a failure to prune is only retried with the next.
+        let failure =
+            retention::prune(&self.folder, self.id(step), self.keep, self.continued).err();
+        let mut prune_failures = lock(&self.prune_failures);
+        let count = if failure.is_some() { prune_failures.in_a_row + 1 } else { 0 };
+        *prune_failures = PruneFailures { in_a_row: count, last: failure.clone() };
+        drop(prune_failures);
+        // A single failure may be transient, and a line for each one would flood the log.
+        if let Some(cause) = failure.filter(|_| count > 1 && count.is_power_of_two()) {
+            let folder = self.folder.display();
+            log::warn!(
+                target: "steadygraph",
+                "old checkpoints pile up in {folder}, as removing them has failed {count} times \
+                 in a row: {cause}"
+            );
+        }
+        Ok(())
+    }
+}
