@@ -70,8 +70,8 @@ impl Candidate {
         Some(match self.role {
             FileRole::UnsupportedFormat if self.name.ends_with(".distcp") => error!(
                 Unsupported,
-                "{path} is in a format that is not read; convert its folder in Python \
-                 with\n  \
+                "{path} is in a format that is not read; convert its folder in \
+                 Python with\n  \
                  torch.distributed.checkpoint.format_utils.dcp_to_torch_save(path, 'weights.pt')"
             ),
             FileRole::UnsupportedFormat => error!(

@@ -2,8 +2,9 @@
 
 use crate::checkpoint::read::formats::text;
 use crate::checkpoint::store;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::stored;
+use serde::{Deserialize, Deserializer, Serialize};
 use std::path::{Path, PathBuf};
 
 /// Says that no further checkpoint will come. A publisher writes the last one's name in it.
@@ -53,23 +54,21 @@ impl Markers {
 }
 
 /// The checkpoint that an operator has told all followers to serve.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Hold {
     pub(crate) step: u64,
     /// Tells apart two runs that reach the same step, as when a trainer has gone back.
+    #[serde(default, deserialize_with = "number_or_none")]
     pub(crate) generation: Option<u64>,
+}
+
+fn number_or_none<'de, D: Deserializer<'de>>(field: D) -> Result<Option<u64>, D::Error> {
+    serde_json::Value::deserialize(field).map(|value| value.as_u64())
 }
 
 impl Hold {
     pub(crate) fn parse(text: &str) -> Result<Self> {
-        let json: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
-        stored::HOLD.check(json["version"].as_u64())?;
-        let step = json["step"].as_u64().ok_or_else(|| error!(Corrupt, "it names no step"))?;
-        Ok(Self { step, generation: json["generation"].as_u64() })
-    }
-
-    pub(crate) fn to_json(self) -> serde_json::Value {
-        serde_json::json!({"version": stored::HOLD.version, "step": self.step, "generation": self.generation})
+        stored::HOLD.parse_json(text.as_bytes())
     }
 
     pub(crate) fn covers(self, generation: Option<u64>, step: Option<u64>) -> bool {

@@ -1,4 +1,4 @@
-//! Writing checkpoints from snapshots, on a thread of their own.
+//! Writes checkpoints from copies of their tensors, on a thread of its own.
 
 use super::folder_writer::FolderWriter;
 use crate::checkpoint::{Copies, ReadBytes, Stored};
@@ -8,30 +8,30 @@ use crate::sync::lock;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
-struct Snapshot {
+struct QueuedWrite {
     writer: FolderWriter,
     step: u64,
     tensors: Vec<Stored>,
     data: Copies,
 }
 
-/// Holds at most two snapshots: one that is being written, and the newest, which waits.
+/// Holds at most two copies: one that is being written, and the newest, which waits.
 pub(super) struct BackgroundWriter {
-    queue: Arc<SnapshotQueue>,
+    queue: Arc<WriteQueue>,
     owner: Owner,
     /// The writing thread, with the id of the process that started it.
     thread: Option<(u32, JoinHandle<()>)>,
 }
 
 #[derive(Default)]
-struct SnapshotQueue {
+struct WriteQueue {
     state: Mutex<QueueState>,
     changed: Condvar,
 }
 
 #[derive(Default)]
 struct QueueState {
-    waiting: Option<Snapshot>,
+    waiting: Option<QueuedWrite>,
     spare: Vec<Copies>,
     is_writing: bool,
     last_written: Option<u64>,
@@ -43,7 +43,7 @@ struct QueueState {
 impl BackgroundWriter {
     #[track_caller]
     pub(super) fn start() -> Result<Self> {
-        let queue = Arc::new(SnapshotQueue::default());
+        let queue = Arc::new(WriteQueue::default());
         let threads_queue = Arc::clone(&queue);
         let thread = thread::Builder::new().name("steadygraph-save".into());
         let thread = thread.spawn(move || threads_queue.write_until_closed());
@@ -52,7 +52,7 @@ impl BackgroundWriter {
         Ok(Self { queue, owner, thread: Some((std::process::id(), thread)) })
     }
 
-    /// Copies the tensors into a snapshot, which replaces any that still waits.
+    /// Copies the tensors and queues their write, in the place of any that still waits.
     pub(super) fn submit(
         &self,
         writer: FolderWriter,
@@ -61,13 +61,12 @@ impl BackgroundWriter {
         source: &mut dyn ReadBytes,
     ) -> Result<()> {
         let mut state = self.state()?;
-        let reused =
-            state.waiting.take().map(|snapshot| snapshot.data).or_else(|| state.spare.pop());
+        let reused = state.waiting.take().map(|write| write.data).or_else(|| state.spare.pop());
         drop(state);
         let mut data =
             reused.unwrap_or_else(|| Copies::new(self.owner.host_region(Purpose::Staging)));
         data.fill(&tensors, 0..tensors.len(), source)?;
-        lock(&self.queue.state).waiting = Some(Snapshot { writer, step, tensors, data });
+        lock(&self.queue.state).waiting = Some(QueuedWrite { writer, step, tensors, data });
         self.queue.changed.notify_all();
         Ok(())
     }
@@ -94,7 +93,7 @@ impl BackgroundWriter {
     }
 }
 
-impl SnapshotQueue {
+impl WriteQueue {
     fn wait<'a>(
         &self,
         state: MutexGuard<'a, QueueState>,
@@ -109,7 +108,7 @@ impl SnapshotQueue {
         loop {
             let mut state =
                 self.wait(lock(&self.state), |state| state.waiting.is_some() || state.is_closed);
-            let Some(Snapshot { writer, step, tensors, mut data }) = state.waiting.take() else {
+            let Some(QueuedWrite { writer, step, tensors, mut data }) = state.waiting.take() else {
                 return;
             };
             state.is_writing = true;

@@ -4,6 +4,7 @@ use crate::checkpoint::discover::markers::{self, HOLD, Hold};
 use crate::checkpoint::discover::{Location, Query};
 use crate::checkpoint::store;
 use crate::error::{ErrorKind, Result, error, quoted};
+use crate::stored;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -44,8 +45,8 @@ pub fn hold(location: impl AsRef<Path>, step: u64) -> Result<PathBuf> {
     // The marker goes beside the checkpoint, where its publisher's retention looks for it.
     let folder = held.folder();
     let (marker, store) = (folder.join(HOLD), store::of(folder)?);
-    let (earlier, json) =
-        (markers::read(&marker)?, Hold { step, generation: held.generation() }.to_json());
+    let earlier = markers::read(&marker)?;
+    let json = stored::HOLD.to_json(&Hold { step, generation: held.generation() });
     store.replace(&marker, &mut |file| writeln!(file, "{json}"))?;
     // Retention may have looked for the marker just before, and be about to remove the checkpoint.
     std::thread::sleep(Duration::from_millis(if store::is_remote(folder) { 1000 } else { 100 }));
