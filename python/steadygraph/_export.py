@@ -62,8 +62,8 @@ def export(
             f"exporting needs `{error.name}`: install steadygraph with its `export` extra"
         ) from error
 
-    declared = manifest.Declared(signature.listed(keep), signature.listed(ignore), prefix)
+    options = manifest.CheckpointOptions(signature.listed(keep), signature.listed(ignore), prefix)
     # Under inference mode, nothing would show how gradients flow.
     with torch.inference_mode(False):
         call = signature.Call(module, args, kwargs or {}, input_names, dynamic_axes)
-        pipeline.run(call, output_names, declared, Path(path), external_data)
+        pipeline.run(call, output_names, options, Path(path), external_data)

@@ -21,8 +21,8 @@ Guard: TypeAlias = Any
 
 NEAR = 256
 """Sizes are searched one by one this far from the example's, and beyond by a guard's numbers."""
-MOST_ELEMENTS = 1 << 22
-"""In the inputs and outputs of a trial beyond that."""
+MAX_ELEMENTS = 1 << 22
+"""The most elements in the inputs and outputs of a trial that is further away than `NEAR`."""
 
 
 class Guards(NamedTuple):
@@ -101,7 +101,7 @@ def holds(guard: Guard, sizes: Sizes) -> bool:
 def needed(
     guards: Guards, call: Call, elements: int, is_right: Callable[[Sizes], bool]
 ) -> list[str]:
-    """As the runtime reads them, those without which the file may be wrong.
+    """The conditions on sizes without which the file may be wrong, in the runtime's syntax.
 
     At the example's sizes, the inputs and outputs have this many `elements`.
     """
@@ -111,17 +111,17 @@ def needed(
     def is_affordable(sizes: Sizes) -> bool:
         growth = math.prod(max(1, sizes[name] / size) for name, size in example.items())
         is_near = all(sizes[name] < size + NEAR for name, size in example.items())
-        return is_near or elements * growth <= MOST_ELEMENTS
+        return is_near or elements * growth <= MAX_ELEMENTS
 
     for guard in (*guards.branches, *guards.others):
-        tried = breaches(guard, example)
+        tried = violating_sizes(guard, example)
         if guard in guards.branches:
             # A real branch may agree on any values that are tried. But libraries take shortcuts
             # for a single step and for an empty cache, and must not be refused those.
-            may_go = all(min(sizes.values()) <= 1 for sizes in tried)
+            may_drop = all(min(sizes.values()) <= 1 for sizes in tried)
         else:
-            may_go = all(map(is_affordable, tried))
-        if not (tried and may_go and all(is_right_at(tuple(sizes.values())) for sizes in tried)):
+            may_drop = all(map(is_affordable, tried))
+        if not (tried and may_drop and all(is_right_at(tuple(sizes.values())) for sizes in tried)):
             if not holds(guard, call.given_sizes):
                 raise ExportError(
                     f"the module takes another path where {guard} is false, as in the example, "
@@ -131,8 +131,8 @@ def needed(
     return list(dict.fromkeys(kept))
 
 
-def breaches(guard: Guard, example: Sizes) -> list[Sizes]:
-    """Sizes that break it: the nearest along each axis and one beyond, or else the smallest."""
+def violating_sizes(guard: Guard, example: Sizes) -> list[Sizes]:
+    """Sizes that break a guard: the nearest on each axis and one beyond, or else the smallest."""
     names = [name for name in example if symbol(name) in guard.free_symbols]
     numbers = sorted(abs(int(n)) + step for n in guard.atoms(sympy.Integer) for step in (0, 1, 2))
     found: list[Sizes] = []
@@ -159,11 +159,11 @@ def conditions(guard: Guard, example: Sizes) -> list[str]:
     for length, least in permutations(guard.args, 2) if isinstance(guard, sympy.Eq) else ():
         # A slice that was not cut short is recorded as `min(512, seq) = seq`.
         if type(least).__name__ == "Min" and length in least.args:
-            return [f"{written(length)} <= {written(n)}" for n in least.args if n != length]
+            return [f"{formatted(length)} <= {formatted(n)}" for n in least.args if n != length]
     try:
         if guard.rel_op in ("==", "!="):
-            return [balanced(guard.lhs - guard.rhs, guard.rel_op.replace("==", "="))]
-        return [balanced(guard.lts - guard.gts + int(guard.rel_op in ("<", ">")), "<=")]
+            return [as_comparison(guard.lhs - guard.rhs, guard.rel_op.replace("==", "="))]
+        return [as_comparison(guard.lts - guard.gts + int(guard.rel_op in ("<", ">")), "<=")]
     except (AttributeError, ValueError):
         raise ExportError(
             f"the traced module is right only where {guard}, which a run cannot check; leave that "
@@ -171,30 +171,30 @@ def conditions(guard: Guard, example: Sizes) -> list[str]:
         ) from None
 
 
-def balanced(difference: Any, sign: str) -> str:  # noqa: ANN401
-    """Compares it with 0, with its negative terms moved to the right."""
+def as_comparison(difference: Any, sign: str) -> str:  # noqa: ANN401
+    """Writes `difference sign 0`, with the negative terms moved to the right."""
     terms = sympy.Add.make_args(sympy.expand(difference, deep=False))
     right = -sympy.Add(*(term for term in terms if term.could_extract_minus_sign()))
-    return f"{written(sympy.Add(*terms, right))} {sign} {written(right)}"
+    return f"{formatted(sympy.Add(*terms, right))} {sign} {formatted(right)}"
 
 
-def written(length: Any) -> str:  # noqa: ANN401
+def formatted(length: Any) -> str:  # noqa: ANN401
     """A sum of products, with no brackets but those of `floor_div`, `min` and `max`."""
     kind, parts = type(length).__name__, length.args
     if length.is_Integer or length.is_Symbol:
         return str(length)
     if kind in ("FloorDiv", "CleanDiv"):
-        return f"floor_div({written(parts[0])}, {written(parts[1])})"
+        return f"floor_div({formatted(parts[0])}, {formatted(parts[1])})"
     if kind in ("Min", "Max"):
         rest = type(length)(*parts[1:])
-        return f"{kind.lower()}({written(parts[0])}, {written(rest)})"
+        return f"{kind.lower()}({formatted(parts[0])}, {formatted(rest)})"
     if kind in ("Mod", "PythonMod"):
-        quotient = sympy.Symbol(f"floor_div({written(parts[0])}, {written(parts[1])})")
-        return f"max(0, {written(parts[0] - quotient * parts[1])})"
+        quotient = sympy.Symbol(f"floor_div({formatted(parts[0])}, {formatted(parts[1])})")
+        return f"max(0, {formatted(parts[0] - quotient * parts[1])})"
     if kind == "Pow" and parts[1].is_Integer and parts[1] > 0 and not parts[0].is_Add:
-        return "*".join([written(parts[0])] * int(parts[1]))
+        return "*".join([formatted(parts[0])] * int(parts[1]))
     if (expanded := sympy.expand(length, deep=False)) != length:
-        return written(expanded)
+        return formatted(expanded)
     if kind in ("Add", "Mul"):
-        return (" + " if kind == "Add" else "*").join(map(written, parts))
+        return (" + " if kind == "Add" else "*").join(map(formatted, parts))
     raise ValueError(kind)

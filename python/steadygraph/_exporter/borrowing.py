@@ -33,9 +33,9 @@ def portable(tensor: torch.Tensor) -> torch.Tensor:
 def borrowed(module: nn.Module) -> Iterator[None]:
     """Puts `module` in eval mode and on the CPU. Whatever is then done to it is undone."""
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-    hollow = [name for name, t in tensors.items() if nn.parameter.is_lazy(t) or t.is_meta]
-    if hollow:
-        raise ExportError(f"{quoted(hollow)} hold no data yet; initialise the module first")
+    empty = [name for name, t in tensors.items() if nn.parameter.is_lazy(t) or t.is_meta]
+    if empty:
+        raise ExportError(f"{quoted(empty)} hold no data yet; initialise the module first")
     with ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng(devices=[]))
         undo.enter_context(torch.compiler.set_stance("force_eager"))

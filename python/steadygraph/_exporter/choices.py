@@ -25,7 +25,7 @@ class FixedDraws(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.scores: list[torch.Tensor] = []
-        self.escaped: set[str] = set()
+        self.unfixed: set[str] = set()
         """The sampling ops that ran and could not be fixed."""
 
     def __torch_dispatch__(
@@ -56,7 +56,7 @@ class FixedDraws(TorchDispatchMode):
             self.scores.append(args[0] / args[0].sum(-1, keepdim=True))
             fixed = args[0].argmax(-1, keepdim=True)
         else:
-            self.escaped.add(name)
+            self.unfixed.add(name)
             return result
         return result.copy_(torch.as_tensor(fixed))
 

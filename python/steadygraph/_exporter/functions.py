@@ -92,7 +92,7 @@ def in_onnx_order(weights: Tensor, cell: str) -> Tensor:
 
 
 def plain_batch_norm(given: Arguments, takes_batch: bool) -> Tensor:
-    """One that is the same in both modes. The runtime would train a `BatchNormalization`."""
+    """A batch norm that is the same in both modes, unlike a `BatchNormalization` node."""
     x = given["input"]
     axes, shape = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
     if takes_batch:
@@ -153,7 +153,7 @@ def conv3d(input: Tensor, weight: Tensor, bias: Any = None, *more: Any, **named:
 
 
 def max_pool1d(x: Tensor, kernel_size: Any, **given: Any) -> Tensor | None:
-    """Tracing the one for lines would fix their length."""
+    """Pools in two dimensions, since tracing `max_pool1d` would fix a dynamic length."""
     if given.pop("return_indices") or isinstance(x.shape[-1], int):
         return None
     window = {"kernel_size": kernel_size, **given, "stride": given["stride"] or kernel_size}

@@ -18,7 +18,7 @@ VERSION = 1
 
 
 @dataclass
-class Declared:
+class CheckpointOptions:
     """What the caller says about checkpoints. Names may come with or without a wrapper's prefix."""
 
     frozen: Sequence[str]
@@ -51,21 +51,24 @@ class Declared:
 
 
 def describe(
-    graph: ir.Graph, tensors: Mapping[str, torch.Tensor], weights: Weights, declared: Declared
+    graph: ir.Graph,
+    tensors: Mapping[str, torch.Tensor],
+    weights: Weights,
+    options: CheckpointOptions,
 ) -> dict[str, Any]:
-    held = declared.frozen_keys(weights)
-    fed = {name: t for name, t in tensors.items() if name in weights.saved and name not in held}
-    frozen = [name for name in tensors if name in held or name in weights.unsaved]
-    refuse_copies({n: t for n, t in tensors.items() if n not in weights.saved}, weights, held)
+    kept = options.frozen_keys(weights)
+    fed = {name: t for name, t in tensors.items() if name in weights.saved and name not in kept}
+    frozen = [name for name in tensors if name in kept or name in weights.unsaved]
+    refuse_copies({n: t for n, t in tensors.items() if n not in weights.saved}, weights, kept)
     aliases = {name: [n for n in weights.names(t) if n in weights.saved] for name, t in fed.items()}
     renamed = hub.saved_names(weights.module)
     for keys in aliases.values():
         keys += [renamed[key] for key in keys if key in renamed]
     ties = {key: name for name, keys in aliases.items() for key in keys if key != name}
 
-    prefixes = declared.prefixes([key for key in weights.keys if key not in held])
+    prefixes = options.prefixes([key for key in weights.keys if key not in kept])
     prefixes += hub.base_prefixes(weights.module, list(aliases.values()))
-    if needed := covered(fed, declared.ignore, prefixes):
+    if needed := covered(fed, options.ignore, prefixes):
         raise ExportError(
             f"`ignore` covers {quoted(needed)}, which the outputs depend on; "
             "to keep the exported values, use `keep`"
@@ -73,7 +76,7 @@ def describe(
     known = {*fed, *ties, *frozen}
     unused = [key for key in (*weights.keys, *weights.unsaved) if key not in known]
     unused += [renamed[key] for key in (*unused, *frozen) if key in renamed]
-    unused += hub.ignorable_keys(weights.module) + patterns(declared.ignore, prefixes)
+    unused += hub.ignorable_keys(weights.module) + patterns(options.ignore, prefixes)
     parameters = [name for name in fed if is_trained(weights.saved[name])]
     return {
         "version": VERSION,
@@ -107,7 +110,7 @@ def covered(keys: Iterable[str], names: Iterable[str], prefixes: Sequence[str]) 
     return [key for key in keys if any(re.fullmatch(text, key) for text in expressions)]
 
 
-def refuse_copies(constants: Mapping[str, torch.Tensor], weights: Weights, held: set[str]) -> None:
+def refuse_copies(constants: Mapping[str, torch.Tensor], weights: Weights, kept: set[str]) -> None:
     """Refuses a constant made from a parameter ahead of the forward pass.
 
     The proof cannot see one that PyTorch leaves stale as well. Values are compared in sorted
@@ -121,7 +124,7 @@ def refuse_copies(constants: Mapping[str, torch.Tensor], weights: Weights, held:
             continue
         for key, weight in weights.saved.items():
             alike = isinstance(weight, nn.Parameter) and weight.numel() == len(values)
-            if alike and key not in held and torch.equal(weight.flatten().sort().values, values):
+            if alike and key not in kept and torch.equal(weight.flatten().sort().values, values):
                 raise ExportError(
                     f"`{name}` is a copy of `{key}` that no restore would update; compute it "
                     f"in `forward`, or put `{key}` in `keep` if it never changes"

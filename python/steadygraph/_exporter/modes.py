@@ -11,8 +11,8 @@ Arguments: TypeAlias = dict[str, Any]
 Function: TypeAlias = Callable[..., Any]
 
 
-class Modal(NamedTuple):
-    """Such a function's parameters, and those of them that set its mode."""
+class ModeSignature(NamedTuple):
+    """The parameters of a function such as `dropout`, and which of them set its mode."""
 
     parameters: Sequence[str]
     flag: str | None
@@ -31,8 +31,8 @@ class Modal(NamedTuple):
         return arguments | ({self.flag: False} if self.flag else {str(self.probability): 0.0})
 
 
-def written_in_python(function: Function, probability: str | None) -> Modal:
-    return Modal(list(inspect.signature(function).parameters), "training", probability)
+def written_in_python(function: Function, probability: str | None) -> ModeSignature:
+    return ModeSignature(list(inspect.signature(function).parameters), "training", probability)
 
 
 DROPOUTS: dict[Function, int | None] = {
@@ -41,7 +41,7 @@ DROPOUTS: dict[Function, int | None] = {
     functional.dropout2d: 2,
     functional.dropout3d: 3,
 }
-"""Each with the number of last axes that share one draw."""
+"""Maps each dropout to the number of last axes that share one draw."""
 RECURRENT: dict[Function, str] = {
     torch.lstm: "LSTM",
     torch.gru: "GRU",
@@ -51,23 +51,23 @@ RECURRENT: dict[Function, str] = {
 ATTENTION = "query key value attn_mask dropout_p is_causal"
 LAYERS = "input hx params has_biases num_layers dropout train bidirectional batch_first"
 
-MODAL: dict[Function, Modal] = {
+MODE_SIGNATURES: dict[Function, ModeSignature] = {
     **{dropout: written_in_python(dropout, "p") for dropout in DROPOUTS},
-    **dict.fromkeys(RECURRENT, Modal(LAYERS.split(), "train", "dropout")),
+    **dict.fromkeys(RECURRENT, ModeSignature(LAYERS.split(), "train", "dropout")),
     functional.batch_norm: written_in_python(functional.batch_norm, None),
     functional.multi_head_attention_forward: written_in_python(
         functional.multi_head_attention_forward, "dropout_p"
     ),
-    functional.scaled_dot_product_attention: Modal(ATTENTION.split(), None, "dropout_p"),
+    functional.scaled_dot_product_attention: ModeSignature(ATTENTION.split(), None, "dropout_p"),
 }
 
 
-def modal(function: Function, args: Sequence[object]) -> Modal | None:
+def mode_signature(function: Function, args: Sequence[object]) -> ModeSignature | None:
     """How the call's mode is set, if it has one."""
     if function is functional.batch_norm and args[1] is None:
         return None
     is_packed = function in RECURRENT and not isinstance(args[3], bool)
-    return None if is_packed else MODAL.get(function)
+    return None if is_packed else MODE_SIGNATURES.get(function)
 
 
 def name_of(function: Function) -> str:

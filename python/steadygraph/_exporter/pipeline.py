@@ -12,7 +12,7 @@ from steadygraph._errors import ExportError
 from steadygraph._exporter import manifest, naming, proof, tracing
 from steadygraph._exporter.borrowing import borrowed
 from steadygraph._exporter.signature import Call
-from steadygraph._exporter.training import Training, study
+from steadygraph._exporter.training import TrainingPlan, plan_training
 from steadygraph._exporter.weights import Weights
 
 # A protobuf message ends at 2 GiB, and the nodes need room too.
@@ -22,7 +22,7 @@ INLINE_BYTES = 3 << 29
 def run(
     call: Call,
     output_names: Sequence[str] | None,
-    declared: manifest.Declared,
+    options: manifest.CheckpointOptions,
     path: Path,
     external_data: bool,
 ) -> None:
@@ -31,14 +31,14 @@ def run(
     # Beside the target, because a rename is atomic only within one file system.
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
         draft = Path(folder, path.name)
-        write = partial(write_proven, call, output_names, declared, draft, external_data)
-        training = study(call)
+        write = partial(write_proven, call, output_names, options, draft, external_data)
+        training = plan_training(call)
         try:
             write(training)
         except ExportError as error:
-            if not training.switching:
+            if not training.mode_dependent:
                 raise
-            write(training.without_switching(call, error))
+            write(training.without_mode_dependent(call, error))
         data = draft.with_name(f"{draft.name}.data")
         if data.exists():
             data.replace(path.with_name(data.name))
@@ -48,23 +48,23 @@ def run(
 def write_proven(
     call: Call,
     output_names: Sequence[str] | None,
-    declared: manifest.Declared,
+    options: manifest.CheckpointOptions,
     draft: Path,
     external_data: bool,
-    training: Training,
+    training: TrainingPlan,
 ) -> None:
     with borrowed(call.module):
         weights = Weights(call.module)
-        declared.check(weights)
+        options.check(weights)
         outputs = call.name_outputs(output_names)
         model, sources, guards = tracing.trace(call, training, len(outputs))
         tensors = naming.assign(model.graph, sources, weights, call.names, outputs)
-        described = manifest.describe(model.graph, tensors, weights, declared)
+        described = manifest.describe(model.graph, tensors, weights, options)
         if training.why_not_trainable:
             described["why_not_trainable"] = training.why_not_trainable
         model.metadata_props[manifest.KEY] = json.dumps(described)
         save(model, draft, external_data)
-        assumes = proof.prove(draft, call, declared.frozen_keys(weights), guards)
+        assumes = proof.prove(draft, call, options.frozen_keys(weights), guards)
     if assumes:
         # The proof has changed the tensors that `model` shares with the module.
         written = ir.load(draft, format="protobuf")

@@ -18,75 +18,77 @@ from steadygraph._exporter.assumptions import Guards, Sizes
 from steadygraph._exporter.signature import Call
 from steadygraph._model import load
 
-CHANGES = (0.3, 0.03, 0.003)
+PERTURBATIONS = (0.3, 0.03, 0.003)
 """The most by which an element moves, as a share of itself. Zeros move by up to this much.
 
-The first that leaves the network steady is used: a large change in batch norm's statistics can make
+The first that leaves the network stable is used: a large change in batch norm's statistics can make
 a deep one so chaotic that no two runtimes agree.
 """
-STEADY = 2e-3
-"""The most that `JITTER` moves a steady network's results, as a share of their largest value."""
+STABLE = 2e-3
+"""The most that `JITTER` moves a stable network's results, as a share of their largest value."""
 TOLERANCE = 2e-4
-"""As a share of an output's largest value."""
+"""The difference that is allowed, as a share of an output's largest value."""
 JITTER = 2e-6
 """A change in the weights whose effect exceeds that of float32 rounding, but not by much."""
-MOST_SLACK = 0.01
+MAX_SLACK = 0.01
 """The most that is put down to amplified rounding, as a share of the output's largest value."""
-LARGE = 100.0
-"""What inputs are scaled by, to tell two paths apart."""
+LARGE_GAIN = 100.0
+"""Inputs are also scaled by this, to tell apart two code paths that agree on small values."""
 NEAR_TIES = 0.01
 """The share of an integer output that rounding may tip the other way."""
 
 
-class Observed(NamedTuple):
+class Reference(NamedTuple):
     """What PyTorch gives at some sizes."""
 
     sizes: Sizes
     inputs: list[torch.Tensor]
     results: list[torch.Tensor]
     """The outputs, and then the scores behind choices."""
-    escaped: set[str]
+    unfixed: set[str]
     slack: Sequence[float] = ()
     """For each result, how far rounding alone may move it."""
 
 
-def prove(path: Path, call: Call, held: set[str], guards: Guards) -> list[str]:
+def prove(path: Path, call: Call, frozen_keys: set[str], guards: Guards) -> list[str]:
     """Raises unless the file follows the module, and gives the conditions on sizes for that.
 
-    It leaves other weights in the module.
+    It changes the module's weights, so it must run inside `borrowed`.
     """
     torch.manual_seed(0)
     try:
         onnx.checker.check_model(path)
     except onnx.checker.ValidationError as error:
         raise ExportError(f"PyTorch's exporter made an invalid file: {summary(error)}") from error
-    state, observed = observe(call, held, guards)
-    file = Comparable(path, state)
-    if fault := file.fault(call, observed):
-        raise ExportError(fault)
-    if unproven := file.sampled if observed.escaped else None:
-        warn(f"{quoted(sorted(unproven))} not proven: drawn by {quoted(sorted(observed.escaped))}")
+    state, reference = make_reference(call, frozen_keys, guards)
+    file = FileUnderTest(path, state)
+    if mismatch := file.mismatch(call, reference):
+        raise ExportError(mismatch)
+    if unproven := file.sampled if reference.unfixed else None:
+        warn(f"{quoted(sorted(unproven))} not proven: drawn by {quoted(sorted(reference.unfixed))}")
 
     def agrees(sizes: Sizes, gain: float) -> bool:
-        retrain(call.module, state)
-        inputs = [t * gain if t.is_floating_point() else t for t in observed.inputs]
+        load_weights(call.module, state)
+        inputs = [t * gain if t.is_floating_point() else t for t in reference.inputs]
         try:
             other = run_module(call, sizes, call.resized(inputs, sizes))
             file.run(call, other)
         except Exception:
             # Where either cannot take an empty tensor, no wrong result comes of one.
             return 0 in sizes.values()
-        return not file.fault(call, with_slack(call, held, other))
+        return not file.mismatch(call, with_slack(call, frozen_keys, other))
 
     def is_right(sizes: Sizes) -> bool:
         """Large values show a bound that only one path has, unless they upset every comparison."""
-        return agrees(sizes, 1) and (agrees(sizes, LARGE) or not agrees(observed.sizes, LARGE))
+        return agrees(sizes, 1) and (
+            agrees(sizes, LARGE_GAIN) or not agrees(reference.sizes, LARGE_GAIN)
+        )
 
-    elements = sum(tensor.numel() for tensor in (*observed.inputs, *observed.results))
+    elements = sum(tensor.numel() for tensor in (*reference.inputs, *reference.results))
     return assumptions.needed(guards, call, elements, is_right)
 
 
-class Comparable:
+class FileUnderTest:
     """The file on this runtime, with new weights, fixed draws and the scores behind its choices."""
 
     def __init__(self, path: Path, state: Mapping[str, torch.Tensor]) -> None:
@@ -106,32 +108,34 @@ class Comparable:
             cause = str(error).removeprefix(f"{path}: ")
             raise ExportError(f"steadygraph cannot run the module: {cause}") from error
 
-    def run(self, call: Call, observed: Observed) -> list[torch.Tensor]:
-        outputs = self._model.run(dict(zip(call.names, observed.inputs, strict=True)))
+    def run(self, call: Call, reference: Reference) -> list[torch.Tensor]:
+        outputs = self._model.run(dict(zip(call.names, reference.inputs, strict=True)))
         return [torch.tensor(array) for array in outputs.values()]
 
-    def fault(self, call: Call, observed: Observed) -> str | None:
+    def mismatch(self, call: Call, reference: Reference) -> str | None:
         """Says how the file's results differ from PyTorch's, if they do."""
         try:
-            actual, count = self.run(call, observed), len(self.names)
+            actual, count = self.run(call, reference), len(self.names)
         except Error as error:
-            shapes = [tuple(tensor.shape) for tensor in observed.inputs]
+            shapes = [tuple(tensor.shape) for tensor in reference.inputs]
             return (
                 f"the file does not run on inputs of shapes {shapes}, as the module does: {error}"
             )
-        references = list(zip(observed.results, observed.slack, strict=True))
-        unproven = self.sampled if observed.escaped else set()
-        for name, ours, (theirs, slack) in zip(self.names, actual, references, strict=False):
-            if name not in unproven and (fault := difference(ours, theirs, slack)):
-                return disagreement(f"`{name}` {fault}", observed)
+        expected = list(zip(reference.results, reference.slack, strict=True))
+        unproven = self.sampled if reference.unfixed else set()
+        for name, ours, (theirs, slack) in zip(self.names, actual, expected, strict=False):
+            if name not in unproven and (mismatch := difference(ours, theirs, slack)):
+                return mismatch_message(f"`{name}` {mismatch}", reference)
         for scores in [] if unproven else actual[count:]:
-            faults = [
+            mismatches = [
                 difference(scores.flatten(), theirs.flatten().float(), slack)
-                for theirs, slack in references[count:]
+                for theirs, slack in expected[count:]
                 if theirs.numel() == scores.numel()
             ]
-            if faults and all(faults):
-                return disagreement(f"the input of an argmax or a sample {faults[0]}", observed)
+            if mismatches and all(mismatches):
+                return mismatch_message(
+                    f"the input of an argmax or a sample {mismatches[0]}", reference
+                )
         return None
 
 
@@ -142,10 +146,10 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=inside + 2)
 
 
-def disagreement(fault: str, observed: Observed) -> str:
-    wide = any(tensor.dtype == torch.float64 for tensor in (*observed.inputs, *observed.results))
+def mismatch_message(how: str, reference: Reference) -> str:
+    wide = any(tensor.dtype == torch.float64 for tensor in (*reference.inputs, *reference.results))
     return (
-        f"with other weights and sizes, the file disagrees with PyTorch: {fault}. Either a weight "
+        f"with other weights and sizes, the file disagrees with PyTorch: {how}. Either a weight "
         "became a constant (a cached copy, a view kept as an attribute, `.item()`, `.numpy()`) or "
         "a dynamic size did. Compute from the module's own tensors in `forward`, or declare it "
         "with `keep` or `dynamic_axes`. Failing that, PyTorch's exporter mistranslates an op"
@@ -162,30 +166,34 @@ def perturbed(tensor: torch.Tensor, change: float) -> torch.Tensor:
     return tensor.roll(1)
 
 
-def observe(call: Call, held: set[str], guards: Guards) -> tuple[dict[str, torch.Tensor], Observed]:
+def make_reference(
+    call: Call, frozen_keys: set[str], guards: Guards
+) -> tuple[dict[str, torch.Tensor], Reference]:
     """Gives changed weights, and what PyTorch makes of them."""
     initial = snapshot(call.module.train())
     if broken := [key for key, value in initial.items() if value.isnan().any()]:
         raise ExportError(f"there is NaN in {quoted(broken)}")
-    for change in CHANGES:
+    for change in PERTURBATIONS:
         changed = {
-            key: perturbed(value, change) for key, value in initial.items() if key not in held
+            key: perturbed(value, change)
+            for key, value in initial.items()
+            if key not in frozen_keys
         }
-        state = retrain(call.module, changed)
-        observed = run_a_trial(call, guards)
+        state = load_weights(call.module, changed)
+        reference = run_a_trial(call, guards)
         after = call.module.state_dict()
         if written := [key for key, value in state.items() if not torch.equal(value, after[key])]:
             raise ExportError(
                 f"the forward pass changes {quoted(written)} in eval mode, which the file would "
                 "not; pass such state in as an input and return it as an output"
             )
-        observed = with_slack(call, held, observed)
-        pairs = zip(observed.results, observed.slack, strict=True)
-        if all(slack <= STEADY * scale_of(result) for result, slack in pairs):
+        reference = with_slack(call, frozen_keys, reference)
+        pairs = zip(reference.results, reference.slack, strict=True)
+        if all(slack <= STABLE * scale_of(result) for result, slack in pairs):
             break
-    if same := [name for name, size in observed.sizes.items() if size == call.sizes[name]]:
+    if same := [name for name, size in reference.sizes.items() if size == call.sizes[name]]:
         warn(f"{quoted(same)} proven only at the example's size, as the module refused others")
-    return state, observed
+    return state, reference
 
 
 def snapshot(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -193,7 +201,7 @@ def snapshot(module: nn.Module) -> dict[str, torch.Tensor]:
     return {key: value.clone() for key, value in state if isinstance(value, torch.Tensor)}
 
 
-def retrain(module: nn.Module, changed: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def load_weights(module: nn.Module, changed: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Loads weights as a trainer would, so that hooks and caches get their turn."""
     # Updated in place, since some modules need the version numbers that it carries.
     checkpoint = module.train().state_dict()
@@ -225,32 +233,32 @@ def trials(call: Call) -> Iterator[tuple[dict[str, int], list[torch.Tensor]]]:
 def varied(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dtype == torch.uint8:
         return torch.randint_like(tensor, 256)
-    return perturbed(tensor, CHANGES[0]) if tensor.is_floating_point() else tensor
+    return perturbed(tensor, PERTURBATIONS[0]) if tensor.is_floating_point() else tensor
 
 
 @torch.no_grad()
-def run_module(call: Call, sizes: Sizes, inputs: list[torch.Tensor]) -> Observed:
+def run_module(call: Call, sizes: Sizes, inputs: list[torch.Tensor]) -> Reference:
     copies = [tensor.clone() for tensor in inputs]
     with choices.FixedDraws() as draws:
         outputs = call(copies)
     # An output may be a view of a weight, which is about to change again.
     results = [*(output.clone() for output in outputs), *draws.scores]
-    return Observed(sizes, inputs, results, draws.escaped)
+    return Reference(sizes, inputs, results, draws.unfixed)
 
 
-def run_a_trial(call: Call, guards: Guards) -> Observed:
+def run_a_trial(call: Call, guards: Guards) -> Reference:
     """Runs the first of the trials that the trace covers and the module accepts."""
     reason = "tracing assumed other sizes"
     for sizes, inputs in trials(call):
         if not guards.hold(sizes):
             continue
         try:
-            observed = run_module(call, sizes, inputs)
+            reference = run_module(call, sizes, inputs)
         except Exception as error:
             reason = summary(error)
             continue
-        if not any(result.isnan().any() for result in observed.results):
-            return observed
+        if not any(result.isnan().any() for result in reference.results):
+            return reference
         reason = "its outputs hold NaN"
     raise ExportError(
         f"the file cannot be proven, because the module fails once its weights change: {reason}. "
@@ -259,19 +267,19 @@ def run_a_trial(call: Call, guards: Guards) -> Observed:
 
 
 @torch.no_grad()
-def with_slack(call: Call, held: set[str], observed: Observed) -> Observed:
+def with_slack(call: Call, frozen_keys: set[str], reference: Reference) -> Reference:
     """Measures the slack by jittering the weights. A deep network can amplify rounding greatly."""
     for key, value in call.module.state_dict().items():
-        if key not in held and isinstance(value, torch.Tensor) and value.is_floating_point():
+        if key not in frozen_keys and isinstance(value, torch.Tensor) and value.is_floating_point():
             value.mul_(1 + JITTER * torch.randn_like(value))
-    jittered = run_module(call, observed.sizes, observed.inputs)
+    jittered = run_module(call, reference.sizes, reference.inputs)
     slack = [
         float((first.double() - second.double()).abs().nan_to_num(posinf=0.0).max())
         if first.numel() and first.shape == second.shape
         else 0.0
-        for first, second in zip(observed.results, jittered.results, strict=True)
+        for first, second in zip(reference.results, jittered.results, strict=True)
     ]
-    return observed._replace(slack=slack)
+    return reference._replace(slack=slack)
 
 
 def scale_of(result: torch.Tensor) -> float:
@@ -293,7 +301,7 @@ def difference(ours: torch.Tensor, theirs: torch.Tensor, slack: float) -> str | 
     own = theirs.abs().nan_to_num(posinf=0.0)
     is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
     gap = torch.where(is_same, 0.0, (ours - theirs).abs())
-    allowance = TOLERANCE * own.clamp(min=scale) + min(slack, MOST_SLACK * scale) + 1e-7
+    allowance = TOLERANCE * own.clamp(min=scale) + min(slack, MAX_SLACK * scale) + 1e-7
     if (gap <= allowance).all():
         return None
     return f"is off by {float(gap.max()):.3g} at a scale of {scale:.3g}"

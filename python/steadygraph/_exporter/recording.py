@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
-from steadygraph._exporter.modes import Function, modal, name_of
+from steadygraph._exporter.modes import Function, mode_signature, name_of
 from steadygraph._exporter.signature import Call
 
 ALIASED = (
@@ -20,34 +20,34 @@ ALIASED = (
 )
 
 
-class Setting(NamedTuple):
-    """The mode of one call of a modal function."""
+class ModeSetting(NamedTuple):
+    """How one call of a dropout, a norm or the like was set. See `ModeSignature.setting`."""
 
     part: nn.Module
     function: Function
     value: float
 
 
-class Return(NamedTuple):
-    """The end of one call of a part of the module."""
+class CallResult(NamedTuple):
+    """What one call of a submodule returned."""
 
     part: nn.Module
     dataflow: int
     form: tuple[torch.Size, torch.dtype] | None
-    """That of its result, if this is one tensor."""
+    """The shape and type of the result, if that is one tensor."""
 
 
 class Recording(TorchFunctionMode):
     """Labels each tensor with a hash of how it was made, so that two runs can be compared."""
 
-    def __init__(self, call: Call, coin: float = 0.5) -> None:
-        """Each `torch.rand` of one number gives `coin`, since the module may branch on it."""
+    def __init__(self, call: Call, draw: float = 0.5) -> None:
+        """Each `torch.rand` of one number gives `draw`, since the module may branch on it."""
         super().__init__()
-        self.tosses = 0
-        self._coin = coin
-        self.settings: list[Setting] = []
-        self.returns: list[Return] = []
-        self.obstacles: list[tuple[nn.Module, str]] = []
+        self.scalar_draws = 0
+        self._draw = draw
+        self.settings: list[ModeSetting] = []
+        self.returns: list[CallResult] = []
+        self.untrainable: list[tuple[nn.Module, str]] = []
         """What a part does to gradients that no file can record."""
         self._labels = WeakIdKeyDictionary()
         self._open: list[tuple[nn.Module, list[int]]] = [(call.module, [])]
@@ -71,7 +71,7 @@ class Recording(TorchFunctionMode):
         self._check_gradients(self.outputs)
         # No hook fires when a method returns, and the method itself may branch on the mode.
         dataflow = hash((self._label_of(self.outputs), *self._open[0][1]))
-        self.returns.append(Return(call.module, dataflow, None))
+        self.returns.append(CallResult(call.module, dataflow, None))
 
     def __torch_function__(
         self,
@@ -83,18 +83,18 @@ class Recording(TorchFunctionMode):
         name, kwargs = name_of(func), kwargs or {}
         if args and id(args[0]) in self._counters:
             return func(*args, **kwargs)
-        if how := modal(func, args):
-            arguments = how.bind(args, kwargs)
-            self.settings.append(Setting(self._open[-1][0], func, how.setting(arguments)))
-            args, kwargs = (), how.in_eval_mode(arguments)
+        if signature := mode_signature(func, args):
+            arguments = signature.bind(args, kwargs)
+            self.settings.append(ModeSetting(self._open[-1][0], func, signature.setting(arguments)))
+            args, kwargs = (), signature.in_eval_mode(arguments)
         given = tensors_in((args, kwargs))
         before = [(version_of(tensor), tensor.requires_grad) for tensor in given]
         label = hash((name, torch.is_grad_enabled(), self._label_of((args, kwargs))))
 
         result = func(*args, **kwargs)
         if name in ("rand", "uniform_") and result.numel() == 1:
-            self.tosses += 1
-            result.fill_(self._coin)
+            self.scalar_draws += 1
+            result.fill_(self._draw)
 
         for tensor, (version, had_gradient) in zip(given, before, strict=True):
             if version_of(tensor) != version:
@@ -107,9 +107,9 @@ class Recording(TorchFunctionMode):
         if made and torch.is_grad_enabled() and name not in ("detach", "data"):
             self._check_gradients(given)
         if name in ("register_hook", "detach_") and before[0][1]:
-            self._obstruct(f"calls `{name}`; use `detach()` to change a gradient")
+            self._note_untrainable(f"calls `{name}`; use `detach()` to change a gradient")
         if func is functional.embedding and kwargs.get("scale_grad_by_freq"):
-            self._obstruct("has `scale_grad_by_freq`; turn that off")
+            self._note_untrainable("has `scale_grad_by_freq`; turn that off")
         return result
 
     def _label_of(self, values: object) -> int:
@@ -130,10 +130,10 @@ class Recording(TorchFunctionMode):
 
     def _check_gradients(self, tensors: Sequence[torch.Tensor]) -> None:
         if any(t.requires_grad and t.untyped_storage() in self._overwritten for t in tensors):
-            self._obstruct(ALIASED)
+            self._note_untrainable(ALIASED)
 
-    def _obstruct(self, reason: str) -> None:
-        self.obstacles.append((self._open[-1][0], reason))
+    def _note_untrainable(self, reason: str) -> None:
+        self.untrainable.append((self._open[-1][0], reason))
 
     def _enter(self, part: nn.Module, args: object, kwargs: object) -> None:
         self._open.append((part, [self._label_of((args, kwargs))]))
@@ -141,7 +141,7 @@ class Recording(TorchFunctionMode):
     def _leave(self, part: nn.Module, args: Sequence[object], result: object) -> object:
         arguments, *writes = self._open.pop()[1]
         form = (result.shape, result.dtype) if isinstance(result, torch.Tensor) else None
-        self.returns.append(Return(part, hash((self._label_of(result), *writes)), form))
+        self.returns.append(CallResult(part, hash((self._label_of(result), *writes)), form))
         if isinstance(result, torch.Tensor) and is_layer(part):
             # A layer that differs by mode must not make all that follows it seem to differ too.
             result = result.clone() if any(result is given for given in args) else result

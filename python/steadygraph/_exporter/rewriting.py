@@ -20,15 +20,15 @@ from torch.utils import _pytree as pytree
 from steadygraph._exporter import functions
 from steadygraph._exporter.modes import (
     DROPOUTS,
-    MODAL,
+    MODE_SIGNATURES,
     RECURRENT,
     Arguments,
     Function,
-    modal,
+    mode_signature,
     name_of,
 )
 from steadygraph._exporter.recording import tensors_in
-from steadygraph._exporter.training import AS_IN_EVAL, Training
+from steadygraph._exporter.training import AS_IN_EVAL, TrainingPlan
 
 MARK = "steadygraph.training"
 """The key, in a node's metadata, of what the node means in training."""
@@ -60,7 +60,7 @@ def turn_dropout_off(graph: ir.Graph) -> None:
 
 
 def undispatched(function: Function) -> Function:
-    """One of `torch.nn.functional`, which runs its own body although a mode is active."""
+    """A copy of a `torch.nn.functional` function that runs its own body under a function mode."""
     names = function.__globals__ | {"has_torch_function": lambda _: False}
     return FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
@@ -71,9 +71,9 @@ class MeantFor(Enum):
 
 
 class Rewriter(TorchFunctionMode):
-    """Is active during one forward pass in eval mode."""
+    """Intercepts PyTorch's functions during one traced call in eval mode."""
 
-    def __init__(self, training: Training) -> None:
+    def __init__(self, training: TrainingPlan) -> None:
         super().__init__()
         self.is_in_call = False
         """Whether one of PyTorch's functions is running, and not the module's own code."""
@@ -87,13 +87,13 @@ class Rewriter(TorchFunctionMode):
     @contextmanager
     def active(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for part in self._training.switching:
+            for part in self._training.mode_dependent:
                 both = partial(self._in_both_modes, part, part.forward)
                 stack.enter_context(patch.object(part, "forward", both))
             with self:
                 yield
         if self._settings:
-            self._lose_track()
+            self._note_mismatch()
 
     def __torch_function__(
         self,
@@ -139,17 +139,19 @@ class Rewriter(TorchFunctionMode):
         return pytree.tree_map_only(Tensor, stopped, result) if tensors_in(result) else result
 
     def _call(self, func: Function, args: Sequence[Any], kwargs: Arguments) -> object:
-        if how := modal(func, args):
-            arguments = how.bind(args, kwargs)
-            return self._modal(func, arguments, how.setting(arguments))
+        if signature := mode_signature(func, args):
+            arguments = signature.bind(args, kwargs)
+            return self._call_with_mode(func, arguments, signature.setting(arguments))
         if func is functional.batch_norm:
-            return functions.plain_batch_norm(MODAL[func].bind(args, kwargs), takes_batch=True)
+            return functions.plain_batch_norm(
+                MODE_SIGNATURES[func].bind(args, kwargs), takes_batch=True
+            )
         written = (
             functions.REWRITTEN[func](*args, **kwargs) if func in functions.REWRITTEN else None
         )
         return func(*args, **kwargs) if written is None else written
 
-    def _modal(self, func: Function, given: Arguments, setting: float) -> object:
+    def _call_with_mode(self, func: Function, given: Arguments, setting: float) -> object:
         in_eval, in_training = self._settings_of(func, setting)
 
         def drop(x: Tensor) -> Tensor:
@@ -187,10 +189,10 @@ class Rewriter(TorchFunctionMode):
             return (setting if self._meant_for is MeantFor.BOTH_MODES else 0.0), setting
         if self._settings and self._settings[0].function is func:
             return setting, self._settings.popleft().value
-        self._lose_track()
+        self._note_mismatch()
         return setting, 1.0 if func is functional.batch_norm else 0.0
 
-    def _lose_track(self) -> None:
+    def _note_mismatch(self) -> None:
         reason = f"it has other dropouts or batch norms when it is traced; {AS_IN_EVAL}"
         self._training.why_not_trainable = self._training.why_not_trainable or reason
 

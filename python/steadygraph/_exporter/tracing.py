@@ -16,7 +16,7 @@ from steadygraph._errors import ExportError, summary
 from steadygraph._exporter import assumptions, rewriting
 from steadygraph._exporter.functions import OPSET
 from steadygraph._exporter.signature import Call
-from steadygraph._exporter.training import Training
+from steadygraph._exporter.training import TrainingPlan
 
 Sources: TypeAlias = dict[ir.Value, torch.Tensor]
 """The module's tensor behind each initializer that has one."""
@@ -28,10 +28,10 @@ class Trace(NamedTuple):
     guards: assumptions.Guards
 
 
-class Flat(nn.Module):
-    """Takes and returns plain tensors. Under its one child, no weight's name is also an op's."""
+class FlatModule(nn.Module):
+    """Takes and returns plain tensors. The prefix `root.` keeps weights' names apart from ops'."""
 
-    def __init__(self, call: Call, training: Training) -> None:
+    def __init__(self, call: Call, training: TrainingPlan) -> None:
         super().__init__()
         self.root = call.module
         self.call = call
@@ -45,12 +45,12 @@ class Flat(nn.Module):
             return tuple(self.call(inputs))
 
 
-def trace(call: Call, training: Training, outputs: int) -> Trace:
+def trace(call: Call, training: TrainingPlan, outputs: int) -> Trace:
     try:
         with quiet(), torch.enable_grad():
-            program = by_dynamo(flat := Flat(call, training))
+            program = export_with_dynamo(flat := FlatModule(call, training))
     except Exception as error:
-        raise explained(error) from error
+        raise as_export_error(error) from error
     model = program.model
     if (len(model.graph.inputs), len(model.graph.outputs)) != (len(call.names), outputs):
         raise ExportError("PyTorch's exporter dropped an input or output; remove the unused ones")
@@ -65,7 +65,7 @@ def trace(call: Call, training: Training, outputs: int) -> Trace:
     )
 
 
-def explained(error: BaseException) -> ExportError:
+def as_export_error(error: BaseException) -> ExportError:
     """Digs the cause out from under PyTorch's wrappers, which say how to file a report."""
     traced = type(error).__name__ == "ConversionError"
     while isinstance(error, torch.onnx.OnnxExporterError) and error.__cause__:
@@ -79,7 +79,7 @@ def explained(error: BaseException) -> ExportError:
     return ExportError(f"PyTorch cannot export the module: {summary(error)}\n{advice}")
 
 
-def by_dynamo(flat: Flat) -> torch.onnx.ONNXProgram:
+def export_with_dynamo(flat: FlatModule) -> torch.onnx.ONNXProgram:
     call = flat.call
     dynamic = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in call.axes]
     program = torch.onnx.export(

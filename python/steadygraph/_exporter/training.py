@@ -16,7 +16,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from steadygraph._errors import quoted, summary
 from steadygraph._exporter.borrowing import borrowed
-from steadygraph._exporter.recording import Recording, Setting, is_layer, version_of
+from steadygraph._exporter.recording import ModeSetting, Recording, is_layer, version_of
 from steadygraph._exporter.signature import Call
 
 AS_IN_EVAL = (
@@ -30,22 +30,22 @@ class UntrainableError(Exception):
 
 
 @dataclass
-class Training:
+class TrainingPlan:
     """What a trace in eval mode has to add, for training to do what PyTorch's does."""
 
-    settings: list[Setting] = field(default_factory=list)
-    """Of the modal calls in training mode, in order, but for those in `switching` layers."""
-    switching: list[nn.Module] = field(default_factory=list)
+    settings: list[ModeSetting] = field(default_factory=list)
+    """The settings of the dropouts and norms in training mode, outside `mode_dependent` layers."""
+    mode_dependent: list[nn.Module] = field(default_factory=list)
     """The layers that compute something else in training mode, and are traced in both."""
     why_not_trainable: str | None = None
 
-    def without_switching(self, call: Call, cause: Exception) -> "Training":
-        where = quoted(place(call.module, part) for part in self.switching)
+    def without_mode_dependent(self, call: Call, cause: Exception) -> "TrainingPlan":
+        where = quoted(path_of(call.module, part) for part in self.mode_dependent)
         reason = f"{where} cannot be exported in training mode ({summary(cause)}); {AS_IN_EVAL}"
-        return Training(why_not_trainable=reason)
+        return TrainingPlan(why_not_trainable=reason)
 
 
-def study(call: Call) -> Training:
+def plan_training(call: Call) -> TrainingPlan:
     """Runs the module in both modes, and leaves it as it was."""
     modes = {part: part.training for part in call.module.modules()}
     # A module that is wholly in eval mode was put there to run, and not to freeze a part of it.
@@ -63,35 +63,35 @@ def study(call: Call) -> Training:
                 part.training = training
             return in_training_mode(call, in_eval, before)
         except UntrainableError as reason:
-            return Training(why_not_trainable=str(reason))
+            return TrainingPlan(why_not_trainable=str(reason))
         except Exception as error:
-            return Training(why_not_trainable=f"it fails in training mode: {summary(error)}")
+            return TrainingPlan(why_not_trainable=f"it fails in training mode: {summary(error)}")
 
 
 def in_training_mode(
     call: Call, in_eval: Recording, before: Mapping[str, torch.Tensor]
-) -> Training:
-    generators, found = python_generators(), []
-    for coin in (1e-9, 1 - 1e-7):
-        recording = Recording(call, coin)
+) -> TrainingPlan:
+    generators, found = python_rng_states(), []
+    for draw in (1e-9, 1 - 1e-7):
+        recording = Recording(call, draw)
         check_state(call.module, before)
         check_gradients(call.module, recording)
         found.append(compare(call.module, in_eval, recording))
-        if not recording.tosses:
+        if not recording.scalar_draws:
             break
-    if python_generators() != generators:
+    if python_rng_states() != generators:
         raise UntrainableError(
             "a part draws from Python's or NumPy's generator in training mode, which a file "
             f"cannot; draw with PyTorch or, {AS_IN_EVAL}"
         )
-    return max(found, key=lambda training: len(training.switching))
+    return max(found, key=lambda training: len(training.mode_dependent))
 
 
-def python_generators() -> bytes:
+def python_rng_states() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
-def place(module: nn.Module, part: nn.Module) -> str:
+def path_of(module: nn.Module, part: nn.Module) -> str:
     path = next(path for path, other in module.named_modules() if other is part)
     return f"{path} ({type(part).__name__})" if path else type(part).__name__
 
@@ -118,8 +118,8 @@ def check_gradients(module: nn.Module, recording: Recording) -> None:
             )
     if hooked := [name for name, tensor in module.named_parameters() if tensor._backward_hooks]:
         raise UntrainableError(f"hooks may change the gradients of {quoted(hooked)}; remove them")
-    for part, reason in recording.obstacles:
-        raise UntrainableError(f"`{place(module, part)}` {reason}")
+    for part, reason in recording.untrainable:
+        raise UntrainableError(f"`{path_of(module, part)}` {reason}")
 
 
 def autograd_nodes(outputs: Sequence[torch.Tensor]) -> Iterator[object]:
@@ -131,28 +131,28 @@ def autograd_nodes(outputs: Sequence[torch.Tensor]) -> Iterator[object]:
             yield node
 
 
-def compare(module: nn.Module, in_eval: Recording, in_training: Recording) -> Training:
+def compare(module: nn.Module, in_eval: Recording, in_training: Recording) -> TrainingPlan:
     def differs(part: nn.Module) -> UntrainableError:
         return UntrainableError(
-            f"`{place(module, part)}` computes something else in training mode, which a file can "
+            f"`{path_of(module, part)}` computes something else in training mode, which a file can "
             f"record only of a layer that has no children and returns one tensor; {AS_IN_EVAL}"
         )
 
     norms = {one.part for one in in_training.settings if one.function is functional.batch_norm}
-    switching: dict[nn.Module, None] = {}
+    mode_dependent: dict[nn.Module, None] = {}
     for plain, trained in zip_longest(in_eval.returns, in_training.returns):
         if plain is None or trained is None or plain.part is not trained.part:
             raise differs(parent_of(module, [one.part for one in (plain, trained) if one]))
         if plain != trained:
             part, fits = plain.part, plain.form is not None and plain.form == trained.form
             if part in norms and getattr(part, "momentum", 0) is None:
-                raise UntrainableError(f"`{place(module, part)}` has no `momentum`; give it one")
+                raise UntrainableError(f"`{path_of(module, part)}` has no `momentum`; give it one")
             if not (fits and is_layer(part)) or part in norms:
                 raise differs(part)
-            switching[part] = None
+            mode_dependent[part] = None
 
     settings = [
-        [setting for setting in recording.settings if setting.part not in switching]
+        [setting for setting in recording.settings if setting.part not in mode_dependent]
         for recording in (in_eval, in_training)
     ]
     for first, second in zip_longest(*settings):
@@ -160,7 +160,7 @@ def compare(module: nn.Module, in_eval: Recording, in_training: Recording) -> Tr
             raise differs((second or first).part)
         if first.value not in (0.0, second.value):
             raise differs(first.part)
-    return Training(settings[1], list(switching))
+    return TrainingPlan(settings[1], list(mode_dependent))
 
 
 def parent_of(module: nn.Module, parts: Sequence[nn.Module]) -> nn.Module:
