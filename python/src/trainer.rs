@@ -66,7 +66,7 @@ impl Recipe {
 
 #[pyclass(frozen, module = "steadygraph._native")]
 pub struct Trainer {
-    /// With the pace of predictions, and of steps.
+    /// The first `Pace` is for predictions, and the second for steps.
     inner: Mutex<(steadygraph::Trainer, [Pace; 2])>,
     inputs: Ports,
     outputs: Ports,

@@ -39,41 +39,48 @@ impl GraphBuilder {
         if sources.iter().chain([&loss.node]).any(|&id| scans[id].is_some()) {
             return Err(self.invalid("gradients are taken from outside a scan"));
         }
-        let mut sweep = Sweep::new(self.nodes(), &sources);
+        let mut pass = BackwardPass::new(self.nodes(), &sources);
         let one = self.scalar_like(loss, 1.0)?;
-        sweep.gradients.insert(loss.node, self.broadcast(one, &ty.shape)?);
-        sweep.run(self, (0..=loss.node).filter(|&id| scans[id].is_none()))?;
-        Ok(sources.iter().map(|id| sweep.gradients.get(id).copied()).collect())
+        pass.gradients.insert(loss.node, self.broadcast(one, &ty.shape)?);
+        pass.run(self, (0..=loss.node).filter(|&id| scans[id].is_none()))?;
+        Ok(sources.iter().map(|id| pass.gradients.get(id).copied()).collect())
     }
 }
 
-/// One pass from later nodes to earlier ones.
+/// One backward pass, from later nodes to earlier ones.
 #[derive(Default)]
-struct Sweep {
-    /// Per node, whether it may vary with the sources. Only those get gradients.
-    varies: Vec<bool>,
-    /// Always `f32`, with the shapes of their nodes.
+struct BackwardPass {
+    /// For each node, whether it may depend on a value whose gradient is sought.
+    requires_grad: Vec<bool>,
+    /// The gradients so far, which are always `f32` and have the shapes of their nodes.
     gradients: HashMap<NodeId, Value>,
-    /// Per loop, from its last result back: the node in the body, whether it was stacked, and the
-    /// gradient of that result.
-    results: HashMap<NodeId, Vec<(NodeId, bool, Value)>>,
+    /// For each loop, the gradients of its results, from the last result to the first.
+    loop_results: HashMap<NodeId, Vec<LoopResult>>,
 }
 
-impl Sweep {
+/// The gradient of one of a loop's results.
+struct LoopResult {
+    /// The node in the loop's body whose values are stacked, or else the carry.
+    node: NodeId,
+    is_stacked: bool,
+    gradient: Value,
+}
+
+impl BackwardPass {
     fn new(nodes: &[Node], sources: &[NodeId]) -> Self {
-        let mut varies = vec![false; nodes.len()];
-        sources.iter().for_each(|&id| varies[id] = true);
+        let mut requires_grad = vec![false; nodes.len()];
+        sources.iter().for_each(|&id| requires_grad[id] = true);
         for (id, node) in nodes.iter().enumerate() {
-            let inherits = node.operands.iter().any(|&operand| varies[operand]);
-            varies[id] = match node.op {
-                Op::StopGradient => varies[id],
+            let inherits = node.operands.iter().any(|&operand| requires_grad[operand]);
+            requires_grad[id] = match node.op {
+                Op::StopGradient => requires_grad[id],
                 Op::Scan(ScanOp::Loop { .. }) => inherits,
-                // A carry comes to vary through its next value, which is a later node.
+                // A carry may need a gradient through its next value, which is a later node.
                 Op::Scan(ScanOp::Carry { .. }) => node.ty.dtype.is_float(),
-                _ => (varies[id] || inherits) && node.ty.dtype.is_float(),
+                _ => (requires_grad[id] || inherits) && node.ty.dtype.is_float(),
             };
         }
-        Self { varies, ..Self::default() }
+        Self { requires_grad, ..Self::default() }
     }
 
     /// Passes the gradients of these nodes, which come in rising order, on to their operands.
@@ -85,17 +92,18 @@ impl Sweep {
     ) -> Result<()> {
         for id in ids.rev() {
             let node = g.nodes()[id].clone();
-            g.with_origin(node.origin.clone(), |g| self.pass_on(g, id, &node))?;
+            g.with_origin(node.origin.clone(), |g| self.backpropagate(g, id, &node))?;
         }
         Ok(())
     }
 
-    fn pass_on(&mut self, g: &mut GraphBuilder, id: NodeId, node: &Node) -> Result<()> {
+    fn backpropagate(&mut self, g: &mut GraphBuilder, id: NodeId, node: &Node) -> Result<()> {
         let gradient = match (&node.op, self.gradients.get(&id)) {
             (Op::Scan(ScanOp::Loop { .. }), _) => return self.through_loop(g, id),
             (Op::Scan(op @ (ScanOp::Last | ScanOp::Stacked { .. })), Some(&gradient)) => {
-                let result = (node.operands[1], *op != ScanOp::Last, gradient);
-                self.results.entry(node.operands[0]).or_default().push(result);
+                let is_stacked = *op != ScanOp::Last;
+                let result = LoopResult { node: node.operands[1], is_stacked, gradient };
+                self.loop_results.entry(node.operands[0]).or_default().push(result);
                 return Ok(());
             }
             (Op::Scan(_), _) | (_, None) => return Ok(()),
@@ -105,10 +113,10 @@ impl Sweep {
             (_, Some(&gradient)) => gradient,
         };
         for (position, &operand) in node.operands.iter().enumerate() {
-            if self.varies[operand]
-                && let Some(share) = rules::gradient(g, id, position, gradient)?
+            if self.requires_grad[operand]
+                && let Some(contribution) = rules::gradient(g, id, position, gradient)?
             {
-                self.add(g, operand, share)?;
+                self.add(g, operand, contribution)?;
             }
         }
         Ok(())
@@ -124,18 +132,18 @@ impl Sweep {
         let mut start = Dim::ZERO;
         for &part in parts {
             let length = g.nodes()[part].ty.shape[axis].clone();
-            if self.varies[part] {
-                let share = g.slice(gradient, axis as isize, &start, &length)?;
-                self.add(g, part, share)?;
+            if self.requires_grad[part] {
+                let contribution = g.slice(gradient, axis as isize, &start, &length)?;
+                self.add(g, part, contribution)?;
             }
             start = start + length;
         }
         Ok(())
     }
 
-    fn add(&mut self, g: &mut GraphBuilder, id: NodeId, share: Value) -> Result<()> {
-        // Symbolic lengths may have come out written another way.
-        let mut total = g.broadcast(share, &g.nodes()[id].ty.shape.clone())?;
+    fn add(&mut self, g: &mut GraphBuilder, id: NodeId, contribution: Value) -> Result<()> {
+        // The rule may have given equal symbolic lengths in another form.
+        let mut total = g.broadcast(contribution, &g.nodes()[id].ty.shape.clone())?;
         if let Some(&earlier) = self.gradients.get(&id) {
             total = g.add(earlier, total)?;
         }

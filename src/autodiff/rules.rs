@@ -1,6 +1,6 @@
 //! The gradient rule of each primitive. Where a function has a kink, they choose as PyTorch does.
 
-use super::scatter::Scatter;
+use super::scatter::ScatterRule;
 use super::{windows, zeros};
 use crate::error::{Result, error};
 use crate::graph::BinaryOp::{self, Add, Div, Equal, Less, Mul, Sub};
@@ -8,8 +8,8 @@ use crate::graph::{Composite, Expr, GraphBuilder, NodeId, Op, ReduceOp, UnaryOp,
 use crate::tensor::{DType, Dim, element_count};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-/// What the node `id`, whose own gradient is `dy`, adds to that of its operand at `position`.
-/// The sweep itself takes loops and concatenations, which may have any number of operands.
+/// Gives what the node `id`, whose own gradient is `dy`, adds to that of its operand at `position`.
+/// Loops and concatenations, which may have any number of operands, are left to the caller.
 pub(super) fn gradient(
     g: &mut GraphBuilder,
     id: NodeId,
@@ -19,13 +19,13 @@ pub(super) fn gradient(
     let (node, y) = (g.nodes()[id].clone(), g.value(id));
     let operands: Vec<Value> = node.operands.iter().map(|&operand| g.value(operand)).collect();
     let (x, shape) = (operands[position], g.shape(operands[position])?);
-    let share = match (&node.op, position) {
+    let contribution = match (&node.op, position) {
         (Op::StopGradient | Op::Unary(UnaryOp::Floor | UnaryOp::Round), _) => return Ok(None),
         (Op::Composite(_), 0) | (Op::BatchNorm { .. }, 1..) => return Ok(None),
         (Op::TrainedNorm, 0 | 4..) | (Op::Unpool { .. } | Op::ByMode, 1..) => return Ok(None),
         (Op::Dropout(_) | Op::ByMode, _) => Ok(dy),
         (Op::Cast(_) | Op::Assume(_) | Op::BatchNorm { .. } | Op::Unpool { .. }, _) => Ok(dy),
-        (Op::TrainedNorm, _) => trained_norm(g, position, &operands, dy),
+        (Op::TrainedNorm, _) => batch_norm_in_training(g, position, &operands, dy),
         (Op::Unary(op), _) => g.expr(unary(*op, x, y, dy)),
         (Op::Binary(op), _) => g.expr(binary(*op, position, [operands[0], operands[1]], y, dy)),
         (Op::Select, 1) => g.expr(operands[0].select(dy, 0.0)),
@@ -38,10 +38,10 @@ pub(super) fn gradient(
             g.expr(hits * (dy / count))
         }
         (Op::MatMul, 0) => {
-            let turned = swap_last_two(g, operands[1])?;
-            g.matmul(dy, turned)
+            let transposed = swap_last_two(g, operands[1])?;
+            g.matmul(dy, transposed)
         }
-        (Op::MatMul, _) => right_factor(g, operands[0], x, dy),
+        (Op::MatMul, _) => matmul_right(g, operands[0], x, dy),
         (Op::Conv { strides, groups }, 0) => {
             windows::conv_input(g, x, operands[1], strides, *groups, dy)
         }
@@ -60,10 +60,10 @@ pub(super) fn gradient(
         }
         (Op::Broadcast(wide), _) => {
             let added = wide.len() - shape.len();
-            let is_stretched =
+            let is_broadcast =
                 |&axis: &usize| !wide[axis].is(1) && (axis < added || shape[axis - added].is(1));
             let axes: Vec<isize> =
-                (0..wide.len()).filter(is_stretched).map(|axis| axis as isize).collect();
+                (0..wide.len()).filter(is_broadcast).map(|axis| axis as isize).collect();
             let sums = g.reduce(ReduceOp::Sum, dy, &axes, true)?;
             g.reshape(sums, &shape)
         }
@@ -71,22 +71,22 @@ pub(super) fn gradient(
             slice(g, &shape[*axis], *axis, [start, length], *step, dy)
         }
         (Op::Gather { axis } | Op::GatherElements { axis }, _) => {
-            let (nothing, per_element) =
+            let (zero_gradient, per_element) =
                 (zeros(g, x)?, matches!(node.op, Op::GatherElements { .. }));
-            g.scatter([nothing, operands[1], dy], *axis, per_element, Some(Add))
+            g.scatter([zero_gradient, operands[1], dy], *axis, per_element, Some(Add))
         }
         (&Op::Scatter { axis, per_element, combine }, _) => {
-            let scatter = Scatter { indices: operands[1], axis, per_element };
+            let scatter = ScatterRule { indices: operands[1], axis, per_element };
             scatter.gradient(g, combine, [operands[0], operands[2]], position > 0, y, dy)
         }
         (op, _) => Err(error!(Unsupported, "{}: {op} has no gradient", node.origin)),
     };
-    share.map(Some)
+    contribution.map(Some)
 }
 
-/// `exp(-spread * x²)`
-fn gaussian(x: Value, spread: f32) -> Expr {
-    (x.square() * -spread).exp()
+/// `exp(-rate * x²)`
+fn gaussian(x: Value, rate: f32) -> Expr {
+    (x.square() * -rate).exp()
 }
 
 /// 1 where `a > b`, -1 where `a < b`, and 0 elsewhere.
@@ -154,39 +154,41 @@ fn composite(
             g.expr(dy - probabilities * total)
         }
         Composite::Normalize { epsilon } => {
-            let mean = g.average(x, &[-1], true)?;
+            let mean = g.reduce_mean(x, &[-1], true)?;
             let centred = g.sub(x, mean)?;
-            let deviation = g.root_mean_square(centred, &[-1], epsilon.get())?;
-            let (shift, stretch) = (g.average(dy, &[-1], true)?, g.average(weighted, &[-1], true)?);
-            g.expr((dy - shift - y * stretch) / deviation)
+            let std_dev = g.root_mean_square(centred, &[-1], epsilon.get())?;
+            let (shift, slope) =
+                (g.reduce_mean(dy, &[-1], true)?, g.reduce_mean(weighted, &[-1], true)?);
+            g.expr((dy - shift - y * slope) / std_dev)
         }
     }
 }
 
-/// The gradient of `x`, the weight or the bias. All three come from the same two sums.
-fn trained_norm(
+/// Gives a training-mode batch norm's gradient for `x`, the weight or the bias. All three come from
+/// the same two sums.
+fn batch_norm_in_training(
     g: &mut GraphBuilder,
     position: usize,
     operands: &[Value],
     dy: Value,
 ) -> Result<Value> {
-    let [x, weight, mean, deviation] = [1, 2, 4, 5].map(|position| operands[position]);
+    let [x, weight, mean, std_dev] = [1, 2, 4, 5].map(|position| operands[position]);
     let mut shape = g.shape(x)?;
     let axes: Vec<isize> = (0..shape.len() as isize).filter(|&axis| axis != 1).collect();
     let total = g.reduce(ReduceOp::Sum, dy, &axes, true)?;
     let centred = g.sub(x, mean)?;
     let products = g.mul(dy, centred)?;
     let moment = g.reduce(ReduceOp::Sum, products, &axes, true)?;
-    let of_weight = g.div(moment, deviation)?;
+    let of_weight = g.div(moment, std_dev)?;
     if position > 1 {
         let sums = if position == 2 { of_weight } else { total };
         return g.reshape(sums, &g.shape(operands[position])?);
     }
     shape.remove(1);
     let count = g.float_size(element_count(&shape))?;
-    let (shift, stretch) = (g.div(total, count)?, g.expr(of_weight / (deviation * count))?);
-    let scale = g.div(weight, deviation)?;
-    g.expr((dy - shift - centred * stretch) * scale)
+    let (shift, slope) = (g.div(total, count)?, g.expr(of_weight / (std_dev * count))?);
+    let scale = g.div(weight, std_dev)?;
+    g.expr((dy - shift - centred * slope) * scale)
 }
 
 fn swap_last_two(g: &mut GraphBuilder, x: Value) -> Result<Value> {
@@ -194,7 +196,7 @@ fn swap_last_two(g: &mut GraphBuilder, x: Value) -> Result<Value> {
     g.move_axis(x, last, last - 1)
 }
 
-fn right_factor(g: &mut GraphBuilder, mut a: Value, b: Value, mut dy: Value) -> Result<Value> {
+fn matmul_right(g: &mut GraphBuilder, mut a: Value, b: Value, mut dy: Value) -> Result<Value> {
     if g.rank(b)? == 2 {
         for matrices in [&mut a, &mut dy] {
             let shape = g.shape(*matrices)?;
@@ -202,7 +204,8 @@ fn right_factor(g: &mut GraphBuilder, mut a: Value, b: Value, mut dy: Value) -> 
             *matrices = g.reshape(*matrices, &[element_count(rows), columns[0].clone()])?;
         }
     }
-    // The gradient of a transposed weight is computed transposed, and so lies as the weight does.
+    // The gradient of a transposed weight is computed transposed, so that it has the weight's
+    // layout.
     let is_transposed = matches!(g.node(b)?.op, Op::Transpose(_));
     let (left, right) = if is_transposed { (dy, a) } else { (a, dy) };
     let left = swap_last_two(g, left)?;
@@ -225,7 +228,7 @@ fn slice(
     if length.is(0) {
         start = Dim::ZERO;
     } else if step.unsigned_abs() > 1 {
-        dy = g.spread(dy, axis, step.unsigned_abs() as usize)?;
+        dy = g.dilate(dy, axis, step.unsigned_abs() as usize)?;
     }
     let after = whole - &start - &g.shape(dy)?[axis];
     g.pad(dy, axis, [&start, &after], None)

@@ -6,14 +6,14 @@ use crate::graph::BinaryOp::{self, Add, Mul};
 use crate::graph::{GraphBuilder, Value};
 use crate::tensor::DType;
 
-pub(super) struct Scatter {
+pub(super) struct ScatterRule {
     pub(super) indices: Value,
     pub(super) axis: usize,
     pub(super) per_element: bool,
 }
 
-impl Scatter {
-    /// For the data or else the updates, which are the two `operands`.
+impl ScatterRule {
+    /// Gives the gradient for the data or for the updates, which are the two `operands`.
     pub(super) fn gradient(
         &self,
         g: &mut GraphBuilder,
@@ -23,31 +23,32 @@ impl Scatter {
         y: Value,
         dy: Value,
     ) -> Result<Value> {
-        // From one value per element of the result to one per element of the operand.
-        let seen = |g: &mut GraphBuilder, values| {
+        // This maps one value per element of the result to one per element of the operand.
+        let per_operand = |g: &mut GraphBuilder, values| {
             if of_updates { self.gather(g, values) } else { Ok(values) }
         };
         let own = usize::from(of_updates);
         match combine {
             None if !of_updates => {
-                let nothing = zeros(g, operands[1])?;
-                self.scatter(g, [dy, nothing], None)
+                let cleared = zeros(g, operands[1])?;
+                self.scatter(g, [dy, cleared], None)
             }
-            None | Some(Add) => seen(g, dy),
-            // The product of the other factors, which dividing cannot give where one is 0.
+            None | Some(Add) => per_operand(g, dy),
+            // Each gradient is the product of the other factors, which division cannot give where
+            // one is 0.
             Some(Mul) => {
-                let (mut vanish, mut factors) = (operands, operands);
-                for (vanishes, factor) in vanish.iter_mut().zip(&mut factors) {
-                    *vanishes = g.expr(factor.equal(0.0).cast(DType::F32))?;
-                    *factor = g.add(*factor, *vanishes)?;
+                let (mut zero_masks, mut factors) = (operands, operands);
+                for (zero_mask, factor) in zero_masks.iter_mut().zip(&mut factors) {
+                    *zero_mask = g.expr(factor.equal(0.0).cast(DType::F32))?;
+                    *factor = g.add(*factor, *zero_mask)?;
                 }
                 let (count, product) =
-                    (self.scatter(g, vanish, Some(Add))?, self.scatter(g, factors, Some(Mul))?);
+                    (self.scatter(g, zero_masks, Some(Add))?, self.scatter(g, factors, Some(Mul))?);
                 let scaled = g.mul(dy, product)?;
-                let (count, scaled) = (seen(g, count)?, seen(g, scaled)?);
-                g.expr(count.equal(vanish[own]).select(scaled / factors[own], 0.0))
+                let (count, scaled) = (per_operand(g, count)?, per_operand(g, scaled)?);
+                g.expr(count.equal(zero_masks[own]).select(scaled / factors[own], 0.0))
             }
-            // Those that equal the extreme share its gradient.
+            // The elements that equal the maximum or minimum share its gradient.
             Some(_) => {
                 let mut hits = [y, self.gather(g, y)?];
                 for (hit, operand) in hits.iter_mut().zip(operands) {
@@ -55,7 +56,7 @@ impl Scatter {
                 }
                 let count = self.scatter(g, hits, Some(Add))?;
                 let each = g.div(dy, count)?;
-                let each = seen(g, each)?;
+                let each = per_operand(g, each)?;
                 g.mul(each, hits[own])
             }
         }

@@ -11,16 +11,17 @@ use candle_core::{Device, Tensor as Candle, Var};
 /// Under half the distance between two drawn values, and from any of them to a multiple of 0.5, so
 /// no difference crosses a kink.
 const STEP: f32 = 1.0 / 512.0;
-/// As shares of the largest element of a gradient. Differences of `f32` results are that noisy.
-const OF_DIFFERENCES: f64 = 1e-3;
-const OF_CANDLE: f64 = 1e-5;
+/// The tolerances are fractions of a gradient's largest element. Differences of `f32` results are
+/// that noisy.
+const DIFFERENCES_TOLERANCE: f64 = 1e-3;
+const CANDLE_TOLERANCE: f64 = 1e-5;
 
 type Ours = dyn Fn(&mut GraphBuilder, &[Value]) -> Result<Value>;
 type Theirs = dyn Fn(&[Candle]) -> candle_core::Result<Candle>;
 
-struct Case {
+struct GradientCase {
     name: String,
-    operands: Vec<Operand>,
+    operands: Vec<OperandSpec>,
     ours: Box<Ours>,
     candle: Option<Box<Theirs>>,
     /// False where the gradient is by design not the slope.
@@ -34,12 +35,12 @@ fn case(
     name: &str,
     operands: &'static str,
     ours: impl Fn(&mut GraphBuilder, &[Value]) -> Result<Value> + 'static,
-) -> Case {
+) -> GradientCase {
     let operand = |text: &'static str| {
         let (range, shape) = text.trim().split_once(':').unwrap_or(("", text));
-        Operand { range, lengths: shape.split_whitespace().collect() }
+        OperandSpec { range, lengths: shape.split_whitespace().collect() }
     };
-    Case {
+    GradientCase {
         name: format!("{name} of {operands}"),
         operands: operands.split(',').map(operand).collect(),
         ours: Box::new(ours),
@@ -49,7 +50,7 @@ fn case(
     }
 }
 
-struct Operand {
+struct OperandSpec {
     range: &'static str,
     lengths: Vec<&'static str>,
 }
@@ -71,7 +72,7 @@ enum Form {
     Weights,
 }
 
-impl Operand {
+impl OperandSpec {
     fn draw(&self, sizes: Sizes, seed: usize) -> Tensor {
         let extent = |text: &&str| {
             text.parse().unwrap_or_else(|_| match (sizes, text[1..].parse::<usize>().unwrap()) {
@@ -126,13 +127,13 @@ fn gradients(g: &mut GraphBuilder, y: Value, x: &[Value]) -> Result<Vec<Value>> 
         .collect()
 }
 
-struct Compiled {
+struct CompiledCase {
     session: Session,
     /// The operands that are inputs.
     fed: Vec<usize>,
 }
 
-impl Compiled {
+impl CompiledCase {
     fn run(&mut self, data: &[Tensor]) -> Result<Vec<Vec<f64>>> {
         let inputs: Vec<_> = self.fed.iter().map(|&index| data[index].view()).collect();
         let outputs = self.session.run(&inputs)?;
@@ -141,7 +142,7 @@ impl Compiled {
     }
 }
 
-impl Case {
+impl GradientCase {
     fn candle(self, theirs: impl Fn(&[Candle]) -> candle_core::Result<Candle> + 'static) -> Self {
         Self { candle: Some(Box::new(theirs)), ..self }
     }
@@ -165,8 +166,8 @@ impl Case {
         self.operands.iter().zip(0..).map(|(operand, seed)| operand.draw(sizes, seed)).collect()
     }
 
-    /// Its outputs are the gradients if `backward`, and else the result.
-    fn compile(&self, form: Form, data: &[Tensor], backward: bool) -> Result<Compiled> {
+    /// The compiled graph's outputs are the gradients if `backward`, and else the result.
+    fn compile(&self, form: Form, data: &[Tensor], backward: bool) -> Result<CompiledCase> {
         self.compile_for(self.device, form, data, backward)
     }
 
@@ -176,7 +177,7 @@ impl Case {
         form: Form,
         data: &[Tensor],
         backward: bool,
-    ) -> Result<Compiled> {
+    ) -> Result<CompiledCase> {
         let (mut g, mut x, mut fed) = (GraphBuilder::new(), Vec::new(), Vec::new());
         for (index, (operand, tensor)) in self.operands.iter().zip(data).enumerate() {
             let (name, fixed) = (format!("x{index}"), shape_of(tensor.shape()).to_vec());
@@ -195,7 +196,7 @@ impl Case {
         g.entry("main", &fed.iter().map(|&index| x[index]).collect::<Vec<_>>(), &outputs)?;
         let session =
             Model::new(&g.seal()?, Options::default().threads(1).device(device))?.session()?;
-        Ok(Compiled { session, fed })
+        Ok(CompiledCase { session, fed })
     }
 
     /// Central differences. The loss is summed in `f64`, so results that do not move add no noise.
@@ -216,7 +217,7 @@ impl Case {
     }
 
     /// The largest error of the gradients over the forms and these sizes.
-    fn error(&self, sizes: &[Sizes], reference: &Reference) -> Result<(f64, String)> {
+    fn error(&self, sizes: &[Sizes], reference: &ExpectedGradients) -> Result<(f64, String)> {
         let (written, mut worst) = (self.draw(Sizes::AsWritten), (0.0, String::new()));
         for &sizes in sizes {
             let data = self.draw(sizes);
@@ -262,7 +263,8 @@ fn by_candle(theirs: &Theirs, data: &[Tensor]) -> candle_core::Result<Vec<Vec<f6
     x.iter().filter(|x| x.is_variable()).map(listed).collect()
 }
 
-/// On the scale of the largest element, or of the data if all are smaller. NaN is infinitely wrong.
+/// Measures the error against the largest element, or against 1 if all are smaller. NaN is
+/// infinitely wrong.
 fn relative_error(got: &[f64], wanted: &[f64]) -> f64 {
     assert_eq!(got.len(), wanted.len());
     let scale = wanted.iter().fold(1.0, |most: f64, value| most.max(value.abs()));
@@ -270,10 +272,15 @@ fn relative_error(got: &[f64], wanted: &[f64]) -> f64 {
     gaps.map(|gap| if gap.is_nan() { f64::INFINITY } else { gap }).fold(0.0, f64::max)
 }
 
-type Reference = dyn Fn(&Case, &[Tensor]) -> Result<Vec<Vec<f64>>>;
+type ExpectedGradients = dyn Fn(&GradientCase, &[Tensor]) -> Result<Vec<Vec<f64>>>;
 const ALL_SIZES: [Sizes; 3] = [Sizes::AsWritten, Sizes::Larger, Sizes::BatchOfOne];
 
-fn check(cases: impl Iterator<Item = Case>, sizes: &[Sizes], reference: &Reference, limit: f64) {
+fn check(
+    cases: impl Iterator<Item = GradientCase>,
+    sizes: &[Sizes],
+    reference: &ExpectedGradients,
+    limit: f64,
+) {
     let (mut failures, mut count, mut largest) = (Vec::new(), 0, 0f64);
     for case in cases {
         match case.error(sizes, reference) {
@@ -289,22 +296,23 @@ fn check(cases: impl Iterator<Item = Case>, sizes: &[Sizes], reference: &Referen
 #[test]
 fn gradients_match_finite_differences() {
     let cases = table::all().filter(|case| case.has_differences);
-    check(cases, &ALL_SIZES, &Case::differences, OF_DIFFERENCES);
+    check(cases, &ALL_SIZES, &GradientCase::differences, DIFFERENCES_TOLERANCE);
 }
 
 #[test]
 fn gradients_of_gradients_match_finite_differences() {
-    let cases = table::all().filter(|case| case.has_differences).map(Case::differentiated);
-    check(cases, &[Sizes::AsWritten], &Case::differences, OF_DIFFERENCES);
+    let cases = table::all().filter(|case| case.has_differences).map(GradientCase::differentiated);
+    check(cases, &[Sizes::AsWritten], &GradientCase::differences, DIFFERENCES_TOLERANCE);
 }
 
 #[test]
 fn gradients_match_candle() {
-    let reference = |case: &Case, data: &[Tensor]| {
+    let reference = |case: &GradientCase, data: &[Tensor]| {
         let outcome = by_candle(case.candle.as_ref().unwrap(), data);
         outcome.map_err(|cause| crate::error::error!(Unsupported, "in candle, {cause}"))
     };
-    check(table::all().filter(|case| case.candle.is_some()), &ALL_SIZES, &reference, OF_CANDLE);
+    let cases = table::all().filter(|case| case.candle.is_some());
+    check(cases, &ALL_SIZES, &reference, CANDLE_TOLERANCE);
 }
 
 #[cfg(feature = "cuda")]
@@ -312,13 +320,14 @@ fn gradients_match_candle() {
 #[ignore = "needs a GPU or the stand-in driver"]
 fn gradients_on_cuda_match_those_on_the_cpu() -> Result<()> {
     let device = crate::Device::Cuda(0);
-    let on_the_cpu = |case: &Case, data: &[Tensor]| {
+    let on_the_cpu = |case: &GradientCase, data: &[Tensor]| {
         case.compile_for(crate::Device::Cpu, Form::Fixed, data, true)?.run(data)
     };
-    // It keeps the GPU open from one case to the next.
+    // This session keeps the GPU open from one case to the next.
     let first = table::all().next().unwrap();
     let _open = first.compile_for(device, Form::Fixed, &first.draw(Sizes::AsWritten), false)?;
-    check(table::all().map(|case| Case { device, ..case }), &ALL_SIZES, &on_the_cpu, OF_CANDLE);
+    let cases = table::all().map(|case| GradientCase { device, ..case });
+    check(cases, &ALL_SIZES, &on_the_cpu, CANDLE_TOLERANCE);
     Ok(())
 }
 
@@ -349,8 +358,8 @@ fn at_kinks_and_ties_the_gradient_is_pytorchs() {
     assert_eq!(slopes(&[-200.0, 0.0, 200.0], |g, x| g.elu(x, 2.0)), [0.0, 2.0, 1.0]);
     let product = |g: &mut GraphBuilder, x: Value| {
         let (data, updates) = (g.slice(x, 0, 0, 1)?, g.slice(x, 0, 1, 3)?);
-        let places = g.constant(Tensor::new(&[0i64; 3], &[3])?)?;
-        g.scatter([data, places, updates], 0, true, Some(BinaryOp::Mul))
+        let indices = g.constant(Tensor::new(&[0i64; 3], &[3])?)?;
+        g.scatter([data, indices, updates], 0, true, Some(BinaryOp::Mul))
     };
     assert_eq!(slopes(&x, product), [0.0, -4.0, 0.0, 0.0]);
     let pooled = slopes(&x, |g, x| {
@@ -364,9 +373,9 @@ fn at_kinks_and_ties_the_gradient_is_pytorchs() {
 fn what_has_no_gradient_is_none_or_refused() -> Result<()> {
     let mut g = GraphBuilder::new();
     let x = g.input("x", DType::F32, crate::shape![3])?;
-    let (stopped, places) = (g.stop_gradient(x)?, g.iota(3)?);
+    let (stopped, indices) = (g.stop_gradient(x)?, g.iota(3)?);
     let constant = g.sum(stopped, &[0])?;
-    assert_eq!(g.gradients(constant, &[x, places])?, [None, None]);
+    assert_eq!(g.gradients(constant, &[x, indices])?, [None, None]);
     assert_eq!(g.gradients(x, &[x]).unwrap_err().kind(), ErrorKind::InvalidGraph);
     Ok(())
 }

@@ -3,11 +3,11 @@
 use super::zeros;
 use crate::error::{Result, error};
 use crate::graph::BinaryOp::Add;
-use crate::graph::{GraphBuilder, Op, Stride, Value};
+use crate::graph::{GraphBuilder, Op, Value, WindowAxis};
 use crate::tensor::{Dim, element_count, fixed_extents};
 
-/// How much of the padded input lies past the last window.
-fn unreached(stride: &Stride, length: &Dim, kernel: &Dim) -> Dim {
+/// Gives how much of the padded input lies past the last window.
+fn unreached(stride: &WindowAxis, length: &Dim, kernel: &Dim) -> Dim {
     stride.padded(length) - (stride.count(length, kernel) - 1) * stride.step - stride.span(kernel)
 }
 
@@ -15,7 +15,7 @@ pub(super) fn conv_input(
     g: &mut GraphBuilder,
     x: Value,
     weight: Value,
-    strides: &[Stride],
+    strides: &[WindowAxis],
     groups: usize,
     dy: Value,
 ) -> Result<Value> {
@@ -26,35 +26,34 @@ pub(super) fn conv_input(
     g.conv_transpose(dy, weight, &strides, groups)
 }
 
-/// With batch and channels changing places, `dy` is the kernel, and steps and dilations swap.
+/// The weight's gradient is a convolution too: batch and channels change places, `dy` is the
+/// kernel, and strides and dilations swap.
 pub(super) fn conv_weight(
     g: &mut GraphBuilder,
     x: Value,
     weight: Value,
-    strides: &[Stride],
+    strides: &[WindowAxis],
     groups: usize,
     dy: Value,
 ) -> Result<Value> {
     let (shape, kernel) = (g.shape(x)?, g.shape(weight)?);
-    let is_unpadded = |stride: &Stride| stride.padding.iter().all(|side| side.is(0));
+    let is_unpadded = |stride: &WindowAxis| stride.padding.iter().all(|side| side.is(0));
     if groups == 1
         && kernel[2..].iter().all(|length| length.is(1))
         && strides.iter().all(is_unpadded)
     {
         return pointwise_weight(g, x, &kernel, strides, dy);
     }
-    let x = g.reshape(
-        x,
-        &[&[shape[0].clone(), groups.into(), kernel[1].clone()], &shape[2..]].concat(),
-    )?;
+    let grouped = [&[shape[0].clone(), groups.into(), kernel[1].clone()], &shape[2..]].concat();
+    let x = g.reshape(x, &grouped)?;
     let x = g.transpose(x, &[2, 1, 0].into_iter().chain(3..=shape.len()).collect::<Vec<_>>())?;
     let mut x = g.reshape(x, &[&[kernel[1].clone(), &shape[0] * groups], &shape[2..]].concat())?;
     let mut swapped = Vec::new();
     for (axis, stride) in (2..).zip(strides) {
-        // No more windows than the kernel has elements.
+        // Cropping the unreached input leaves one window for each of the kernel's elements.
         let after = &stride.padding[1] - unreached(stride, &shape[axis], &kernel[axis]);
         x = g.pad(x, axis, [&Dim::ZERO, &after.min(0)], None)?;
-        swapped.push(Stride {
+        swapped.push(WindowAxis {
             step: stride.dilation,
             dilation: stride.step,
             padding: [stride.padding[0].clone(), after.max(0)],
@@ -65,12 +64,12 @@ pub(super) fn conv_weight(
     g.move_axis(sums, 1, 0)
 }
 
-/// Here `x` can be the kernel instead, which gives the sums in the order of the weight.
+/// In a 1×1 convolution `x` can be the kernel instead, so the sums come in the weight's layout.
 fn pointwise_weight(
     g: &mut GraphBuilder,
     mut x: Value,
     kernel: &[Dim],
-    strides: &[Stride],
+    strides: &[WindowAxis],
     dy: Value,
 ) -> Result<Value> {
     let lengths = g.shape(dy)?.split_off(2);
@@ -78,7 +77,7 @@ fn pointwise_weight(
         x =
             g.apply(Op::Slice { axis, start: Dim::ZERO, length, step: stride.step as i64 }, &[x])?;
     }
-    let plain = Stride { step: 1, dilation: 1, padding: [Dim::ZERO, Dim::ZERO] };
+    let plain = WindowAxis { step: 1, dilation: 1, padding: [Dim::ZERO, Dim::ZERO] };
     let operands = [g.move_axis(dy, 1, 0)?, g.move_axis(x, 1, 0)?];
     let sums = g.apply(Op::Conv { strides: vec![plain; strides.len()], groups: 1 }, &operands)?;
     g.reshape(sums, kernel)
@@ -88,7 +87,7 @@ pub(super) fn sum_pool(
     g: &mut GraphBuilder,
     x: Value,
     kernel: &[Dim],
-    strides: &[Stride],
+    strides: &[WindowAxis],
     dy: Value,
 ) -> Result<Value> {
     let as_planes = |g: &mut GraphBuilder, value: Value| {
@@ -97,8 +96,8 @@ pub(super) fn sum_pool(
     };
     let (planes, dy, one) = (as_planes(g, x)?, as_planes(g, dy)?, g.scalar_like(x, 1.0)?);
     let ones = g.broadcast(one, &[&[Dim::ONE, Dim::ONE], kernel].concat())?;
-    let spread = conv_input(g, planes, ones, strides, 1, dy)?;
-    g.reshape(spread, &g.shape(x)?)
+    let gradient = conv_input(g, planes, ones, strides, 1, dy)?;
+    g.reshape(gradient, &g.shape(x)?)
 }
 
 /// Each window's gradient goes to the first of its elements that equals its result.
@@ -107,7 +106,7 @@ pub(super) fn max_pool(
     x: Value,
     y: Value,
     kernel: &[Dim],
-    strides: &[Stride],
+    strides: &[WindowAxis],
     dy: Value,
 ) -> Result<Value> {
     let definition = to_first_equal(g, x, y, kernel, strides, dy)?;
@@ -120,46 +119,44 @@ fn to_first_equal(
     x: Value,
     y: Value,
     kernel: &[Dim],
-    strides: &[Stride],
+    strides: &[WindowAxis],
     dy: Value,
 ) -> Result<Value> {
-    const MOST_TAPS: usize = 1 << 12;
+    const MAX_TAPS: usize = 1 << 12;
     let kernel = fixed_extents(kernel).filter(|kernel| {
-        kernel.iter().fold(1, |all: usize, &each| all.saturating_mul(each)) <= MOST_TAPS
+        kernel.iter().fold(1, |all: usize, &each| all.saturating_mul(each)) <= MAX_TAPS
     });
     let kernel = kernel.ok_or_else(|| {
         error!(Unsupported, "the window of this max pool is too large for a gradient")
     })?;
-    let (shape, windows, never) = (g.shape(x)?, g.shape(y)?, g.scalar_like(x, f64::NEG_INFINITY)?);
+    let (shape, windows, minus_infinity) =
+        (g.shape(x)?, g.shape(y)?, g.scalar_like(x, f64::NEG_INFINITY)?);
     let mut padded = x;
     for (axis, stride) in (2..).zip(strides) {
-        padded = g.pad(padded, axis, stride.padding.each_ref(), Some(never))?;
+        padded = g.pad(padded, axis, stride.padding.each_ref(), Some(minus_infinity))?;
     }
     let whole = g.shape(padded)?;
-    let distances: Vec<Dim> =
-        (3..=whole.len()).map(|inner| element_count(&whole[inner..])).collect();
+    let pitches: Vec<Dim> = (3..=whole.len()).map(|inner| element_count(&whole[inner..])).collect();
 
-    let mut places = g.size(0)?;
+    let mut indices = g.size(0)?;
     for flat in (0..kernel.iter().product()).rev() {
-        let (mut seen, mut place, mut rest) = (padded, Dim::ZERO, flat);
+        let (mut tap, mut offset, mut rest) = (padded, Dim::ZERO, flat);
         for (index, stride) in strides.iter().enumerate().rev() {
             let (axis, start) = (index + 2, Dim::from(rest % kernel[index] * stride.dilation));
-            (place, rest) = (place + &start * &distances[index], rest / kernel[index]);
-            seen = g.apply(
-                Op::Slice { axis, start, length: windows[axis].clone(), step: stride.step as i64 },
-                &[seen],
-            )?;
+            (offset, rest) = (offset + &start * &pitches[index], rest / kernel[index]);
+            let (length, step) = (windows[axis].clone(), stride.step as i64);
+            tap = g.apply(Op::Slice { axis, start, length, step }, &[tap])?;
         }
-        let (is_it, place) = (g.equal(seen, y)?, g.size(place)?);
-        places = g.select(is_it, place, places)?;
+        let (is_max, offset) = (g.equal(tap, y)?, g.size(offset)?);
+        indices = g.select(is_max, offset, indices)?;
     }
     for (index, stride) in strides.iter().enumerate() {
-        let (mut corners, distance) =
-            (g.iota(&windows[index + 2])?, g.size(&distances[index] * stride.step)?);
+        let (mut window_starts, pitch) =
+            (g.iota(&windows[index + 2])?, g.size(&pitches[index] * stride.step)?);
         for _ in index + 1..strides.len() {
-            corners = g.unsqueeze(corners, -1)?;
+            window_starts = g.unsqueeze(window_starts, -1)?;
         }
-        places = g.expr(places + corners * distance)?;
+        indices = g.expr(indices + window_starts * pitch)?;
     }
 
     let flat = |g: &mut GraphBuilder, value: Value| {
@@ -167,7 +164,7 @@ fn to_first_equal(
         g.reshape(value, &[shape[0].clone(), shape[1].clone(), element_count(&lengths[2..])])
     };
     let planes = flat(g, padded)?;
-    let operands = [zeros(g, planes)?, flat(g, places)?, flat(g, dy)?];
+    let operands = [zeros(g, planes)?, flat(g, indices)?, flat(g, dy)?];
     let sums = g.scatter(operands, 2, true, Some(Add))?;
     let mut sums = g.reshape(sums, &whole)?;
     for (axis, stride) in (2..).zip(strides) {

@@ -1,19 +1,20 @@
-//! A network behind the preparation of its input, and the graphs that train and score it.
+//! A network with its input's preprocessing in front, and the graphs that train and score it.
 
 use super::input::Wanted;
 use super::{Normalization, Sample};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Composite, Graph, GraphBuilder, Op, TensorInfo, Value};
 use crate::nn::{Loss, Mode, Network, Optimizer, ResNet, TrainingGraph};
-use crate::onnx::{self, metadata::Skeleton};
+use crate::onnx::{self, metadata::ModelTemplate};
 use crate::tensor::{DType, Dim, fixed_extents};
 use std::path::Path;
 
-/// From samples to logits.
+/// The entry from samples to logits.
 pub(super) const SCORE: &str = "score";
-/// From samples, labels and the rate to the loss. If gradients accumulate, it takes no rate.
+/// The entry from samples, labels and the learning rate to the loss. If gradients accumulate, it
+/// takes no rate.
 pub(super) const LEARN: &str = "learn";
-/// Follows the accumulated gradients, at a rate.
+/// The entry that takes a learning rate and applies the accumulated gradients.
 pub(super) const STEP: &str = "step";
 const SERVE: &str = "classify";
 /// The key of the run's card in the model's file.
@@ -31,7 +32,7 @@ impl Architecture {
     /// The ResNets' last layer.
     pub(crate) const HEAD: &str = "fc";
 
-    /// It also gives the file's [`PROPERTY`], if `fit` wrote one.
+    /// Opens a built-in model or a file, and also gives the file's [`PROPERTY`] if `fit` wrote one.
     pub(crate) fn open(name: &Path) -> Result<(Self, Option<String>)> {
         match name.to_str() {
             Some("resnet18") => return Ok((Self::ResNet(ResNet::resnet18), None)),
@@ -54,7 +55,8 @@ impl Architecture {
         Ok((Self::Imported(graph), property))
     }
 
-    /// Tells it from other models. It does not depend on where the file is, or on the release.
+    /// Gives a text that identifies the model. It does not depend on where the file is, or on the
+    /// release.
     pub(crate) fn identity(&self, name: &Path) -> Result<String> {
         Ok(match self {
             Self::Imported(_) => format!("onnx:{:08x}", onnx::checksum(name)?),
@@ -62,7 +64,8 @@ impl Architecture {
         })
     }
 
-    /// The `[channels, height, width]` that it demands of pictures, or nothing.
+    /// Gives the `[channels, height, width]` that the model needs pictures to have, or nothing if
+    /// it takes any size.
     pub(crate) fn picture_shape(&self) -> Vec<usize> {
         let mut shape = fixed_extents(&self.wanted().shape).unwrap_or_default().to_vec();
         if matches!(shape[..], [height, _, channels] if channels < height) {
@@ -97,19 +100,19 @@ impl Architecture {
     }
 }
 
-/// It takes samples as their data set gives them.
+/// A network that takes samples as their data set gives them.
 pub(crate) struct Classifier {
-    /// Its one entry has the network's own outputs.
+    /// The graph's one entry has the network's own outputs.
     graph: Graph,
     /// The position of the output that scores the classes.
     output: usize,
     pub(crate) classes: usize,
-    /// `None` if the samples are no bytes, or the network takes bytes itself.
+    /// This is `None` if the samples are not bytes, or if the network takes bytes itself.
     pub(crate) normalization: Option<Normalization>,
 }
 
 impl Classifier {
-    /// `classes` is asked only for a network that is built here.
+    /// `classes` is called only for a built-in network.
     pub(crate) fn new(
         architecture: Architecture,
         sample: &Sample,
@@ -126,7 +129,7 @@ impl Classifier {
                 vec![("logits", make(g, "", classes()?)?.forward(g, prepared, Mode::Eval)?)]
             }
             Architecture::Imported(graph) => {
-                let outputs = copy(g, graph)?.forward(g, &[prepared], Mode::Eval)?;
+                let outputs = as_layer(g, graph)?.forward(g, &[prepared], Mode::Eval)?;
                 graph.entries()[0].outputs().iter().map(TensorInfo::name).zip(outputs).collect()
             }
         };
@@ -144,27 +147,27 @@ impl Classifier {
         Ok(Self { graph, output, classes, normalization })
     }
 
-    /// The graph of [`SCORE`] alone.
+    /// Builds a graph with just the entry [`SCORE`].
     pub(super) fn scoring(self) -> Result<Graph> {
         let mut g = GraphBuilder::new();
         let inputs = g.inputs_like(&self.graph.entries()[0])?;
-        let outputs = copy(&mut g, &self.graph)?.forward(&mut g, &inputs, Mode::Eval)?;
+        let outputs = as_layer(&mut g, &self.graph)?.forward(&mut g, &inputs, Mode::Eval)?;
         self.score_entry(&mut g, &inputs, &outputs)?;
         g.seal()
     }
 
-    /// The graph of all entries. It has the only copy of the weights, and the skeleton is that of
-    /// the model's file.
+    /// Builds the graph with all entries, which has the only copy of the weights. The template is
+    /// for writing the model's file.
     pub(super) fn training(
         self,
         optimizer: &Optimizer,
         accumulates: bool,
         seed: u64,
-    ) -> Result<(Graph, Skeleton)> {
+    ) -> Result<(Graph, ModelTemplate)> {
         if let Some(reason) = self.graph.why_not_restorable() {
             return Err(error!(NotRestorable, "this model cannot be trained: {reason}"));
         }
-        let skeleton = Skeleton::of(&self.graph, SERVE)?;
+        let template = ModelTemplate::of(&self.graph, SERVE)?;
         let mut graph = TrainingGraph::new(&self.graph, seed)?;
         let outputs = graph.forward(Mode::Eval)?;
         self.score_entry(&mut graph.builder, &graph.inputs, &outputs)?;
@@ -175,7 +178,7 @@ impl Classifier {
             true => graph.accumulate(LEARN, STEP, loss, optimizer)?,
             false => graph.minimize(LEARN, loss, optimizer)?,
         };
-        Ok((graph, skeleton))
+        Ok((graph, template))
     }
 
     fn score_entry(&self, g: &mut GraphBuilder, inputs: &[Value], outputs: &[Value]) -> Result<()> {
@@ -192,14 +195,15 @@ impl Classifier {
 }
 
 /// A model that cannot be trained can still be scored.
-fn copy(g: &mut GraphBuilder, graph: &Graph) -> Result<Network> {
+fn as_layer(g: &mut GraphBuilder, graph: &Graph) -> Result<Network> {
     match graph.why_not_restorable() {
         None => Network::new(g, "", graph),
         Some(_) => Network::frozen(g, "", graph),
     }
 }
 
-/// Of `[batch, classes]`, or the same with axes of length 1, as a last convolution leaves.
+/// Counts the classes of an output that is `[batch, classes]`, or the same with axes of length 1,
+/// as a last convolution leaves.
 fn classes_of(output: &TensorInfo, batch: &Dim) -> Option<usize> {
     let (first, rest) = output.shape().split_first()?;
     let mut long = fixed_extents(rest)?.into_iter().filter(|&length| length != 1);
@@ -207,7 +211,8 @@ fn classes_of(output: &TensorInfo, batch: &Dim) -> Option<usize> {
     classes.filter(|_| first == batch && output.dtype().is_float())
 }
 
-/// The loss has a softmax of its own, and through two a network hardly learns.
+/// Finds the logits of a model that ends in a softmax. The loss has a softmax of its own, and
+/// through two a network hardly learns.
 fn before_softmax(g: &GraphBuilder, output: Value) -> Option<Value> {
     let node = g.node(output).ok()?;
     match node.op {

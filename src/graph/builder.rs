@@ -1,8 +1,8 @@
 //! The only way to add nodes: a builder that sealing consumes.
 
 use super::sealed::{Entry, Graph, Structure, TensorInfo};
-use super::updates::Effects;
-use super::{Naming, Node, NodeId, Op, Origin, Scalar, Type, Updates};
+use super::updates::TrainingEffects;
+use super::{Naming, Node, NodeId, Op, Origin, Scalar, Type, Updates, is_under};
 use crate::error::{Error, Result, ensure, error};
 use crate::memory::check_room;
 use crate::tensor::{DType, Dim, Tensor, shape_of};
@@ -50,15 +50,17 @@ pub struct GraphBuilder {
     pub(super) variables: Vec<(TensorInfo, Tensor)>,
     variables_by_name: HashMap<Arc<str>, Value>,
     entries: Vec<Entry>,
-    /// Set by an importer, so that nodes name their place in the file and the line that loaded it.
+    /// If set, new nodes name this in place of their caller's line. An importer sets it to the
+    /// node's name in the file.
     pub(crate) origin: Option<Origin>,
-    /// Set by an importer, from what the file says about its checkpoints.
+    /// What is known about the variables beyond their types, such as what a model's file says.
     pub(crate) naming: Naming,
     pub(super) open_scan: Option<usize>,
     pub(super) random_streams: u64,
-    /// Updates that go with any training entry that needs the node.
-    pub(super) side_effects: Vec<(NodeId, Updates)>,
-    /// For the initial weights of layers, and a trainer's draws.
+    /// Updates that a training entry also makes if it needs the node, as a batch norm's to its
+    /// running statistics.
+    pub(super) implied_updates: Vec<(NodeId, Updates)>,
+    /// The seed of the layers' initial weights, and of a trainer's random draws.
     pub(crate) seed: u64,
 }
 
@@ -69,7 +71,7 @@ impl Default for GraphBuilder {
 }
 
 impl GraphBuilder {
-    /// An empty builder.
+    /// Starts an empty graph.
     pub fn new() -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
@@ -82,18 +84,18 @@ impl GraphBuilder {
             naming: Naming::default(),
             open_scan: None,
             random_streams: 0,
-            side_effects: Vec::new(),
+            implied_updates: Vec::new(),
             seed: 0,
         }
     }
 
-    /// An empty builder whose [layers](crate::nn) draw their initial weights from this seed, and
-    /// not from 0. A [`Trainer`](crate::Trainer) of the graph starts its random draws from it too.
+    /// Starts an empty graph whose [layers](crate::nn) draw their initial weights from this seed in
+    /// place of 0. A [`Trainer`](crate::Trainer) of the graph seeds its random draws with it too.
     pub fn with_seed(seed: u64) -> Self {
         Self { seed, ..Self::new() }
     }
 
-    /// A tensor that each run supplies.
+    /// Adds a tensor that each run supplies.
     #[track_caller]
     pub fn input(&mut self, name: &str, dtype: DType, shape: &[Dim]) -> Result<Value> {
         let ty = Type { dtype, shape: shape.into() };
@@ -101,7 +103,7 @@ impl GraphBuilder {
         Ok(self.declare(Op::Input(name.into()), ty))
     }
 
-    /// A weight that restores replace by name. A float of any width is kept as `f32`.
+    /// Adds a weight, which restores replace by name. A float of any width is kept as `f32`.
     #[track_caller]
     pub fn variable(&mut self, name: &str, initial: Tensor) -> Result<Value> {
         let ty = Type { dtype: initial.dtype().computed_as(), shape: shape_of(initial.shape()) };
@@ -114,15 +116,12 @@ impl GraphBuilder {
         Ok(value)
     }
 
-    /// Keeps optimizers from training the variables under a name, which is read as in a
-    /// [`Binding`](crate::Binding). They are still saved and restored. Call it before `minimize`.
+    /// Keeps optimizers from training the variables under a name, such as `encoder` for
+    /// `encoder.0.weight`, where `*` stands for any text. They are still saved and restored. Call
+    /// it before `minimize`.
     pub fn freeze(&mut self, name: &str) -> Result<()> {
-        let under = self
-            .variables
-            .iter()
-            .map(|variable| variable.0.name())
-            .filter(|whole| super::is_under(name, whole));
-        let under: Vec<String> = under.map(String::from).collect();
+        let names = self.variables.iter().map(|(info, _)| info.name());
+        let under = Vec::from_iter(names.filter(|full| is_under(name, full)).map(String::from));
         ensure!(!under.is_empty(), InvalidArgument, "there is no variable under `{name}`");
         self.naming.untrained.extend(under);
         Ok(())
@@ -133,13 +132,13 @@ impl GraphBuilder {
         self.variables.iter().map(|(info, _)| (info.name().into(), self.value(info.node))).collect()
     }
 
-    /// A tensor that never changes. It is in no checkpoint, and may be folded.
+    /// Adds a tensor that never changes. It is in no checkpoint, and the compiler may fold it.
     #[track_caller]
     pub fn constant(&mut self, tensor: Tensor) -> Result<Value> {
         self.apply(Op::Constant(Arc::new(tensor)), &[])
     }
 
-    /// A constant with no axes and the type of `like`.
+    /// Adds a constant with no axes and the element type of `like`.
     #[track_caller]
     pub fn scalar_like(&mut self, like: Value, number: f64) -> Result<Value> {
         let dtype = self.dtype(like)?;
@@ -185,7 +184,12 @@ impl GraphBuilder {
     #[track_caller]
     pub fn entry(&mut self, name: &str, inputs: &[Value], outputs: &[(&str, Value)]) -> Result<()> {
         ensure!(!outputs.is_empty(), InvalidGraph, "entry `{name}`: it has no output");
-        self.add_entry(name, inputs, outputs, Effects { seed: self.seed, ..Effects::default() })
+        self.add_entry(
+            name,
+            inputs,
+            outputs,
+            TrainingEffects { seed: self.seed, ..TrainingEffects::default() },
+        )
     }
 
     pub(super) fn add_entry(
@@ -193,7 +197,7 @@ impl GraphBuilder {
         name: &str,
         inputs: &[Value],
         outputs: &[(&str, Value)],
-        updates: Effects,
+        updates: TrainingEffects,
     ) -> Result<()> {
         let taken = self.entries.iter().any(|entry| entry.name() == name);
         ensure!(!taken, InvalidGraph, "there is already an entry `{name}`");
@@ -231,24 +235,28 @@ impl GraphBuilder {
             self.apply(Op::Assign, &[self.value(variable.node), slot])?;
         }
         let structure = Structure::new(self.nodes, variables, self.entries, self.naming)?;
-        Ok(Graph { structure: Arc::new(structure), initial: Arc::new(super::Weights(initial)) })
+        Ok(Graph {
+            structure: Arc::new(structure),
+            initial: Arc::new(super::InitialWeights(initial)),
+        })
     }
 
-    /// Adds a primitive, after checking its rule.
+    /// Adds a primitive, if its operands have the types and shapes that it needs.
     #[track_caller]
     pub(crate) fn apply(&mut self, op: Op, operands: &[Value]) -> Result<Value> {
         let types = operands.iter().map(|&value| Ok(&self.node(value)?.ty));
         let types = types.collect::<Result<Vec<&Type>>>()?;
         let origin = self.origin();
         let (ty, _) = op.infer(&types).map_err(|cause| cause.context(&origin))?;
-        // The heap aborts when it is full. A node has parts of its own there, and a full list doubles.
+        // A failed allocation would abort, so check first for room for the node's own allocations,
+        // and for the list of nodes if that is about to double.
         let moved = if self.nodes.len() == self.nodes.capacity() { self.nodes.len() } else { 0 };
         check_room((2 + moved) * size_of::<Node>())?;
         let operands = operands.iter().map(|value| value.node).collect();
         Ok(self.push(Node { op, operands, ty, origin }))
     }
 
-    /// An error that names the caller's line, or the imported node.
+    /// Makes an error that names the caller's line, or the imported node.
     #[track_caller]
     pub(crate) fn invalid(&self, message: impl std::fmt::Display) -> Error {
         error!(InvalidGraph, "{}: {message}", self.origin())

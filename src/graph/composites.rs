@@ -1,7 +1,7 @@
-//! Ops that are written in terms of the primitives. That is their definition, also where a back
-//! end has one kernel for them.
+//! Composites: ops that are written in primitives. That is their definition even where a back end
+//! has one fused kernel for them.
 
-use super::{Composite, GraphBuilder, NodeId, Number, Op, ReduceOp, Value};
+use super::{Composite, FloatBits, GraphBuilder, NodeId, Op, ReduceOp, Value};
 use crate::error::Result;
 use crate::tensor::{DType, Dim, element_count};
 use std::collections::HashSet;
@@ -26,7 +26,7 @@ impl GraphBuilder {
         let (_, exponentials) = self.stable_exponentials(last)?;
         let sum = self.reduce(ReduceOp::Sum, exponentials, &[-1], true)?;
         let definition = self.div(exponentials, sum)?;
-        self.composite(Composite::Softmax, definition, last, axis)
+        self.mark_composite(Composite::Softmax, definition, last, axis)
     }
 
     /// The logarithm of [`softmax`](Self::softmax), accurate for probabilities near 0 and near 1.
@@ -34,13 +34,14 @@ impl GraphBuilder {
     pub fn log_softmax(&mut self, x: Value, axis: isize) -> Result<Value> {
         let last = self.axis_to_end(x, axis)?;
         let (shifted, exponentials) = self.stable_exponentials(last)?;
-        // The largest term is 1. It is summed apart from the rest, which would vanish beside it.
+        // The largest term is 1. It is summed apart from the rest, which would be rounded away
+        // beside it.
         let ones = self.floor(exponentials)?;
         let rest = self.sub(exponentials, ones)?;
         let rest = self.reduce(ReduceOp::Sum, rest, &[-1], true)?;
         let ones = self.reduce(ReduceOp::Sum, ones, &[-1], true)?;
         let definition = self.expr(shifted - (rest + (ones - 1.0)).log1p())?;
-        self.composite(Composite::LogSoftmax, definition, last, axis)
+        self.mark_composite(Composite::LogSoftmax, definition, last, axis)
     }
 
     /// Shifts and scales `x` to mean 0 and variance 1 over `axis` and all later axes. Multiply
@@ -50,13 +51,13 @@ impl GraphBuilder {
         let shape = self.shape(x)?;
         let axis = self.axis(axis, shape.len())?;
         let x = self.reshape(x, &[&shape[..axis], &[element_count(&shape[axis..])]].concat())?;
-        let mean = self.average(x, &[-1], true)?;
+        let mean = self.reduce_mean(x, &[-1], true)?;
         let centred = self.sub(x, mean)?;
-        let deviation = self.root_mean_square(centred, &[-1], epsilon)?;
-        let definition = self.div(centred, deviation)?;
-        let kind = Composite::Normalize { epsilon: Number::new(epsilon) };
-        let lines = self.composite(kind, definition, x, -1)?;
-        self.reshape(lines, &shape)
+        let std_dev = self.root_mean_square(centred, &[-1], epsilon)?;
+        let definition = self.div(centred, std_dev)?;
+        let kind = Composite::Normalize { epsilon: FloatBits::new(epsilon) };
+        let normalized = self.mark_composite(kind, definition, x, -1)?;
+        self.reshape(normalized, &shape)
     }
 
     #[track_caller]
@@ -67,7 +68,7 @@ impl GraphBuilder {
         epsilon: f32,
     ) -> Result<Value> {
         let squares = self.square(x)?;
-        let mean = self.average(squares, axes, true)?;
+        let mean = self.reduce_mean(squares, axes, true)?;
         self.expr((mean + epsilon).sqrt())
     }
 
@@ -84,7 +85,8 @@ impl GraphBuilder {
         self.batch_norm_with_momentum([x, weight, bias, mean, variance], epsilon, 0.1)
     }
 
-    /// `momentum` is the share of a batch in the statistics, should the graph be trained.
+    /// `momentum` is a batch's weight in the running statistics, in case the graph is trained
+    /// later.
     #[track_caller]
     pub(crate) fn batch_norm_with_momentum(
         &mut self,
@@ -97,7 +99,8 @@ impl GraphBuilder {
         let (shift, scale) = (self.expr(bias - mean * scale)?, self.per_channel(scale, x)?);
         let scaled = self.mul(x, scale)?;
         let definition = self.add_to_channels(scaled, Some(shift))?;
-        let op = Op::BatchNorm { epsilon: Number::new(epsilon), momentum: Number::new(momentum) };
+        let op =
+            Op::BatchNorm { epsilon: FloatBits::new(epsilon), momentum: FloatBits::new(momentum) };
         self.apply(op, &[&[definition], &operands[..]].concat())
     }
 
@@ -113,41 +116,44 @@ impl GraphBuilder {
         let [x, weight, bias, running_mean, running_variance] = operands;
         let mut shape = self.shape(x)?;
         let channels = shape.remove(self.axis(1, shape.len())?);
-        let (axes, count) =
-            ((0..=shape.len() as isize).filter(|&axis| axis != 1), element_count(&shape));
-        let axes: Vec<isize> = axes.collect();
-        let mean = self.average(x, &axes, true)?;
+        let axes: Vec<isize> = (0..=shape.len() as isize).filter(|&axis| axis != 1).collect();
+        let count = element_count(&shape);
+        let mean = self.reduce_mean(x, &axes, true)?;
         let centred = self.sub(x, mean)?;
         let squares = self.mul(centred, centred)?;
-        let variance = self.average(squares, &axes, true)?;
-        let deviation = self.expr((variance + epsilon).sqrt())?;
+        let variance = self.reduce_mean(squares, &axes, true)?;
+        let std_dev = self.expr((variance + epsilon).sqrt())?;
         let (weight, bias) = (self.per_channel(weight, x)?, self.per_channel(bias, x)?);
-        let definition = self.expr(centred * (weight / deviation) + bias)?;
-        let y = self.apply(Op::TrainedNorm, &[definition, x, weight, bias, mean, deviation])?;
+        let definition = self.expr(centred * (weight / std_dev) + bias)?;
+        let y = self.apply(Op::TrainedNorm, &[definition, x, weight, bias, mean, std_dev])?;
 
         // The running variance is the unbiased one, as in PyTorch.
-        let (count, fewer) = (self.float_size(count.clone())?, self.float_size(count - 1)?);
-        let unbiased = self.expr(variance * (count / fewer))?;
-        for (running, seen) in [(running_mean, mean), (running_variance, unbiased)] {
-            let seen = self.reshape(seen, std::slice::from_ref(&channels))?;
-            let (next, name) =
-                (self.expr(running + (seen - running) * momentum)?, self.variable_name(running)?);
-            let guard = self.require_finite(seen, &format!("the batch's part of `{name}`"))?;
+        let (count, count_minus_one) =
+            (self.float_size(count.clone())?, self.float_size(count - 1)?);
+        let unbiased = self.expr(variance * (count / count_minus_one))?;
+        for (running, of_batch) in [(running_mean, mean), (running_variance, unbiased)] {
+            let of_batch = self.reshape(of_batch, std::slice::from_ref(&channels))?;
+            let (next, name) = (
+                self.expr(running + (of_batch - running) * momentum)?,
+                self.variable_name(running)?,
+            );
+            let guard = self.require_finite(of_batch, &format!("the batch's part of `{name}`"))?;
             let updates = self.assign(running, next)?.and(guard);
-            self.side_effects.push((y.node, updates));
+            self.implied_updates.push((y.node, updates));
         }
         let counter =
             self.variable_name(running_mean)?.replace("running_mean", "num_batches_tracked");
         if let Some(counter) =
             self.variable_named(&counter).filter(|&counter| counter != running_mean)
         {
-            let counted = self.count_up(counter)?.1;
-            self.side_effects.push((y.node, counted));
+            let counted = self.increment(counter)?.1;
+            self.implied_updates.push((y.node, counted));
         }
         Ok(y)
     }
 
-    /// The variables that batch norms read as their statistics, which no gradient should change.
+    /// Finds the variables that batch norms read as running statistics, which no optimizer may
+    /// change.
     pub(crate) fn running_statistics(&self) -> HashSet<NodeId> {
         let norms = self.nodes().iter().filter(|node| matches!(node.op, Op::BatchNorm { .. }));
         norms.flat_map(|norm| norm.operands[4..].iter().copied()).collect()
@@ -183,9 +189,10 @@ impl GraphBuilder {
         self.move_axis(x, self.axis(axis, rank)?, rank)
     }
 
-    /// Marks a function of the last axis of `x`, and moves that back to `axis`.
+    /// Marks `definition` as a composite over the last axis of `x`, and moves that axis back to
+    /// `axis`.
     #[track_caller]
-    fn composite(
+    fn mark_composite(
         &mut self,
         kind: Composite,
         definition: Value,
@@ -200,24 +207,24 @@ impl GraphBuilder {
     #[track_caller]
     pub fn leaky_relu(&mut self, x: Value, slope: f32) -> Result<Value> {
         let scaled = self.expr(x * slope)?;
-        self.where_not_positive(x, scaled)
+        self.replace_non_positive(x, scaled)
     }
 
     /// `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
     #[track_caller]
     pub fn elu(&mut self, x: Value, alpha: f32) -> Result<Value> {
-        self.exponential_below_zero(x, x, alpha)
+        self.elu_with_exponent(x, x, alpha)
     }
 
     /// `x` where it is positive, and `alpha * (exp(exponent) - 1)` elsewhere.
     #[track_caller]
-    pub(crate) fn exponential_below_zero(
+    pub(crate) fn elu_with_exponent(
         &mut self,
         x: Value,
         exponent: Value,
         alpha: f32,
     ) -> Result<Value> {
-        // An overflow in the side that is not taken would still make the gradient NaN.
+        // An overflow in the branch that is not selected would still make the gradient NaN.
         let is_low = self.expr(x.less_equal(0))?;
         self.expr(is_low.select((is_low.select(exponent, 0).exp() - 1.0) * alpha, x))
     }
@@ -232,9 +239,9 @@ impl GraphBuilder {
     /// `log(1 + exp(x))`, without its overflow.
     #[track_caller]
     pub fn softplus(&mut self, x: Value) -> Result<Value> {
-        let bend = self.expr((-x.abs()).exp().log1p())?;
+        let correction = self.expr((-x.abs()).exp().log1p())?;
         // Unlike `relu`, a maximum has the slope 1/2 at 0, as softplus has.
-        self.expr(x.maximum(0.0) + bend)
+        self.expr(x.maximum(0.0) + correction)
     }
 
     /// The tanh approximation of [`gelu`](Self::gelu).
@@ -246,11 +253,11 @@ impl GraphBuilder {
     }
 
     #[track_caller]
-    pub(crate) fn where_not_positive(&mut self, x: Value, instead: Value) -> Result<Value> {
+    pub(crate) fn replace_non_positive(&mut self, x: Value, instead: Value) -> Result<Value> {
         self.expr(x.less_equal(0).select(instead, x))
     }
 
-    /// `x` less its maximum along the last axis, and the exponentials of that.
+    /// Gives `x` minus its maximum along the last axis, and the exponentials of that.
     #[track_caller]
     fn stable_exponentials(&mut self, x: Value) -> Result<(Value, Value)> {
         let largest = self.reduce(ReduceOp::Max, x, &[-1], true)?;

@@ -1,9 +1,9 @@
-//! What the sizes of a run must meet.
+//! Conditions on the named sizes of a run, such as `batch <= 31`.
 
 use crate::tensor::Dim;
 use std::fmt;
 
-/// A rule about sizes that only a run can settle.
+/// A relation between two dimensions that cannot be checked until a run gives the sizes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Condition {
     pub(super) left: Dim,

@@ -1,6 +1,7 @@
 //! Copying an entry of a sealed graph into a builder.
 
-use super::{Entry, Graph, GraphBuilder, Op, ScanOp, Value, reachable, scans_of};
+use super::ScanOp::{Carry, Item, Loop};
+use super::{Entry, Graph, GraphBuilder, Op, Value, reachable, scans_of};
 use crate::error::{Result, ensure};
 use crate::tensor::Dim;
 use std::collections::HashMap;
@@ -79,28 +80,20 @@ impl GraphBuilder {
                 (Op::BatchNorm { epsilon, momentum }, &[_, x, weight, bias, mean, variance])
                     if training =>
                 {
-                    self.batch_norm_in_training(
-                        [x, weight, bias, mean, variance],
-                        epsilon.get(),
-                        momentum.get(),
-                    )
+                    let operands = [x, weight, bias, mean, variance];
+                    self.batch_norm_in_training(operands, epsilon.get(), momentum.get())
                 }
                 (Op::Dropout(_), _) if training && scan_of[id].is_some() => {
                     Err(self.invalid("a dropout inside a scan cannot be trained"))
                 }
-                (Op::Dropout(probability), &[x]) if training => self.drop_out(x, probability.get()),
+                (Op::Dropout(probability), &[x]) if training => {
+                    self.apply_dropout(x, probability.get())
+                }
                 (Op::ByMode, &[_, in_training]) if training => Ok(in_training),
                 (Op::Scan(_), _) if self.open_scan.is_some() => {
                     Err(self.invalid("scans do not nest"))
                 }
-                (
-                    Op::Scan(
-                        ScanOp::Item { scan }
-                        | ScanOp::Carry { scan, .. }
-                        | ScanOp::Loop { scan, .. },
-                    ),
-                    _,
-                ) => {
+                (Op::Scan(Item { scan } | Carry { scan, .. } | Loop { scan, .. }), _) => {
                     *scan = *scans.entry(*scan).or_insert(self.nodes().len());
                     self.apply(op, &operands)
                 }
@@ -112,7 +105,8 @@ impl GraphBuilder {
         Ok(entry.outputs().iter().map(|output| copies[&output.node]).collect())
     }
 
-    /// What each named size stands for, and the value for each input's node.
+    /// Gives what each of the entry's named sizes stands for, and the value for each of its input
+    /// nodes.
     #[track_caller]
     fn match_inputs(
         &mut self,
@@ -127,17 +121,14 @@ impl GraphBuilder {
         let (mut sizes, mut values) = (HashMap::new(), HashMap::new());
         for (info, &input) in entry.inputs().iter().zip(inputs) {
             for (dim, given) in info.shape().iter().zip(self.shape(input)?) {
-                dim.name()
-                    .into_iter()
-                    .for_each(|name| _ = sizes.entry(name.into()).or_insert(given.clone()));
+                if let Some(name) = dim.name() {
+                    sizes.entry(name.into()).or_insert(given);
+                }
             }
         }
         for (info, &input) in entry.inputs().iter().zip(inputs) {
-            let shape: Vec<Dim> = info
-                .shape()
-                .iter()
-                .map(|dim| dim.substitute(&|name| sizes.get(name).cloned()))
-                .collect();
+            let substitute = |dim: &Dim| dim.substitute(&|name| sizes.get(name).cloned());
+            let shape: Vec<Dim> = info.shape().iter().map(substitute).collect();
             let given = self.node(input)?.ty.clone();
             let agree =
                 |(a, b): (&Dim, &Dim)| (a - b).fixed().is_none_or(|difference| difference == 0);
@@ -154,8 +145,8 @@ impl GraphBuilder {
 }
 
 impl Graph {
-    /// The entries that write nothing, with the variables that they read. Checkpoints of the whole
-    /// graph restore into it.
+    /// Copies the entries that write nothing, with the variables that they read. Checkpoints of the
+    /// whole graph restore into the copy.
     pub(crate) fn without_training(&self) -> Result<Graph> {
         let entries: Vec<&Entry> = self.entries().iter().filter(|entry| !entry.trains()).collect();
         ensure!(
@@ -163,10 +154,10 @@ impl Graph {
             InvalidArgument,
             "every entry writes variables, which takes a `Trainer`"
         );
-        self.only(&entries)
+        self.with_only_entries(&entries)
     }
 
-    pub(crate) fn only(&self, entries: &[&Entry]) -> Result<Graph> {
+    pub(crate) fn with_only_entries(&self, entries: &[&Entry]) -> Result<Graph> {
         let mut builder = GraphBuilder::new();
         let is_needed =
             reachable(&self.structure.nodes, entries.iter().flat_map(|entry| entry.roots()));

@@ -132,7 +132,8 @@ impl GraphBuilder {
         }
     }
 
-    /// The primitive takes floats only; the ops that make sense for integers are composed.
+    /// The primitive takes only floats, so the ops that make sense for integers are written in
+    /// other ops.
     #[track_caller]
     pub(crate) fn unary(&mut self, op: UnaryOp, x: Value) -> Result<Value> {
         match (op, self.dtype(x)?.is_float()) {
@@ -148,7 +149,8 @@ impl GraphBuilder {
         self.apply_broadcasting(Op::Binary(op), &[a, b])
     }
 
-    /// `x op number`
+    /// `x op number`, for an op that is chosen at run time. Unlike in a formula, the number is
+    /// truncated if `x` holds integers.
     #[track_caller]
     pub(crate) fn with_number(&mut self, op: BinaryOp, x: Value, number: f64) -> Result<Value> {
         let number = self.scalar_like(x, number)?;
@@ -161,10 +163,10 @@ impl GraphBuilder {
         for &operand in operands {
             shape = self.common_shape(&shape, &self.shape(operand)?)?;
         }
-        let mut stretched = Vec::new();
+        let mut broadcasted = Vec::new();
         for &operand in operands {
-            stretched.push(self.broadcast(operand, &shape)?);
+            broadcasted.push(self.broadcast(operand, &shape)?);
         }
-        self.apply(op, &stretched)
+        self.apply(op, &broadcasted)
     }
 }

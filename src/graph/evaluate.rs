@@ -1,17 +1,18 @@
-//! The definition of each primitive: slow, plain code that computes one element at a time.
+//! The reference evaluator, which defines each primitive in slow, plain code that computes one
+//! element at a time.
 //!
 //! Constant folding and the importer's shape arithmetic use it, and the kernels are tested
 //! against it.
 
-use super::{BinaryOp, Node, Op, ReduceOp, Scalar, Stride};
+use super::{BinaryOp, Node, Op, ReduceOp, Scalar, WindowAxis};
 use crate::error::{Result, error};
 use crate::tensor::{DType, Dim, Extents, Tensor, fixed_extents};
 use std::sync::Arc;
 
 /// Larger constants are left to the assign program, which computes them with the real kernels.
-pub(crate) const MOST_FOLDED_ELEMENTS: usize = 1 << 12;
+pub(crate) const MAX_FOLDED_ELEMENTS: usize = 1 << 12;
 
-/// The value of a node, if it is small and all its operands are `known`.
+/// Folds a node into a constant, if it is small and all its operands are `known`.
 pub(crate) fn fold<'a>(
     node: &Node,
     known: impl Fn(usize) -> Option<&'a Tensor>,
@@ -27,7 +28,7 @@ pub(crate) fn fold<'a>(
     let operands: Vec<&Tensor> =
         node.operands.iter().map(|&id| known(id)).collect::<Option<_>>()?;
     let count: usize = fixed_extents(&node.ty.shape)?.iter().product();
-    let small = count <= MOST_FOLDED_ELEMENTS;
+    let small = count <= MAX_FOLDED_ELEMENTS;
     small.then(|| evaluate(node, &operands, &|_| None).ok().map(Arc::new))?
 }
 
@@ -58,9 +59,9 @@ struct Evaluator<'a> {
 }
 
 impl Evaluator<'_> {
-    /// The result at the position `at`, which is number `flat` in row-major order.
+    /// Computes the result's element at the coordinates `at`, whose row-major index is `flat`.
     fn element(&self, op: &Op, flat: usize, at: &[usize]) -> Result<Scalar> {
-        let same = |operand: usize| read(self.operands[operand], flat);
+        let operand = |position: usize| read(self.operands[position], flat);
         Ok(match op {
             Op::Input(_)
             | Op::Variable(_)
@@ -77,9 +78,9 @@ impl Evaluator<'_> {
             Op::Constant(tensor) => read(tensor, flat),
             Op::Size(dim) => Scalar::Int(self.number(dim)?),
             Op::Iota(_) => Scalar::Int(flat as i64),
-            Op::Unary(op) => Scalar::Float(op.on_float(same(0).float())),
-            Op::Binary(op) => op.on_scalars(same(0), same(1)),
-            Op::Select => same(if same(0).int() != 0 { 1 } else { 2 }),
+            Op::Unary(op) => Scalar::Float(op.on_float(operand(0).float())),
+            Op::Binary(op) => op.on_scalars(operand(0), operand(1)),
+            Op::Select => operand(if operand(0).int() != 0 { 1 } else { 2 }),
             Op::Cast(_)
             | Op::Reshape(_)
             | Op::Composite(_)
@@ -89,7 +90,7 @@ impl Evaluator<'_> {
             | Op::StopGradient
             | Op::Dropout(_)
             | Op::ByMode
-            | Op::Assume(_) => same(0),
+            | Op::Assume(_) => operand(0),
             Op::Reduce { op, axis } => self.reduce(*op, *axis, at),
             Op::MatMul => self.matmul(at),
             Op::Conv { strides, groups } => self.conv(strides, *groups, at)?,
@@ -115,7 +116,7 @@ impl Evaluator<'_> {
             }
             Op::Slice { axis, start, step, .. } => {
                 let index = self.number(start)? + at[*axis] as i64 * step;
-                self.at(0, &moved(at, *axis, index as usize))
+                self.at(0, &with_coordinate(at, *axis, index as usize))
             }
             Op::Concat { axis } => {
                 let (mut part, mut index) = (0, at[*axis]);
@@ -123,18 +124,18 @@ impl Evaluator<'_> {
                     index -= self.operands[part].shape()[*axis];
                     part += 1;
                 }
-                self.at(part, &moved(at, *axis, index))
+                self.at(part, &with_coordinate(at, *axis, index))
             }
-            Op::Require(_) => self.at(0, &self.picked(0, false, at)?),
-            Op::Gather { axis } => self.at(0, &self.picked(*axis, false, at)?),
-            Op::GatherElements { axis } => self.at(0, &self.picked(*axis, true, at)?),
+            Op::Require(_) => self.at(0, &self.gather_source(0, false, at)?),
+            Op::Gather { axis } => self.at(0, &self.gather_source(*axis, false, at)?),
+            Op::GatherElements { axis } => self.at(0, &self.gather_source(*axis, true, at)?),
         })
     }
 
-    /// The place in the data from which a gather takes the element `at`.
-    fn picked(&self, axis: usize, per_element: bool, at: &[usize]) -> Result<Extents> {
+    /// Gives the coordinates in the data from which a gather takes its element `at`.
+    fn gather_source(&self, axis: usize, per_element: bool, at: &[usize]) -> Result<Extents> {
         if per_element {
-            return Ok(moved(at, axis, self.index(self.at(1, at), axis)?));
+            return Ok(with_coordinate(at, axis, self.index(self.at(1, at), axis)?));
         }
         let end = axis + self.operands[1].shape().len();
         let index = self.index(self.at(1, &at[axis..end]), axis)?;
@@ -152,7 +153,7 @@ impl Evaluator<'_> {
         let (dtype, width) = (data.dtype(), data.dtype().size());
         bytes.copy_from_slice(data.bytes());
         for flat in 0..updates.len() {
-            let to = self.picked(axis, per_element, &unflatten(flat, updates.shape()))?;
+            let to = self.gather_source(axis, per_element, &unflatten(flat, updates.shape()))?;
             let (to, update) = (flatten(&to, data.shape()), read(updates, flat));
             let new =
                 combine.map_or(update, |op| op.on_scalars(Scalar::read(dtype, bytes, to), update));
@@ -161,14 +162,15 @@ impl Evaluator<'_> {
         Ok(())
     }
 
-    /// The places in the kernel and in the input of the elements of window `at` that are no padding.
+    /// Lists the elements of window `at` that are not padding, by their coordinates in the kernel
+    /// and in the input.
     fn window(
         &self,
         kernel: &[usize],
-        strides: &[Stride],
+        strides: &[WindowAxis],
         at: &[usize],
     ) -> Result<Vec<(Extents, Extents)>> {
-        let (mut places, shape) = (Vec::new(), self.operands[0].shape());
+        let (mut taps, shape) = (Vec::new(), self.operands[0].shape());
         for tap in (0..kernel.iter().product()).map(|flat| unflatten(flat, kernel)) {
             let mut from = Extents::from_slice(at);
             for ((index, tap), stride) in from[2..].iter_mut().zip(&tap).zip(strides) {
@@ -176,13 +178,13 @@ impl Evaluator<'_> {
                 *index = padded.wrapping_sub(self.length(&stride.padding[0])?);
             }
             if from.iter().zip(shape).skip(2).all(|(index, length)| index < length) {
-                places.push((tap, from));
+                taps.push((tap, from));
             }
         }
-        Ok(places)
+        Ok(taps)
     }
 
-    fn conv(&self, strides: &[Stride], groups: usize, at: &[usize]) -> Result<Scalar> {
+    fn conv(&self, strides: &[WindowAxis], groups: usize, at: &[usize]) -> Result<Scalar> {
         let shape = self.operands[1].shape();
         let (first, mut sum) = (at[1] / (shape[0] / groups) * shape[1], 0.0);
         for (tap, mut from) in self.window(&shape[2..], strides, at)? {
@@ -198,21 +200,21 @@ impl Evaluator<'_> {
 
     fn reduce(&self, op: ReduceOp, axis: usize, at: &[usize]) -> Scalar {
         let x = self.operands[0];
-        let line = (0..x.shape()[axis]).map(|index| self.at(0, &moved(at, axis, index)));
+        let row = (0..x.shape()[axis]).map(|index| self.at(0, &with_coordinate(at, axis, index)));
         let Some((combine, start)) = op.as_fold(x.dtype()) else {
-            let candidates = line.enumerate();
+            let candidates = row.enumerate();
             let best = candidates.reduce(|best, x| if op.prefers(x.1, best.1) { x } else { best });
             return Scalar::Int(best.map_or(0, |(index, _)| index as i64));
         };
-        line.fold(start, |total, x| combine.on_scalars(total, x))
+        row.fold(start, |total, x| combine.on_scalars(total, x))
     }
 
     fn matmul(&self, at: &[usize]) -> Scalar {
         let b_shape = self.operands[1].shape();
         let (b_at, inner_axis) = (&at[at.len() - b_shape.len()..], b_shape.len() - 2);
         let products = (0..b_shape[inner_axis]).map(|k| {
-            let a = self.at(0, &moved(at, at.len() - 1, k));
-            let b = self.at(1, &moved(b_at, inner_axis, k));
+            let a = self.at(0, &with_coordinate(at, at.len() - 1, k));
+            let b = self.at(1, &with_coordinate(b_at, inner_axis, k));
             f64::from(a.float()) * f64::from(b.float())
         });
         Scalar::Float(products.fold(0.0, |sum, product| sum + product) as f32)
@@ -241,7 +243,7 @@ impl Evaluator<'_> {
 }
 
 impl ReduceOp {
-    /// How to combine elements and what an empty axis gives, unless a position is sought.
+    /// Gives the op that combines two elements, and its identity. `ArgMax` and `ArgMin` have none.
     pub(crate) fn as_fold(self, dtype: DType) -> Option<(BinaryOp, Scalar)> {
         let (lowest, highest) = match dtype {
             DType::Bool => (Scalar::Int(0), Scalar::Int(1)),
@@ -258,7 +260,7 @@ impl ReduceOp {
         }
     }
 
-    /// Whether a search for a position moves from `best` to the later `candidate`.
+    /// Whether an `ArgMax` or `ArgMin` moves from `best` to the later `candidate`.
     #[inline(always)]
     pub(crate) fn prefers<T: PartialOrd>(self, candidate: T, best: T) -> bool {
         let is_nan = |x: &T| x.partial_cmp(x).is_none();
@@ -271,10 +273,10 @@ fn read(tensor: &Tensor, flat: usize) -> Scalar {
     Scalar::read(tensor.dtype(), tensor.bytes(), flat)
 }
 
-fn moved(at: &[usize], axis: usize, index: usize) -> Extents {
-    let mut moved = Extents::from_slice(at);
-    moved[axis] = index;
-    moved
+fn with_coordinate(at: &[usize], axis: usize, index: usize) -> Extents {
+    let mut changed = Extents::from_slice(at);
+    changed[axis] = index;
+    changed
 }
 
 fn flatten(at: &[usize], shape: &[usize]) -> usize {

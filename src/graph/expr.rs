@@ -34,11 +34,11 @@ use std::{fmt, ops};
 #[must_use = "a formula adds nothing to a graph until it is passed to `GraphBuilder::expr`"]
 pub struct Expr {
     /// A flat list, unlike a tree, cannot overflow the stack when it is built or dropped.
-    postfix: Vec<Token>,
+    postfix: Vec<PostfixItem>,
 }
 
 #[derive(Clone)]
-enum Token {
+enum PostfixItem {
     Operand(Operand),
     Method { arity: usize, line: &'static Location<'static>, typing: Typing, call: Arc<Method> },
 }
@@ -67,8 +67,8 @@ impl GraphBuilder {
         let mut stack = Vec::new();
         for token in formula.into().postfix {
             let operand = match token {
-                Token::Operand(operand) => operand,
-                Token::Method { arity, line, typing, call } => {
+                PostfixItem::Operand(operand) => operand,
+                PostfixItem::Method { arity, line, typing, call } => {
                     let operands = stack.split_off(stack.len() - arity);
                     let origin = self.origin.clone().unwrap_or(Origin { line, label: None });
                     Operand::Value(self.with_origin(origin, |g| {
@@ -132,7 +132,7 @@ impl Expr {
         let call = Arc::new(move |g: &mut GraphBuilder, values: &[Value]| {
             call(g, std::array::from_fn(|position| values[position]))
         });
-        postfix.push(Token::Method { arity: N, line: Location::caller(), typing, call });
+        postfix.push(PostfixItem::Method { arity: N, line: Location::caller(), typing, call });
         Self { postfix }
     }
 }
@@ -147,7 +147,7 @@ macro_rules! operands {
     ($($name:ident: $source:ty => $operand:expr,)*) => {$(
         impl From<$source> for Expr {
             fn from($name: $source) -> Self {
-                Self { postfix: vec![Token::Operand($operand)] }
+                Self { postfix: vec![PostfixItem::Operand($operand)] }
             }
         }
     )*};

@@ -1,4 +1,4 @@
-//! The builder's ops that move, pick, reduce and multiply whole axes.
+//! The builder's ops for shapes, indexing, reductions and matrix products.
 
 use super::{BinaryOp, GraphBuilder, Op, ReduceOp, Value};
 use crate::error::Result;
@@ -50,11 +50,11 @@ impl GraphBuilder {
             return Err(self.invalid("nothing to concatenate"));
         };
         let axis = self.axis(axis, self.rank(first)?)?;
-        let mut conformed = Vec::new();
+        let mut unified = Vec::new();
         for &part in parts {
-            conformed.push(self.conform(part, &self.shape(first)?, axis)?);
+            unified.push(self.unify_lengths(part, &self.shape(first)?, axis)?);
         }
-        self.apply(Op::Concat { axis }, &conformed)
+        self.apply(Op::Concat { axis }, &unified)
     }
 
     /// Replaces an axis of `data` with the axes of `indices`, taking a slice for each index. With
@@ -152,7 +152,7 @@ impl GraphBuilder {
                 }
                 let mut wanted = self.shape(a)?;
                 wanted[batch.len() + 1] = b_inner.clone();
-                a = self.conform(a, &wanted, batch.len())?;
+                a = self.unify_lengths(a, &wanted, batch.len())?;
             }
             _ => {}
         }
@@ -168,7 +168,7 @@ impl GraphBuilder {
     /// The mean over the axes, which are dropped.
     #[track_caller]
     pub fn mean(&mut self, x: Value, axes: &[isize]) -> Result<Value> {
-        self.average(x, axes, false)
+        self.reduce_mean(x, axes, false)
     }
 
     /// The sum of all elements, with no axes.
@@ -218,15 +218,22 @@ impl GraphBuilder {
     }
 
     #[track_caller]
-    pub(crate) fn average(&mut self, x: Value, axes: &[isize], keep_axes: bool) -> Result<Value> {
+    pub(crate) fn reduce_mean(
+        &mut self,
+        x: Value,
+        axes: &[isize],
+        keep_axes: bool,
+    ) -> Result<Value> {
         let shape = self.shape(x)?;
-        let runs = self.adjacent_runs(axes, shape.len())?;
+        let ranges = self.adjacent_ranges(axes, shape.len())?;
         let count =
-            runs.into_iter().fold(Dim::ONE, |count, run| count * element_count(&shape[run]));
+            ranges.into_iter().fold(Dim::ONE, |count, range| count * element_count(&shape[range]));
         let sum = self.reduce(ReduceOp::Sum, x, axes, keep_axes)?;
         let count = self.size(count)?;
         self.expr(sum / count.cast(self.dtype(x)?))
     }
+
+    #[cfg(test)] #[rustfmt::skip]    pub(crate) fn average(&mut self, x: Value, axes: &[isize], keep: bool) -> Result<Value> { self.reduce_mean(x, axes, keep) } // RENAME
 
     /// The primitive reduces one axis, so adjacent axes are merged first.
     #[track_caller]
@@ -238,31 +245,31 @@ impl GraphBuilder {
         keep_axes: bool,
     ) -> Result<Value> {
         let mut result = self.shape(x)?;
-        for run in self.adjacent_runs(axes, result.len())?.into_iter().rev() {
+        for range in self.adjacent_ranges(axes, result.len())?.into_iter().rev() {
             let mut merged = self.shape(x)?;
-            let length = element_count(&merged[run.clone()]);
-            merged.splice(run.clone(), [length]);
+            let length = element_count(&merged[range.clone()]);
+            merged.splice(range.clone(), [length]);
             x = self.reshape(x, &merged)?;
-            x = self.apply(Op::Reduce { op, axis: run.start }, &[x])?;
-            result.splice(run.clone(), vec![Dim::ONE; if keep_axes { run.len() } else { 0 }]);
+            x = self.apply(Op::Reduce { op, axis: range.start }, &[x])?;
+            result.splice(range.clone(), vec![Dim::ONE; if keep_axes { range.len() } else { 0 }]);
         }
         self.reshape(x, &result)
     }
 
     #[track_caller]
-    fn adjacent_runs(&self, axes: &[isize], rank: usize) -> Result<Vec<Range<usize>>> {
+    fn adjacent_ranges(&self, axes: &[isize], rank: usize) -> Result<Vec<Range<usize>>> {
         let mut sorted = Vec::new();
         for &axis in axes {
             sorted.push(self.axis(axis, rank)?);
         }
         sorted.sort_unstable();
         sorted.dedup();
-        let runs = sorted.chunk_by(|a, b| a + 1 == *b);
-        Ok(runs.map(|run| run[0]..run[0] + run.len()).collect())
+        let ranges = sorted.chunk_by(|a, b| a + 1 == *b);
+        Ok(ranges.map(|range| range[0]..range[0] + range.len()).collect())
     }
 
-    /// The shape to which both broadcast. Two symbolic lengths that are written differently are
-    /// taken to be equal, and runs check that they are.
+    /// Gives the shape to which both broadcast. Two different symbolic lengths are assumed to be
+    /// equal, and each run checks that they are.
     #[track_caller]
     pub(crate) fn common_shape(&self, a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>> {
         let (longer, shorter) = if a.len() >= b.len() { (a, b) } else { (b, a) };
@@ -284,9 +291,10 @@ impl GraphBuilder {
         Ok(common)
     }
 
-    /// Rewrites the symbolic lengths of `x`, but for one axis, as they are in `like`.
+    /// Gives `x` the symbolic lengths of `like` on every axis but `except`. Each run checks that
+    /// they are equal to its own.
     #[track_caller]
-    fn conform(&mut self, x: Value, like: &[Dim], except: usize) -> Result<Value> {
+    fn unify_lengths(&mut self, x: Value, like: &[Dim], except: usize) -> Result<Value> {
         let mut shape = self.shape(x)?;
         for (axis, (dim, wanted)) in shape.iter_mut().zip(like).enumerate() {
             if axis != except && !dim.is(1) && (&*dim - wanted).fixed().is_none() {

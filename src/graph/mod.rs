@@ -4,23 +4,23 @@
 mod builder;
 mod composites;
 mod condition;
+mod conv_transpose;
 mod copy;
-mod draw;
 mod elementwise;
 pub(crate) mod evaluate;
 mod expr;
+mod graphviz;
+mod infer;
 mod layout;
 mod naming;
 mod op;
 mod print;
 mod random;
 pub(crate) mod recurrent;
-mod rules;
 mod scalar;
 mod scan;
 mod sealed;
 mod state;
-mod transposed;
 mod updates;
 mod verify;
 mod weights;
@@ -35,12 +35,16 @@ pub use window::Window;
 
 pub(crate) use condition::Condition;
 pub(crate) use naming::{Naming, RESERVED, is_under, matches};
-pub(crate) use op::{BinaryOp, Composite, Fused, Number, Op, ReduceOp, ScanOp, UnaryOp};
+pub(crate) use op::{BinaryOp, Composite, FloatBits, Fused, Op, ReduceOp, ScanOp, UnaryOp};
 pub(crate) use op::{Node, NodeId, Origin, Type, reachable};
 pub(crate) use random::{mix, uniform};
 pub(crate) use scalar::{Scalar, round_to, wrap_to};
 pub(crate) use sealed::{Structure, live_nodes};
 pub(crate) use state::Growth;
 pub(crate) use verify::{scans_of, verify_nodes};
-pub(crate) use weights::Weights;
-pub(crate) use window::Stride;
+pub(crate) use weights::InitialWeights;
+pub(crate) use window::WindowAxis;
+
+pub(crate) use {
+    op::FloatBits as Number, weights::InitialWeights as Weights, window::WindowAxis as Stride,
+}; // RENAME

@@ -1,25 +1,29 @@
-//! The names of variables, and what a model file says about the checkpoints that feed them.
+//! Patterns for the names of variables, and what is known about variables beyond their types.
 
 use std::collections::{HashMap, HashSet};
 
-/// Starts the names of a trainer's own state, which a restore passes over unless it has a use for it.
+/// The prefix of a trainer's own state, such as Adam's averages. A restore skips such keys unless
+/// they name a variable.
 pub(crate) const RESERVED: &str = "steadygraph.";
 
-/// Names are whole, and as the variables have them.
+/// How checkpoints bind to a graph's variables, and how those are trained. All names are in full,
+/// with any prefix.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Naming {
     /// Why restores are refused, and the cure, if one would leave some weight stale.
     pub(crate) why_not_restorable: Option<String>,
-    /// Why training it would not train the module that it came from, and the cure.
+    /// Why training the graph would differ from training the module that it came from, and the
+    /// cure.
     pub(crate) why_not_trainable: Option<String>,
-    /// Its exporter drops weights without a trace, so a key that is left over may be one of those.
+    /// The graph's exporter drops weights without a trace, so an unused key may be one of those.
     pub(crate) may_have_lost_weights: bool,
-    /// Other names of variables.
+    /// Maps each alias of a tied weight to its variable.
     pub(crate) ties: HashMap<String, String>,
-    /// Patterns for keys that are passed over unless they feed a variable.
+    /// Patterns for keys that are skipped unless they feed a variable.
     pub(crate) unused: Vec<String>,
-    /// All keys of a checkpoint may lack one of these.
+    /// Prefixes that wrappers add. A checkpoint's keys may all lack one of these.
     pub(crate) prefixes: Vec<String>,
+    /// Variables that keep their exported value, so that a key for one is skipped.
     pub(crate) frozen: HashSet<String>,
     pub(crate) may_be_infinite: HashSet<String>,
     /// Named tensors of the file that are no variables, so that no checkpoint can change them.
@@ -38,8 +42,8 @@ pub(crate) fn matches(pattern: &str, text: &str) -> bool {
     inside.and_then(find_all).is_some()
 }
 
-/// Whether `name` matches `whole`, or a leading part of it that ends at a `.` or `/`.
-pub(crate) fn is_under(name: &str, whole: &str) -> bool {
-    let separators = whole.match_indices(['.', '/']).flat_map(|(at, _)| [at, at + 1]);
-    separators.chain([whole.len()]).any(|end| matches(name, &whole[..end]))
+/// Whether `name` matches `full_name`, or a leading part of it that ends at a `.` or `/`.
+pub(crate) fn is_under(name: &str, full_name: &str) -> bool {
+    let separators = full_name.match_indices(['.', '/']).flat_map(|(at, _)| [at, at + 1]);
+    separators.chain([full_name.len()]).any(|end| matches(name, &full_name[..end]))
 }

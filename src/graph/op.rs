@@ -1,7 +1,7 @@
 //! The closed set of primitives, and the nodes that apply them.
 
 use super::Condition;
-use super::window::Stride;
+use super::window::WindowAxis;
 use crate::tensor::{DType, Dim, Shape, Tensor, describe};
 use smallvec::SmallVec;
 use std::fmt;
@@ -11,21 +11,23 @@ use std::sync::Arc;
 /// A node's position in its list. Operands always come before their users.
 pub(crate) type NodeId = usize;
 
-/// Elementwise ops need operands of one shape: broadcasting is a node of its own.
+/// A primitive. Where it has several operands, its comment lists them first. Elementwise ops need
+/// operands of one shape, since broadcasting is a node of its own.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Op {
     Input(Arc<str>),
     Constant(Arc<Tensor>),
-    /// The value of a dimension, as an `i64` scalar.
+    /// The value that a dimension has in a run, as an `i64` scalar.
     Size(Dim),
     /// `0, 1, 2, ..` as `i64`, with this length.
     Iota(Dim),
-    /// Uniform in `(0, 1)`: a function of the run's key, the stream and the position.
+    /// Uniform draws from `(0, 1)`. Each is a function of the run's key, the stream and its
+    /// position.
     Random {
         shape: Shape,
         stream: u64,
     },
-    /// The variable with this index, as of the version that a run has pinned.
+    /// The variable with this index, in the weight version that the run reads.
     Variable(usize),
     /// The placeholder through which a restore feeds this variable.
     Slot(usize),
@@ -34,18 +36,22 @@ pub(crate) enum Op {
     /// `(variable, value, ..)`, all of one shape: a trainer's assign op. It writes in place, once
     /// everything else in its entry has been computed and every guard has passed.
     Update,
-    /// Refuses the run unless its operand and the squares of that are finite. It says what that is.
+    /// Refuses the run unless its operand and the squares of that are finite. The text names the
+    /// operand in the error.
     Guard(Arc<str>),
-    /// Its operand, in runs whose sizes meet the condition. Others are refused.
+    /// The identity, which refuses a run whose sizes do not meet the condition.
     Assume(Condition),
-    /// `(one, faults)`: a gather from one element, so that any fault other than 0 refuses the run
-    /// or the restore. The text says why.
+    /// `(one, faults)`: an assertion on values. It gives ones in the shape of `faults`, and refuses
+    /// the run or the restore with this text unless all faults are 0. Back ends run it as a gather
+    /// from the one-element `one`, whose check of its indices does the refusing.
     Require(Arc<str>),
-    /// Its operand, through which no gradient flows.
+    /// The identity, through which no gradient flows.
     StopGradient,
-    /// Its operand. A copy in training mode drops each element with this probability.
-    Dropout(Number),
-    /// `(value, value in training)`: the first. A copy in training mode takes the second.
+    /// The identity. When the graph is copied in training mode, it becomes a dropout with this
+    /// probability.
+    Dropout(FloatBits),
+    /// `(in eval mode, in training mode)`: the first operand. When the graph is copied in training
+    /// mode, it becomes the second.
     ByMode,
 
     Unary(UnaryOp),
@@ -53,7 +59,7 @@ pub(crate) enum Op {
     /// `(condition, if true, if false)`
     Select,
     Cast(DType),
-    /// Leaves the axis in place, with length 1.
+    /// A reduction that keeps its axis, with length 1.
     Reduce {
         op: ReduceOp,
         axis: usize,
@@ -62,14 +68,14 @@ pub(crate) enum Op {
     MatMul,
     /// `[batch, in, ..]` correlated with `[out, in / groups, ..]`. Padding counts as zeros.
     Conv {
-        strides: Vec<Stride>,
+        strides: Vec<WindowAxis>,
         groups: usize,
     },
     /// The sum or maximum of each window of `[batch, channels, ..]`. Padding is left out.
     Pool {
         op: ReduceOp,
         kernel: Shape,
-        strides: Vec<Stride>,
+        strides: Vec<WindowAxis>,
     },
 
     Reshape(Shape),
@@ -102,50 +108,52 @@ pub(crate) enum Op {
         combine: Option<BinaryOp>,
     },
 
-    /// A part of a loop. The body is whatever depends on a loop's items and carries.
+    /// One part of a scan. The scan's body is whatever depends on its items and carries.
     Scan(ScanOp),
     /// `(definition, operand)`: the value of its definition, which is written in primitives. It
     /// tells the compiler that one kernel would do.
     Composite(Composite),
-    /// `(definition, x, weight, bias, mean, variance)`: the value of its definition. It lets
-    /// training put the batch's statistics in the place of these.
+    /// `(definition, x, weight, bias, mean, variance)`: the value of its definition, a batch norm
+    /// in eval mode. It lets a copy in training mode use the batch's statistics instead.
     BatchNorm {
-        epsilon: Number,
-        momentum: Number,
+        epsilon: FloatBits,
+        momentum: FloatBits,
     },
-    /// `(definition, x, weight, bias, mean, deviation)`: the value of its definition, a batch norm
-    /// with the batch's own statistics. As a whole it has a gradient of few passes.
+    /// `(definition, x, weight, bias, mean, std_dev)`: the value of its definition, a batch norm in
+    /// training mode. Its own gradient rule takes fewer passes over `x` than the definition's
+    /// would.
     TrainedNorm,
     /// `(definition, x, y, dy)`: the value of its definition, the gradient of the max pool from `x`
     /// to `y`. It has a kernel, so the compiler drops the definition.
     Unpool {
         kernel: Shape,
-        strides: Vec<Stride>,
+        strides: Vec<WindowAxis>,
     },
-    /// What the compiler makes of composites. It is never in a sealed graph.
+    /// A fused kernel that the compiler puts in place of a composite, never in a sealed graph.
     Fused(Fused),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum ScanOp {
-    /// `(sequence)`: its slice along axis 0 for this turn.
+    /// `(sequence)`: the sequence's slice along axis 0 for this iteration.
     Item { scan: usize },
-    /// `(initial)`: what the turn before has left.
+    /// `(initial)`: what the previous iteration has left, or `initial` in the first.
     Carry { scan: usize, index: usize },
     /// `(carry, its next value, .., values to stack)`: runs the loop, and has no value itself.
     Loop { scan: usize, length: Dim, carries: usize, reverse: bool },
-    /// `(loop, carry)`: the carry after the last turn.
+    /// `(loop, carry)`: the carry after the last iteration.
     Last,
-    /// `(loop, one of its operands)`: the value of every turn, along a new axis 0 in the order of the items.
+    /// `(loop, one of its operands)`: that operand's value in every iteration, along a new axis 0
+    /// in the order of the items.
     Stacked { length: Dim },
 }
 
-/// Functions of each line along the last axis.
+/// The row-wise functions, over the last axis, for which back ends have one kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Composite {
     Softmax,
     LogSoftmax,
-    Normalize { epsilon: Number },
+    Normalize { epsilon: FloatBits },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -154,7 +162,7 @@ pub(crate) enum Fused {
     /// `(queries, keys, values[, mask])`: `softmax(scale * queries keysᵀ + mask) values`. The
     /// operands agree in their number of matrices, however their leading axes divide it.
     Attention {
-        scale: Number,
+        scale: FloatBits,
         /// The keys come as `[.., width, count]`.
         keys_are_transposed: bool,
         /// A query whose weights are NaN, as when all keys are masked, gives zeros.
@@ -164,9 +172,9 @@ pub(crate) enum Fused {
 
 /// A float that compares and hashes by its bits.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Number(u32);
+pub(crate) struct FloatBits(u32);
 
-impl Number {
+impl FloatBits {
     pub(crate) fn new(value: f32) -> Self {
         Self(value.to_bits())
     }
@@ -176,7 +184,7 @@ impl Number {
     }
 }
 
-impl fmt::Debug for Number {
+impl fmt::Debug for FloatBits {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.get().fmt(f)
     }
@@ -227,12 +235,13 @@ pub(crate) enum ReduceOp {
 }
 
 impl Op {
-    /// Whether its value comes from outside the graph, and its type is declared.
+    /// Whether this op's value comes from outside the graph, so that its type is declared and not
+    /// inferred.
     pub(crate) fn is_fed(&self) -> bool {
         matches!(self, Self::Input(_) | Self::Variable(_) | Self::Slot(_))
     }
 
-    /// The dimensions that it holds, beyond those that show in its type.
+    /// Lists the dimensions among this op's attributes that its result's type does not show.
     pub(crate) fn hidden_dims(&self) -> Vec<&Dim> {
         match self {
             Self::Size(dim)
@@ -246,7 +255,7 @@ impl Op {
         }
     }
 
-    /// Every dimension that it holds.
+    /// Lists every dimension among this op's attributes.
     pub(super) fn dims_mut(&mut self) -> Vec<&mut Dim> {
         match self {
             Self::Size(dim)
@@ -281,7 +290,7 @@ impl BinaryOp {
 }
 
 impl ReduceOp {
-    pub(crate) fn finds_position(self) -> bool {
+    pub(crate) fn gives_index(self) -> bool {
         matches!(self, Self::ArgMax | Self::ArgMin)
     }
 }

@@ -1,6 +1,6 @@
 //! The readable form of a graph: one line per node, with its type and where it was made.
 
-use super::{Graph, Op, Scalar, ScanOp, Stride};
+use super::{Graph, Op, Scalar, ScanOp, WindowAxis};
 use crate::tensor::bracketed;
 use std::fmt;
 
@@ -34,10 +34,16 @@ impl fmt::Display for Op {
             Self::Reduce { op, axis } => write!(f, "{} over axis {axis}", lower(op)),
             Self::MatMul => f.write_str("matmul"),
             Self::Conv { strides, groups } => {
-                write!(f, "conv {}, {groups} group(s)", moving(strides))
+                write!(f, "conv {}, {groups} group(s)", describe_window(strides))
             }
             Self::Pool { op, kernel, strides } => {
-                write!(f, "{} pool of {} {}", lower(op), bracketed(kernel), moving(strides))
+                write!(
+                    f,
+                    "{} pool of {} {}",
+                    lower(op),
+                    bracketed(kernel),
+                    describe_window(strides)
+                )
             }
             Self::Reshape(shape) => write!(f, "reshape to {}", bracketed(shape)),
             Self::Transpose(order) => write!(f, "transpose {}", bracketed(order)),
@@ -55,17 +61,19 @@ impl fmt::Display for Op {
             Self::Scan(ScanOp::Item { scan }) => write!(f, "item of scan {scan}"),
             Self::Scan(ScanOp::Carry { scan, index }) => write!(f, "carry {index} of scan {scan}"),
             Self::Scan(ScanOp::Loop { scan, length, reverse, .. }) => {
-                write!(
-                    f,
-                    "scan {scan}, {length} turns{}",
-                    if *reverse { " in reverse" } else { "" }
-                )
+                let direction = if *reverse { " in reverse" } else { "" };
+                write!(f, "scan {scan}, {length} iterations{direction}")
             }
             Self::Scan(ScanOp::Last) => f.write_str("last"),
             Self::Scan(ScanOp::Stacked { .. }) => f.write_str("stacked"),
             Self::TrainedNorm => f.write_str("is batch norm in training"),
             Self::Unpool { kernel, strides } => {
-                write!(f, "is the gradient of max pool {} {}", bracketed(kernel), moving(strides))
+                write!(
+                    f,
+                    "is the gradient of max pool {} {}",
+                    bracketed(kernel),
+                    describe_window(strides)
+                )
             }
             Self::Composite(kind) => write!(f, "is {}", lower(kind)),
             Self::Fused(kind) => write!(f, "fused {}", lower(kind)),
@@ -73,9 +81,9 @@ impl fmt::Display for Op {
     }
 }
 
-fn moving(strides: &[Stride]) -> String {
+fn describe_window(strides: &[WindowAxis]) -> String {
     let list =
-        |part: fn(&Stride) -> String| bracketed(&strides.iter().map(part).collect::<Vec<_>>());
+        |part: fn(&WindowAxis) -> String| bracketed(&strides.iter().map(part).collect::<Vec<_>>());
     format!(
         "stride {} padding {} dilation {}",
         list(|axis| axis.step.to_string()),
@@ -100,13 +108,8 @@ impl fmt::Display for Graph {
             writeln!(f, "{line:<48} {:<20} # {}", node.ty.to_string(), node.origin)?;
         }
         for entry in self.entries() {
-            let outputs = numbered(
-                &mut entry
-                    .outputs()
-                    .iter()
-                    .map(|output| output.node)
-                    .chain(entry.updates.nodes.iter().copied()),
-            );
+            let outputs = entry.outputs().iter().map(|output| output.node);
+            let outputs = numbered(&mut outputs.chain(entry.updates.nodes.iter().copied()));
             writeln!(f, "entry {entry} = {outputs}")?;
             for (state, next) in entry.state().iter().zip(&entry.next_state) {
                 writeln!(f, "  state {state} becomes %{}", next.node)?;

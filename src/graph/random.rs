@@ -15,7 +15,8 @@ pub(crate) fn mix(key: u64, position: u64) -> u64 {
     bits ^ (bits >> 31)
 }
 
-/// The middle of one of 2²³ equal parts of `(0, 1)`, so that its logarithm is finite and not 0.
+/// Draws the midpoint of one of 2²³ equal parts of `(0, 1)`, so that its logarithm is finite and
+/// not 0.
 #[inline(always)]
 pub(crate) fn uniform(key: u64, position: u64) -> f32 {
     ((mix(key, position) >> 41) as i32 as f32 + 0.5) / (1 << 23) as f32
@@ -42,7 +43,7 @@ impl GraphBuilder {
 
     /// Zeroes each element with this probability, and scales the rest up to keep the mean.
     #[track_caller]
-    pub(crate) fn drop_out(&mut self, x: Value, probability: f32) -> Result<Value> {
+    pub(crate) fn apply_dropout(&mut self, x: Value, probability: f32) -> Result<Value> {
         if probability >= 1.0 {
             return self.expr(x * 0.0);
         }
@@ -54,7 +55,7 @@ impl GraphBuilder {
     /// `softmax(logits)`. A logit of minus infinity is never drawn.
     #[track_caller]
     pub fn categorical(&mut self, logits: Value) -> Result<Value> {
-        // The largest logit after adding Gumbel noise has that distribution.
+        // This is the Gumbel-max trick.
         let draws = self.uniform(&self.shape(logits)?)?;
         self.expr((logits - (-draws.log()).log()).argmax(-1))
     }

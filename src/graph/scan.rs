@@ -1,20 +1,20 @@
 //! Loops over a symbolic length.
 //!
 //! A loop's body lies among the other nodes. So every pass works on it unchanged, and whatever in
-//! it does not depend on the turn, such as packing a weight, is computed outside.
+//! it is loop-invariant, such as packing a weight, is computed outside.
 
 use super::{GraphBuilder, Op, ScanOp, Value};
 use crate::error::Result;
 
-/// The carries for the next turn, and the values to stack.
-type Turn = (Vec<Value>, Vec<Value>);
+/// The carries for the next iteration, and the values to stack.
+type CarriesAndOutputs = (Vec<Value>, Vec<Value>);
 
 impl GraphBuilder {
     /// Repeats `body` for each slice of the `sequences` along axis 0, from the last if `reverse`.
     ///
-    /// The body is built once. It gets one turn's slices and carries, and gives the next carries
-    /// and any values to keep. The result is the last carries, and the kept values stacked along a
-    /// new axis 0. Scans do not nest.
+    /// The body is built once. It gets one iteration's slices and carries, and gives the next
+    /// carries and any values to keep. The result is the last carries, and the kept values stacked
+    /// along a new axis 0. Scans do not nest.
     ///
     /// ```
     /// # use steadygraph::{DType, GraphBuilder, shape};
@@ -34,11 +34,11 @@ impl GraphBuilder {
         sequences: &[Value],
         initial: &[Value],
         reverse: bool,
-        body: impl FnOnce(&mut Self, &[Value], &[Value]) -> Result<Turn>,
-    ) -> Result<Turn> {
+        body: impl FnOnce(&mut Self, &[Value], &[Value]) -> Result<CarriesAndOutputs>,
+    ) -> Result<CarriesAndOutputs> {
         let open = self.begin_scan(sequences, initial)?;
-        let turn = body(self, &open.items, &open.carries);
-        self.end_scan(open, reverse, turn)
+        let outcome = body(self, &open.items, &open.carries);
+        self.end_scan(open, reverse, outcome)
     }
 
     #[track_caller]
@@ -73,10 +73,10 @@ impl GraphBuilder {
         &mut self,
         OpenScan { scan, length, carries, .. }: OpenScan,
         reverse: bool,
-        turn: Result<Turn>,
-    ) -> Result<Turn> {
+        outcome: Result<CarriesAndOutputs>,
+    ) -> Result<CarriesAndOutputs> {
         self.open_scan = None;
-        let (next, kept) = turn?;
+        let (next, kept) = outcome?;
         if next.len() != carries.len() {
             let (given, wanted) = (next.len(), carries.len());
             return Err(self.invalid(format_args!("the body gives {given} carries for {wanted}")));
@@ -87,14 +87,14 @@ impl GraphBuilder {
         }
         operands.extend(&kept);
         let op = ScanOp::Loop { scan, length: length.clone(), carries: carries.len(), reverse };
-        let whole = self.apply(Op::Scan(op), &operands)?;
+        let loop_node = self.apply(Op::Scan(op), &operands)?;
         let (mut last, mut stacked) = (Vec::new(), Vec::new());
         for carry in carries {
-            last.push(self.apply(Op::Scan(ScanOp::Last), &[whole, carry])?);
+            last.push(self.apply(Op::Scan(ScanOp::Last), &[loop_node, carry])?);
         }
         for value in kept {
             let op = ScanOp::Stacked { length: length.clone() };
-            stacked.push(self.apply(Op::Scan(op), &[whole, value])?);
+            stacked.push(self.apply(Op::Scan(op), &[loop_node, value])?);
         }
         Ok((last, stacked))
     }

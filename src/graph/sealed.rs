@@ -1,8 +1,8 @@
 //! A finished graph, and what it tells about itself.
 
-use super::Weights;
+use super::InitialWeights;
 use super::state::Growth;
-use super::updates::Effects;
+use super::updates::TrainingEffects;
 use super::verify::{entry_conditions, verify_structure};
 use super::{Condition, Naming, Node, NodeId, Origin, Type};
 use crate::error::Result;
@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 static LIVE_NODES: AtomicUsize = AtomicUsize::new(0);
 
-/// The nodes of all sealed graphs that this process holds.
+/// Counts the nodes of all sealed graphs that this process holds.
 pub(crate) fn live_nodes() -> usize {
     LIVE_NODES.load(Relaxed)
 }
@@ -26,7 +26,7 @@ pub(crate) fn live_nodes() -> usize {
 #[derive(Clone)]
 pub struct Graph {
     pub(crate) structure: Arc<Structure>,
-    pub(crate) initial: Arc<Weights>,
+    pub(crate) initial: Arc<InitialWeights>,
 }
 
 impl Graph {
@@ -97,7 +97,7 @@ pub struct TensorInfo {
 }
 
 impl TensorInfo {
-    /// Its name.
+    /// The name by which runs or checkpoints refer to the tensor.
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -107,7 +107,7 @@ impl TensorInfo {
         self.ty.dtype
     }
 
-    /// Its shape.
+    /// The length of each axis, which may be a named size.
     pub fn shape(&self) -> &[Dim] {
         &self.ty.shape
     }
@@ -139,8 +139,8 @@ pub struct Entry {
     pub(super) state: Vec<TensorInfo>,
     pub(crate) next_state: Vec<TensorInfo>,
     pub(crate) growths: Vec<Growth>,
-    pub(crate) updates: Effects,
-    /// What the sizes of a run must meet, and the node that asks for it.
+    pub(crate) updates: TrainingEffects,
+    /// The conditions on a run's sizes, each with the origin of the node that needs it.
     pub(crate) conditions: Vec<(Condition, Origin)>,
 }
 
@@ -149,40 +149,31 @@ impl Entry {
         name: &str,
         inputs: Vec<TensorInfo>,
         outputs: Vec<TensorInfo>,
-        updates: Effects,
+        updates: TrainingEffects,
         nodes: &[Node],
     ) -> Result<Self> {
         let conditions = entry_conditions(&inputs, &outputs, &updates.nodes, nodes)
             .map_err(|cause| cause.context(format_args!("entry `{name}`")))?;
-        let (state, next_state, growths) = Default::default();
-        Ok(Self {
-            name: name.into(),
-            inputs,
-            outputs,
-            state,
-            next_state,
-            growths,
-            updates,
-            conditions,
-        })
+        let (name, (state, next_state, growths)) = (name.into(), Default::default());
+        Ok(Self { name, inputs, outputs, state, next_state, growths, updates, conditions })
     }
 
-    /// Its name.
+    /// The name by which a session or trainer selects this entry.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// What a run takes, in order.
+    /// The tensors that a run takes, in order.
     pub fn inputs(&self) -> &[TensorInfo] {
         &self.inputs
     }
 
-    /// What a run gives, in order.
+    /// The tensors that a run gives, in order.
     pub fn outputs(&self) -> &[TensorInfo] {
         &self.outputs
     }
 
-    /// What a session keeps between runs, under the names that it had as inputs.
+    /// The tensors that a session keeps between runs, under the names that they had as inputs.
     pub fn state(&self) -> &[TensorInfo] {
         &self.state
     }
@@ -192,14 +183,14 @@ impl Entry {
         !self.updates.nodes.is_empty()
     }
 
-    /// The nodes that a run needs, with all that they depend on.
+    /// Lists the nodes from which all that a run needs is reachable.
     pub(crate) fn roots(&self) -> impl Iterator<Item = NodeId> {
         let tensors =
             [&self.inputs, &self.outputs, &self.state, &self.next_state].into_iter().flatten();
         tensors.map(|tensor| tensor.node).chain(self.updates.nodes.iter().copied())
     }
 
-    /// The named sizes of a run. One may come more than once.
+    /// Lists the named sizes of a run, possibly with repeats.
     pub(crate) fn size_names(&self) -> impl Iterator<Item = &str> {
         self.inputs.iter().chain(&self.state).flat_map(TensorInfo::shape).filter_map(Dim::name)
     }

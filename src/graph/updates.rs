@@ -2,6 +2,7 @@
 
 use super::{GraphBuilder, NodeId, Op, Value, reachable};
 use crate::error::{Result, ensure};
+use crate::tensor::{DType, Tensor};
 use std::collections::HashSet;
 
 /// Writes to variables, for a [training entry](GraphBuilder::training_entry) to make.
@@ -16,7 +17,7 @@ pub struct Updates {
 }
 
 impl Updates {
-    /// Both sets.
+    /// Combines two sets of updates, to be made together.
     pub fn and(mut self, other: Updates) -> Self {
         self.values.extend(other.values);
         Self { is_step: self.is_step || other.is_step, ..self }
@@ -29,24 +30,23 @@ impl Updates {
     }
 }
 
-/// What a trainer needs to run an entry: its [`Updates`], and where its draws start.
+/// What a trainer needs to run an entry: its [`Updates`], and the seed of its random draws.
 #[derive(Clone, Default)]
-pub(crate) struct Effects {
-    /// Updates and guards.
+pub(crate) struct TrainingEffects {
+    /// The nodes that write variables, and those that check for finite values.
     pub(crate) nodes: Vec<NodeId>,
     pub(crate) is_step: bool,
-    /// The builder's.
     pub(crate) seed: u64,
 }
 
 impl GraphBuilder {
-    /// Makes `value` the variable's next.
+    /// Makes an update that writes `value` to the variable.
     #[track_caller]
     pub fn assign(&mut self, variable: Value, value: Value) -> Result<Updates> {
         self.assign_together(&[(variable, value)])
     }
 
-    /// Variables of one shape, which one kernel writes in one pass.
+    /// Assigns to several variables of one shape, which one kernel then writes in one pass.
     #[track_caller]
     pub(crate) fn assign_together(&mut self, pairs: &[(Value, Value)]) -> Result<Updates> {
         let mut operands = Vec::new();
@@ -57,16 +57,16 @@ impl GraphBuilder {
         Ok(Updates { values: vec![self.apply(Op::Update, &operands)?], is_step: false })
     }
 
-    /// One more than a counter, and the update that stores that.
+    /// Gives the counter plus 1, and the update that stores that.
     #[track_caller]
-    pub(crate) fn count_up(&mut self, counter: Value) -> Result<(Value, Updates)> {
+    pub(crate) fn increment(&mut self, counter: Value) -> Result<(Value, Updates)> {
         let next = self.expr(counter + 1)?;
         Ok((next, self.assign(counter, next)?))
     }
 
-    /// The outputs of the batch norms in training mode, from node `first` on.
+    /// Lists the outputs of the batch norms in training mode, from node `first` on.
     pub(crate) fn norms_in_training(&self, first: NodeId) -> Vec<Value> {
-        let causes = self.side_effects.iter().map(|(cause, _)| *cause);
+        let causes = self.implied_updates.iter().map(|(cause, _)| *cause);
         let mut norms: Vec<_> = causes.filter(|&id| id >= first).map(|id| self.value(id)).collect();
         norms.dedup();
         norms
@@ -76,10 +76,17 @@ impl GraphBuilder {
     /// square is. The error calls it `subject`.
     #[track_caller]
     pub fn require_finite(&mut self, value: Value, subject: &str) -> Result<Updates> {
-        Ok(Updates {
-            values: vec![self.apply(Op::Guard(subject.into()), &[value])?],
-            is_step: false,
-        })
+        let check = self.apply(Op::Guard(subject.into()), &[value])?;
+        Ok(Updates { values: vec![check], is_step: false })
+    }
+
+    /// Gives ones in the shape of `is_faulty`, and refuses the run with `reason` where that is true.
+    /// If it depends only on variables, it is the restore that is refused.
+    #[track_caller]
+    pub(crate) fn refuse_where(&mut self, is_faulty: Value, reason: &str) -> Result<Value> {
+        let faults = self.cast(is_faulty, DType::I64)?;
+        let one = self.constant(Tensor::new(&[1f32], &[1])?)?;
+        self.apply(Op::Require(reason.into()), &[one, faults])
     }
 
     /// An [entry](Self::entry) that also writes variables, and so needs a
@@ -96,7 +103,7 @@ impl GraphBuilder {
         let roots =
             roots.map(|root| self.node(root).map(|_| root.node)).collect::<Result<Vec<_>>>()?;
         let is_used = reachable(self.nodes(), roots);
-        let implied = self.side_effects.iter().filter(|(cause, _)| is_used[*cause]);
+        let implied = self.implied_updates.iter().filter(|(cause, _)| is_used[*cause]);
         let updates = implied.fold(updates, |all, (_, more)| all.and(more.clone()));
         let mut nodes: Vec<NodeId> = updates.values.iter().map(|value| value.node).collect();
         nodes.sort_unstable();
@@ -107,14 +114,11 @@ impl GraphBuilder {
         {
             for &variable in update.operands.iter().step_by(2) {
                 let variable = self.variable_name(self.value(variable))?;
-                ensure!(
-                    written.insert(variable.clone()),
-                    InvalidGraph,
-                    "entry `{name}` writes `{variable}` twice"
-                );
+                let is_first = written.insert(variable.clone());
+                ensure!(is_first, InvalidGraph, "entry `{name}` writes `{variable}` twice");
             }
         }
-        let effects = Effects { nodes, is_step: updates.is_step, seed: self.seed };
+        let effects = TrainingEffects { nodes, is_step: updates.is_step, seed: self.seed };
         self.add_entry(name, inputs, outputs, effects)
     }
 }

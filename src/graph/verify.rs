@@ -5,7 +5,7 @@ use crate::error::{Result, ensure, error};
 use crate::tensor::Dim;
 use std::collections::HashSet;
 
-/// Operands come before their users, and every stored type is the one that its rule gives.
+/// Checks that operands come before their users, and that each node's type is the inferred one.
 pub(crate) fn verify_nodes(nodes: &[Node]) -> Result<()> {
     for (id, node) in nodes.iter().enumerate() {
         let ordered = node.operands.iter().all(|&operand| operand < id);
@@ -20,7 +20,8 @@ pub(crate) fn verify_nodes(nodes: &[Node]) -> Result<()> {
     scans_of(nodes).map(drop)
 }
 
-/// Per node, the scan in whose turns it has its values. Nothing else may see those.
+/// Gives for each node the scan whose body it is in. Fails if a node outside a body uses a value
+/// from inside.
 pub(crate) fn scans_of(nodes: &[Node]) -> Result<Vec<Option<usize>>> {
     let (mut scans, mut open): (Vec<Option<usize>>, _) = (Vec::with_capacity(nodes.len()), None);
     for node in nodes {
@@ -34,15 +35,15 @@ pub(crate) fn scans_of(nodes: &[Node]) -> Result<Vec<Option<usize>>> {
             Op::Scan(_) => (inherited.clone().next(), None),
             _ => (open, inherited.clone().next()),
         };
-        let stays = { inherited }.all(|scan| Some(scan) == allowed);
-        ensure!(stays, InvalidGraph, "{}: it uses a value from inside a scan", node.origin);
+        let is_in_scope = { inherited }.all(|scan| Some(scan) == allowed);
+        ensure!(is_in_scope, InvalidGraph, "{}: it uses a value from inside a scan", node.origin);
         scans.push(own);
     }
     Ok(scans)
 }
 
-/// Beyond [`verify_nodes`]: each variable has exactly one assign op, fed by its own slot, and
-/// nothing else reads a slot.
+/// Runs [`verify_nodes`], and checks that each variable has exactly one assign op, fed by its own
+/// slot, and that nothing else reads a slot.
 pub(super) fn verify_structure(graph: &Structure) -> Result<()> {
     verify_nodes(&graph.nodes)?;
     let mut assigns = vec![0usize; graph.variables.len()];
@@ -84,17 +85,12 @@ pub(super) fn entry_conditions(
     if let Some(inside) = outputs.iter().find(|output| scans[output.node].is_some()) {
         return Err(error!(InvalidGraph, "`{}` is a value from inside a scan", inside.name));
     }
-    ensure!(
-        updates.iter().all(|&id| scans[id].is_none()),
-        InvalidGraph,
-        "it assigns inside a scan"
-    );
+    let assigns_in_scan = updates.iter().any(|&id| scans[id].is_some());
+    ensure!(!assigns_in_scan, InvalidGraph, "it assigns inside a scan");
     let input_dims = inputs.iter().flat_map(TensorInfo::shape);
     let sizes: HashSet<&str> = input_dims.filter_map(Dim::name).collect();
-    let needed = reachable(
-        nodes,
-        outputs.iter().chain(inputs).map(|tensor| tensor.node).chain(updates.iter().copied()),
-    );
+    let tensors = outputs.iter().chain(inputs).map(|tensor| tensor.node);
+    let needed = reachable(nodes, tensors.chain(updates.iter().copied()));
     let input_nodes: HashSet<NodeId> = inputs.iter().map(|input| input.node).collect();
     let (mut conditions, mut seen) = (Vec::new(), HashSet::new());
     for (id, node) in nodes.iter().enumerate().filter(|&(id, _)| needed[id]) {
@@ -105,8 +101,8 @@ pub(super) fn entry_conditions(
             }
             Op::Variable(_) => {}
             op => {
-                let (_, demanded) = op.infer(&node.operand_types(nodes))?;
-                let new = demanded.into_iter().filter(|condition| seen.insert(condition.clone()));
+                let (_, required) = op.infer(&node.operand_types(nodes))?;
+                let new = required.into_iter().filter(|condition| seen.insert(condition.clone()));
                 conditions.extend(new.map(|condition| (condition, node.origin.clone())));
             }
         }

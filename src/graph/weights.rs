@@ -1,14 +1,14 @@
-//! A graph's own weights, which models copy and then have no use for.
+//! A graph's initial weights, which a model copies and then no longer needs.
 
 use crate::memory::return_free_heap;
 use crate::tensor::Tensor;
 use std::ops::Deref;
 
-/// Per variable.
+/// One tensor for each variable, in the variables' order.
 #[derive(Default)]
-pub(crate) struct Weights(pub(crate) Vec<Tensor>);
+pub(crate) struct InitialWeights(pub(crate) Vec<Tensor>);
 
-impl Deref for Weights {
+impl Deref for InitialWeights {
     type Target = [Tensor];
 
     fn deref(&self) -> &[Tensor] {
@@ -16,8 +16,9 @@ impl Deref for Weights {
     }
 }
 
-impl Drop for Weights {
-    /// Freed, they would stay resident as a third copy beside a model's two banks.
+impl Drop for InitialWeights {
+    /// The allocator would keep the freed weights resident, as a third copy beside a model's two
+    /// banks.
     fn drop(&mut self) {
         const WORTH_RETURNING: usize = 1 << 20;
         let bytes: usize = self.0.drain(..).map(|tensor| tensor.bytes().len()).sum();

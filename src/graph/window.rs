@@ -4,7 +4,8 @@ use super::{GraphBuilder, Op, ReduceOp, Value};
 use crate::error::Result;
 use crate::tensor::{Dim, element_count};
 
-/// How a window moves. Each list has an entry per spatial axis, or one for all of them.
+/// The stride, padding, dilation and groups of a convolution or pool. Each list has an entry per
+/// spatial axis, or one for all of them.
 ///
 /// ```
 /// let halving = steadygraph::Window::new().stride(&[2]).padding(&[1]);
@@ -25,8 +26,8 @@ impl Default for Window {
 }
 
 impl Window {
-    /// PyTorch's defaults: no padding, no gaps, and one group. A convolution steps by 1, and a pool
-    /// by its kernel.
+    /// Starts with PyTorch's defaults: no padding, no dilation, and one group. The stride is 1 for
+    /// a convolution, and the kernel's size for a pool.
     pub fn new() -> Self {
         Self::default()
     }
@@ -52,17 +53,17 @@ impl Window {
     }
 }
 
-/// How a window moves along one axis.
+/// The stride, dilation and padding of one spatial axis.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Stride {
+pub(crate) struct WindowAxis {
     pub(crate) step: usize,
     pub(crate) dilation: usize,
-    /// Before and after.
+    /// The padding before the axis, and after it.
     pub(crate) padding: [Dim; 2],
 }
 
-impl Stride {
-    /// From a window's first element to its last, both included.
+impl WindowAxis {
+    /// Gives the dilated kernel's length, from its first element to its last.
     pub(crate) fn span(&self, kernel: &Dim) -> Dim {
         (kernel - 1) * self.dilation + 1
     }
@@ -71,7 +72,7 @@ impl Stride {
         length + &self.padding[0] + &self.padding[1]
     }
 
-    /// How many windows fit.
+    /// Gives the number of windows that fit, which is the output's length.
     pub(crate) fn count(&self, length: &Dim, kernel: &Dim) -> Dim {
         (self.padded(length) - self.span(kernel)).floor_div(self.step) + 1
     }
@@ -114,7 +115,7 @@ impl GraphBuilder {
         self.apply(Op::Pool { op, kernel, strides }, &[x])
     }
 
-    /// Shapes one value per channel so that it broadcasts against `like`.
+    /// Reshapes one value per channel so that it broadcasts against `like`.
     #[track_caller]
     pub(crate) fn per_channel(&mut self, values: Value, like: Value) -> Result<Value> {
         let mut shape = vec![Dim::ONE; self.rank(like)?.max(2) - 1];
@@ -130,13 +131,18 @@ impl GraphBuilder {
     }
 
     #[track_caller]
-    fn strides(&self, x: Value, window: &Window, usual: &[usize]) -> Result<Vec<Stride>> {
+    fn strides(
+        &self,
+        x: Value,
+        window: &Window,
+        default_stride: &[usize],
+    ) -> Result<Vec<WindowAxis>> {
         let (steps, padding) = (
-            self.per_axis(x, window.stride.as_deref().unwrap_or(usual))?,
+            self.per_axis(x, window.stride.as_deref().unwrap_or(default_stride))?,
             self.per_axis(x, &window.padding)?,
         );
         let axes = steps.into_iter().zip(padding).zip(self.per_axis(x, &window.dilation)?);
-        let stride = |((step, padding), dilation): ((usize, usize), usize)| Stride {
+        let stride = |((step, padding), dilation): ((usize, usize), usize)| WindowAxis {
             step,
             dilation,
             padding: [padding.into(), padding.into()],

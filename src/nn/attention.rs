@@ -3,12 +3,12 @@
 use super::{Init, Linear, parameter};
 use crate::error::Result;
 use crate::graph::{GraphBuilder, Value};
-use crate::tensor::Dim;
+use crate::shape;
 
 /// `torch.nn.MultiheadAttention`, with `batch_first=True`.
 #[derive(Clone, Copy, Debug)]
 pub struct MultiheadAttention {
-    /// For queries, keys and values, one above the other.
+    /// The projections of the queries, keys and values, concatenated along axis 0.
     weight: Value,
     bias: Value,
     output: Linear,
@@ -25,13 +25,11 @@ impl MultiheadAttention {
         }
         let mut make = |part, shape: &[usize], init| parameter(g, name, part, shape, init);
         let (rows, xavier) = (width.saturating_mul(3), Init::Uniform((1.5 / width as f32).sqrt()));
-        let (weight, bias) = (
-            make("in_proj_weight", &[rows, width], xavier)?,
-            make("in_proj_bias", &[rows], Init::All(0.0))?,
-        );
+        let weight = make("in_proj_weight", &[rows, width], xavier)?;
+        let bias = make("in_proj_bias", &[rows], Init::Constant(0.0))?;
         let output = Linear {
-            weight: make("out_proj.weight", &[width, width], Init::by_inputs(width))?,
-            bias: Some(make("out_proj.bias", &[width], Init::All(0.0))?),
+            weight: make("out_proj.weight", &[width, width], Init::for_fan_in(width))?,
+            bias: Some(make("out_proj.bias", &[width], Init::Constant(0.0))?),
         };
         Ok(Self { weight, bias, output, width, heads })
     }
@@ -50,20 +48,15 @@ impl MultiheadAttention {
             let [batch, count, _] = &g.shape(*x)?[..] else {
                 return Err(g.invalid("each input must be [batch, count, width]"));
             };
-            let (weight, bias) = (
-                g.slice(self.weight, 0, index * width, width)?,
-                g.slice(self.bias, 0, index * width, width)?,
-            );
+            let weight = g.slice(self.weight, 0, index * width, width)?;
+            let bias = g.slice(self.bias, 0, index * width, width)?;
             let projected = g.linear(*x, weight, Some(bias))?;
-            let split = g.reshape(
-                projected,
-                &[batch.clone(), count.clone(), self.heads.into(), Dim::from(width / self.heads)],
-            )?;
-            *x = g.move_axis(split, 2, 1)?;
+            let split = shape![batch, count, self.heads, width / self.heads];
+            *x = g.expr(projected.reshape(split).transpose(&[0, 2, 1, 3]))?;
         }
-        let mixed = g.attention(inputs[0], inputs[1], inputs[2], mask)?;
-        let mixed = g.move_axis(mixed, 1, 2)?;
-        let joined = g.reshape(mixed, &shape)?;
+        let attended = g.attention(inputs[0], inputs[1], inputs[2], mask)?;
+        let attended = g.move_axis(attended, 1, 2)?;
+        let joined = g.reshape(attended, &shape)?;
         self.output.forward(g, joined)
     }
 }

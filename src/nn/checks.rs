@@ -1,12 +1,13 @@
-//! Refusals of what the builder's ops would accept and PyTorch's layers would not.
+//! Checks for what the builder's ops would accept and PyTorch's layers would not.
 
 use crate::error::Result;
 use crate::graph::{Condition, GraphBuilder, Op, Origin, Value};
 use crate::tensor::{DType, Dim, bracketed};
 
-/// `x`, which must have this shape without broadcasting. Named sizes are compared in each run.
+/// Gives `x`, which must have this shape without broadcasting. Named sizes are compared in each
+/// run.
 #[track_caller]
-pub(super) fn shaped(
+pub(super) fn with_exact_shape(
     g: &mut GraphBuilder,
     x: Value,
     shape: &[Dim],
@@ -21,7 +22,7 @@ pub(super) fn shaped(
     g.broadcast(x, shape)
 }
 
-/// `x`, in runs in which `size` is at least `least`. Others are refused with the rule.
+/// Gives `x`, and refuses with the `rule` any run in which `size` is below `least`.
 #[track_caller]
 pub(super) fn at_least(
     g: &mut GraphBuilder,
@@ -35,15 +36,20 @@ pub(super) fn at_least(
         Some(size) => Err(g.invalid(format_args!("{rule}, and has {size}"))),
         None => {
             let assumed = Op::Assume(Condition::at_most(least.into(), size));
-            noted(g, &format!("{rule}, so it"), |g| g.apply(assumed, &[x]))
+            with_note(g, &format!("{rule}, so it"), |g| g.apply(assumed, &[x]))
         }
     }
 }
 
-/// Integers as `i64`, with the negative ones moved to where a gather refuses them. As they are, it
-/// would count them from the end.
+/// Casts indices to `i64`, and moves the negative ones out of range so that a gather refuses them.
+/// Otherwise it would count them from the end.
 #[track_caller]
-pub(super) fn indices(g: &mut GraphBuilder, x: Value, count: Dim, subject: &str) -> Result<Value> {
+pub(super) fn non_negative_indices(
+    g: &mut GraphBuilder,
+    x: Value,
+    count: Dim,
+    subject: &str,
+) -> Result<Value> {
     let dtype = g.dtype(x)?;
     if dtype.is_float() || dtype == DType::Bool {
         return Err(g.invalid(format_args!("{subject} must be integers, not {dtype}")));
@@ -52,12 +58,12 @@ pub(super) fn indices(g: &mut GraphBuilder, x: Value, count: Dim, subject: &str)
     g.expr(x.less(0).select(x - count, x))
 }
 
-/// For the gather that takes such [`indices`].
-pub(super) const LOWERED: &str = "a negative index is shown minus the length";
+/// The note for the errors of a gather that takes such [`non_negative_indices`].
+pub(super) const NEGATIVE_INDEX_NOTE: &str = "a negative index is shown minus the length";
 
 /// Makes nodes whose errors have a note after the caller's line.
 #[track_caller]
-pub(super) fn noted(
+pub(super) fn with_note(
     g: &mut GraphBuilder,
     note: &str,
     make: impl FnOnce(&mut GraphBuilder) -> Result<Value>,

@@ -2,7 +2,7 @@
 
 use super::{Init, Mode, checks, parameter};
 use crate::error::Result;
-use crate::graph::{GraphBuilder, Number, Op, Value, Window};
+use crate::graph::{FloatBits, GraphBuilder, Op, Value, Window};
 
 /// `torch.nn.Linear`
 #[derive(Clone, Copy, Debug)]
@@ -16,10 +16,8 @@ impl Linear {
     #[track_caller]
     pub fn new(g: &mut GraphBuilder, name: &str, inputs: usize, outputs: usize) -> Result<Self> {
         let plain = Self::without_bias(g, name, inputs, outputs)?;
-        Ok(Self {
-            bias: Some(parameter(g, name, "bias", &[outputs], Init::by_inputs(inputs))?),
-            ..plain
-        })
+        let bias = parameter(g, name, "bias", &[outputs], Init::for_fan_in(inputs))?;
+        Ok(Self { bias: Some(bias), ..plain })
     }
 
     /// Makes `name.weight`.
@@ -30,13 +28,11 @@ impl Linear {
         inputs: usize,
         outputs: usize,
     ) -> Result<Self> {
-        Ok(Self {
-            weight: parameter(g, name, "weight", &[outputs, inputs], Init::by_inputs(inputs))?,
-            bias: None,
-        })
+        let weight = parameter(g, name, "weight", &[outputs, inputs], Init::for_fan_in(inputs))?;
+        Ok(Self { weight, bias: None })
     }
 
-    /// From `[.., inputs]` to `[.., outputs]`.
+    /// Maps `[.., inputs]` to `[.., outputs]`.
     #[track_caller]
     pub fn forward(&self, g: &mut GraphBuilder, x: Value) -> Result<Value> {
         g.linear(x, self.weight, self.bias)
@@ -56,12 +52,12 @@ impl Embedding {
         Ok(Self { weight: parameter(g, name, "weight", &[count, width], Init::Normal(1.0))? })
     }
 
-    /// From integers `[..]` to `[.., width]`. A negative one refuses the run, as in PyTorch.
+    /// Maps integers `[..]` to `[.., width]`. A negative one refuses the run, as in PyTorch.
     #[track_caller]
     pub fn forward(&self, g: &mut GraphBuilder, indices: Value) -> Result<Value> {
         let count = g.shape(self.weight)?.remove(0);
-        let indices = checks::indices(g, indices, count, "an embedding's indices")?;
-        checks::noted(g, checks::LOWERED, |g| g.gather(self.weight, indices, 0))
+        let indices = checks::non_negative_indices(g, indices, count, "an embedding's indices")?;
+        checks::with_note(g, checks::NEGATIVE_INDEX_NOTE, |g| g.gather(self.weight, indices, 0))
     }
 }
 
@@ -100,25 +96,19 @@ impl Conv {
         window: Window,
     ) -> Result<Self> {
         if window.groups == 0 || !inputs.is_multiple_of(window.groups) {
-            return Err(g.invalid(format_args!(
-                "{} groups do not divide {inputs} channels",
-                window.groups
-            )));
+            let groups = window.groups;
+            return Err(g.invalid(format_args!("{groups} groups do not divide {inputs} channels")));
         }
         let inputs = inputs / window.groups;
-        let weight = parameter(
-            g,
-            name,
-            "weight",
-            &[&[outputs, inputs], kernel].concat(),
-            conv_init(inputs, kernel),
-        )?;
+        let shape = [&[outputs, inputs], kernel].concat();
+        let weight = parameter(g, name, "weight", &shape, conv_init(inputs, kernel))?;
         Ok(Self { weight, bias: None, window })
     }
 
-    /// Square and with no bias, as torchvision makes them: `kaiming_normal_` by the outputs.
+    /// Makes a square convolution with no bias, initialised as torchvision does: `kaiming_normal_`
+    /// with `mode="fan_out"`.
     #[track_caller]
-    pub(super) fn before_norm(
+    pub(super) fn kaiming_fan_out(
         g: &mut GraphBuilder,
         name: &str,
         inputs: usize,
@@ -131,7 +121,7 @@ impl Conv {
         Ok(Self { weight, bias: None, window })
     }
 
-    /// From `[batch, channels, ..]` to `[batch, outputs, ..]`.
+    /// Maps `[batch, channels, ..]` to `[batch, outputs, ..]`.
     #[track_caller]
     pub fn forward(&self, g: &mut GraphBuilder, x: Value) -> Result<Value> {
         g.conv(x, self.weight, self.bias, &self.window)
@@ -139,20 +129,20 @@ impl Conv {
 }
 
 fn conv_init(inputs: usize, kernel: &[usize]) -> Init {
-    Init::by_inputs(kernel.iter().fold(inputs, |all, &length| all.saturating_mul(length)))
+    Init::for_fan_in(kernel.iter().fold(inputs, |all, &length| all.saturating_mul(length)))
 }
 
-/// In training, zeroes each element with this chance, and scales the rest up to keep the mean.
+/// In training, zeroes each element with this probability, and scales the rest up to keep the mean.
 #[track_caller]
-pub fn dropout(g: &mut GraphBuilder, x: Value, chance: f32, mode: Mode) -> Result<Value> {
-    if !(0.0..1.0).contains(&chance) {
+pub fn dropout(g: &mut GraphBuilder, x: Value, probability: f32, mode: Mode) -> Result<Value> {
+    if !(0.0..1.0).contains(&probability) {
         return Err(g.invalid(format_args!(
-            "the chance of a dropout is at least 0 and below 1, not {chance}"
+            "the probability of a dropout is at least 0 and below 1, not {probability}"
         )));
     }
     match mode {
-        _ if chance == 0.0 => Ok(x),
-        Mode::Eval => g.apply(Op::Dropout(Number::new(chance)), &[x]),
-        Mode::Train => g.drop_out(x, chance),
+        _ if probability == 0.0 => Ok(x),
+        Mode::Eval => g.apply(Op::Dropout(FloatBits::new(probability)), &[x]),
+        Mode::Train => g.apply_dropout(x, probability),
     }
 }

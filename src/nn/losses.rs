@@ -23,18 +23,20 @@ pub fn huber(g: &mut GraphBuilder, prediction: Value, target: Value, delta: f32)
     mean(g, sizes.less_equal(delta).select(quadratic, (sizes - delta / 2.0) * delta))
 }
 
-/// For logits `[.., classes]` and integer labels `[..]`. As in PyTorch, the label -100 leaves its
-/// term out. Any other that is not a class refuses the run.
+/// The cross-entropy of logits `[.., classes]` and integer labels `[..]`. As in PyTorch, the label
+/// -100 is ignored. Any other that is not a class refuses the run.
 #[track_caller]
 pub fn cross_entropy(g: &mut GraphBuilder, logits: Value, labels: Value) -> Result<Value> {
     let (log_probs, mut shape) = (g.log_softmax(logits, -1)?, g.shape(logits)?);
     let classes = shape.pop().unwrap_or(Dim::ZERO);
-    let labels = checks::shaped(g, labels, &shape, "with the classes last, the labels")?;
+    let labels = checks::with_exact_shape(g, labels, &shape, "with the classes last, the labels")?;
     let labels = g.unsqueeze(labels, -1)?;
-    let checked = checks::indices(g, labels, classes, "the labels")?;
+    let checked = checks::non_negative_indices(g, labels, classes, "the labels")?;
     let is_ignored = g.expr(labels.cast(DType::I64).equal(-100))?;
     let indices = g.expr(is_ignored.select(0, checked))?;
-    let picked = checks::noted(g, checks::LOWERED, |g| g.gather_elements(log_probs, indices, -1))?;
+    let picked = checks::with_note(g, checks::NEGATIVE_INDEX_NOTE, |g| {
+        g.gather_elements(log_probs, indices, -1)
+    })?;
     // The second mean is minus the fraction of the labels that count.
     let likelihood = mean(g, is_ignored.select(0.0, picked))?;
     let fraction = mean(g, is_ignored.select(0.0, -1.0))?;

@@ -46,25 +46,26 @@ pub enum Mode {
 
 #[derive(Clone, Copy)]
 enum Init {
-    All(f32),
-    /// Within this distance of 0.
+    Constant(f32),
+    /// Uniform between minus and plus this bound.
     Uniform(f32),
-    /// With this deviation.
+    /// Normal around 0, with this standard deviation.
     Normal(f32),
 }
 
 impl Init {
     /// PyTorch's default for weights and biases alike.
-    fn by_inputs(inputs: usize) -> Self {
+    fn for_fan_in(inputs: usize) -> Self {
         Self::Uniform((inputs.max(1) as f32).sqrt().recip())
     }
 }
 
-fn within(layer: &str, part: &str) -> String {
+fn qualified_name(layer: &str, part: &str) -> String {
     if layer.is_empty() { part.into() } else { format!("{layer}.{part}") }
 }
 
-/// `layer.part`. Its values depend on the seed and that name, and not on the layers made before.
+/// Makes the variable `layer.part`. Its values depend on the seed and that name, and not on the
+/// layers made before.
 #[track_caller]
 fn parameter(
     g: &mut GraphBuilder,
@@ -73,16 +74,16 @@ fn parameter(
     shape: &[usize],
     init: Init,
 ) -> Result<Value> {
-    let name = within(layer, part);
+    let name = qualified_name(layer, part);
     let key = name.bytes().fold(mix(2, g.seed), |key, byte| mix(key, byte.into()));
     let initial = Tensor::filled(DType::F32, shape, |bytes| {
         for (value, at) in bytemuck::cast_slice_mut::<_, f32>(bytes).iter_mut().zip(0..) {
             let (u, v) = (uniform(key, 2 * at), uniform(key, 2 * at + 1));
             *value = match init {
-                Init::All(value) => value,
+                Init::Constant(value) => value,
                 Init::Uniform(bound) => (2.0 * u - 1.0) * bound,
-                Init::Normal(deviation) => {
-                    (-2.0 * libm::logf(u)).sqrt() * libm::cosf(TAU * v) * deviation
+                Init::Normal(std_dev) => {
+                    (-2.0 * libm::logf(u)).sqrt() * libm::cosf(TAU * v) * std_dev
                 }
             };
         }

@@ -1,7 +1,7 @@
 //! A sealed graph as a layer.
 
 use super::Mode;
-use super::norms::require_batches;
+use super::norms::require_batch_variance;
 use crate::error::{Result, ensure, error};
 use crate::graph::{Entry, Graph, GraphBuilder, Updates, Value, reachable};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 #[derive(Clone, Debug)]
 pub struct Network {
     graph: Graph,
-    /// For those of the graph's that the entry needs.
+    /// For each of the graph's variables, its copy in the builder if the entry needs it.
     variables: Vec<Option<Value>>,
 }
 
@@ -37,7 +37,7 @@ impl Network {
 
     #[track_caller]
     fn copy(g: &mut GraphBuilder, prefix: &str, graph: &Graph) -> Result<Self> {
-        // A graph that trains has variables for that alone. Any other's are all the network's.
+        // A graph with several entries may have variables that only training needs.
         let roots = graph.entries()[0].roots();
         let is_wanted = match graph.entries().len() {
             1 => vec![true; graph.node_count()],
@@ -57,8 +57,8 @@ impl Network {
         Ok(network)
     }
 
-    /// The outputs for these inputs. The mode decides which statistics its batch norms use, and
-    /// whether its dropouts drop.
+    /// Computes the outputs for these inputs. The mode decides which statistics batch norms use,
+    /// and whether dropouts drop.
     #[track_caller]
     pub fn forward(
         &self,
@@ -70,7 +70,7 @@ impl Network {
         let mut outputs =
             g.copy_entry(&self.graph, entry, inputs, &self.variables, mode == Mode::Train)?;
         for output in &mut outputs {
-            *output = require_batches(g, *output, first)?;
+            *output = require_batch_variance(g, *output, first)?;
         }
         Ok(outputs)
     }
@@ -82,32 +82,33 @@ impl Network {
     /// A hard update: gives each variable the value that it has in another network of the graph.
     #[track_caller]
     pub fn copy_from(&self, g: &mut GraphBuilder, source: &Self) -> Result<Updates> {
-        self.follow(g, source, None)
+        self.update_towards(g, source, None)
     }
 
-    /// A soft update: moves each variable this share of the way to its value in `source`.
+    /// A soft (Polyak) update: moves each variable the fraction `tau` of the way to its value in
+    /// `source`.
     #[track_caller]
-    pub fn move_towards(
+    pub fn move_towards(&self, g: &mut GraphBuilder, source: &Self, tau: Value) -> Result<Updates> {
+        let guard = g.require_finite(tau, "the soft update's `tau`")?;
+        Ok(self.update_towards(g, source, Some(tau))?.and(guard))
+    }
+
+    #[track_caller]
+    fn update_towards(
         &self,
         g: &mut GraphBuilder,
         source: &Self,
-        share: Value,
+        tau: Option<Value>,
     ) -> Result<Updates> {
-        let guard = g.require_finite(share, "the share of the soft update")?;
-        Ok(self.follow(g, source, Some(share))?.and(guard))
-    }
-
-    #[track_caller]
-    fn follow(&self, g: &mut GraphBuilder, source: &Self, share: Option<Value>) -> Result<Updates> {
-        let is_alike = Arc::ptr_eq(&self.graph.structure, &source.graph.structure);
-        ensure!(is_alike, InvalidArgument, "the two networks are not of one graph");
+        let is_same_graph = Arc::ptr_eq(&self.graph.structure, &source.graph.structure);
+        ensure!(is_same_graph, InvalidArgument, "the two networks are not of one graph");
         let mut updates = Updates::default();
         for (&own, &other) in self.variables.iter().flatten().zip(source.variables.iter().flatten())
         {
             let dtype = g.dtype(own)?;
-            let next = match share {
-                Some(share) if dtype.is_float() => g.expr(own + (other - own) * share)?,
-                // Masks and the like, which nothing writes.
+            let next = match tau {
+                Some(tau) if dtype.is_float() => g.expr(own + (other - own) * tau)?,
+                // Nothing writes masks and other narrow integers, so they are already equal.
                 _ if dtype.size() < 8 && !dtype.is_float() => continue,
                 _ => other,
             };

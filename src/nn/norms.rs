@@ -22,7 +22,7 @@ impl BatchNorm {
     /// `name.num_batches_tracked`.
     #[track_caller]
     pub fn new(g: &mut GraphBuilder, name: &str, channels: usize) -> Result<Self> {
-        let mut make = |part, value| parameter(g, name, part, &[channels], Init::All(value));
+        let mut make = |part, value| parameter(g, name, part, &[channels], Init::Constant(value));
         let variables = [
             make("weight", 1.0)?,
             make("bias", 0.0)?,
@@ -39,13 +39,14 @@ impl BatchNorm {
         Self { epsilon, ..self }
     }
 
-    /// A batch's share in the running statistics. The default is 0.1.
+    /// The weight of a new batch in the running statistics. The default is 0.1.
     pub fn momentum(self, momentum: f32) -> Self {
         Self { momentum, ..self }
     }
 
-    /// For `[batch, channels, ..]`. A training entry may use it in training mode once. In a plain
-    /// entry that mode uses the batch's statistics, and leaves the running ones as they are.
+    /// Normalises `[batch, channels, ..]`. A training entry may use the layer in training mode
+    /// once. In a plain entry that mode uses the batch's statistics, and leaves the running ones as
+    /// they are.
     #[track_caller]
     pub fn forward(&self, g: &mut GraphBuilder, x: Value, mode: Mode) -> Result<Value> {
         let [weight, bias, mean, variance] = self.variables;
@@ -58,21 +59,22 @@ impl BatchNorm {
         let mut shape = g.shape(x)?;
         let channels = g.axis(1, shape.len())?;
         shape[channels] = g.shape(weight)?.remove(0);
-        let x = checks::shaped(g, x, &shape, "the batch norm's input")?;
+        let x = checks::with_exact_shape(g, x, &shape, "the batch norm's input")?;
         let operands = [x, weight, bias, mean, variance];
         match mode {
             Mode::Eval => g.batch_norm_with_momentum(operands, self.epsilon, self.momentum),
             Mode::Train => {
                 let y = g.batch_norm_in_training(operands, self.epsilon, self.momentum)?;
-                require_batches(g, y, y.node)
+                require_batch_variance(g, y, y.node)
             }
         }
     }
 }
 
-/// `output`, in runs in which each batch norm in training mode, from node `first` on, has a variance.
+/// Gives `output`, and refuses any run in which a batch norm in training mode, from node `first`
+/// on, would take the variance of a single value.
 #[track_caller]
-pub(super) fn require_batches(
+pub(super) fn require_batch_variance(
     g: &mut GraphBuilder,
     mut output: Value,
     first: NodeId,
@@ -112,12 +114,9 @@ impl LayerNorm {
         if shape.is_empty() {
             return Err(g.invalid("a layer norm needs at least one axis"));
         }
-        let weight = parameter(g, name, "weight", shape, Init::All(1.0))?;
-        Ok(Self {
-            weight,
-            bias: parameter(g, name, "bias", shape, Init::All(0.0))?,
-            epsilon: EPSILON,
-        })
+        let weight = parameter(g, name, "weight", shape, Init::Constant(1.0))?;
+        let bias = parameter(g, name, "bias", shape, Init::Constant(0.0))?;
+        Ok(Self { weight, bias, epsilon: EPSILON })
     }
 
     /// What is added to the variance. The default is 1e-5.
@@ -125,13 +124,18 @@ impl LayerNorm {
         Self { epsilon, ..self }
     }
 
-    /// Keeps the shape.
+    /// Normalises the trailing axes of `x`, and keeps its shape.
     #[track_caller]
     pub fn forward(&self, g: &mut GraphBuilder, x: Value) -> Result<Value> {
         check_epsilon(g, self.epsilon)?;
         let (mut leading, own) = (g.shape(x)?, g.shape(self.weight)?);
         leading.truncate(leading.len().saturating_sub(own.len()));
-        let x = checks::shaped(g, x, &[&leading[..], &own].concat(), "the layer norm's input")?;
+        let x = checks::with_exact_shape(
+            g,
+            x,
+            &[&leading[..], &own].concat(),
+            "the layer norm's input",
+        )?;
         g.expr(x.standardize(-(own.len() as isize), self.epsilon) * self.weight + self.bias)
     }
 }

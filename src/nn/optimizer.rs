@@ -10,19 +10,20 @@ use crate::tensor::{DType, Tensor, fixed_extents};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Optimizer {
-    method: Method,
+    algorithm: Algorithm,
     name: String,
     only: Vec<String>,
-    /// Of the gradient's average, which SGD and RMSprop call momentum, and of its square's.
+    /// The decay of the gradient's moving average, which SGD and RMSprop call momentum, and that of
+    /// its square's.
     decays: [f64; 2],
     epsilon: f64,
     weight_decay: f64,
-    largest_norm: Option<f64>,
-    largest_value: Option<f64>,
+    max_norm: Option<f64>,
+    max_value: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Method {
+enum Algorithm {
     Sgd,
     RmsProp,
     Adam,
@@ -42,56 +43,56 @@ pub struct Accumulation {
     pub step: Updates,
 }
 
-struct Trained {
+struct Parameter {
     name: String,
     variable: Value,
     gradient: Value,
 }
 
-/// What all variables' updates have in common.
-struct Shared {
+/// What the updates of all variables in one step have in common.
+struct StepFactors {
     rate: Value,
-    /// By which the gradients are multiplied.
-    factor: Option<Value>,
-    /// Adam's corrections for its averages starting at 0, as factors.
+    /// The factor on the gradients, from clipping and from averaging over batches.
+    gradient_scale: Option<Value>,
+    /// Adam's bias corrections, as factors on the learning rate and on the denominator.
     corrections: Option<[Value; 2]>,
-    /// Whether the gradients are sums, which start again from 0.
-    clears: bool,
+    /// Whether the gradients are accumulated sums, which the step sets back to 0.
+    clears_gradients: bool,
 }
 
 impl Optimizer {
-    fn new(method: Method, decays: [f64; 2], weight_decay: f64) -> Self {
+    fn new(algorithm: Algorithm, decays: [f64; 2], weight_decay: f64) -> Self {
         let (name, only) = ("optimizer".into(), Vec::new());
         Self {
-            method,
+            algorithm,
             name,
             only,
             decays,
             epsilon: 1e-8,
             weight_decay,
-            largest_norm: None,
-            largest_value: None,
+            max_norm: None,
+            max_value: None,
         }
     }
 
     /// Stochastic gradient descent, with no momentum.
     pub fn sgd() -> Self {
-        Self::new(Method::Sgd, [0.0, 0.0], 0.0)
+        Self::new(Algorithm::Sgd, [0.0, 0.0], 0.0)
     }
 
-    /// RMSprop, with no momentum and squares that decay by 0.99.
+    /// RMSprop, with no momentum and an alpha of 0.99.
     pub fn rmsprop() -> Self {
-        Self::new(Method::RmsProp, [0.0, 0.99], 0.0)
+        Self::new(Algorithm::RmsProp, [0.0, 0.99], 0.0)
     }
 
-    /// Adam, with a momentum of 0.9 and squares that decay by 0.999.
+    /// Adam, with the betas 0.9 and 0.999.
     pub fn adam() -> Self {
-        Self::new(Method::Adam, [0.9, 0.999], 0.0)
+        Self::new(Algorithm::Adam, [0.9, 0.999], 0.0)
     }
 
-    /// Adam with a weight decay of 0.01 that bypasses the averages.
+    /// AdamW: Adam with a decoupled weight decay of 0.01.
     pub fn adamw() -> Self {
-        Self::new(Method::AdamW, [0.9, 0.999], 0.01)
+        Self::new(Algorithm::AdamW, [0.9, 0.999], 0.01)
     }
 
     /// The momentum, which is Adam's first beta.
@@ -106,27 +107,27 @@ impl Optimizer {
         self
     }
 
-    /// What is added to the root of the squares. The default is 1e-8.
+    /// What is added to the denominator, the root of the average square. The default is 1e-8.
     pub fn epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
     }
 
-    /// The weight decay.
+    /// The weight decay, which is decoupled for AdamW and added to the gradient for the others.
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
     }
 
     /// Scales the gradients down together to at most this norm, as `clip_grad_norm_` does.
     pub fn clip_norm(self, largest: f64) -> Self {
-        Self { largest_norm: Some(largest), ..self }
+        Self { max_norm: Some(largest), ..self }
     }
 
     /// Then clamps each element of the gradients, as `clip_grad_value_` does.
     pub fn clip_value(self, largest: f64) -> Self {
-        Self { largest_value: Some(largest), ..self }
+        Self { max_value: Some(largest), ..self }
     }
 
-    /// Trains just the variables under this name and any others given so.
+    /// Trains just the variables under this name. Call it again to add more.
     pub fn only(mut self, name: &str) -> Self {
         self.only.push(name.into());
         self
@@ -138,15 +139,16 @@ impl Optimizer {
         Self { name: name.into(), ..self }
     }
 
-    /// One step on each variable that the loss depends on and that is not frozen. A step is refused
-    /// if the rate is negative, or if it, the loss, a gradient or their norm is not finite.
+    /// Makes the updates of one step, for each variable that the loss depends on and that is not
+    /// frozen. A step is refused if the learning rate is negative, or if it, the loss, a gradient
+    /// or their norm is not finite.
     #[track_caller]
     pub fn minimize(&self, g: &mut GraphBuilder, loss: Value, rate: Value) -> Result<Updates> {
         self.check()?;
-        let (rate, rate_guards) = checked_rate(g, rate)?;
+        let (rate, rate_checks) = checked_rate(g, rate)?;
         let trained = self.gradients(g, loss)?;
-        let guards = rate_guards.and(guards(g, loss, &trained)?);
-        Ok(guards.and(self.step(g, &trained, rate, None)?))
+        let finite_checks = rate_checks.and(finite_checks(g, loss, &trained)?);
+        Ok(finite_checks.and(self.step(g, &trained, rate, None)?))
     }
 
     /// As [`minimize`](Self::minimize) in two parts, for two entries, so that a step can follow the
@@ -176,7 +178,7 @@ impl Optimizer {
         self.check()?;
         let mut trained = self.gradients(g, loss)?;
         let batches = self.counter(g, "batches")?;
-        let mut add = guards(g, loss, &trained)?.and(g.count_up(batches)?.1);
+        let mut add = finite_checks(g, loss, &trained)?.and(g.increment(batches)?.1);
         for one in &mut trained {
             let sum = self.state(g, one, "grad")?;
             let next = g.add(sum, one.gradient)?;
@@ -184,45 +186,48 @@ impl Optimizer {
             one.gradient = sum;
         }
 
-        let (rate, rate_guards) = checked_rate(g, rate)?;
-        let (none, share) = (g.expr(0)?, g.expr(1.0 / batches.cast(DType::F32))?);
-        let step = rate_guards
-            .and(g.require_finite(share, "no batch was added since the last step: their mean")?)
+        let (rate, rate_checks) = checked_rate(g, rate)?;
+        let (none, averaging) = (g.expr(0)?, g.expr(1.0 / batches.cast(DType::F32))?);
+        let step = rate_checks
+            .and(g.require_finite(averaging, "no batch was added since the last step: their mean")?)
             .and(g.assign(batches, none)?)
-            .and(self.step(g, &trained, rate, Some(share))?);
+            .and(self.step(g, &trained, rate, Some(averaging))?);
         Ok(Accumulation { add, step })
     }
 
-    /// With a `share`, the gradients are variables that hold sums, and it takes them to means.
+    /// If `averaging` is given, the gradients are variables that hold sums, and that factor turns
+    /// them into means.
     #[track_caller]
     fn step(
         &self,
         g: &mut GraphBuilder,
-        trained: &[Trained],
+        trained: &[Parameter],
         rate: Value,
-        share: Option<Value>,
+        averaging: Option<Value>,
     ) -> Result<Updates> {
         let mut updates = Updates::default().counted_as_step();
-        let mut shared = Shared { rate, factor: share, corrections: None, clears: share.is_some() };
-        if let Some(largest) = self.largest_norm {
+        let (mut gradient_scale, mut corrections) = (averaging, None);
+        if let Some(max_norm) = self.max_norm {
+            let averaged = |x: Expr| if let Some(factor) = averaging { x * factor } else { x };
             let squares = trained.iter().map(|trained| trained.gradient.square().sum_all());
-            let norm = g.expr(squares.fold(Expr::from(0.0), |total, sum| total + sum).sqrt())?;
-            let norm = share.map_or(Ok(norm), |share| g.mul(norm, share))?;
+            let total = squares.fold(Expr::from(0.0), |total, sum| total + sum);
+            let norm = g.expr(averaged(total.sqrt()))?;
             // An infinite norm would scale every gradient to 0.
             updates = updates.and(g.require_finite(norm, "the norm of the gradients")?);
-            let factor = g.expr((largest as f32 / (norm + 1e-6)).minimum(1.0))?;
-            shared.factor = Some(share.map_or(Ok(factor), |share| g.mul(factor, share))?);
+            let clipping = (max_norm as f32 / (norm + 1e-6)).minimum(1.0);
+            gradient_scale = Some(g.expr(averaged(clipping))?);
         }
-        if matches!(self.method, Method::Adam | Method::AdamW) {
+        if matches!(self.algorithm, Algorithm::Adam | Algorithm::AdamW) {
             let steps = self.counter(g, "step")?;
-            let (steps, counted) = g.count_up(steps)?;
-            let corrections =
-                [correction(g, self.decays[0], steps)?, correction(g, self.decays[1], steps)?];
-            (shared.corrections, updates) =
-                (Some([corrections[0], g.sqrt(corrections[1])?]), updates.and(counted));
+            let (steps, counted) = g.increment(steps)?;
+            let [first, second] = self.decays.map(|decay| bias_correction(decay, steps));
+            corrections = Some([g.expr(first)?, g.expr(second.sqrt())?]);
+            updates = updates.and(counted);
         }
+        let clears_gradients = averaging.is_some();
+        let factors = StepFactors { rate, gradient_scale, corrections, clears_gradients };
         for one in trained {
-            updates = updates.and(self.update(g, one, &shared)?);
+            updates = updates.and(self.update(g, one, &factors)?);
         }
         Ok(updates)
     }
@@ -232,11 +237,12 @@ impl Optimizer {
         g.variable(&format!("{RESERVED}{}.{part}", self.name), Tensor::new(&[0i64], &[])?)
     }
 
-    /// Zeros in the shape of a variable.
+    /// Makes a variable of zeros for the optimizer's state, in the shape of a trained one.
     #[track_caller]
-    fn state(&self, g: &mut GraphBuilder, of: &Trained, part: &str) -> Result<Value> {
+    fn state(&self, g: &mut GraphBuilder, of: &Parameter, part: &str) -> Result<Value> {
         let shape = fixed_extents(&g.shape(of.variable)?).unwrap_or_default();
-        parameter(g, &format!("{RESERVED}{}.{}", self.name, of.name), part, &shape, Init::All(0.0))
+        let prefix = format!("{RESERVED}{}.{}", self.name, of.name);
+        parameter(g, &prefix, part, &shape, Init::Constant(0.0))
     }
 
     fn check(&self) -> Result<()> {
@@ -247,12 +253,9 @@ impl Optimizer {
             "a momentum or decay is at least 0 and below 1, not {:?}",
             self.decays
         );
-        let sizes = [self.epsilon, self.weight_decay]
-            .into_iter()
-            .chain(self.largest_norm)
-            .chain(self.largest_value);
-        let sizes_fit =
-            { sizes }.all(|size| size >= 0.0 && size.is_finite()) && self.epsilon as f32 > 0.0;
+        let sizes = [Some(self.epsilon), Some(self.weight_decay), self.max_norm, self.max_value];
+        let is_valid = |size: &f64| *size >= 0.0 && size.is_finite();
+        let sizes_fit = sizes.iter().flatten().all(is_valid) && self.epsilon as f32 > 0.0;
         ensure!(
             sizes_fit,
             InvalidArgument,
@@ -262,7 +265,7 @@ impl Optimizer {
     }
 
     #[track_caller]
-    fn gradients(&self, g: &mut GraphBuilder, loss: Value) -> Result<Vec<Trained>> {
+    fn gradients(&self, g: &mut GraphBuilder, loss: Value) -> Result<Vec<Parameter>> {
         let mut variables = g.variables();
         for name in &self.only {
             let exists = variables.iter().any(|variable| is_under(name, &variable.0));
@@ -281,7 +284,7 @@ impl Optimizer {
             g.gradients(loss, &variables.iter().map(|variable| variable.1).collect::<Vec<_>>())?;
         let trained =
             variables.into_iter().zip(gradients).filter_map(|((name, variable), gradient)| {
-                Some(Trained { name, variable, gradient: gradient? })
+                Some(Parameter { name, variable, gradient: gradient? })
             });
         let trained: Vec<_> = trained.collect();
         if trained.is_empty() {
@@ -294,60 +297,59 @@ impl Optimizer {
     }
 
     #[track_caller]
-    fn update(&self, g: &mut GraphBuilder, trained: &Trained, shared: &Shared) -> Result<Updates> {
+    fn update(
+        &self,
+        g: &mut GraphBuilder,
+        trained: &Parameter,
+        factors: &StepFactors,
+    ) -> Result<Updates> {
         let [momentum, square_decay] = self.decays;
-        let Trained { variable, gradient, .. } = *trained;
+        let Parameter { variable, gradient, .. } = *trained;
         let (mut weight, mut writes) = (variable, Vec::new());
-        // Makes a state, and gives its next value: `decay * state + share * term`.
-        let mut average = |g: &mut GraphBuilder,
-                           part: &str,
-                           decay: f64,
-                           term: Value,
-                           share: f64|
-         -> Result<Value> {
+        // This makes a moving average, and gives its next value: `decay * state + gain * term`.
+        let mut average = |g: &mut GraphBuilder, part, decay: f64, term: Value, gain: f64| {
             let state = self.state(g, trained, part)?;
-            let next = g.expr(without_subnormals(state * decay + term * share))?;
+            let next = g.expr(without_subnormals(state * decay + term * gain))?;
             writes.push((state, next));
-            Ok(next)
+            Result::<_>::Ok(next)
         };
 
-        let mut step = shared.factor.map_or(Ok(gradient), |factor| g.mul(gradient, factor))?;
-        if let Some(largest) = self.largest_value {
+        let mut step = factors.gradient_scale.map_or(Ok(gradient), |x| g.mul(gradient, x))?;
+        if let Some(largest) = self.max_value {
             step = g.clamp(step, -largest, largest)?;
         }
-        if self.weight_decay > 0.0 && self.method == Method::AdamW {
-            weight = g.expr(weight * (shared.rate * -self.weight_decay + 1.0))?;
+        if self.weight_decay > 0.0 && self.algorithm == Algorithm::AdamW {
+            weight = g.expr(weight * (factors.rate * -self.weight_decay + 1.0))?;
         } else if self.weight_decay > 0.0 {
             step = g.expr(step + weight * self.weight_decay)?;
         }
 
-        let mut rate = shared.rate;
-        if self.method != Method::Sgd {
-            let (square, part) = (
-                g.mul(step, step)?,
-                if self.method == Method::RmsProp { "square_avg" } else { "exp_avg_sq" },
-            );
+        let mut rate = factors.rate;
+        if self.algorithm != Algorithm::Sgd {
+            let part =
+                if self.algorithm == Algorithm::RmsProp { "square_avg" } else { "exp_avg_sq" };
+            let square = g.square(step)?;
             let squares = average(g, part, square_decay, square, 1.0 - square_decay)?;
-            let mut root = g.sqrt(squares)?;
-            if let Some([first, second]) = shared.corrections {
+            let mut denominator = g.sqrt(squares)?;
+            if let Some([first, second]) = factors.corrections {
                 step = average(g, "exp_avg", momentum, step, 1.0 - momentum)?;
-                (rate, root) = (g.mul(rate, first)?, g.mul(root, second)?);
+                (rate, denominator) = (g.mul(rate, first)?, g.mul(denominator, second)?);
             }
-            step = g.expr(step / (root + self.epsilon))?;
+            step = g.expr(step / (denominator + self.epsilon))?;
         }
-        if momentum > 0.0 && shared.corrections.is_none() {
+        if momentum > 0.0 && factors.corrections.is_none() {
             step = average(g, "momentum_buffer", momentum, step, 1.0)?;
         }
         writes.push((variable, g.expr(weight - step * rate)?));
-        if shared.clears {
-            // In the kernel that reads the sum, or else it would have to be copied first.
+        if factors.clears_gradients {
+            // Clearing the sum in the kernel that reads it saves a copy.
             writes.push((gradient, g.scalar_like(gradient, 0.0)?));
         }
         g.assign_together(&writes)
     }
 }
 
-/// The rate with no axes, and the guards on it.
+/// Gives the learning rate with no axes, and the checks that it is finite and not negative.
 #[track_caller]
 fn checked_rate(g: &mut GraphBuilder, rate: Value) -> Result<(Value, Updates)> {
     let rate = g.reshape(rate, &[])?;
@@ -356,16 +358,17 @@ fn checked_rate(g: &mut GraphBuilder, rate: Value) -> Result<(Value, Updates)> {
     Ok((rate, finite.and(g.require_finite(root, "the learning rate is negative: its root")?)))
 }
 
-/// On the gradients and the loss.
+/// Makes the checks that the gradients and the loss are finite.
 #[track_caller]
-fn guards(g: &mut GraphBuilder, loss: Value, trained: &[Trained]) -> Result<Updates> {
-    let mut guards = Updates::default();
-    for Trained { name, gradient, .. } in trained {
-        guards = guards.and(g.require_finite(*gradient, &format!("the gradient of `{name}`"))?);
+fn finite_checks(g: &mut GraphBuilder, loss: Value, trained: &[Parameter]) -> Result<Updates> {
+    let mut checks = Updates::default();
+    for Parameter { name, gradient, .. } in trained {
+        checks = checks.and(g.require_finite(*gradient, &format!("the gradient of `{name}`"))?);
     }
-    // Nothing squares the loss, so it is scaled until any finite one passes.
+    // The check also covers squares, but nothing squares the loss. So it is scaled down until any
+    // finite one passes.
     let scaled = g.expr(loss * 1e-20)?;
-    Ok(guards.and(g.require_finite(scaled, "the loss")?))
+    Ok(checks.and(g.require_finite(scaled, "the loss")?))
 }
 
 /// The average for a unit that has died decays for ever, and would get stuck among the subnormal
@@ -376,8 +379,8 @@ fn without_subnormals(x: Expr) -> Expr {
     x + 1e-30 - 1e-30
 }
 
-/// `1 / (1 - decay^steps)`
-fn correction(g: &mut GraphBuilder, decay: f64, steps: Value) -> Result<Value> {
-    // As `(1 + 1 / tanh(-steps ln(decay) / 2)) / 2`, which does not cancel for a decay near 1.
-    g.expr(0.5 / (steps.cast(DType::F32) * (-decay.ln() / 2.0)).tanh() + 0.5)
+/// Gives Adam's bias correction, `1 / (1 - decay^steps)`.
+fn bias_correction(decay: f64, steps: Value) -> Expr {
+    // This is `(1 + 1 / tanh(-steps ln(decay) / 2)) / 2`, which does not cancel for a decay near 1.
+    0.5 / (steps.cast(DType::F32) * (-decay.ln() / 2.0)).tanh() + 0.5
 }

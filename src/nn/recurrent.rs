@@ -2,7 +2,7 @@
 
 use super::{Init, checks, parameter};
 use crate::error::Result;
-use crate::graph::recurrent::{Cell, Layer};
+use crate::graph::recurrent::{Cell, RecurrentLayer};
 use crate::graph::{GraphBuilder, Value};
 use crate::tensor::Dim;
 
@@ -37,8 +37,8 @@ impl RecurrentShape {
 #[derive(Clone, Debug)]
 pub struct Recurrent {
     shape: RecurrentShape,
-    /// Each layer's directions in turn.
-    cells: Vec<Layer>,
+    /// One cell for each layer and direction, in the order of PyTorch's state.
+    cells: Vec<RecurrentLayer>,
     states: usize,
 }
 
@@ -46,44 +46,28 @@ impl Recurrent {
     /// Makes `name.weight_ih_l0` and so on. Its state is the hidden one and the cell's.
     #[track_caller]
     pub fn lstm(g: &mut GraphBuilder, name: &str, shape: RecurrentShape) -> Result<Self> {
-        Self::new(g, name, shape, Cell::Lstm { order: [0, 1, 2, 3], peepholes: None }, [4, 2])
+        Self::new(g, name, shape, Cell::Lstm { order: [0, 1, 2, 3], peepholes: None })
     }
 
     /// Makes `name.weight_ih_l0` and so on. Its state is one tensor.
     #[track_caller]
     pub fn gru(g: &mut GraphBuilder, name: &str, shape: RecurrentShape) -> Result<Self> {
-        Self::new(
-            g,
-            name,
-            shape,
-            Cell::Gru { order: [0, 1, 2], resets_after_product: true },
-            [3, 1],
-        )
+        Self::new(g, name, shape, Cell::Gru { order: [0, 1, 2], resets_after_product: true })
     }
 
     #[track_caller]
-    fn new(
-        g: &mut GraphBuilder,
-        name: &str,
-        shape: RecurrentShape,
-        cell: Cell,
-        [gates, states]: [usize; 2],
-    ) -> Result<Self> {
+    fn new(g: &mut GraphBuilder, name: &str, shape: RecurrentShape, cell: Cell) -> Result<Self> {
+        let (gates, states) = if matches!(cell, Cell::Lstm { .. }) { (4, 2) } else { (3, 1) };
         let RecurrentShape { hidden, directions, .. } = shape;
         let (rows, mut cells) = (hidden.saturating_mul(gates), Vec::new());
         for layer in 0..shape.layers {
             let inputs = if layer == 0 { shape.inputs } else { hidden * directions };
             for suffix in &["", "_reverse"][..directions] {
                 let mut make = |part: &str, shape: &[usize]| {
-                    parameter(
-                        g,
-                        name,
-                        &format!("{part}_l{layer}{suffix}"),
-                        shape,
-                        Init::by_inputs(hidden),
-                    )
+                    let part = format!("{part}_l{layer}{suffix}");
+                    parameter(g, name, &part, shape, Init::for_fan_in(hidden))
                 };
-                cells.push(Layer {
+                cells.push(RecurrentLayer {
                     cell,
                     input_weight: make("weight_ih", &[rows, inputs])?,
                     hidden_weight: make("weight_hh", &[rows, hidden])?,
@@ -96,8 +80,9 @@ impl Recurrent {
         Ok(Self { shape, cells, states })
     }
 
-    /// From `[batch, steps, inputs]` to `[batch, steps, directions * hidden]` and the last state.
-    /// Each tensor of a state is `[layers * directions, batch, hidden]`. An empty one means zeros.
+    /// Maps `[batch, steps, inputs]` to `[batch, steps, directions * hidden]` and the last state.
+    /// Each tensor of a state is `[layers * directions, batch, hidden]`. An empty state means
+    /// zeros.
     #[track_caller]
     pub fn forward(
         &self,
@@ -114,7 +99,7 @@ impl Recurrent {
         let (one, zero) = ([batch.clone(), Dim::from(self.shape.hidden)], g.scalar_like(x, 0.0)?);
         let (whole, mut given) = ([&[self.cells.len().into()], &one[..]].concat(), Vec::new());
         for &tensor in state {
-            given.push(checks::shaped(g, tensor, &whole, "the state")?);
+            given.push(checks::with_exact_shape(g, tensor, &whole, "the state")?);
         }
         let (mut x, mut last) = (g.move_axis(x, 1, 0)?, vec![Vec::new(); self.states]);
         for (layer, directions) in self.cells.chunks(self.shape.directions).enumerate() {
@@ -133,9 +118,7 @@ impl Recurrent {
             }
             x = g.concat(&outputs, 2)?;
         }
-        Ok((
-            g.move_axis(x, 0, 1)?,
-            last.iter().map(|parts| g.concat(parts, 0)).collect::<Result<_>>()?,
-        ))
+        let x = g.move_axis(x, 0, 1)?;
+        Ok((x, last.iter().map(|parts| g.concat(parts, 0)).collect::<Result<_>>()?))
     }
 }

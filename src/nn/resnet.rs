@@ -1,6 +1,6 @@
 //! Residual networks for pictures.
 
-use super::{BatchNorm, Conv, Linear, Mode, within};
+use super::{BatchNorm, Conv, Linear, Mode, qualified_name};
 use crate::error::Result;
 use crate::graph::{GraphBuilder, Value, Window};
 
@@ -15,38 +15,38 @@ const STEM_CHANNELS: usize = 64;
 /// ```
 #[derive(Clone, Debug)]
 pub struct ResNet {
-    stem: Unit,
-    blocks: Vec<Block>,
+    stem: ConvNorm,
+    blocks: Vec<ResidualBlock>,
     head: Linear,
 }
 
 /// A convolution and its batch norm.
 #[derive(Clone, Debug)]
-struct Unit {
+struct ConvNorm {
     conv: Conv,
     norm: BatchNorm,
 }
 
 #[derive(Clone, Debug)]
-struct Block {
-    units: Vec<Unit>,
-    /// On the shortcut, where the block changes the shape.
-    downsample: Option<Unit>,
+struct ResidualBlock {
+    convs: Vec<ConvNorm>,
+    /// The shortcut's projection, if the block changes the shape.
+    downsample: Option<ConvNorm>,
 }
 
 /// One of a block's convolutions.
 #[derive(Clone, Copy)]
-struct Step {
+struct ConvSpec {
     kernel: usize,
-    /// Its channels, as a multiple of the stage's width.
-    widening: usize,
+    /// The output channels, as a multiple of the stage's width.
+    expansion: usize,
 }
 
-const BASIC: [Step; 2] = [Step { kernel: 3, widening: 1 }; 2];
-const BOTTLENECK: [Step; 3] = [
-    Step { kernel: 1, widening: 1 },
-    Step { kernel: 3, widening: 1 },
-    Step { kernel: 1, widening: 4 },
+const BASIC: [ConvSpec; 2] = [ConvSpec { kernel: 3, expansion: 1 }; 2];
+const BOTTLENECK: [ConvSpec; 3] = [
+    ConvSpec { kernel: 1, expansion: 1 },
+    ConvSpec { kernel: 3, expansion: 1 },
+    ConvSpec { kernel: 1, expansion: 4 },
 ];
 
 impl ResNet {
@@ -66,31 +66,33 @@ impl ResNet {
     fn new(
         g: &mut GraphBuilder,
         name: &str,
-        steps: &[Step],
+        specs: &[ConvSpec],
         stages: [usize; 4],
         classes: usize,
     ) -> Result<Self> {
-        let stem = Unit::new(g, name, ["conv1", "bn1"], [3, STEM_CHANNELS], 7, 2)?;
+        let stem = ConvNorm::new(g, name, ["conv1", "bn1"], [3, STEM_CHANNELS], 7, 2)?;
         let (mut blocks, mut channels) = (Vec::new(), STEM_CHANNELS);
         for (stage, count) in stages.into_iter().enumerate() {
             for index in 0..count {
-                let name = within(name, &format!("layer{}.{index}", stage + 1));
+                let name = qualified_name(name, &format!("layer{}.{index}", stage + 1));
                 let stride = if stage > 0 && index == 0 { 2 } else { 1 };
                 let width = STEM_CHANNELS << stage;
-                blocks.push(Block::new(g, &name, steps, &mut channels, width, stride)?);
+                blocks.push(ResidualBlock::new(g, &name, specs, &mut channels, width, stride)?);
             }
         }
-        Ok(Self { stem, blocks, head: Linear::new(g, &within(name, "fc"), channels, classes)? })
+        let head = Linear::new(g, &qualified_name(name, "fc"), channels, classes)?;
+        Ok(Self { stem, blocks, head })
     }
 
-    /// From pictures `[batch, 3, height, width]` to logits `[batch, classes]`.
+    /// Maps pictures `[batch, 3, height, width]` to logits `[batch, classes]`.
     #[track_caller]
     pub fn forward(&self, g: &mut GraphBuilder, x: Value, mode: Mode) -> Result<Value> {
         let features = self.features(g, x, mode)?;
         self.head.forward(g, features)
     }
 
-    /// What the head is given: `[batch, 512]` in ResNet-18, and `[batch, 2048]` in ResNet-50.
+    /// Computes what the head is given: `[batch, 512]` in ResNet-18, and `[batch, 2048]` in
+    /// ResNet-50.
     #[track_caller]
     pub fn features(&self, g: &mut GraphBuilder, x: Value, mode: Mode) -> Result<Value> {
         let x = self.stem.forward(g, x, mode)?;
@@ -103,53 +105,54 @@ impl ResNet {
     }
 }
 
-impl Block {
-    /// `channels` goes from its input's to its output's.
+impl ResidualBlock {
+    /// `channels` holds the block's input channels, and is set to its output channels.
     #[track_caller]
     fn new(
         g: &mut GraphBuilder,
         name: &str,
-        steps: &[Step],
+        specs: &[ConvSpec],
         channels: &mut usize,
         width: usize,
         stride: usize,
     ) -> Result<Self> {
-        let (inputs, mut units) = (*channels, Vec::new());
-        // Not the first convolution, as in the paper, but the first that sees its neighbours.
-        let striding = steps.iter().position(|step| step.kernel > 1);
-        for (index, step) in steps.iter().enumerate() {
+        let (inputs, mut convs) = (*channels, Vec::new());
+        // As in torchvision, the stride is on the first 3×3 convolution. The paper has it on the
+        // first of all.
+        let strided = specs.iter().position(|spec| spec.kernel > 1);
+        for (index, spec) in specs.iter().enumerate() {
             let (conv, norm) = (format!("conv{}", index + 1), format!("bn{}", index + 1));
-            let sizes = [*channels, width * step.widening];
-            let stride = if Some(index) == striding { stride } else { 1 };
-            units.push(Unit::new(g, name, [&conv, &norm], sizes, step.kernel, stride)?);
+            let sizes = [*channels, width * spec.expansion];
+            let stride = if Some(index) == strided { stride } else { 1 };
+            convs.push(ConvNorm::new(g, name, [&conv, &norm], sizes, spec.kernel, stride)?);
             *channels = sizes[1];
         }
         let mut downsample = None;
         if stride > 1 || inputs != *channels {
             let parts = ["downsample.0", "downsample.1"];
-            downsample = Some(Unit::new(g, name, parts, [inputs, *channels], 1, stride)?);
+            downsample = Some(ConvNorm::new(g, name, parts, [inputs, *channels], 1, stride)?);
         }
-        Ok(Self { units, downsample })
+        Ok(Self { convs, downsample })
     }
 
     #[track_caller]
     fn forward(&self, g: &mut GraphBuilder, x: Value, mode: Mode) -> Result<Value> {
         let mut y = x;
-        for (index, unit) in self.units.iter().enumerate() {
+        for (index, conv) in self.convs.iter().enumerate() {
             if index > 0 {
                 y = g.relu(y)?;
             }
-            y = unit.forward(g, y, mode)?;
+            y = conv.forward(g, y, mode)?;
         }
         let shortcut = match &self.downsample {
-            Some(unit) => unit.forward(g, x, mode)?,
+            Some(conv) => conv.forward(g, x, mode)?,
             None => x,
         };
         g.expr((y + shortcut).relu())
     }
 }
 
-impl Unit {
+impl ConvNorm {
     #[track_caller]
     fn new(
         g: &mut GraphBuilder,
@@ -160,10 +163,9 @@ impl Unit {
         stride: usize,
     ) -> Result<Self> {
         let window = Window::new().stride(&[stride]).padding(&[kernel / 2]);
-        Ok(Self {
-            conv: Conv::before_norm(g, &within(name, conv), inputs, outputs, kernel, window)?,
-            norm: BatchNorm::new(g, &within(name, norm), outputs)?,
-        })
+        let [conv, norm] = [conv, norm].map(|part| qualified_name(name, part));
+        let conv = Conv::kaiming_fan_out(g, &conv, inputs, outputs, kernel, window)?;
+        Ok(Self { conv, norm: BatchNorm::new(g, &norm, outputs)? })
     }
 
     #[track_caller]

@@ -1,9 +1,9 @@
 //! The walk over a model: inputs, initializers, nodes and outputs.
 
-use super::allowance::{Allowance, check_listed, weight};
-use super::call::Call;
-use super::known::Knowledge;
-use super::provenance::Provenance;
+use super::budget::{ImportBudget, check_list_length, dim_bytes};
+use super::context::NodeContext;
+use super::exporters::ExportAnalysis;
+use super::partial_eval::PartialEvaluator;
 use super::{ops, proto, tensors};
 use crate::error::{Result, ensure, error, quoted};
 use crate::graph::{Condition, Graph, GraphBuilder, Op, Origin, Value};
@@ -14,25 +14,25 @@ use std::panic::Location;
 use std::path::Path;
 use std::rc::Rc;
 
-/// Weights aside.
-const MOST_INPUTS: usize = 10_000;
+/// Initializers that are also listed as inputs do not count.
+const MAX_INPUTS: usize = 10_000;
 /// A message may show the name of a size a thousand times.
-const MOST_SIZE_NAME_BYTES: usize = 1024;
-/// It is JSON, which takes up to a hundred times its room once parsed.
-const MOST_MANIFEST_BYTES: usize = 16 << 20;
+const MAX_SIZE_NAME_BYTES: usize = 1024;
+/// A manifest is JSON, which takes many times its own size once it is parsed.
+const MAX_MANIFEST_BYTES: usize = 16 << 20;
 
 /// Begins the refusal of a run whose sizes the export did not trace.
-const TRACED: &str =
+const UNTRACED_SIZES: &str =
     "the module takes another path at these sizes, so export it again for them: this file";
 
 /// What a name in the file stands for.
 #[derive(Clone)]
-pub(super) enum Item {
+pub(super) enum OnnxValue {
     Tensor(Value),
     Sequence(Rc<[Value]>),
 }
 
-impl Item {
+impl OnnxValue {
     pub(super) fn tensor(&self) -> Result<Value> {
         match self {
             Self::Tensor(value) => Ok(*value),
@@ -43,20 +43,20 @@ impl Item {
 
 pub(super) struct Importer<'a> {
     pub(super) builder: GraphBuilder,
-    pub(super) knowledge: Knowledge,
-    pub(super) allowance: Allowance,
-    /// So many of the builder's nodes have been taken from the allowance.
-    settled: usize,
+    pub(super) evaluator: PartialEvaluator,
+    pub(super) budget: ImportBudget,
+    /// The number of the builder's nodes that have been charged to the budget.
+    charged_nodes: usize,
     pub(super) opset: i64,
     pub(super) path: &'a Path,
-    /// The names from which some node computes.
+    /// The names of the values that some node computes from.
     pub(super) used: HashSet<&'a str>,
     pub(super) float_types: HashMap<&'a str, DType>,
-    pub(super) differences: ops::Differences<'a>,
+    pub(super) cancellations: ops::Cancellations<'a>,
     line: &'static Location<'static>,
     /// The main graph's names, then those of each subgraph that is being imported. An output that
     /// is not supported is an error only once it is used.
-    scopes: Vec<HashMap<&'a str, Result<Item>>>,
+    scopes: Vec<HashMap<&'a str, Result<OnnxValue>>>,
 }
 
 fn is_standard(domain: &str) -> bool {
@@ -72,41 +72,41 @@ pub(super) fn import(
         model.graph.as_ref().ok_or_else(|| error!(InvalidGraph, "it holds no ONNX graph"))?;
     // A later manifest is the likelier reason for anything else that is not understood.
     check_manifest_length(model)?;
-    let provenance = Provenance::new(model, graph)?;
+    let analysis = ExportAnalysis::new(model, graph)?;
     check_ops_are_supported(graph)?;
     let opset = model.opset_import.iter().find(|set| is_standard(&set.domain));
     let opset = opset.ok_or_else(|| error!(InvalidGraph, "it names no ONNX opset"))?.version;
     tensors::check_external_total(all_graphs(graph).flat_map(own_tensors), path)?;
     let mut importer = Importer {
         builder: GraphBuilder::new(),
-        knowledge: Knowledge::default(),
-        allowance: Allowance::for_file(model.encoded_len()),
-        settled: 0,
+        evaluator: PartialEvaluator::default(),
+        budget: ImportBudget::for_file(model.encoded_len()),
+        charged_nodes: 0,
         opset,
         path,
         used: used_names(graph),
         float_types: HashMap::new(),
-        differences: ops::Differences::new(graph),
+        cancellations: ops::Cancellations::new(graph),
         line,
         scopes: vec![HashMap::new()],
     };
 
-    importer.builder.naming = provenance.naming();
+    importer.builder.naming = analysis.naming();
     for initializer in &graph.initializers {
-        importer.initializer(initializer, provenance.is_variable(initializer))?;
+        importer.initializer(initializer, analysis.is_variable(initializer))?;
     }
     let is_weight = |input: &&proto::ValueInfo| importer.lookup(&input.name).is_ok();
     let inputs: Vec<_> = graph.inputs.iter().filter(|input| !is_weight(input)).collect();
     ensure!(
-        inputs.len() <= MOST_INPUTS,
+        inputs.len() <= MAX_INPUTS,
         Unsupported,
-        "it has too many inputs: the limit is {MOST_INPUTS}"
+        "it has too many inputs: the limit is {MAX_INPUTS}"
     );
     // Other exporters' names only look like expressions: their `past + 1` may be any length.
-    let sizes = provenance.manifest.as_ref().map(|_| size_names(&inputs)).unwrap_or_default();
+    let sizes = analysis.manifest.as_ref().map(|_| size_names(&inputs)).unwrap_or_default();
     let inputs = inputs.into_iter().map(|input| importer.input(input, &sizes));
     let inputs = inputs.collect::<Result<Vec<_>>>()?;
-    let assumes = provenance.manifest.iter().flat_map(|manifest| &manifest.assumes);
+    let assumes = analysis.manifest.iter().flat_map(|manifest| &manifest.assumes);
     let assumes = assumes.map(|text| importer.assumption(text, &sizes));
     let assumes = assumes.collect::<Result<Vec<_>>>()?;
     graph.nodes.iter().try_for_each(|node| importer.node(node))?;
@@ -121,7 +121,7 @@ pub(super) fn import(
     importer.builder.seal()
 }
 
-/// The names of the inputs' axes, among which the names of sizes are.
+/// Collects the names of the inputs' axes, which include all named sizes.
 fn size_names<'a>(inputs: &[&'a proto::ValueInfo]) -> HashSet<&'a str> {
     let shapes = inputs.iter().filter_map(|input| input.tensor_type()?.shape.as_ref());
     shapes.flat_map(|shape| &shape.dims).map(|dim| dim.name.as_str()).collect()
@@ -130,15 +130,15 @@ fn size_names<'a>(inputs: &[&'a proto::ValueInfo]) -> HashSet<&'a str> {
 fn check_manifest_length(model: &proto::Model) -> Result<()> {
     let mut ours = model.metadata.iter().filter(|note| note.key.starts_with("steadygraph."));
     ensure!(
-        ours.all(|note| note.value.len() <= MOST_MANIFEST_BYTES),
+        ours.all(|note| note.value.len() <= MAX_MANIFEST_BYTES),
         Unsupported,
         "its manifest is too long: the limit is {} MiB",
-        MOST_MANIFEST_BYTES >> 20
+        MAX_MANIFEST_BYTES >> 20
     );
     Ok(())
 }
 
-/// A graph and its subgraphs at any depth.
+/// Lists a graph and its subgraphs at any depth.
 fn all_graphs(graph: &proto::Graph) -> impl Iterator<Item = &proto::Graph> {
     let mut graphs = vec![graph];
     std::iter::from_fn(move || {
@@ -162,11 +162,8 @@ fn used_names(graph: &proto::Graph) -> HashSet<&str> {
     for node in graph.nodes.iter().rev() {
         let branches = node.attributes.iter().filter_map(|attribute| attribute.graph.as_ref());
         for branch in branches {
-            used.extend(
-                used_names(branch)
-                    .into_iter()
-                    .chain(branch.outputs.iter().map(|output| output.name.as_str())),
-            );
+            used.extend(used_names(branch));
+            used.extend(branch.outputs.iter().map(|output| output.name.as_str()));
         }
         if node.op_type != "Identity"
             || node.outputs.iter().any(|output| used.contains(output.as_str()))
@@ -177,7 +174,7 @@ fn used_names(graph: &proto::Graph) -> HashSet<&str> {
     used
 }
 
-/// One error for all of them, so that nobody has to find them one export at a time.
+/// Lists all unsupported ops in one error, so that nobody has to find them one export at a time.
 fn check_ops_are_supported(graph: &proto::Graph) -> Result<()> {
     let mut unsupported: BTreeMap<String, Vec<&str>> = BTreeMap::new();
     for node in all_graphs(graph).flat_map(|graph| &graph.nodes) {
@@ -200,7 +197,7 @@ impl<'a> Importer<'a> {
         &mut self,
         branch: &'a proto::Graph,
         inputs: &[Value],
-    ) -> Result<Vec<Item>> {
+    ) -> Result<Vec<OnnxValue>> {
         ensure!(
             inputs.len() == branch.inputs.len(),
             InvalidGraph,
@@ -208,13 +205,9 @@ impl<'a> Importer<'a> {
             inputs.len()
         );
         let inputs = branch.inputs.iter().zip(inputs);
-        self.scopes.push(
-            inputs.map(|(info, &value)| (info.name.as_str(), Ok(Item::Tensor(value)))).collect(),
-        );
-        branch
-            .initializers
-            .iter()
-            .try_for_each(|initializer| self.initializer(initializer, false))?;
+        let scope = inputs.map(|(info, &x)| (info.name.as_str(), Ok(OnnxValue::Tensor(x))));
+        self.scopes.push(scope.collect());
+        branch.initializers.iter().try_for_each(|tensor| self.initializer(tensor, false))?;
         branch.nodes.iter().try_for_each(|node| self.node(node))?;
         let outputs =
             branch.outputs.iter().map(|output| self.lookup(&output.name).cloned()).collect();
@@ -222,52 +215,52 @@ impl<'a> Importer<'a> {
         outputs
     }
 
-    /// A constant in the type that it is computed in.
+    /// Adds a constant, cast to the type that it is computed in.
     pub(super) fn constant(&mut self, tensor: Tensor) -> Result<Value> {
         let dtype = tensor.dtype().computed_as();
         let constant = self.builder.constant(tensor)?;
         self.builder.cast(constant, dtype)
     }
 
-    /// Takes the nodes that were added since the last call from the allowance.
-    pub(super) fn settle(&mut self) -> Result<()> {
+    /// Charges the budget for the nodes that were added since the last call.
+    pub(super) fn charge_new_nodes(&mut self) -> Result<()> {
         let nodes = self.builder.nodes();
-        let new = &nodes[std::mem::replace(&mut self.settled, nodes.len())..];
-        self.allowance.spend_on_nodes(new)
+        let new = &nodes[std::mem::replace(&mut self.charged_nodes, nodes.len())..];
+        self.budget.charge_nodes(new)
     }
 
     /// An op may work on the most complex of its operands' shapes once for each of them.
-    pub(super) fn spend_on_operands(&mut self, values: &[Value]) -> Result<()> {
-        let mut heaviest = 0;
+    pub(super) fn charge_operands(&mut self, values: &[Value]) -> Result<()> {
+        let mut largest = 0;
         for &value in values {
-            let own = weight(&self.builder.node(value)?.ty.shape);
-            self.allowance.spend(own)?;
-            heaviest = heaviest.max(own);
+            let own = dim_bytes(&self.builder.node(value)?.ty.shape);
+            self.budget.charge(own)?;
+            largest = largest.max(own);
         }
-        self.allowance.spend(values.len() * (size_of::<Value>() + heaviest))
+        self.budget.charge(values.len() * (size_of::<Value>() + largest))
     }
 
     fn initializer(&mut self, initializer: &'a proto::Tensor, is_variable: bool) -> Result<()> {
-        self.within(format!("initializer `{}`", initializer.name), |this| {
+        self.with_label(format!("initializer `{}`", initializer.name), |this| {
             let tensor = tensors::decode(initializer, this.path)?;
             this.note_type(&initializer.name, tensor.dtype());
             let value = match is_variable {
                 true => this.builder.variable(&initializer.name, tensor)?,
                 false => this.constant(tensor)?,
             };
-            this.define(&initializer.name, Ok(Item::Tensor(value)))
+            this.define(&initializer.name, Ok(OnnxValue::Tensor(value)))
         })
     }
 
     fn assumption(&mut self, text: &str, sizes: &HashSet<&str>) -> Result<Condition> {
         let condition = Condition::parse(text, &|name| sizes.contains(name));
-        self.allowance.spend(text.len())?;
+        self.budget.charge(text.len())?;
         condition.ok_or_else(|| error!(InvalidGraph, "its manifest: `assumes` is malformed"))
     }
 
     /// An axis whose name is an expression over `sizes` has that length.
     fn input(&mut self, input: &'a proto::ValueInfo, sizes: &HashSet<&str>) -> Result<Value> {
-        self.within(format!("input `{}`", input.name), |this| {
+        self.with_label(format!("input `{}`", input.name), |this| {
             let ty =
                 input.tensor_type().ok_or_else(|| error!(Unsupported, "it is not a tensor"))?;
             let shape =
@@ -283,29 +276,29 @@ impl<'a> Importer<'a> {
             tensors::check_rank(shape.dims.len())?;
             let shape: Vec<Dim> = shape.dims.iter().enumerate().map(dim).collect();
             ensure!(
-                shape.iter().filter_map(Dim::name).all(|name| name.len() <= MOST_SIZE_NAME_BYTES),
+                shape.iter().filter_map(Dim::name).all(|name| name.len() <= MAX_SIZE_NAME_BYTES),
                 Unsupported,
-                "the name of a size is too long: the limit is {MOST_SIZE_NAME_BYTES} bytes"
+                "the name of a size is too long: the limit is {MAX_SIZE_NAME_BYTES} bytes"
             );
-            this.allowance.spend(weight(&shape))?;
+            this.budget.charge(dim_bytes(&shape))?;
             let dtype = tensors::dtype(ty.element.into())?;
             this.note_type(&input.name, dtype);
             let value = this.builder.input(&input.name, dtype, &shape)?;
             let computed = this.builder.cast(value, dtype.computed_as())?;
-            this.define(&input.name, Ok(Item::Tensor(computed))).map(|()| value)
+            this.define(&input.name, Ok(OnnxValue::Tensor(computed))).map(|()| value)
         })
     }
 
     fn output(&mut self, output: &proto::ValueInfo, assumes: &[Condition]) -> Result<Value> {
-        self.within(format!("output `{}`", output.name), |this| {
+        self.with_label(format!("output `{}`", output.name), |this| {
             let mut value = this.lookup(&output.name)?.tensor()?;
             for condition in assumes {
-                value = this.within(TRACED.into(), |this| {
+                value = this.with_label(UNTRACED_SIZES.into(), |this| {
                     this.builder.apply(Op::Assume(condition.clone()), &[value])
                 })?;
-                this.settle()?;
+                this.charge_new_nodes()?;
             }
-            this.spend_on_operands(&[value])?;
+            this.charge_operands(&[value])?;
             let declared =
                 output.tensor_type().and_then(|ty| tensors::dtype(ty.element.into()).ok());
             match declared {
@@ -318,16 +311,16 @@ impl<'a> Importer<'a> {
     }
 
     fn node(&mut self, node: &'a proto::Node) -> Result<()> {
-        self.within(format!("{} `{}`", node.op_type, node.label()), |this| {
-            check_listed(node.inputs.len(), "inputs")?;
-            check_listed(node.outputs.len(), "outputs")?;
+        self.with_label(format!("{} `{}`", node.op_type, node.label()), |this| {
+            check_list_length(node.inputs.len(), "inputs")?;
+            check_list_length(node.outputs.len(), "outputs")?;
             let given = |name: &String| (!name.is_empty()).then(|| this.lookup(name).cloned());
             let inputs: Vec<_> =
                 node.inputs.iter().map(|name| given(name).transpose()).collect::<Result<_>>()?;
             let values = inputs.iter().flatten().filter_map(|input| input.tensor().ok());
-            this.spend_on_operands(&values.collect::<Vec<_>>())?;
-            let outputs = Call::new(this, node, inputs).run()?;
-            this.settle()?;
+            this.charge_operands(&values.collect::<Vec<_>>())?;
+            let outputs = NodeContext::new(this, node, inputs).run()?;
+            this.charge_new_nodes()?;
             for (position, name) in
                 node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty())
             {
@@ -341,7 +334,11 @@ impl<'a> Importer<'a> {
     }
 
     /// Labels the nodes that `work` adds, and its error.
-    fn within<T>(&mut self, label: String, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    fn with_label<T>(
+        &mut self,
+        label: String,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
         let origin = Origin { line: self.line, label: Some(label.as_str().into()) };
         let outer = self.builder.origin.replace(origin);
         let outcome = work(self);
@@ -355,13 +352,13 @@ impl<'a> Importer<'a> {
         self.float_types.extend(dtype.is_float().then_some((name, dtype)));
     }
 
-    fn define(&mut self, name: &'a str, item: Result<Item>) -> Result<()> {
+    fn define(&mut self, name: &'a str, item: Result<OnnxValue>) -> Result<()> {
         let earlier = self.scopes.last_mut().and_then(|scope| scope.insert(name, item));
         ensure!(earlier.is_none(), InvalidGraph, "the file defines the name `{name}` twice");
         Ok(())
     }
 
-    fn lookup(&self, name: &str) -> Result<&Item> {
+    fn lookup(&self, name: &str) -> Result<&OnnxValue> {
         let found = self.scopes.iter().rev().find_map(|scope| scope.get(name));
         found
             .ok_or_else(|| error!(InvalidGraph, "`{name}` is used before it is defined"))?

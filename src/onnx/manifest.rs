@@ -1,5 +1,5 @@
-//! What `steadygraph.export` writes into a file about the module that it came from. The format is
-//! described in docs/export.md.
+//! The manifest: what `steadygraph.export` writes into a file about the module that it came from.
+//! The manual describes its format.
 
 use super::proto::{self, property};
 use crate::error::{Result, error, quoted};
@@ -10,8 +10,8 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 const KEY: &str = "steadygraph.manifest";
 
-pub(super) struct Manifest {
-    /// Any other initializer is a constant.
+pub(super) struct ModelManifest {
+    /// The initializers that are variables. Any other is a constant.
     pub(super) variables: HashSet<String>,
     pub(super) naming: Naming,
     /// The conditions on sizes under which the file is right.
@@ -68,7 +68,8 @@ pub(super) fn describe(graph: &Graph, nodes: usize) -> proto::Property {
     proto::Property { key: KEY.into(), value }
 }
 
-/// Those that can be read back, which a size with a sign in its name cannot.
+/// Lists the graph's conditions that can be parsed again. One whose size has an operator in its
+/// name cannot.
 fn assumptions(graph: &Graph) -> BTreeSet<String> {
     let sizes: HashSet<&str> = graph.entries()[0].size_names().collect();
     let conditions = graph.structure.nodes.iter().filter_map(|node| match &node.op {
@@ -80,7 +81,7 @@ fn assumptions(graph: &Graph) -> BTreeSet<String> {
         .collect()
 }
 
-impl Manifest {
+impl ModelManifest {
     pub(super) fn of(model: &proto::Model, graph: &proto::Graph) -> Result<Option<Self>> {
         let text = property(&model.metadata, KEY);
         text.map(|text| Self::parse(text, graph).map_err(|cause| cause.context("its manifest")))

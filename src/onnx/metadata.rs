@@ -1,6 +1,7 @@
 //! What a model's file says beside its graph: the `metadata_props`, which any ONNX runtime shows.
 
-pub(crate) use super::export::Skeleton;
+pub(crate) use super::export::ModelTemplate;
+pub(crate) use super::export::ModelTemplate as Skeleton; // RENAME
 use super::{export, proto, read};
 use crate::error::Result;
 use crate::graph::Graph;
@@ -13,8 +14,8 @@ pub(crate) fn load_with_property(path: &Path, key: &str) -> Result<(Graph, Optio
     Ok((graph, proto::property(&model.metadata, key).map(String::from)))
 }
 
-impl Skeleton {
-    /// That of the file which [`save`](super::save) would write.
+impl ModelTemplate {
+    /// Makes the template of the file that [`save`](super::save) would write.
     pub(crate) fn of(graph: &Graph, entry: &str) -> Result<Self> {
         export::export(graph, entry)
     }

@@ -6,19 +6,19 @@
 //! files run, but restoring them is refused.
 #![forbid(unsafe_code)]
 
-mod allowance;
-mod call;
+mod budget;
+mod context;
 mod export;
+mod exporters;
 mod import;
-mod known;
 mod manifest;
 pub(crate) mod metadata;
 mod ops;
-pub(crate) mod outline;
+mod partial_eval;
+mod prescan;
 mod proto;
-mod provenance;
+pub(crate) mod stripped;
 mod tensors;
-mod wire;
 
 use crate::error::{Error, Result, ensure};
 use crate::graph::Graph;
@@ -60,15 +60,15 @@ pub(crate) fn checksum(path: &Path) -> Result<u32> {
     let mut sum = crc32fast::Hasher::new();
     sum.update(&bytes);
     let initializers = decode(bytes)?.graph.unwrap_or_default().initializers;
-    for tensor in initializers.iter().filter(|tensor| tensor.data_location == 1) {
+    for tensor in initializers.iter().filter(|tensor| tensor.data_location == proto::EXTERNAL) {
         sum.update(tensors::decode(tensor, path)?.bytes());
     }
     Ok(sum.finalize())
 }
 
 fn decode(bytes: Vec<u8>) -> Result<proto::Model> {
-    wire::check(&bytes)?;
-    proto::Model::decode(Bytes::from(bytes)).map_err(wire::malformed)
+    prescan::check(&bytes)?;
+    proto::Model::decode(Bytes::from(bytes)).map_err(prescan::malformed)
 }
 
 fn check_file(found: &std::fs::Metadata) -> Result<()> {
@@ -90,3 +90,5 @@ fn check_file(found: &std::fs::Metadata) -> Result<()> {
 pub fn save(graph: &Graph, entry: &str, path: impl AsRef<Path>) -> Result<()> {
     export::export(graph, entry)?.write(path.as_ref(), export::initial_weights(graph))
 }
+
+#[rustfmt::skip] pub(crate) mod outline { pub use super::stripped::{load_and_strip as load_with_outline, load_stripped as fill_outline}; } // RENAME

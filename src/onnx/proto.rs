@@ -73,12 +73,12 @@ pub(super) struct Node {
     pub(super) metadata: Vec<Property>,
 }
 
-/// Marks, in a node's metadata, one that means more in training than other runtimes can see.
+/// The marks in a node's metadata that give it a meaning in training, which other runtimes ignore.
 pub(super) mod mark {
     pub(in crate::onnx) const KEY: &str = "steadygraph.training";
-    /// On an `Identity`.
+    /// Marks an `Identity` that stops gradients.
     pub(in crate::onnx) const STOP_GRADIENT: &str = "stop_gradient";
-    /// On a `Where` whose condition is false, and would be true in training mode.
+    /// Marks a `Where` whose condition is false, and would be true in training mode.
     pub(in crate::onnx) const BY_MODE: &str = "by_mode";
 }
 
@@ -132,6 +132,8 @@ pub(super) struct Attribute {
     pub(super) kind: i32,
 }
 
+pub(super) const EXTERNAL: i32 = 1;
+
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Tensor {
     #[prost(int64, repeated, tag = "1")]
@@ -152,7 +154,7 @@ pub(super) struct Tensor {
     pub(super) double_data: Vec<f64>,
     #[prost(message, repeated, tag = "13")]
     pub(super) external_data: Vec<Property>,
-    /// 1 if the data is in another file.
+    /// This is [`EXTERNAL`] if the data is in another file.
     #[prost(int32, tag = "14")]
     pub(super) data_location: i32,
 }

@@ -9,9 +9,9 @@ use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 
-/// Tied weights may share their external data.
-const MOST_READS: u64 = 16;
-const FOR_ANY_FILE: u64 = 16 << 20;
+/// Tied weights may share their external data, so a file may be read this many times over.
+const MAX_READS: u64 = 16;
+const BASE_BYTES: u64 = 16 << 20;
 
 const CODES: [(i32, DType); 8] = [
     (1, DType::F32),
@@ -54,7 +54,7 @@ pub(super) fn dtype(code: i64) -> Result<DType> {
     Err(error!(Unsupported, "the element type {name} is not supported"))
 }
 
-/// Before anything is done for each axis.
+/// Call this before any work that is done for each axis.
 pub(super) fn check_rank(rank: usize) -> Result<()> {
     ensure!(rank <= MAX_RANK, Unsupported, "a shape of {rank} lengths has over {MAX_RANK} axes");
     Ok(())
@@ -65,7 +65,7 @@ pub(super) fn decode(tensor: &proto::Tensor, model_path: &Path) -> Result<Tensor
     check_rank(tensor.dims.len())?;
     let shape: Option<Extents> = tensor.dims.iter().map(|&dim| usize::try_from(dim).ok()).collect();
     let shape = shape.ok_or_else(|| error!(InvalidGraph, "its shape is negative"))?;
-    if tensor.data_location == 1 {
+    if tensor.data_location == proto::EXTERNAL {
         return read_external(tensor, dtype, &shape, model_path);
     }
     let narrowed: Vec<u8>;
@@ -121,7 +121,7 @@ pub(super) fn check_external_total<'a>(
     model: &Path,
 ) -> Result<()> {
     let (mut files, mut claims) = (HashMap::new(), HashMap::new());
-    for tensor in tensors.filter(|tensor| tensor.data_location == 1) {
+    for tensor in tensors.filter(|tensor| tensor.data_location == proto::EXTERNAL) {
         let file = files.entry(location(tensor)).or_insert_with(|| {
             let found = external_path(location(tensor), model).ok()?.metadata().ok()?;
             Some(((found.dev(), found.ino()), found.len()))
@@ -133,11 +133,11 @@ pub(super) fn check_external_total<'a>(
         let bytes = Some(byte_count(tensor, dtype)).filter(|&bytes| bytes <= length);
         *claimed = claimed.saturating_add(bytes.unwrap_or(0));
         ensure!(
-            *claimed <= length.saturating_mul(MOST_READS).saturating_add(FOR_ANY_FILE),
+            *claimed <= length.saturating_mul(MAX_READS).saturating_add(BASE_BYTES),
             Unsupported,
-            "its tensors take too much from `{}`: the limit is {} MiB plus {MOST_READS} times its size",
+            "its tensors take too much from `{}`: the limit is {} MiB plus {MAX_READS} times its size",
             location(tensor),
-            FOR_ANY_FILE >> 20
+            BASE_BYTES >> 20
         );
     }
     Ok(())

@@ -9,29 +9,30 @@ use crate::runtime::{Options, Trainer};
 use crate::shape;
 use crate::tensor::{DType, TensorView};
 
-/// The settings of [`Dqn`]. Steps are the optimizer's.
+/// The settings of [`Dqn`]. A step is one of the optimizer, and a round is one collection of
+/// experience with the learning that follows it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DqnSettings {
     /// Adam's learning rate.
     pub lr: f32,
-    /// The worth of a reward one step later.
+    /// The discount factor, γ.
     pub discount: f32,
-    /// Transitions in one step.
+    /// The size of a minibatch.
     pub batch: usize,
-    /// Transitions that the replay buffer holds.
+    /// The number of transitions that the replay buffer holds.
     pub capacity: usize,
-    /// Transitions that it must hold before learning starts, or resumes.
+    /// The number of transitions that the buffer must hold before learning starts, or resumes.
     pub warmup: usize,
-    /// New transitions in each round.
+    /// The number of transitions that each round collects.
     pub transitions: usize,
-    /// Steps in each round. After them the target network is replaced.
+    /// The number of steps in each round. After them the target network is replaced.
     pub steps: usize,
-    /// The chance of a random action, at first and after `exploring_steps`.
+    /// The probability of a random action, at first and after `exploring_steps`.
     pub epsilon: [f32; 2],
-    /// See `epsilon`.
+    /// The number of steps over which `epsilon` falls linearly.
     pub exploring_steps: u64,
-    /// Decides what is sampled.
+    /// The seed for sampling from the replay buffer.
     pub seed: u64,
 }
 
@@ -100,12 +101,8 @@ fn graph(network: &Graph, discount: f32, seed: u64) -> Result<Graph> {
     let predicted = pick(g, values, action)?;
     let loss = nn::mse(g, predicted, td_target)?;
     let step = Optimizer::adam().minimize(g, loss, lr)?;
-    g.training_entry(
-        "train",
-        &[obs, next, action, reward, terminated, lr],
-        &[("loss", loss)],
-        step,
-    )?;
+    let inputs = [obs, next, action, reward, terminated, lr];
+    g.training_entry("train", &inputs, &[("loss", loss)], step)?;
 
     let replacement = target.copy_from(g, &online)?;
     g.training_entry("sync_target", &[], &[], replacement)?;

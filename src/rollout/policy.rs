@@ -1,4 +1,4 @@
-//! From observations to actions.
+//! Running a model on observations, and choosing actions from its output.
 
 use super::Env;
 use crate::error::{Result, ensure, error};
@@ -6,23 +6,24 @@ use crate::graph::ReduceOp;
 use crate::runtime::{Model, Session, Version};
 use crate::tensor::{DType, Element, Extents, TensorView, fixed_extents};
 
-/// How an action is chosen from a policy's scores. If its first output is the action itself, as a
-/// continuous one is, that is taken as it is, and any exploring is the graph's.
+/// How an action is chosen from a policy's scores: its logits or Q-values. If the model's first
+/// output is the action itself, as a continuous one is, that is taken as it is, and the graph must
+/// do any exploring.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Exploration {
-    /// The one with the highest score.
+    /// The action with the highest score.
     Greedy,
-    /// With this chance any action, and otherwise the greedy one.
+    /// A random action with this probability, and otherwise the greedy one.
     Epsilon(f32),
-    /// Each with its share of the softmax of the scores.
+    /// An action sampled from the softmax of the scores.
     Sample,
 }
 
 #[derive(Debug)]
 pub(super) struct Policy {
     session: Session,
-    /// Of the input, with the number of environments first.
+    /// The shape of the model's input, with the number of environments first.
     shape: Extents,
     rng: fastrand::Rng,
 }
@@ -61,7 +62,7 @@ impl Policy {
                 if E::Action::DTYPE == DType::I64 && rows == count && actions.len() == count =>
             {
                 let rows = output.as_slice::<f32>()?.chunks_exact(choices);
-                for ((scores, action), log_chance) in rows.zip(actions).zip(log_probs) {
+                for ((scores, action), log_prob) in rows.zip(actions).zip(log_probs) {
                     // Minus infinity masks an action, and some action must be left.
                     ensure!(
                         scores.iter().all(|&score| score < f32::INFINITY)
@@ -71,7 +72,7 @@ impl Policy {
                         &scores[..choices.min(16)]
                     );
                     let chosen;
-                    (chosen, *log_chance) = choose(scores, exploration, &mut self.rng);
+                    (chosen, *log_prob) = choose(scores, exploration, &mut self.rng);
                     *action = bytemuck::checked::pod_read_unaligned(&(chosen as i64).to_le_bytes());
                 }
             }
@@ -106,14 +107,14 @@ impl Policy {
         Ok(outputs.version())
     }
 
-    /// The one that would act now.
+    /// Gives the weight version that the next action would come from.
     pub(super) fn live_version(&mut self) -> Version {
         let version = self.session.pin();
         self.session.unpin();
         version
     }
 
-    /// An episode has ended, so a recurrent policy forgets it.
+    /// Resets a recurrent policy's state for an environment whose episode has ended.
     pub(super) fn forget(&mut self, environment: usize) -> Result<()> {
         match self.is_recurrent() {
             true => self.session.reset_state_of(environment),
@@ -126,7 +127,7 @@ impl Policy {
     }
 }
 
-/// The one that stands for all.
+/// Checks that the environments have observations and actions of one shape, and gives the first.
 pub(super) fn first<E: Env>(envs: &[E]) -> Result<&E> {
     ensure!(!envs.is_empty(), InvalidArgument, "it takes at least one environment");
     let is_alike = |env: &E| {
@@ -141,7 +142,7 @@ pub(super) fn first<E: Env>(envs: &[E]) -> Result<&E> {
     Ok(&envs[0])
 }
 
-/// An action, and the logarithm of its chance if it was sampled.
+/// Gives an action, with its log-probability if it was sampled and 0 otherwise.
 #[inline]
 fn choose(scores: &[f32], exploration: Exploration, rng: &mut fastrand::Rng) -> (usize, f32) {
     let better = |best: usize, other: usize| {
@@ -149,7 +150,7 @@ fn choose(scores: &[f32], exploration: Exploration, rng: &mut fastrand::Rng) -> 
     };
     let best = (1..scores.len()).fold(0, better);
     match exploration {
-        Exploration::Epsilon(chance) if rng.f32() < chance => (rng.usize(..scores.len()), 0.0),
+        Exploration::Epsilon(epsilon) if rng.f32() < epsilon => (rng.usize(..scores.len()), 0.0),
         Exploration::Greedy | Exploration::Epsilon(_) => (best, 0.0),
         Exploration::Sample => {
             let weights = scores.iter().map(|score| libm::expf(score - scores[best]));

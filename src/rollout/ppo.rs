@@ -1,4 +1,4 @@
-//! Proximal policy optimization (Schulman et al., 2017), for a choice among actions.
+//! Proximal policy optimization (Schulman et al., 2017), for discrete actions.
 
 use super::agent::{check_settings, observation_input, pick, ramp};
 use super::{Agent, Batch, Env, Exploration, Request};
@@ -9,33 +9,35 @@ use crate::runtime::{Options, Trainer};
 use crate::shape;
 use crate::tensor::{DType, TensorView};
 
-/// The settings of [`Ppo`]. Steps are the optimizer's.
+/// The settings of [`Ppo`]. A step is one of the optimizer, and a round is one collection of
+/// experience with the learning that follows it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PpoSettings {
     /// Adam's learning rate, at first and after `annealing_steps`.
     pub lr: [f32; 2],
-    /// See `lr`.
+    /// The number of steps over which the learning rate falls linearly.
     pub annealing_steps: u64,
-    /// The worth of a reward one step later.
+    /// The discount factor, γ.
     pub discount: f32,
     /// The λ of generalised advantage estimation.
     pub lambda: f32,
-    /// How far an action's chance may move, as a share of what it was.
+    /// The clip range: the ratio of an action's new probability to its old one is clipped to 1 ±
+    /// this.
     pub clip: f32,
-    /// The weight of the value's error in the loss.
+    /// The coefficient of the value loss.
     pub value_weight: f32,
-    /// The weight of the policy's entropy, as a bonus.
+    /// The coefficient of the entropy bonus.
     pub entropy_weight: f32,
-    /// The largest norm of the gradients.
+    /// The norm to which the gradients are clipped.
     pub clip_norm: f32,
-    /// New transitions in each round.
+    /// The number of transitions that each round collects.
     pub transitions: usize,
-    /// How often a round goes through them.
+    /// The number of passes over a round's transitions.
     pub epochs: usize,
-    /// About how many are in one step.
+    /// The approximate size of a minibatch.
     pub batch: usize,
-    /// Decides the order.
+    /// The seed that shuffles the minibatches.
     pub seed: u64,
 }
 
@@ -64,18 +66,39 @@ pub struct Ppo<E: Env> {
     trainer: Trainer,
     settings: PpoSettings,
     rng: fastrand::Rng,
-    /// A round's transitions, with the advantage and the return of each.
-    all: (Batch<E>, [Vec<f32>; 2]),
-    /// The same for one step.
-    part: (Batch<E>, [Vec<f32>; 2]),
+    round: Experience<E>,
+    minibatch: Experience<E>,
     order: Vec<usize>,
+}
+
+/// Transitions, with the advantage and the return of each.
+#[derive(Debug)]
+struct Experience<E: Env> {
+    batch: Batch<E>,
+    advantages: Vec<f32>,
+    returns: Vec<f32>,
+}
+
+impl<E: Env> Experience<E> {
+    fn new(env: &E) -> Self {
+        Self { batch: Batch::new(env), advantages: Vec::new(), returns: Vec::new() }
+    }
+
+    /// Replaces these transitions with some rows of `source`.
+    fn select(&mut self, source: &Self, rows: &[usize]) -> Result<()> {
+        self.advantages.clear();
+        self.advantages.extend(rows.iter().map(|&row| source.advantages[row]));
+        self.returns.clear();
+        self.returns.extend(rows.iter().map(|&row| source.returns[row]));
+        self.batch.select(&source.batch, rows.iter().copied())
+    }
 }
 
 impl<E: Env<Action = i64>> Ppo<E> {
     /// The network maps observations to two outputs: the actions' logits, and the state's value.
     ///
     /// Batch norms stay in [`Mode::Eval`], with their statistics fixed: the objective compares
-    /// chances with those that the workers computed in that mode.
+    /// probabilities with those that the workers computed in that mode.
     pub fn new(env: &E, network: &Graph, settings: PpoSettings, options: Options) -> Result<Self> {
         let PpoSettings { lr, discount, lambda, clip, transitions, epochs, batch, .. } = settings;
         check_settings(
@@ -90,18 +113,16 @@ impl<E: Env<Action = i64>> Ppo<E> {
             ],
             &[("transitions", transitions), ("epochs", epochs), ("batch", batch)],
         )?;
-        let (trainer, rng) = (
-            Trainer::new(&graph(network, &settings)?, options)?,
-            fastrand::Rng::with_seed(settings.seed),
-        );
-        let [all, part] = [(); 2].map(|()| (Batch::new(env), Default::default()));
-        Ok(Self { trainer, settings, rng, all, part, order: Vec::new() })
+        let trainer = Trainer::new(&graph(network, &settings)?, options)?;
+        let rng = fastrand::Rng::with_seed(settings.seed);
+        let (round, minibatch) = (Experience::new(env), Experience::new(env));
+        Ok(Self { trainer, settings, rng, round, minibatch, order: Vec::new() })
     }
 
     /// Adds a batch to the round, with its advantages and returns.
-    fn estimate(&mut self, batch: &Batch<E>) -> Result<()> {
-        let (PpoSettings { discount, lambda, .. }, (all, [advantages, returns])) =
-            (&self.settings, &mut self.all);
+    fn add_with_advantages(&mut self, batch: &Batch<E>) -> Result<()> {
+        let PpoSettings { discount, lambda, .. } = self.settings;
+        let Experience { batch: all, advantages, returns } = &mut self.round;
         let start = all.len();
         let (count, envs) = (batch.len(), batch.envs);
         ensure!(
@@ -110,20 +131,22 @@ impl<E: Env<Action = i64>> Ppo<E> {
             "{count} transition(s) are not whole steps of the batch's {envs} `envs`"
         );
         all.append(batch)?;
-        // The two lists first hold the values before and after each transition.
-        for (list, seen) in
+        // Until the loop below, `returns` holds each observation's value, and `advantages` the next
+        // observation's.
+        for (list, observations) in
             [&mut *returns, &mut *advantages].into_iter().zip(batch.observation_views()?)
         {
             list.truncate(start);
-            list.extend(self.trainer.run("value", &[seen])?.get(0)?.as_slice::<f32>()?);
+            list.extend(self.trainer.run("value", &[observations])?.get(0)?.as_slice::<f32>()?);
         }
         let (advantages, returns) = (&mut advantages[start..], &mut returns[start..]);
         for at in (0..batch.len()).rev() {
             let next_value = if batch.terminated[at] { 0.0 } else { advantages[at] };
-            let goes_on = !batch.terminated[at] && !batch.truncated[at];
-            let later = advantages.get(at + batch.envs).filter(|_| goes_on).unwrap_or(&0.0);
+            let continues = !batch.terminated[at] && !batch.truncated[at];
+            let next_advantage =
+                advantages.get(at + batch.envs).filter(|_| continues).unwrap_or(&0.0);
             advantages[at] =
-                batch.rewards[at] + discount * (next_value + lambda * later) - returns[at];
+                batch.rewards[at] + discount * (next_value + lambda * next_advantage) - returns[at];
             returns[at] += advantages[at];
         }
         Ok(())
@@ -181,30 +204,26 @@ impl<E: Env<Action = i64>> Agent<E> for Ppo<E> {
     }
 
     fn learn(&mut self, batches: &[Batch<E>]) -> Result<Option<f32>> {
-        self.all.0.clear();
-        batches.iter().try_for_each(|batch| self.estimate(batch))?;
-        let (PpoSettings { lr, annealing_steps, epochs, batch, .. }, count) =
-            (self.settings.clone(), self.all.0.len());
+        self.round.batch.clear();
+        batches.iter().try_for_each(|batch| self.add_with_advantages(batch))?;
+        let PpoSettings { lr, annealing_steps, epochs, batch, .. } = self.settings;
+        let count = self.round.batch.len();
         let (lr, mut loss) = ([ramp(lr, self.trainer.steps(), annealing_steps)], None);
         self.order.clear();
         self.order.extend(0..count);
         for _ in 0..epochs {
             self.rng.shuffle(&mut self.order);
-            // Equal parts, so that none is a noisy remainder.
+            // The minibatches are of equal size, so that none is a small and noisy remainder.
             for chosen in self.order.chunks(count.div_ceil((count / batch.max(1)).max(1)).max(1)) {
-                let ((part, lists), rows) = (&mut self.part, [chosen.len()]);
-                part.select(&self.all.0, chosen.iter().copied())?;
-                for (list, all) in lists.iter_mut().zip(&self.all.1) {
-                    list.clear();
-                    list.extend(chosen.iter().map(|&at| all[at]));
-                }
-                let [obs, _] = part.observation_views()?;
+                self.minibatch.select(&self.round, chosen)?;
+                let Experience { batch, advantages, returns } = &self.minibatch;
+                let ([obs, _], rows) = (batch.observation_views()?, [chosen.len()]);
                 let inputs = [
                     obs,
-                    TensorView::new(&part.actions, &rows)?,
-                    TensorView::new(&part.log_probs, &rows)?,
-                    TensorView::new(&lists[0], &rows)?,
-                    TensorView::new(&lists[1], &rows)?,
+                    TensorView::new(&batch.actions, &rows)?,
+                    TensorView::new(&batch.log_probs, &rows)?,
+                    TensorView::new(advantages, &rows)?,
+                    TensorView::new(returns, &rows)?,
                     TensorView::new(&lr, &[])?,
                 ];
                 loss = Some(self.trainer.run("train", &inputs)?.get(0)?.as_slice()?[0]);

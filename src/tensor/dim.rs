@@ -1,8 +1,8 @@
 //! Symbolic dimensions: integer expressions over named sizes.
 //!
-//! An expression is kept as a polynomial in a canonical form, so that `2 * (a + 1)` and
-//! `a + a + 2` are equal as values of the type. Floor division, `min` and `max` that do not
-//! simplify become opaque factors. Named sizes are never negative, which is what lets them simplify.
+//! An expression is kept as a polynomial in a canonical form, so that `2 * (a + 1)` and `a + a + 2`
+//! compare equal. A floor division, `min` or `max` that does not simplify becomes an opaque factor.
+//! Simplification relies on named sizes never being negative.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -25,14 +25,14 @@ pub struct Dim(Polynomial);
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 enum Polynomial {
     Fixed(i64),
-    Sum(Arc<Terms>),
+    Sum(Arc<Monomials>),
 }
 
-/// Sorted factors to their coefficient, which is never zero.
-type Terms = BTreeMap<Vec<Factor>, i64>;
+/// Maps each sorted list of factors to its coefficient, which is never zero.
+type Monomials = BTreeMap<Vec<Atom>, i64>;
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-enum Factor {
+enum Atom {
     Named(Arc<str>),
     FloorDiv(Polynomial, Polynomial),
     Min(Polynomial, Polynomial),
@@ -44,9 +44,9 @@ thread_local! {
     static WORK: Cell<u64> = const { Cell::new(0) };
 }
 
-/// One step of [`Dim::rebuild`], whose operands are rebuilt already.
-pub(crate) enum Part<'a, T> {
-    Number(i64),
+/// A node of a dimension's expression tree, whose operands [`Dim::rebuild`] has already folded.
+pub(crate) enum DimNode<'a, T> {
+    Fixed(i64),
     Named(&'a str),
     Sum(T, T),
     Product(T, T),
@@ -65,10 +65,10 @@ impl Dim {
 
     /// A size that each run takes from the shape of an input.
     pub fn named(name: &str) -> Self {
-        Self::of(Factor::Named(name.into()))
+        Self::of(Atom::Named(name.into()))
     }
 
-    /// The value, if no named size has a part in it.
+    /// The value, if it depends on no named size.
     pub fn fixed(&self) -> Option<i64> {
         match self.0 {
             Polynomial::Fixed(value) => Some(value),
@@ -79,8 +79,8 @@ impl Dim {
     /// The name, if this is a named size and nothing more.
     pub fn name(&self) -> Option<&str> {
         let Polynomial::Sum(terms) = &self.0 else { return None };
-        match terms.first_key_value().map(|(factors, scale)| (&factors[..], *scale)) {
-            Some(([Factor::Named(name)], 1)) if terms.len() == 1 => Some(name),
+        match terms.first_key_value().map(|(factors, coefficient)| (&factors[..], *coefficient)) {
+            Some(([Atom::Named(name)], 1)) if terms.len() == 1 => Some(name),
             _ => None,
         }
     }
@@ -96,16 +96,20 @@ impl Dim {
             return quotient;
         }
         let Some(step) = divisor.fixed().filter(|&step| step > 0) else {
-            return Self::of(Factor::FloorDiv(self.0.clone(), divisor.0));
+            return Self::of(Atom::FloorDiv(self.0.clone(), divisor.0));
         };
         // Multiples of the divisor move out, so that equal quotients are written alike.
         let split = |part: fn(i64, i64) -> i64| {
-            Self::sum(self.terms().into_iter().map(|(factors, scale)| (factors, part(scale, step))))
+            Self::sum(
+                self.terms()
+                    .into_iter()
+                    .map(|(factors, coefficient)| (factors, part(coefficient, step))),
+            )
         };
         let (whole, rest) = (split(i64::div_euclid), split(i64::rem_euclid));
         match rest.fixed() {
             Some(_) => whole,
-            None => whole + Self::of(Factor::FloorDiv(rest.0, divisor.0)),
+            None => whole + Self::of(Atom::FloorDiv(rest.0, divisor.0)),
         }
     }
 
@@ -113,7 +117,7 @@ impl Dim {
     pub fn min(&self, other: impl Into<Dim>) -> Self {
         match self.ordered(other.into()) {
             Ok((smaller, _)) => smaller,
-            Err((a, b)) => Self::of(Factor::Min(a, b)),
+            Err((a, b)) => Self::of(Atom::Min(a, b)),
         }
     }
 
@@ -121,7 +125,7 @@ impl Dim {
     pub fn max(&self, other: impl Into<Dim>) -> Self {
         match self.ordered(other.into()) {
             Ok((_, larger)) => larger,
-            Err((a, b)) => Self::of(Factor::Max(a, b)),
+            Err((a, b)) => Self::of(Atom::Max(a, b)),
         }
     }
 
@@ -148,44 +152,44 @@ impl Dim {
         self.0.evaluate(size)
     }
 
-    /// Builds the expression again from its parts, in another form.
-    pub(crate) fn rebuild<T>(&self, part: &mut impl FnMut(Part<'_, T>) -> T) -> T {
+    /// Folds the expression tree from its leaves up.
+    pub(crate) fn rebuild<T>(&self, part: &mut impl FnMut(DimNode<'_, T>) -> T) -> T {
         self.0.rebuild(part)
     }
 
-    /// The number of its parts.
+    /// Counts the leaves of the expression tree.
     pub(crate) fn complexity(&self) -> usize {
         self.rebuild(&mut |part| match part {
-            Part::Number(_) | Part::Named(_) => 1,
-            Part::Sum(a, b)
-            | Part::Product(a, b)
-            | Part::FloorDiv(a, b)
-            | Part::Min(a, b)
-            | Part::Max(a, b) => a + b,
+            DimNode::Fixed(_) | DimNode::Named(_) => 1,
+            DimNode::Sum(a, b)
+            | DimNode::Product(a, b)
+            | DimNode::FloorDiv(a, b)
+            | DimNode::Min(a, b)
+            | DimNode::Max(a, b) => a + b,
         })
     }
 
-    /// The terms and factors that this thread's arithmetic has handled so far, which measures its time.
+    /// Counts the terms and factors that this thread's arithmetic has handled so far, as a measure
+    /// of its time.
     #[cfg(feature = "onnx")]
     pub(crate) fn work_done() -> u64 {
         WORK.get()
     }
 
-    /// How many products it adds up.
     pub(super) fn term_count(&self) -> usize {
         if let Polynomial::Sum(terms) = &self.0 { terms.len() } else { 1 }
     }
 
-    /// With each named size that `replacement` knows replaced.
+    /// Replaces each named size that `replacement` knows.
     pub(crate) fn substitute(&self, replacement: &impl Fn(&str) -> Option<Dim>) -> Dim {
-        self.rebuild(&mut |part: Part<Dim>| match part {
-            Part::Number(number) => Dim::int(number),
-            Part::Named(name) => replacement(name).unwrap_or_else(|| Dim::named(name)),
-            Part::Sum(a, b) => a + b,
-            Part::Product(a, b) => a * b,
-            Part::FloorDiv(a, b) => a.floor_div(b),
-            Part::Min(a, b) => a.min(b),
-            Part::Max(a, b) => a.max(b),
+        self.rebuild(&mut |part: DimNode<Dim>| match part {
+            DimNode::Fixed(number) => Dim::int(number),
+            DimNode::Named(name) => replacement(name).unwrap_or_else(|| Dim::named(name)),
+            DimNode::Sum(a, b) => a + b,
+            DimNode::Product(a, b) => a * b,
+            DimNode::FloorDiv(a, b) => a.floor_div(b),
+            DimNode::Min(a, b) => a.min(b),
+            DimNode::Max(a, b) => a.max(b),
         })
     }
 
@@ -193,7 +197,8 @@ impl Dim {
         self.0.for_each_name(visit);
     }
 
-    /// `(smaller, larger)` if that can be shown, else the two in canonical order.
+    /// Gives `(smaller, larger)` if that can be shown, and otherwise the two in canonical order as
+    /// the error.
     fn ordered(&self, other: Dim) -> Result<(Dim, Dim), (Polynomial, Polynomial)> {
         if other.at_least(self) {
             Ok((self.clone(), other))
@@ -208,53 +213,53 @@ impl Dim {
 
     /// Long division of polynomials, if it leaves no remainder.
     fn exact_quotient(&self, divisor: &Dim) -> Option<Dim> {
-        const MOST_TERMS: usize = 64;
+        const MAX_TERMS: usize = 64;
         /// A remainder that grows is unlikely to vanish, and makes each step slower.
-        const MOST_GROWTH: usize = 16;
+        const MAX_GROWTH: usize = 16;
         let leading = |dim: &Dim| {
             let terms = dim.terms().into_iter();
             terms.max_by(|(a, _), (b, _)| (a.len(), a).cmp(&(b.len(), b)))
         };
-        let (divisor_factors, divisor_scale) = leading(divisor)?;
+        let (divisor_factors, divisor_coefficient) = leading(divisor)?;
         let (mut rest, mut quotient) = (self.clone(), Dim::ZERO);
-        for _ in 0..MOST_TERMS {
-            let Some((mut factors, scale)) = leading(&rest) else { return Some(quotient) };
+        for _ in 0..MAX_TERMS {
+            let Some((mut factors, coefficient)) = leading(&rest) else { return Some(quotient) };
             for factor in &divisor_factors {
                 factors.remove(factors.iter().position(|other| other == factor)?);
             }
-            if scale.checked_rem(divisor_scale)? != 0 {
+            if coefficient.checked_rem(divisor_coefficient)? != 0 {
                 return None;
             }
-            let term = Dim::sum([(factors, scale / divisor_scale)]);
+            let term = Dim::sum([(factors, coefficient / divisor_coefficient)]);
             rest = rest - &term * divisor;
             quotient = quotient + term;
-            if rest.term_count() > self.term_count() + MOST_GROWTH {
+            if rest.term_count() > self.term_count() + MAX_GROWTH {
                 return None;
             }
         }
         None
     }
 
-    fn of(factor: Factor) -> Self {
+    fn of(factor: Atom) -> Self {
         Self::sum([(vec![factor], 1)])
     }
 
-    fn terms(&self) -> Terms {
+    fn terms(&self) -> Monomials {
         match &self.0 {
-            Polynomial::Fixed(0) => Terms::new(),
-            Polynomial::Fixed(value) => Terms::from([(Vec::new(), *value)]),
-            Polynomial::Sum(terms) => Terms::clone(terms),
+            Polynomial::Fixed(0) => Monomials::new(),
+            Polynomial::Fixed(value) => Monomials::from([(Vec::new(), *value)]),
+            Polynomial::Sum(terms) => Monomials::clone(terms),
         }
     }
 
-    fn sum(parts: impl IntoIterator<Item = (Vec<Factor>, i64)>) -> Self {
-        let mut terms = Terms::new();
-        for (factors, scale) in parts {
+    fn sum(parts: impl IntoIterator<Item = (Vec<Atom>, i64)>) -> Self {
+        let mut terms = Monomials::new();
+        for (factors, coefficient) in parts {
             WORK.set(WORK.get() + 4 + factors.len() as u64);
             let total = terms.entry(factors).or_insert(0);
-            *total = total.saturating_add(scale);
+            *total = total.saturating_add(coefficient);
         }
-        terms.retain(|_, scale| *scale != 0);
+        terms.retain(|_, coefficient| *coefficient != 0);
         match terms.last_key_value() {
             None => Self::ZERO,
             Some((factors, &value)) if factors.is_empty() => Self::int(value),
@@ -281,11 +286,11 @@ impl Dim {
             _ => {}
         }
         let (left, right) = (self.terms(), other.terms());
-        Dim::sum(left.iter().flat_map(|(a, a_scale)| {
-            right.iter().map(move |(b, b_scale)| {
+        Dim::sum(left.iter().flat_map(|(a, a_coefficient)| {
+            right.iter().map(move |(b, b_coefficient)| {
                 let mut factors = [&a[..], &b[..]].concat();
                 factors.sort();
-                (factors, a_scale.saturating_mul(*b_scale))
+                (factors, a_coefficient.saturating_mul(*b_coefficient))
             })
         }))
     }
@@ -302,54 +307,55 @@ impl Polynomial {
             Self::Fixed(value) => return Some(*value),
             Self::Sum(terms) => terms,
         };
-        terms.iter().try_fold(0i64, |total, (factors, &scale)| {
-            let term = factors.iter().try_fold(scale, |product, factor| {
+        terms.iter().try_fold(0i64, |total, (factors, &coefficient)| {
+            let term = factors.iter().try_fold(coefficient, |product, factor| {
                 product.checked_mul(match factor {
-                    Factor::Named(name) => size(name)?,
-                    Factor::FloorDiv(a, b) => floor_div(a.evaluate(size)?, b.evaluate(size)?)?,
-                    Factor::Min(a, b) => a.evaluate(size)?.min(b.evaluate(size)?),
-                    Factor::Max(a, b) => a.evaluate(size)?.max(b.evaluate(size)?),
+                    Atom::Named(name) => size(name)?,
+                    Atom::FloorDiv(a, b) => floor_div(a.evaluate(size)?, b.evaluate(size)?)?,
+                    Atom::Min(a, b) => a.evaluate(size)?.min(b.evaluate(size)?),
+                    Atom::Max(a, b) => a.evaluate(size)?.max(b.evaluate(size)?),
                 })
             })?;
             total.checked_add(term)
         })
     }
 
-    fn rebuild<T>(&self, part: &mut impl FnMut(Part<'_, T>) -> T) -> T {
+    fn rebuild<T>(&self, part: &mut impl FnMut(DimNode<'_, T>) -> T) -> T {
         let terms = match self {
-            Self::Fixed(value) => return part(Part::Number(*value)),
+            Self::Fixed(value) => return part(DimNode::Fixed(*value)),
             Self::Sum(terms) => terms,
         };
         let mut sum = None;
-        for (factors, &scale) in terms.iter() {
-            let mut product = (scale != 1).then(|| part(Part::Number(scale)));
+        for (factors, &coefficient) in terms.iter() {
+            let mut product = (coefficient != 1).then(|| part(DimNode::Fixed(coefficient)));
             for factor in factors {
                 let factor = match factor {
-                    Factor::Named(name) => Part::Named(name),
-                    Factor::FloorDiv(a, b) => Part::FloorDiv(a.rebuild(part), b.rebuild(part)),
-                    Factor::Min(a, b) => Part::Min(a.rebuild(part), b.rebuild(part)),
-                    Factor::Max(a, b) => Part::Max(a.rebuild(part), b.rebuild(part)),
+                    Atom::Named(name) => DimNode::Named(name),
+                    Atom::FloorDiv(a, b) => DimNode::FloorDiv(a.rebuild(part), b.rebuild(part)),
+                    Atom::Min(a, b) => DimNode::Min(a.rebuild(part), b.rebuild(part)),
+                    Atom::Max(a, b) => DimNode::Max(a.rebuild(part), b.rebuild(part)),
                 };
                 let factor = part(factor);
-                product = Some(product.into_iter().fold(factor, |b, a| part(Part::Product(a, b))));
+                product =
+                    Some(product.into_iter().fold(factor, |b, a| part(DimNode::Product(a, b))));
             }
-            let term = product.unwrap_or_else(|| part(Part::Number(1)));
-            sum = Some(sum.into_iter().fold(term, |b, a| part(Part::Sum(a, b))));
+            let term = product.unwrap_or_else(|| part(DimNode::Fixed(1)));
+            sum = Some(sum.into_iter().fold(term, |b, a| part(DimNode::Sum(a, b))));
         }
-        sum.unwrap_or_else(|| part(Part::Number(0)))
+        sum.unwrap_or_else(|| part(DimNode::Fixed(0)))
     }
 
     fn never_negative(&self) -> bool {
-        let factor_holds = |factor: &Factor| match factor {
-            Factor::Named(_) => true,
-            Factor::FloorDiv(a, b) | Factor::Min(a, b) => a.never_negative() && b.never_negative(),
-            Factor::Max(a, b) => a.never_negative() || b.never_negative(),
+        let factor_holds = |factor: &Atom| match factor {
+            Atom::Named(_) => true,
+            Atom::FloorDiv(a, b) | Atom::Min(a, b) => a.never_negative() && b.never_negative(),
+            Atom::Max(a, b) => a.never_negative() || b.never_negative(),
         };
         match self {
             Self::Fixed(value) => *value >= 0,
-            Self::Sum(terms) => {
-                terms.iter().all(|(factors, &scale)| scale > 0 && factors.iter().all(factor_holds))
-            }
+            Self::Sum(terms) => terms
+                .iter()
+                .all(|(factors, &coefficient)| coefficient > 0 && factors.iter().all(factor_holds)),
         }
     }
 
@@ -357,8 +363,8 @@ impl Polynomial {
         let Self::Sum(terms) = self else { return };
         for factor in terms.keys().flatten() {
             match factor {
-                Factor::Named(name) => visit(name),
-                Factor::FloorDiv(a, b) | Factor::Min(a, b) | Factor::Max(a, b) => {
+                Atom::Named(name) => visit(name),
+                Atom::FloorDiv(a, b) | Atom::Min(a, b) | Atom::Max(a, b) => {
                     a.for_each_name(visit);
                     b.for_each_name(visit);
                 }
@@ -418,16 +424,16 @@ impl fmt::Display for Polynomial {
             Self::Sum(terms) => terms,
         };
         let (constant, others): (Vec<_>, Vec<_>) = terms.iter().partition(|term| term.0.is_empty());
-        for (position, (factors, &scale)) in others.into_iter().chain(constant).enumerate() {
-            f.write_str(match (position, scale < 0) {
+        for (position, (factors, &coefficient)) in others.into_iter().chain(constant).enumerate() {
+            f.write_str(match (position, coefficient < 0) {
                 (0, false) => "",
                 (0, true) => "-",
                 (_, false) => " + ",
                 (_, true) => " - ",
             })?;
-            let mut parts: Vec<String> = factors.iter().map(Factor::to_string).collect();
-            if scale.unsigned_abs() != 1 || parts.is_empty() {
-                parts.insert(0, scale.unsigned_abs().to_string());
+            let mut parts: Vec<String> = factors.iter().map(Atom::to_string).collect();
+            if coefficient.unsigned_abs() != 1 || parts.is_empty() {
+                parts.insert(0, coefficient.unsigned_abs().to_string());
             }
             f.write_str(&parts.join("*"))?;
         }
@@ -435,7 +441,7 @@ impl fmt::Display for Polynomial {
     }
 }
 
-impl fmt::Display for Factor {
+impl fmt::Display for Atom {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Named(name) => f.write_str(name),

@@ -6,7 +6,7 @@ use crate::error::{Result, ensure, error};
 use crate::memory::check_room;
 use std::fmt;
 
-/// Borrowed bytes, wherever they lie.
+/// A tensor's borrowed bytes, on the host or on a GPU.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Elements<'a> {
     Host(&'a [u8]),
@@ -63,7 +63,7 @@ impl<'a> TensorView<'a> {
         Ok(Self::trusted(dtype, shape, bytes))
     }
 
-    /// For bytes that are known to be aligned and to match the shape.
+    /// Makes a view with no checks, of bytes that are known to be aligned and to match the shape.
     #[inline]
     pub(crate) fn trusted(dtype: DType, shape: &[usize], bytes: &'a [u8]) -> Self {
         Self::of(dtype, shape, Elements::Host(bytes))
@@ -158,7 +158,7 @@ impl<'a> From<&'a Tensor> for TensorView<'a> {
 pub struct Tensor {
     dtype: DType,
     shape: Extents,
-    /// Words, so that the bytes are aligned for every type.
+    /// The bytes are held as words, so that they are aligned for every type.
     words: Vec<u64>,
 }
 
@@ -177,7 +177,7 @@ impl Tensor {
         })
     }
 
-    /// A tensor whose bytes are written by `fill`, which finds them zeroed.
+    /// Makes a tensor whose bytes are written by `fill`, which finds them zeroed.
     pub(crate) fn filled(
         dtype: DType,
         shape: &[usize],

@@ -9,7 +9,7 @@ mod parse;
 
 pub use dim::Dim;
 #[cfg(feature = "onnx")]
-pub(crate) use dim::Part;
+pub(crate) use dim::DimNode;
 pub use dtype::{DType, Element};
 pub(crate) use host::Elements;
 pub(crate) use host::byte_length;
@@ -33,19 +33,20 @@ pub(crate) fn element_count(shape: &[Dim]) -> Dim {
     shape.iter().fold(Dim::ONE, |count, dim| count * dim)
 }
 
-/// The terms of lengths multiply in [`element_count`], so a few long sums would take for ever.
+/// Refuses a shape whose [`element_count`] would take too long, since the terms of its lengths
+/// multiply.
 pub(crate) fn check_terms(shape: &[Dim]) -> Result<()> {
-    const MOST_TERMS: usize = 1000;
+    const MAX_TERMS: usize = 1000;
     ensure!(
-        shape.iter().map(Dim::term_count).fold(1, usize::saturating_mul) <= MOST_TERMS,
+        shape.iter().map(Dim::term_count).fold(1, usize::saturating_mul) <= MAX_TERMS,
         Unsupported,
-        "a symbolic shape has grown too complex: the limit is {MOST_TERMS} terms in the product of \
+        "a symbolic shape has grown too complex: the limit is {MAX_TERMS} terms in the product of \
          its lengths; export those axes with fixed lengths"
     );
     Ok(())
 }
 
-/// The shape as numbers, if it has no symbol.
+/// Gives the shape as numbers, if it has no named size.
 pub(crate) fn fixed_extents(shape: &[Dim]) -> Option<Extents> {
     shape.iter().map(Dim::as_usize).collect()
 }

@@ -3,13 +3,15 @@
 use super::Dim;
 
 /// Bounds the depth of the parser, and the size of what it makes.
-const LONGEST: usize = 1024;
+const MAX_TEXT_BYTES: usize = 1024;
 
 impl Dim {
     /// Reads sums of products, such as `2*past + floor_div(seq, 2) - 1`, if `is_size` knows the names.
     pub(crate) fn parse(text: &str, is_size: &dyn Fn(&str) -> bool) -> Option<Self> {
         let mut parser = Parser { rest: text, is_size };
-        (text.len() <= LONGEST).then(|| parser.sum())?.filter(|_| parser.rest.trim().is_empty())
+        (text.len() <= MAX_TEXT_BYTES)
+            .then(|| parser.sum())?
+            .filter(|_| parser.rest.trim().is_empty())
     }
 }
 
@@ -33,12 +35,12 @@ impl Parser<'_> {
     }
 
     fn product(&mut self) -> Option<Dim> {
-        const MOST_PARTS: usize = 200;
+        const MAX_COMPLEXITY: usize = 200;
         let mut product = if self.take('-').is_some() { -&self.factor()? } else { self.factor()? };
         while self.take('*').is_some() {
             // A quotient may simplify to a sum, and products of sums grow fast.
             product =
-                Some(product * self.factor()?).filter(|all| all.complexity() <= MOST_PARTS)?;
+                Some(product * self.factor()?).filter(|all| all.complexity() <= MAX_COMPLEXITY)?;
         }
         Some(product)
     }

@@ -1,26 +1,27 @@
 //! The cases: each a function in our ops and, where candle can differentiate it, in candle's.
 
-use super::{Case, case, joined};
+use super::{GradientCase, case, joined};
 use crate::error::Result;
-use crate::graph::recurrent::{Cell, Layer};
-use crate::graph::{BinaryOp, GraphBuilder as G, Op, ReduceOp, Stride, Value, Window};
+use crate::graph::recurrent::{Cell, RecurrentLayer};
+use crate::graph::{BinaryOp, GraphBuilder as G, Op, ReduceOp, Value, Window, WindowAxis};
 use crate::shape;
 use crate::tensor::{DType, Dim, Tensor};
 use candle_core::{Device, Module, ModuleT, Tensor as Candle};
 use candle_nn::{RNN, VarBuilder, ops};
 
-type Outcome = candle_core::Result<Candle>;
+type CandleResult = candle_core::Result<Candle>;
 
-pub(super) fn all() -> impl Iterator<Item = Case> {
+pub(super) fn all() -> impl Iterator<Item = GradientCase> {
     let families =
         [unary, binary, products, convolutions, pools, moves, picks, norms, scans, cells];
     families.into_iter().flat_map(|family| family())
 }
 
-fn unary() -> Vec<Case> {
-    let on = |x, name, ours: fn(&mut G, Value) -> Result<Value>, theirs: fn(&Candle) -> Outcome| {
-        case(name, x, move |g, x| ours(g, x[0])).candle(move |x| theirs(&x[0]))
-    };
+fn unary() -> Vec<GradientCase> {
+    let on =
+        |x, name, ours: fn(&mut G, Value) -> Result<Value>, theirs: fn(&Candle) -> CandleResult| {
+            case(name, x, move |g, x| ours(g, x[0])).candle(move |x| theirs(&x[0]))
+        };
     let (any, positive) = ("n3 7", "+: n3 7");
     let through = |name, dtype| {
         case(name, any, move |g, x| {
@@ -68,8 +69,8 @@ fn unary() -> Vec<Case> {
     ]
 }
 
-fn binary() -> Vec<Case> {
-    type Theirs = fn(&Candle, &Candle) -> Outcome;
+fn binary() -> Vec<GradientCase> {
+    type Theirs = fn(&Candle, &Candle) -> CandleResult;
     let ops: [(BinaryOp, Theirs); 6] = [
         (BinaryOp::Add, Candle::broadcast_add),
         (BinaryOp::Sub, Candle::broadcast_sub),
@@ -95,7 +96,7 @@ fn binary() -> Vec<Case> {
     ops.into_iter().flat_map(each).chain(others).collect()
 }
 
-fn products() -> Vec<Case> {
+fn products() -> Vec<GradientCase> {
     let matmul = |x| case("matmul", x, |g, x| g.matmul(x[0], x[1]));
     let matrices = [
         "n3 4, 4 5",
@@ -126,7 +127,7 @@ fn products() -> Vec<Case> {
 }
 
 /// Candle's fused attention has no gradient, so it gets the definition.
-fn attention(x: &'static str) -> Case {
+fn attention(x: &'static str) -> GradientCase {
     case("attention", x, |g, x| g.attention(x[0], x[1], x[2], x.get(3).copied())).candle(|x| {
         let scores = (x[0].broadcast_matmul(&x[1].t()?)? / 2.0)?;
         let scores = x.get(3).map_or(Ok(scores.clone()), |mask| scores.broadcast_add(mask))?;
@@ -134,9 +135,9 @@ fn attention(x: &'static str) -> Case {
     })
 }
 
-/// Per axis: step, dilation, and padding before and after.
-fn strides(axes: &[[usize; 4]]) -> Vec<Stride> {
-    let stride = |&[step, dilation, before, after]: &[usize; 4]| Stride {
+/// Each axis has a stride, a dilation, and the padding before and after.
+fn strides(axes: &[[usize; 4]]) -> Vec<WindowAxis> {
+    let stride = |&[step, dilation, before, after]: &[usize; 4]| WindowAxis {
         step,
         dilation,
         padding: [before.into(), after.into()],
@@ -144,7 +145,7 @@ fn strides(axes: &[[usize; 4]]) -> Vec<Stride> {
     axes.iter().map(stride).collect()
 }
 
-fn convolutions() -> Vec<Case> {
+fn convolutions() -> Vec<GradientCase> {
     let ours = |x, axes: &'static [[usize; 4]], groups| {
         case(&format!("conv {axes:?}"), x, move |g, x| {
             g.apply(Op::Conv { strides: strides(axes), groups }, x)
@@ -200,7 +201,7 @@ fn convolutions() -> Vec<Case> {
 
 /// Candle has gradients only for windows that tile the input, and that of its max pool is too small
 /// by the size of the window.
-fn pools() -> Vec<Case> {
+fn pools() -> Vec<GradientCase> {
     let both = |x, kernel: &'static [usize], axes: &'static [[usize; 4]]| {
         [ReduceOp::Sum, ReduceOp::Max].map(|op| {
             case(&format!("{op:?} pool {kernel:?} {axes:?}"), x, move |g, x| {
@@ -223,7 +224,7 @@ fn pools() -> Vec<Case> {
     pairs.into_iter().flatten().chain([tiled.candle(|x| x[0].avg_pool2d((2, 3)))]).collect()
 }
 
-fn moves() -> Vec<Case> {
+fn moves() -> Vec<GradientCase> {
     let x = "n2 m3 4";
     vec![
         case("sum", x, |g, x| g.sum(x[0], &[1])).candle(|x| x[0].sum(1)),
@@ -251,7 +252,7 @@ fn moves() -> Vec<Case> {
 }
 
 /// Every `step`th element of axis 1, but for the one at which it starts.
-fn stepped(step: i64) -> Case {
+fn stepped(step: i64) -> GradientCase {
     let stride = step.unsigned_abs() as usize;
     case(&format!("slice by {step}"), "n2 m8 2", move |g, x| {
         let whole = g.shape(x[0])?.swap_remove(1);
@@ -259,16 +260,16 @@ fn stepped(step: i64) -> Case {
         g.apply(Op::Slice { axis: 1, start, length: (whole - 2).floor_div(stride) + 1, step }, x)
     })
     .candle(move |x| {
-        let mut places: Vec<u32> = (0..x[0].dim(1)? as u32).collect();
+        let mut indices: Vec<u32> = (0..x[0].dim(1)? as u32).collect();
         if step < 0 {
-            places.reverse();
+            indices.reverse();
         }
-        let places: Vec<u32> = places.into_iter().skip(1).step_by(stride).collect();
-        x[0].index_select(&Candle::new(places, &Device::Cpu)?, 1)
+        let indices: Vec<u32> = indices.into_iter().skip(1).step_by(stride).collect();
+        x[0].index_select(&Candle::new(indices, &Device::Cpu)?, 1)
     })
 }
 
-fn picks() -> Vec<Case> {
+fn picks() -> Vec<GradientCase> {
     let add = Some(BinaryOp::Add);
     let distinct = |g: &mut G, shape: &[usize]| g.constant(Tensor::new(&[3i64, -4, 1], shape)?);
     let cases = [
@@ -299,13 +300,13 @@ fn picks() -> Vec<Case> {
             g.scatter([x[0], x[1], x[2]], 1, true, add)
         }),
         case("put slices", "n2 4, n2 3", move |g, x| {
-            let places = distinct(g, &[3])?;
-            g.scatter([x[0], places, x[1]], 1, false, None)
+            let indices = distinct(g, &[3])?;
+            g.scatter([x[0], indices, x[1]], 1, false, None)
         }),
         case("put elements", "4 m2, 3 m2", move |g, x| {
             let column = distinct(g, &[3, 1])?;
-            let places = g.broadcast(column, &g.shape(x[1])?)?;
-            g.scatter([x[0], places, x[1]], 0, true, None)
+            let indices = g.broadcast(column, &g.shape(x[1])?)?;
+            g.scatter([x[0], indices, x[1]], 0, true, None)
         }),
     ];
     let combining = [BinaryOp::Mul, BinaryOp::Max, BinaryOp::Min].map(|op| {
@@ -316,7 +317,7 @@ fn picks() -> Vec<Case> {
     cases.into_iter().chain(combining).chain([2, 3, -1, -2, -3].map(stepped)).collect()
 }
 
-fn norms() -> Vec<Case> {
+fn norms() -> Vec<GradientCase> {
     let along = |axis: usize| {
         let (x, signed) = ("m3 n2 k5", axis as isize);
         [
@@ -356,7 +357,7 @@ fn norms() -> Vec<Case> {
     (0..3).flat_map(along).chain(batch_norms).collect()
 }
 
-fn scans() -> Vec<Case> {
+fn scans() -> Vec<GradientCase> {
     type Body = fn(&mut G, &[Value], Value, &[Value]) -> Result<(Vec<Value>, Vec<Value>)>;
     // The operands are a sequence, two first carries and a weight.
     let bodies: [(&str, Body); 7] = [
@@ -395,9 +396,9 @@ fn scans() -> Vec<Case> {
         for (reverse, reads_all) in [(false, true), (true, true), (false, false), (true, false)] {
             let name = format!("scan with {name}, reverse: {reverse}, all read: {reads_all},");
             cases.push(case(&name, "t3 n2 3, n2 3, n2 3, 3 3", move |g, x| {
-                let turn =
+                let iteration =
                     |g: &mut G, items: &[Value], carries: &[Value]| body(g, x, items[0], carries);
-                let (last, stacked) = g.scan(&x[..1], &x[1..3], reverse, turn)?;
+                let (last, stacked) = g.scan(&x[..1], &x[1..3], reverse, iteration)?;
                 let results = [last, stacked].concat();
                 joined(g, if reads_all { &results } else { &results[results.len() - 1..] })
             }));
@@ -407,10 +408,10 @@ fn scans() -> Vec<Case> {
 }
 
 /// The operands are the input, two weights, two biases, the first state and maybe the lengths.
-fn recurrent(name: &str, x: &'static str, cell: Cell, reverse: bool) -> Case {
+fn recurrent(name: &str, x: &'static str, cell: Cell, reverse: bool) -> GradientCase {
     case(name, x, move |g, x| {
         let (input_bias, hidden_bias) = (Some(x[3]), Some(x[4]));
-        let layer = Layer {
+        let layer = RecurrentLayer {
             cell,
             input_weight: x[1],
             hidden_weight: x[2],
@@ -424,7 +425,7 @@ fn recurrent(name: &str, x: &'static str, cell: Cell, reverse: bool) -> Case {
     })
 }
 
-fn cells() -> Vec<Case> {
+fn cells() -> Vec<GradientCase> {
     fn weights(x: &[Candle]) -> VarBuilder<'static> {
         let names = ["weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"].map(String::from);
         let named = names.into_iter().zip(x[1..].iter().cloned()).collect();

@@ -1,4 +1,4 @@
-//! Writing a model's file, with its weights going there straight from where they lie.
+//! Writing a model's file, with the weights streamed from where they lie and not copied first.
 
 use crate::error::{Result, ensure, error};
 use crate::graph::Scalar;
@@ -14,28 +14,29 @@ const GRAPH: u8 = 7;
 const INITIALIZER: u8 = 5;
 const RAW_DATA: u8 = 9;
 
-/// What stands before the `length` bytes of a field.
-fn start_of(field: u8, length: usize) -> Vec<u8> {
+/// Encodes the key and length that stand before the `length` bytes of a field.
+fn field_header(field: u8, length: usize) -> Vec<u8> {
     const LENGTH_DELIMITED: u8 = 2;
     let mut start = vec![field << 3 | LENGTH_DELIMITED];
     prost::encode_length_delimiter(length, &mut start).expect("a vector grows");
     start
 }
 
-/// All of a model's file but the values of its weights.
-pub(crate) struct Skeleton {
-    /// It has no graph.
+/// All of a model's file but the values of its weights, so that it can be written again and again
+/// with new ones.
+pub(crate) struct ModelTemplate {
+    /// The model's fields other than its graph.
     pub(in crate::onnx) model: proto::Model,
-    /// The graph, without its initializers.
+    /// The encoded graph, without its initializers.
     graph: Vec<u8>,
     /// Each weight's name, with all of its initializer that stands before its values.
     weights: Vec<(String, Vec<u8>)>,
-    /// Of the graph with its initializers.
+    /// The encoded length of the graph with its initializers.
     graph_bytes: usize,
 }
 
-impl Skeleton {
-    /// `weights` give their names, types and shapes.
+impl ModelTemplate {
+    /// Only the names, types and shapes of `weights` are used.
     pub(super) fn new<'a>(
         mut model: proto::Model,
         weights: impl Iterator<Item = (&'a str, TensorView<'a>)>,
@@ -46,25 +47,26 @@ impl Skeleton {
             // A variable is `f32` whatever the width of its initial value.
             let dtype = weight.dtype().computed_as();
             let bytes = dtype.size() * weight.shape().iter().product::<usize>();
-            let head = proto::Tensor {
+            let header = proto::Tensor {
                 name: name.into(),
                 dims: weight.shape().iter().map(|&length| length as i64).collect(),
                 data_type: tensors::code(dtype),
                 ..proto::Tensor::default()
             };
-            let head = [head.encode_to_vec(), start_of(RAW_DATA, bytes)].concat();
-            let head = [start_of(INITIALIZER, head.len() + bytes), head].concat();
-            graph_bytes += head.len() + bytes;
-            (name.into(), head)
+            let header = [header.encode_to_vec(), field_header(RAW_DATA, bytes)].concat();
+            let header = [field_header(INITIALIZER, header.len() + bytes), header].concat();
+            graph_bytes += header.len() + bytes;
+            (name.into(), header)
         });
         let weights = weights.collect();
-        let skeleton = Self { model, graph, weights, graph_bytes };
-        skeleton.check_size().map(|()| skeleton)
+        let template = Self { model, graph, weights, graph_bytes };
+        template.check_size().map(|()| template)
     }
 
     fn check_size(&self) -> Result<()> {
-        let bytes =
-            self.model.encoded_len() + start_of(GRAPH, self.graph_bytes).len() + self.graph_bytes;
+        let bytes = self.model.encoded_len()
+            + field_header(GRAPH, self.graph_bytes).len()
+            + self.graph_bytes;
         ensure!(bytes < i32::MAX as usize, Unsupported, "an ONNX file holds less than 2 GiB");
         Ok(())
     }
@@ -77,20 +79,20 @@ impl Skeleton {
     ) -> Result<()> {
         self.check_size()?;
         let weights: HashMap<_, _> = weights.into_iter().collect();
-        let values = self.weights.iter().map(|(name, head)| {
+        let values = self.weights.iter().map(|(name, header)| {
             let weight = weights
                 .get(&name[..])
                 .ok_or_else(|| error!(InvalidGraph, "there is no weight `{name}`"))?;
-            Ok((head, weight.dtype(), weight.as_bytes()?))
+            Ok((header, weight.dtype(), weight.as_bytes()?))
         });
         let values = values.collect::<Result<Vec<_>>>()?;
         // A message's fields may come in any order.
         crate::files::replace(path, |file| {
             file.write_all(&self.model.encode_to_vec())?;
-            file.write_all(&start_of(GRAPH, self.graph_bytes))?;
+            file.write_all(&field_header(GRAPH, self.graph_bytes))?;
             file.write_all(&self.graph)?;
-            values.into_iter().try_for_each(|(head, dtype, bytes)| {
-                file.write_all(head).and_then(|()| write_widened(file, dtype, bytes))
+            values.into_iter().try_for_each(|(header, dtype, bytes)| {
+                file.write_all(header).and_then(|()| write_widened(file, dtype, bytes))
             })
         })
     }

@@ -8,38 +8,34 @@ use super::{manifest, proto, tensors};
 use crate::error::{Result, ensure, error, quoted};
 use crate::graph::{Entry, Graph, Node, NodeId, Op, ScanOp, TensorInfo, Type, scans_of};
 use crate::tensor::{Dim, Tensor, TensorView};
-pub(crate) use file::Skeleton;
+pub(crate) use file::ModelTemplate;
 use std::collections::HashSet;
-use writer::{Writer, attribute};
+use writer::{NodeWriter, attribute};
 
 const OPSET: i64 = 20;
 const IR_VERSION: i64 = 9;
 const IR_VERSION_WITH_NODE_METADATA: i64 = 10;
 
-pub(super) fn export(graph: &Graph, entry: &str) -> Result<Skeleton> {
+pub(super) fn export(graph: &Graph, entry: &str) -> Result<ModelTemplate> {
     if let Some(reason) = graph.why_not_restorable() {
         return Err(error!(NotRestorable, "its weights are not those of its module: {reason}"));
     }
     let names = graph.entries().iter().map(Entry::name);
     let found = graph.entries().iter().find(|other| other.name() == entry);
-    let graph = graph.only(&[found
-        .ok_or_else(|| error!(InvalidArgument, "no entry `{entry}` among {}", quoted(names)))?])?;
+    let missing = || error!(InvalidArgument, "no entry `{entry}` among {}", quoted(names));
+    let graph = graph.with_only_entries(&[found.ok_or_else(missing)?])?;
     let (entry, nodes) = (&graph.entries()[0], &graph.structure.nodes);
     let mut seen = HashSet::new();
     for info in entry.inputs().iter().chain(entry.outputs()).chain(graph.variables()) {
-        ensure!(
-            seen.insert(info.name()),
-            Unsupported,
-            "in ONNX two tensors cannot both be `{}`",
-            info.name()
-        );
+        let name = info.name();
+        ensure!(seen.insert(name), Unsupported, "in ONNX two tensors cannot both be `{name}`");
     }
 
     let mut exporter = Exporter {
         nodes,
         scans: scans_of(nodes)?,
         names: vec![String::new(); nodes.len()],
-        out: Writer::new(entry),
+        out: NodeWriter::new(entry),
     };
     for info in entry.inputs().iter().chain(graph.variables()) {
         exporter.names[info.node] = info.name().into();
@@ -49,12 +45,8 @@ pub(super) fn export(graph: &Graph, entry: &str) -> Result<Skeleton> {
         exporter.node(id, &is_needed).map_err(|cause| cause.context(&nodes[id].origin))?;
     }
     for output in entry.outputs() {
-        exporter.out.emit_as(
-            "Identity",
-            &[&exporter.names[output.node]],
-            vec![output.name().into()],
-            Vec::new(),
-        );
+        let value = &exporter.names[output.node];
+        exporter.out.emit_as("Identity", &[value], vec![output.name().into()], Vec::new());
     }
 
     let describe = |tensors: &[TensorInfo]| {
@@ -75,7 +67,7 @@ pub(super) fn export(graph: &Graph, entry: &str) -> Result<Skeleton> {
             ..proto::Graph::default()
         }),
     };
-    Skeleton::new(model, initial_weights(&graph))
+    ModelTemplate::new(model, initial_weights(&graph))
 }
 
 pub(super) fn initial_weights(graph: &Graph) -> impl Iterator<Item = (&str, TensorView<'_>)> {
@@ -108,9 +100,9 @@ fn value_info(name: &str, ty: &Type) -> proto::ValueInfo {
 struct Exporter<'a> {
     nodes: &'a [Node],
     scans: Vec<Option<usize>>,
-    /// Per node, of its value in the file.
+    /// For each node, the name of its value in the file.
     names: Vec<String>,
-    out: Writer<'a>,
+    out: NodeWriter<'a>,
 }
 
 impl Exporter<'_> {
@@ -124,7 +116,7 @@ impl Exporter<'_> {
             Op::Scan(ScanOp::Loop { scan, carries, reverse, .. }) => {
                 self.scan(id, scan, carries, reverse, is_needed)?
             }
-            // Its loop has named it.
+            // The loop has already named its results.
             Op::Scan(_) => {}
             _ => {
                 let operands: Vec<&str> =
@@ -168,17 +160,12 @@ impl Exporter<'_> {
         let given =
             pairs.map(|pair| pair[1]).chain(stacks.iter().map(|&stack| nodes[stack].operands[1]));
         let outputs = given.map(|value| {
-            value_info(
-                &self.out.emit("Identity", &[&self.names[value]], Vec::new()),
-                &nodes[value].ty,
-            )
+            let name = self.out.emit("Identity", &[&self.names[value]], Vec::new());
+            value_info(&name, &nodes[value].ty)
         });
         let body = proto::Graph {
             outputs: outputs.collect(),
-            inputs: inputs
-                .iter()
-                .map(|&input| value_info(&self.names[input], &nodes[input].ty))
-                .collect(),
+            inputs: inputs.iter().map(|&id| value_info(&self.names[id], &nodes[id].ty)).collect(),
             nodes: self.out.end_body(),
             name: self.out.fresh_name(),
             ..proto::Graph::default()
@@ -201,10 +188,9 @@ impl Exporter<'_> {
             let carry = inputs.iter().position(|&carry| carry == nodes[last].operands[1]);
             self.names[last] = results[carry.unwrap_or(0)].clone();
         }
-        stacks
-            .into_iter()
-            .zip(&results[carries..])
-            .for_each(|(stack, name)| self.names[stack] = name.clone());
+        for (stack, name) in stacks.into_iter().zip(&results[carries..]) {
+            self.names[stack] = name.clone();
+        }
         Ok(())
     }
 }

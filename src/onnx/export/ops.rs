@@ -1,15 +1,20 @@
 //! Each primitive in ONNX's ops.
 
-use super::writer::Writer;
+use super::writer::NodeWriter;
 use super::writer::attribute::{float, int, ints, text};
 use crate::error::{Result, error};
-use crate::graph::{BinaryOp, Composite, Node, Op, ReduceOp, Stride, Type, UnaryOp};
+use crate::graph::{BinaryOp, Composite, Node, Op, ReduceOp, Type, UnaryOp, WindowAxis};
 use crate::onnx::proto::{self, mark};
 use crate::onnx::tensors;
 use crate::tensor::{DType, Dim, element_count};
 
-/// Gives the name of the node's value.
-pub(super) fn export(w: &mut Writer, node: &Node, x: &[&str], types: &[&Type]) -> Result<String> {
+/// Writes a node's ONNX form, and gives the name of its value.
+pub(super) fn export(
+    w: &mut NodeWriter,
+    node: &Node,
+    x: &[&str],
+    types: &[&Type],
+) -> Result<String> {
     let (shape, axis) = (&node.ty.shape, |axis: &usize| int("axis", *axis as i64));
     Ok(match &node.op {
         Op::Constant(tensor) => w.constant(tensor),
@@ -40,12 +45,12 @@ pub(super) fn export(w: &mut Writer, node: &Node, x: &[&str], types: &[&Type]) -
         }
         Op::Unary(op) => w.emit(&format!("{op:?}"), x, Vec::new()),
         Op::Binary(op) => binary(w, *op, x, types[0].dtype),
-        Op::Select => through_numbers(w, &x[1..], node.ty.dtype, node.ty.dtype, |w, y| {
+        Op::Select => widened_to_i32(w, &x[1..], node.ty.dtype, node.ty.dtype, |w, y| {
             w.emit("Where", &[x[0], y[0], y[1]], Vec::new())
         }),
         Op::Cast(dtype) => cast(w, x[0], *dtype),
         Op::Reduce { op, axis: along } => {
-            through_numbers(w, x, types[0].dtype, node.ty.dtype, |w, x| match op.finds_position() {
+            widened_to_i32(w, x, types[0].dtype, node.ty.dtype, |w, x| match op.gives_index() {
                 true => w.emit(&format!("{op:?}"), x, vec![axis(along)]),
                 false => {
                     let axes = w.dim(*along);
@@ -71,7 +76,8 @@ pub(super) fn export(w: &mut Writer, node: &Node, x: &[&str], types: &[&Type]) -
             vec![ints("perm", order.iter().map(|&axis| axis as i64).collect())],
         ),
         Op::Slice { axis, start, length, step } => {
-            // Going down, the end is counted from the back, since -1 would mean the last element.
+            // With a negative step the end is counted from the back, since -1 would mean the last
+            // element.
             let back = if *step < 0 { &types[0].shape[*axis] } else { &Dim::ZERO };
             let end = start + length * Dim::int(*step) - back;
             let [start, end, axis, step] =
@@ -99,27 +105,27 @@ pub(super) fn export(w: &mut Writer, node: &Node, x: &[&str], types: &[&Type]) -
     })
 }
 
-fn cast(w: &mut Writer, x: &str, to: DType) -> String {
+fn cast(w: &mut NodeWriter, x: &str, to: DType) -> String {
     w.emit("Cast", &[x], vec![int("to", tensors::code(to).into())])
 }
 
-fn scalar_size(w: &mut Writer, dim: &Dim) -> String {
+fn scalar_size(w: &mut NodeWriter, dim: &Dim) -> String {
     let vector = w.dim(dim);
     w.emit("Squeeze", &[&vector], Vec::new())
 }
 
-fn filled(w: &mut Writer, value: f32, shape: &[Dim]) -> Result<String> {
+fn filled(w: &mut NodeWriter, value: f32, shape: &[Dim]) -> Result<String> {
     let (value, shape) = (w.scalar(value)?, w.dims(shape));
     Ok(w.emit("Expand", &[&value, &shape], Vec::new()))
 }
 
 /// Runtimes lack most ops for bools and bytes, so those are computed as `i32`.
-fn through_numbers(
-    w: &mut Writer,
+fn widened_to_i32(
+    w: &mut NodeWriter,
     x: &[&str],
     given: DType,
     result: DType,
-    op: impl FnOnce(&mut Writer, &[&str]) -> String,
+    op: impl FnOnce(&mut NodeWriter, &[&str]) -> String,
 ) -> String {
     if given.size() > 1 {
         return op(w, x);
@@ -129,8 +135,8 @@ fn through_numbers(
     cast(w, &y, result)
 }
 
-fn binary(w: &mut Writer, op: BinaryOp, x: &[&str], dtype: DType) -> String {
-    through_numbers(w, x, dtype, if op.compares() { DType::Bool } else { dtype }, |w, x| match op {
+fn binary(w: &mut NodeWriter, op: BinaryOp, x: &[&str], dtype: DType) -> String {
+    widened_to_i32(w, x, dtype, if op.compares() { DType::Bool } else { dtype }, |w, x| match op {
         BinaryOp::Rem => w.emit("Mod", x, vec![int("fmod", 1)]),
         BinaryOp::LessEqual => w.emit("LessOrEqual", x, Vec::new()),
         _ => w.emit(&format!("{op:?}"), x, Vec::new()),
@@ -144,9 +150,9 @@ fn fixed<'a>(dims: impl Iterator<Item = &'a Dim>) -> Result<Vec<i64>> {
     .collect()
 }
 
-fn window(strides: &[Stride]) -> Result<Vec<proto::Attribute>> {
+fn window(strides: &[WindowAxis]) -> Result<Vec<proto::Attribute>> {
     let list =
-        |part: fn(&Stride) -> usize| strides.iter().map(|stride| part(stride) as i64).collect();
+        |part: fn(&WindowAxis) -> usize| strides.iter().map(|stride| part(stride) as i64).collect();
     let pads =
         fixed((0..2).flat_map(|side| strides.iter().map(move |stride| &stride.padding[side])))?;
     Ok(vec![
@@ -157,10 +163,10 @@ fn window(strides: &[Stride]) -> Result<Vec<proto::Attribute>> {
 }
 
 fn pool(
-    w: &mut Writer,
+    w: &mut NodeWriter,
     op: ReduceOp,
     kernel: &[Dim],
-    strides: &[Stride],
+    strides: &[WindowAxis],
     x: &str,
 ) -> Result<String> {
     let attributes = [window(strides)?, vec![ints("kernel_shape", fixed(kernel.iter())?)]].concat();

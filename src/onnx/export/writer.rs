@@ -3,7 +3,7 @@
 use crate::error::Result;
 use crate::graph::{Entry, TensorInfo};
 use crate::onnx::{proto, tensors};
-use crate::tensor::{DType, Dim, Element, Part, Tensor};
+use crate::tensor::{DType, Dim, DimNode, Element, Tensor};
 use std::collections::HashMap;
 
 pub(super) mod attribute {
@@ -38,17 +38,17 @@ pub(super) mod attribute {
     }
 }
 
-pub(super) struct Writer<'a> {
+pub(super) struct NodeWriter<'a> {
     entry: &'a Entry,
     main: Vec<proto::Node>,
-    /// Of the scan that is being written.
+    /// The body of the scan that is being written.
     body: Vec<proto::Node>,
     pub(super) is_in_body: bool,
     names: usize,
     shapes: HashMap<Vec<Dim>, String>,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> NodeWriter<'a> {
     pub(super) fn new(entry: &'a Entry) -> Self {
         Self {
             entry,
@@ -121,12 +121,12 @@ impl<'a> Writer<'a> {
         Ok(self.constant(&Tensor::new(&[value], &[])?))
     }
 
-    /// A vector of the values that these have in a run.
+    /// Emits a vector of the values that these dimensions have in a run.
     pub(super) fn dims(&mut self, dims: &[Dim]) -> String {
         if let Some(known) = self.shapes.get(dims) {
             return known.clone();
         }
-        // Outside any scan, so that everything later can use it.
+        // The vector is emitted outside any scan, so that all later nodes can use it.
         let was_in_body = std::mem::take(&mut self.is_in_body);
         let name = match (dims.iter().map(Dim::fixed).collect(), dims) {
             (Some::<Vec<i64>>(numbers), _) => {
@@ -142,11 +142,8 @@ impl<'a> Writer<'a> {
             (None, [dim]) => dim.rebuild(&mut |part| self.part(part)),
             (None, _) => {
                 let parts: Vec<String> = dims.chunks(1).map(|dim| self.dims(dim)).collect();
-                self.emit(
-                    "Concat",
-                    &parts.iter().map(String::as_str).collect::<Vec<_>>(),
-                    vec![attribute::int("axis", 0)],
-                )
+                let parts: Vec<&str> = parts.iter().map(String::as_str).collect();
+                self.emit("Concat", &parts, vec![attribute::int("axis", 0)])
             }
         };
         self.is_in_body = was_in_body;
@@ -158,16 +155,16 @@ impl<'a> Writer<'a> {
         self.dims(&[dim.into()])
     }
 
-    fn part(&mut self, part: Part<String>) -> String {
+    fn part(&mut self, part: DimNode<String>) -> String {
         let (op, a, b) = match part {
-            Part::Number(number) => return self.dim(Dim::int(number)),
-            Part::Named(name) => return self.named_size(name),
-            Part::Sum(a, b) => ("Add", a, b),
-            Part::Product(a, b) => ("Mul", a, b),
-            Part::Min(a, b) => ("Min", a, b),
-            Part::Max(a, b) => ("Max", a, b),
+            DimNode::Fixed(number) => return self.dim(Dim::int(number)),
+            DimNode::Named(name) => return self.named_size(name),
+            DimNode::Sum(a, b) => ("Add", a, b),
+            DimNode::Product(a, b) => ("Mul", a, b),
+            DimNode::Min(a, b) => ("Min", a, b),
+            DimNode::Max(a, b) => ("Max", a, b),
             // `Div` rounds towards 0, so it is given a multiple.
-            Part::FloorDiv(a, b) => {
+            DimNode::FloorDiv(a, b) => {
                 let rest = self.emit("Mod", &[&a, &b], Vec::new());
                 ("Div", self.emit("Sub", &[&a, &rest], Vec::new()), b)
             }
@@ -177,17 +174,12 @@ impl<'a> Writer<'a> {
 
     fn named_size(&mut self, name: &str) -> String {
         let axis_in = |input: &'a TensorInfo| {
-            Some((
-                input.name(),
-                input.shape().iter().position(|dim| dim.name() == Some(name))? as i64,
-            ))
+            let axis = input.shape().iter().position(|dim| dim.name() == Some(name))?;
+            Some((input.name(), axis as i64))
         };
         // Sealing has checked that an input has it.
         let (input, axis) = self.entry.inputs().iter().find_map(axis_in).unwrap_or_default();
-        self.emit(
-            "Shape",
-            &[input],
-            vec![attribute::int("start", axis), attribute::int("end", axis + 1)],
-        )
+        let range = vec![attribute::int("start", axis), attribute::int("end", axis + 1)];
+        self.emit("Shape", &[input], range)
     }
 }

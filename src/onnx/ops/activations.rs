@@ -1,14 +1,14 @@
 //! Activation functions.
 
 use super::Handler::One;
-use super::arithmetic::unary;
-use super::{Call, Table};
+use super::arithmetic::{formula, unary};
+use super::{NodeContext, OpTable};
 use crate::error::Result;
-use crate::graph::BinaryOp::{Add, Div, LessEqual, Max, Min, Mul};
+use crate::graph::BinaryOp::{Add, LessEqual};
 use crate::graph::{GraphBuilder, ReduceOp, UnaryOp, Value};
 use crate::tensor::element_count;
 
-pub(super) const OPS: Table = &[
+pub(super) const OPS: OpTable = &[
     ("Celu", One(celu)),
     ("Elu", One(|c| with_alpha(c, 1.0, GraphBuilder::elu))),
     ("Gelu", One(gelu)),
@@ -17,14 +17,14 @@ pub(super) const OPS: Table = &[
     ("Hardmax", One(|c| over_classes(c, hardmax))),
     ("LeakyRelu", One(|c| with_alpha(c, 0.01, GraphBuilder::leaky_relu))),
     ("LogSoftmax", One(|c| over_classes(c, GraphBuilder::log_softmax))),
-    ("Mish", One(mish)),
+    ("Mish", One(|c| formula(c, |x| x * x.softplus().tanh()))),
     ("PRelu", One(prelu)),
     ("Relu", One(|c| unary(c, UnaryOp::Relu))),
     ("Selu", One(selu)),
     ("Shrink", One(shrink)),
     ("Sigmoid", One(|c| unary(c, UnaryOp::Sigmoid))),
     ("Softmax", One(|c| over_classes(c, GraphBuilder::softmax))),
-    ("Softplus", One(softplus)),
+    ("Softplus", One(|c| formula(c, Value::softplus))),
     ("Softsign", One(softsign)),
     ("Swish", One(swish)),
     ("Tanh", One(|c| unary(c, UnaryOp::Tanh))),
@@ -33,13 +33,13 @@ pub(super) const OPS: Table = &[
 
 type WithParameter<T> = fn(&mut GraphBuilder, Value, T) -> Result<Value>;
 
-fn with_alpha(c: &mut Call, default: f32, function: WithParameter<f32>) -> Result<Value> {
+fn with_alpha(c: &mut NodeContext, default: f32, function: WithParameter<f32>) -> Result<Value> {
     let (x, alpha) = (c.arg(0)?, c.float("alpha", default));
     function(c, x, alpha)
 }
 
 /// Before opset 13, the classes are the axis and all after it.
-fn over_classes(c: &mut Call, function: WithParameter<isize>) -> Result<Value> {
+fn over_classes(c: &mut NodeContext, function: WithParameter<isize>) -> Result<Value> {
     let x = c.arg(0)?;
     if c.opset() >= 13 {
         let axis = c.axis_of(x, -1)?;
@@ -51,13 +51,13 @@ fn over_classes(c: &mut Call, function: WithParameter<isize>) -> Result<Value> {
     c.reshape(result, &shape)
 }
 
-fn celu(c: &mut Call) -> Result<Value> {
+fn celu(c: &mut NodeContext) -> Result<Value> {
     let (x, alpha) = (c.arg(0)?, c.float("alpha", 1.0));
-    let scaled = c.with_number(Div, x, alpha.into())?;
-    c.exponential_below_zero(x, scaled, alpha)
+    let scaled = c.expr(x / alpha)?;
+    c.elu_with_exponent(x, scaled, alpha)
 }
 
-fn gelu(c: &mut Call) -> Result<Value> {
+fn gelu(c: &mut NodeContext) -> Result<Value> {
     let (x, approximate) =
         (c.arg(0)?, c.choice("approximate", &[("none", false), ("tanh", true)])?);
     if approximate { c.gelu_tanh(x) } else { c.gelu(x) }
@@ -71,11 +71,10 @@ fn hardmax(g: &mut GraphBuilder, x: Value, axis: isize) -> Result<Value> {
         classes = g.unsqueeze(classes, -1)?;
     }
     let best = g.reduce(ReduceOp::ArgMax, x, &[axis], true)?;
-    let is_best = g.equal(classes, best)?;
-    g.cast(is_best, g.dtype(x)?)
+    g.expr(classes.equal(best).cast(g.dtype(x)?))
 }
 
-fn shrink(c: &mut Call) -> Result<Value> {
+fn shrink(c: &mut NodeContext) -> Result<Value> {
     let (x, bias, limit) = (c.arg(0)?, f64::from(c.float("bias", 0.0)), c.float("lambd", 0.5));
     let (size, zero) = (c.abs(x)?, c.scalar_like(x, 0.0)?);
     let (lowered, raised) = (c.with_number(Add, x, -bias)?, c.with_number(Add, x, bias)?);
@@ -84,54 +83,39 @@ fn shrink(c: &mut Call) -> Result<Value> {
     c.select(is_small, zero, moved)
 }
 
-fn hard_sigmoid(c: &mut Call, slope: f32, offset: f32) -> Result<Value> {
-    let steps = [(Mul, slope), (Add, offset), (Max, 0.0), (Min, 1.0)];
-    steps.into_iter().try_fold(c.arg(0)?, |x, (op, number)| c.with_number(op, x, number.into()))
+fn hard_sigmoid(c: &mut NodeContext, slope: f32, offset: f32) -> Result<Value> {
+    let x = c.arg(0)?;
+    c.expr((x * slope + offset).clamp(0.0, 1.0))
 }
 
-fn hard_swish(c: &mut Call) -> Result<Value> {
+fn hard_swish(c: &mut NodeContext) -> Result<Value> {
     let (x, gate) = (c.arg(0)?, hard_sigmoid(c, 1.0 / 6.0, 0.5)?);
     c.mul(x, gate)
 }
 
-fn mish(c: &mut Call) -> Result<Value> {
-    let (x, soft) = (c.arg(0)?, softplus(c)?);
-    let gate = c.tanh(soft)?;
-    c.mul(x, gate)
-}
-
-fn prelu(c: &mut Call) -> Result<Value> {
+fn prelu(c: &mut NodeContext) -> Result<Value> {
     let (x, slope) = (c.arg(0)?, c.arg(1)?);
     let scaled = c.mul(x, slope)?;
-    c.where_not_positive(x, scaled)
+    c.replace_non_positive(x, scaled)
 }
 
-fn selu(c: &mut Call) -> Result<Value> {
+fn selu(c: &mut NodeContext) -> Result<Value> {
     let (elu, gamma) =
         (with_alpha(c, 1.673_263_2, GraphBuilder::elu)?, c.float("gamma", 1.050_701));
-    c.with_number(Mul, elu, gamma.into())
+    c.expr(elu * gamma)
 }
 
-fn softplus(c: &mut Call) -> Result<Value> {
+fn softsign(c: &mut NodeContext) -> Result<Value> {
     let x = c.arg(0)?;
-    c.softplus(x)
+    c.expr(x / (x.abs() + 1))
 }
 
-fn softsign(c: &mut Call) -> Result<Value> {
-    let (x, magnitude) = (c.arg(0)?, unary(c, UnaryOp::Abs)?);
-    let divisor = c.with_number(Add, magnitude, 1.0)?;
-    c.div(x, divisor)
-}
-
-fn swish(c: &mut Call) -> Result<Value> {
+fn swish(c: &mut NodeContext) -> Result<Value> {
     let (x, alpha) = (c.arg(0)?, c.float("alpha", 1.0));
-    let scaled = c.with_number(Mul, x, alpha.into())?;
-    let gate = c.sigmoid(scaled)?;
-    c.mul(x, gate)
+    c.expr(x * (x * alpha).sigmoid())
 }
 
-fn thresholded_relu(c: &mut Call) -> Result<Value> {
+fn thresholded_relu(c: &mut NodeContext) -> Result<Value> {
     let (x, alpha) = (c.arg(0)?, c.float("alpha", 1.0));
-    let (below, zero) = (c.with_number(LessEqual, x, alpha.into())?, c.scalar_like(x, 0.0)?);
-    c.select(below, zero, x)
+    c.expr(x.less_equal(alpha).select(0.0, x))
 }

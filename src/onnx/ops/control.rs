@@ -1,27 +1,27 @@
 //! Branches on shapes, and loops over an axis.
 
 use super::Handler::{Many, One};
-use super::{Call, Item, Table, tensors};
+use super::{NodeContext, OnnxValue, OpTable, tensors};
 use crate::error::{Result, ensure, error};
 use crate::graph::Value;
 use crate::onnx::proto;
 
-pub(super) const OPS: Table =
+pub(super) const OPS: OpTable =
     &[("CumSum", One(cumulative_sum)), ("If", Many(branch)), ("Scan", Many(scan))];
 
-fn subgraph<'a>(c: &Call<'_, 'a>, name: &str) -> Result<&'a proto::Graph> {
+fn subgraph<'a>(c: &NodeContext<'_, 'a>, name: &str) -> Result<&'a proto::Graph> {
     let graph = c.attribute(name).and_then(|attribute| attribute.graph.as_ref());
     graph.ok_or_else(|| error!(InvalidGraph, "`{name}` is missing"))
 }
 
 /// Exports branch on shapes, which are known here, so only one branch enters the graph.
-fn branch(c: &mut Call) -> Result<Vec<Item>> {
+fn branch(c: &mut NodeContext) -> Result<Vec<OnnxValue>> {
     let condition = c.number(0)?.ok_or_else(|| c.invalid("its condition is missing"))?;
     let (then, otherwise) = (subgraph(c, "then_branch")?, subgraph(c, "else_branch")?);
     c.importer.inline(if condition.int() != 0 { then } else { otherwise }, &[])
 }
 
-fn cumulative_sum(c: &mut Call) -> Result<Value> {
+fn cumulative_sum(c: &mut NodeContext) -> Result<Value> {
     let (x, axis) = (c.arg(0)?, c.number(1)?.ok_or_else(|| c.invalid("its axis is missing"))?);
     let axis = c.axis(axis.int() as isize, c.rank(x)?)?;
     let (exclusive, reverse) = (c.flag("exclusive", false), c.flag("reverse", false));
@@ -35,7 +35,7 @@ fn cumulative_sum(c: &mut Call) -> Result<Value> {
     c.move_axis(sums[0], 0, axis)
 }
 
-fn scan(c: &mut Call) -> Result<Vec<Item>> {
+fn scan(c: &mut NodeContext) -> Result<Vec<OnnxValue>> {
     ensure!(c.opset() >= 9, Unsupported, "its form before opset 9 is not supported");
     let (body, mut initial) = (subgraph(c, "body")?, c.args()?);
     let carries = initial.len().checked_sub(c.count("num_scan_inputs", 0)?);
@@ -52,13 +52,13 @@ fn scan(c: &mut Call) -> Result<Vec<Item>> {
         *sequence = if entry(directions, index) == 0 { moved } else { c.reverse(moved, 0)? };
     }
     let open = c.begin_scan(&sequences, &initial)?;
-    let turn =
+    let outcome =
         c.importer.inline(body, &[&open.carries[..], &open.items].concat()).and_then(|items| {
-            let mut next = items.iter().map(Item::tensor).collect::<Result<Vec<_>>>()?;
+            let mut next = items.iter().map(OnnxValue::tensor).collect::<Result<Vec<_>>>()?;
             let kept = next.split_off(carries.min(next.len()));
             Ok((next, kept))
         });
-    let (mut outputs, stacked) = c.end_scan(open, false, turn)?;
+    let (mut outputs, stacked) = c.end_scan(open, false, outcome)?;
 
     let (axes, directions) = (c.ints("scan_output_axes"), c.ints("scan_output_directions"));
     for (index, stack) in stacked.into_iter().enumerate() {

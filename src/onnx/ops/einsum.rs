@@ -1,14 +1,14 @@
 //! Einstein sums, as one batched matrix product for each further operand.
 
 use super::Handler::One;
-use super::{Call, Table};
+use super::{NodeContext, OpTable};
 use crate::error::{Result, ensure, error};
-use crate::graph::{ReduceOp, Value};
+use crate::graph::Value;
 use crate::tensor::{DType, Dim, element_count};
 
-pub(super) const OPS: Table = &[("Einsum", One(einsum))];
+pub(super) const OPS: OpTable = &[("Einsum", One(einsum))];
 
-const MOST_TERMS: usize = 100;
+const MAX_TERMS: usize = 100;
 
 /// A letter or, for an axis under `...`, how far it is from the end of those.
 type Label = u8;
@@ -30,12 +30,12 @@ fn parse(text: &str, unnamed: usize) -> Result<Vec<Label>> {
     Ok(before.bytes().chain(dots).chain(after.unwrap_or("").bytes()).collect())
 }
 
-fn einsum(c: &mut Call) -> Result<Value> {
+fn einsum(c: &mut NodeContext) -> Result<Value> {
     let (equation, values) = (c.text("equation", "").replace(' ', ""), c.args()?);
     ensure!(
-        values.len() <= MOST_TERMS,
+        values.len() <= MAX_TERMS,
         Unsupported,
-        "it has too many terms: the limit is {MOST_TERMS}"
+        "it has too many terms: the limit is {MAX_TERMS}"
     );
     let (left, right) =
         equation.split_once("->").map_or((&equation[..], None), |(a, b)| (a, Some(b)));
@@ -70,7 +70,7 @@ fn einsum(c: &mut Call) -> Result<Value> {
 }
 
 /// Takes the diagonal over each label that comes twice.
-fn diagonals(c: &mut Call, Term { mut value, mut labels }: Term) -> Result<Term> {
+fn diagonals(c: &mut NodeContext, Term { mut value, mut labels }: Term) -> Result<Term> {
     while let Some((first, second)) = (0..labels.len()).find_map(|second| {
         Some((labels[..second].iter().position(|&label| label == labels[second])?, second))
     }) {
@@ -80,8 +80,8 @@ fn diagonals(c: &mut Call, Term { mut value, mut labels }: Term) -> Result<Term>
         let side = shape.split_off(shape.len() - 2).swap_remove(0);
         let flat = c.reshape(moved, &[&shape[..], &[&side * &side]].concat())?;
         let (counting, step) = (c.iota(&side)?, c.size(side + 1)?);
-        let places = c.mul(counting, step)?;
-        value = c.gather(flat, places, -1)?;
+        let indices = c.mul(counting, step)?;
+        value = c.gather(flat, indices, -1)?;
         let label = labels.remove(second);
         labels.remove(first);
         labels.push(label);
@@ -89,24 +89,19 @@ fn diagonals(c: &mut Call, Term { mut value, mut labels }: Term) -> Result<Term>
     Ok(Term { value, labels })
 }
 
-/// With these axes in this order, and summed over the others.
-fn arranged(c: &mut Call, term: &Term, wanted: &[Label]) -> Result<Value> {
+/// Transposes a term to these axes in this order, and sums over the others.
+fn arranged(c: &mut NodeContext, term: &Term, wanted: &[Label]) -> Result<Value> {
     let axis_of = |label: &Label| term.labels.iter().position(|own| own == label);
     let kept: Option<Vec<usize>> = wanted.iter().map(axis_of).collect();
     let mut order =
         kept.ok_or_else(|| error!(InvalidGraph, "its result has a label that no input has"))?;
     order.extend((0..term.labels.len()).filter(|&axis| !wanted.contains(&term.labels[axis])));
     let moved = c.transpose(term.value, &order)?;
-    c.reduce(
-        ReduceOp::Sum,
-        moved,
-        &(wanted.len() as isize..order.len() as isize).collect::<Vec<_>>(),
-        false,
-    )
+    c.sum(moved, &Vec::from_iter(wanted.len() as isize..order.len() as isize))
 }
 
-/// The product of two terms, summed over what is not needed `later`.
-fn contract(c: &mut Call, a: Term, b: Term, later: &[Label]) -> Result<Term> {
+/// Multiplies two terms, and sums over the labels that are not needed `later`.
+fn contract(c: &mut NodeContext, a: Term, b: Term, later: &[Label]) -> Result<Term> {
     let those = |term: &Term, other: &Term, is_shared: bool, is_kept: bool| {
         let fits = |label: &&Label| {
             other.labels.contains(label) == is_shared && later.contains(label) == is_kept
@@ -127,12 +122,10 @@ fn contract(c: &mut Call, a: Term, b: Term, later: &[Label]) -> Result<Term> {
         );
     }
     let product = if c.dtype(a.value)? == DType::F32 {
-        let turned = c.move_axis(factors[1], batch.len(), batch.len() + 1)?;
-        c.matmul(factors[0], turned)?
+        let transposed = c.move_axis(factors[1], batch.len(), batch.len() + 1)?;
+        c.matmul(factors[0], transposed)?
     } else {
-        let (left, right) = (c.unsqueeze(factors[0], -2)?, c.unsqueeze(factors[1], -3)?);
-        let terms = c.mul(left, right)?;
-        c.sum(terms, &[-1])?
+        c.expr((factors[0].unsqueeze(-2) * factors[1].unsqueeze(-3)).sum(&[-1]))?
     };
     let shape = [&c.shape(product)?[..batch.len()], &free].concat();
     Ok(Term { value: c.reshape(product, &shape)?, labels: [batch, rows, columns].concat() })

@@ -1,33 +1,33 @@
 //! Ops that take parts of a tensor or of a sequence.
 
 use super::Handler::{Many, One};
-use super::shapes::resolved;
-use super::{Call, Item, Table, tensors};
+use super::shapes::resolve_axes;
+use super::{NodeContext, OnnxValue, OpTable, tensors};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Op, Value};
-use crate::onnx::allowance::check_listed;
-use crate::onnx::known::is_less;
+use crate::onnx::budget::check_list_length;
+use crate::onnx::partial_eval::is_less;
 use crate::tensor::Dim;
 
-pub(super) const OPS: Table = &[
+pub(super) const OPS: OpTable = &[
     ("ConcatFromSequence", One(concat_sequence)),
     ("Gather", One(gather)),
     ("GatherElements", One(gather_elements)),
     ("SequenceAt", One(sequence_at)),
-    ("SequenceConstruct", Many(|c| Ok(vec![Item::Sequence(c.args()?.into())]))),
+    ("SequenceConstruct", Many(|c| Ok(vec![OnnxValue::Sequence(c.args()?.into())]))),
     ("Slice", One(slice)),
     ("Split", Many(split)),
     ("SplitToSequence", Many(split_to_sequence)),
 ];
 
 /// Exporters write a bound at least this far out for the end of an axis.
-const ENDLESS: i64 = i32::MAX as i64;
+const OPEN_END: i64 = i32::MAX as i64;
 
 /// One known index is a view, and needs no kernel.
-fn gather(c: &mut Call) -> Result<Value> {
+fn gather(c: &mut NodeContext) -> Result<Value> {
     let (data, indices) = (c.arg(0)?, c.arg(1)?);
     let axis = c.axis_of(data, 0)?;
-    let Some(index) = c.known_single(indices)? else {
+    let Some(index) = c.static_integer(indices)? else {
         return c.gather(data, indices, axis as isize);
     };
     let shape = c.shape(data)?;
@@ -36,7 +36,7 @@ fn gather(c: &mut Call) -> Result<Value> {
     c.reshape(one, &shape)
 }
 
-fn gather_elements(c: &mut Call) -> Result<Value> {
+fn gather_elements(c: &mut NodeContext) -> Result<Value> {
     let (data, indices, axis) = (c.arg(0)?, c.arg(1)?, c.int("axis", 0));
     c.gather_elements(data, indices, axis as isize)
 }
@@ -46,28 +46,28 @@ fn from_start(position: &Dim, extent: &Dim) -> Dim {
     position + is_less(position, &Dim::ZERO) * extent
 }
 
-fn slice(c: &mut Call) -> Result<Value> {
+fn slice(c: &mut NodeContext) -> Result<Value> {
     let (mut x, starts, ends) = (c.arg(0)?, c.dims(1)?, c.dims(2)?);
     let count = starts.len();
     let axes = c.ints_or_input("axes", 3)?.unwrap_or_else(|| (0..count as i64).collect());
     let steps = c.ints_or_input("steps", 4)?.unwrap_or_else(|| vec![1; count]);
     let agree = [ends.len(), axes.len(), steps.len()] == [count; 3] && !steps.contains(&0);
     ensure!(agree, InvalidGraph, "it needs a start, an end and a step other than 0 for each axis");
-    for (index, axis) in resolved(c, &axes, c.rank(x)?)?.into_iter().enumerate() {
+    for (index, axis) in resolve_axes(c, &axes, c.rank(x)?)?.into_iter().enumerate() {
         let (extent, step) = (c.shape(x)?.swap_remove(axis), steps[index].clamp(-1 << 48, 1 << 48));
         let lowest = Dim::int(step.min(0).signum());
         let highest = &extent + &lowest;
         let mut start = bound(&starts[index], &extent, &Dim::ZERO, &highest);
         let mut end = bound(&ends[index], &extent, &lowest, &highest);
-        // Trimming so much off the ends that these need clamping would leave nothing.
+        // Bounds that only trim the ends are not clamped: if they needed it, nothing would be left.
         if extent.fixed().is_none() && step > 0 {
             start = starts[index]
                 .fixed()
-                .filter(|start| (0..ENDLESS).contains(start))
+                .filter(|start| (0..OPEN_END).contains(start))
                 .map_or(start, Dim::int);
             end = ends[index]
                 .fixed()
-                .filter(|end| (1 - ENDLESS..0).contains(end))
+                .filter(|end| (1 - OPEN_END..0).contains(end))
                 .map_or(end, |end| &extent + Dim::int(end));
         }
         let distance = if step > 0 { &end - &start } else { &start - &end };
@@ -82,8 +82,8 @@ fn slice(c: &mut Call) -> Result<Value> {
 /// length is `seq` or 1, so such bounds are taken to be in range, and runs check that they are.
 fn bound(position: &Dim, extent: &Dim, lowest: &Dim, highest: &Dim) -> Dim {
     match (position.fixed(), extent.fixed()) {
-        (Some(ENDLESS..), None) => highest.clone(),
-        (Some(far), None) if far <= -ENDLESS => lowest.clone(),
+        (Some(OPEN_END..), None) => highest.clone(),
+        (Some(far), None) if far <= -OPEN_END => lowest.clone(),
         (Some(-1..=1), None) => from_start(position, extent),
         (Some(0..), _) => position.min(highest),
         (Some(_), _) => (extent + position).max(lowest),
@@ -92,8 +92,8 @@ fn bound(position: &Dim, extent: &Dim, lowest: &Dim, highest: &Dim) -> Dim {
     }
 }
 
-fn split(c: &mut Call) -> Result<Vec<Item>> {
-    c.disregard(&["num_outputs"]);
+fn split(c: &mut NodeContext) -> Result<Vec<OnnxValue>> {
+    c.ignore_attributes(&["num_outputs"]);
     let x = c.arg(0)?;
     let axis = c.axis_of(x, 0)?;
     let stated =
@@ -108,7 +108,7 @@ fn split(c: &mut Call) -> Result<Vec<Item>> {
     cut(c, x, axis, &lengths).map(tensors)
 }
 
-fn split_to_sequence(c: &mut Call) -> Result<Vec<Item>> {
+fn split_to_sequence(c: &mut NodeContext) -> Result<Vec<OnnxValue>> {
     let x = c.arg(0)?;
     let (axis, keep, given) = (c.axis_of(x, 0)?, c.flag("keepdims", true), c.optional_dims(1)?);
     let extent = c.shape(x)?.swap_remove(axis);
@@ -123,7 +123,7 @@ fn split_to_sequence(c: &mut Call) -> Result<Vec<Item>> {
             let count = count.as_usize();
             let count =
                 count.ok_or_else(|| error!(Unsupported, "the number of parts must be fixed"))?;
-            check_listed(count, "parts")?;
+            check_list_length(count, "parts")?;
             equal_parts(&extent, &length, count)
         }
     };
@@ -132,7 +132,7 @@ fn split_to_sequence(c: &mut Call) -> Result<Vec<Item>> {
         parts =
             parts.into_iter().map(|part| c.squeeze(part, axis as isize)).collect::<Result<_>>()?;
     }
-    Ok(vec![Item::Sequence(parts.into())])
+    Ok(vec![OnnxValue::Sequence(parts.into())])
 }
 
 /// The last part takes what is left.
@@ -142,28 +142,28 @@ fn equal_parts(extent: &Dim, length: &Dim, count: usize) -> Vec<Dim> {
         .collect()
 }
 
-fn cut(c: &mut Call, x: Value, axis: usize, lengths: &[Dim]) -> Result<Vec<Value>> {
-    check_listed(lengths.len(), "parts")?;
+fn cut(c: &mut NodeContext, x: Value, axis: usize, lengths: &[Dim]) -> Result<Vec<Value>> {
+    check_list_length(lengths.len(), "parts")?;
     let mut start = Dim::ZERO;
     let part = |length: &Dim| {
         let end = &start + length;
         let part = c.slice(x, axis as isize, std::mem::replace(&mut start, end), length)?;
-        c.importer.settle().map(|()| part)
+        c.importer.charge_new_nodes().map(|()| part)
     };
     let parts = lengths.iter().map(part).collect();
-    // Running out of the allowance is no fault of the lengths.
-    c.importer.settle()?;
+    // If the budget ran out, that is the error to report, and not the lengths.
+    c.importer.charge_new_nodes()?;
     let is_whole = (start - &c.shape(x)?[axis]).fixed().is_none_or(|surplus| surplus == 0);
     ensure!(is_whole, InvalidGraph, "its parts do not add up to the axis");
     parts
 }
 
-fn concat_sequence(c: &mut Call) -> Result<Value> {
-    let Item::Sequence(parts) = c.item(0)? else {
+fn concat_sequence(c: &mut NodeContext) -> Result<Value> {
+    let OnnxValue::Sequence(parts) = c.item(0)? else {
         return Err(c.invalid("it needs a sequence"));
     };
     let mut parts = parts.to_vec();
-    c.importer.spend_on_operands(&parts)?;
+    c.importer.charge_operands(&parts)?;
     let axis = c.int("axis", 0) as isize;
     if c.flag("new_axis", false) {
         parts = parts.into_iter().map(|part| c.unsqueeze(part, axis)).collect::<Result<_>>()?;
@@ -171,9 +171,11 @@ fn concat_sequence(c: &mut Call) -> Result<Value> {
     c.concat(&parts, axis)
 }
 
-fn sequence_at(c: &mut Call) -> Result<Value> {
+fn sequence_at(c: &mut NodeContext) -> Result<Value> {
     let position = c.number(1)?.ok_or_else(|| c.invalid("its position is missing"))?.int();
-    let Item::Sequence(parts) = c.item(0)? else { return Err(c.invalid("it needs a sequence")) };
+    let OnnxValue::Sequence(parts) = c.item(0)? else {
+        return Err(c.invalid("it needs a sequence"));
+    };
     let position =
         usize::try_from(if position < 0 { position + parts.len() as i64 } else { position });
     position

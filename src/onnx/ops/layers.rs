@@ -1,17 +1,17 @@
 //! Matrix products and dropout.
 
 use super::Handler::{Many, One};
-use super::{Call, Item, Table, tensors};
+use super::{NodeContext, OnnxValue, OpTable, tensors};
 use crate::error::{Result, error};
 use crate::graph::BinaryOp::Mul;
-use crate::graph::{Number, Op, Scalar, Value};
+use crate::graph::{FloatBits, Op, Scalar, Value};
 use crate::tensor::Tensor;
 
-pub(super) const OPS: Table =
+pub(super) const OPS: OpTable =
     &[("Dropout", Many(dropout)), ("Gemm", One(gemm)), ("MatMul", One(matmul))];
 
-fn dropout(c: &mut Call) -> Result<Vec<Item>> {
-    c.disregard(&["seed"]);
+fn dropout(c: &mut NodeContext) -> Result<Vec<OnnxValue>> {
+    c.ignore_attributes(&["seed"]);
     let (is_training, stated) =
         (c.number(2)?.is_some_and(|flag| flag.int() != 0), c.float("ratio", 0.5));
     let ratio = c.number(1).map(|ratio| ratio.map_or(stated, Scalar::float));
@@ -24,14 +24,14 @@ fn dropout(c: &mut Call) -> Result<Vec<Item>> {
                 "it is in training mode; call `.eval()` before the export"
             ));
         }
-        Ok(ratio) => x = c.apply(Op::Dropout(Number::new(ratio)), &[x])?,
+        Ok(ratio) => x = c.apply(Op::Dropout(FloatBits::new(ratio)), &[x])?,
         Err(cause) => c.naming.why_not_trainable = Some(format!("a dropout's ratio {cause}")),
     }
     let (kept, shape) = (c.constant(Tensor::new(&[true], &[])?)?, c.shape(x)?);
     Ok(tensors([x, c.broadcast(kept, &shape)?]))
 }
 
-fn gemm(c: &mut Call) -> Result<Value> {
+fn gemm(c: &mut NodeContext) -> Result<Value> {
     let mut factors = [c.arg(0)?, c.arg(1)?];
     for (factor, flag) in factors.iter_mut().zip(["transA", "transB"]) {
         if c.flag(flag, false) {
@@ -48,11 +48,11 @@ fn gemm(c: &mut Call) -> Result<Value> {
     c.add(product, addend)
 }
 
-fn scaled(c: &mut Call, x: Value, factor: f32) -> Result<Value> {
+fn scaled(c: &mut NodeContext, x: Value, factor: f32) -> Result<Value> {
     if factor == 1.0 { Ok(x) } else { c.with_number(Mul, x, factor.into()) }
 }
 
-fn matmul(c: &mut Call) -> Result<Value> {
+fn matmul(c: &mut NodeContext) -> Result<Value> {
     let (a, b) = (c.arg(0)?, c.arg(1)?);
     c.matmul(a, b)
 }

@@ -6,6 +6,7 @@ mod attention;
 mod control;
 mod einsum;
 mod float64;
+mod generators;
 mod indexing;
 mod layers;
 mod norms;
@@ -16,26 +17,25 @@ mod reductions;
 mod resize;
 mod scattering;
 mod shapes;
-mod sources;
 mod windows;
 
-use super::call::Call;
-use super::import::Item;
+use super::context::NodeContext;
+use super::import::OnnxValue;
 use crate::error::Result;
 use crate::graph::Value;
 
-pub(super) use float64::Differences;
+pub(super) use float64::Cancellations;
 
 #[derive(Clone, Copy)]
 pub(super) enum Handler {
-    One(fn(&mut Call) -> Result<Value>),
-    /// Also for an op whose one output may be a sequence.
-    Many(fn(&mut Call) -> Result<Vec<Item>>),
+    One(fn(&mut NodeContext) -> Result<Value>),
+    /// For an op with several outputs, or whose one output may be a sequence.
+    Many(fn(&mut NodeContext) -> Result<Vec<OnnxValue>>),
 }
 
-type Table = &'static [(&'static str, Handler)];
+type OpTable = &'static [(&'static str, Handler)];
 
-const FAMILIES: &[Table] = &[
+const FAMILIES: &[OpTable] = &[
     activations::OPS,
     arithmetic::OPS,
     attention::OPS,
@@ -51,7 +51,7 @@ const FAMILIES: &[Table] = &[
     resize::OPS,
     scattering::OPS,
     shapes::OPS,
-    sources::OPS,
+    generators::OPS,
     windows::OPS,
 ];
 
@@ -59,8 +59,8 @@ pub(super) fn find(op_type: &str) -> Option<Handler> {
     FAMILIES.iter().copied().flatten().find(|op| op.0 == op_type).map(|op| op.1)
 }
 
-fn tensors(values: impl IntoIterator<Item = Value>) -> Vec<Item> {
-    values.into_iter().map(Item::Tensor).collect()
+fn tensors(values: impl IntoIterator<Item = Value>) -> Vec<OnnxValue> {
+    values.into_iter().map(OnnxValue::Tensor).collect()
 }
 
 #[cfg(test)]

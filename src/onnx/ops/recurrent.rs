@@ -1,23 +1,27 @@
 //! Recurrent layers.
 
 use super::Handler::Many;
-use super::{Call, Item, Table, tensors};
+use super::{NodeContext, OnnxValue, OpTable, tensors};
 use crate::error::{Result, ensure, error};
-use crate::graph::recurrent::{Cell, Layer};
+use crate::graph::recurrent::{Cell, RecurrentLayer};
 use crate::graph::{UnaryOp, Value};
 
-pub(super) const OPS: Table = &[
+pub(super) const OPS: OpTable = &[
     ("GRU", Many(|c| layer(c, 1, gru))),
     ("LSTM", Many(|c| layer(c, 2, lstm))),
     ("RNN", Many(|c| layer(c, 1, plain))),
 ];
 
-/// The functions of one direction, if they are named.
-fn activations<'a>(c: &Call<'_, 'a>, direction: usize, count: usize) -> Option<&'a [Vec<u8>]> {
+/// Reads the activations of one direction, if the node names them.
+fn activations<'a>(
+    c: &NodeContext<'_, 'a>,
+    direction: usize,
+    count: usize,
+) -> Option<&'a [Vec<u8>]> {
     c.attribute("activations")?.texts.chunks(count).nth(direction)
 }
 
-fn check_activations(c: &Call, direction: usize, usual: &[&str]) -> Result<()> {
+fn check_activations(c: &NodeContext, direction: usize, usual: &[&str]) -> Result<()> {
     let named = activations(c, direction, usual.len());
     let is_usual =
         named.is_none_or(|named| named.iter().eq(usual.iter().map(|name| name.as_bytes())));
@@ -25,7 +29,7 @@ fn check_activations(c: &Call, direction: usize, usual: &[&str]) -> Result<()> {
     Ok(())
 }
 
-fn plain(c: &mut Call, direction: usize) -> Result<Cell> {
+fn plain(c: &mut NodeContext, direction: usize) -> Result<Cell> {
     match activations(c, direction, 1).map(|named| &named[0][..]) {
         None | Some(b"Tanh") => Ok(Cell::Plain(UnaryOp::Tanh)),
         Some(b"Relu") => Ok(Cell::Plain(UnaryOp::Relu)),
@@ -33,38 +37,38 @@ fn plain(c: &mut Call, direction: usize) -> Result<Cell> {
     }
 }
 
-fn gru(c: &mut Call, direction: usize) -> Result<Cell> {
+fn gru(c: &mut NodeContext, direction: usize) -> Result<Cell> {
     check_activations(c, direction, &["Sigmoid", "Tanh"])?;
     Ok(Cell::Gru { order: [1, 0, 2], resets_after_product: c.flag("linear_before_reset", false) })
 }
 
-fn lstm(c: &mut Call, direction: usize) -> Result<Cell> {
+fn lstm(c: &mut NodeContext, direction: usize) -> Result<Cell> {
     check_activations(c, direction, &["Sigmoid", "Tanh", "Tanh"])?;
     ensure!(!c.flag("input_forget", false), Unsupported, "coupled gates are not supported");
     let mut peepholes = None;
     if let Some(all) = c.optional(7)? {
         let all = of_direction(c, all, direction)?;
-        peepholes = Some([share(c, all, 0, 3)?, share(c, all, 2, 3)?, share(c, all, 1, 3)?]);
+        peepholes = Some([chunk(c, all, 0, 3)?, chunk(c, all, 2, 3)?, chunk(c, all, 1, 3)?]);
     }
     Ok(Cell::Lstm { order: [0, 2, 3, 1], peepholes })
 }
 
-fn of_direction(c: &mut Call, value: Value, direction: usize) -> Result<Value> {
+fn of_direction(c: &mut NodeContext, value: Value, direction: usize) -> Result<Value> {
     let one = c.slice(value, 0, direction, 1)?;
     c.squeeze(one, 0)
 }
 
-/// One of `count` equal parts of a vector.
-fn share(c: &mut Call, vector: Value, index: usize, count: usize) -> Result<Value> {
+/// Takes one of `count` equal parts of a vector.
+fn chunk(c: &mut NodeContext, vector: Value, index: usize, count: usize) -> Result<Value> {
     let [length] = c.shape_of(vector)?;
     c.slice(vector, 0, length.floor_div(count) * index, length.floor_div(count))
 }
 
 fn layer(
-    c: &mut Call,
+    c: &mut NodeContext,
     states: usize,
-    cell: fn(&mut Call, usize) -> Result<Cell>,
-) -> Result<Vec<Item>> {
+    cell: fn(&mut NodeContext, usize) -> Result<Cell>,
+) -> Result<Vec<OnnxValue>> {
     let both = [false, true];
     let directions = c.choice(
         "direction",
@@ -83,12 +87,12 @@ fn layer(
     let mut results = vec![Vec::new(); 1 + states];
     for (direction, &reverse) in directions.iter().enumerate() {
         let biases = c.optional(3)?.map(|biases| of_direction(c, biases, direction)).transpose()?;
-        let layer = Layer {
+        let layer = RecurrentLayer {
             cell: cell(c, direction)?,
             input_weight: of_direction(c, input_weights, direction)?,
             hidden_weight: of_direction(c, hidden_weights, direction)?,
-            input_bias: biases.map(|biases| share(c, biases, 0, 2)).transpose()?,
-            hidden_bias: biases.map(|biases| share(c, biases, 1, 2)).transpose()?,
+            input_bias: biases.map(|biases| chunk(c, biases, 0, 2)).transpose()?,
+            hidden_bias: biases.map(|biases| chunk(c, biases, 1, 2)).transpose()?,
             reverse,
         };
         let mut initial = Vec::new();

@@ -1,15 +1,15 @@
 //! Reductions.
 
 use super::Handler::One;
-use super::{Call, Table};
+use super::{NodeContext, OpTable};
 use crate::error::Result;
 use crate::graph::BinaryOp::{Max, Min};
 use crate::graph::{ReduceOp, UnaryOp, Value};
 use crate::tensor::Dim;
 
-pub(super) const OPS: Table = &[
-    ("ArgMax", One(|c| position(c, ReduceOp::ArgMax))),
-    ("ArgMin", One(|c| position(c, ReduceOp::ArgMin))),
+pub(super) const OPS: OpTable = &[
+    ("ArgMax", One(|c| arg_extreme(c, ReduceOp::ArgMax))),
+    ("ArgMin", One(|c| arg_extreme(c, ReduceOp::ArgMin))),
     ("ReduceL1", One(|c| sum_of(c, |c, x| c.abs(x), None))),
     ("ReduceL2", One(|c| sum_of(c, |c, x| c.mul(x, x), Some(UnaryOp::Sqrt)))),
     ("ReduceLogSum", One(|c| sum_of(c, |_, x| Ok(x), Some(UnaryOp::Log)))),
@@ -22,8 +22,8 @@ pub(super) const OPS: Table = &[
     ("ReduceSumSquare", One(|c| sum_of(c, |c, x| c.mul(x, x), None))),
 ];
 
-/// The operand, the axes, and whether they are kept.
-fn operands(c: &mut Call) -> Result<(Value, Vec<isize>, bool)> {
+/// Reads the operand, the axes, and whether those are kept.
+fn operands(c: &mut NodeContext) -> Result<(Value, Vec<isize>, bool)> {
     let (x, axes) = (c.arg(0)?, c.ints_or_input("axes", 1)?.unwrap_or_default());
     let axes = match !c.flag("noop_with_empty_axes", false) && axes.is_empty() {
         true => (0..c.rank(x)? as isize).collect(),
@@ -32,19 +32,19 @@ fn operands(c: &mut Call) -> Result<(Value, Vec<isize>, bool)> {
     Ok((x, axes, c.flag("keepdims", true)))
 }
 
-fn plain(c: &mut Call, op: ReduceOp) -> Result<Value> {
+fn plain(c: &mut NodeContext, op: ReduceOp) -> Result<Value> {
     let (x, axes, keep) = operands(c)?;
     c.reduce(op, x, &axes, keep)
 }
 
-fn mean(c: &mut Call) -> Result<Value> {
+fn mean(c: &mut NodeContext) -> Result<Value> {
     let (x, axes, keep) = operands(c)?;
-    c.average(x, &axes, keep)
+    c.reduce_mean(x, &axes, keep)
 }
 
 fn sum_of(
-    c: &mut Call,
-    term: fn(&mut Call, Value) -> Result<Value>,
+    c: &mut NodeContext,
+    term: fn(&mut NodeContext, Value) -> Result<Value>,
     then: Option<UnaryOp>,
 ) -> Result<Value> {
     let (x, axes, keep) = operands(c)?;
@@ -53,25 +53,23 @@ fn sum_of(
     then.map_or(Ok(sum), |op| c.unary(op, sum))
 }
 
-fn log_sum_exp(c: &mut Call) -> Result<Value> {
+fn log_sum_exp(c: &mut NodeContext) -> Result<Value> {
     let (x, axes, keep) = operands(c)?;
     let largest = c.reduce(ReduceOp::Max, x, &axes, true)?;
     // An infinite shift would turn an infinite result into NaN.
     let largest = c.with_number(Max, largest, f32::MIN.into())?;
     let largest = c.with_number(Min, largest, f32::MAX.into())?;
-    let shifted = c.sub(x, largest)?;
-    let exponentials = c.exp(shifted)?;
+    let exponentials = c.expr((x - largest).exp())?;
     let sum = c.reduce(ReduceOp::Sum, exponentials, &axes, keep)?;
     let shape = c.shape(sum)?;
-    let (log, largest) = (c.log(sum)?, c.reshape(largest, &shape)?);
-    c.add(log, largest)
+    c.expr(sum.log() + largest.reshape(&shape))
 }
 
 /// Exports use this on shapes and other short axes, so it is a tree of products of halves.
-fn product(c: &mut Call) -> Result<Value> {
+fn product(c: &mut NodeContext) -> Result<Value> {
     let (mut x, axes, keep) = operands(c)?;
     for &axis in &axes {
-        c.importer.settle()?;
+        c.importer.charge_new_nodes()?;
         let mut shape = c.shape(x)?;
         let position = c.axis(axis, shape.len())?;
         let length = std::mem::replace(&mut shape[position], Dim::ONE).as_usize();
@@ -93,7 +91,7 @@ fn product(c: &mut Call) -> Result<Value> {
     c.reduce(ReduceOp::Max, x, &axes, keep)
 }
 
-fn position(c: &mut Call, op: ReduceOp) -> Result<Value> {
+fn arg_extreme(c: &mut NodeContext, op: ReduceOp) -> Result<Value> {
     let x = c.arg(0)?;
     let (axis, keep) = (c.axis_of(x, 0)?, c.flag("keepdims", true));
     if !c.flag("select_last_index", false) {

@@ -1,25 +1,26 @@
-//! Resizing. Along each axis in turn, an element is a weighted sum of a few others, at places and
-//! with weights that are worked out here.
+//! Resizing. Along each axis in turn, an element is a weighted sum of a few others, whose indices
+//! and weights are computed at import.
 //!
-//! Lengths and nearest places are rounded as `f32` arithmetic rounds them, as in PyTorch and ONNX
-//! Runtime: a scale of 0.8 is stored a little too large, and in `f64` 4 / 0.8 would fall short of 5.
+//! Lengths and nearest indices are rounded as `f32` arithmetic rounds them, as in PyTorch and ONNX
+//! Runtime: a scale of 0.8 is stored a little too large, and in `f64` 4 / 0.8 would fall short of
+//! 5.
 
 use super::Handler::One;
-use super::shapes::resolved;
-use super::{Call, Table};
+use super::shapes::resolve_axes;
+use super::{NodeContext, OpTable};
 use crate::error::{Result, ensure, error};
 use crate::graph::Value;
 use crate::tensor::Dim;
 
-pub(super) const OPS: Table = &[("Resize", One(resize))];
+pub(super) const OPS: OpTable = &[("Resize", One(resize))];
 
-/// Bounds the tables of places and weights.
-const LONGEST: f64 = (1 << 16) as f64;
+/// The longest resized axis, which bounds the tables of indices and weights.
+const MAX_LENGTH: f64 = (1 << 16) as f64;
 /// How many times an axis may shrink with `antialias`. The filter widens as much, and each of its
 /// taps takes nodes of its own.
-const MOST_STRETCH: f64 = 1024.0;
+const MAX_STRETCH: f64 = 1024.0;
 
-struct Axis {
+struct ResizedAxis {
     index: usize,
     from: f64,
     to: usize,
@@ -30,8 +31,8 @@ struct Axis {
 
 type Rounding = fn(f64) -> f64;
 type Pick = fn(f64, f64) -> f64;
-/// From a position in the result to one in the operand.
-type Mapping = fn(&Axis, f64) -> f64;
+/// Maps a coordinate in the result to one in the operand.
+type Mapping = fn(&ResizedAxis, f64) -> f64;
 
 const MAPPINGS: [(&str, Mapping); 6] = [
     ("half_pixel", half_pixel),
@@ -39,8 +40,11 @@ const MAPPINGS: [(&str, Mapping); 6] = [
         half_pixel(axis, at) + (axis.from - axis.to as f64 / axis.scale) / 2.0
     }),
     ("pytorch_half_pixel", |axis, at| if axis.to > 1 { half_pixel(axis, at) } else { 0.0 }),
-    ("align_corners", |axis, at| if axis.to > 1 { single(at * axis.corner_step()) } else { 0.0 }),
-    ("asymmetric", |axis, at| single(at / axis.scale)),
+    (
+        "align_corners",
+        |axis, at| if axis.to > 1 { round_to_f32(at * axis.corner_step()) } else { 0.0 },
+    ),
+    ("asymmetric", |axis, at| round_to_f32(at / axis.scale)),
     ("tf_crop_and_resize", |axis, at| match axis.region {
         [start, end] if axis.to > 1 => {
             start * (axis.from - 1.0) + at * (end - start) * axis.corner_step()
@@ -49,15 +53,15 @@ const MAPPINGS: [(&str, Mapping); 6] = [
     }),
 ];
 
-fn half_pixel(axis: &Axis, at: f64) -> f64 {
-    single((at + 0.5) / axis.scale) - 0.5
+fn half_pixel(axis: &ResizedAxis, at: f64) -> f64 {
+    round_to_f32((at + 0.5) / axis.scale) - 0.5
 }
 
-fn single(x: f64) -> f64 {
+fn round_to_f32(x: f64) -> f64 {
     f64::from(x as f32)
 }
 
-impl Axis {
+impl ResizedAxis {
     fn corner_step(&self) -> f64 {
         (self.from - 1.0) / (self.to as f64 - 1.0)
     }
@@ -71,7 +75,8 @@ enum Filter {
 }
 
 impl Filter {
-    /// The places around `centre` with their weights, for a filter that is `stretch` times as wide.
+    /// Gives the positions around `centre` with their weights, for a filter that is `stretch` times
+    /// as wide.
     fn taps(self, centre: f64, stretch: f64) -> Vec<(f64, f64)> {
         let radius = match self {
             Self::Nearest(round) => return vec![(round(centre), 1.0)],
@@ -83,12 +88,12 @@ impl Filter {
             Self::Cubic(a) if x < 2.0 => a * (((x - 5.0) * x + 8.0) * x - 4.0),
             _ => (1.0 - x).max(0.0),
         };
-        let places = (1 - radius..=radius).map(|step| centre.floor() + step as f64);
-        places.map(|place| (place, weight((place - centre).abs() / stretch))).collect()
+        let positions = (1 - radius..=radius).map(|step| centre.floor() + step as f64);
+        positions.map(|position| (position, weight((position - centre).abs() / stretch))).collect()
     }
 }
 
-fn resize(c: &mut Call) -> Result<Value> {
+fn resize(c: &mut NodeContext) -> Result<Value> {
     ensure!(c.opset() >= 11, Unsupported, "its form before opset 11 is not supported");
     let roundings: [(&str, Rounding); 4] = [
         ("round_prefer_floor", |x| (x - 0.5).ceil()),
@@ -103,7 +108,7 @@ fn resize(c: &mut Call) -> Result<Value> {
     let mapping = c.choice("coordinate_transformation_mode", &MAPPINGS)?;
     let crops = c.text("coordinate_transformation_mode", "") == "tf_crop_and_resize";
     let (antialias, excludes) = (c.flag("antialias", false), c.flag("exclude_outside", false));
-    let (mut x, beyond) = (c.arg(0)?, c.float("extrapolation_value", 0.0));
+    let (mut x, extrapolation) = (c.arg(0)?, c.float("extrapolation_value", 0.0));
 
     let repeats = match (
         c.text("coordinate_transformation_mode", "half_pixel"),
@@ -122,38 +127,40 @@ fn resize(c: &mut Call) -> Result<Value> {
         let centres: Vec<f64> = (0..axis.to).map(|at| mapping(&axis, at as f64)).collect();
         let stretch = if antialias { axis.scale.recip().clamp(1.0, axis.from) } else { 1.0 };
         ensure!(
-            stretch <= MOST_STRETCH || matches!(filter, Filter::Nearest(_)),
+            stretch <= MAX_STRETCH || matches!(filter, Filter::Nearest(_)),
             Unsupported,
-            "it shrinks an axis too far for `antialias`: the limit is {MOST_STRETCH} times"
+            "it shrinks an axis too far for `antialias`: the limit is {MAX_STRETCH} times"
         );
-        c.importer.allowance.spend(axis.to * size_of_val(&filter.taps(0.0, stretch)[..]))?;
-        let is_inside = |place: f64| (0.0..=axis.from - 1.0).contains(&place);
+        c.importer.budget.charge(axis.to * size_of_val(&filter.taps(0.0, stretch)[..]))?;
+        let is_inside = |position: f64| (0.0..=axis.from - 1.0).contains(&position);
         let mut taps: Vec<_> = centres.iter().map(|&centre| filter.taps(centre, stretch)).collect();
         for taps in taps.iter_mut().filter(|taps| taps.len() > 1) {
             taps.iter_mut().filter(|tap| excludes && !is_inside(tap.0)).for_each(|tap| tap.1 = 0.0);
             let total: f64 = taps.iter().map(|tap| tap.1).sum();
             taps.iter_mut().for_each(|tap| tap.1 /= total);
         }
-        x = blend(c, x, &axis, &taps)?;
+        x = interpolate(c, x, &axis, &taps)?;
         if crops {
             let inside: Vec<bool> = centres.into_iter().map(is_inside).collect();
-            let (inside, beyond) =
-                (c.along(&inside, axis.index, c.rank(x)?)?, c.scalar_like(x, beyond.into())?);
-            x = c.select(inside, x, beyond)?;
+            let (inside, extrapolation) = (
+                c.constant_along(&inside, axis.index, c.rank(x)?)?,
+                c.scalar_like(x, extrapolation.into())?,
+            );
+            x = c.select(inside, x, extrapolation)?;
         }
     }
     Ok(x)
 }
 
 /// Whole scales only repeat each element, which needs no table and so no fixed length.
-fn repeat(c: &mut Call) -> Result<Option<Value>> {
+fn repeat(c: &mut NodeContext) -> Result<Option<Value>> {
     let (mut x, scales) = (c.arg(0)?, floats(c, 2)?);
     let are_whole =
-        scales.iter().all(|&scale| (1.0..=LONGEST).contains(&scale) && scale.fract() == 0.0);
+        scales.iter().all(|&scale| (1.0..=MAX_LENGTH).contains(&scale) && scale.fract() == 0.0);
     if !are_whole || scales.len() != c.rank(x)? || c.ints("axes").is_some() {
         return Ok(None);
     }
-    c.disregard(&["keep_aspect_ratio_policy"]);
+    c.ignore_attributes(&["keep_aspect_ratio_policy"]);
     for (axis, count) in scales.into_iter().map(|scale| scale as usize).enumerate() {
         let (mut shape, column) = (c.shape(x)?, c.unsqueeze(x, axis as isize + 1)?);
         let rows =
@@ -164,16 +171,21 @@ fn repeat(c: &mut Call) -> Result<Option<Value>> {
     Ok(Some(x))
 }
 
-fn blend(c: &mut Call, x: Value, axis: &Axis, taps: &[Vec<(f64, f64)>]) -> Result<Value> {
+fn interpolate(
+    c: &mut NodeContext,
+    x: Value,
+    axis: &ResizedAxis,
+    taps: &[Vec<(f64, f64)>],
+) -> Result<Value> {
     let (mut sum, count) = (None, taps[0].len());
     for tap in 0..count {
-        let places: Vec<i64> =
+        let positions: Vec<i64> =
             taps.iter().map(|taps| taps[tap].0.clamp(0.0, axis.from - 1.0) as i64).collect();
-        let places = c.along(&places, 0, 1)?;
-        let mut term = c.gather(x, places, axis.index as isize)?;
+        let positions = c.constant_along(&positions, 0, 1)?;
+        let mut term = c.gather(x, positions, axis.index as isize)?;
         if count > 1 {
             let weights: Vec<f32> = taps.iter().map(|taps| taps[tap].1 as f32).collect();
-            let weights = c.along(&weights, axis.index, c.rank(x)?)?;
+            let weights = c.constant_along(&weights, axis.index, c.rank(x)?)?;
             term = c.mul(term, weights)?;
         }
         sum = Some(sum.map_or(Ok(term), |sum| c.add(sum, term))?);
@@ -181,14 +193,14 @@ fn blend(c: &mut Call, x: Value, axis: &Axis, taps: &[Vec<(f64, f64)>]) -> Resul
     Ok(sum.unwrap_or(x))
 }
 
-fn floats(c: &mut Call, position: usize) -> Result<Vec<f64>> {
+fn floats(c: &mut NodeContext, position: usize) -> Result<Vec<f64>> {
     Ok(c.constants(position)?.unwrap_or_default().into_iter().map(|x| x.float().into()).collect())
 }
 
-fn changed_axes(c: &mut Call, crops: bool) -> Result<Vec<Axis>> {
+fn changed_axes(c: &mut NodeContext, crops: bool) -> Result<Vec<ResizedAxis>> {
     let shape = c.shape(c.arg(0)?)?;
     let all: Vec<i64> = (0..shape.len() as i64).collect();
-    let axes = resolved(c, c.ints("axes").unwrap_or(&all), shape.len())?;
+    let axes = resolve_axes(c, c.ints("axes").unwrap_or(&all), shape.len())?;
     let regions =
         if crops { floats(c, 1)? } else { [vec![0.0; axes.len()], vec![1.0; axes.len()]].concat() };
     let (scales, sizes) = (floats(c, 2)?, c.optional_dims(3)?.unwrap_or_default());
@@ -204,11 +216,11 @@ fn changed_axes(c: &mut Call, crops: bool) -> Result<Vec<Axis>> {
         let length = dim
             .fixed()
             .map(|length| length as f64)
-            .filter(|length| (1.0..=LONGEST).contains(length));
+            .filter(|length| (1.0..=MAX_LENGTH).contains(length));
         length.ok_or_else(|| {
             error!(
                 Unsupported,
-                "a resized axis must have a fixed length of 1 to {LONGEST}, not {dim}"
+                "a resized axis must have a fixed length of 1 to {MAX_LENGTH}, not {dim}"
             )
         })
     };
@@ -227,17 +239,16 @@ fn changed_axes(c: &mut Call, crops: bool) -> Result<Vec<Axis>> {
         }
         let from = fixed(&shape[index])?;
         let (scale, to) = match (scales.get(position), common) {
-            (Some(&scale), _) => (scale, single(from * (region[1] - region[0]) * scale).floor()),
+            (Some(&scale), _) => {
+                (scale, round_to_f32(from * (region[1] - region[0]) * scale).floor())
+            }
             (None, Some(scale)) => (scale, (from * scale + 0.5).floor()),
-            (None, None) => (single(fixed(&sizes[position])? / from), fixed(&sizes[position])?),
+            (None, None) => {
+                (round_to_f32(fixed(&sizes[position])? / from), fixed(&sizes[position])?)
+            }
         };
-        changed.push(Axis {
-            index,
-            from,
-            to: fixed(&Dim::int(to as i64))? as usize,
-            scale,
-            region,
-        });
+        let to = fixed(&Dim::int(to as i64))? as usize;
+        changed.push(ResizedAxis { index, from, to, scale, region });
     }
     // PyTorch and ONNX Runtime copy where a scale is too near 1 to change any length.
     if !crops && changed.iter().all(|axis| axis.to as f64 == axis.from) {

@@ -1,20 +1,21 @@
-//! Picking and placing by several indices at once.
+//! Gathers and scatters by several indices at once, and `ScatterElements`.
 
 use super::Handler::One;
-use super::{Call, Table};
+use super::{NodeContext, OpTable};
 use crate::error::{Result, error};
 use crate::graph::BinaryOp::{self, Add, Max, Min, Mul};
 use crate::graph::Value;
 use crate::tensor::{Dim, element_count};
 
-pub(super) const OPS: Table = &[
+pub(super) const OPS: OpTable = &[
     ("GatherND", One(gather_nd)),
     ("ScatterElements", One(scatter_elements)),
     ("ScatterND", One(scatter_nd)),
 ];
 
-/// Merges the axes of the data that the batch and the indices cover, and gives places along that.
-fn flattened(c: &mut Call, batch_axes: usize) -> Result<(Value, Value)> {
+/// Merges the axes of the data that the batch and the indices cover, and gives flat indices along
+/// the merged axis.
+fn flattened(c: &mut NodeContext, batch_axes: usize) -> Result<(Value, Value)> {
     let (data, indices) = (c.arg(0)?, c.arg(1)?);
     let (shape, mut outer) = (c.shape(data)?, c.shape(indices)?);
     let covered = outer.pop().and_then(|parts| parts.as_usize()?.checked_add(batch_axes));
@@ -24,26 +25,25 @@ fn flattened(c: &mut Call, batch_axes: usize) -> Result<(Value, Value)> {
 
     let batches = c.iota(element_count(&shape[..batch_axes]))?;
     let batch_shape = [&shape[..batch_axes], &vec![Dim::ONE; outer.len() - batch_axes]].concat();
-    let mut places = c.reshape(batches, &batch_shape)?;
+    let mut flat_indices = c.reshape(batches, &batch_shape)?;
     for (part, length) in shape[batch_axes..covered].iter().enumerate() {
         let (index, valid) = (c.slice(indices, -1, part, 1)?, c.iota(length)?);
         let index = c.reshape(index, &outer)?;
-        // Picking the index from the valid ones checks it, and resolves a negative one.
+        // Gathering the index from the valid ones checks it, and resolves a negative one.
         let (index, length) = (c.gather(valid, index, 0)?, c.size(length)?);
-        let earlier = c.mul(places, length)?;
-        places = c.add(earlier, index)?;
+        flat_indices = c.expr(flat_indices * length + index)?;
     }
     let rows =
         c.reshape(data, &[&[element_count(&shape[..covered])], &shape[covered..]].concat())?;
-    Ok((rows, c.broadcast(places, &outer)?))
+    Ok((rows, c.broadcast(flat_indices, &outer)?))
 }
 
-fn gather_nd(c: &mut Call) -> Result<Value> {
-    let (rows, places) = flattened(c, c.int("batch_dims", 0) as usize)?;
-    c.gather(rows, places, 0)
+fn gather_nd(c: &mut NodeContext) -> Result<Value> {
+    let (rows, flat_indices) = flattened(c, c.int("batch_dims", 0) as usize)?;
+    c.gather(rows, flat_indices, 0)
 }
 
-fn reduction(c: &Call) -> Result<Option<BinaryOp>> {
+fn reduction(c: &NodeContext) -> Result<Option<BinaryOp>> {
     c.choice(
         "reduction",
         &[
@@ -56,17 +56,17 @@ fn reduction(c: &Call) -> Result<Option<BinaryOp>> {
     )
 }
 
-fn scatter_nd(c: &mut Call) -> Result<Value> {
+fn scatter_nd(c: &mut NodeContext) -> Result<Value> {
     let (shape, updates, combine) = (c.shape(c.arg(0)?)?, c.arg(2)?, reduction(c)?);
-    let (rows, places) = flattened(c, 0)?;
-    let wanted = [&c.shape(places)?, &c.shape(rows)?[1..]].concat();
+    let (rows, flat_indices) = flattened(c, 0)?;
+    let wanted = [&c.shape(flat_indices)?, &c.shape(rows)?[1..]].concat();
     let updates = c.broadcast(updates, &wanted)?;
-    let changed = c.scatter([rows, places, updates], 0, false, combine)?;
+    let changed = c.scatter([rows, flat_indices, updates], 0, false, combine)?;
     c.reshape(changed, &shape)
 }
 
 /// Off the axis the indices may be shorter than the data, whose other parts are joined on again.
-fn scatter_elements(c: &mut Call) -> Result<Value> {
+fn scatter_elements(c: &mut NodeContext) -> Result<Value> {
     let (mut data, indices, updates) = (c.arg(0)?, c.arg(1)?, c.arg(2)?);
     let (axis, combine, wanted) = (c.axis_of(data, 0)?, reduction(c)?, c.shape(indices)?);
     let mut rests = Vec::new();

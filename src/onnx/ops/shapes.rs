@@ -1,13 +1,13 @@
 //! Ops that read or change a shape or the order of the elements.
 
 use super::Handler::One;
-use super::{Call, Table};
+use super::{NodeContext, OpTable};
 use crate::error::{Result, ensure};
 use crate::graph::{Condition, Op, Value};
 use crate::onnx::tensors::check_rank;
 use crate::tensor::{Dim, check_terms, element_count};
 
-pub(super) const OPS: Table = &[
+pub(super) const OPS: OpTable = &[
     ("Concat", One(concat)),
     ("DepthToSpace", One(|c| move_blocks(c, true))),
     ("Expand", One(expand)),
@@ -22,13 +22,14 @@ pub(super) const OPS: Table = &[
     ("Unsqueeze", One(unsqueeze)),
 ];
 
-fn concat(c: &mut Call) -> Result<Value> {
+fn concat(c: &mut NodeContext) -> Result<Value> {
     let (parts, axis) = (c.args()?, c.int("axis", 0));
     c.concat(&parts, axis as isize)
 }
 
-/// Between square blocks of pixels and channels, whose own index comes first or last.
-fn move_blocks(c: &mut Call, to_space: bool) -> Result<Value> {
+/// Moves square blocks of pixels to or from the channels. `mode` says whether a channel's own index
+/// comes first or last.
+fn move_blocks(c: &mut NodeContext, to_space: bool) -> Result<Value> {
     let (x, side) = (c.arg(0)?, c.count("blocksize", 0)?);
     let [batch, channels, height, width] = c.shape_of(x)?;
     let [channels, height, width] = match to_space {
@@ -50,13 +51,13 @@ fn move_blocks(c: &mut Call, to_space: bool) -> Result<Value> {
     c.reshape(moved, &[batch, channels, height * side, width * side])
 }
 
-fn expand(c: &mut Call) -> Result<Value> {
+fn expand(c: &mut NodeContext) -> Result<Value> {
     let (x, wanted) = (c.arg(0)?, c.lengths(1)?);
     let shape = c.common_shape(&c.shape(x)?, &wanted)?;
     c.broadcast(x, &shape)
 }
 
-fn flatten(c: &mut Call) -> Result<Value> {
+fn flatten(c: &mut NodeContext) -> Result<Value> {
     let x = c.arg(0)?;
     let shape = c.shape(x)?;
     let axis = if c.int("axis", 1) == shape.len() as i64 { shape.len() } else { c.axis_of(x, 1)? };
@@ -64,7 +65,7 @@ fn flatten(c: &mut Call) -> Result<Value> {
 }
 
 /// A length of -1 takes what is left, and one of 0 is copied from the operand.
-fn reshape(c: &mut Call) -> Result<Value> {
+fn reshape(c: &mut NodeContext) -> Result<Value> {
     let (x, mut shape) = (c.arg(0)?, c.lengths(1)?);
     let old = c.shape(x)?;
     if !c.flag("allowzero", false) {
@@ -85,7 +86,7 @@ fn reshape(c: &mut Call) -> Result<Value> {
     c.reshape(x, &shape)
 }
 
-fn shape(c: &mut Call) -> Result<Value> {
+fn shape(c: &mut NodeContext) -> Result<Value> {
     let shape = c.shape(c.arg(0)?)?;
     let rank = shape.len() as i64;
     let clamped =
@@ -94,18 +95,18 @@ fn shape(c: &mut Call) -> Result<Value> {
     c.vector_of(&shape[start..end.max(start)])
 }
 
-fn size(c: &mut Call) -> Result<Value> {
+fn size(c: &mut NodeContext) -> Result<Value> {
     let count = element_count(&c.shape(c.arg(0)?)?);
     c.size(count)
 }
 
 /// With no axes given, the rank would depend on the run. Only fixed axes are dropped then. A run in
 /// which a named size is 1 is refused, unless nothing is computed from the result.
-fn squeeze(c: &mut Call) -> Result<Value> {
+fn squeeze(c: &mut NodeContext) -> Result<Value> {
     let mut x = c.arg(0)?;
     let shape = c.shape(x)?;
     let dropped = match c.ints_or_input("axes", 1)? {
-        Some(axes) => resolved(c, &axes, shape.len())?,
+        Some(axes) => resolve_axes(c, &axes, shape.len())?,
         None => {
             let is_used =
                 c.importer.used.contains(c.node.outputs.first().map_or("", String::as_str));
@@ -119,23 +120,23 @@ fn squeeze(c: &mut Call) -> Result<Value> {
     c.reshape(x, &kept.map(|(_, dim)| dim).collect::<Vec<_>>())
 }
 
-fn unsqueeze(c: &mut Call) -> Result<Value> {
+fn unsqueeze(c: &mut NodeContext) -> Result<Value> {
     let (x, axes) = (c.arg(0)?, c.ints_or_input("axes", 1)?.unwrap_or_default());
     let mut shape = c.shape(x)?;
     check_rank(shape.len() + axes.len())?;
-    let mut axes = resolved(c, &axes, shape.len() + axes.len())?;
+    let mut axes = resolve_axes(c, &axes, shape.len() + axes.len())?;
     axes.sort_unstable();
     ensure!(axes.is_sorted_by(|a, b| a < b), InvalidGraph, "it names an axis twice");
     axes.into_iter().for_each(|axis| shape.insert(axis, Dim::ONE));
     c.reshape(x, &shape)
 }
 
-pub(super) fn resolved(c: &Call, axes: &[i64], rank: usize) -> Result<Vec<usize>> {
+pub(super) fn resolve_axes(c: &NodeContext, axes: &[i64], rank: usize) -> Result<Vec<usize>> {
     ensure!(axes.len() <= rank, InvalidGraph, "it names {} of {rank} axes", axes.len());
     axes.iter().map(|&axis| c.axis(axis as isize, rank)).collect()
 }
 
-fn tile(c: &mut Call) -> Result<Value> {
+fn tile(c: &mut NodeContext) -> Result<Value> {
     let (mut x, repeats) = (c.arg(0)?, c.dims(1)?);
     ensure!(repeats.len() == c.rank(x)?, InvalidGraph, "it needs one count per axis");
     for (axis, count) in repeats.into_iter().enumerate().filter(|(_, count)| !count.is(1)) {
@@ -149,10 +150,10 @@ fn tile(c: &mut Call) -> Result<Value> {
     Ok(x)
 }
 
-fn transpose(c: &mut Call) -> Result<Value> {
+fn transpose(c: &mut NodeContext) -> Result<Value> {
     let x = c.arg(0)?;
     let order = match c.ints("perm") {
-        Some(order) => resolved(c, order, c.rank(x)?)?,
+        Some(order) => resolve_axes(c, order, c.rank(x)?)?,
         None => (0..c.rank(x)?).rev().collect(),
     };
     c.transpose(x, &order)

@@ -1,17 +1,16 @@
 //! Convolutions and pools.
 
 use super::Handler::One;
-use super::{Call, Table};
+use super::{NodeContext, OpTable};
 use crate::error::{Result, ensure, error};
-use crate::graph::BinaryOp::Pow;
-use crate::graph::{Op, ReduceOp, Stride, Value};
+use crate::graph::{Op, ReduceOp, Value, WindowAxis};
 use crate::tensor::{DType, Dim, Shape};
 
-pub(super) const OPS: Table = &[
+pub(super) const OPS: OpTable = &[
     ("AveragePool", One(average_pool)),
     ("Conv", One(conv)),
     ("ConvTranspose", One(conv_transpose)),
-    ("GlobalAveragePool", One(|c| global(c, |c, x, axes| c.average(x, axes, true)))),
+    ("GlobalAveragePool", One(|c| global(c, |c, x, axes| c.reduce_mean(x, axes, true)))),
     ("GlobalMaxPool", One(|c| global(c, |c, x, axes| c.reduce(ReduceOp::Max, x, axes, true)))),
     ("LpPool", One(lp_pool)),
     ("MaxPool", One(max_pool)),
@@ -20,14 +19,15 @@ pub(super) const OPS: Table = &[
 #[derive(Clone, Copy, PartialEq)]
 enum AutoPad {
     Stated,
-    /// As many windows as steps fit, with the odd element of padding at the end or the start.
+    /// Pads so that there is a window for each stride, with any odd element of padding at the end
+    /// or the start.
     Same {
         more_at_end: bool,
     },
     None,
 }
 
-fn auto_pad(c: &Call) -> Result<AutoPad> {
+fn auto_pad(c: &NodeContext) -> Result<AutoPad> {
     let same = |more_at_end| AutoPad::Same { more_at_end };
     c.choice(
         "auto_pad",
@@ -46,8 +46,9 @@ fn halves(total: &Dim, more_at_end: bool) -> [Dim; 2] {
     if more_at_end { [less.clone(), total - less] } else { [total - &less, less] }
 }
 
-/// An attribute with `count` entries, none of them below its default.
-fn list(c: &Call, name: &str, count: usize, least: u32) -> Result<Vec<usize>> {
+/// Reads an attribute with `count` entries, none of them below `least`, which is also their
+/// default.
+fn list(c: &NodeContext, name: &str, count: usize, least: u32) -> Result<Vec<usize>> {
     let Some(given) = c.ints(name) else { return Ok(vec![least as usize; count]) };
     let entry = |&entry: &i64| {
         u32::try_from(entry).ok().filter(|&entry| entry >= least).map(|entry| entry as usize)
@@ -57,19 +58,16 @@ fn list(c: &Call, name: &str, count: usize, least: u32) -> Result<Vec<usize>> {
         .ok_or_else(|| error!(InvalidGraph, "`{name}` needs {count} entries of {least} or more"))
 }
 
-/// The lengths after batch and channels.
-fn spatial(c: &Call, value: Value) -> Result<Vec<Dim>> {
+/// Gives the lengths after batch and channels.
+fn spatial(c: &NodeContext, value: Value) -> Result<Vec<Dim>> {
     let shape = c.shape(value)?;
     Ok(shape[c.axis(2, shape.len())?..].into())
 }
 
-fn stated_strides(c: &Call, axes: usize) -> Result<Vec<Stride>> {
-    let (steps, dilations, pads) = (
-        list(c, "strides", axes, 1)?,
-        list(c, "dilations", axes, 1)?,
-        list(c, "pads", 2 * axes, 0)?,
-    );
-    let stride = |axis: usize| Stride {
+fn stated_strides(c: &NodeContext, axes: usize) -> Result<Vec<WindowAxis>> {
+    let (steps, dilations) = (list(c, "strides", axes, 1)?, list(c, "dilations", axes, 1)?);
+    let pads = list(c, "pads", 2 * axes, 0)?;
+    let stride = |axis: usize| WindowAxis {
         step: steps[axis],
         dilation: dilations[axis],
         padding: [pads[axis].into(), pads[axes + axis].into()],
@@ -77,7 +75,7 @@ fn stated_strides(c: &Call, axes: usize) -> Result<Vec<Stride>> {
     Ok((0..axes).map(stride).collect())
 }
 
-fn strides(c: &Call, x: Value, kernel: &[Dim]) -> Result<Vec<Stride>> {
+fn strides(c: &NodeContext, x: Value, kernel: &[Dim]) -> Result<Vec<WindowAxis>> {
     let (lengths, auto_pad) = (spatial(c, x)?, auto_pad(c)?);
     let mut strides = stated_strides(c, lengths.len())?;
     for ((stride, length), kernel) in strides.iter_mut().zip(&lengths).zip(kernel) {
@@ -102,7 +100,7 @@ fn strides(c: &Call, x: Value, kernel: &[Dim]) -> Result<Vec<Stride>> {
     Ok(strides)
 }
 
-fn checked_weight(c: &Call) -> Result<Value> {
+fn checked_weight(c: &NodeContext) -> Result<Value> {
     let (weight, stated) = (c.arg(1)?, c.ints("kernel_shape"));
     let own = spatial(c, weight)?;
     let agrees = stated.is_none_or(|stated| stated.iter().map(|&length| Dim::int(length)).eq(own));
@@ -110,7 +108,7 @@ fn checked_weight(c: &Call) -> Result<Value> {
     Ok(weight)
 }
 
-fn conv(c: &mut Call) -> Result<Value> {
+fn conv(c: &mut NodeContext) -> Result<Value> {
     let (x, weight, bias) = (c.arg(0)?, checked_weight(c)?, c.optional(2)?);
     let op =
         Op::Conv { strides: strides(c, x, &spatial(c, weight)?)?, groups: c.count("group", 1)? };
@@ -118,7 +116,7 @@ fn conv(c: &mut Call) -> Result<Value> {
     c.add_to_channels(sums, bias)
 }
 
-fn conv_transpose(c: &mut Call) -> Result<Value> {
+fn conv_transpose(c: &mut NodeContext) -> Result<Value> {
     let (x, weight, bias) = (c.arg(0)?, checked_weight(c)?, c.optional(2)?);
     let (lengths, kernel, auto_pad) = (spatial(c, x)?, spatial(c, weight)?, auto_pad(c)?);
     let (mut strides, extra) =
@@ -147,8 +145,9 @@ fn conv_transpose(c: &mut Call) -> Result<Value> {
     c.add_to_channels(sums, bias)
 }
 
-/// A pool's kernel, and its strides as stated and as `ceil_mode` extends them.
-fn pool_windows(c: &Call, x: Value) -> Result<(Shape, Vec<Stride>, Vec<Stride>)> {
+/// Gives a pool's kernel, and its strides both as stated and with the padding that `ceil_mode`
+/// adds.
+fn pool_windows(c: &NodeContext, x: Value) -> Result<(Shape, Vec<WindowAxis>, Vec<WindowAxis>)> {
     let lengths = spatial(c, x)?;
     ensure!(c.ints("kernel_shape").is_some(), InvalidGraph, "`kernel_shape` is missing");
     let kernel: Shape =
@@ -163,9 +162,9 @@ fn pool_windows(c: &Call, x: Value) -> Result<(Shape, Vec<Stride>, Vec<Stride>)>
     Ok((kernel, stated, extended))
 }
 
-fn max_pool(c: &mut Call) -> Result<Value> {
-    // It orders the indices, which are not supported.
-    c.disregard(&["storage_order"]);
+fn max_pool(c: &mut NodeContext) -> Result<Value> {
+    // This attribute concerns only the output of indices, which is not supported.
+    c.ignore_attributes(&["storage_order"]);
     let x = c.arg(0)?;
     let ((kernel, _, strides), dtype) = (pool_windows(c, x)?, c.dtype(x)?);
     ensure!(dtype.size() == 1 || dtype.is_float(), InvalidGraph, "it needs floats or bytes");
@@ -174,7 +173,7 @@ fn max_pool(c: &mut Call) -> Result<Value> {
     c.cast(largest, dtype)
 }
 
-fn average_pool(c: &mut Call) -> Result<Value> {
+fn average_pool(c: &mut NodeContext) -> Result<Value> {
     let x = c.arg(0)?;
     let (kernel, stated, strides) = pool_windows(c, x)?;
     let sum_pool = |strides| Op::Pool { op: ReduceOp::Sum, kernel: kernel.clone(), strides };
@@ -200,15 +199,18 @@ fn average_pool(c: &mut Call) -> Result<Value> {
     c.div(sums, counts)
 }
 
-fn lp_pool(c: &mut Call) -> Result<Value> {
+fn lp_pool(c: &mut NodeContext) -> Result<Value> {
     let (x, power) = (c.arg(0)?, c.count("p", 2)? as f64);
     let ((kernel, _, strides), sizes) = (pool_windows(c, x)?, c.abs(x)?);
-    let powers = c.with_number(Pow, sizes, power)?;
+    let powers = c.expr(sizes.pow(power))?;
     let sums = c.apply(Op::Pool { op: ReduceOp::Sum, kernel, strides }, &[powers])?;
-    c.with_number(Pow, sums, power.recip())
+    c.expr(sums.pow(power.recip()))
 }
 
-fn global(c: &mut Call, reduce: fn(&mut Call, Value, &[isize]) -> Result<Value>) -> Result<Value> {
+fn global(
+    c: &mut NodeContext,
+    reduce: fn(&mut NodeContext, Value, &[isize]) -> Result<Value>,
+) -> Result<Value> {
     let x = c.arg(0)?;
     reduce(c, x, &(2..c.rank(x)? as isize).collect::<Vec<_>>())
 }

@@ -1,21 +1,22 @@
-//! The type and shape rule of each primitive.
+//! Type and shape inference for each primitive.
 
 use super::condition::{Condition, Relation};
-use super::{BinaryOp, Op, ReduceOp, ScanOp, Stride, Type};
+use super::{BinaryOp, Op, ReduceOp, ScanOp, Type, WindowAxis};
 use crate::error::{Error, Result, ensure, error};
 use crate::tensor::{DType, Dim, MAX_RANK, Shape, bracketed, check_terms, element_count, shape_of};
 
 /// No value may have more elements than this, so that byte counts cannot overflow.
-const MOST_ELEMENTS: i64 = 1 << 48;
+const MAX_ELEMENTS: i64 = 1 << 48;
 
-/// Expressions can double with each layer, and must be stopped before that takes for ever.
-const MOST_PARTS: usize = 1000;
+/// A symbolic length can double in size with each layer, so its complexity is bounded.
+const MAX_COMPLEXITY: usize = 1000;
 
-/// Settles what can be settled now, and collects the rest.
+/// Decides each condition on sizes at once if it can, and otherwise collects it for the runs to
+/// check.
 #[derive(Default)]
-struct Demands(Vec<Condition>);
+struct Conditions(Vec<Condition>);
 
-impl Demands {
+impl Conditions {
     fn equal(&mut self, a: &Dim, b: &Dim) -> Result<()> {
         if a != b {
             ensure!((a - b).fixed().is_none(), InvalidGraph, "{a} and {b} differ");
@@ -32,7 +33,7 @@ impl Demands {
         Ok(())
     }
 
-    fn meet(&mut self, condition: &Condition) -> Result<()> {
+    fn require(&mut self, condition: &Condition) -> Result<()> {
         let Condition { left, relation, right } = condition;
         match relation {
             Relation::Equal => self.equal(left, right),
@@ -55,15 +56,15 @@ impl Demands {
 }
 
 impl Op {
-    /// The type of the result and the conditions under which it is valid. Inputs, variables and
-    /// slots have no rule: their types are declared.
+    /// Infers the result's type, and the conditions on sizes under which the op is valid. Inputs,
+    /// variables and slots have no rule, since their types are declared.
     pub(crate) fn infer(&self, operands: &[&Type]) -> Result<(Type, Vec<Condition>)> {
-        let mut demands = Demands::default();
-        let ty = self.rule(operands, &mut demands).and_then(|ty| ty.check_size().map(|()| ty));
-        Ok((ty.map_err(|cause| self.misapplied(operands, cause))?, demands.0))
+        let mut conditions = Conditions::default();
+        let ty = self.rule(operands, &mut conditions).and_then(|ty| ty.check_size().map(|()| ty));
+        Ok((ty.map_err(|cause| self.describe_failure(operands, cause))?, conditions.0))
     }
 
-    pub(super) fn misapplied(&self, operands: &[&Type], cause: Error) -> Error {
+    pub(super) fn describe_failure(&self, operands: &[&Type], cause: Error) -> Error {
         let types: Vec<String> = operands.iter().take(100).map(ToString::to_string).collect();
         let mut subject = format!("{self} of ({})", types.join(", "));
         if let Some((end, _)) = subject.char_indices().nth(300) {
@@ -72,7 +73,7 @@ impl Op {
         cause.context(subject)
     }
 
-    fn rule(&self, operands: &[&Type], demands: &mut Demands) -> Result<Type> {
+    fn rule(&self, operands: &[&Type], conditions: &mut Conditions) -> Result<Type> {
         if let Some(narrow) = operands.iter().find(|ty| ty.dtype != ty.dtype.computed_as()) {
             let casts = matches!(self, Self::Cast(_));
             ensure!(casts, InvalidGraph, "{} must be cast to f32 first", narrow.dtype);
@@ -82,24 +83,21 @@ impl Op {
             (Self::Constant(tensor), []) => typed(tensor.dtype(), shape_of(tensor.shape())),
             (Self::Size(_), []) => typed(DType::I64, Shape::new()),
             (Self::Iota(length), []) => {
-                typed(DType::I64, demands.shape(std::slice::from_ref(length))?)
+                typed(DType::I64, conditions.shape(std::slice::from_ref(length))?)
             }
-            (Self::Random { shape, .. }, []) => typed(DType::F32, demands.shape(shape)?),
+            (Self::Random { shape, .. }, []) => typed(DType::F32, conditions.shape(shape)?),
             (Self::Assign, [variable, slot]) => same_type(variable, slot),
             (Self::Update, [first, ..]) => {
                 operands
                     .chunks(2)
                     .try_for_each(|pair| same_type(pair[0], pair[pair.len() - 1]).map(drop))?;
-                ensure!(
-                    operands.iter().all(|ty| ty.shape == first.shape),
-                    InvalidGraph,
-                    "the shapes differ"
-                );
+                let are_alike = operands.iter().all(|ty| ty.shape == first.shape);
+                ensure!(are_alike, InvalidGraph, "the shapes differ");
                 let is_wide = operands.iter().all(|ty| matches!(ty.dtype, DType::F32 | DType::I64));
                 ensure!(is_wide, Unsupported, "only f32 and i64 variables can be written");
                 Ok((*first).clone())
             }
-            (Self::Assume(condition), [x]) => demands.meet(condition).map(|()| (*x).clone()),
+            (Self::Assume(condition), [x]) => conditions.require(condition).map(|()| (*x).clone()),
             (Self::StopGradient | Self::Dropout(_), [x])
             | (Self::BatchNorm { .. }, [x, _, _, _, _, _]) => Ok((*x).clone()),
             (Self::ByMode, [a, b]) => same_type(a, b),
@@ -112,15 +110,15 @@ impl Op {
                 same_type(a, b)
             }
             (Self::Cast(dtype), [x]) => typed(*dtype, x.shape.clone()),
-            (Self::Reduce { op, axis }, [x]) => reduce(*op, *axis, x, demands),
+            (Self::Reduce { op, axis }, [x]) => reduce(*op, *axis, x, conditions),
             (Self::MatMul, [a, b]) => matmul(a, b),
             (Self::Conv { strides, groups }, [x, weight]) => {
-                conv(x, weight, strides, *groups, demands)
+                conv(x, weight, strides, *groups, conditions)
             }
-            (Self::Pool { kernel, strides, .. }, [x]) => windows(x, kernel, strides, demands),
+            (Self::Pool { kernel, strides, .. }, [x]) => windows(x, kernel, strides, conditions),
             (Self::Reshape(shape), [x]) => {
-                demands.equal(&element_count(&x.shape), &element_count(shape))?;
-                typed(x.dtype, demands.shape(shape)?)
+                conditions.equal(&element_count(&x.shape), &element_count(shape))?;
+                typed(x.dtype, conditions.shape(shape)?)
             }
             (Self::Transpose(order), [x]) => {
                 let rank = x.shape.len();
@@ -130,12 +128,13 @@ impl Op {
             }
             (Self::Broadcast(shape), [x]) => {
                 ensure!(shape.len() >= x.shape.len(), InvalidGraph, "it cannot drop axes");
-                let pairs = x.shape.iter().rev().zip(shape.iter().rev());
-                pairs.filter(|(from, _)| !from.is(1)).try_for_each(|(a, b)| demands.equal(a, b))?;
-                typed(x.dtype, demands.shape(shape)?)
+                for (from, to) in x.shape.iter().rev().zip(shape.iter().rev()) {
+                    conditions.equal(if from.is(1) { to } else { from }, to)?;
+                }
+                typed(x.dtype, conditions.shape(shape)?)
             }
             (Self::Slice { axis, start, length, step }, [x]) => {
-                slice_bounds(x.dim(*axis)?, start, length, *step, demands)?;
+                slice_bounds(x.dim(*axis)?, start, length, *step, conditions)?;
                 Ok(x.with_dim(*axis, length.clone()))
             }
             (Self::Concat { axis }, [first, ..]) => {
@@ -154,10 +153,8 @@ impl Op {
             }
             (Self::Scatter { axis, per_element, combine }, [data, indices, updates]) => {
                 let wanted = gathered(data, indices, *axis, *per_element)?;
-                combine.map_or_else(
-                    || same_type(&wanted, updates),
-                    |op| binary(op, &wanted, updates),
-                )?;
+                same_type(&wanted, updates)?;
+                combine.map(|op| binary(op, &wanted, updates)).transpose()?;
                 Ok((*data).clone())
             }
             (Self::Scan(op), _) => scan(op, operands),
@@ -179,7 +176,7 @@ impl Type {
     }
 
     pub(super) fn check_size(&self) -> Result<()> {
-        let is_tractable = self.shape.iter().all(|dim| dim.complexity() <= MOST_PARTS);
+        let is_tractable = self.shape.iter().all(|dim| dim.complexity() <= MAX_COMPLEXITY);
         ensure!(
             is_tractable,
             Unsupported,
@@ -191,7 +188,7 @@ impl Type {
         let fixed = self.shape.iter().filter_map(Dim::fixed);
         ensure!(fixed.clone().all(|dim| dim >= 0), InvalidGraph, "{} is negative", shape());
         let count = fixed.fold(1i64, |count, dim| count.saturating_mul(dim.max(1)));
-        ensure!(count <= MOST_ELEMENTS, InvalidGraph, "{} is too large", shape());
+        ensure!(count <= MAX_ELEMENTS, InvalidGraph, "{} is too large", shape());
         Ok(())
     }
 }
@@ -223,13 +220,13 @@ fn binary(op: BinaryOp, a: &Type, b: &Type) -> Result<Type> {
     Ok(ty)
 }
 
-fn reduce(op: ReduceOp, axis: usize, x: &Type, demands: &mut Demands) -> Result<Type> {
+fn reduce(op: ReduceOp, axis: usize, x: &Type, conditions: &mut Conditions) -> Result<Type> {
     let length = x.dim(axis)?;
     let sums_bools = op == ReduceOp::Sum && x.dtype == DType::Bool;
     ensure!(!sums_bools, InvalidGraph, "bool has no arithmetic; cast it");
     let mut result = x.with_dim(axis, Dim::ONE);
-    if op.finds_position() {
-        demands.at_most(&Dim::ONE, length)?;
+    if op.gives_index() {
+        conditions.at_most(&Dim::ONE, length)?;
         result.dtype = DType::I64;
     }
     Ok(result)
@@ -260,22 +257,27 @@ fn gathered(data: &Type, indices: &Type, axis: usize, per_element: bool) -> Resu
 fn conv(
     x: &Type,
     weight: &Type,
-    strides: &[Stride],
+    strides: &[WindowAxis],
     groups: usize,
-    demands: &mut Demands,
+    conditions: &mut Conditions,
 ) -> Result<Type> {
     floats(weight)?;
     let (inputs, outputs) = (weight.dim(1)? * groups, weight.dim(0)?);
     ensure!(groups > 0, InvalidGraph, "it needs a group");
-    demands.equal(x.dim(1)?, &inputs).map_err(|cause| cause.context("the input channels"))?;
-    let divides = demands.equal(outputs, &(outputs.floor_div(groups) * groups));
+    conditions.equal(x.dim(1)?, &inputs).map_err(|cause| cause.context("the input channels"))?;
+    let divides = conditions.equal(outputs, &(outputs.floor_div(groups) * groups));
     divides
         .map_err(|_| error!(InvalidGraph, "{groups} groups do not divide {outputs} channels"))?;
-    Ok(windows(x, &weight.shape[2..], strides, demands)?.with_dim(1, outputs.clone()))
+    Ok(windows(x, &weight.shape[2..], strides, conditions)?.with_dim(1, outputs.clone()))
 }
 
-fn windows(x: &Type, kernel: &[Dim], strides: &[Stride], demands: &mut Demands) -> Result<Type> {
-    const FARTHEST: usize = 1 << 24;
+fn windows(
+    x: &Type,
+    kernel: &[Dim],
+    strides: &[WindowAxis],
+    conditions: &mut Conditions,
+) -> Result<Type> {
+    const MAX_STRIDE: usize = 1 << 24;
     floats(x)?;
     let agree = x.shape.len() == kernel.len() + 2 && strides.len() == kernel.len();
     ensure!(
@@ -286,13 +288,14 @@ fn windows(x: &Type, kernel: &[Dim], strides: &[Stride], demands: &mut Demands) 
     ensure!((1..=3).contains(&kernel.len()), Unsupported, "a window has one to three axes");
     let mut result = x.clone();
     for ((length, kernel), stride) in result.shape[2..].iter_mut().zip(kernel).zip(strides) {
-        let moves = [stride.step, stride.dilation].iter().all(|far| (1..=FARTHEST).contains(far));
-        ensure!(moves, InvalidGraph, "strides and dilations must be 1 to {FARTHEST}");
-        demands.shape(&stride.padding)?;
-        stride.padding.iter().try_for_each(|side| demands.at_most(side, &FARTHEST.into()))?;
-        let fits = demands.at_most(&Dim::ONE, kernel);
+        let is_in_range =
+            [stride.step, stride.dilation].iter().all(|step| (1..=MAX_STRIDE).contains(step));
+        ensure!(is_in_range, InvalidGraph, "strides and dilations must be 1 to {MAX_STRIDE}");
+        conditions.shape(&stride.padding)?;
+        stride.padding.iter().try_for_each(|side| conditions.at_most(side, &MAX_STRIDE.into()))?;
+        let fits = conditions.at_most(&Dim::ONE, kernel);
         let fits =
-            fits.and_then(|()| demands.at_most(&stride.span(kernel), &stride.padded(length)));
+            fits.and_then(|()| conditions.at_most(&stride.span(kernel), &stride.padded(length)));
         fits.map_err(|cause| cause.context("the window does not fit"))?;
         *length = stride.count(length, kernel);
     }
@@ -324,15 +327,15 @@ fn slice_bounds(
     start: &Dim,
     length: &Dim,
     step: i64,
-    demands: &mut Demands,
+    conditions: &mut Conditions,
 ) -> Result<()> {
     ensure!(step != 0, InvalidGraph, "the step is 0");
-    demands.shape(std::slice::from_ref(length))?;
+    conditions.shape(std::slice::from_ref(length))?;
     // An empty slice reads nothing, wherever it starts: `any` is then 0 and so are both sides.
     let any = length.min(1);
     for position in [start.clone(), start + (length - 1) * Dim::int(step)] {
-        demands.at_most(&Dim::ZERO, &(&position * &any))?;
-        demands.at_most(&((position + 1) * &any), &(extent * &any))?;
+        conditions.at_most(&Dim::ZERO, &(&position * &any))?;
+        conditions.at_most(&((position + 1) * &any), &(extent * &any))?;
     }
     Ok(())
 }

@@ -1,18 +1,19 @@
 //! The transpose of a convolution, which is also the gradient of its input.
 //!
-//! The positions that are alike modulo the steps, a *phase*, each see their own part of the kernel.
-//! So it is one plain convolution with a set of channels for each phase, which are then interleaved.
+//! It is a polyphase decomposition. The output positions that are equal modulo the stride form a
+//! *phase*, and each phase sees its own part of the kernel. So one plain convolution computes a set
+//! of channels for each phase, and those are then interleaved.
 
-use super::{GraphBuilder, Op, Stride, Value};
+use super::{GraphBuilder, Op, Value, WindowAxis};
 use crate::error::Result;
 use crate::tensor::Dim;
 
 /// How one axis is divided into phases.
 struct Phases {
     step: usize,
-    /// Those that the kernel reaches. The others are zeros.
+    /// The number of phases that the kernel reaches. The others are zeros.
     count: usize,
-    /// The kernel's elements in each.
+    /// The number of the kernel's elements in each phase.
     taps: Dim,
     /// Zeros before the kernel, which make the padding a whole number of steps.
     lead: usize,
@@ -21,7 +22,7 @@ struct Phases {
 }
 
 impl Phases {
-    fn new(stride: &Stride, kernel: &Dim) -> Self {
+    fn new(stride: &WindowAxis, kernel: &Dim) -> Self {
         let (step, span) = (stride.step, stride.span(kernel));
         let taps = (&span + (step - 1)).floor_div(step);
         let plain = Self { step, count: step, taps, lead: 0, skipped: [0; 2] };
@@ -35,26 +36,27 @@ impl Phases {
         Self { count: step.min(span), lead, skipped, ..plain }
     }
 
-    /// That of the plain convolution.
-    fn stride(&self) -> Stride {
+    /// Gives this axis's stride and padding in the plain convolution.
+    fn stride(&self) -> WindowAxis {
         let padding = self.skipped.map(|skipped| &self.taps - 1 - skipped);
-        Stride { step: 1, dilation: 1, padding }
+        WindowAxis { step: 1, dilation: 1, padding }
     }
 }
 
 impl GraphBuilder {
-    /// It crops the `padding`; a negative one adds zeros. `weight` is `[in, out / groups, ..]`.
+    /// The padding is cropped from the result, and a negative one adds zeros. `weight` is `[in, out
+    /// / groups, ..]`.
     #[track_caller]
     pub(crate) fn conv_transpose(
         &mut self,
         x: Value,
         weight: Value,
-        strides: &[Stride],
+        strides: &[WindowAxis],
         groups: usize,
     ) -> Result<Value> {
         let (x_shape, shape) = (self.shape(x)?, self.shape(weight)?);
-        let moves = strides.iter().all(|stride| stride.step > 0 && stride.dilation > 0);
-        if !(moves && groups > 0 && [x_shape.len(), shape.len()] == [strides.len() + 2; 2]) {
+        let are_positive = strides.iter().all(|stride| stride.step > 0 && stride.dilation > 0);
+        if !(are_positive && groups > 0 && [x_shape.len(), shape.len()] == [strides.len() + 2; 2]) {
             return Err(self.invalid("its operands, strides and groups do not agree"));
         }
         let axes: Vec<_> =
@@ -63,7 +65,7 @@ impl GraphBuilder {
         let weight = self.reshape(weight, &grouped)?;
         let mut weight = self.move_axis(weight, 2, 1)?;
         for (index, phases) in axes.iter().enumerate().rev() {
-            weight = self.spread(weight, index + 3, strides[index].dilation)?;
+            weight = self.dilate(weight, index + 3, strides[index].dilation)?;
             weight = self.split_phases(weight, index + 3, phases)?;
         }
         let grouped = self.shape(weight)?;
@@ -83,7 +85,7 @@ impl GraphBuilder {
 
     /// Puts `step - 1` zeros between the elements of an axis.
     #[track_caller]
-    pub(crate) fn spread(&mut self, x: Value, axis: usize, step: usize) -> Result<Value> {
+    pub(crate) fn dilate(&mut self, x: Value, axis: usize, step: usize) -> Result<Value> {
         if step == 1 {
             return Ok(x);
         }
@@ -111,7 +113,8 @@ impl GraphBuilder {
         self.reshape(gathered, &shape)
     }
 
-    /// Moves each phase from the channels to its axis. They are last meanwhile, as they lie.
+    /// Moves each phase from the channels to its axis. The channels are last meanwhile, since that
+    /// is how a convolution's result lies in memory.
     #[track_caller]
     fn interleave(&mut self, y: Value, axes: &[Phases], groups: usize) -> Result<Value> {
         if axes.iter().all(|phases| phases.step == 1) {

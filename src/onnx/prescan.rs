@@ -1,4 +1,4 @@
-//! A pass over a file's protobuf that allocates nothing, and says whether decoding it is safe. Two
+//! A scan of a file's protobuf that allocates nothing, and checks that decoding it is safe. Two
 //! bytes can stand for a message that takes hundreds in memory.
 
 use super::proto;
@@ -6,14 +6,14 @@ use crate::error::{Error, Result, ensure, error};
 use crate::memory::check_room;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
-const MOST_NODES: usize = 1_000_000;
+const MAX_NODES: usize = 1_000_000;
 /// A subgraph takes three of the hundred levels that the decoder allows.
-const MOST_DEPTH: usize = 30;
-const MOST_NAME_BYTES: usize = 1 << 16;
+const MAX_DEPTH: usize = 30;
+const MAX_NAME_BYTES: usize = 1 << 16;
 /// The messages of any file may take this much once decoded, their texts and weights aside.
-const FOR_ANY_FILE: usize = 16 << 20;
-const PER_BYTE: usize = 64;
-const MOST_BYTES: usize = 1 << 30;
+const BASE_BYTES: usize = 16 << 20;
+const BYTES_PER_FILE_BYTE: usize = 64;
+const MAX_BYTES: usize = 1 << 30;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Message {
@@ -26,12 +26,12 @@ enum Message {
     Type,
     TensorType,
     Shape,
-    /// It has no list and no message in it.
+    /// Any message that contains no list and no other message.
     Flat,
 }
 
 enum Field {
-    /// With what it adds to a list.
+    /// A nested message, with the bytes that it adds to a repeated field.
     Message(Message, usize),
     Name,
     Text,
@@ -42,7 +42,8 @@ enum Field {
     Other,
 }
 
-/// The fields of [`proto`] that take more room than their bytes, and the names.
+/// Classifies the names, and the fields of [`proto`] that take more memory than their encoded
+/// bytes.
 fn field(message: Message, tag: u32) -> Field {
     use Message::*;
     match (message, tag) {
@@ -70,7 +71,7 @@ fn field(message: Message, tag: u32) -> Field {
 }
 
 #[derive(Default)]
-struct Tally {
+struct DecodedSize {
     nodes: usize,
     depth: usize,
     listed_bytes: usize,
@@ -78,30 +79,30 @@ struct Tally {
 }
 
 pub(super) fn check(file: &[u8]) -> Result<()> {
-    let mut tally = Tally::default();
-    tally.add(Message::Model, file)?;
+    let mut size = DecodedSize::default();
+    size.add(Message::Model, file)?;
     ensure!(
-        tally.nodes <= MOST_NODES,
+        size.nodes <= MAX_NODES,
         Unsupported,
-        "it has too many nodes: the limit is {MOST_NODES}"
+        "it has too many nodes: the limit is {MAX_NODES}"
     );
-    let most = (FOR_ANY_FILE + PER_BYTE * file.len()).min(MOST_BYTES);
+    let limit = (BASE_BYTES + BYTES_PER_FILE_BYTE * file.len()).min(MAX_BYTES);
     ensure!(
-        tally.listed_bytes <= most,
+        size.listed_bytes <= limit,
         Unsupported,
         "it lists too many things: the limit for a file of its size is {} MiB of them",
-        most >> 20
+        limit >> 20
     );
-    check_room(tally.listed_bytes + tally.weight_bytes)
+    check_room(size.listed_bytes + size.weight_bytes)
 }
 
-impl Tally {
+impl DecodedSize {
     fn add(&mut self, message: Message, mut bytes: &[u8]) -> Result<()> {
         let level = usize::from(message == Message::Graph);
         ensure!(
-            self.depth + level <= 1 + MOST_DEPTH,
+            self.depth + level <= 1 + MAX_DEPTH,
             Unsupported,
-            "its subgraphs are too deep: the limit is {MOST_DEPTH} levels"
+            "its subgraphs are too deep: the limit is {MAX_DEPTH} levels"
         );
         self.depth += level;
         self.nodes += usize::from(message == Message::Node);
@@ -116,9 +117,9 @@ impl Tally {
                 }
                 Field::Name => {
                     ensure!(
-                        content.len() <= MOST_NAME_BYTES,
+                        content.len() <= MAX_NAME_BYTES,
                         Unsupported,
-                        "a name in it is too long: the limit is {MOST_NAME_BYTES} bytes"
+                        "a name in it is too long: the limit is {MAX_NAME_BYTES} bytes"
                     );
                     self.listed_bytes += size_of::<String>();
                 }

@@ -1,89 +1,98 @@
-//! What is known about values before any run: constants, and integers that are expressions over
-//! the named sizes. This is what turns an export's shape arithmetic into symbolic shapes.
+//! Partial evaluation: finding the values that are constants, or integer expressions over the named
+//! sizes. This is what turns an export's shape arithmetic into symbolic shapes.
 
-use super::allowance::{Allowance, weight};
+use super::budget::{ImportBudget, dim_bytes};
 use crate::error::Result;
-use crate::graph::evaluate::{MOST_FOLDED_ELEMENTS, evaluate, fold};
+use crate::graph::evaluate::{MAX_FOLDED_ELEMENTS, evaluate, fold};
 use crate::graph::{BinaryOp, Node, Op, ReduceOp, Scalar, Type};
 use crate::tensor::{DType, Dim, Tensor, fixed_extents};
 use std::sync::Arc;
 
-const MOST_PARTS: usize = 200;
+const MAX_COMPLEXITY: usize = 200;
 /// Dividing by an expression is long division, each step of which is a product.
 const DIVISION_STEPS: usize = 64;
 /// Shapes, axes and paddings are short.
-const MOST_SYMBOLIC_ELEMENTS: usize = 256;
+const MAX_SYMBOLIC_ELEMENTS: usize = 256;
 
 #[derive(Clone)]
-enum Fact {
+enum StaticValue {
     Tensor(Arc<Tensor>),
     Symbolic(Vec<Dim>),
     Unknown,
 }
 
-/// Per node, once it has been asked for.
+/// Caches what is known about each node before any run, once that has been asked for.
 #[derive(Default)]
-pub(super) struct Knowledge(Vec<Option<Fact>>);
+pub(super) struct PartialEvaluator(Vec<Option<StaticValue>>);
 
-impl Knowledge {
-    /// Works out a node and, for as long as they are known, those that it depends on.
-    pub(super) fn learn(
+impl PartialEvaluator {
+    /// Evaluates a node and those that it depends on, and stops at the first operand that is
+    /// unknown.
+    pub(super) fn evaluate_statically(
         &mut self,
         wanted: usize,
         nodes: &[Node],
-        allowance: &mut Allowance,
+        budget: &mut ImportBudget,
     ) -> Result<()> {
         self.0.resize(nodes.len(), None);
-        // Each with the number of its operands that are known.
+        // Each pending node is paired with the number of its operands that are already known.
         let mut pending = vec![(wanted, 0)];
         while let Some((id, known)) = pending.pop() {
             let next = nodes[id].operands.get(known).map(|&operand| (operand, &self.0[operand]));
             match next {
                 _ if self.0[id].is_some() => {}
                 Some((operand, None)) => pending.extend([(id, known), (operand, 0)]),
-                Some((_, Some(Fact::Unknown))) => self.0[id] = Some(Fact::Unknown),
+                Some((_, Some(StaticValue::Unknown))) => self.0[id] = Some(StaticValue::Unknown),
                 Some(_) => pending.push((id, known + 1)),
-                None => self.0[id] = Some(self.work_out(&nodes[id], nodes, allowance)?),
+                None => self.0[id] = Some(self.evaluate_node(&nodes[id], nodes, budget)?),
             }
         }
         Ok(())
     }
 
-    /// For a node whose operands are all known.
-    fn work_out(&self, node: &Node, nodes: &[Node], allowance: &mut Allowance) -> Result<Fact> {
+    /// Evaluates a node whose operands are all known.
+    fn evaluate_node(
+        &self,
+        node: &Node,
+        nodes: &[Node],
+        budget: &mut ImportBudget,
+    ) -> Result<StaticValue> {
         if let Op::Constant(tensor) = &node.op {
-            return Ok(Fact::Tensor(Arc::clone(tensor)));
+            return Ok(StaticValue::Tensor(Arc::clone(tensor)));
         }
-        let Some(count) = count_of(node).filter(|&count| count <= MOST_FOLDED_ELEMENTS) else {
-            return Ok(Fact::Unknown);
+        let Some(count) = fixed_count(node).filter(|&count| count <= MAX_FOLDED_ELEMENTS) else {
+            return Ok(StaticValue::Unknown);
         };
-        allowance.spend(reads(node, nodes, count).saturating_mul(size_of::<i64>()))?;
+        budget.charge(elements_read(node, nodes, count).saturating_mul(size_of::<i64>()))?;
         if let Some(tensor) = fold(node, |operand| self.tensor(operand)) {
-            return Ok(Fact::Tensor(tensor));
+            return Ok(StaticValue::Tensor(tensor));
         }
-        if count > MOST_SYMBOLIC_ELEMENTS
+        if count > MAX_SYMBOLIC_ELEMENTS
             || !matches!(node.ty.dtype, DType::I64 | DType::I32 | DType::Bool)
         {
-            return Ok(Fact::Unknown);
+            return Ok(StaticValue::Unknown);
         }
-        allowance.spend(self.cost_of_deriving(node))?;
-        let derived = self.derive(node, nodes, allowance);
-        allowance.check_steps()?;
-        Ok(match derived {
+        budget.charge(self.symbolic_cost(node))?;
+        let symbolic = self.evaluate_symbolic(node, nodes, budget);
+        budget.check_steps()?;
+        Ok(match symbolic {
             Some(dims) => as_tensor(&dims, &node.ty)
-                .map_or(Fact::Symbolic(dims), |tensor| Fact::Tensor(Arc::new(tensor))),
-            None => Fact::Unknown,
+                .map_or(StaticValue::Symbolic(dims), |tensor| {
+                    StaticValue::Tensor(Arc::new(tensor))
+                }),
+            None => StaticValue::Unknown,
         })
     }
 
-    /// Each operand is spelled out, and expressions multiply term by term.
-    fn cost_of_deriving(&self, node: &Node) -> usize {
+    /// Estimates the bytes that symbolic evaluation touches: each operand is copied, and
+    /// expressions multiply term by term.
+    fn symbolic_cost(&self, node: &Node) -> usize {
         let (mut bytes, mut parts) = (0, Vec::new());
         for &operand in &node.operands {
             bytes += match &self.0[operand] {
-                Some(Fact::Symbolic(dims)) => {
+                Some(StaticValue::Symbolic(dims)) => {
                     parts.extend(dims.iter().map(Dim::complexity).max());
-                    weight(dims)
+                    dim_bytes(dims)
                 }
                 _ => self.tensor(operand).map_or(0, Tensor::len) * size_of::<Dim>(),
             };
@@ -99,27 +108,32 @@ impl Knowledge {
     }
 
     pub(super) fn tensor(&self, node: usize) -> Option<&Tensor> {
-        if let Some(Fact::Tensor(tensor)) = &self.0[node] { Some(tensor) } else { None }
+        if let Some(StaticValue::Tensor(tensor)) = &self.0[node] { Some(tensor) } else { None }
     }
 
-    /// The elements of an integer or bool value, in row-major order.
+    /// Gives the elements of an integer or bool value, in row-major order.
     pub(super) fn dims(&self, node: usize) -> Option<Vec<Dim>> {
         match self.0[node].as_ref()? {
-            Fact::Tensor(tensor) if !tensor.dtype().is_float() => {
+            StaticValue::Tensor(tensor) if !tensor.dtype().is_float() => {
                 Some(scalars(tensor).map(|x| Dim::int(x.int())).collect())
             }
-            Fact::Symbolic(dims) => Some(dims.clone()),
+            StaticValue::Symbolic(dims) => Some(dims.clone()),
             _ => None,
         }
     }
 
-    fn derive(&self, node: &Node, nodes: &[Node], allowance: &Allowance) -> Option<Vec<Dim>> {
+    fn evaluate_symbolic(
+        &self,
+        node: &Node,
+        nodes: &[Node],
+        budget: &ImportBudget,
+    ) -> Option<Vec<Dim>> {
         let operand = |position: usize| self.dims(node.operands[position]);
-        let binary = |op, a: &Dim, b: &Dim| allowance.has_steps_left().then(|| binary(op, a, b))?;
+        let binary = |op, a: &Dim, b: &Dim| budget.has_steps_left().then(|| binary(op, a, b))?;
         match &node.op {
-            Op::Size(dim) => Some(vec![short(dim.clone())?]),
+            Op::Size(dim) => Some(vec![if_simple(dim.clone())?]),
             Op::Cast(DType::Bool) => {
-                operand(0)?.iter().map(|x| short(differs(x, &Dim::ZERO))).collect()
+                operand(0)?.iter().map(|x| if_simple(differs(x, &Dim::ZERO))).collect()
             }
             Op::Cast(_) => operand(0),
             Op::Binary(op) => {
@@ -127,11 +141,11 @@ impl Knowledge {
             }
             Op::Select => {
                 let choices = operand(1)?.into_iter().zip(operand(2)?);
-                let choose = |(chosen, (a, b)): (Dim, (Dim, Dim))| short((a - &b) * chosen + b);
+                let choose = |(chosen, (a, b)): (Dim, (Dim, Dim))| if_simple((a - &b) * chosen + b);
                 operand(0)?.into_iter().zip(choices).map(choose).collect()
             }
             Op::Reduce { op: op @ (ReduceOp::Sum | ReduceOp::Max | ReduceOp::Min), .. }
-                if count_of(node) == Some(1) =>
+                if fixed_count(node) == Some(1) =>
             {
                 let (combine, mut dims) = (op.as_fold(node.ty.dtype)?.0, operand(0)?.into_iter());
                 let first = dims.next()?;
@@ -148,13 +162,14 @@ impl Knowledge {
         }
     }
 
-    /// Evaluates an op that only moves the elements of its first operands, on their positions.
+    /// Evaluates an op that only moves the elements of its first operands, by running it on their
+    /// positions.
     fn rearranged(&self, node: &Node, nodes: &[Node], moved_operands: usize) -> Option<Vec<Dim>> {
-        let (mut pool, mut operands) = (Vec::new(), Vec::new());
+        let (mut elements, mut operands) = (Vec::new(), Vec::new());
         for &operand in &node.operands[..moved_operands] {
-            let first = pool.len() as i64;
-            pool.extend(self.dims(operand)?);
-            let positions: Vec<i64> = (first..pool.len() as i64).collect();
+            let first = elements.len() as i64;
+            elements.extend(self.dims(operand)?);
+            let positions: Vec<i64> = (first..elements.len() as i64).collect();
             operands.push(Tensor::new(&positions, &fixed_extents(&nodes[operand].ty.shape)?).ok()?);
         }
         for &operand in &node.operands[moved_operands..] {
@@ -164,28 +179,28 @@ impl Knowledge {
             Node { ty: Type { dtype: DType::I64, ..node.ty.clone() }, ..node.clone() };
         let moved =
             evaluate(&on_positions, &operands.iter().collect::<Vec<_>>(), &|_| None).ok()?;
-        Some(scalars(&moved).map(|position| pool[position.int() as usize].clone()).collect())
+        Some(scalars(&moved).map(|position| elements[position.int() as usize].clone()).collect())
     }
 }
 
-pub(super) fn count_of(node: &Node) -> Option<usize> {
+pub(super) fn fixed_count(node: &Node) -> Option<usize> {
     Some(fixed_extents(&node.ty.shape)?.iter().product())
 }
 
-/// How many elements are looked at to fold a node that has `count`.
-fn reads(node: &Node, nodes: &[Node], count: usize) -> usize {
+/// Counts the elements that are read to fold a node whose result has `count`.
+fn elements_read(node: &Node, nodes: &[Node], count: usize) -> usize {
     let operand = |position: usize| &nodes[node.operands[position]];
     match node.op {
         Op::MatMul => count * operand(0).ty.shape.last().and_then(Dim::as_usize).unwrap_or(0),
         Op::Concat { .. } => count * node.operands.len(),
-        Op::Reduce { .. } => count + count_of(operand(0)).unwrap_or(0),
-        Op::Scatter { .. } => count + count_of(operand(2)).unwrap_or(0),
+        Op::Reduce { .. } => count + fixed_count(operand(0)).unwrap_or(0),
+        Op::Scatter { .. } => count + fixed_count(operand(2)).unwrap_or(0),
         _ => count,
     }
 }
 
-fn short(dim: Dim) -> Option<Dim> {
-    (dim.complexity() <= MOST_PARTS).then_some(dim)
+fn if_simple(dim: Dim) -> Option<Dim> {
+    (dim.complexity() <= MAX_COMPLEXITY).then_some(dim)
 }
 
 pub(super) fn scalars(tensor: &Tensor) -> impl Iterator<Item = Scalar> {
@@ -218,7 +233,7 @@ fn binary(op: BinaryOp, a: &Dim, b: &Dim) -> Option<Dim> {
             _ => a.max(0).floor_div(b) - (-a).max(0).floor_div(b),
         })
     };
-    short(match op {
+    if_simple(match op {
         BinaryOp::Add => a + b,
         BinaryOp::Sub => a - b,
         BinaryOp::Mul => a * b,

@@ -1,8 +1,8 @@
-//! One ONNX node, as the function that imports its op sees it.
+//! One ONNX node with its inputs and attributes, as the function that imports its op sees it.
 
-use super::allowance::{check_listed, weight};
-use super::import::{Importer, Item};
-use super::known::{count_of, scalars};
+use super::budget::{check_list_length, dim_bytes};
+use super::import::{Importer, OnnxValue};
+use super::partial_eval::{fixed_count, scalars};
 use super::proto::kind;
 use super::{ops, proto, tensors};
 use crate::error::{Error, Result, ensure, error, quoted};
@@ -11,35 +11,30 @@ use crate::tensor::{DType, Dim, Element, Tensor, check_terms};
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 
-/// Acts as the graph builder, too.
-pub(super) struct Call<'i, 'a> {
+/// It dereferences to the graph builder, so that an op's function can add nodes through it.
+pub(super) struct NodeContext<'i, 'a> {
     pub(super) importer: &'i mut Importer<'a>,
     pub(super) node: &'a proto::Node,
-    inputs: Vec<Option<Item>>,
+    inputs: Vec<Option<OnnxValue>>,
     /// The type that the file gives the float outputs, if that is not the first float input's.
     pub(super) float_type: Option<DType>,
     /// An attribute that no code looked at could change the result, so it is an error.
     attribute_was_read: Vec<Cell<bool>>,
 }
 
-impl<'i, 'a> Call<'i, 'a> {
+impl<'i, 'a> NodeContext<'i, 'a> {
     pub(super) fn new(
         importer: &'i mut Importer<'a>,
         node: &'a proto::Node,
-        inputs: Vec<Option<Item>>,
+        inputs: Vec<Option<OnnxValue>>,
     ) -> Self {
-        Self {
-            importer,
-            node,
-            inputs,
-            float_type: None,
-            attribute_was_read: vec![Cell::new(false); node.attributes.len()],
-        }
+        let attribute_was_read = vec![Cell::new(false); node.attributes.len()];
+        Self { importer, node, inputs, float_type: None, attribute_was_read }
     }
 
-    pub(super) fn run(mut self) -> Result<Vec<Item>> {
+    pub(super) fn run(mut self) -> Result<Vec<OnnxValue>> {
         let outputs = match ops::find(&self.node.op_type) {
-            Some(ops::Handler::One(import)) => vec![Item::Tensor(import(&mut self)?)],
+            Some(ops::Handler::One(import)) => vec![OnnxValue::Tensor(import(&mut self)?)],
             Some(ops::Handler::Many(import)) => import(&mut self)?,
             None => return Err(error!(Unsupported, "the op is not supported")),
         };
@@ -55,36 +50,29 @@ impl<'i, 'a> Call<'i, 'a> {
         let types = &mut self.importer.float_types;
         let inherited = self.node.inputs.iter().find_map(|name| types.get(name.as_str()).copied());
         for (name, output) in self.node.outputs.iter().zip(&outputs) {
-            let is_float = output
-                .tensor()
-                .and_then(|x| self.importer.builder.dtype(x))
-                .is_ok_and(DType::is_float);
-            types.extend(
-                self.float_type
-                    .or(inherited)
-                    .filter(|_| is_float)
-                    .map(|dtype| (name.as_str(), dtype)),
-            );
+            let computed = output.tensor().and_then(|x| self.importer.builder.dtype(x));
+            if let Some(dtype) = self.float_type.or(inherited)
+                && computed.is_ok_and(DType::is_float)
+            {
+                types.insert(name.as_str(), dtype);
+            }
         }
         Ok(outputs)
     }
 
-    /// An input's type, where a float is not simply the `f32` that it is computed as.
+    /// Gives an input's type in the file, where a float may be other than the `f32` that it is
+    /// computed as.
     pub(super) fn type_in_file(&self, position: usize) -> Result<DType> {
         let computed = self.dtype(self.arg(position)?)?;
-        Ok(self
-            .importer
-            .float_types
-            .get(self.node.inputs[position].as_str())
-            .copied()
-            .unwrap_or(computed))
+        let name = self.node.inputs[position].as_str();
+        Ok(self.importer.float_types.get(name).copied().unwrap_or(computed))
     }
 
     pub(super) fn opset(&self) -> i64 {
         self.importer.opset
     }
 
-    pub(super) fn item(&self, position: usize) -> Result<&Item> {
+    pub(super) fn item(&self, position: usize) -> Result<&OnnxValue> {
         let item = self.inputs.get(position).and_then(Option::as_ref);
         item.ok_or_else(|| error!(InvalidGraph, "its input {position} is missing"))
     }
@@ -101,53 +89,53 @@ impl<'i, 'a> Call<'i, 'a> {
         (0..self.inputs.len().max(1)).map(|position| self.arg(position)).collect()
     }
 
-    /// An integer input that has to be known before a run, as expressions over the named sizes.
+    /// Reads an integer input that must be known before a run, as expressions over the named sizes.
     pub(super) fn dims(&mut self, position: usize) -> Result<Vec<Dim>> {
         let value = self.arg(position)?;
-        self.learn(value)?;
-        let dims = self.importer.knowledge.dims(value.node);
+        self.evaluate_statically(value)?;
+        let dims = self.importer.evaluator.dims(value.node);
         let dims = dims.ok_or_else(|| self.not_known(position))?;
-        self.importer.allowance.spend(weight(&dims)).map(|()| dims)
+        self.importer.budget.charge(dim_bytes(&dims)).map(|()| dims)
     }
 
-    /// An input that gives a length for each axis.
+    /// Reads an input that gives a length for each axis.
     pub(super) fn lengths(&mut self, position: usize) -> Result<Vec<Dim>> {
         let lengths = self.dims(position)?;
         tensors::check_rank(lengths.len())?;
         check_terms(&lengths).map(|()| lengths)
     }
 
-    /// The one integer of a value, if it has just one and that is known.
-    pub(super) fn known_single(&mut self, value: Value) -> Result<Option<Dim>> {
-        if count_of(self.importer.builder.node(value)?) != Some(1) {
+    /// Gives a value's integer, if it has just one and that is known before a run.
+    pub(super) fn static_integer(&mut self, value: Value) -> Result<Option<Dim>> {
+        if fixed_count(self.importer.builder.node(value)?) != Some(1) {
             return Ok(None);
         }
-        self.learn(value)?;
-        Ok(self.importer.knowledge.dims(value.node).and_then(|mut dims| dims.pop()))
+        self.evaluate_statically(value)?;
+        Ok(self.importer.evaluator.dims(value.node).and_then(|mut dims| dims.pop()))
     }
 
-    /// Readies a value to be read as a list.
-    fn learn(&mut self, value: Value) -> Result<()> {
-        let Importer { builder, knowledge, allowance, .. } = &mut *self.importer;
-        knowledge.learn(value.node, builder.nodes(), allowance)?;
-        let count = knowledge.tensor(value.node).map_or(0, Tensor::len);
-        check_listed(count, "numbers in a list")?;
-        allowance.spend(count * size_of::<Scalar>())
+    /// Evaluates a value as far as that is possible before a run, and checks that it is short.
+    fn evaluate_statically(&mut self, value: Value) -> Result<()> {
+        let Importer { builder, evaluator, budget, .. } = &mut *self.importer;
+        evaluator.evaluate_statically(value.node, builder.nodes(), budget)?;
+        let count = evaluator.tensor(value.node).map_or(0, Tensor::len);
+        check_list_length(count, "numbers in a list")?;
+        budget.charge(count * size_of::<Scalar>())
     }
 
     pub(super) fn optional_dims(&mut self, position: usize) -> Result<Option<Vec<Dim>>> {
         self.optional(position)?.map(|_| self.dims(position)).transpose()
     }
 
-    /// An input that has to be constant, if it is there.
+    /// Reads an optional input that must be constant.
     pub(super) fn constants(&mut self, position: usize) -> Result<Option<Vec<Scalar>>> {
         let Some(value) = self.optional(position)? else { return Ok(None) };
-        self.learn(value)?;
-        let tensor = self.importer.knowledge.tensor(value.node);
+        self.evaluate_statically(value)?;
+        let tensor = self.importer.evaluator.tensor(value.node);
         Ok(Some(scalars(tensor.ok_or_else(|| self.not_known(position))?).collect()))
     }
 
-    /// An input that has to be one constant, if it is there.
+    /// Reads an optional input that must be one constant number.
     pub(super) fn number(&mut self, position: usize) -> Result<Option<Scalar>> {
         self.constants(position)?.map(|numbers| self.single(numbers, position)).transpose()
     }
@@ -159,14 +147,14 @@ impl<'i, 'a> Call<'i, 'a> {
         })
     }
 
-    /// Integers that older opsets give as an attribute, and newer ones as an input.
+    /// Reads integers that older opsets give as an attribute, and newer ones as an input.
     pub(super) fn ints_or_input(
         &mut self,
         name: &str,
         position: usize,
     ) -> Result<Option<Vec<i64>>> {
         match self.ints(name) {
-            Some(ints) => check_listed(ints.len(), name).map(|()| Some(ints.to_vec())),
+            Some(ints) => check_list_length(ints.len(), name).map(|()| Some(ints.to_vec())),
             None => Ok(self
                 .constants(position)?
                 .map(|list| list.into_iter().map(Scalar::int).collect())),
@@ -184,18 +172,15 @@ impl<'i, 'a> Call<'i, 'a> {
         Some(&self.node.attributes[position])
     }
 
-    /// One of another type counts as unread. Old files do not state the type.
+    /// An attribute of another type counts as unread. Old files do not state the type.
     fn of_kind(&self, name: &str, kind: i32) -> Option<&'a proto::Attribute> {
-        let fits = self
-            .node
-            .attributes
-            .iter()
-            .any(|one| one.name == name && [0, kind].contains(&one.kind));
+        let mut attributes = self.node.attributes.iter();
+        let fits = attributes.any(|one| one.name == name && [0, kind].contains(&one.kind));
         fits.then(|| self.attribute(name))?
     }
 
-    /// Declares attributes that make no difference here.
-    pub(super) fn disregard(&self, names: &[&str]) {
+    /// Marks attributes as read that make no difference here.
+    pub(super) fn ignore_attributes(&self, names: &[&str]) {
         for name in names {
             self.attribute(name);
         }
@@ -222,13 +207,13 @@ impl<'i, 'a> Call<'i, 'a> {
             .map_or(default, |attribute| str::from_utf8(&attribute.text).unwrap_or("?"))
     }
 
-    /// The type in which that of the attribute `dtype` is computed.
+    /// Reads the attribute `dtype`, and gives the type in which that is computed.
     pub(super) fn stated_dtype(&self, default: DType) -> Result<DType> {
         let stated = self.attribute("dtype").map(|attribute| tensors::dtype(attribute.int()));
         Ok(stated.transpose()?.unwrap_or(default).computed_as())
     }
 
-    /// A count that an attribute gives.
+    /// Reads an attribute that must be a positive integer.
     pub(super) fn count(&self, name: &str, default: i64) -> Result<usize> {
         let count = u32::try_from(self.int(name, default)).ok().filter(|&count| count > 0);
         count
@@ -236,39 +221,39 @@ impl<'i, 'a> Call<'i, 'a> {
             .ok_or_else(|| error!(InvalidGraph, "`{name}` must be positive"))
     }
 
-    /// What a text attribute chooses. The first choice is the default.
+    /// Reads a string attribute as one of the choices, of which the first is the default.
     pub(super) fn choice<T: Copy>(&self, name: &str, choices: &[(&'a str, T)]) -> Result<T> {
         let text = self.text(name, choices[0].0);
         let found = choices.iter().find(|choice| choice.0 == text).map(|choice| choice.1);
         found.ok_or_else(|| error!(Unsupported, "the {name} `{text}` is not supported"))
     }
 
-    /// The shape of a value that must have `N` axes.
+    /// Gives the shape of a value that must have `N` axes.
     pub(super) fn shape_of<const N: usize>(&self, value: Value) -> Result<[Dim; N]> {
         self.shape(value)?
             .try_into()
             .map_err(|_| error!(InvalidGraph, "an input must have {N} axes"))
     }
 
-    /// A constant vector that lies along `axis` of a value with `rank` axes.
-    pub(super) fn along<T: Element>(
+    /// Adds a constant vector that broadcasts along `axis` of a value with `rank` axes.
+    pub(super) fn constant_along<T: Element>(
         &mut self,
         elements: &[T],
         axis: usize,
         rank: usize,
     ) -> Result<Value> {
-        self.importer.allowance.spend(size_of_val(elements))?;
+        self.importer.budget.charge(size_of_val(elements))?;
         let mut shape = vec![1; rank - axis];
         shape[0] = elements.len();
         self.constant(Tensor::new(elements, &shape)?)
     }
 
-    /// The attribute `axis`, resolved for `value`.
+    /// Reads the attribute `axis` as an axis of `value`.
     pub(super) fn axis_of(&self, value: Value, default: i64) -> Result<usize> {
         self.axis(self.int("axis", default) as isize, self.rank(value)?)
     }
 
-    /// A vector of the values that these dimensions have in a run.
+    /// Adds a vector of the values that these dimensions have in a run.
     pub(super) fn vector_of(&mut self, dims: &[Dim]) -> Result<Value> {
         if let Some(numbers) = dims.iter().map(Dim::fixed).collect::<Option<Vec<i64>>>() {
             return self.constant(Tensor::new(&numbers, &[numbers.len()])?);
@@ -282,7 +267,7 @@ impl<'i, 'a> Call<'i, 'a> {
     }
 }
 
-impl Deref for Call<'_, '_> {
+impl Deref for NodeContext<'_, '_> {
     type Target = GraphBuilder;
 
     fn deref(&self) -> &GraphBuilder {
@@ -290,7 +275,7 @@ impl Deref for Call<'_, '_> {
     }
 }
 
-impl DerefMut for Call<'_, '_> {
+impl DerefMut for NodeContext<'_, '_> {
     fn deref_mut(&mut self) -> &mut GraphBuilder {
         &mut self.importer.builder
     }

@@ -1,12 +1,12 @@
-//! A graph as a picture.
+//! A graph in Graphviz's DOT language.
 
 use super::{Graph, Op};
 use crate::dot::quoted;
 use std::fmt::{self, Write};
 
 impl Graph {
-    /// The nodes for Graphviz: `dot -Tsvg`. Each variable is boxed with its slot and its assign op,
-    /// and a node's tooltip is the line that made it.
+    /// Writes the graph for Graphviz, to draw with `dot -Tsvg`. Each variable is boxed with its
+    /// slot and its assign op, and a node's tooltip is the line that made it.
     pub fn to_dot(&self) -> String {
         let mut dot = String::from(
             "digraph model {\n  node [fontname=sans, fontsize=10, shape=box, style=filled];\n",

@@ -1,11 +1,12 @@
-//! Which initializers are a trainer's weights, and whether replacing them by name is safe.
+//! What each exporter does to weights: which initializers are variables, and whether replacing them
+//! by name is safe.
 //!
 //! PyTorch's exporters, left to their defaults, delete zero biases, fold batch norms under the
 //! convolution's name, merge equal tensors and store transposed copies. Such a file is right for
 //! the weights that it was exported with, and silently wrong for any others. tf2onnx, which Keras
 //! exports with, does the same and cannot be told not to.
 
-use super::manifest::Manifest;
+use super::manifest::ModelManifest;
 use super::proto::{self, property};
 use super::tensors::dtype;
 use crate::error::{Result, quoted};
@@ -19,61 +20,62 @@ const FX_NODE: &str = "pkg.torch.onnx.fx_node";
 const LEGACY_DERIVED: &str = "onnx::";
 
 #[derive(Clone, Copy, PartialEq)]
-enum Exporter {
+enum Producer {
     Dynamo,
     Legacy,
     TensorFlow,
     Other,
 }
 
-pub(super) struct Provenance<'a> {
+pub(super) struct ExportAnalysis<'a> {
     graph: &'a proto::Graph,
-    exporter: Exporter,
-    pub(super) manifest: Option<Manifest>,
+    producer: Producer,
+    pub(super) manifest: Option<ModelManifest>,
     /// What dynamo says that each of its inputs and initializers is.
     kinds: HashMap<&'a str, &'a str>,
     /// Values from which shapes, axes and the like are computed.
-    structural: HashSet<&'a str>,
+    static_inputs: HashSet<&'a str>,
 }
 
 fn is_float(tensor: &proto::Tensor) -> bool {
     dtype(tensor.data_type.into()).is_ok_and(DType::is_float)
 }
 
-impl<'a> Provenance<'a> {
+impl<'a> ExportAnalysis<'a> {
     pub(super) fn new(model: &proto::Model, graph: &'a proto::Graph) -> Result<Self> {
         let values = || graph.inputs.iter().chain(&graph.value_info).chain(&graph.outputs);
         let properties = values().map(|value| &value.metadata);
         let properties = properties.chain(graph.nodes.iter().map(|node| &node.metadata));
         let by_dynamo = |key: &str| key.starts_with("pkg.torch.") || key == REWRITE_RULE;
         let is_dynamo = properties.chain([&graph.metadata]).flatten().any(|p| by_dynamo(&p.key));
-        let exporter = match model.producer_name.as_str() {
-            _ if is_dynamo => Exporter::Dynamo,
-            "pytorch" => Exporter::Legacy,
-            "tf2onnx" | "keras2onnx" => Exporter::TensorFlow,
-            _ => Exporter::Other,
+        let producer = match model.producer_name.as_str() {
+            _ if is_dynamo => Producer::Dynamo,
+            "pytorch" => Producer::Legacy,
+            "tf2onnx" | "keras2onnx" => Producer::TensorFlow,
+            _ => Producer::Other,
         };
         let kinds =
             values().filter_map(|v| Some((v.name.as_str(), property(&v.metadata, INPUT_KIND)?)));
         Ok(Self {
             graph,
-            exporter,
-            manifest: Manifest::of(model, graph)?,
+            producer,
+            manifest: ModelManifest::of(model, graph)?,
             kinds: kinds.collect(),
-            structural: structural_values(graph),
+            static_inputs: static_inputs(graph),
         })
     }
 
-    /// Anything else is a constant, which no checkpoint feeds and which may give a shape.
+    /// An initializer that is no variable is a constant, which no checkpoint feeds and which may
+    /// give a shape.
     pub(super) fn is_variable(&self, initializer: &proto::Tensor) -> bool {
         if let Some(manifest) = &self.manifest {
             return manifest.variables.contains(&initializer.name);
         }
         let name = initializer.name.as_str();
-        match (self.exporter, self.kinds.get(name)) {
-            (Exporter::Dynamo, Some(&kind)) => kind != "CONSTANT_TENSOR",
-            _ if self.structural.contains(name) => false,
-            (Exporter::Legacy, _) => is_float(initializer) || !name.starts_with(LEGACY_DERIVED),
+        match (self.producer, self.kinds.get(name)) {
+            (Producer::Dynamo, Some(&kind)) => kind != "CONSTANT_TENSOR",
+            _ if self.static_inputs.contains(name) => false,
+            (Producer::Legacy, _) => is_float(initializer) || !name.starts_with(LEGACY_DERIVED),
             _ => is_float(initializer),
         }
     }
@@ -89,7 +91,7 @@ impl<'a> Provenance<'a> {
                 let constants = constants.map(|tensor| tensor.name.clone()).collect();
                 Naming {
                     why_not_restorable: self.why_not_restorable(),
-                    may_have_lost_weights: self.exporter == Exporter::TensorFlow,
+                    may_have_lost_weights: self.producer == Producer::TensorFlow,
                     untrained,
                     constants,
                     ..Naming::default()
@@ -99,14 +101,14 @@ impl<'a> Provenance<'a> {
     }
 
     fn why_not_restorable(&self) -> Option<String> {
-        let (evidence, recipe) = match self.exporter {
-            Exporter::Dynamo => (self.signs_of_dynamo_optimiser()?, "optimize=False"),
-            Exporter::Legacy => (
+        let (evidence, recipe) = match self.producer {
+            Producer::Dynamo => (self.signs_of_dynamo_optimiser()?, "optimize=False"),
+            Producer::Legacy => (
                 self.signs_of_legacy_folding()?,
                 "dynamo=False, do_constant_folding=False, keep_initializers_as_inputs=True",
             ),
-            Exporter::TensorFlow => return self.why_tf2onnx_is_not_restorable(),
-            Exporter::Other => return None,
+            Producer::TensorFlow => return self.why_tf2onnx_is_not_restorable(),
+            Producer::Other => return None,
         };
         Some(format!(
             "{evidence}, so new weights would leave stale ones behind; \
@@ -132,7 +134,7 @@ impl<'a> Provenance<'a> {
         ))
     }
 
-    /// The weights of products and convolutions to whose result no other weight is added.
+    /// Finds the weights of the products and convolutions to whose result no bias is added.
     fn unbiased(&self, weights: &HashSet<&str>) -> Vec<&'a str> {
         let (mut biased, mut found) = (HashSet::new(), Vec::new());
         for node in self.graph.nodes.iter().rev() {
@@ -194,7 +196,7 @@ impl<'a> Provenance<'a> {
     fn signs_of_legacy_folding(&self) -> Option<String> {
         let initializers = || self.graph.initializers.iter();
         let folded = initializers().filter(|t| {
-            t.name.starts_with(LEGACY_DERIVED) && !self.structural.contains(t.name.as_str())
+            t.name.starts_with(LEGACY_DERIVED) && !self.static_inputs.contains(t.name.as_str())
         });
         // Initializers that are inputs are never merged for being equal.
         let inputs: HashSet<&String> = self.graph.inputs.iter().map(|input| &input.name).collect();
@@ -218,8 +220,8 @@ fn is_folded_by_tf2onnx(name: &str) -> bool {
     COMPUTED.contains(&op) || last.contains("__") || last.contains("fused_bn")
 }
 
-/// The values that reach an input which has to be known before a run.
-fn structural_values(graph: &proto::Graph) -> HashSet<&str> {
+/// Finds the values that flow into an input which must be known before a run, such as a shape.
+fn static_inputs(graph: &proto::Graph) -> HashSet<&str> {
     let mut values = HashSet::new();
     for node in graph.nodes.iter().rev() {
         let is_needed = node.outputs.iter().any(|output| values.contains(output.as_str()));
