@@ -94,6 +94,14 @@ INLINE float* address_of(const DeviceView& view, u32 position) {
   return view.start + offset_of(view, position);
 }
 
+// One spatial axis of a sliding window. Threads cover the tensor that the kernel writes: a pool's
+// output, or the gradient of its input.
+struct WindowParams {
+  // The axis's length in that tensor, and on the other side of the pool.
+  Divisor written;
+  i32 read, kernel, padding, step, dilation;
+};
+
 // What changes from run to run, and so cannot be an argument in a graph.
 struct Status {
   u64 key;

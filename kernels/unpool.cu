@@ -2,28 +2,23 @@
 // gradients of the windows in which it is the first to equal the result.
 #include "common.cuh"
 
-struct UnpoolAxisParams {
-  Divisor input;
-  i32 output, kernel, padding, step, dilation;
-};
-
 struct UnpoolParams {
   const float *x, *y, *dy;
   float* dx;
-  UnpoolAxisParams axes[3];
+  WindowParams axes[3];
   Divisor channels;
   u32 count;
 };
 
 // One axis of an element, and the windows that span it.
 struct Spanned {
-  const UnpoolAxisParams& axis;
+  const WindowParams& axis;
   i32 place, first, end;
 
-  INLINE Spanned(const UnpoolAxisParams& of, u32& pixel) : axis(of), place(divmod(pixel, of.input)) {
+  INLINE Spanned(const WindowParams& of, u32& pixel) : axis(of), place(divmod(pixel, of.written)) {
     i32 padded = place + axis.padding, reach = (axis.kernel - 1) * axis.dilation;
     first = max(padded - reach + axis.step - 1, 0) / axis.step;
-    end = min(padded / axis.step + 1, axis.output);
+    end = min(padded / axis.step + 1, axis.read);
   }
 
   INLINE i32 origin(i32 window) const { return window * axis.step - axis.padding; }
@@ -34,7 +29,7 @@ struct Spanned {
   // The place of a tap, or a negative number in the padding.
   INLINE i32 tap(i32 window, i32 index) const {
     i32 at = origin(window) + index * axis.dilation;
-    return at < (i32)axis.input.value ? at : -1;
+    return at < (i32)axis.written.value ? at : -1;
   }
 };
 
@@ -55,8 +50,8 @@ KERNEL(unpool, THREADS, 4)(const UnpoolParams p) {
         for (i32 k = 0; k < across.axis.kernel; k++) {
           i32 plane = deep.tap(z, i), line = down.tap(y, j), column = across.tap(x, k);
           if ((plane | line | column) < 0) continue;
-          u32 at = (image * deep.axis.input.value + plane) * down.axis.input.value + line;
-          at = (at * across.axis.input.value + column) * p.channels.value + channel;
+          u32 at = (image * deep.axis.written.value + plane) * down.axis.written.value + line;
+          at = (at * across.axis.written.value + column) * p.channels.value + channel;
           if (at == own || __ldg(p.x + at) == value) return at;
         }
       }
@@ -71,7 +66,7 @@ KERNEL(unpool, THREADS, 4)(const UnpoolParams p) {
     for (i32 y = down.first; y < down.end; y++) {
 #pragma unroll 1
       for (i32 x = across.first; x < across.end; x++) {
-        u32 window = ((image * deep.axis.output + z) * down.axis.output + y) * across.axis.output + x;
+        u32 window = ((image * deep.axis.read + z) * down.axis.read + y) * across.axis.read + x;
         u32 at = window * p.channels.value + channel;
         bool is_in = deep.is_in(z) && down.is_in(y) && across.is_in(x);
         if (is_in && __ldg(p.y + at) == value && first_equal(z, y, x) == own) total += __ldg(p.dy + at);

@@ -11,8 +11,7 @@ use std::collections::{HashMap, HashSet};
 /// When a value is computed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Stage {
-    /// Once per weight version: the value depends only on constants and on variables that no entry
-    /// writes.
+    /// Once per weight version: it depends only on constants and variables that no entry writes.
     Assign,
     /// In each run.
     Step,
@@ -27,7 +26,7 @@ pub(super) struct Chain {
     /// The axis of the result that indexes the kernel's columns.
     pub(super) columns: usize,
     /// Bias, scale and shift, each with one value per column.
-    pub(super) vectors: [Option<NodeId>; 3],
+    pub(super) affine: [Option<NodeId>; 3],
     pub(super) residual: Option<NodeId>,
     pub(super) activation: Option<UnaryOp>,
     pub(super) clamp: Clamp,
@@ -186,15 +185,15 @@ impl Chain {
     fn try_fuse_unclamped(&mut self, other: Option<NodeId>, user: &Node, nodes: &[Node]) -> bool {
         let row = other.and_then(|other| as_column_vector(nodes, other, self.columns));
         let is_open = self.residual.is_none();
-        match (&user.op, row, self.vectors) {
+        match (&user.op, row, self.affine) {
             (Op::Unary(op), ..) => self.activation = Some(*op),
             (Op::Binary(BinaryOp::Add), Some(_), [None, None, None]) if is_open => {
-                self.vectors[0] = row
+                self.affine[0] = row
             }
             (Op::Binary(BinaryOp::Mul), Some(_), [_, None, None]) if is_open => {
-                self.vectors[1] = row
+                self.affine[1] = row
             }
-            (Op::Binary(BinaryOp::Add), Some(_), [_, _, None]) if is_open => self.vectors[2] = row,
+            (Op::Binary(BinaryOp::Add), Some(_), [_, _, None]) if is_open => self.affine[2] = row,
             (Op::Binary(BinaryOp::Add), ..) if is_open => self.residual = other,
             _ => return false,
         }

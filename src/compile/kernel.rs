@@ -103,7 +103,7 @@ pub(crate) struct Update {
 /// Refuses a training step if a value is not finite. See [`Op::Guard`](crate::graph::Op::Guard).
 #[derive(Clone, Debug)]
 pub(crate) struct Guard {
-    /// The view is dense.
+    /// The values are contiguous.
     pub(crate) values: View,
     pub(crate) count: SizeId,
     pub(crate) subject: Arc<str>,
@@ -149,16 +149,14 @@ pub(crate) struct Pack {
     pub(crate) batch: SizeId,
     pub(crate) k: StridedAxis,
     pub(crate) n: StridedAxis,
-    /// For a convolution's weights, the filter's height times its width, and otherwise 1. The rows
-    /// come as `[k / taps, taps]` and are packed as `[taps, k / taps]`, to match channels-last
-    /// input.
+    /// The positions in a convolution's filter, or 1. The rows come as `[k / taps, taps]` and are
+    /// packed as `[taps, k / taps]`, to match channels-last input.
     pub(crate) taps: SizeId,
     pub(crate) output: BufferId,
 }
 
-/// What a kernel applies to each row of its result before it stores it: `(row + bias) * scale +
-/// shift + residual`, and then the activation or the clamp. The bias, the scale and the shift have
-/// a value per column.
+/// What a kernel applies to each row before it stores it: `(row + bias) * scale + shift +
+/// residual`, and then the activation or the clamp. Bias, scale and shift have a value per column.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Epilogue {
     pub(crate) bias: Option<BufferId>,
@@ -317,8 +315,7 @@ pub(crate) struct Indexing {
 pub(crate) enum ErrorContext {
     /// The text names the indices and the data.
     Indexing(Arc<str>),
-    /// The gather implements a check, whose failures are indices out of range. The text is its
-    /// reason.
+    /// The gather implements a check, whose failures are bad indices. The text is its reason.
     Requirement(Arc<str>),
 }
 

@@ -15,13 +15,13 @@ type GraphPass = fn(&mut WorkingGraph);
 
 const PASSES: [(&str, GraphPass); 9] = [
     ("dead-code removal", remove_dead_code),
-    ("narrowing", sink_broadcasts),
+    ("broadcast sinking", sink_broadcasts),
     ("constant folding", fold_constants),
     ("simplification", simplify),
     ("common subexpressions", merge_common_subexpressions),
     ("the choice of fused kernels", match_fused_kernels),
     ("dead-code removal", remove_dead_code),
-    ("unsharing", duplicate_subtractions),
+    ("duplication of subtractions", duplicate_subtractions),
     ("dead-code removal", remove_dead_code),
 ];
 
@@ -52,8 +52,7 @@ fn remove_dead_code(graph: &mut WorkingGraph) {
     graph.rewrite(|id, _, _| if live[id] { Rewrite::Keep } else { Rewrite::Drop });
 }
 
-/// Turns an elementwise op of broadcast scalars into a broadcast of one scalar op. Gradients are
-/// full of those.
+/// Turns an elementwise op of broadcast scalars, common in gradients, into a broadcast of one op.
 fn sink_broadcasts(graph: &mut WorkingGraph) {
     graph.rewrite(|_, node, nodes| {
         let single = |mut id: NodeId| {
@@ -146,9 +145,8 @@ fn merge_common_subexpressions(graph: &mut WorkingGraph) {
     });
 }
 
-/// `x - mean` is as quick to compute as to load, so each elementwise user gets a copy of the node
-/// to fuse with, as long as `x` is stored anyway. That saves a pass and a tensor kept for
-/// gradients.
+/// `x - mean` is as quick to compute as to load, so each elementwise user fuses its own copy of the
+/// node, as long as `x` is stored anyway. That saves a pass and a tensor kept for gradients.
 fn duplicate_subtractions(graph: &mut WorkingGraph) {
     let nodes = &graph.nodes;
     let (mut uses, mut is_stored) = (vec![0; nodes.len()], vec![false; nodes.len()]);

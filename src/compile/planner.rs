@@ -56,7 +56,7 @@ impl ArenaPlan {
         let starts = pack(buffers, (SEARCH_BUDGET / buffers.len().max(1)).max(MIN_SEARCH_BUDGET));
         // At any moment the live buffers form one stack, so its neighbours order them all.
         let mut below_each = vec![SmallVec::new(); buffers.len()];
-        let mut stack = BTreeSet::new();
+        let mut stack = BTreeSet::<(usize, usize)>::new();
         for (index, begins) in events(buffers) {
             let key = (starts[index], index);
             if !begins {
@@ -64,7 +64,6 @@ impl ArenaPlan {
                 continue;
             }
             if let Some(&(_, below)) = stack.range(..key).next_back() {
-                let below: usize = below;
                 below_each[index].push(buffers[below].buffer);
             }
             if let Some(&(_, above)) = stack.range(key..).next() {
@@ -90,14 +89,13 @@ impl ArenaPlan {
     }
 }
 
-/// Yields `(index, whether its live range begins)` in order of time. Within one kernel, ranges
-/// begin before any ends.
+/// Yields `(index, whether a live range begins)` by time. In one kernel, beginnings come first.
 fn events(buffers: &[LiveBuffer]) -> impl Iterator<Item = (usize, bool)> {
     let mut events = Vec::new();
     for (index, buffer) in buffers.iter().enumerate() {
-        events.extend(
-            buffer.live_ranges.iter().flat_map(|&[a, b]| [(a, false, index), (b, true, index)]),
-        );
+        for &[first, last] in &buffer.live_ranges {
+            events.extend([(first, false, index), (last, true, index)]);
+        }
     }
     events.sort_unstable();
     events.into_iter().map(|(_, ends, index)| (index, !ends))

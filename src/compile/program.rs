@@ -109,8 +109,7 @@ impl Program {
         })
     }
 
-    /// Whether a run can fail because of its data: an index out of range, or a value that is not
-    /// finite.
+    /// Whether a run can fail because of its data: a bad index, or a value that is not finite.
     pub(crate) fn may_refuse(&self) -> bool {
         self.all_kernels().any(|kernel| {
             matches!(kernel, Kernel::Gather(_) | Kernel::Scatter(_) | Kernel::Guard(_))
@@ -189,7 +188,14 @@ impl Program {
         top
     }
 
-    pub(super) fn place(&self, layout: &mut Layout) {
+    /// A copy of the layout, with the buffers where this program's plan puts them.
+    pub(super) fn placed(&self, layout: &Layout) -> Layout {
+        let mut layout = layout.clone();
+        self.place(&mut layout);
+        layout
+    }
+
+    fn place(&self, layout: &mut Layout) {
         let Layout { sizes, ranges, arena_bytes } = layout;
         let bytes = |buffer: BufferId| sizes[self.buffer_bytes[buffer].0].max(0) as usize;
         *arena_bytes = self.plan.place(bytes, ranges);

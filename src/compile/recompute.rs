@@ -1,6 +1,5 @@
 //! Activation recomputation (gradient checkpointing): fits a training step into a smaller arena by
-//! dropping activations after the forward pass, and running their kernels again for the backward
-//! one.
+//! dropping activations after the forward pass, and computing them again in the backward pass.
 //!
 //! The same kernels see the same operands and the same random key, and no variable is written
 //! before the last of them. So no bit of any result changes. No kernel runs more than twice.
@@ -20,14 +19,13 @@ const NEGLIGIBLE: usize = 16;
 const OPERATIONS_PER_BYTE: f64 = 8.0;
 
 impl Program {
-    /// The same step, with about the least recomputation that brings its arena down to
-    /// `wanted_bytes` at the layout's sizes. If none does, the result has the smallest arena that
-    /// was found.
+    /// The step with about the least recomputation that brings its arena down to `wanted_bytes` at
+    /// the layout's sizes, or else with the smallest arena that was found.
     pub(crate) fn recomputing(&self, layout: &Layout, wanted_bytes: usize) -> Self {
         let analysis = UseAnalysis::new(self, layout);
         let (candidates, mut dropped) = (analysis.candidates(), vec![false; self.spaces.len()]);
         let (mut best, mut limit) = (self.clone(), wanted_bytes);
-        let mut fewest_bytes = best.arena_bytes_at(layout);
+        let mut fewest_bytes = best.placed(layout).arena_bytes();
         for _ in 0..MAX_ROUNDS {
             let changed = analysis.improve(&candidates, &mut dropped, limit);
             let order = analysis.order(&dropped);
@@ -37,7 +35,7 @@ impl Program {
                 ..self.clone()
             };
             let (bytes, is_within_limit) =
-                (program.arena_bytes_at(layout), analysis.excess(&dropped, limit) == 0);
+                (program.placed(layout).arena_bytes(), analysis.excess(&dropped, limit) == 0);
             if bytes < fewest_bytes {
                 (best, fewest_bytes) = (program, bytes);
             }
@@ -51,12 +49,6 @@ impl Program {
         }
         best
     }
-
-    fn arena_bytes_at(&self, layout: &Layout) -> usize {
-        let mut layout = layout.clone();
-        self.place(&mut layout);
-        layout.arena_bytes()
-    }
 }
 
 /// Which kernels use which buffers of the arena. Kernels are numbered as in the program.
@@ -65,13 +57,13 @@ struct UseAnalysis<'a> {
     layout: &'a Layout,
     /// For each kernel, the arena buffers that it reads or writes.
     touches: Vec<SmallVec<[BufferId; 4]>>,
-    buffers: Vec<Usage>,
+    buffers: Vec<BufferUses>,
     /// The first kernel that guards or writes variables.
     commit: usize,
 }
 
 #[derive(Clone, Default)]
-struct Usage {
+struct BufferUses {
     bytes: usize,
     writers: SmallVec<[usize; 1]>,
     /// The two consecutive uses that lie furthest apart.
@@ -83,8 +75,8 @@ struct Usage {
 
 impl<'a> UseAnalysis<'a> {
     fn new(program: &'a Program, layout: &'a Layout) -> Self {
-        let sized = |&bytes| Usage { bytes: layout.size(bytes), ..Usage::default() };
-        let mut buffers: Vec<Usage> = program.buffer_bytes.iter().map(sized).collect();
+        let sized = |&bytes| BufferUses { bytes: layout.size(bytes), ..BufferUses::default() };
+        let mut buffers: Vec<BufferUses> = program.buffer_bytes.iter().map(sized).collect();
         let commits = |kernel: &Kernel| matches!(kernel, Kernel::Guard(_) | Kernel::Update(_));
         // A state is written in place, so with one nothing is recomputed.
         let commit = program.kernels.iter().position(commits).filter(|_| program.state.is_empty());
@@ -114,7 +106,8 @@ impl<'a> UseAnalysis<'a> {
     /// The buffers that sit idle until a later use, the cheapest to recompute per byte first.
     fn candidates(&self) -> Vec<BufferId> {
         let is_idle = |&buffer: &BufferId| {
-            let Usage { writers, idle: [from, to], must_stay, bytes, .. } = &self.buffers[buffer];
+            let BufferUses { writers, idle: [from, to], must_stay, bytes, .. } =
+                &self.buffers[buffer];
             !must_stay
                 && *bytes > 0
                 && to - from > 1
@@ -131,7 +124,7 @@ impl<'a> UseAnalysis<'a> {
             kernel.operations(self.layout) + OPERATIONS_PER_BYTE * bytes
         };
         candidates.sort_by_cached_key(|&buffer| {
-            let Usage { writers, bytes, .. } = &self.buffers[buffer];
+            let BufferUses { writers, bytes, .. } = &self.buffers[buffer];
             ((writers.iter().map(cost).sum::<f64>() / *bytes as f64) as u64, buffer)
         });
         candidates
@@ -191,10 +184,10 @@ impl<'a> UseAnalysis<'a> {
                 if std::mem::replace(&mut is_recomputed[buffer], true) {
                     continue;
                 }
-                let Usage { writers, bytes, .. } = &self.buffers[buffer];
+                let BufferUses { writers, bytes, .. } = &self.buffers[buffer];
                 order.extend(writers);
                 let is_gone = |&&other: &&BufferId| {
-                    let uses: &Usage = &self.buffers[other];
+                    let uses: &BufferUses = &self.buffers[other];
                     let is_dead = uses.last.is_some_and(|last| last < time) && !uses.must_stay;
                     is_dropped(other) || (is_dead && uses.bytes > bytes / NEGLIGIBLE)
                 };
@@ -210,7 +203,7 @@ impl<'a> UseAnalysis<'a> {
 
     /// A buffer begins a live range whenever its first writer runs.
     fn live_buffers(&self, order: &[usize]) -> Vec<LiveBuffer> {
-        let unused = |(buffer, uses): (_, &Usage)| LiveBuffer {
+        let unused = |(buffer, uses): (_, &BufferUses)| LiveBuffer {
             buffer,
             nominal_bytes: uses.bytes,
             live_ranges: SmallVec::new(),

@@ -16,12 +16,12 @@ use std::sync::Arc;
 pub(super) fn split(mut lowered: Lowered, entries: &[Entry]) -> Compiled {
     let variables = pack_variables_in_place(&mut lowered);
     let io = std::mem::take(&mut lowered.io);
-    let mut placement = Placement::new(&lowered);
+    let mut shared = SharedSpaces::new(&lowered);
 
     let mut homes = Vec::new();
     for buffer in variables {
         let packing = lowered.packings.get(&buffer).copied();
-        homes.push(WeightLocation { extent: placement.put(buffer, Space::Bank), packing });
+        homes.push(WeightLocation { extent: shared.put(buffer, Space::Bank), packing });
     }
     let at_stage = |stage| {
         let buffers = &lowered.buffers;
@@ -32,31 +32,28 @@ pub(super) fn split(mut lowered: Lowered, entries: &[Entry]) -> Compiled {
     for buffer in at_stage(Stage::Step).flat_map(Kernel::reads).chain(commits) {
         let info = &lowered.buffers[buffer];
         let hoisted = info.stage == Stage::Assign && matches!(info.kind, BufferKind::Computed);
-        if hoisted && placement.spaces[buffer] != Space::Bank {
-            placement.put(buffer, Space::Bank);
+        if hoisted && shared.spaces[buffer] != Space::Bank {
+            shared.put(buffer, Space::Bank);
             derived.push(buffer);
         }
     }
     let mut constants = Vec::new();
     for (buffer, info) in lowered.buffers.iter().enumerate() {
         if let BufferKind::Constant(tensor) = &info.kind {
-            constants.push((Arc::clone(tensor), placement.put(buffer, Space::Constants)));
+            constants.push((Arc::clone(tensor), shared.put(buffer, Space::Constants)));
         }
     }
 
-    let assign = placement.program(
-        needed(at_stage(Stage::Assign), derived),
-        &HashSet::new(),
-        EntryIo::default(),
-    );
+    let hoisted = needed(at_stage(Stage::Assign), derived);
+    let assign = shared.program(hoisted, &HashSet::new(), EntryIo::default());
     let steps = entries.iter().zip(io).map(|(entry, io)| {
         let outputs = io.outputs.iter().map(|output| output.buffer);
         let wanted = outputs.chain(io.state.iter().map(|state| state.next));
         let wanted = wanted.chain(io.commit.iter().flat_map(Kernel::reads));
-        placement.program(needed(at_stage(Stage::Step), wanted), &entry.size_names().collect(), io)
+        shared.program(needed(at_stage(Stage::Step), wanted), &entry.size_names().collect(), io)
     });
     let steps = steps.collect();
-    let Placement { bank_bytes, constant_bytes, .. } = placement;
+    let SharedSpaces { bank_bytes, constant_bytes, .. } = shared;
     Compiled { homes, assign, steps, bank_bytes, constants, constant_bytes }
 }
 
@@ -67,7 +64,7 @@ fn pack_variables_in_place(lowered: &mut Lowered) -> Vec<BufferId> {
     for kernel in lowered.kernels.iter().chain(lowered.io.iter().flat_map(|io| &io.commit)) {
         kernel.reads().into_iter().for_each(|buffer| readers[buffer].push(kernel.output()));
     }
-    let home = |&variable: &BufferId| match readers[variable][..] {
+    let stored_in = |&variable: &BufferId| match readers[variable][..] {
         [packed]
             if lowered.packings.contains_key(&packed)
                 && lowered.buffers[packed].stage == Stage::Assign =>
@@ -76,11 +73,11 @@ fn pack_variables_in_place(lowered: &mut Lowered) -> Vec<BufferId> {
         }
         _ => variable,
     };
-    let homes: Vec<BufferId> = lowered.variables.iter().map(home).collect();
-    homes.iter().for_each(|&home| lowered.buffers[home].kind = BufferKind::Variable);
+    let stored: Vec<BufferId> = lowered.variables.iter().map(stored_in).collect();
+    stored.iter().for_each(|&buffer| lowered.buffers[buffer].kind = BufferKind::Variable);
     let buffers = &lowered.buffers;
     lowered.kernels.retain(|kernel| !matches!(buffers[kernel.output()].kind, BufferKind::Variable));
-    homes
+    stored
 }
 
 /// The kernels that the `wanted` buffers depend on, in their order.
@@ -101,7 +98,7 @@ fn needed<'a>(
 }
 
 /// The locations that all programs share: the bank and the constants.
-struct Placement<'a> {
+struct SharedSpaces<'a> {
     lowered: &'a Lowered,
     spaces: Vec<Space>,
     ranges: Vec<ByteRange>,
@@ -109,7 +106,7 @@ struct Placement<'a> {
     constant_bytes: usize,
 }
 
-impl<'a> Placement<'a> {
+impl<'a> SharedSpaces<'a> {
     fn new(lowered: &'a Lowered) -> Self {
         let count = lowered.buffers.len();
         let (spaces, ranges) = (vec![Space::Arena; count], vec![ByteRange::default(); count]);
@@ -145,7 +142,7 @@ impl<'a> Placement<'a> {
             spaces[buffer] = Space::State;
         }
         let sizes = &self.lowered.sizes;
-        let mut template = Layout {
+        let template = Layout {
             sizes: sizes.iter().map(|dim| dim.fixed().unwrap_or(0)).collect(),
             ranges: self.ranges.clone(),
             arena_bytes: 0,
@@ -155,15 +152,14 @@ impl<'a> Placement<'a> {
             buffer_bytes: self.lowered.buffers.iter().map(|buffer| buffer.bytes).collect(),
             origins: self.lowered.buffers.iter().map(|buffer| buffer.origin.clone()).collect(),
             varying_sizes: sizes_set_by(size_names, sizes),
-            template: template.clone(),
+            template,
             inputs: inputs.iter().map(|&input| self.lowered.buffers[input].bytes).collect(),
             kernels,
             outputs,
             state,
             spaces,
         };
-        program.place(&mut template);
-        program.template = template;
+        program.template = program.placed(&program.template);
         program
     }
 

@@ -37,8 +37,7 @@ fn three_by_three(s: &mut CaseBuilder, sizes: [usize; 5]) -> Result<Vec<Value>> 
     Ok(vec![s.relu(sums)?])
 }
 
-/// Whole chunks of float code, with values that are reused as either operand, and loads of each
-/// kind.
+/// Whole chunks of float code, with values reused as either operand, and loads of each kind.
 fn float_code(s: &mut CaseBuilder) -> Result<Vec<Value>> {
     let (rows, columns) = (s.varying(9), [64, 67, 300][s.rng.usize(..3)]);
     let turned = s.floats(shape![columns, &rows]);

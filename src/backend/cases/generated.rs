@@ -15,7 +15,7 @@ const LENGTHS: [usize; 12] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 33];
 const MAX_ELEMENTS: usize = 2500;
 
 #[derive(Clone, Debug)]
-pub(in crate::backend) struct GraphRecipe {
+pub(in crate::backend) struct Recipe {
     batch: usize,
     /// The first input's shape, without its batch.
     lengths: Vec<usize>,
@@ -32,7 +32,7 @@ struct RandomOp {
     seed: u64,
 }
 
-pub(in crate::backend) fn recipes() -> impl Strategy<Value = GraphRecipe> {
+pub(in crate::backend) fn recipes() -> impl Strategy<Value = Recipe> {
     let back = || prop_oneof![2 => Just(0), 1 => 0..8usize];
     let step =
         (0..KINDS.len(), [back(), back()], prop::bool::weighted(0.15), any::<u64>().no_shrink())
@@ -45,16 +45,11 @@ pub(in crate::backend) fn recipes() -> impl Strategy<Value = GraphRecipe> {
     let lengths = vec(select(&LENGTHS[..]), 1..4)
         .prop_filter("too large", |lengths| lengths.iter().product::<usize>() <= MAX_ELEMENTS / 5);
     (select(&[1, 2, 3, 5, 0][..]), lengths, vec(step, 1..24), prop::bool::weighted(0.3)).prop_map(
-        |(batch, lengths, steps, has_gradients)| GraphRecipe {
-            batch,
-            lengths,
-            steps,
-            has_gradients,
-        },
+        |(batch, lengths, steps, has_gradients)| Recipe { batch, lengths, steps, has_gradients },
     )
 }
 
-impl GraphRecipe {
+impl Recipe {
     pub(in crate::backend) fn case(&self) -> Case {
         let mut cases = Cases { all: Vec::new(), oracle: Oracle::Reference };
         cases.add("a generated graph", |sketch| self.build(sketch));

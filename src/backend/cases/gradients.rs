@@ -12,8 +12,7 @@ fn gradients(s: &mut CaseBuilder, y: Value, values: &[Value]) -> Result<Vec<Valu
     Ok(s.gradients(loss, values)?.into_iter().flatten().collect())
 }
 
-/// An input whose channels lie last, as after a convolution.
-fn pictures(s: &mut CaseBuilder, [batch, channels, side]: [usize; 3]) -> Result<Value> {
+fn channels_last(s: &mut CaseBuilder, [batch, channels, side]: [usize; 3]) -> Result<Value> {
     let batch = s.varying(batch);
     let x = s.floats(shape![&batch, side, side, channels]);
     s.transpose(x, &[0, 3, 1, 2])
@@ -30,7 +29,7 @@ pub(super) fn add_all(cases: &mut Cases) {
     ] {
         cases.add(format!("gradients of {outputs} filters of {kernel} on {input:?}"), |s| {
             let (x, weight) =
-                (pictures(s, input)?, s.floats(shape![outputs, input[1], kernel, kernel]));
+                (channels_last(s, input)?, s.floats(shape![outputs, input[1], kernel, kernel]));
             let (positive, window) =
                 (s.relu(x)?, Window::new().stride(&[stride]).padding(&[kernel / 2]));
             let sums = s.conv(positive, weight, None, &window)?;
@@ -40,7 +39,7 @@ pub(super) fn add_all(cases: &mut Cases) {
     }
     for input in [[3, 8, 9], [2, 64, 5], [2, 300, 3], [5, 3, 4], [1, 512, 2]] {
         cases.add(format!("gradients of a batch norm of {input:?}"), |s| {
-            let x = pictures(s, input)?;
+            let x = channels_last(s, input)?;
             let [weight, bias, mean, variance] = [(); 4].map(|()| s.weight(&input[1..2]));
             let normed = s.batch_norm_in_training([x, weight, bias, mean, variance], 1e-3, 0.1)?;
             let y = s.add(normed, x)?;
@@ -56,7 +55,7 @@ pub(super) fn add_all(cases: &mut Cases) {
     ] {
         cases.add(format!("the gradient of a max pool of {input:?}"), |s| {
             // Half of these are 0, so windows have ties.
-            let x = pictures(s, input)?;
+            let x = channels_last(s, input)?;
             let tied = s.floor(x)?;
             let y = s.max_pool(tied, &[kernel], &window)?;
             gradients(s, y, &[tied])

@@ -21,9 +21,9 @@ fn damped(s: &mut CaseBuilder, shape: &[Dim], depth: usize) -> Result<Value> {
 
 fn products(cases: &mut Cases) {
     let tiles = [(2050, 20, 1930), (32_800, 7, 50), (300, 36, 31), (16, 40, 130)];
-    let in_parts = [(1, 5000, 70), (7, 1030, 33), (70, 4099, 20), (100, 2000, 90)];
+    let split_k = [(1, 5000, 70), (7, 1030, 33), (70, 4099, 20), (100, 2000, 90)];
     let for_blas = [(300, 500, 452), (333, 401, 509)];
-    for (m, k, n) in tiles.into_iter().chain(in_parts).chain(for_blas) {
+    for (m, k, n) in tiles.into_iter().chain(split_k).chain(for_blas) {
         cases.add(format!("{m} x {k} x {n}"), |s| {
             let rows = s.varying(m);
             let (x, turned) = (damped(s, shape![&rows, k], k)?, damped(s, shape![k, &rows], k)?);
@@ -39,20 +39,17 @@ fn products(cases: &mut Cases) {
     let small_tiles = [(4, 300, 20), (12, 132, 36), (100, 132, 50)];
     let tiles = [(300, 20, 1018), (16_772, 20, 20), (1412, 20, 1400), (8196, 20, 508)];
     for (m, k, n) in small_tiles.into_iter().chain(tiles) {
-        cases.add(
-            format!("{m} x {k} x {n}, with vectors along the depth, the rows, and neither"),
-            |s| {
-                let (x, turned) = (damped(s, shape![m, k], k)?, damped(s, shape![k, m], k)?);
-                let (turned, shifted) = (s.transpose(turned, &[1, 0])?, s.slice(x, 1, 1, k - 1)?);
-                let [first, second, third] = [k, k, k - 1].map(|depth| s.weight(&[depth, n]));
-                let mut sum = s.matmul(x, first)?;
-                for (left, right) in [(turned, second), (shifted, third)] {
-                    let product = s.matmul(left, right)?;
-                    sum = s.add(product, sum)?;
-                }
-                Ok(vec![sum])
-            },
-        );
+        cases.add(format!("{m} x {k} x {n}, with vectors along k, m and neither"), |s| {
+            let (x, turned) = (damped(s, shape![m, k], k)?, damped(s, shape![k, m], k)?);
+            let (turned, shifted) = (s.transpose(turned, &[1, 0])?, s.slice(x, 1, 1, k - 1)?);
+            let [first, second, third] = [k, k, k - 1].map(|depth| s.weight(&[depth, n]));
+            let mut sum = s.matmul(x, first)?;
+            for (left, right) in [(turned, second), (shifted, third)] {
+                let product = s.matmul(left, right)?;
+                sum = s.add(product, sum)?;
+            }
+            Ok(vec![sum])
+        });
     }
     cases.add("a batch of products whose matrices lie apart", |s| {
         let (a, b) = (damped(s, shape![200, 3, 400], 400)?, s.floats(shape![3, 400, 300]));
@@ -100,7 +97,7 @@ fn reductions(cases: &mut Cases) {
             });
         }
     }
-    cases.add("long lines", |s| {
+    cases.add("long rows", |s| {
         let x = s.floats(shape![5, 5003]);
         let steep = s.with_number(Mul, x, 300.0)?;
         Ok(vec![s.softmax(steep, -1)?, s.log_softmax(x, -1)?, s.standardize(x, 1, 1e-5)?])
@@ -162,7 +159,7 @@ fn elementwise(cases: &mut Cases) {
         Ok(outputs)
     });
     for (rows, columns) in [(4100, 128), (4099, 129)] {
-        cases.add(format!("every kind of step on {rows} x {columns} elements"), |s| {
+        cases.add(format!("every kind of instruction on {rows} x {columns} elements"), |s| {
             let [x, row, column, turned] =
                 [[rows, columns], [1, columns], [rows, 1], [columns, rows]]
                     .map(|[rows, columns]| s.floats(shape![rows, columns]));
@@ -173,7 +170,7 @@ fn elementwise(cases: &mut Cases) {
             Ok(vec![s.select(is_less, bent, counts)?])
         });
     }
-    cases.add("more small steps than a launch takes, each reading what others wrote", |s| {
+    cases.add("more small maps than a launch takes, each reading what others wrote", |s| {
         let mut outputs = vec![s.floats(shape![31, 31])];
         for last in 0..40 {
             let turned = s.transpose(outputs[last], &[1, 0])?;

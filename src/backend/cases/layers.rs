@@ -196,7 +196,7 @@ fn scans(cases: &mut Cases) {
             }
             Ok(outputs)
         });
-        cases.add(format!("carries that swap, stay or ignore {steps} turns"), |s| {
+        cases.add(format!("carries that swap, stay or ignore {steps} steps"), |s| {
             let steps = s.varying(steps);
             let (x, a, b) = (s.floats(shape![2, &steps]), s.floats(shape![2]), s.weight(&[2]));
             let (x, counts) = (s.transpose(x, &[1, 0])?, s.iota(&steps)?);

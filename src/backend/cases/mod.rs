@@ -96,7 +96,7 @@ impl Cases {
         } else {
             let given = values.iter().map(|value| value.node).zip(case.inputs.iter().cloned());
             let mut reference =
-                reference::Evaluator { graph: &case.graph, sizes: &sizes, values: given.collect() };
+                reference::Reference { graph: &case.graph, sizes: &sizes, values: given.collect() };
             let expected = outputs.iter().map(|output| reference.value(output.node)).collect();
             case.largest_value = reference.values.values().map(magnitude).fold(1.0, f32::max);
             expected

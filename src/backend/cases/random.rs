@@ -35,8 +35,8 @@ pub(super) fn step(s: &mut CaseBuilder, x: Value, y: Value, is_smooth: bool) -> 
     };
     match s.rng.u8(..11) {
         0 => {
-            let bend = if is_smooth { UnaryOp::Sigmoid } else { UnaryOp::Relu };
-            let op = [UnaryOp::Tanh, bend, UnaryOp::Neg][s.rng.usize(..3)];
+            let activation = if is_smooth { UnaryOp::Sigmoid } else { UnaryOp::Relu };
+            let op = [UnaryOp::Tanh, activation, UnaryOp::Neg][s.rng.usize(..3)];
             s.unary(op, x)
         }
         1..=3 if fits(s, None) => {

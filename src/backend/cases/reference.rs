@@ -5,14 +5,14 @@ use crate::graph::{NodeId, Op, ScanOp};
 use crate::{Dim, Graph, Tensor};
 use std::collections::HashMap;
 
-pub(super) struct Evaluator<'a> {
+pub(super) struct Reference<'a> {
     pub(super) graph: &'a Graph,
     pub(super) sizes: &'a HashMap<String, i64>,
     /// This starts with the inputs.
     pub(super) values: HashMap<NodeId, Tensor>,
 }
 
-impl Evaluator<'_> {
+impl Reference<'_> {
     pub(super) fn value(&mut self, id: NodeId) -> Tensor {
         if let Some(known) = self.values.get(&id) {
             return known.clone();
@@ -50,7 +50,7 @@ impl Evaluator<'_> {
         for iteration in (0..iterations)
             .map(|iteration| if *reverse { iterations - 1 - iteration } else { iteration })
         {
-            let mut inside = Evaluator { values: self.values.clone(), ..*self };
+            let mut inside = Reference { values: self.values.clone(), ..*self };
             inside.values.extend(carried);
             for (item, sequence) in &items {
                 let width = sequence.bytes().len() / iterations;

@@ -1,6 +1,5 @@
 //! Attention over a block of keys at a time with an online softmax, as in FlashAttention. The
-//! scores never leave the cache, and a run's memory does not grow with the square of the sequence
-//! length.
+//! scores never leave the cache, and memory does not grow with the square of the sequence length.
 #![allow(unsafe_code)]
 
 use super::frame::Frame;
@@ -133,8 +132,7 @@ impl<'a> AttentionHead<'a> {
         unsafe { self.output.part(self.output_start + row * self.output_stride, self.values.width) }
     }
 
-    /// The factor that normalises a query's output, given the sum of its weights. `None` means that
-    /// the output is zeros.
+    /// The factor that normalises a query's output, or `None` if that output is all zeros.
     #[inline(always)]
     fn normaliser(&self, sum: f32) -> Option<f32> {
         let is_void = self.attention.zeroes_nan && (sum == 0.0 || sum.is_nan());
@@ -226,8 +224,7 @@ impl<'a> AttentionHead<'a> {
         }
     }
 
-    /// Turns one vector of each key's scores into weights, and rescales the sums to the new
-    /// maximum.
+    /// Turns a vector of each key's scores into weights, and rescales the sums to the new maximum.
     #[inline(always)]
     fn update_softmax<I: Isa>(
         &self,

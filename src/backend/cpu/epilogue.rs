@@ -18,8 +18,7 @@ pub(super) struct BoundEpilogue<'a> {
     pub(super) scale: Option<&'a [f32]>,
     pub(super) shift: Option<&'a [f32]>,
     pub(super) residual: Option<(&'a [f32], &'a View)>,
-    /// ReLU counts as a clamp. No other activation is small enough to inline into every
-    /// microkernel.
+    /// ReLU counts as a clamp. No other activation is small enough to inline into every tile.
     pub(super) clamp: Clamp,
     pub(super) other_activation: Option<UnaryOp>,
 }

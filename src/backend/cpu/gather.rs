@@ -49,8 +49,7 @@ pub(super) fn scatter(scatter: &Scatter, frame: &Frame, data: &mut [u8]) -> Resu
     })
 }
 
-/// Visits each contiguous piece with its offset among the selected elements, its offset in the
-/// data, and its length.
+/// Calls `visit(offset among the selected, offset in the data, length)` for each contiguous piece.
 #[inline(always)]
 fn for_each_index(
     indexing: &Indexing,

@@ -193,8 +193,7 @@ impl Pooling<'_> {
         )
     }
 
-    /// Advances along an axis to the first tap of window `at` that is not padding, and counts those
-    /// taps.
+    /// Advances to the first tap of window `at` that is not padding, and counts such taps.
     #[inline(always)]
     fn seek(&self, axis: usize, at: usize, from: Tap) -> (Tap, usize) {
         let ((taps, zeroth), units) = (self.axes[axis].taps(at), self.units[axis]);

@@ -1,5 +1,4 @@
-//! Row-wise softmax and normalisation, whose passes over a row follow each other while it is
-//! cached.
+//! Row-wise softmax and normalisation. A row stays in the cache between their passes.
 
 use super::epilogue::BoundEpilogue;
 use super::frame::Frame;
@@ -11,31 +10,25 @@ use crate::compile::Layout;
 use crate::compile::kernel::RowWise;
 use crate::graph::Composite;
 
-pub(super) fn cost(kernel: &RowWise, layout: &Layout) -> usize {
-    layout.size(kernel.count).saturating_mul(layout.size(kernel.length)).saturating_mul(16)
+pub(super) fn cost(op: &RowWise, layout: &Layout) -> usize {
+    layout.size(op.count).saturating_mul(layout.size(op.length)).saturating_mul(16)
 }
 
 #[inline(never)]
-pub(super) fn run<I: Isa>(
-    isa: I,
-    kernel: &RowWise,
-    frame: &Frame,
-    output: &mut [u8],
-    team: &mut Team,
-) {
-    let (count, length) = (frame.size(kernel.count), frame.size(kernel.length));
+pub(super) fn run<I: Isa>(isa: I, op: &RowWise, frame: &Frame, output: &mut [u8], team: &mut Team) {
+    let (count, length) = (frame.size(op.count), frame.size(op.length));
     if count * length == 0 {
         return;
     }
     let (input, epilogue): (&[f32], _) =
-        (frame.elements(&kernel.input), BoundEpilogue::new(&kernel.epilogue, frame));
+        (frame.elements(&op.input), BoundEpilogue::new(&op.epilogue, frame));
     let output = &mut bytemuck::cast_slice_mut(output)[..count * length];
-    team.for_each_chunk(cost(kernel, frame), output, length, |first, part, _| {
+    team.for_each_chunk(cost(op, frame), output, length, |first, part, _| {
         isa.vectorize(
             #[inline(always)]
             || {
                 for (y, row) in part.chunks_exact_mut(length).zip(first / length..) {
-                    apply_to_row(isa, kernel.function, &input[row * length..][..length], y);
+                    apply_to_row(isa, op.function, &input[row * length..][..length], y);
                     epilogue.apply_to_row(isa, frame, row, 0, y);
                 }
             },

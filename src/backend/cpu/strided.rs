@@ -6,14 +6,14 @@ use crate::tensor::MAX_RANK;
 
 /// Consecutive elements of a view along its innermost axis.
 #[derive(Clone, Copy)]
-pub(super) struct Segment {
+pub(super) struct ViewSegment {
     /// The offset in the buffer.
     pub(super) start: usize,
     pub(super) stride: isize,
     pub(super) length: usize,
 }
 
-impl Segment {
+impl ViewSegment {
     #[inline(always)]
     pub(super) fn position(self, index: usize) -> usize {
         self.start.wrapping_add_signed(index as isize * self.stride)
@@ -28,7 +28,7 @@ pub(super) fn for_each_segment(
     layout: &Layout,
     first: usize,
     count: usize,
-    mut visit: impl FnMut(usize, Segment),
+    mut visit: impl FnMut(usize, ViewSegment),
 ) {
     let offset = layout.signed(view.offset);
     let (inner_length, stride, outer) = match view.axes.split_last() {
@@ -49,7 +49,7 @@ pub(super) fn for_each_segment(
         let length = (inner_length - column).min(count - done);
         visit(
             done,
-            Segment { start: (row_start + column as isize * stride) as usize, stride, length },
+            ViewSegment { start: (row_start + column as isize * stride) as usize, stride, length },
         );
         (done, column) = (done + length, 0);
         if done == count {

@@ -32,8 +32,7 @@ fn check(case: &Case, name: &str, isa: AnyIsa) {
     }
 }
 
-/// Audits the graph as compiled for this CPU and for a GPU, with a different value for each named
-/// size.
+/// Audits the graph as compiled for this CPU and for a GPU, at several sets of unequal sizes.
 fn audit_plans(graph: &Graph) {
     let gpu = Target {
         panel_width: 4,

@@ -140,13 +140,12 @@ impl ThreadPool {
 
     /// Runs the loop with the workers' help, or alone if another caller has them.
     fn run(&self, (process, workers): &Workers, job: &ParallelFor<'_>, scratch: &mut Scratch) {
-        struct Published<'a>(&'a PoolState, u32);
-        impl Drop for Published<'_> {
+        struct JobGuard<'a>(&'a PoolState, u32);
+        impl Drop for JobGuard<'_> {
             fn drop(&mut self) {
                 self.0.job.store(ptr::null_mut(), SeqCst);
                 while !spin_until(SPIN, || self.0.active.load(SeqCst) == 0) {
-                    // A worker that was active at a fork never finishes in the child, so the pool
-                    // stays taken.
+                    // A worker that a fork left behind never finishes, so the pool stays taken.
                     if self.1 != std::process::id() {
                         return;
                     }
@@ -155,11 +154,11 @@ impl ThreadPool {
                 self.0.is_taken.store(false, Release);
             }
         }
-        let _published = (!self.state.is_taken.swap(true, Acquire)).then(|| {
+        let _guard = (!self.state.is_taken.swap(true, Acquire)).then(|| {
             self.state.job.store(ptr::from_ref(job).cast_mut().cast(), SeqCst);
             self.state.generation.fetch_add(1, Release);
             workers.iter().take(job.count - 1).for_each(|worker| worker.thread().unpark());
-            Published(&self.state, *process)
+            JobGuard(&self.state, *process)
         });
         job.work(0, scratch);
     }
@@ -194,8 +193,7 @@ impl PoolState {
                 return;
             }
             self.active.fetch_add(1, SeqCst);
-            // SAFETY: a loop outlives its `Published`, which withdraws it and waits for active
-            // workers.
+            // SAFETY: the caller's `JobGuard` withdraws the loop, and waits for active workers.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
                 job.work(thread, &mut scratch.0);
             }

@@ -29,8 +29,7 @@ pub(super) struct Gpu {
 
 impl Gpu {
     pub(super) fn open(index: u32) -> Result<Arc<Self>> {
-        // This comes before the lock, which another thread may have held when the process was
-        // forked.
+        // Another thread may have held the lock below when the process was forked.
         super::driver::check_not_forked()?;
         let mut registry = lock(&REGISTRY);
         let (policy, open) = registry.entry(index).or_default();

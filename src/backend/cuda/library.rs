@@ -69,8 +69,7 @@ macro_rules! declarations {
 
 declarations!(A B C D E F G H I J K L M N O P Q R);
 
-/// Calls the library's function that the module `sys` declares. The caller has checked that it
-/// exists.
+/// Calls the library's function that the module `sys` declares, which must be known to exist.
 macro_rules! invoke {
     (@inferred $argument:expr) => { _ };
     ($library:expr, $($sys:ident)::+, $function:ident($($argument:expr),* $(,)?)) => {{

@@ -246,9 +246,9 @@ pub(super) struct RowWiseParams {
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(super) struct PoolAxisParams {
-    pub(super) output: Divisor,
-    pub(super) input: u32,
+pub(super) struct WindowParams {
+    pub(super) written: Divisor,
+    pub(super) read: u32,
     pub(super) kernel: u32,
     pub(super) padding: u32,
     pub(super) step: u32,
@@ -261,28 +261,17 @@ pub(super) struct PoolParams {
     pub(super) weights: u64,
     pub(super) output: u64,
     pub(super) epilogue: EpilogueParams,
-    pub(super) axes: [PoolAxisParams; 3],
+    pub(super) axes: [WindowParams; 3],
     pub(super) channels: Divisor,
     pub(super) count: u32,
     pub(super) takes_maximum: u32,
-}
-
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub(super) struct UnpoolAxisParams {
-    pub(super) input: Divisor,
-    pub(super) output: u32,
-    pub(super) kernel: u32,
-    pub(super) padding: u32,
-    pub(super) step: u32,
-    pub(super) dilation: u32,
 }
 
 #[repr(C)]
 pub(super) struct UnpoolParams {
     pub(super) operands: [u64; 3],
     pub(super) output: u64,
-    pub(super) axes: [UnpoolAxisParams; 3],
+    pub(super) axes: [WindowParams; 3],
     pub(super) channels: Divisor,
     pub(super) count: u32,
 }

@@ -24,8 +24,7 @@ impl Lowering<'_> {
             keys = keys.transposed(&swapping(keys.shape.len(), keys.shape.len() - 2));
         }
         let has_mask = self.nodes[id].operands.len() > 3;
-        // The output is stored as `[batch, queries, heads, width]`, as the next projection wants
-        // it.
+        // The next projection wants the output stored as `[batch, queries, heads, width]`.
         let output = match self.nodes[id].ty.shape.len() {
             4 => self.buffer_in_order(id, &swapping(4, 1)),
             _ => self.buffer_for(id, super::BufferKind::Computed),

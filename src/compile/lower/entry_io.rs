@@ -51,8 +51,7 @@ impl Lowering<'_> {
         io
     }
 
-    /// An output must lie in the arena, since it outlives the run's inputs and its hold on the
-    /// bank.
+    /// An output must lie in the arena, since it outlives the run's use of its inputs and bank.
     fn output(&mut self, id: NodeId) -> OutputBuffer {
         let value = self.values[&id].clone();
         let shape = value.shape.iter().map(|dim: &Dim| self.size(dim)).collect();
@@ -63,8 +62,7 @@ impl Lowering<'_> {
         OutputBuffer { buffer, dtype: value.dtype, shape }
     }
 
-    /// The kernel that computes the next state writes it in place, unless its buffer has another
-    /// use.
+    /// The kernel that computes the next state writes it in place, unless its buffer is taken.
     fn next_state(&mut self, id: NodeId, io: &EntryIo) -> BufferId {
         let value = self.values[&id].clone();
         let is_taken = io.outputs.iter().any(|output| output.buffer == value.buffer)

@@ -15,7 +15,7 @@ impl Lowering<'_> {
         row_starts: impl Fn(&Strided) -> Strided,
     ) -> Epilogue {
         let [bias, scale, shift] =
-            chain.vectors.map(|row| row.map(|row| self.whole_buffer(&self.values[&row].clone())));
+            chain.affine.map(|row| row.map(|row| self.whole_buffer(&self.values[&row].clone())));
         let residual = chain.residual.map(|residual| {
             let residual = self.dense_along(self.values[&residual].clone(), chain.columns);
             self.view(&row_starts(&residual))

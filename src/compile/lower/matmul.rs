@@ -100,9 +100,8 @@ impl Lowering<'_> {
         self.emit(Kernel::MatMul(kernel));
     }
 
-    /// A B operand that is new in each run is packed on the fly, which saves a pass through memory.
-    /// That repeats for each block of the `m` rows, so if it takes a transpose it pays only for
-    /// small `m`.
+    /// If B is new in each run, packing it on the fly saves a pass through memory. That repeats for
+    /// each block of the `m` rows, so if it takes a transpose it pays only for small `m`.
     fn unpacked(&mut self, matrices: &Strided, batch_rank: usize, m: &Dim) -> Option<Unpacked> {
         const MAX_ROWS_TO_TRANSPOSE: i64 = 512;
         let last = matrices.shape.len() - 1;

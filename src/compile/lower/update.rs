@@ -19,14 +19,12 @@ impl Lowering<'_> {
                 let value = self.operand(id, 0);
                 let stored = value.transposed(&self.order_among(id, std::slice::from_ref(&value)));
                 let values = self.dense(stored);
-                kernels.push(Kernel::Guard(Guard {
-                    count: self.size(&element_count(&values.shape)),
-                    values: self.view(&values),
-                    subject: subject.clone(),
-                    output: self
-                        .buffer(BufferKind::Computed, Stage::Step, DType::Bool, &[Dim::ZERO])
-                        .buffer,
-                }));
+                let (count, values) =
+                    (self.size(&element_count(&values.shape)), self.view(&values));
+                let empty =
+                    self.buffer(BufferKind::Computed, Stage::Step, DType::Bool, &[Dim::ZERO]);
+                let subject = subject.clone();
+                kernels.push(Kernel::Guard(Guard { count, values, subject, output: empty.buffer }));
             }
         }
         kernels.extend(updates.into_iter().map(|id| Kernel::Update(self.update(id, &written))));
@@ -34,12 +32,8 @@ impl Lowering<'_> {
     }
 
     fn targets(&self, id: NodeId) -> Vec<BufferId> {
-        self.nodes[id]
-            .operands
-            .iter()
-            .step_by(2)
-            .map(|variable| self.values[variable].buffer)
-            .collect()
+        let variables = self.nodes[id].operands.iter().step_by(2);
+        variables.map(|variable| self.values[variable].buffer).collect()
     }
 
     fn update(&mut self, id: NodeId, written: &HashSet<BufferId>) -> Update {

@@ -1,8 +1,7 @@
 //! Which addresses are taken when, indexed so that a search does not visit every live buffer.
 //!
-//! The index is a segment tree over time, whose nodes are *periods*. A live range is the union of a
-//! few periods, and two ranges overlap exactly if a period of one lies within a period of the
-//! other.
+//! This is a segment tree over time, whose nodes are *periods*. A live range is the union of a few
+//! periods, and two ranges overlap exactly if a period of one lies within a period of the other.
 
 use crate::memory::ALIGNMENT;
 use std::cmp::Reverse;
@@ -43,8 +42,7 @@ pub(super) struct Occupancy {
     duration: usize,
     /// For each period, the addresses of the buffers whose live ranges are made of it.
     throughout: Vec<RangeSet>,
-    /// For each period, those addresses and those of the buffers whose live ranges begin or end in
-    /// it.
+    /// For each period, those addresses and the ones whose live ranges begin or end in it.
     within: Vec<RangeSet>,
 }
 
@@ -55,8 +53,7 @@ impl Occupancy {
         Self { duration, throughout: empty.clone(), within: empty }
     }
 
-    /// Visits the fewest periods that make up the ranges with `true`, and their ancestors with
-    /// `false`.
+    /// Visits the fewest periods that make up the ranges with `true`, and ancestors with `false`.
     fn periods(duration: usize, live_ranges: &[[usize; 2]], mut visit: impl FnMut(usize, bool)) {
         let mut pending = Vec::new();
         for &[first, last] in live_ranges {
@@ -65,12 +62,9 @@ impl Occupancy {
                 let is_whole = first <= start && start + length - 1 <= last;
                 visit(period, is_whole);
                 let (half, middle) = (length / 2, start + length / 2);
-                pending.extend((!is_whole && first < middle).then_some((2 * period, start, half)));
-                pending.extend((!is_whole && last >= middle).then_some((
-                    2 * period + 1,
-                    middle,
-                    half,
-                )));
+                let (lower, upper) = ((2 * period, start, half), (2 * period + 1, middle, half));
+                pending.extend((!is_whole && first < middle).then_some(lower));
+                pending.extend((!is_whole && last >= middle).then_some(upper));
             }
         }
     }

@@ -9,29 +9,29 @@ use crate::graph::{BinaryOp, UnaryOp};
 use fearless_simd::{Select, SimdBase, SimdFloat};
 
 /// The index of a chunk's address in a table.
-pub(super) type Operand = u8;
+pub(super) type AddressId = u8;
 
 /// An operation on the accumulator. A boolean is the float 0 or 1.
 #[derive(Clone, Copy)]
 pub(super) enum MicroOp {
-    Load(Operand),
-    Store(Operand),
+    Load(AddressId),
+    Store(AddressId),
     /// Prefetches the chunk after the next, which keeps the memory bus busy meanwhile.
-    Prefetch(Operand),
-    Add(Operand),
-    Sub(Operand),
-    SubFrom(Operand),
-    Mul(Operand),
-    Div(Operand),
-    DivInto(Operand),
-    Max(Operand),
-    Min(Operand),
-    Equal(Operand),
-    Less(Operand),
-    Greater(Operand),
-    LessEqual(Operand),
-    GreaterEqual(Operand),
-    Select(Operand, Operand),
+    Prefetch(AddressId),
+    Add(AddressId),
+    Sub(AddressId),
+    SubFrom(AddressId),
+    Mul(AddressId),
+    Div(AddressId),
+    DivInto(AddressId),
+    Max(AddressId),
+    Min(AddressId),
+    Equal(AddressId),
+    Less(AddressId),
+    Greater(AddressId),
+    LessEqual(AddressId),
+    GreaterEqual(AddressId),
+    Select(AddressId, AddressId),
     Neg,
     Relu,
     Sqrt,
@@ -48,7 +48,7 @@ impl MicroOp {
     }
 
     /// The accumulator is the first operand if `is_first`, and otherwise the second.
-    pub(super) fn binary(op: BinaryOp, is_first: bool, other: Operand) -> Option<Self> {
+    pub(super) fn binary(op: BinaryOp, is_first: bool, other: AddressId) -> Option<Self> {
         Some(match (op, is_first) {
             (BinaryOp::Add, _) => Self::Add(other),
             (BinaryOp::Mul, _) => Self::Mul(other),

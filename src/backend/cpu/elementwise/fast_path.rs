@@ -4,7 +4,7 @@
 //! dense loads and stores copy nothing. The results equal the general interpreter's bit for bit.
 #![allow(unsafe_code)]
 
-use super::accumulator::{self, MicroOp, Operand};
+use super::accumulator::{self, AddressId, MicroOp};
 use super::{CHUNK, Routine};
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
@@ -54,8 +54,7 @@ pub(super) struct FastPath<'a, I> {
 }
 
 impl<'a, I: Isa> FastPath<'a, I> {
-    /// `results` are the positions of the instructions that are stored, and `range` the elements to
-    /// come.
+    /// `results` are the instructions that are stored, and `range` is the elements to come.
     pub(super) fn new(
         isa: I,
         (routine, results): (Routine<'a>, &[usize]),
@@ -96,13 +95,12 @@ impl<'a, I: Isa> FastPath<'a, I> {
                 last > position && matches!(*own, Instruction::Current(store) if store == result)
             })
         };
-        // The instruction whose value is only in the accumulator, and the results that have been
-        // stored.
+        // `held` is the instruction whose value is only in the accumulator.
         let (mut held, mut stored) = (None, [false; MAX_RESULTS]);
         for (position, (instruction, _)) in code.iter().enumerate() {
             self.addresses[position] = self.register(position).cast();
             let prefetch =
-                (range.len() >= MIN_PREFETCHED).then_some(MicroOp::Prefetch(position as Operand));
+                (range.len() >= MIN_PREFETCHED).then_some(MicroOp::Prefetch(position as AddressId));
             match instruction {
                 Instruction::Current(store) => {
                     self.ops.extend(prefetch);
@@ -126,7 +124,7 @@ impl<'a, I: Isa> FastPath<'a, I> {
                 let is_owed = (0..).zip(results).any(|(at, &own)| own == held && !stored[at]);
                 let is_taken = micro_op.is_some_and(|(taken, _)| taken == held);
                 if last_uses[held] > position || uses > usize::from(is_taken) || is_owed {
-                    self.ops.push(MicroOp::Store(held as Operand));
+                    self.ops.push(MicroOp::Store(held as AddressId));
                 }
             }
             let Some((taken, micro_op)) = micro_op else {
@@ -135,19 +133,19 @@ impl<'a, I: Isa> FastPath<'a, I> {
                 held = None;
                 continue;
             };
-            self.ops.extend((held != Some(taken)).then_some(MicroOp::Load(taken as Operand)));
+            self.ops.extend((held != Some(taken)).then_some(MicroOp::Load(taken as AddressId)));
             self.ops.push(micro_op);
             held = Some(position);
             for (result, _) in results.iter().enumerate().filter(|result| *result.1 == position) {
                 stored[result] = !is_read_after(result, position);
-                let address = (MAX_INSTRUCTIONS + result) as Operand;
+                let address = (MAX_INSTRUCTIONS + result) as AddressId;
                 self.ops.extend(stored[result].then_some(MicroOp::Store(address)));
             }
         }
         // Nothing is read after the last micro-op, so its results have been stored.
         for (result, &position) in results.iter().enumerate().filter(|result| !stored[result.0]) {
-            let address = (MAX_INSTRUCTIONS + result) as Operand;
-            self.ops.extend([MicroOp::Load(position as Operand), MicroOp::Store(address)]);
+            let address = (MAX_INSTRUCTIONS + result) as AddressId;
+            self.ops.extend([MicroOp::Load(position as AddressId), MicroOp::Store(address)]);
         }
     }
 
@@ -247,13 +245,13 @@ fn as_micro_op(instruction: &Instruction, held: Option<usize>) -> Option<(usize,
     match *instruction {
         Instruction::Unary(op, x) => Some((x, MicroOp::unary(op)?)),
         Instruction::Select(condition, a, b) => {
-            Some((condition, MicroOp::Select(a as Operand, b as Operand)))
+            Some((condition, MicroOp::Select(a as AddressId, b as AddressId)))
         }
         Instruction::Binary(op, a, b) => {
-            let reversed = MicroOp::binary(op, false, a as Operand).filter(|_| held == Some(b));
+            let reversed = MicroOp::binary(op, false, a as AddressId).filter(|_| held == Some(b));
             reversed
                 .map(|micro_op| (b, micro_op))
-                .or(MicroOp::binary(op, true, b as Operand).map(|micro_op| (a, micro_op)))
+                .or(MicroOp::binary(op, true, b as AddressId).map(|micro_op| (a, micro_op)))
         }
         _ => None,
     }

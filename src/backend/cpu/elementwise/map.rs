@@ -29,13 +29,13 @@ pub(crate) fn run<I: Isa>(isa: I, map: &Map, frame: &Frame, output: &mut [u8], t
             let (results, mut spare) = ([map.code.len() - 1], AlignedChunk([0.0; CHUNK]));
             let mut fast = FastPath::new(isa, (routine, &results), frame, &range, scratch);
             while range.len() >= CHUNK {
-                let chunk = Chunk { frame, first: range.start, count: CHUNK };
+                let chunk = ChunkRange { frame, first: range.start, count: CHUNK };
                 chunk.compute_floats(isa, &mut fast, (&map.output, &output), &mut spare);
                 range.start += CHUNK;
             }
         }
         for first in range.clone().step_by(CHUNK) {
-            let chunk = Chunk { frame, first, count: CHUNK.min(range.end - first) };
+            let chunk = ChunkRange { frame, first, count: CHUNK.min(range.end - first) };
             chunk.compute(isa, routine, first == range.start, scratch);
             let result = routine.result(map.code.len() - 1, scratch);
             isa.vectorize(
@@ -50,13 +50,13 @@ pub(crate) fn run<I: Isa>(isa: I, map: &Map, frame: &Frame, output: &mut [u8], t
 type Destination<'a> = SharedOutput<'a, u8>;
 
 #[derive(Clone, Copy)]
-pub(super) struct Chunk<'a> {
+pub(super) struct ChunkRange<'a> {
     pub(super) frame: &'a Frame<'a>,
     pub(super) first: usize,
     pub(super) count: usize,
 }
 
-impl Chunk<'_> {
+impl ChunkRange<'_> {
     #[inline(always)]
     fn compute_floats<I: Isa>(
         self,

@@ -1,9 +1,8 @@
-//! Column sums fused with the elementwise code that computes their terms, which are added row by
-//! row.
+//! Column sums fused with the elementwise code of their terms, which are added row by row.
 #![allow(unsafe_code)]
 
 use super::fast_path::{self, AlignedChunk, FastPath};
-use super::map::Chunk;
+use super::map::ChunkRange;
 use super::{CHUNK, Routine};
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
@@ -12,28 +11,22 @@ use crate::compile::Layout;
 use crate::compile::kernel::MapSum;
 use bytemuck::{cast_slice, cast_slice_mut};
 
-pub(crate) fn cost(kernel: &MapSum, layout: &Layout) -> usize {
-    let each = 4 * (kernel.code.len() + 1);
-    kernel.lengths.into_iter().fold(each, |cost, size| cost.saturating_mul(layout.size(size)))
+pub(crate) fn cost(sum: &MapSum, layout: &Layout) -> usize {
+    let each = 4 * (sum.code.len() + 1);
+    sum.lengths.into_iter().fold(each, |cost, size| cost.saturating_mul(layout.size(size)))
 }
 
 #[inline(never)]
-pub(crate) fn run<I: Isa>(
-    isa: I,
-    kernel: &MapSum,
-    frame: &Frame,
-    output: &mut [u8],
-    team: &mut Team,
-) {
-    let [outer, length, inner] = kernel.lengths.map(|size| frame.size(size));
+pub(crate) fn run<I: Isa>(isa: I, sum: &MapSum, frame: &Frame, output: &mut [u8], team: &mut Team) {
+    let [outer, length, inner] = sum.lengths.map(|size| frame.size(size));
     let (routine, last) =
-        (Routine { code: &kernel.code, registers: &kernel.registers }, kernel.code.len() - 1);
+        (Routine { code: &sum.code, registers: &sum.registers }, sum.code.len() - 1);
     let output = &mut cast_slice_mut(output)[..outer * inner];
-    team.for_each_chunk(cost(kernel, frame), output, inner, |start, totals, scratch| {
+    team.for_each_chunk(cost(sum, frame), output, inner, |start, totals, scratch| {
         totals.fill(0.0);
         let mut range = start * length..(start + totals.len()) * length;
         let mut totals = ColumnSums { rest: totals, length, inner, row: 0, column: 0 };
-        if range.len() >= CHUNK && fast_path::supports(&kernel.code) {
+        if range.len() >= CHUNK && fast_path::supports(&sum.code) {
             let mut fast = FastPath::new(isa, (routine, &[last]), frame, &range, scratch);
             let mut terms = AlignedChunk([0.0; CHUNK]);
             while range.len() >= CHUNK {
@@ -44,7 +37,7 @@ pub(crate) fn run<I: Isa>(
             }
         }
         for first in range.clone().step_by(CHUNK) {
-            let chunk = Chunk { frame, first, count: CHUNK.min(range.end - first) };
+            let chunk = ChunkRange { frame, first, count: CHUNK.min(range.end - first) };
             chunk.compute(isa, routine, first == range.start, scratch);
             totals.add(isa, &cast_slice(routine.result(last, scratch))[..chunk.count]);
         }

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::fast_path::{self, FastPath, FloatChunk, MAX_RESULTS};
-use super::map::{self, Chunk};
+use super::map::{self, ChunkRange};
 use super::{CHUNK, Routine};
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
@@ -54,7 +54,7 @@ pub(crate) fn run<I: Isa>(isa: I, update: &Update, frame: &mut Frame, team: &mut
             }
         }
         for first in range.clone().step_by(CHUNK) {
-            let chunk = Chunk { frame, first, count: CHUNK.min(range.end - first) };
+            let chunk = ChunkRange { frame, first, count: CHUNK.min(range.end - first) };
             let elements = |store: usize| {
                 let width = update.code[update.stores[store].1].1.size();
                 // SAFETY: no other task has this chunk, and each slice is dropped before the next.

@@ -5,7 +5,7 @@ use super::macrokernel::{
     IN_OUTPUT, IN_RESIDUAL, KC, MR, MacroKernel, NextPanels, RowOffsets, UNIT_STRIDES, nr,
 };
 use super::operands::Panels;
-use super::pack_block;
+use super::pack_block::{pack_a, pack_b};
 use crate::backend::cpu::epilogue::BoundEpilogue;
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
@@ -20,8 +20,7 @@ use std::ops::Range;
 /// A block of A stays in L2, and a strip of B in L1.
 pub(super) const MC: usize = 36 * MR;
 pub(super) const NC: usize = 512;
-/// Operands that are [packed on the fly](pack_block) take smaller blocks, to fit the scratch
-/// memory.
+/// Operands [packed on the fly](super::pack_block) take smaller blocks, to fit the scratch memory.
 const PACKING_NC: usize = 128;
 const PACKING_KC: usize = 192;
 
@@ -99,7 +98,7 @@ impl Gemm<'_> {
                 (k_range.len(), self.a.as_ptr().wrapping_offset(first), rows);
             if self.packs_a && k > 0 {
                 let tiles = &mut tiles[..rows.len().div_ceil(MR) * kc];
-                pack_block::pack_a(isa, self.a, rows, (first, strides), tiles);
+                pack_a(isa, self.a, rows, (first, strides), tiles);
                 for (index, (packed, row)) in packed_rows.iter_mut().zip(rows).enumerate() {
                     let tile = index - index % MR;
                     *packed = [tile * kc + index % MR, row[IN_OUTPUT], row[IN_RESIDUAL]];
@@ -125,13 +124,7 @@ impl Gemm<'_> {
                     }
                     (Some(unpacked), None) => {
                         if k > 0 {
-                            pack_block::pack_b(
-                                isa,
-                                (unpacked, frame),
-                                matrix,
-                                [&k_range, &part],
-                                panels,
-                            );
+                            pack_b(isa, (unpacked, frame), matrix, [&k_range, &part], panels);
                         }
                         Panels { start: panels.as_ptr(), stride: kc * I::PANEL }
                     }
@@ -142,8 +135,7 @@ impl Gemm<'_> {
                         ..b
                     },
                     length: if packs_b || is_cached { 0 } else { kc * I::PANEL },
-                    // After the last strip comes the first one's next `k` block, or the next
-                    // task's.
+                    // The last strip is followed by the next `k` block, or by another task.
                     last: (k_range.end < k).then(|| b.start.wrapping_add(kc * I::PANEL)),
                 };
                 let block = MacroKernel {
@@ -179,20 +171,15 @@ impl Gemm<'_> {
             return (k_range.start as isize, &UNIT_STRIDES[..k_range.len()]);
         }
         let (mut first, mut last) = (0, 0usize);
-        for_each_segment(
-            &self.matmul.k_offsets,
-            self.frame,
-            k_range.start,
-            k_range.len(),
-            |done, segment| {
-                match done.checked_sub(1) {
-                    Some(before) => table[before] = segment.start.wrapping_sub(last) as isize,
-                    None => first = segment.start as isize,
-                }
-                table[done..][..segment.length].fill(segment.stride);
-                last = segment.position(segment.length - 1);
-            },
-        );
+        let view = &self.matmul.k_offsets;
+        for_each_segment(view, self.frame, k_range.start, k_range.len(), |done, segment| {
+            match done.checked_sub(1) {
+                Some(before) => table[before] = segment.start.wrapping_sub(last) as isize,
+                None => first = segment.start as isize,
+            }
+            table[done..][..segment.length].fill(segment.stride);
+            last = segment.position(segment.length - 1);
+        });
         (first, &table[..k_range.len()])
     }
 

@@ -11,8 +11,8 @@ use crate::backend::cpu::threads::Team;
 use crate::compile::kernel::{Epilogue, MatMul};
 use crate::graph::UnaryOp;
 
-/// The independent accumulators that it takes to hide the latency of a multiply-add.
-const ACCUMULATORS: usize = 8;
+/// The independent dependency chains that it takes to hide the latency of a multiply-add.
+const CHAINS: usize = 8;
 
 struct Gemv<'a> {
     a: &'a [f32],
@@ -44,24 +44,19 @@ pub(super) fn run<I: Isa>(
         activation: activation
             .filter(|op| !has_more && matches!(op, UnaryOp::Relu | UnaryOp::Tanh)),
     };
-    team.for_each_chunk(
-        4 * k * n,
-        &mut output[..padded_n],
-        ACCUMULATORS * I::LANES,
-        |first, part, _| {
-            isa.vectorize(
-                #[inline(always)]
-                || {
-                    gemv.multiply(isa, first, part);
-                    if has_more {
-                        apply_epilogue(isa, &matmul.epilogue, frame, first, &mut part[..], n);
-                    } else if let Some(op) = activation.filter(|_| gemv.activation.is_none()) {
-                        math::apply_in_place(isa, op, part);
-                    }
-                },
-            );
-        },
-    );
+    team.for_each_chunk(4 * k * n, &mut output[..padded_n], CHAINS * I::LANES, |first, part, _| {
+        isa.vectorize(
+            #[inline(always)]
+            || {
+                gemv.multiply(isa, first, part);
+                if has_more {
+                    apply_epilogue(isa, &matmul.epilogue, frame, first, &mut part[..], n);
+                } else if let Some(op) = activation.filter(|_| gemv.activation.is_none()) {
+                    math::apply_in_place(isa, op, part);
+                }
+            },
+        );
+    });
 }
 
 #[inline(never)]
@@ -73,10 +68,8 @@ fn apply_epilogue<I: Isa>(
     part: &mut [f32],
     n: usize,
 ) {
-    let (rest, length) = (
-        BoundEpilogue { bias: None, ..BoundEpilogue::new(epilogue, frame) },
-        part.len().min(n - first),
-    );
+    let rest = BoundEpilogue { bias: None, ..BoundEpilogue::new(epilogue, frame) };
+    let length = part.len().min(n - first);
     isa.vectorize(
         #[inline(always)]
         || rest.apply_to_row(isa, frame, 0, first, &mut part[..length]),
@@ -87,8 +80,8 @@ impl Gemv<'_> {
     /// Computes whole vectors, from `first_column` on.
     #[inline(always)]
     fn multiply<I: Isa>(&self, isa: I, first_column: usize, output: &mut [f32]) {
-        for (index, part) in output.chunks_mut(ACCUMULATORS * I::LANES).enumerate() {
-            let column = first_column + index * ACCUMULATORS * I::LANES;
+        for (index, part) in output.chunks_mut(CHAINS * I::LANES).enumerate() {
+            let column = first_column + index * CHAINS * I::LANES;
             match part.len() / I::LANES {
                 1 => self.part::<I, 1, 8>(isa, column, part),
                 2 => self.part::<I, 2, 4>(isa, column, part),
@@ -102,8 +95,7 @@ impl Gemv<'_> {
         }
     }
 
-    /// A narrow part has too few accumulators to hide the latency, so it interleaves `SETS` sets of
-    /// them.
+    /// A narrow part has too few accumulators to hide the latency, so it interleaves `SETS` sets.
     #[inline(always)]
     fn part<I: Isa, const VECTORS: usize, const SETS: usize>(
         &self,

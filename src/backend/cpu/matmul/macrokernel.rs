@@ -112,19 +112,14 @@ impl Strip<'_> {
                 let tiles = self.block.rows.chunks(MR);
                 let NextPanels { panels, length, .. } = self.block.next_panels;
                 // Successive tiles prefetch alternate panels.
-                let (panel_count, kc) = (nr::<I>() / I::PANEL, self.block.strides.len());
-                let step = if length > 0 {
-                    length.div_ceil((tiles.len() / panel_count).max(1) * kc)
-                } else {
-                    0
-                };
+                let (count, kc) = (nr::<I>() / I::PANEL, self.block.strides.len());
+                let step =
+                    if length > 0 { length.div_ceil((tiles.len() / count).max(1) * kc) } else { 0 };
                 for (index, rows) in tiles.enumerate() {
-                    let done = index / panel_count * kc * step;
+                    let done = index / count * kc * step;
                     let fetch = match done < length {
                         true => Prefetch {
-                            start: self
-                                .next
-                                .wrapping_add(index % panel_count * panels.stride + done),
+                            start: self.next.wrapping_add(index % count * panels.stride + done),
                             step,
                         },
                         false => Prefetch { start: self.b.start, step: 0 },

@@ -54,8 +54,7 @@ pub(super) fn run<I: Isa>(
     }
 }
 
-/// Splits the output into `MC`×`NC` blocks, and into smaller ones if those are too few for the
-/// threads.
+/// Splits the output into `MC`×`NC` blocks, or smaller ones if the threads need more.
 #[inline(never)]
 fn run_blocks<I: Isa>(isa: I, matmul: &MatMul, frame: &Frame, output: &mut [f32], team: &mut Team) {
     let [batch, m, k, n] =
@@ -73,12 +72,8 @@ fn run_blocks<I: Isa>(isa: I, matmul: &MatMul, frame: &Frame, output: &mut [f32]
         assert_within(&[starts], frame, n - 1, residual.len());
     }
     let columns = (batch - 1) * frame.size(matmul.epilogue_stride) + n;
-    assert!(
-        [epilogue.bias, epilogue.scale, epilogue.shift]
-            .iter()
-            .flatten()
-            .all(|row| row.len() >= columns)
-    );
+    let per_column = [epilogue.bias, epilogue.scale, epilogue.shift];
+    assert!(per_column.iter().flatten().all(|row| row.len() >= columns));
     let packed_length = batch * k * n.next_multiple_of(I::PANEL);
     let b = &frame.buffer(matmul.b)[..if matmul.unpacked.is_none() { packed_length } else { 0 }];
     // With a cache line for each step along `k`, a tile's lines of A would evict each other.

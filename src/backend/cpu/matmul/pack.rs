@@ -141,8 +141,7 @@ impl MatrixBlock<'_> {
             for row in (0..depth).step_by(I::LANES) {
                 let (count, mut own) = (I::LANES.min(depth - row), [0; CACHE_LINE]);
                 for (index, own) in own[..I::LANES].iter_mut().enumerate() {
-                    // Prefetch the rows that are written soon: a store that misses stalls all later
-                    // ones.
+                    // Rows are prefetched because a store that misses stalls all later ones.
                     let (place, ahead) = match self.taps {
                         1 => ((row + index) * I::PANEL, 2 * I::LANES),
                         _ => (places.next().unwrap_or(0), 2),

@@ -5,8 +5,7 @@ use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::simd::{CACHE_LINE, load_masked, prefetch, store};
 use fearless_simd::SimdBase;
 
-/// The prefetch distance along a row. There are too many rows for the hardware prefetcher to
-/// follow.
+/// The prefetch distance along a row. The hardware prefetcher cannot follow so many rows.
 const AHEAD: usize = 8 * CACHE_LINE;
 
 /// Reads `rows` rows of `length` floats, which start `stride` apart. Writes each column as a whole

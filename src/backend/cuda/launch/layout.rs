@@ -43,16 +43,13 @@ impl PackLaunch {
             row_stride: strides[0],
             column_stride: strides[1],
         };
-        sink.launch(
-            &sink.gpu().functions.pack,
-            grid([batch * row_tiles * column_tiles, 1]),
-            &params,
-        )
+        let grid = grid([batch * row_tiles * column_tiles, 1]);
+        sink.launch(&sink.gpu().functions.pack, grid, &params)
     }
 }
 
 /// Packs a variable's elements from `first` on into the bank: whole rows, or whole panels of them.
-pub(in crate::backend::cuda) fn pack_piece(
+pub(crate) fn pack_piece(
     sink: &dyn Sink,
     (from, dtype, count): (u64, DType, usize),
     first: usize,
@@ -85,10 +82,8 @@ impl Launcher<'_> {
         source.launch(self.sink)
     }
 
-    pub(super) fn run_loop(
-        &self,
-        Loop { iterations, reverse, items, carries, body, stacks }: &Loop,
-    ) -> Result<()> {
+    pub(super) fn run_loop(&self, scan: &Loop) -> Result<()> {
+        let Loop { iterations, reverse, items, carries, body, stacks } = scan;
         let iterations = self.layout.size(*iterations);
         // The offsets count slices.
         let copy = |from: (BufferId, usize), to: (BufferId, usize), bytes: SizeId| {
@@ -127,10 +122,7 @@ impl Launcher<'_> {
     }
 
     /// Runs copies concurrently. Each is a source, a destination and a number of bytes.
-    pub(in crate::backend::cuda) fn copy_each(
-        &self,
-        copies: impl Iterator<Item = [u64; 3]>,
-    ) -> Result<()> {
+    pub(crate) fn copy_each(&self, copies: impl Iterator<Item = [u64; 3]>) -> Result<()> {
         let mut copies = copies.filter(|&[_, _, bytes]| bytes > 0).peekable();
         while copies.peek().is_some() {
             let mut params = CopyParams([[0; 3]; MAX_COPIES]);

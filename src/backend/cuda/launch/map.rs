@@ -22,7 +22,7 @@ const GUARDED_PER_BLOCK: usize = 16 * THREADS;
 
 /// How the tasks of one launch run.
 #[derive(Clone, Copy, PartialEq)]
-enum Schedule {
+enum TaskOrder {
     /// No task reads what another writes.
     Concurrent,
     /// The tasks run in order, in one block.
@@ -33,14 +33,14 @@ enum Schedule {
 /// back, where the last two serve every access with one axis and a stride of 0 or 1.
 struct MapBuilder {
     params: MapParams,
-    schedule: Schedule,
+    order: TaskOrder,
     instr_count: usize,
     first_axis: usize,
     has_wide_words: bool,
 }
 
 impl MapBuilder {
-    fn new(schedule: Schedule, status: u64) -> Self {
+    fn new(order: TaskOrder, status: u64) -> Self {
         let mut cells = [CodeCell { axis: DeviceAxis::default() }; CELLS];
         cells[CELLS - 2] = CodeCell { axis: DeviceAxis { stride: 1, ..DeviceAxis::default() } };
         let tasks = [MapTask::default(); MAX_TASKS];
@@ -52,7 +52,7 @@ impl MapBuilder {
             tasks,
             cells,
         };
-        Self { params, schedule, instr_count: 0, first_axis: CELLS - 2, has_wide_words: false }
+        Self { params, order, instr_count: 0, first_axis: CELLS - 2, has_wide_words: false }
     }
 
     /// Launches the tasks so far, if one more of that many cells might not fit.
@@ -62,7 +62,7 @@ impl MapBuilder {
         {
             self.launch(sink)?;
             let writes_variables = self.params.writes_variables;
-            *self = Self::new(self.schedule, self.params.status);
+            *self = Self::new(self.order, self.params.status);
             self.params.writes_variables = writes_variables;
         }
         Ok(())
@@ -137,9 +137,11 @@ impl MapBuilder {
         };
         let (threads, mut end) = (THREADS.min(1 << threads_for(vec4s).ilog2()), 0);
         for task in tasks {
-            (task.first_block, task.blocks) = match self.schedule {
-                Schedule::Concurrent => (end, task.count.div_ceil((threads * vec4s * VEC4) as u32)),
-                Schedule::Sequential => (0, task.count.min(1)),
+            (task.first_block, task.blocks) = match self.order {
+                TaskOrder::Concurrent => {
+                    (end, task.count.div_ceil((threads * vec4s * VEC4) as u32))
+                }
+                TaskOrder::Sequential => (0, task.count.min(1)),
             };
             end = end.max(task.first_block + task.blocks);
         }
@@ -171,10 +173,10 @@ impl Launcher<'_> {
 
     /// Launches one map, or several that are [small](Self::is_small).
     pub(super) fn maps<'k>(&self, maps: impl Iterator<Item = &'k Map>) -> Result<()> {
-        let mut builder = MapBuilder::new(Schedule::Sequential, self.status);
+        let mut builder = MapBuilder::new(TaskOrder::Sequential, self.status);
         for map @ Map { count, code, registers, output } in maps {
             if !self.is_small(map) {
-                builder.schedule = Schedule::Concurrent;
+                builder.order = TaskOrder::Concurrent;
             }
             let count = self.layout.size(*count);
             builder.make_room(cells_of(code) + 1 + output.axes.len(), self.sink)?;
@@ -187,7 +189,7 @@ impl Launcher<'_> {
 
     /// Updates run concurrently, since none reads a variable that another writes.
     pub(super) fn updates<'k>(&self, updates: impl Iterator<Item = &'k Update>) -> Result<()> {
-        let mut builder = MapBuilder::new(Schedule::Concurrent, self.status);
+        let mut builder = MapBuilder::new(TaskOrder::Concurrent, self.status);
         builder.params.writes_variables = 1;
         for Update { count, code, registers, stores } in updates {
             let count = self.layout.size(*count);
@@ -262,7 +264,7 @@ impl Launcher<'_> {
 }
 
 /// Notes in the status a float that is not finite as an `f32`.
-pub(in crate::backend::cuda) fn check(
+pub(crate) fn check(
     sink: &dyn Sink,
     (values, dtype, count): (u64, DType, usize),
     allows_infinite: bool,
@@ -275,12 +277,12 @@ pub(in crate::backend::cuda) fn check(
 }
 
 /// Copies floats of any width as `f32`.
-pub(in crate::backend::cuda) fn convert(
+pub(crate) fn convert(
     sink: &dyn Sink,
     (from, dtype, count): (u64, DType, usize),
     to: u64,
 ) -> Result<()> {
-    let mut builder = MapBuilder::new(Schedule::Concurrent, 0);
+    let mut builder = MapBuilder::new(TaskOrder::Concurrent, 0);
     let load = builder.access(Opcode::Load, &dense(from, count))?;
     builder.push(load, dtype)?;
     builder.store(0, DType::F32, &dense(to, count))?;

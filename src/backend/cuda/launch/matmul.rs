@@ -85,7 +85,7 @@ fn sizes(matmul: &MatMul, layout: &Layout) -> [usize; 4] {
 }
 
 /// Below this, cuBLAS gains less than a launch of its own for the epilogue costs.
-pub(in crate::backend::cuda) fn suits_blas(matmul: &MatMul, layout: &Layout) -> bool {
+pub(crate) fn suits_blas(matmul: &MatMul, layout: &Layout) -> bool {
     let sizes = sizes(matmul, layout);
     matmul.k_offsets.axes.len() == 1
         && sizes[1..].iter().all(|&size| size >= 64)
@@ -161,11 +161,8 @@ impl Launcher<'_> {
                     queued.tiles.insert((tile.rows, tile.columns, a_vec4_axis));
                 });
                 params.group = group_for(splits, sums / VEC4);
-                self.launch(
-                    (tile.function)(self.functions()),
-                    [tile.count(sizes), splits],
-                    &params,
-                )?;
+                let function = (tile.function)(self.functions());
+                self.launch(function, [tile.count(sizes), splits], &params)?;
                 splits > 1
             }
         };

@@ -1,33 +1,39 @@
 //! Pools, depthwise convolutions, and the gradient of a max pool.
 
 use super::{Launcher, checked_size};
-use crate::backend::cuda::params::{
-    Divisor, PoolAxisParams, PoolParams, THREADS, UnpoolAxisParams, UnpoolParams,
-};
-use crate::compile::kernel::{Pool, PoolOp, Unpool};
+use crate::backend::cuda::params::{Divisor, PoolParams, THREADS, UnpoolParams, WindowParams};
+use crate::compile::kernel::{Pool, PoolOp, SizeId, Unpool, WindowAxis};
 use crate::error::Result;
 
+/// Gives an axis's length in the tensor that a kernel writes, and in the one that it reads.
+type Lengths = fn(WindowAxis) -> [SizeId; 2];
+
 impl Launcher<'_> {
-    pub(super) fn pool(&self, pool: &Pool) -> Result<()> {
-        let mut axes = [PoolAxisParams::default(); 3];
-        for (to, axis) in axes.iter_mut().zip(pool.axes) {
-            *to = PoolAxisParams {
-                output: Divisor::new(self.count(axis.output)?),
-                input: self.count(axis.input)? as u32,
+    fn windows(&self, axes: [WindowAxis; 3], lengths: Lengths) -> Result<[WindowParams; 3]> {
+        let mut all = [WindowParams::default(); 3];
+        for (to, axis) in all.iter_mut().zip(axes) {
+            let [written, read] = lengths(axis);
+            *to = WindowParams {
+                written: Divisor::new(self.count(written)?),
+                read: self.count(read)? as u32,
                 kernel: self.count(axis.kernel)? as u32,
                 padding: self.count(axis.padding)? as u32,
                 step: checked_size([axis.step])? as u32,
                 dilation: checked_size([axis.dilation])? as u32,
             };
         }
+        Ok(all)
+    }
+
+    pub(super) fn pool(&self, pool: &Pool) -> Result<()> {
+        let axes = self.windows(pool.axes, |axis| [axis.output, axis.input])?;
         let lengths = pool.axes.iter().map(|axis| axis.output).chain([pool.images, pool.channels]);
         let count = checked_size(lengths.map(|length| self.layout.size(length)))?;
         let params = PoolParams {
             input: self.view(&pool.input)?.start,
-            weights: if let PoolOp::Depthwise(weights) = pool.op {
-                self.buffer(weights)
-            } else {
-                0
+            weights: match pool.op {
+                PoolOp::Depthwise(weights) => self.buffer(weights),
+                PoolOp::Max | PoolOp::Sum => 0,
             },
             output: self.buffer(pool.output),
             epilogue: self.epilogue(&pool.epilogue)?,
@@ -40,17 +46,7 @@ impl Launcher<'_> {
     }
 
     pub(super) fn unpool(&self, unpool: &Unpool) -> Result<()> {
-        let mut axes = [UnpoolAxisParams::default(); 3];
-        for (to, axis) in axes.iter_mut().zip(unpool.axes) {
-            *to = UnpoolAxisParams {
-                input: Divisor::new(self.count(axis.input)?),
-                output: self.count(axis.output)? as u32,
-                kernel: self.count(axis.kernel)? as u32,
-                padding: self.count(axis.padding)? as u32,
-                step: checked_size([axis.step])? as u32,
-                dilation: checked_size([axis.dilation])? as u32,
-            };
-        }
+        let axes = self.windows(unpool.axes, |axis| [axis.input, axis.output])?;
         let lengths = unpool.axes.iter().map(|axis| axis.input);
         let lengths = lengths.chain([unpool.images, unpool.channels]);
         let (count, [x, y, dy]) =

@@ -9,7 +9,7 @@ use crate::memory::ALIGNMENT;
 
 /// `Status` of `kernels/common.cuh`, as words.
 #[derive(Default)]
-pub(in crate::backend::cuda) struct Status([u64; 3]);
+pub(crate) struct Status([u64; 3]);
 
 /// The id that a kernel with this output writes to the status when it refuses a run.
 pub(super) fn kernel_id(output: BufferId) -> u32 {
@@ -17,30 +17,26 @@ pub(super) fn kernel_id(output: BufferId) -> u32 {
 }
 
 impl Status {
-    pub(in crate::backend::cuda) const BYTES: usize = size_of::<Self>();
-    pub(in crate::backend::cuda) const ROOM: usize = ALIGNMENT;
+    pub(crate) const BYTES: usize = size_of::<Self>();
+    pub(crate) const ROOM: usize = ALIGNMENT;
 
     /// Writes the status with which a run starts.
-    pub(in crate::backend::cuda) fn write_fresh(key: u64, to: &mut [u8]) {
+    pub(crate) fn write_fresh(key: u64, to: &mut [u8]) {
         to[..Self::BYTES].copy_from_slice(bytemuck::bytes_of(&[key, 0, 0]));
     }
 
-    pub(in crate::backend::cuda) fn read(bytes: &[u8]) -> Self {
+    pub(crate) fn read(bytes: &[u8]) -> Self {
         Self(bytemuck::pod_read_unaligned(&bytes[..Self::BYTES]))
     }
 
     /// The position and the value of the float that a check refused.
-    pub(in crate::backend::cuda) fn refused_float(&self) -> Option<(usize, f32)> {
+    pub(crate) fn refused_float(&self) -> Option<(usize, f32)> {
         let [_, place, value] = self.0;
         (place != 0).then_some(((place >> 32) as usize, f32::from_bits(value as u32)))
     }
 
     /// Fails if a kernel of the program has refused the run.
-    pub(in crate::backend::cuda) fn verdict(
-        &self,
-        program: &Program,
-        layout: &Layout,
-    ) -> Result<()> {
+    pub(crate) fn verdict(&self, program: &Program, layout: &Layout) -> Result<()> {
         let Some((position, float)) = self.refused_float() else { return Ok(()) };
         let (refused_by, index) = (self.0[1] as u32, self.0[2].cast_signed());
         let refused_by = if refused_by == SOME_GUARD { !(index >> 32) as u32 } else { refused_by };

@@ -1,8 +1,7 @@
 //! Virtual memory: addresses are reserved, and a granule is mapped while some block touches it.
 //!
 //! A large block has addresses of its own, enough for the whole GPU, so it grows in place. Small
-//! ones lie side by side in one reservation and share granules, so that a small model takes only
-//! one.
+//! ones lie side by side in one reservation and share granules, so that a small model takes one.
 
 use super::free_list::FreeList;
 use super::{Backing, check_granules};

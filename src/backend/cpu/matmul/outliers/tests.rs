@@ -37,8 +37,7 @@ impl Layer {
         })
     }
 
-    /// The residual, plus the convolution of `x` or the gradient that `x` gives a convolution's
-    /// input.
+    /// The residual, plus the convolution of `x` or the gradient that `x` gives its input.
     fn graph(&self) -> Result<Graph> {
         let mut g = GraphBuilder::new();
         let shape = shape![SHAPE[0], SHAPE[1], SHAPE[2], CHANNELS];
