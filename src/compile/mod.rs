@@ -1,4 +1,4 @@
-//! From a sealed graph to programs that a back end runs.
+//! Compiles a sealed graph to programs that a back end runs.
 //!
 //! 1. [`passes`] simplify the graph. They know constants, and never a variable's value. One of them
 //!    matches [`patterns`] that have a fused kernel, such as attention.

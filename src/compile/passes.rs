@@ -47,8 +47,8 @@ pub(super) fn optimise(sealed: &Structure) -> Result<WorkingGraph> {
 /// Assign ops are roots, so a variable that no entry reads is still checked, kept and saved.
 fn remove_dead_code(graph: &mut WorkingGraph) {
     let assigns = (0..graph.nodes.len()).filter(|&id| graph.nodes[id].op == Op::Assign);
-    let ends = graph.inputs.iter().chain(&graph.outputs).chain(&graph.effects).flatten().copied();
-    let live = reachable(&graph.nodes, assigns.chain(ends));
+    let roots = graph.inputs.iter().chain(&graph.outputs).chain(&graph.effects).flatten().copied();
+    let live = reachable(&graph.nodes, assigns.chain(roots));
     graph.rewrite(|id, _, _| if live[id] { Rewrite::Keep } else { Rewrite::Drop });
 }
 

@@ -140,7 +140,7 @@ fn elementwise(cases: &mut Cases) {
             for factor in [1.0, 1.0 + half_step, 1.5, 0.5] {
                 let moved = s.with_number(Mul, wide, factor)?;
                 let narrow = s.cast(moved, dtype)?;
-                // As a ratio, since outputs are compared on the scale of their largest element.
+                // The ratio is checked, since outputs are compared on the scale of their largest.
                 let back = s.cast(narrow, DType::F32)?;
                 outputs.extend([narrow, s.div(back, wide)?]);
             }

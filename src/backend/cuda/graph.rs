@@ -47,7 +47,7 @@ impl GraphExec {
 
 impl Drop for GraphExec {
     fn drop(&mut self) {
-        // SAFETY: it is not running, and nothing else has the handle.
+        // SAFETY: the graph is not running, and nothing else has the handle.
         self.gpu.context.clean_up(|_| _ = unsafe { retry!(cuGraphExecDestroy(self.handle.0)) });
     }
 }

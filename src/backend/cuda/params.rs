@@ -9,7 +9,7 @@ pub(super) const THREADS: usize = 256;
 pub(super) const NO_OP: u32 = 255;
 
 pub(super) const MAX_TASKS: usize = 16;
-/// As many as fit the 4 KiB of a kernel's argument.
+/// This many cells fit the 4 KiB of a kernel's argument.
 pub(super) const CELLS: usize = 238;
 pub(super) const MAX_GUARDS: usize = 64;
 pub(super) const SOME_GUARD: u32 = u32::MAX;

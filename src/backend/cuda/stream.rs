@@ -193,7 +193,7 @@ impl Event {
 
     /// Returns at once if the event was never recorded.
     pub(super) fn wait(&self) -> Result<()> {
-        // SAFETY: it is alive.
+        // SAFETY: the event is alive.
         Ok(unsafe { call!(cuEventSynchronize(self.handle.0)) }?)
     }
 }

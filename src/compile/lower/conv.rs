@@ -58,8 +58,8 @@ impl Lowering<'_> {
         let (matrices, taps) = match weight.reshaped(&flat) {
             Some(flat) => (flat.transposed(&[0, 2, 1]), taps),
             None => {
-                let depth = order.iter().map(|axis| axis + 2);
-                let order: AxisOrder = [0].into_iter().chain(depth).chain([1]).collect();
+                let k_axes = order.iter().map(|axis| axis + 2);
+                let order: AxisOrder = [0].into_iter().chain(k_axes).chain([1]).collect();
                 (weight.split(0, &groups, &outputs).transposed(&order), Dim::ONE)
             }
         };

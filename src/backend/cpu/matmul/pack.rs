@@ -26,13 +26,13 @@ pub(crate) struct MatrixBlock<'a> {
     pub(crate) taps: usize,
 }
 
-/// Where in a panel each of `depth` rows goes, in turn.
+/// Where in a panel each of `height` rows goes, in turn.
 #[inline(always)]
-fn destinations(depth: usize, taps: usize) -> impl Iterator<Item = usize> {
-    let (per_tap, mut next) = (depth / taps, 0);
-    (0..depth).map(move |_| {
+fn destinations(height: usize, taps: usize) -> impl Iterator<Item = usize> {
+    let (per_tap, mut next) = (height / taps, 0);
+    (0..height).map(move |_| {
         let row = next;
-        next = if row + per_tap < depth { row + per_tap } else { row + per_tap + 1 - depth };
+        next = if row + per_tap < height { row + per_tap } else { row + per_tap + 1 - height };
         row
     })
 }
@@ -125,8 +125,8 @@ impl MatrixBlock<'_> {
         if width < I::PANEL {
             panel.fill(0.0);
         }
-        let depth = self.rows.len();
-        let mut places = destinations(depth, self.taps).map(|row| row * I::PANEL);
+        let height = self.rows.len();
+        let mut places = destinations(height, self.taps).map(|row| row * I::PANEL);
         if self.column_stride == 1 {
             for (row, place) in places.enumerate() {
                 let from = &self.elements[self.position(row, first)..];
@@ -138,8 +138,8 @@ impl MatrixBlock<'_> {
             return;
         }
         if self.row_stride == 1 {
-            for row in (0..depth).step_by(I::LANES) {
-                let (count, mut own) = (I::LANES.min(depth - row), [0; CACHE_LINE]);
+            for row in (0..height).step_by(I::LANES) {
+                let (count, mut own) = (I::LANES.min(height - row), [0; CACHE_LINE]);
                 for (index, own) in own[..I::LANES].iter_mut().enumerate() {
                     // Rows are prefetched because a store that misses stalls all later ones.
                     let (place, ahead) = match self.taps {

@@ -25,10 +25,10 @@ const A: f32 = 0.625;
 const B: f32 = 1.5;
 const POINTS: usize = 36;
 /// The input and output channels of the weights that are transformed at a time.
-const DEPTH: usize = 64;
+const CHANNELS: usize = 64;
 const COLUMNS: usize = MAX_NR;
 /// The stride between points. A power of two would put them all in one cache set.
-const WEIGHT_PITCH: usize = DEPTH * COLUMNS + CACHE_LINE;
+const WEIGHT_PITCH: usize = CHANNELS * COLUMNS + CACHE_LINE;
 
 /// Runs the convolution if this algorithm is faster for its shape, and says whether it did.
 #[inline(never)]
@@ -130,20 +130,17 @@ impl Winograd<'_> {
         unsafe { self.transform_inputs(isa, patches, (inputs, input_pitch), [direct, empty]) };
         for column in columns.clone().step_by(COLUMNS) {
             let width = COLUMNS.min(columns.end - column);
-            for first in (0..channels).step_by(DEPTH) {
-                let depth = DEPTH.min(channels - first);
-                let next = if first + depth < channels {
-                    [column, first + depth]
-                } else {
-                    [column + width, 0]
-                };
+            for first in (0..channels).step_by(CHANNELS) {
+                let kc = CHANNELS.min(channels - first);
+                let next =
+                    if first + kc < channels { [column, first + kc] } else { [column + width, 0] };
                 for point in 0..POINTS {
                     let b = weights.wrapping_add(point % 6 * WEIGHT_PITCH);
                     let block = MacroKernel {
                         a: inputs.wrapping_add(point * input_pitch + first),
                         rows,
-                        strides: &UNIT_STRIDES[..depth],
-                        b: Panels { start: b, stride: depth * I::PANEL },
+                        strides: &UNIT_STRIDES[..kc],
+                        b: Panels { start: b, stride: kc * I::PANEL },
                         ldb: I::PANEL as isize,
                         is_output_cold: false,
                         next_panels: self.next_panels::<I>(next, point),
@@ -155,7 +152,7 @@ impl Winograd<'_> {
                     // SAFETY: as above, and a row of points is transformed before its products.
                     unsafe {
                         if point % 6 == 0 {
-                            let part = [column..column + width, first..first + depth];
+                            let part = [column..column + width, first..first + kc];
                             self.transform_weights(isa, part, point / 6, weights);
                         }
                         block.run(isa);
@@ -234,7 +231,7 @@ impl Winograd<'_> {
 
     /// Each of the 36 products prefetches a share of the weights that are transformed next.
     fn next_panels<I: Isa>(&self, [column, channel]: [usize; 2], point: usize) -> NextPanels {
-        let (tap, quarter, length) = (point / 4, point % 4, DEPTH * I::PANEL / 4);
+        let (tap, quarter, length) = (point / 4, point % 4, CHANNELS * I::PANEL / 4);
         let start = self.weights_at::<I>(column, tap, channel).wrapping_add(quarter * length);
         let is_there = column < self.gemm.frame.size(self.gemm.matmul.n);
         let panels = Panels { start, stride: 9 * self.channels * I::PANEL };
@@ -269,7 +266,7 @@ impl Winograd<'_> {
                         let mut grid = [[isa.splat(0.0); 6]; 6];
                         for (y, row) in grid.iter_mut().enumerate() {
                             for (value, x) in row.iter_mut().zip(xs) {
-                                // SAFETY: it lies in the window of an output that exists.
+                                // SAFETY: the pixel lies in the window of an output that exists.
                                 *value = unsafe { load(isa, from.wrapping_offset(ys[y] + x)) };
                             }
                             energies.add_row(y, row);

@@ -42,7 +42,7 @@ fn properties(device: sys::CUdevice) -> sys::CUmemAllocationProp {
 }
 
 fn reserve(bytes: usize) -> Result<Range<usize>> {
-    // SAFETY: it takes only addresses.
+    // SAFETY: the call only reserves addresses.
     let start = unsafe { get!(cuMemAddressReserve(bytes, 0, 0, 0)) }? as usize;
     Ok(start..start + bytes)
 }

@@ -21,7 +21,7 @@ pub(super) struct Segments {
 impl Segments {
     fn add(&mut self, usage: &mut GpuUsage, bytes: usize) -> Result<()> {
         check_granules(usage, bytes / GRANULE, GRANULE)?;
-        // SAFETY: it only takes memory.
+        // SAFETY: the call only allocates.
         let start = unsafe { get!(cuMemAlloc_v2(bytes)) }? as usize;
         usage.reserved_bytes += bytes;
         self.segments.push(FreeList::new(start..start + bytes));
