@@ -150,3 +150,13 @@ fn the_compiler_and_the_cpu_back_end_have_no_import_cycle() {
         assert!(files_in_cycles(broken).contains(&user.join("::")));
     }
 }
+
+#[test]
+fn the_core_is_the_same_with_and_without_the_command_line() {
+    for folder in ["src/memory", "src/compile", "src/backend", "src/runtime"] {
+        for path in sources(Path::new(folder)) {
+            let text = std::fs::read_to_string(&path).unwrap().replace(' ', "");
+            assert!(!text.contains(r#"feature="cli""#), "{} mentions the feature", path.display());
+        }
+    }
+}
