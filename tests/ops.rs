@@ -9,55 +9,50 @@ use steadygraph::{
     DType, ErrorKind, Expr, GraphBuilder, Model, Options, Result, Tensor, Value, shape,
 };
 
+/// tests/manual.rs checks that this is the program on the page.
 #[rustfmt::skip]
 mod page {
-use steadygraph::{DType, GraphBuilder, Options, Result, TensorView, Trainer, nn, shape};
+    use steadygraph::{DType, GraphBuilder, Options, Result, TensorView, Trainer, nn, shape};
 
-fn main() -> Result<()> {
-    let mut g = GraphBuilder::new();
-    let obs = g.input("obs", DType::F32, shape!["batch", 2])?;
-    let action = g.input("action", DType::I64, shape!["batch", 1])?;
-    let old_log_prob = g.input("old_log_prob", DType::F32, shape!["batch", 1])?;
-    let advantage = g.input("advantage", DType::F32, shape!["batch", 1])?;
-    let logits = nn::Linear::new(&mut g, "policy", 2, 3)?.forward(&mut g, obs)?;
+    fn main() -> Result<()> {
+        let mut g = GraphBuilder::new();
+        let obs = g.input("obs", DType::F32, shape!["batch", 2])?;
+        let action = g.input("action", DType::I64, shape!["batch", 1])?;
+        let old_log_prob = g.input("old_log_prob", DType::F32, shape!["batch", 1])?;
+        let advantage = g.input("advantage", DType::F32, shape!["batch", 1])?;
+        let logits = nn::Linear::new(&mut g, "policy", 2, 3)?.forward(&mut g, obs)?;
 
-    let log_prob = logits.log_softmax(1).gather_elements(action, 1);
-    let ratio = g.expr((log_prob - old_log_prob).exp())?;
-    let loss = g.expr(-(ratio * advantage).minimum(ratio.clamp(0.8, 1.2) * advantage).mean_all())?;
+        let log_prob = logits.log_softmax(1).gather_elements(action, 1);
+        let ratio = g.expr((log_prob - old_log_prob).exp())?;
+        let loss = g.expr(-(ratio * advantage).minimum(ratio.clamp(0.8, 1.2) * advantage).mean_all())?;
 
-    let lr = g.expr(0.05)?;
-    let step = nn::Optimizer::adam().minimize(&mut g, loss, lr)?;
-    g.training_entry("train", &[obs, action, old_log_prob, advantage], &[("loss", loss)], step)?;
+        let lr = g.expr(0.05)?;
+        let step = nn::Optimizer::adam().minimize(&mut g, loss, lr)?;
+        g.training_entry("train", &[obs, action, old_log_prob, advantage], &[("loss", loss)], step)?;
 
-    let mut trainer = Trainer::new(&g.seal()?, Options::default())?;
-    let batch = [
-        TensorView::new(&[1f32, 0.0, 0.0, 1.0], &[2, 2])?,
-        TensorView::new(&[0i64, 2], &[2, 1])?,
-        TensorView::new(&[-1.1f32, -1.1], &[2, 1])?,
-        TensorView::new(&[1f32, -1.0], &[2, 1])?,
-    ];
-    let mut loss = f32::NAN;
-    for _ in 0..50 {
-        loss = trainer.run("train", &batch)?.named("loss")?.as_slice()?[0];
+        let mut trainer = Trainer::new(&g.seal()?, Options::default())?;
+        let batch = [
+            TensorView::new(&[1f32, 0.0, 0.0, 1.0], &[2, 2])?,
+            TensorView::new(&[0i64, 2], &[2, 1])?,
+            TensorView::new(&[-1.1f32, -1.1], &[2, 1])?,
+            TensorView::new(&[1f32, -1.0], &[2, 1])?,
+        ];
+        let mut loss = f32::NAN;
+        for _ in 0..50 {
+            loss = trainer.run("train", &batch)?.named("loss")?.as_slice()?[0];
+        }
+        // The ratios have left 0.8 to 1.2, so both terms are clipped: -(1.2 - 0.8) / 2.
+        assert!((loss + 0.2).abs() < 1e-6);
+        Ok(())
     }
-    // The ratios have left 0.8 to 1.2, so both terms are clipped: -(1.2 - 0.8) / 2.
-    assert!((loss + 0.2).abs() < 1e-6);
-    Ok(())
-}
 
-#[test]
-fn its_program_runs() {
-    main().unwrap();
-}
+    #[test]
+    fn its_program_runs() {
+        main().unwrap();
+    }
 }
 
 const PAGE: &str = include_str!("../docs/ops.md");
-
-#[test]
-fn the_program_on_the_page_is_the_one_that_runs() {
-    let program = PAGE.split("```").nth(1).unwrap().split_once('\n').unwrap().1;
-    assert!(program.contains("fn main") && include_str!("ops.rs").contains(program));
-}
 
 #[test]
 fn the_page_lists_every_public_method_of_the_builder() {
