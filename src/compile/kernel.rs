@@ -216,7 +216,7 @@ pub(crate) struct Pool {
     pub(crate) op: PoolOp,
     pub(crate) input: View,
     pub(crate) images: SizeId,
-    pub(crate) axes: [WindowAxis; 3],
+    pub(crate) axes: [PoolWindow; 3],
     pub(crate) channels: SizeId,
     pub(crate) epilogue: Epilogue,
     pub(crate) output: BufferId,
@@ -228,7 +228,7 @@ pub(crate) struct Unpool {
     /// The pool's input, its result, and the gradient of that.
     pub(crate) operands: [View; 3],
     pub(crate) images: SizeId,
-    pub(crate) axes: [WindowAxis; 3],
+    pub(crate) axes: [PoolWindow; 3],
     pub(crate) channels: SizeId,
     pub(crate) output: BufferId,
 }
@@ -242,7 +242,7 @@ pub(crate) enum PoolOp {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct WindowAxis {
+pub(crate) struct PoolWindow {
     pub(crate) input: SizeId,
     pub(crate) output: SizeId,
     pub(crate) kernel: SizeId,
@@ -341,7 +341,7 @@ pub(crate) struct Loop {
     pub(crate) reverse: bool,
     /// The scanned inputs, of which a slice is copied in before each iteration.
     pub(crate) items: Vec<Sliced>,
-    pub(crate) carries: Vec<Carry>,
+    pub(crate) carries: Vec<LoopCarry>,
     pub(crate) body: Vec<Kernel>,
     /// The stacked outputs, of which a slice is copied out after each iteration.
     pub(crate) stacks: Vec<Sliced>,
@@ -355,7 +355,7 @@ pub(crate) struct Sliced {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Carry {
+pub(crate) struct LoopCarry {
     pub(crate) initial: BufferId,
     pub(crate) current: BufferId,
     pub(crate) next: BufferId,

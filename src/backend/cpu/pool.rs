@@ -9,7 +9,7 @@ use super::simd::{CACHE_LINE, load_masked, prefetch, store_masked};
 use super::strided::position;
 use super::threads::Team;
 use crate::compile::Layout;
-use crate::compile::kernel::{Pool, PoolOp, WindowAxis};
+use crate::compile::kernel::{Pool, PoolOp, PoolWindow};
 use fearless_simd::SimdFloat;
 use std::ops::Range;
 
@@ -30,8 +30,8 @@ pub(super) struct PoolAxis {
 }
 
 impl PoolAxis {
-    pub(super) fn new(axis: WindowAxis, layout: &Layout) -> Self {
-        let WindowAxis { input, output, kernel, padding, step, dilation } = axis;
+    pub(super) fn new(axis: PoolWindow, layout: &Layout) -> Self {
+        let PoolWindow { input, output, kernel, padding, step, dilation } = axis;
         let [input, output, kernel, padding] =
             [input, output, kernel, padding].map(|size| layout.size(size));
         Self { input, output, kernel, padding, step, dilation }

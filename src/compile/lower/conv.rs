@@ -5,7 +5,7 @@
 use super::Lowering;
 use super::matmul::Operands;
 use crate::compile::fusion::Chain;
-use crate::compile::kernel::{Kernel, Pool, PoolOp, Unpool, WindowAxis};
+use crate::compile::kernel::{Kernel, Pool, PoolOp, PoolWindow, Unpool};
 use crate::compile::strided::{AxisOrder, Strided, with_last};
 use crate::graph::{Node, NodeId, Op, ReduceOp, Stride};
 use crate::tensor::{Dim, element_count};
@@ -142,9 +142,9 @@ impl Lowering<'_> {
         [x, y]: [&Strided; 2],
         kernel: &[Dim],
         strides: &[Stride],
-    ) -> [WindowAxis; 3] {
+    ) -> [PoolWindow; 3] {
         let (zero, one) = (self.size(&Dim::ZERO), self.size(&Dim::ONE));
-        let unit = WindowAxis {
+        let unit = PoolWindow {
             input: one,
             output: one,
             kernel: one,
@@ -155,7 +155,7 @@ impl Lowering<'_> {
         let mut axes = [unit; 3];
         for (index, (axis, stride)) in axes[3 - kernel.len()..].iter_mut().zip(strides).enumerate()
         {
-            *axis = WindowAxis {
+            *axis = PoolWindow {
                 input: self.size(&x.shape[index + 2]),
                 output: self.size(&y.shape[index + 2]),
                 kernel: self.size(&kernel[index]),

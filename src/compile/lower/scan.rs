@@ -2,7 +2,7 @@
 
 use super::{BufferKind, Lowering, Scans};
 use crate::compile::fusion::Stage;
-use crate::compile::kernel::{BufferId, Carry, Kernel, Loop, Sliced};
+use crate::compile::kernel::{BufferId, Kernel, Loop, LoopCarry, Sliced};
 use crate::compile::strided::Strided;
 use crate::graph::{Node, NodeId, Op, ScanOp};
 use crate::tensor::Dim;
@@ -61,7 +61,7 @@ impl Lowering<'_> {
                 false => self.whole_buffer(&next),
             };
             let (initial, bytes) = (self.whole_buffer(&initial), self.out.buffers[current].bytes);
-            carries.push(Carry { initial, current, next, last: last.buffer, bytes });
+            carries.push(LoopCarry { initial, current, next, last: last.buffer, bytes });
             self.scans.results.insert((id, pair[0], false), last);
         }
         let mut stacks = Vec::new();

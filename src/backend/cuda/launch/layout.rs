@@ -7,7 +7,7 @@ use crate::backend::cuda::params::{
 use crate::backend::cuda::stream::Sink;
 use crate::backend::cuda::target::VEC4;
 use crate::compile::Packing;
-use crate::compile::kernel::{BufferId, Carry, Loop, Pack, SizeId};
+use crate::compile::kernel::{BufferId, Loop, LoopCarry, Pack, SizeId};
 use crate::error::Result;
 use crate::tensor::DType;
 
@@ -91,7 +91,7 @@ impl Launcher<'_> {
             let [from, to] = [from, to].map(|(buffer, at)| self.buffer(buffer) + at as u64 * bytes);
             [from, to, bytes]
         };
-        let carrying = |ends: fn(&Carry) -> [BufferId; 2]| {
+        let carrying = |ends: fn(&LoopCarry) -> [BufferId; 2]| {
             carries
                 .iter()
                 .map(move |carry| copy((ends(carry)[0], 0), (ends(carry)[1], 0), carry.bytes))

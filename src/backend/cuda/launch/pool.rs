@@ -2,14 +2,14 @@
 
 use super::{Launcher, checked_size};
 use crate::backend::cuda::params::{Divisor, PoolParams, THREADS, UnpoolParams, WindowParams};
-use crate::compile::kernel::{Pool, PoolOp, SizeId, Unpool, WindowAxis};
+use crate::compile::kernel::{Pool, PoolOp, PoolWindow, SizeId, Unpool};
 use crate::error::Result;
 
 /// Gives an axis's length in the tensor that a kernel writes, and in the one that it reads.
-type Lengths = fn(WindowAxis) -> [SizeId; 2];
+type Lengths = fn(PoolWindow) -> [SizeId; 2];
 
 impl Launcher<'_> {
-    fn windows(&self, axes: [WindowAxis; 3], lengths: Lengths) -> Result<[WindowParams; 3]> {
+    fn windows(&self, axes: [PoolWindow; 3], lengths: Lengths) -> Result<[WindowParams; 3]> {
         let mut all = [WindowParams::default(); 3];
         for (to, axis) in all.iter_mut().zip(axes) {
             let [written, read] = lengths(axis);
