@@ -1,7 +1,7 @@
 //! Keeping threads out of the runtime while the process forks.
 //!
 //! A child has only the thread that forked, so a lock that another one held would stay taken for
-//! ever. Threads therefore work under a [`Pass`], and a fork waits until none is out. The gate is
+//! ever. Threads therefore work under a [`ForkGuard`], and a fork waits until none exists. The gate is
 //! made of atomics, which a child can reset.
 
 use std::cell::Cell;
@@ -9,19 +9,19 @@ use std::marker::PhantomData;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-static PASSES: AtomicUsize = AtomicUsize::new(0);
+static GUARDS: AtomicUsize = AtomicUsize::new(0);
 /// The number of forks that are waiting or under way.
 static FORKS: AtomicUsize = AtomicUsize::new(0);
 static DEPTH: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     static IS_FORKING: Cell<bool> = const { Cell::new(false) };
-    static HAS_PASS: Cell<bool> = const { Cell::new(false) };
+    static HAS_GUARD: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Whether a fork is held up until this thread's work ends.
 pub(crate) fn waits_for_this_thread() -> bool {
-    HAS_PASS.get() && FORKS.load(SeqCst) > usize::from(IS_FORKING.get())
+    HAS_GUARD.get() && FORKS.load(SeqCst) > usize::from(IS_FORKING.get())
 }
 
 /// How many forks lie between the first process and this one. Reading it takes no system call.
@@ -32,27 +32,27 @@ pub(crate) fn depth() -> usize {
 
 /// Holds up forks until it is dropped. A thread takes one at a time.
 #[must_use]
-pub(crate) struct Pass(PhantomData<*const ()>);
+pub(crate) struct ForkGuard(PhantomData<*const ()>);
 
-impl Pass {
+impl ForkGuard {
     /// Fails while another thread forks.
     pub(crate) fn try_take() -> Option<Self> {
-        PASSES.fetch_add(1, SeqCst);
-        HAS_PASS.set(true);
+        GUARDS.fetch_add(1, SeqCst);
+        HAS_GUARD.set(true);
         Some(Self(PhantomData)).filter(|_| FORKS.load(SeqCst) == 0 || IS_FORKING.get())
     }
 }
 
-impl Drop for Pass {
+impl Drop for ForkGuard {
     fn drop(&mut self) {
-        HAS_PASS.set(false);
-        PASSES.fetch_sub(1, SeqCst);
+        HAS_GUARD.set(false);
+        GUARDS.fetch_sub(1, SeqCst);
     }
 }
 
 /// What the program that forks has to call.
 pub(crate) mod hooks {
-    use super::{DEPTH, FORKS, IS_FORKING, PASSES, Pass, SeqCst};
+    use super::{DEPTH, FORKS, ForkGuard, GUARDS, IS_FORKING, SeqCst};
     use std::thread::sleep;
     use std::time::Duration;
 
@@ -61,8 +61,8 @@ pub(crate) mod hooks {
     /// Does work that no fork may interrupt.
     pub fn between_forks<T>(work: impl FnOnce() -> T) -> T {
         loop {
-            match Pass::try_take() {
-                Some(_pass) => return work(),
+            match ForkGuard::try_take() {
+                Some(_guard) => return work(),
                 None => sleep(NAP),
             }
         }
@@ -73,7 +73,7 @@ pub(crate) mod hooks {
         if !IS_FORKING.replace(true) {
             FORKS.fetch_add(1, SeqCst);
         }
-        while PASSES.load(SeqCst) > 0 {
+        while GUARDS.load(SeqCst) > 0 {
             sleep(NAP);
         }
     }
@@ -85,10 +85,10 @@ pub(crate) mod hooks {
         }
     }
 
-    /// Forgets the other threads, which may have been asking for a pass or about to fork.
+    /// Forgets the other threads, which may have been taking a guard or about to fork.
     pub fn after_fork_in_child() {
         IS_FORKING.set(false);
-        PASSES.store(0, SeqCst);
+        GUARDS.store(0, SeqCst);
         FORKS.store(0, SeqCst);
         DEPTH.fetch_add(1, SeqCst);
     }

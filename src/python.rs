@@ -5,16 +5,12 @@ pub use crate::fork::hooks::{
     after_fork_in_child, after_fork_in_parent, before_fork, between_forks,
 };
 pub use crate::interrupt::Interrupt;
-pub use crate::onnx::outline::{fill_outline, load_with_outline};
-pub use crate::runtime::{DeviceOutput, Start, Starting};
+pub use crate::onnx::stripped::{load_and_strip, load_stripped};
+pub use crate::runtime::{DeviceOutput, StartReason, StartingFollower};
 
 use crate::checkpoint::Stamp;
 use crate::memory::SCRIPT_LINE;
-use crate::{
-    Error, FollowOptions, FollowUpdate, Follower, Graph, Model, Options, Result, Trainer, Version,
-};
-use std::path::Path;
-use std::time::Duration;
+use crate::{Graph, Model, Options, Result, Version};
 
 /// A shape that takes no allocation.
 pub type Extents = crate::tensor::Extents;
@@ -28,55 +24,6 @@ pub fn model_at(
 ) -> Result<Model> {
     let version = Version::new(sequence, Stamp { generation, step });
     Model::on(graph, options.backend()?, options, version)
-}
-
-/// For a trainer whose graph the binding has built, so that no user has chosen the builder's seed.
-pub fn seed_from_system(trainer: &mut Trainer) {
-    trainer.seed_from_system();
-}
-
-/// The first round of following.
-pub fn start_following(
-    model: &Model,
-    location: &Path,
-    options: FollowOptions,
-    start: Start<'_>,
-) -> Result<Starting> {
-    model.start_following(location, options, start)
-}
-
-/// Waits until a version like this is being served.
-pub fn wait_until(
-    follower: &Follower,
-    timeout: Duration,
-    is_awaited: impl Fn(Version) -> bool,
-) -> FollowUpdate {
-    follower.wait_until(timeout, is_awaited)
-}
-
-/// Says whether the follower has restored a checkpoint.
-pub fn wait_for_first(follower: &Follower, timeout: Duration) -> bool {
-    follower.wait_for_first(timeout)
-}
-
-/// Why nothing was restored in this time.
-pub fn timed_out(follower: &Follower, timeout: Duration) -> Error {
-    follower.timed_out(timeout)
-}
-
-/// Whether the follower has been closed or replaced.
-pub fn is_closed(follower: &Follower) -> bool {
-    follower.is_closed()
-}
-
-/// Ends the following.
-pub fn close(follower: &Follower) {
-    follower.close();
-}
-
-/// Finishes for a publisher that has been closed, unless another has come since.
-pub fn finish_closed(folder: &Path, generation: u64) -> Result<()> {
-    crate::checkpoint::publish::publisher::finish_closed(folder, generation)
 }
 
 /// Enters what `work` makes in the ledger under a line of the script.
@@ -100,10 +47,4 @@ pub fn command(arguments: Vec<std::ffi::OsString>, restart: Vec<std::ffi::OsStri
 /// All the memory that the machine has.
 pub fn host_bytes() -> usize {
     crate::memory::host_bytes()
-}
-
-/// Reads a size as `--memory-limit` does.
-#[cfg(feature = "cli")]
-pub fn parse_size(text: &str) -> Result<usize, &'static str> {
-    crate::cli::parse_size(text)
 }

@@ -88,7 +88,7 @@ fn the_one_branch_that_fits_is_taken() {
     let mut larger = weights(0.0);
     larger.insert("fc4.bias".into(), filled(0.0, &[1]));
     let outcome = holder(&larger, Options::default()).restore(format_fixture("nested.pt"));
-    assert_refused(outcome, Mismatch, &["branch `model`", "not fed (1): `fc4.bias`"]);
+    assert_refused(outcome, Mismatch, &["branch `model`", "missing keys (1): `fc4.bias`"]);
     let other = holder(&renamed(weights(0.0), |name| format!("net.{name}")), Options::default());
     assert_refused(
         other.restore(format_fixture("nested.pt")),
@@ -123,7 +123,7 @@ fn a_target_network_is_never_taken_for_the_online_one() {
     model.restore_with(&path, &Binding::new().ignore("q_net_target")).unwrap();
     assert!(model.weights().unwrap() == online);
     let inner = holder(&under("q_net.", &wanted), Options::default());
-    assert_refused(inner.restore(&path), Mismatch, &["not fed (4)"]);
+    assert_refused(inner.restore(&path), Mismatch, &["missing keys (4)"]);
     inner.restore_with(&path, &Binding::new().select("policy.q_net")).unwrap();
     assert!(inner.weights().unwrap() == under("q_net.", &wanted));
 }
@@ -285,7 +285,7 @@ fn the_report_prints_what_was_done() {
         .keep("fc2.bias")
         .transpose("fc3");
     let lines = [
-        "version 1: 7 bound",
+        "version 1: restored 7 of 7 variables",
         "1 tied: `head.bias`",
         "1 converted: `fc1.bias`",
         "1 transposed: `fc3.weight`",

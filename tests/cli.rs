@@ -39,7 +39,7 @@ fn run_restores_in_order_and_writes_nothing_when_refused() {
     let folder = tempfile::tempdir().unwrap();
     let out = folder.path().join("out.safetensors");
     let run = format!("run {POLICY} --input {POLICY_INPUT} --output {}", out.display());
-    assert_fails(&format!("{run} --weights {POLICY_INPUT}"), 1, "variables not fed");
+    assert_fails(&format!("{run} --weights {POLICY_INPUT}"), 1, "missing keys");
     assert_fails(&format!("{run} --device cuda:4096"), 1, "driver");
     assert_fails(
         &format!("run {POLICY} --input {FIRST} --output {}", out.display()),

@@ -46,7 +46,7 @@ fn it_excuses_nothing_else() {
     assert_refused(
         model.assign(&lacking),
         ErrorKind::Mismatch,
-        &["not fed (1)", "h.1.attn.c_attn.bias"],
+        &["missing keys (1)", "h.1.attn.c_attn.bias"],
     );
     let deeper = changed("transformer.h.2.ln_1.weight", Some(&[24]));
     assert_refused(

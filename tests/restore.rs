@@ -132,7 +132,7 @@ fn names_are_strict_and_the_error_gives_the_cure() {
     assert_refused(
         model.assign(&global),
         Mismatch,
-        &["not fed (8)", "`fc0.bias`", "`global/fc0.bias`", "--rename global/=)"],
+        &["missing keys (8)", "`fc0.bias`", "`global/fc0.bias`", "--rename global/=)"],
     );
     let extra = with(weights(2.0), "critic.weight", filled(0.0, &[1]));
     assert_refused(model.assign(&extra), Mismatch, &["`critic.weight`", "--ignore"]);

@@ -13,7 +13,7 @@ pub fn make<T: Send>(
     work: impl FnOnce() -> steadygraph::Result<T> + Send,
 ) -> Outcome<T> {
     let line = interned(records::make(py, "calling_line", ())?.extract()?);
-    Ok(fork::released(py, || __python::on_behalf_of(line, work))?)
+    Ok(fork::without_gil(py, || __python::on_behalf_of(line, work))?)
 }
 
 /// Each line is kept once, and for good.

@@ -1,7 +1,7 @@
 //! Taking tensors from other users of a GPU, one of whose threads may be capturing a CUDA graph.
 
 use crate::failure::Outcome;
-use crate::fork::released;
+use crate::fork::without_gil;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use steadygraph::__python;
@@ -11,7 +11,7 @@ use steadygraph::__python;
 #[expect(unsafe_code)]
 pub fn wait_for_stream(py: Python<'_>, index: u32, stream: usize) -> Outcome<()> {
     // SAFETY: only `_arrays` calls it, with such a handle.
-    Ok(released(py, || unsafe { __python::wait_for_stream(index, stream) })?)
+    Ok(without_gil(py, || unsafe { __python::wait_for_stream(index, stream) })?)
 }
 
 /// Within its `with` block, this thread's CUDA calls leave other threads' captures alone.

@@ -1,10 +1,9 @@
 //! Finishing a run only if the process exits with the status 0, which no Python code gets to see.
 
 use crate::failure::Outcome;
-use crate::fork::released;
+use crate::fork::without_gil;
 use pyo3::prelude::*;
 use std::path::PathBuf;
-use steadygraph::__python;
 
 /// Where the C library does not tell the status, it finishes at once.
 #[pyfunction]
@@ -13,7 +12,7 @@ pub fn finish_on_success(py: Python<'_>, folder: PathBuf, generation: u64) -> Ou
     if glibc::at_success(folder.clone(), generation) {
         return Ok(());
     }
-    Ok(released(py, || __python::finish_closed(&folder, generation))?)
+    Ok(without_gil(py, || steadygraph::Publisher::finish_closed(&folder, generation))?)
 }
 
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
@@ -36,7 +35,7 @@ mod glibc {
     extern "C" fn finish(status: c_int, run: *mut c_void) {
         // SAFETY: It is the box that `at_success` has made.
         let (folder, generation) = *unsafe { Box::from_raw(run.cast::<(PathBuf, u64)>()) };
-        let work = move || steadygraph::__python::finish_closed(&folder, generation);
+        let work = move || steadygraph::Publisher::finish_closed(&folder, generation);
         // This thread's own variables are gone by now.
         let thread = (status == 0).then(|| std::thread::Builder::new().spawn(work));
         if let Some(Ok(Ok(Err(cause)))) = thread.map(|thread| thread.map(|thread| thread.join())) {

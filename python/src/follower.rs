@@ -6,7 +6,7 @@ use crate::failure::{Failure, Outcome};
 use crate::{graph, records};
 use pyo3::prelude::*;
 use std::time::Duration;
-use steadygraph::{__python, FollowUpdate, Version};
+use steadygraph::{FollowUpdate, Version};
 
 /// A forked child may only drop it.
 #[pyclass(frozen, module = "steadygraph._native")]
@@ -23,7 +23,7 @@ impl Follower {
         is_awaited: impl Fn(Version) -> bool + Send,
     ) -> Awaited<'py> {
         let timeout = graph::duration("timeout", seconds)?;
-        Ok(match py.detach(|| __python::wait_until(&self.0, timeout, is_awaited)) {
+        Ok(match py.detach(|| self.0.wait_until(timeout, is_awaited)) {
             FollowUpdate::Newer(version) => (Some(records::version(py, version)?), false),
             update => (None, update == FollowUpdate::Pending),
         })
@@ -61,19 +61,19 @@ impl Follower {
     /// Says whether it has restored a checkpoint.
     fn wait_for_first(&self, py: Python<'_>, seconds: f64) -> Outcome<bool> {
         let timeout = graph::duration("wait", seconds)?;
-        Ok(py.detach(|| __python::wait_for_first(&self.0, timeout)))
+        Ok(py.detach(|| self.0.wait_for_first(timeout)))
     }
 
     /// Raises the reason why nothing was restored in this time.
     fn time_out(&self, seconds: f64) -> Outcome<()> {
-        Err(__python::timed_out(&self.0, graph::duration("wait", seconds)?).into())
+        Err(self.0.timeout_error(graph::duration("wait", seconds)?).into())
     }
 
     fn is_closed(&self) -> bool {
-        __python::is_closed(&self.0)
+        self.0.is_closed()
     }
 
     fn close(&self, py: Python<'_>) {
-        py.detach(|| __python::close(&self.0));
+        py.detach(|| self.0.close());
     }
 }

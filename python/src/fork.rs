@@ -3,7 +3,7 @@
 //! Python forks with the GIL held, so a call that keeps the GIL cannot be caught midway.
 
 use crate::failure::Outcome;
-use crate::{arrays, callback, daemon, loan, records};
+use crate::{arrays, borrowed, callback, daemon, records};
 use numpy::PyUntypedArray;
 use pyo3::prelude::*;
 use pyo3::types::PyMapping;
@@ -15,10 +15,10 @@ use steadygraph::__python::Interrupt;
 use steadygraph::{__python, DType, TensorView, Version};
 
 /// Whether this is a forked child that has not used a model yet.
-static IS_NEWBORN: AtomicBool = AtomicBool::new(false);
+static IS_NEW_CHILD: AtomicBool = AtomicBool::new(false);
 
 /// Works without the GIL, while forks wait.
-pub fn released<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> T {
+pub fn without_gil<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> T {
     daemon::protect();
     py.detach(|| __python::between_forks(work))
 }
@@ -31,7 +31,7 @@ pub fn restoring<T: Send>(
     work: impl Fn() -> steadygraph::Result<T> + Sync,
 ) -> Outcome<T> {
     let (briefly, started) = (Interrupt { is_brief: true, ..Interrupt::default() }, Instant::now());
-    match (!is_remote).then(|| released(py, || briefly.during(&work))) {
+    match (!is_remote).then(|| without_gil(py, || briefly.during(&work))) {
         None | Some((Err(_), true)) => {}
         Some((outcome, _)) => return Ok(outcome?),
     }
@@ -84,7 +84,7 @@ pub fn until_signal<T: Send>(
 #[pyfunction]
 pub fn prepare_for_forks(py: Python<'_>) -> Outcome<()> {
     daemon::protect();
-    loan::adapter(py)?;
+    borrowed::adapter(py)?;
     let version = records::version(py, Version::default())?;
     records::outputs(&version)?;
     let array = arrays::copy_of(py, &TensorView::new(&[0f32], &[1])?)?;
@@ -98,8 +98,8 @@ pub fn prepare_for_forks(py: Python<'_>) -> Outcome<()> {
 #[inline]
 pub fn resume_following(py: Python<'_>) -> PyResult<()> {
     daemon::protect();
-    if IS_NEWBORN.load(Relaxed) {
-        IS_NEWBORN.store(false, Relaxed);
+    if IS_NEW_CHILD.load(Relaxed) {
+        IS_NEW_CHILD.store(false, Relaxed);
         py.import("steadygraph._follower")?.call_method0("restart_all")?;
     }
     Ok(())
@@ -120,5 +120,5 @@ pub fn after_fork_in_parent() {
 pub fn after_fork_in_child() {
     __python::after_fork_in_child();
     callback::forget_other_threads();
-    IS_NEWBORN.store(true, Relaxed);
+    IS_NEW_CHILD.store(true, Relaxed);
 }

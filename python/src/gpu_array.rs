@@ -1,7 +1,7 @@
 //! An output that stays on the GPU, for other libraries to take through DLPack.
 
 use crate::failure::{Outcome, lock};
-use crate::fork::released;
+use crate::fork::without_gil;
 use crate::{arrays, dlpack};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
@@ -10,14 +10,14 @@ use std::sync::{Arc, Mutex};
 use steadygraph::__python::{DeviceOutput, wait_for_stream};
 
 /// The output, for as long as the array or any tensor that was made from it lives.
-struct SharedOutput {
+struct OutputOwner {
     output: DeviceOutput,
     gpu: u32,
     /// The streams on which those tensors are used.
     streams: Mutex<Vec<usize>>,
 }
 
-impl Drop for SharedOutput {
+impl Drop for OutputOwner {
     /// A library drops a tensor while its kernels are still queued, and a run may reuse the memory.
     #[expect(unsafe_code)]
     fn drop(&mut self) {
@@ -32,11 +32,11 @@ impl Drop for SharedOutput {
 ///
 /// It is complete, and no later run changes it. `numpy.asarray` copies it to the host.
 #[pyclass(frozen, module = "steadygraph")]
-pub struct GpuArray(Arc<SharedOutput>);
+pub struct GpuArray(Arc<OutputOwner>);
 
 impl GpuArray {
     pub fn new(output: DeviceOutput, gpu: u32) -> Self {
-        Self(Arc::new(SharedOutput { output, gpu, streams: Mutex::default() }))
+        Self(Arc::new(OutputOwner { output, gpu, streams: Mutex::default() }))
     }
 }
 
@@ -100,7 +100,7 @@ impl GpuArray {
             let cause = "a GpuArray reaches the host only as a copy";
             return Err(pyo3::exceptions::PyValueError::new_err(cause).into());
         }
-        let on_host = released(py, || self.0.output.view().to_tensor())?;
+        let on_host = without_gil(py, || self.0.output.view().to_tensor())?;
         let array = arrays::copy_of(py, &on_host.view())?.into_any();
         Ok(dtype.map_or(Ok(array.clone()), |dtype| array.call_method1("astype", (dtype,)))?)
     }

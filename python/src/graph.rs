@@ -1,9 +1,9 @@
 //! What a model or a trainer is made from, and what it would take.
 
+use crate::borrowed::{BorrowedTensors, Named, named};
 use crate::daemon::protected;
 use crate::failure::{Outcome, refusal};
-use crate::fork::released;
-use crate::loan::{Loan, Named, named};
+use crate::fork::without_gil;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use std::collections::BTreeMap;
@@ -85,17 +85,17 @@ impl Graph {
         py: Python<'_>,
         #[pyo3(from_py_with = protected)] path: PathBuf,
     ) -> Outcome<(Self, Bound<'_, PyBytes>)> {
-        let (graph, outline) = released(py, || __python::load_with_outline(&path))?;
-        Ok((Self(graph), PyBytes::new(py, &outline)))
+        let (graph, stripped) = without_gil(py, || __python::load_and_strip(&path))?;
+        Ok((Self(graph), PyBytes::new(py, &stripped)))
     }
 
     #[staticmethod]
-    fn fill(py: Python<'_>, outline: &[u8], weights: Named<'_>) -> Outcome<Self> {
-        let loan = Loan::of_all(&weights, Device::Cpu)?;
-        let views = named(&weights, &loan);
-        Ok(Self(released(py, || {
+    fn fill(py: Python<'_>, stripped: &[u8], weights: Named<'_>) -> Outcome<Self> {
+        let borrowed = BorrowedTensors::of_all(&weights, Device::Cpu)?;
+        let views = named(&weights, &borrowed);
+        Ok(Self(without_gil(py, || {
             let copies = views.iter().map(|(name, view)| Ok(((*name).into(), view.to_tensor()?)));
-            __python::fill_outline(outline, copies.collect::<steadygraph::Result<_>>()?)
+            __python::load_stripped(stripped, copies.collect::<steadygraph::Result<_>>()?)
         })?))
     }
 
@@ -113,7 +113,7 @@ impl Graph {
         let trains = self.0.entries().iter().any(steadygraph::Entry::trains);
         let estimate =
             if trains { steadygraph::Trainer::estimate } else { steadygraph::Model::estimate };
-        Ok(Estimate(released(py, || estimate(&self.0, &options.inner, &borrowed(&sizes)))?))
+        Ok(Estimate(without_gil(py, || estimate(&self.0, &options.inner, &borrowed(&sizes)))?))
     }
 }
 

@@ -2,6 +2,7 @@
 //! such as options, records and exceptions, is left to the Python beside it.
 
 mod arrays;
+mod borrowed;
 mod callback;
 mod caller;
 mod cuda;
@@ -13,7 +14,6 @@ mod follower;
 mod fork;
 mod gpu_array;
 mod graph;
-mod loan;
 mod model;
 mod process;
 mod publisher;
@@ -40,11 +40,15 @@ mod _native {
         gpu_array::GpuArray,
         graph::{Estimate, Graph, Options},
         model::Core,
-        process::{Snapshot, available, command, cpu, gpus, parse_size, set_limit},
+        process::{Snapshot, available, cpu, gpus, parse_size, set_limit},
         publisher::{Publisher, finish_closed, hold, release},
         session::{Runner, Session},
         trainer::Trainer,
     };
+
+    #[cfg(feature = "command")]
+    #[pymodule_export]
+    use crate::process::command;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,16 +1,16 @@
 //! A model's weights: all that `Model` does but run.
 
+use crate::borrowed::{BorrowedTensors, Named, named};
 use crate::daemon::protected;
 use crate::failure::Outcome;
 use crate::follower::Follower;
-use crate::fork::{released, restoring, resume_following, until_signal};
+use crate::fork::{restoring, resume_following, until_signal, without_gil};
 use crate::graph::{Graph, Options, Rules, binding, duration};
-use crate::loan::{Loan, Named, named};
 use crate::{arrays, callback, caller, records};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use std::path::{Path, PathBuf};
-use steadygraph::__python::{Interrupt, Start};
+use steadygraph::__python::{Interrupt, StartReason};
 use steadygraph::{__python, FollowOptions, Model};
 
 type Record<'py> = Bound<'py, PyAny>;
@@ -82,8 +82,9 @@ impl Core {
         step: Option<u64>,
     ) -> Outcome<Record<'py>> {
         resume_following(py)?;
-        let (loan, binding) = (Loan::of_all(&tensors, self.model.device())?, binding(&rules)?);
-        let views = Vec::from_iter(named(&tensors, &loan));
+        let (borrowed, binding) =
+            (BorrowedTensors::of_all(&tensors, self.model.device())?, binding(&rules)?);
+        let views = Vec::from_iter(named(&tensors, &borrowed));
         let report = restoring(py, false, || match step {
             Some(step) => self.model.assign_at(views.iter().cloned(), &binding, step),
             None => self.model.assign_with(views.iter().cloned(), &binding),
@@ -115,13 +116,13 @@ impl Core {
         // Inherited followers go first, so that this one can replace them.
         resume_following(py)?;
         let start = match &start {
-            (_, Some(parents)) => Start::Forked(&parents.get().0),
-            (true, None) => Start::New,
-            (false, None) => Start::Spawned,
+            (_, Some(parents)) => StartReason::Forked(&parents.get().0),
+            (true, None) => StartReason::New,
+            (false, None) => StartReason::Spawned,
         };
         let first_round = |cancelled| {
             let interrupt = Interrupt { cancelled, ..Interrupt::default() };
-            let work = || __python::start_following(&self.model, &location, options, start);
+            let work = || self.model.start_following(&location, options, start);
             __python::between_forks(|| interrupt.during(work).0)
         };
         let starting = match is_remote(&location) {
@@ -134,7 +135,7 @@ impl Core {
 
     fn weights<'py>(&self, py: Python<'py>) -> Outcome<(Bound<'py, PyDict>, Record<'py>)> {
         resume_following(py)?;
-        let (weights, version) = released(py, || self.model.versioned_weights())?;
+        let (weights, version) = without_gil(py, || self.model.versioned_weights())?;
         Ok((arrays::dict_of(py, weights)?, records::version(py, version)?))
     }
 
@@ -148,6 +149,6 @@ impl Core {
     }
 
     fn trim(&self, py: Python<'_>) {
-        released(py, || self.model.trim());
+        without_gil(py, || self.model.trim());
     }
 }

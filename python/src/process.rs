@@ -1,11 +1,10 @@
 //! What belongs to the whole process: its devices, its memory and the command line.
 
 use crate::failure::{Outcome, refusal};
-use crate::fork::released;
+use crate::fork::without_gil;
 use crate::records;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use std::ffi::OsString;
 use steadygraph::cuda::{self, GpuInfo, MemoryPolicy};
 use steadygraph::{__python, Device, ErrorKind, InstructionSet, memory};
 
@@ -23,7 +22,7 @@ pub fn cpu() -> (String, usize) {
 pub fn gpus(py: Python<'_>) -> Vec<(String, String, usize, (u32, u32))> {
     let fields =
         |gpu: GpuInfo| (gpu.device.to_string(), gpu.name, gpu.total_bytes, gpu.compute_capability);
-    released(py, cuda::devices).into_iter().flatten().map(fields).collect()
+    without_gil(py, cuda::devices).into_iter().flatten().map(fields).collect()
 }
 
 #[pyfunction]
@@ -47,12 +46,17 @@ pub fn available() -> usize {
 
 #[pyfunction]
 pub fn parse_size(text: &str) -> Outcome<usize> {
-    let parsed = __python::parse_size(text);
+    let parsed = memory::parse_size(text);
     parsed.map_err(|why| refusal(ErrorKind::InvalidArgument, format_args!("`{text}`: {why}")))
 }
 
+#[cfg(feature = "command")]
 #[pyfunction]
-pub fn command(py: Python<'_>, arguments: Vec<OsString>, restart: Vec<OsString>) -> u8 {
+pub fn command(
+    py: Python<'_>,
+    arguments: Vec<std::ffi::OsString>,
+    restart: Vec<std::ffi::OsString>,
+) -> u8 {
     py.detach(|| __python::command(arguments, restart))
 }
 

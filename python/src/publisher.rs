@@ -1,14 +1,14 @@
 //! Writing the checkpoints that workers follow.
 
+use crate::borrowed::{BorrowedTensors, Named, named};
 use crate::daemon::protected;
 use crate::failure::{Failure, Outcome, claim, refusal};
-use crate::fork::released;
-use crate::loan::{Loan, Named, named};
+use crate::fork::without_gil;
 use pyo3::prelude::*;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
-use steadygraph::{__python, Device, ErrorKind};
+use steadygraph::{Device, ErrorKind};
 
 #[pyclass(frozen, module = "steadygraph._native")]
 pub struct Publisher {
@@ -28,7 +28,7 @@ impl Publisher {
         py: Python<'_>,
         work: impl FnOnce(&mut Option<steadygraph::Publisher>) -> Outcome<T> + Send,
     ) -> Outcome<T> {
-        released(py, || match self.is_exiting.load(Relaxed) {
+        without_gil(py, || match self.is_exiting.load(Relaxed) {
             true => work(&mut self.inner.lock().unwrap_or_else(PoisonError::into_inner)),
             false => work(&mut *claim(&self.inner, "publisher")?),
         })
@@ -61,7 +61,7 @@ impl Publisher {
         background: bool,
         allow_infinite: Vec<String>,
     ) -> Outcome<Self> {
-        let inner = released(py, || steadygraph::Publisher::new(location))?.keep(keep);
+        let inner = without_gil(py, || steadygraph::Publisher::new(location))?.keep(keep);
         let inner = allow_infinite.iter().fold(inner, |inner, name| inner.allow_infinite(name));
         let inner = if background { inner.in_background() } else { inner };
         Ok(Self {
@@ -77,8 +77,8 @@ impl Publisher {
         tensors: Named<'_>,
         step: u64,
     ) -> Outcome<std::ffi::OsString> {
-        let loan = Loan::of_all(&tensors, Device::Cpu)?;
-        let views = named(&tensors, &loan);
+        let borrowed = BorrowedTensors::of_all(&tensors, Device::Cpu)?;
+        let views = named(&tensors, &borrowed);
         Ok(self.with(py, |publisher| publisher.publish(views, step))?.into())
     }
 
@@ -107,7 +107,7 @@ impl Publisher {
 
 #[pyfunction]
 pub fn finish_closed(py: Python<'_>, folder: PathBuf, generation: u64) -> Outcome<()> {
-    Ok(released(py, || __python::finish_closed(&folder, generation))?)
+    Ok(without_gil(py, || steadygraph::Publisher::finish_closed(&folder, generation))?)
 }
 
 #[pyfunction]
@@ -116,7 +116,7 @@ pub fn hold(
     #[pyo3(from_py_with = protected)] location: PathBuf,
     step: u64,
 ) -> Outcome<std::ffi::OsString> {
-    Ok(released(py, || steadygraph::hold(location, step))?.into())
+    Ok(without_gil(py, || steadygraph::hold(location, step))?.into())
 }
 
 #[pyfunction]
@@ -124,5 +124,5 @@ pub fn release(
     py: Python<'_>,
     #[pyo3(from_py_with = protected)] location: PathBuf,
 ) -> Outcome<Option<u64>> {
-    Ok(released(py, || steadygraph::release(location))?)
+    Ok(without_gil(py, || steadygraph::release(location))?)
 }

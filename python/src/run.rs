@@ -1,9 +1,9 @@
 //! The way of a run: from a mapping to views, and from the outputs to a mapping.
 
 use crate::arrays::{self, Array};
+use crate::borrowed::BorrowedTensors;
 use crate::failure::{Failure, Outcome, refusal};
 use crate::gpu_array::GpuArray;
-use crate::loan::Loan;
 use crate::{fork, records};
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
@@ -17,14 +17,14 @@ const QUICK: Duration = Duration::from_micros(200);
 /// Reading the clock costs a twentieth of a small run, so only one quick run in this many is timed.
 const SAMPLE: u8 = 16;
 
-struct Port {
+struct Parameter {
     name: String,
     key: Py<PyString>,
     dtype: DType,
 }
 
 /// The tensors that a mapping holds, in the runtime's order.
-pub struct Ports(Vec<Port>);
+pub struct Signature(Vec<Parameter>);
 
 /// The arrays that the caller gave for outputs, with their positions.
 pub type Targets<'py> = SmallVec<[(usize, Array<'py>); 4]>;
@@ -42,30 +42,34 @@ pub fn gather<'a>(outputs: Outputs<'a>, results: &mut Results<'a>) -> [Version; 
     [outputs.version(), outputs.state_version()]
 }
 
-impl Ports {
+impl Signature {
     pub fn new(py: Python<'_>, tensors: &[TensorInfo]) -> Self {
-        let port = |info: &TensorInfo| Port {
+        let parameter = |info: &TensorInfo| Parameter {
             name: info.name().into(),
             key: PyString::intern(py, info.name()).unbind(),
             dtype: info.dtype(),
         };
-        Self(tensors.iter().map(port).collect())
+        Self(tensors.iter().map(parameter).collect())
     }
 
     /// Borrows each from a mapping that has no other keys. If there is only one, it may come bare.
     #[inline]
-    pub fn borrow<'py>(&self, given: &Bound<'py, PyAny>, loan: &mut Loan<'py>) -> Outcome<()> {
+    pub fn borrow<'py>(
+        &self,
+        given: &Bound<'py, PyAny>,
+        borrowed: &mut BorrowedTensors<'py>,
+    ) -> Outcome<()> {
         // The exact type is the one that can be told without a call.
         let is_mapping = given.is_exact_instance_of::<PyDict>()
             || (!given.is_instance_of::<PyUntypedArray>() && given.is_instance_of::<PyMapping>());
         match &self.0[..] {
-            [only] if !is_mapping => loan.add(&only.name, given, Some(only.dtype)),
-            ports if is_mapping && given.len()? == ports.len() => {
-                ports.iter().try_for_each(|port| {
+            [only] if !is_mapping => borrowed.add(&only.name, given, Some(only.dtype)),
+            parameters if is_mapping && given.len()? == parameters.len() => {
+                parameters.iter().try_for_each(|parameter| {
                     let value = given
-                        .get_item(&port.key)
+                        .get_item(&parameter.key)
                         .map_err(|cause| self.mismatch(given, Some(cause)))?;
-                    loan.add(&port.name, &value, Some(port.dtype))
+                    borrowed.add(&parameter.name, &value, Some(parameter.dtype))
                 })
             }
             _ => Err(self.mismatch(given, None)),
@@ -87,7 +91,7 @@ impl Ports {
     }
 
     fn names(&self) -> Vec<&str> {
-        self.0.iter().map(|port| port.name.as_str()).collect()
+        self.0.iter().map(|parameter| parameter.name.as_str()).collect()
     }
 
     /// Checks all of `out` but its shapes, which depend on the inputs.
@@ -95,19 +99,19 @@ impl Ports {
     pub fn targets<'py>(&self, out: Option<&Bound<'py, PyMapping>>) -> Outcome<Targets<'py>> {
         let mut targets = Targets::new();
         let Some(out) = out else { return Ok(targets) };
-        for (position, port) in self.0.iter().enumerate() {
-            if !out.contains(&port.key)? {
+        for (position, parameter) in self.0.iter().enumerate() {
+            if !out.contains(&parameter.key)? {
                 continue;
             }
-            let dtype = arrays::shown_as(port.dtype);
-            let array = out.get_item(&port.key)?.cast_into::<PyUntypedArray>().ok();
+            let dtype = arrays::shown_as(parameter.dtype);
+            let array = out.get_item(&parameter.key)?.cast_into::<PyUntypedArray>().ok();
             match array.filter(|it| arrays::type_of(it) == Some(dtype) && arrays::is_writable(it)) {
                 Some(array) if targets.iter().any(|other| arrays::is_same(&other.1, &array)) => {
-                    return Err(unfit(format!("`{}` has another output's array", port.name)));
+                    return Err(unfit(format!("`{}` has another output's array", parameter.name)));
                 }
                 Some(array) => targets.push((position, array)),
                 None => {
-                    let (name, dtype) = (&port.name, arrays::type_name(dtype));
+                    let (name, dtype) = (&parameter.name, arrays::type_name(dtype));
                     return Err(unfit(format!(
                         "`{name}` must be a writable NumPy array of {dtype}"
                     )));
@@ -130,7 +134,7 @@ impl Ports {
         self.0
             .iter()
             .zip(arrays)
-            .try_for_each(|(port, array)| outputs.set_item(&port.key, array))?;
+            .try_for_each(|(parameter, array)| outputs.set_item(&parameter.key, array))?;
         Ok(outputs)
     }
 
@@ -144,15 +148,15 @@ impl Ports {
     ) -> Outcome<Bound<'py, PyAny>> {
         let py = version.py();
         let outputs = records::outputs(version)?;
-        for (position, (port, view)) in self.0.iter().zip(views).enumerate() {
+        for (position, (parameter, view)) in self.0.iter().zip(views).enumerate() {
             let array = match targets.iter().find(|target| target.0 == position) {
                 Some((_, array)) if array.shape() != view.shape() => {
-                    return Err(unfit(format!("`{}` was reshaped during the run", port.name)));
+                    return Err(unfit(format!("`{}` was reshaped during the run", parameter.name)));
                 }
                 Some((_, array)) => arrays::fill(array, view).map(|()| array.clone())?,
                 None => arrays::copy_of(py, view)?,
             };
-            outputs.set_item(&port.key, array)?;
+            outputs.set_item(&parameter.key, array)?;
         }
         Ok(outputs)
     }
@@ -164,7 +168,7 @@ fn unfit(why: String) -> Failure {
 }
 
 /// Learns from the time that runs take which of them should release the GIL.
-pub struct Pace {
+pub struct GilPolicy {
     may_wait: bool,
     /// Runs with fewer input elements than this have been quick.
     quick_below: usize,
@@ -172,7 +176,7 @@ pub struct Pace {
     untimed: u8,
 }
 
-impl Pace {
+impl GilPolicy {
     /// A run may wait for a GPU, or for a restore that is in place.
     pub fn new(device: Device, is_in_place: bool) -> Self {
         Self { may_wait: device != Device::Cpu || is_in_place, quick_below: 0, untimed: 0 }
@@ -196,7 +200,7 @@ impl Pace {
             work().map(|done| (done, start.elapsed()))
         };
         let (done, time) =
-            if size < self.quick_below { timed() } else { fork::released(py, timed) }?;
+            if size < self.quick_below { timed() } else { fork::without_gil(py, timed) }?;
         self.quick_below = match time < QUICK && !self.may_wait {
             true => self.quick_below.max(size + 1),
             false => self.quick_below.min(size),

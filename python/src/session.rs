@@ -1,11 +1,11 @@
 //! The two classes whose `run` Python calls directly.
 
+use crate::borrowed::BorrowedTensors;
 use crate::daemon::protected;
 use crate::failure::{Outcome, claim, lock, refusal};
 use crate::gpu_array::GpuArray;
-use crate::loan::Loan;
 use crate::model::Core;
-use crate::run::{Pace, Ports, Results, Shapes, gather};
+use crate::run::{GilPolicy, Results, Shapes, Signature, gather};
 use crate::{arrays, caller, fork, graph, records};
 use numpy::PyUntypedArrayMethods;
 use pyo3::intern;
@@ -16,9 +16,9 @@ use std::sync::Mutex;
 use steadygraph::{DType, Device, ErrorKind, OnSwap, Version};
 
 /// A session with what its last runs have taught.
-struct Lane {
+struct SessionSlot {
     session: steadygraph::Session,
-    pace: Pace,
+    gil: GilPolicy,
     /// The GPU that the outputs stay on, if they do.
     output_gpu: Option<u32>,
     /// Versions change seldom, so one record serves many runs.
@@ -45,42 +45,43 @@ impl VersionRecord {
 #[pyclass(frozen, subclass, module = "steadygraph._native")]
 pub struct Runner {
     core: Core,
-    inputs: Ports,
-    outputs: Ports,
+    inputs: Signature,
+    outputs: Signature,
     /// The sessions that no thread is using. There are as many as have been at work at once.
     #[expect(clippy::vec_box, reason = "each run moves one out and back, and they are large")]
-    idle: Mutex<Vec<Box<Lane>>>,
+    idle: Mutex<Vec<Box<SessionSlot>>>,
 }
 
 impl Runner {
-    fn lane(&self, py: Python<'_>) -> Outcome<Box<Lane>> {
+    fn slot(&self, py: Python<'_>) -> Outcome<Box<SessionSlot>> {
         let Core { model, is_in_place } = &self.core;
         let session = caller::make(py, || model.session())?;
-        let (pace, (version, state_version)) =
-            (Pace::new(model.device(), *is_in_place), Default::default());
-        Ok(Box::new(Lane { session, pace, output_gpu: None, version, state_version }))
+        let (gil, (version, state_version)) =
+            (GilPolicy::new(model.device(), *is_in_place), Default::default());
+        Ok(Box::new(SessionSlot { session, gil, output_gpu: None, version, state_version }))
     }
 
     #[inline]
     fn run_on<'py>(
         &self,
-        lane: &mut Lane,
+        slot: &mut SessionSlot,
         inputs: &Bound<'py, PyAny>,
         out: Option<&Bound<'py, PyMapping>>,
     ) -> Outcome<Bound<'py, PyAny>> {
-        let (py, Lane { session, pace, output_gpu, version, state_version }) = (inputs.py(), lane);
+        let (py, SessionSlot { session, gil, output_gpu, version, state_version }) =
+            (inputs.py(), slot);
         fork::resume_following(py)?;
         let targets = self.outputs.targets(out)?;
-        let mut loan = Loan::new(self.core.model.device());
-        self.inputs.borrow(inputs, &mut loan)?;
-        let views = loan.views();
+        let mut borrowed = BorrowedTensors::new(self.core.model.device());
+        self.inputs.borrow(inputs, &mut borrowed)?;
+        let views = borrowed.views();
         let (delivered, [used, oldest]) = if let Some(gpu) = *output_gpu {
             if !targets.is_empty() {
                 let cause =
                     "`out` takes arrays on the host, and this session keeps its outputs on the GPU";
                 return Err(refusal(ErrorKind::InvalidArgument, cause));
             }
-            let (versions, copies) = fork::released(py, || {
+            let (versions, copies) = fork::without_gil(py, || {
                 let versions = session.run(views).map(|it| [it.version(), it.state_version()])?;
                 session.copy_device_outputs().map(|copies| (versions, copies))
             })?;
@@ -90,8 +91,8 @@ impl Runner {
             let (mut outputs, mut shapes) = (Results::new(), Shapes::new());
             shapes
                 .extend(targets.iter().map(|(position, array)| (*position, array.shape().into())));
-            let versions = pace
-                .run(py, views, || Ok(gather(session.run_into(views, &shapes)?, &mut outputs)))?;
+            let versions =
+                gil.run(py, views, || Ok(gather(session.run_into(views, &shapes)?, &mut outputs)))?;
             (self.outputs.deliver(&outputs, &targets, version.of(py, versions[0])?)?, versions)
         };
         if oldest != used {
@@ -106,7 +107,8 @@ impl Runner {
     #[new]
     fn new(py: Python<'_>, core: &Core) -> Self {
         let entry = &core.model.entries()[0];
-        let (inputs, outputs) = (Ports::new(py, entry.inputs()), Ports::new(py, entry.outputs()));
+        let (inputs, outputs) =
+            (Signature::new(py, entry.inputs()), Signature::new(py, entry.outputs()));
         Self { core: core.clone(), inputs, outputs, idle: Mutex::default() }
     }
 
@@ -125,9 +127,9 @@ impl Runner {
             return Err(refusal(ErrorKind::InvalidArgument, cure));
         }
         let idle = lock(&self.idle).pop();
-        let mut lane = idle.map_or_else(|| self.lane(inputs.py()), Ok)?;
-        let outcome = self.run_on(&mut lane, inputs, out.as_ref());
-        lock(&self.idle).push(lane);
+        let mut slot = idle.map_or_else(|| self.slot(inputs.py()), Ok)?;
+        let outcome = self.run_on(&mut slot, inputs, out.as_ref());
+        lock(&self.idle).push(slot);
         outcome
     }
 
@@ -136,24 +138,24 @@ impl Runner {
     /// With `keep_outputs_on_device`, a model on a GPU gives `GpuArray`s in place of NumPy arrays.
     #[pyo3(signature = (*, keep_outputs_on_device=false))]
     fn session(this: Bound<'_, Self>, keep_outputs_on_device: bool) -> Outcome<Session> {
-        let mut lane = this.get().lane(this.py())?;
+        let mut slot = this.get().slot(this.py())?;
         if let (true, Device::Cuda(gpu)) = (keep_outputs_on_device, this.get().core.model.device())
         {
-            lane.session.keep_outputs_on_device(true);
-            lane.output_gpu = Some(gpu);
+            slot.session.keep_outputs_on_device(true);
+            slot.output_gpu = Some(gpu);
         }
-        Ok(Session { lane: Mutex::new(lane), model: this.unbind() })
+        Ok(Session { slot: Mutex::new(slot), model: this.unbind() })
     }
 
     fn _trim_sessions(&self) {
-        lock(&self.idle).iter_mut().for_each(|lane| lane.session.trim());
+        lock(&self.idle).iter_mut().for_each(|slot| slot.session.trim());
     }
 }
 
 /// One thread's means of running a model, with its own arena, state and random draws.
 #[pyclass(frozen, weakref, module = "steadygraph")]
 pub struct Session {
-    lane: Mutex<Box<Lane>>,
+    slot: Mutex<Box<SessionSlot>>,
     /// It keeps the model's followers going.
     model: Py<Runner>,
 }
@@ -167,16 +169,16 @@ impl Drop for Session {
 
 impl Session {
     fn with<T>(&self, work: impl FnOnce(&mut steadygraph::Session) -> T) -> Outcome<T> {
-        Ok(work(&mut claim(&self.lane, "session")?.session))
+        Ok(work(&mut claim(&self.slot, "session")?.session))
     }
 
     /// For what may take long, or wait.
-    fn released<T: Send>(
+    fn without_gil<T: Send>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&mut steadygraph::Session) -> steadygraph::Result<T> + Send,
     ) -> Outcome<T> {
-        Ok(self.with(|session| fork::released(py, || work(session)))??)
+        Ok(self.with(|session| fork::without_gil(py, || work(session)))??)
     }
 
     fn state_infos(&self) -> &[steadygraph::TensorInfo] {
@@ -193,7 +195,7 @@ impl Session {
         inputs: &Bound<'py, PyAny>,
         #[pyo3(from_py_with = protected)] out: Option<Bound<'py, PyMapping>>,
     ) -> Outcome<Bound<'py, PyAny>> {
-        self.model.get().run_on(&mut **claim(&self.lane, "session")?, inputs, out.as_ref())
+        self.model.get().run_on(&mut **claim(&self.slot, "session")?, inputs, out.as_ref())
     }
 
     /// Restarts the random draws, so that they repeat.
@@ -210,9 +212,9 @@ impl Session {
             let index = env.extract()?;
             return Ok(self.with(|session| session.reset_state_of(index))??);
         }
-        let mut loan = Loan::new(Device::Cpu);
-        loan.add("env", env, None)?;
-        let mask = &loan.views()[0];
+        let mut borrowed = BorrowedTensors::new(Device::Cpu);
+        borrowed.add("env", env, None)?;
+        let mask = &borrowed.views()[0];
         if mask.dtype() == DType::Bool && mask.shape().len() <= 1 {
             let done: SmallVec<[bool; 256]> = mask.as_bytes()?.iter().map(|&it| it != 0).collect();
             return Ok(self.with(|session| session.reset_state_where(&done))??);
@@ -230,17 +232,17 @@ impl Session {
     /// A copy of the state by its inputs' names, or None before the first run after a reset.
     fn state<'py>(&self, py: Python<'py>) -> Outcome<Option<Bound<'py, PyDict>>> {
         let names = self.state_infos().iter().map(|info| info.name().to_owned());
-        let state = self.released(py, |session| session.state())?;
+        let state = self.without_gil(py, |session| session.state())?;
         state.map(|tensors| arrays::dict_of(py, names.zip(tensors))).transpose()
     }
 
     /// Replaces the state with what `state` gave.
     fn set_state(&self, py: Python<'_>, state: Option<&Bound<'_, PyAny>>) -> Outcome<()> {
         let Some(state) = state else { return self.reset_state(None) };
-        let mut loan = Loan::new(self.model.get().core.model.device());
-        Ports::new(py, self.state_infos()).borrow(state, &mut loan)?;
-        let views = loan.views();
-        self.released(py, |session| session.set_state(views))
+        let mut borrowed = BorrowedTensors::new(self.model.get().core.model.device());
+        Signature::new(py, self.state_infos()).borrow(state, &mut borrowed)?;
+        let views = borrowed.views();
+        self.without_gil(py, |session| session.set_state(views))
     }
 
     /// Chooses what a restore does to the state: "keep" it, "reset" it, or "pin" the session to its
@@ -262,7 +264,7 @@ impl Session {
     /// Stays on the live version until `unpin`, and gives it. The second restore meanwhile times out.
     fn pin<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyAny>> {
         fork::resume_following(py)?;
-        Ok(records::version(py, self.released(py, |session| Ok(session.pin()))?)?)
+        Ok(records::version(py, self.without_gil(py, |session| Ok(session.pin()))?)?)
     }
 
     /// Lets runs use the live version again.
@@ -282,7 +284,7 @@ impl Session {
         for mapping in sizes.iter().chain(more.map(|more| more.as_mapping())) {
             all.extend(mapping.items()?.extract::<graph::Sizes>()?);
         }
-        self.released(py, |session| session.reserve(&graph::borrowed(&all)))
+        self.without_gil(py, |session| session.reserve(&graph::borrowed(&all)))
     }
 
     /// Gives the arena back. The next run takes what it needs.

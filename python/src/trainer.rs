@@ -1,12 +1,12 @@
 //! Training one output of a loaded model towards a target.
 
+use crate::borrowed::BorrowedTensors;
 use crate::daemon::protected;
 use crate::failure::{Outcome, claim, refusal};
-use crate::fork::released;
+use crate::fork::without_gil;
 use crate::graph::{Graph, Options, Rules, binding};
-use crate::loan::Loan;
 use crate::publisher::Publisher;
-use crate::run::{Pace, Ports, Results, gather};
+use crate::run::{GilPolicy, Results, Signature, gather};
 use crate::{arrays, caller, records};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -66,10 +66,10 @@ impl Recipe {
 
 #[pyclass(frozen, module = "steadygraph._native")]
 pub struct Trainer {
-    /// The first `Pace` is for predictions, and the second for steps.
-    inner: Mutex<(steadygraph::Trainer, [Pace; 2])>,
-    inputs: Ports,
-    outputs: Ports,
+    /// The first `GilPolicy` is for predictions, and the second for steps.
+    inner: Mutex<(steadygraph::Trainer, [GilPolicy; 2])>,
+    inputs: Signature,
+    outputs: Signature,
     target: DType,
     device: Device,
 }
@@ -81,7 +81,7 @@ impl Trainer {
         work: impl FnOnce(&mut steadygraph::Trainer) -> Result<T> + Send,
     ) -> Outcome<T> {
         let trainer = &mut claim(&self.inner, "trainer")?.0;
-        Ok(released(py, || work(trainer))?)
+        Ok(without_gil(py, || work(trainer))?)
     }
 }
 
@@ -92,7 +92,7 @@ impl Trainer {
         if recipe.output >= network.0.entries()[0].outputs().len() {
             return Err(refusal(ErrorKind::InvalidArgument, "the model has no such output"));
         }
-        Ok(Graph(released(py, || recipe.graph(&network.0))?))
+        Ok(Graph(without_gil(py, || recipe.graph(&network.0))?))
     }
 
     #[new]
@@ -103,12 +103,12 @@ impl Trainer {
         let mut trainer =
             caller::make(py, || steadygraph::Trainer::new(&graph.0, options.inner.clone()))?;
         if !options.is_seeded {
-            steadygraph::__python::seed_from_system(&mut trainer);
+            trainer.seed_from_system();
         }
         Ok(Self {
-            inner: Mutex::new((trainer, [(); 2].map(|()| Pace::new(options.device, false)))),
-            inputs: Ports::new(py, predict.inputs()),
-            outputs: Ports::new(py, predict.outputs()),
+            inner: Mutex::new((trainer, [(); 2].map(|()| GilPolicy::new(options.device, false)))),
+            inputs: Signature::new(py, predict.inputs()),
+            outputs: Signature::new(py, predict.outputs()),
             target: train.inputs()[predict.inputs().len()].dtype(),
             device: options.device,
         })
@@ -120,23 +120,23 @@ impl Trainer {
         target: &Bound<'py, PyAny>,
         rate: f32,
     ) -> Outcome<f32> {
-        let (mut loan, rate) = (Loan::new(self.device), [rate]);
-        self.inputs.borrow(inputs, &mut loan)?;
-        loan.add("target", target, Some(self.target))?;
-        let mut views = smallvec::SmallVec::<[_; 6]>::from(loan.views());
+        let (mut borrowed, rate) = (BorrowedTensors::new(self.device), [rate]);
+        self.inputs.borrow(inputs, &mut borrowed)?;
+        borrowed.add("target", target, Some(self.target))?;
+        let mut views = smallvec::SmallVec::<[_; 6]>::from(borrowed.views());
         views.push(steadygraph::TensorView::new(&rate, &[])?);
-        let (trainer, [_, pace]) = &mut *claim(&self.inner, "trainer")?;
-        pace.run(inputs.py(), &views, || Ok(trainer.run(TRAIN, &views)?.get(0)?.as_slice()?[0]))
+        let (trainer, [_, gil]) = &mut *claim(&self.inner, "trainer")?;
+        gil.run(inputs.py(), &views, || Ok(trainer.run(TRAIN, &views)?.get(0)?.as_slice()?[0]))
     }
 
     fn run<'py>(&self, inputs: &Bound<'py, PyAny>) -> Outcome<Bound<'py, PyAny>> {
-        let (py, mut loan) = (inputs.py(), Loan::new(self.device));
-        self.inputs.borrow(inputs, &mut loan)?;
-        let (trainer, [pace, _]) = &mut *claim(&self.inner, "trainer")?;
-        let views = loan.views();
+        let (py, mut borrowed) = (inputs.py(), BorrowedTensors::new(self.device));
+        self.inputs.borrow(inputs, &mut borrowed)?;
+        let (trainer, [gil, _]) = &mut *claim(&self.inner, "trainer")?;
+        let views = borrowed.views();
         let mut outputs = Results::new();
         let [version, _] =
-            pace.run(py, views, || Ok(gather(trainer.run(PREDICT, views)?, &mut outputs)))?;
+            gil.run(py, views, || Ok(gather(trainer.run(PREDICT, views)?, &mut outputs)))?;
         self.outputs.deliver(&outputs, &[], &records::version(py, version)?)
     }
 

@@ -22,10 +22,13 @@ pub(super) fn gradient(
     let contribution = match (&node.op, position) {
         (Op::StopGradient | Op::Unary(UnaryOp::Floor | UnaryOp::Round), _) => return Ok(None),
         (Op::Composite(_), 0) | (Op::BatchNorm { .. }, 1..) => return Ok(None),
-        (Op::TrainedNorm, 0 | 4..) | (Op::Unpool { .. } | Op::ByMode, 1..) => return Ok(None),
-        (Op::Dropout(_) | Op::ByMode, _) => Ok(dy),
-        (Op::Cast(_) | Op::Assume(_) | Op::BatchNorm { .. } | Op::Unpool { .. }, _) => Ok(dy),
-        (Op::TrainedNorm, _) => batch_norm_in_training(g, position, &operands, dy),
+        (Op::BatchNormInTraining, 0 | 4..)
+        | (Op::MaxPoolGradient { .. } | Op::SelectByMode, 1..) => return Ok(None),
+        (Op::Dropout(_) | Op::SelectByMode, _) => Ok(dy),
+        (Op::Cast(_) | Op::Assume(_) | Op::BatchNorm { .. } | Op::MaxPoolGradient { .. }, _) => {
+            Ok(dy)
+        }
+        (Op::BatchNormInTraining, _) => batch_norm_in_training(g, position, &operands, dy),
         (Op::Unary(op), _) => g.expr(unary(*op, x, y, dy)),
         (Op::Binary(op), _) => g.expr(binary(*op, position, [operands[0], operands[1]], y, dy)),
         (Op::Select, 1) => g.expr(operands[0].select(dy, 0.0)),

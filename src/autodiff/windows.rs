@@ -111,7 +111,10 @@ pub(super) fn max_pool(
 ) -> Result<Value> {
     let definition = to_first_equal(g, x, y, kernel, strides, dy)?;
     let definition = g.broadcast(definition, &g.shape(x)?)?;
-    g.apply(Op::Unpool { kernel: kernel.into(), strides: strides.into() }, &[definition, x, y, dy])
+    g.apply(
+        Op::MaxPoolGradient { kernel: kernel.into(), strides: strides.into() },
+        &[definition, x, y, dy],
+    )
 }
 
 fn to_first_equal(

@@ -11,7 +11,7 @@ mod refusal;
 #[cfg(test)]
 mod cases;
 
-use crate::compile::{Extent, Home, Layout, Packing, Program, Target};
+use crate::compile::{ByteRange, Layout, Packing, Program, Target, WeightLocation};
 use crate::device::Device;
 use crate::error::{Result, error};
 use crate::memory::{GpuUsage, Owner, PageSource, Region};
@@ -44,8 +44,13 @@ pub(crate) trait Backend: Send + Sync {
     fn read(&self, from: &Region, start: usize, to: &mut [u8]) -> Result<()>;
 
     /// Reads a variable back from its panels.
-    fn unpack(&self, bank: &Region, extent: Extent, packing: Packing, to: &mut [f32])
-    -> Result<()>;
+    fn unpack(
+        &self,
+        bank: &Region,
+        extent: ByteRange,
+        packing: Packing,
+        to: &mut [f32],
+    ) -> Result<()>;
 }
 
 /// How much memory a kind of device takes for what. It needs no such device.
@@ -53,7 +58,7 @@ pub(crate) trait Sizing: Send + Sync {
     fn target(&self) -> Target;
 
     /// How many elements of a weight are best read, checked and packed at a time.
-    fn piece(&self) -> usize;
+    fn piece_length(&self) -> usize;
 
     /// The layout's buffers and the kernels' working memory. Smaller sizes never need more.
     fn arena_bytes(&self, program: &Program, layout: &Layout) -> usize;
@@ -80,19 +85,19 @@ pub(crate) trait Queue: Send + Sync {
     fn prepare(&mut self, program: &Program, layout: &Layout, transfers: Transfers) -> Result<()>;
 
     /// Runs the program that was prepared last. It allocates only to report why it refuses.
-    fn run(&mut self, program: &Program, layout: &Layout, memory: Memory<'_>) -> Result<()>;
+    fn run(&mut self, program: &Program, layout: &Layout, memory: RunMemory<'_>) -> Result<()>;
 
     /// Repeats the last run one kernel at a time, and calls `lap` at the start and after each.
-    fn step_through(
+    fn run_one_by_one(
         &mut self,
         program: &Program,
         layout: &Layout,
-        memory: Memory<'_>,
+        memory: RunMemory<'_>,
         lap: &mut dyn FnMut(),
     ) -> Result<()>;
 
     /// The last run's output at `position`, which its kernels left at `extent`.
-    fn output<'a>(&'a self, position: usize, arena: &'a Region, extent: Extent) -> Elements<'a>;
+    fn output<'a>(&'a self, position: usize, arena: &'a Region, extent: ByteRange) -> Elements<'a>;
 
     /// Lets `work` change a region. `piece_bytes` is the most that it feeds at once, or 0 if it
     /// takes nothing from the host. Memory for that is taken before `work` starts.
@@ -114,14 +119,23 @@ pub(crate) trait Editor {
     fn zero(&mut self, range: Range<usize>) -> Result<()>;
 
     /// Copies from the same range of another region.
-    fn carry(&mut self, from: &Region, range: Range<usize>) -> Result<()>;
+    fn copy_from(&mut self, from: &Region, range: Range<usize>) -> Result<()>;
 
     /// Puts a variable's elements, from `first` on, into its home. Packing takes whole rows, or
     /// whole panels of them.
-    fn feed(&mut self, home: &Home, first: usize, values: &[f32]) -> Result<()>;
+    fn write_weight(
+        &mut self,
+        location: &WeightLocation,
+        first: usize,
+        values: &[f32],
+    ) -> Result<()>;
 
     /// Does the same with all of a variable's floats, which are on this GPU.
-    fn feed_resident(&mut self, _home: &Home, values: &TensorView<'_>) -> Result<()> {
+    fn write_weight_from_gpu(
+        &mut self,
+        _home: &WeightLocation,
+        values: &TensorView<'_>,
+    ) -> Result<()> {
         Err(error!(Unsupported, "this back end cannot read {values:?}"))
     }
 
@@ -135,7 +149,7 @@ pub(crate) trait Editor {
     }
 
     /// Runs the assign program, with the region as its bank.
-    fn derive(
+    fn run_assign(
         &mut self,
         program: &Program,
         layout: &Layout,
@@ -151,17 +165,17 @@ pub(crate) struct Transfers {
     pub(crate) outputs: bool,
 }
 
-pub(crate) enum Bank<'a> {
+pub(crate) enum BankAccess<'a> {
     /// For a session.
-    Pinned(&'a Region),
+    ReadOnly(&'a Region),
     /// For the assign program, and for a trainer.
     Writable(&'a mut Region),
 }
 
-pub(crate) struct Memory<'a> {
+pub(crate) struct RunMemory<'a> {
     /// It has the back end's [`arena_bytes`](Backend::arena_bytes).
     pub(crate) arena: &'a mut Region,
-    pub(crate) bank: Bank<'a>,
+    pub(crate) bank: BankAccess<'a>,
     pub(crate) constants: &'a Region,
     pub(crate) inputs: &'a [TensorView<'a>],
     pub(crate) state: Option<&'a mut Region>,

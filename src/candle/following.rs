@@ -1,10 +1,10 @@
 //! Keeping a candle model on the newest checkpoint.
 
 use super::variables::{Checked, VarLoader};
-use crate::checkpoint::{Binding, Found, Provenance, Variables};
+use crate::checkpoint::{Binding, FilesRead, FoundFile, Variables};
 use crate::error::Result;
 use crate::runtime::{FollowOptions, FollowStatus, FollowUpdate, Follower, RestoreReport, Version};
-use crate::runtime::{Followers, Served, Start, Starting, Target};
+use crate::runtime::{FollowTarget, Followers, ServedWeights, StartReason, StartingFollower};
 use crate::sync::lock;
 use candle_nn::VarMap;
 use std::fmt;
@@ -28,7 +28,7 @@ pub struct VarFollower {
 struct BackgroundLoader {
     loader: Mutex<VarLoader>,
     variables: Arc<Variables>,
-    served: Mutex<Served>,
+    served: Mutex<ServedWeights>,
     followers: Followers,
     waiting: Arc<Mutex<Option<Checked>>>,
 }
@@ -46,8 +46,14 @@ pub fn follow(vars: &VarMap, location: impl AsRef<Path>, binding: &Binding) -> R
         waiting: Arc::clone(&waiting),
     };
     let options = FollowOptions::new().binding(binding);
-    let follower =
-        Starting::new(Arc::new(target), location.as_ref(), options, None, Start::New)?.finish()?;
+    let follower = StartingFollower::new(
+        Arc::new(target),
+        location.as_ref(),
+        options,
+        None,
+        StartReason::New,
+    )?
+    .spawn_and_wait()?;
     let mut follower = VarFollower { follower, waiting, version: Version::default() };
     follower.update().map(|_| follower)
 }
@@ -79,12 +85,12 @@ impl VarFollower {
     }
 }
 
-impl Target for BackgroundLoader {
+impl FollowTarget for BackgroundLoader {
     fn variables(&self) -> &Variables {
         &self.variables
     }
 
-    fn served(&self) -> Served {
+    fn served(&self) -> ServedWeights {
         *lock(&self.served)
     }
 
@@ -92,14 +98,21 @@ impl Target for BackgroundLoader {
         &self.followers
     }
 
-    fn restore(&self, found: Found<'_>, binding: &Binding) -> Result<(RestoreReport, Provenance)> {
+    fn restore(
+        &self,
+        found: FoundFile<'_>,
+        binding: &Binding,
+    ) -> Result<(RestoreReport, FilesRead)> {
         let started = Instant::now();
-        let (checked, provenance) = lock(&self.loader).read(found, binding)?;
+        let (checked, files_read) = lock(&self.loader).read(found, binding)?;
         let (report, restore_time) = (checked.report.clone(), Some(started.elapsed()));
         *lock(&self.waiting) = Some(checked);
-        *lock(&self.served) =
-            Served { version: report.version(), written: provenance.written(), restore_time };
-        Ok((report, provenance))
+        *lock(&self.served) = ServedWeights {
+            version: report.version(),
+            written: files_read.written(),
+            restore_time,
+        };
+        Ok((report, files_read))
     }
 }
 

@@ -4,9 +4,12 @@ use super::tensors::nearest;
 use super::{failure, to_tensor};
 use crate::checkpoint::discover::{self, Query};
 use crate::checkpoint::{
-    Binding, Bound, Buffers, Feed, Found, Picks, Provenance, ReadBytes, Reader, Source, Stored,
+    Binding, BoundTensors, Feed, FilesRead, FoundFile, ReadBuffers, Reader, Selection,
+    StoredTensor, TensorData, WeightSource,
 };
-use crate::checkpoint::{InMemory, Variable, Variables, convert_integers, unwrapped, with_picks};
+use crate::checkpoint::{
+    InMemory, Variable, Variables, convert_integers, unwrapped, with_selection,
+};
 use crate::error::{Result, ensure};
 use crate::graph::Naming;
 use crate::runtime::{RestoreReport, Version};
@@ -49,8 +52,10 @@ pub fn var_builder(
     dtype: CandleType,
     device: &Device,
 ) -> Result<VarBuilder<'static>> {
-    let tensors =
-        with_picks(checkpoint.as_ref(), binding, |Picks { tensors, chosen, source, .. }| {
+    let tensors = with_selection(
+        checkpoint.as_ref(),
+        binding,
+        |Selection { tensors, chosen, source, .. }| {
             let mut by_name = HashMap::new();
             for &index in chosen {
                 let stored = &tensors[index];
@@ -79,7 +84,8 @@ pub fn var_builder(
             }
             by_name.extend(plain.into_iter().filter_map(|(name, only)| Some((name, only?))));
             Ok(by_name)
-        })?;
+        },
+    )?;
     Ok(VarBuilder::from_tensors(tensors, dtype, device))
 }
 
@@ -87,7 +93,7 @@ pub fn var_builder(
 pub(super) struct VarLoader {
     vars: Vec<Var>,
     pub(super) variables: Arc<Variables>,
-    buffers: Buffers,
+    buffers: ReadBuffers,
     version: Version,
 }
 
@@ -115,18 +121,18 @@ impl VarLoader {
         Ok(Self {
             vars: sorted.into_values().collect(),
             variables,
-            buffers: Buffers::unowned()?,
+            buffers: ReadBuffers::unowned()?,
             version: Version::default(),
         })
     }
 
     pub(super) fn read(
         &mut self,
-        found: Found<'_>,
+        found: FoundFile<'_>,
         binding: &Binding,
-    ) -> Result<(Checked, Provenance)> {
+    ) -> Result<(Checked, FilesRead)> {
         let file = Reader::open(found, &mut self.buffers)?;
-        let mut source = Source::file(file, &self.variables, binding)?;
+        let mut source = WeightSource::file(file, &self.variables, binding)?;
         let mut values = Vec::new();
         let read = source.bound.feeds.iter().try_for_each(|feed| {
             let var = &self.vars[feed.variable];
@@ -136,7 +142,7 @@ impl VarLoader {
         source.conclude(read)?;
         self.version = self.version.next(source.stamp);
         let report = RestoreReport::new(self.version, &self.variables, source.bound);
-        Ok((Checked { values, report }, source.provenance))
+        Ok((Checked { values, report }, source.files_read))
     }
 }
 
@@ -147,7 +153,12 @@ impl Checked {
     }
 }
 
-fn value_for(var: &Var, bound: &Bound, feed: &Feed, source: &mut dyn ReadBytes) -> Result<Tensor> {
+fn value_for(
+    var: &Var,
+    bound: &BoundTensors,
+    feed: &Feed,
+    source: &mut dyn TensorData,
+) -> Result<Tensor> {
     let stored = &bound.tensors[feed.tensor];
     let tensor = read(stored, feed.tensor, source)?;
     check_values(stored, &tensor, feed.allow_infinite)?;
@@ -155,14 +166,14 @@ fn value_for(var: &Var, bound: &Bound, feed: &Feed, source: &mut dyn ReadBytes) 
     narrowed(stored, tensor, var.dtype())?.to_device(var.device()).map_err(failure)
 }
 
-fn check_values(stored: &Stored, tensor: &Tensor, allow_infinite: bool) -> Result<()> {
+fn check_values(stored: &StoredTensor, tensor: &Tensor, allow_infinite: bool) -> Result<()> {
     let lent = super::lend(tensor)?;
     let (mut copy, catalog) = InMemory::new([(&stored.name, lent.view())]);
     catalog.tensors[0].check_values(0, &mut copy, allow_infinite)
 }
 
 /// Floats or integers, on the host. Integers of a type that is not ours become `i64`.
-fn read(stored: &Stored, index: usize, source: &mut dyn ReadBytes) -> Result<Tensor> {
+fn read(stored: &StoredTensor, index: usize, source: &mut dyn TensorData) -> Result<Tensor> {
     if stored.usable_dtype().is_ok() {
         return to_tensor(&stored.read_whole(index, source)?.view(), &Device::Cpu);
     }
@@ -176,7 +187,7 @@ fn read(stored: &Stored, index: usize, source: &mut dyn ReadBytes) -> Result<Ten
 }
 
 /// Refuses a value that `dtype` cannot hold. Floats may be rounded.
-fn narrowed(stored: &Stored, tensor: Tensor, dtype: CandleType) -> Result<Tensor> {
+fn narrowed(stored: &StoredTensor, tensor: Tensor, dtype: CandleType) -> Result<Tensor> {
     const PIECE: usize = 1 << 16;
     if tensor.dtype() == dtype || (tensor.dtype().is_float() && !dtype.is_float()) {
         return Ok(tensor);

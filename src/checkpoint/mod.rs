@@ -12,18 +12,18 @@ mod source;
 pub(crate) mod store;
 
 pub use publish::write::write;
-pub use read::picks::{read, read_with};
+pub use read::selection::{read, read_with};
 
 pub(crate) use bind::binding::{Binding, unwrapped};
-pub(crate) use bind::matching::{Bound, Feed, Variable, Variables};
+pub(crate) use bind::matching::{BoundTensors, Feed, Variable, Variables};
 pub(crate) use publish::publisher::Publisher;
 pub(crate) use publish::write::write_stamped;
-pub(crate) use read::copies::Copies;
+pub(crate) use read::catalog::{Catalog, InMemory, Stamp, StoredTensor, TensorData};
+pub(crate) use read::copies::HostCopies;
 pub(crate) use read::element::StoredType;
-pub(crate) use read::picks::{Picks, convert, with_picks};
-pub(crate) use read::reader::{Buffers, Found, Provenance, Reader};
-pub(crate) use read::shards::History;
-pub(crate) use read::source::{Catalog, InMemory, ReadBytes, Stamp, Stored};
+pub(crate) use read::reader::{FilesRead, FoundFile, ReadBuffers, Reader};
+pub(crate) use read::selection::{Selection, convert, with_selection};
+pub(crate) use read::shards::ShardHistory;
 pub(crate) use read::values::{check_finite, convert_integers, widen};
-pub(crate) use source::Source;
+pub(crate) use source::WeightSource;
 pub(crate) use store::Fingerprint;

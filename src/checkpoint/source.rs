@@ -2,25 +2,25 @@
 
 use super::read::rearrange::Transposing;
 use super::{
-    Binding, Bound, Buffers, Catalog, Copies, InMemory, Provenance, ReadBytes, Reader, Stamp,
-    Variables,
+    Binding, BoundTensors, Catalog, FilesRead, HostCopies, InMemory, ReadBuffers, Reader, Stamp,
+    TensorData, Variables,
 };
 use crate::error::Result;
 use crate::memory::Region;
 use std::time::{Instant, SystemTime};
 
 /// Tensors whose names, shapes and types fit the model. Their values have not been read yet.
-pub(crate) struct Source<'a> {
-    pub(crate) bound: Bound,
+pub(crate) struct WeightSource<'a> {
+    pub(crate) bound: BoundTensors,
     /// Gives the values as the variables need them, transposed where a rule says so.
-    pub(crate) data: Box<dyn ReadBytes + 'a>,
+    pub(crate) data: Box<dyn TensorData + 'a>,
     pub(crate) stamp: Stamp,
     /// It lists no files for tensors in memory.
-    pub(crate) provenance: Provenance,
+    pub(crate) files_read: FilesRead,
     pub(crate) opened: Instant,
 }
 
-impl<'a> Source<'a> {
+impl<'a> WeightSource<'a> {
     pub(crate) fn file(
         (mut reader, catalog): (Reader<'a>, Catalog),
         variables: &Variables,
@@ -29,17 +29,17 @@ impl<'a> Source<'a> {
         let bound = binding.bind(variables, catalog);
         let mut bound = bound.or_else(|cause| reader.conclude(Err(cause)))?;
         bound.path = Some(reader.path().into());
-        let (stamp, provenance, opened) = (reader.stamp, reader.provenance(), reader.started);
+        let (stamp, files_read, opened) = (reader.stamp, reader.files_read(), reader.started);
         let scratch = reader.take_scratch()?;
         let data = Transposing::wrap(reader, &mut bound.tensors, &bound.transposed, scratch);
-        Ok(Self { bound, data, stamp, provenance, opened })
+        Ok(Self { bound, data, stamp, files_read, opened })
     }
 
     pub(crate) fn memory(
         (tensors, catalog): (InMemory<'a>, Catalog),
         variables: &Variables,
         binding: &Binding,
-        buffers: &'a mut Buffers,
+        buffers: &'a mut ReadBuffers,
     ) -> Result<Self> {
         let mut bound = binding.bind(variables, catalog)?;
         let scratch = &mut buffers.transposed;
@@ -49,17 +49,17 @@ impl<'a> Source<'a> {
 
     /// Tensors in memory that are the model's variables, in order.
     pub(crate) fn in_order((tensors, catalog): (InMemory<'a>, Catalog)) -> Self {
-        Self::new(Bound::in_order(catalog), Box::new(tensors))
+        Self::new(BoundTensors::in_order(catalog), Box::new(tensors))
     }
 
-    fn new(bound: Bound, data: Box<dyn ReadBytes + 'a>) -> Self {
-        let provenance = Provenance { files: Vec::new() };
-        Self { bound, data, stamp: Stamp::default(), provenance, opened: Instant::now() }
+    fn new(bound: BoundTensors, data: Box<dyn TensorData + 'a>) -> Self {
+        let files_read = FilesRead { files: Vec::new() };
+        Self { bound, data, stamp: Stamp::default(), files_read, opened: Instant::now() }
     }
 
     /// When the checkpoint was written. Tensors in memory count as new.
     pub(crate) fn written(&self) -> SystemTime {
-        self.provenance.written().unwrap_or_else(SystemTime::now)
+        self.files_read.written().unwrap_or_else(SystemTime::now)
     }
 
     /// Reads a file's tensors into `memory`, so that a second pass sees the same values whatever
@@ -73,7 +73,7 @@ impl<'a> Source<'a> {
             let compared = feed.tied.iter().filter(|&&other| !bound.share_data(feed.tensor, other));
             [&feed.tensor].into_iter().chain(compared).copied()
         });
-        let mut copies = Copies::new(memory);
+        let mut copies = HostCopies::new(memory);
         let copied = copies.fill(&bound.tensors, used, &mut *self.data);
         self.conclude(copied)?;
         self.data = Box::new(copies);

@@ -2,6 +2,7 @@
 
 use crate::cuda::{self, MemoryPolicy};
 use crate::error::{Result, ensure, error, quoted};
+use crate::memory::parse_size;
 use crate::{
     Binding, Device, Entry, Graph, InstructionSet, Model, Options, RestorePolicy, Tensor,
     TensorInfo,
@@ -30,7 +31,7 @@ pub(super) struct ComputeArgs {
     pub(super) device: Device,
     /// The most that this process takes for tensors on its device, such as 512MiB or 2g [default:
     /// what the cgroup, the machine or the GPU has left]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub(super) memory_limit: Option<usize>,
     /// Take all of --memory-limit from a GPU at the start, and keep it
     #[arg(long, requires = "memory_limit")]
@@ -199,49 +200,4 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=')
         .map(|(a, b)| (a.into(), b.into()))
         .ok_or("expected two names with `=` between them")
-}
-
-/// A bare letter is a power of 1024, as for Docker, and with a `B` it is one of 1000.
-pub(crate) fn size(text: &str) -> Result<usize, &'static str> {
-    let text = text.trim().to_ascii_lowercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let power = |prefix: &str| ["", "k", "m", "g", "t"].iter().position(|&known| known == prefix);
-    let (base, power) = match unit.split_at_checked(1) {
-        _ if matches!(unit, "" | "b") => (1f64, Some(0)),
-        Some((prefix, "" | "i" | "ib")) => (1024.0, power(prefix)),
-        Some((prefix, "b")) => (1000.0, power(prefix)),
-        _ => (0.0, None),
-    };
-    let bytes = number
-        .trim()
-        .parse::<f64>()
-        .ok()
-        .zip(power)
-        .map(|(number, power)| number * base.powi(power as i32));
-    bytes
-        .filter(|&bytes| bytes >= 1.0)
-        .map(|bytes| bytes as usize)
-        .ok_or("expected a size, such as 512MiB, 1.5G or 2 GB")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::size;
-
-    #[test]
-    fn sizes_are_read_as_people_type_them() {
-        let good = [
-            ("2g", 2 << 30),
-            ("2GiB", 2 << 30),
-            (" 512 MB", 512_000_000),
-            ("1.5G", 3 << 29),
-            ("64Mi", 64 << 20),
-            ("7", 7),
-            ("7B", 7),
-        ];
-        good.into_iter().for_each(|(text, bytes)| assert_eq!(size(text), Ok(bytes), "{text}"));
-        for bad in ["", "0", "-1g", "g", "2x", "2gigs", "1e9", "2µ", "1,5G", "nan"] {
-            assert!(size(bad).is_err(), "{bad}");
-        }
-    }
 }

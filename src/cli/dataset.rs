@@ -1,10 +1,11 @@
 //! The arguments that choose a data set, prepare its pictures and load it.
 
-use super::arguments::{count, size};
+use super::arguments::count;
 use super::progress::StatusLine;
 use crate::data::{self, Crop, Loading, Reading, Source};
 use crate::error::{Result, ensure};
 use crate::fit::FitConfig;
+use crate::memory::parse_size;
 use clap::Args;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -73,7 +74,7 @@ pub(super) struct TrainingDataArgs {
     #[arg(long)]
     flip: bool,
     /// The memory in which small samples are mixed [default: 64MiB]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     shuffle_memory: Option<usize>,
     /// A data set to validate on
     #[arg(long, value_name = "PATH", group = "validating")]

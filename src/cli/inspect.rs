@@ -1,7 +1,7 @@
 use super::arguments::BindingArgs;
 use super::report::Report;
 use crate::checkpoint::discover::{self, Query};
-use crate::checkpoint::{Buffers, ReadBytes, Reader};
+use crate::checkpoint::{ReadBuffers, Reader, TensorData};
 use crate::error::{Result, ensure};
 use crate::memory::human_bytes;
 use crate::tensor::{bracketed, element_count};
@@ -107,7 +107,7 @@ fn restore(report: &RestoreReport) -> Value {
 }
 
 fn checkpoint(path: &Path) -> Result<Report> {
-    let mut buffers = Buffers::unowned()?;
+    let mut buffers = ReadBuffers::unowned()?;
     let (mut file, catalog) = Reader::open(discover::find(path, &Query::default())?, &mut buffers)?;
     let (mut text, mut listed, mut bytes) =
         (format!("{}\n", file.path().display()), Vec::new(), 0usize);
@@ -115,7 +115,7 @@ fn checkpoint(path: &Path) -> Result<Report> {
     let mut ties = serde_json::Map::new();
     for tensor in &catalog.tensors {
         text += &format!("  {}: {}{}", tensor.name, tensor.dtype, bracketed(&tensor.shape));
-        if let Some(twin) = tensor.twin_of.map(|twin| catalog.tensors[twin].name.as_str()) {
+        if let Some(twin) = tensor.same_data_as.map(|twin| catalog.tensors[twin].name.as_str()) {
             text += &format!(", the same as {twin}");
             ties.insert(tensor.name.clone(), twin.into());
         }

@@ -25,8 +25,6 @@ mod train;
 mod watch;
 mod worker;
 
-pub(crate) use arguments::size as parse_size;
-
 use crate::error::error;
 use crate::memory::exhaustion;
 use clap::{Parser, Subcommand};

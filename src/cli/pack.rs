@@ -1,7 +1,7 @@
-use super::arguments::size;
 use super::dataset::{DataArgs, OpenedData};
 use super::progress::StatusLine;
 use super::report::Report;
+use crate::memory::parse_size;
 use crate::tensor::{byte_length, describe};
 use crate::{Result, data};
 use serde_json::json;
@@ -14,7 +14,7 @@ pub(super) struct PackCommand {
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
     /// About how large each shard is
-    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = size)]
+    #[arg(long, value_name = "SIZE", default_value = "64MiB", value_parser = parse_size)]
     shard_size: usize,
     #[command(flatten)]
     data: DataArgs,

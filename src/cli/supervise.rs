@@ -1,9 +1,10 @@
-use super::arguments::{seconds, size};
+use super::arguments::seconds;
 use super::progress::StatusLine;
 use super::report::Report;
 use crate::error::{Result, ensure, error};
 use crate::memory::allowance::Limits;
 use crate::memory::human_bytes;
+use crate::memory::parse_size;
 use crate::monitor::processes::children::signal_name;
 use crate::monitor::supervise::{self, JobEnd, RestartStats, SuperviseEvent};
 use serde_json::json;
@@ -13,10 +14,10 @@ use std::time::Duration;
 #[derive(clap::Args)]
 pub(super) struct SuperviseCommand {
     /// The most that the job's processes may hold, such as 512MiB or 2g [default: what the cgroup or the machine leaves]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory_limit: Option<usize>,
     /// Ask the job to stop when it holds this much [default: 80% of the limit]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     stop_at: Option<usize>,
     /// What tells the job to save and exit: TERM, INT, HUP, USR1 or USR2
     #[arg(long, value_name = "NAME", default_value = "TERM", value_parser = signal)]

@@ -1,9 +1,10 @@
-use super::arguments::{seconds, size};
+use super::arguments::seconds;
 use super::progress::StatusLine;
 use super::report::Report;
 use crate::error::Result;
 use crate::files;
 use crate::memory::human_bytes;
+use crate::memory::parse_size;
 use crate::monitor::processes::children::exit_code;
 use crate::monitor::watch::findings::{WatchFindings, duration};
 use crate::monitor::watch::verdict::{LeakVerdict, Trend};
@@ -24,7 +25,7 @@ pub(super) struct WatchCommand {
     #[command(flatten)]
     files: ReportFiles,
     /// Say so when the processes first hold this much, such as 512MiB or 2g
-    #[arg(long, value_name = "SIZE", value_parser = size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     threshold: Option<usize>,
     /// At the threshold, run this in sh, with the largest process's id in $STEADYGRAPH_PID
     #[arg(long, value_name = "COMMAND", requires = "threshold")]
@@ -33,7 +34,7 @@ pub(super) struct WatchCommand {
     #[arg(long, requires = "threshold")]
     pause: bool,
     /// Count the time left up to this; it is not enforced [default: what the cgroup or the machine allows]
-    #[arg(long, value_name = "SIZE", value_parser = size)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory_limit: Option<usize>,
     /// After this long, end the command, or detach from the process
     #[arg(long, value_name = "S", value_parser = seconds)]

@@ -74,7 +74,7 @@ pub(super) fn fuse(graph: &WorkingGraph, target: Target) -> Fusion {
         Fusion { stages, roles: vec![NodeRole::Standalone; nodes.len()], sums: HashMap::new() };
     for (head, node) in nodes.iter().enumerate() {
         let columns = match node.op {
-            Op::MatMul | Op::Fused(Fused::Lines(_)) => node.ty.shape.len() - 1,
+            Op::MatMul | Op::Fused(Fused::RowWise(_)) => node.ty.shape.len() - 1,
             Op::Conv { .. } | Op::Pool { .. } => 1,
             _ => continue,
         };

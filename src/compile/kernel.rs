@@ -100,7 +100,7 @@ pub(crate) struct Update {
     pub(crate) stores: Vec<(BufferId, usize)>,
 }
 
-/// Refuses a training step if a value is not finite. See [`Op::Guard`](crate::graph::Op::Guard).
+/// Refuses a training step if a value is not finite. See [`Op::AssertFinite`](crate::graph::Op::AssertFinite).
 #[derive(Clone, Debug)]
 pub(crate) struct Guard {
     /// The values are contiguous.

@@ -32,8 +32,6 @@ pub(crate) use planner::ByteRange;
 pub(crate) use program::{Compiled, Layout, Packing, Program, Space, StateBuffers, WeightLocation};
 pub(crate) use target::Target;
 
-pub(crate) use {ByteRange as Extent, WeightLocation as Home}; // RENAME
-
 use crate::error::Result;
 use crate::graph::Structure;
 use crate::memory::check_room;

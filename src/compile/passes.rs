@@ -115,8 +115,10 @@ fn simplify(graph: &mut WorkingGraph) {
         let source = node.operands[usize::from(node.op == Op::Select)];
         let changes_nothing = match &node.op {
             Op::Reshape(_) | Op::Broadcast(_) | Op::Cast(_) | Op::Concat { .. } => true,
-            Op::StopGradient | Op::Assume(_) | Op::BatchNorm { .. } | Op::TrainedNorm => true,
-            Op::Dropout(_) | Op::ByMode => true,
+            Op::StopGradient | Op::Assume(_) | Op::BatchNorm { .. } | Op::BatchNormInTraining => {
+                true
+            }
+            Op::Dropout(_) | Op::SelectByMode => true,
             Op::Select => node.operands[2] == source,
             Op::Slice { start, step, .. } => start.is(0) && *step == 1,
             Op::Transpose(order) => order.is_sorted(),

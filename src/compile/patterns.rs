@@ -3,15 +3,15 @@
 
 use super::kernel::MAX_HEAD_DIM;
 use super::working_graph::{Rewrite, WorkingGraph, splat_value};
-use crate::graph::{BinaryOp, Composite, Fused, Node, NodeId, Number, Op};
+use crate::graph::{BinaryOp, Composite, FloatBits, Fused, Node, NodeId, Op};
 use smallvec::SmallVec;
 
 pub(super) fn match_fused_kernels(graph: &mut WorkingGraph) {
     graph.rewrite(|_, node, nodes| {
         if let Op::Composite(kind) = node.op {
-            node.op = Op::Fused(Fused::Lines(kind));
+            node.op = Op::Fused(Fused::RowWise(kind));
             node.operands.remove(0);
-        } else if let Op::Unpool { .. } = node.op {
+        } else if let Op::MaxPoolGradient { .. } = node.op {
             node.operands.remove(0);
         } else if let Some((fused, operands)) = attention(node, nodes) {
             (node.op, node.operands) = (Op::Fused(fused), operands);
@@ -23,7 +23,7 @@ pub(super) fn match_fused_kernels(graph: &mut WorkingGraph) {
 fn attention(node: &Node, nodes: &[Node]) -> Option<(Fused, SmallVec<[NodeId; 3]>)> {
     let [weights, values] = batched_product(node, nodes)?;
     let softmax = without_nan_guard(weights, nodes);
-    if nodes[softmax].op != Op::Fused(Fused::Lines(Composite::Softmax)) {
+    if nodes[softmax].op != Op::Fused(Fused::RowWise(Composite::Softmax)) {
         return None;
     }
     let scores = nodes[softmax].operands[0];
@@ -44,7 +44,7 @@ fn attention(node: &Node, nodes: &[Node]) -> Option<(Fused, SmallVec<[NodeId; 3]
             width.is_some_and(|width| (1..=MAX_HEAD_DIM).contains(&width))
         };
         let fused = Fused::Attention {
-            scale: Number::new((scores.scale * queries.scale * keys.scale) as f32),
+            scale: FloatBits::new((scores.scale * queries.scale * keys.scale) as f32),
             keys_are_transposed: !keys.is_transposed,
             zeroes_nan: softmax != weights,
         };

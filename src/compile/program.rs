@@ -14,7 +14,7 @@ pub(super) fn nominal(dim: &Dim) -> i64 {
 
 pub(crate) struct Compiled {
     /// For each variable, where a restore writes it.
-    pub(crate) homes: Vec<WeightLocation>,
+    pub(crate) weights: Vec<WeightLocation>,
     /// Computes the rest of a bank from the variables. Its sizes are all fixed.
     pub(crate) assign: Program,
     /// There is one program for each entry.
@@ -28,7 +28,7 @@ pub(crate) struct Compiled {
 /// Where in a bank a variable is stored, and from where it can be read back.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WeightLocation {
-    pub(crate) extent: ByteRange,
+    pub(crate) range: ByteRange,
     /// Set if the variable is kept only as panels for the matrix kernel.
     pub(crate) packing: Option<Packing>,
 }
@@ -61,8 +61,6 @@ pub(crate) enum Space {
 pub(crate) struct StateBuffers {
     pub(crate) current: BufferId,
     pub(crate) next: BufferId,
-    /// The size of the state at its full capacity.
-    pub(crate) bytes: SizeId,
 }
 
 #[derive(Clone)]
@@ -76,7 +74,6 @@ pub(crate) struct OutputBuffer {
 pub(crate) struct Program {
     pub(crate) kernels: Vec<Kernel>,
     /// The size of each input, in bytes.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub(crate) inputs: Vec<SizeId>,
     pub(crate) outputs: Vec<OutputBuffer>,
     pub(crate) state: Vec<StateBuffers>,
@@ -149,45 +146,6 @@ impl Program {
         Some(())
     }
 
-    /// Places the double-buffered state, and returns the size of its block. Runs alternate
-    /// `flipped`, so that each reads its state where the run before wrote it.
-    pub(crate) fn place_state(&self, layout: &mut Layout, flipped: bool) -> usize {
-        let mut top = 0;
-        for &StateBuffers { current, next, bytes } in &self.state {
-            let order = if flipped { [next, current] } else { [current, next] };
-            for &buffer in &order[..if current == next { 1 } else { 2 }] {
-                layout.ranges[buffer] = ByteRange { start: top, bytes: layout.size(bytes) };
-                top = layout.ranges[buffer].padded_end();
-            }
-        }
-        top
-    }
-
-    /// The offset that [`place_state`](Self::place_state) gives state number `index`, or the size
-    /// of the block if there is no such state. This needs only the state's sizes, and no layout.
-    pub(crate) fn state_start(
-        &self,
-        index: usize,
-        size: &impl Fn(&str) -> Option<i64>,
-        flipped: bool,
-    ) -> usize {
-        let mut top = 0usize;
-        for (other, state) in self.state.iter().enumerate() {
-            let varying = self.varying_sizes.iter().find(|varying| varying.0 == state.bytes);
-            let bytes = varying.map_or(Some(self.template.sizes[state.bytes.0]), |varying| {
-                varying.1.evaluate(size)
-            });
-            let room =
-                ByteRange { start: 0, bytes: bytes.unwrap_or(i64::MAX) as usize }.padded_end();
-            let spare = if state.current == state.next { 0 } else { room };
-            if other == index {
-                return top + if flipped { spare } else { 0 };
-            }
-            top = top.saturating_add(room).saturating_add(spare);
-        }
-        top
-    }
-
     /// A copy of the layout, with the buffers where this program's plan puts them.
     pub(super) fn placed(&self, layout: &Layout) -> Layout {
         let mut layout = layout.clone();
@@ -221,9 +179,12 @@ impl Layout {
         self.ranges[buffer]
     }
 
-    #[rustfmt::skip] #[inline(always)]    pub(crate) fn extent(&self, buffer: BufferId) -> ByteRange { self.byte_range(buffer) } // RENAME
+    /// Sets where a state's buffer lies. The session decides that, since the state outlives a run.
+    #[inline]
+    pub(crate) fn place_state(&mut self, buffer: BufferId, range: ByteRange) {
+        self.ranges[buffer] = range;
+    }
 
-    #[cfg(feature = "cuda")]
     pub(crate) fn sizes(&self) -> &[i64] {
         &self.sizes
     }

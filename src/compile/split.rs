@@ -18,10 +18,10 @@ pub(super) fn split(mut lowered: Lowered, entries: &[Entry]) -> Compiled {
     let io = std::mem::take(&mut lowered.io);
     let mut shared = SharedSpaces::new(&lowered);
 
-    let mut homes = Vec::new();
+    let mut weights = Vec::new();
     for buffer in variables {
         let packing = lowered.packings.get(&buffer).copied();
-        homes.push(WeightLocation { extent: shared.put(buffer, Space::Bank), packing });
+        weights.push(WeightLocation { range: shared.put(buffer, Space::Bank), packing });
     }
     let at_stage = |stage| {
         let buffers = &lowered.buffers;
@@ -54,7 +54,7 @@ pub(super) fn split(mut lowered: Lowered, entries: &[Entry]) -> Compiled {
     });
     let steps = steps.collect();
     let SharedSpaces { bank_bytes, constant_bytes, .. } = shared;
-    Compiled { homes, assign, steps, bank_bytes, constants, constant_bytes }
+    Compiled { weights, assign, steps, bank_bytes, constants, constant_bytes }
 }
 
 /// A variable whose only use is to be packed needs no raw copy: a restore writes the panels

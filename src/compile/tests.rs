@@ -76,7 +76,7 @@ fn equal_variables_stay_apart() {
         g.sub(a, b)
     });
     assert_eq!(kinds(&compiled.steps[0]), ["MatMul", "MatMul", "Map"]);
-    assert_ne!(compiled.homes[0].extent.start, compiled.homes[1].extent.start);
+    assert_ne!(compiled.weights[0].range.start, compiled.weights[1].range.start);
 }
 
 #[test]

@@ -115,12 +115,12 @@ pub fn pack(
 }
 
 /// Keeps other packers out, and clears away what a killed one left.
-fn lock_folder(folder: &Path) -> Result<store::Claim> {
+fn lock_folder(folder: &Path) -> Result<store::FolderLock> {
     let is_usable = !folder.exists()
         || folder.join(manifest::NAME).exists()
         || entries(folder)?.next().is_none();
     ensure!(is_usable, InvalidArgument, "{} is neither empty nor a pack", folder.display());
-    let claim = store::of(folder)?.claim(folder).map_err(|cause| match cause.kind() {
+    let claim = store::of(folder)?.lock_folder(folder).map_err(|cause| match cause.kind() {
         ErrorKind::Busy => error!(Busy, "another `pack` is writing to {}", folder.display()),
         _ => cause,
     })?;

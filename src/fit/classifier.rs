@@ -1,7 +1,7 @@
 //! A network with its input's preprocessing in front, and the graphs that train and score it.
 
-use super::input::Wanted;
-use super::{Normalization, Sample};
+use super::input::ModelInput;
+use super::{Normalization, SampleType};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Composite, Graph, GraphBuilder, Op, TensorInfo, Value};
 use crate::nn::{Loss, Mode, Network, Optimizer, ResNet, TrainingGraph};
@@ -87,16 +87,16 @@ impl Architecture {
         }
     }
 
-    fn wanted(&self) -> Wanted {
+    fn wanted(&self) -> ModelInput {
         let any = Dim::named("batch");
         let Self::Imported(graph) = self else {
             let shape = vec![3.into(), "height".into(), "width".into()];
-            return Wanted { name: "x".into(), dtype: DType::F32, batch: any, shape };
+            return ModelInput { name: "x".into(), dtype: DType::F32, batch: any, shape };
         };
         let input = &graph.entries()[0].inputs()[0];
         let batch = input.shape()[0].as_usize().map_or(any, Dim::from);
         let shape = input.shape()[1..].into();
-        Wanted { name: input.name().into(), dtype: input.dtype(), batch, shape }
+        ModelInput { name: input.name().into(), dtype: input.dtype(), batch, shape }
     }
 }
 
@@ -115,7 +115,7 @@ impl Classifier {
     /// `classes` is called only for a built-in network.
     pub(crate) fn new(
         architecture: Architecture,
-        sample: &Sample,
+        sample: &SampleType,
         normalization: Normalization,
         classes: impl FnOnce() -> Result<usize>,
         seed: u64,

@@ -9,7 +9,7 @@ use super::config::{CONFIG_FILE, FitConfig};
 use super::trained::{self, ModelMetadata};
 use crate::checkpoint::discover::markers::FINISHED;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
-use crate::onnx::metadata::Skeleton;
+use crate::onnx::metadata::ModelTemplate;
 use crate::rundir::{RunFolder, RunWriter, newest_checkpoint_in};
 use crate::runtime::Trainer;
 use std::path::Path;
@@ -78,7 +78,7 @@ impl Saver {
         folder: &RunFolder,
         config: &FitConfig,
         model_step: u64,
-        skeleton: Skeleton,
+        skeleton: ModelTemplate,
         trainer: &mut Trainer,
     ) -> Result<Self> {
         let metadata = ModelMetadata { config: config.portable(), step: model_step };

@@ -8,8 +8,6 @@ use crate::tensor::{DType, Dim, Tensor, describe, fixed_extents, shape_of};
 /// The weights of red, green and blue in grey, as in Pillow and torchvision.
 const LUMA: [f32; 3] = [0.299, 0.587, 0.114];
 
-pub(super) use ModelInput as Wanted; // RENAME
-
 /// The element type and shape of one sample.
 #[derive(Clone, Debug)]
 pub(crate) struct SampleType {

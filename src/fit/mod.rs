@@ -18,7 +18,6 @@ pub(crate) use classifier::{Architecture, Classifier};
 pub(crate) use config::FitConfig;
 pub(crate) use folder::config_to_resume;
 pub(crate) use input::SampleType;
-pub(crate) use input::SampleType as Sample; // RENAME
 pub(crate) use normalization::Normalization;
 pub(crate) use schedule::{Decay, Schedule};
 pub(crate) use score::{Score, evaluate};

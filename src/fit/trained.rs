@@ -145,11 +145,12 @@ pub(super) fn record_config(trainer: &mut Trainer, config: &FitConfig) -> Result
 
 /// The config in a checkpoint, or else that of the run in whose folder it lies.
 pub(crate) fn config_of_checkpoint(path: &Path, binding: &Binding) -> Result<Option<FitConfig>> {
-    let recorded = checkpoint::with_picks(path, binding, |picks| {
-        let Some(index) = picks.tensors.iter().position(|tensor| tensor.name == RECORD_KEY) else {
+    let recorded = checkpoint::with_selection(path, binding, |selection| {
+        let Some(index) = selection.tensors.iter().position(|tensor| tensor.name == RECORD_KEY)
+        else {
             return Ok(None);
         };
-        let text = picks.tensors[index].read_whole(index, picks.source)?;
+        let text = selection.tensors[index].read_whole(index, selection.source)?;
         let config = stored::FIT.parse_json(text.as_slice::<u8>()?);
         config.map(Some).map_err(|cause| cause.context(RECORD_KEY))
     })?;
@@ -164,8 +165,8 @@ pub(crate) fn classes_of_head(checkpoint: Option<&Path>, binding: &Binding) -> R
     const IMAGENET: usize = 1000;
     let Some(checkpoint) = checkpoint else { return Ok(IMAGENET) };
     let key = format!("{}.bias", Architecture::HEAD);
-    checkpoint::with_picks(checkpoint, binding, |picks| {
-        let mut tensors = picks.chosen.iter().map(|&index| &picks.tensors[index]);
+    checkpoint::with_selection(checkpoint, binding, |selection| {
+        let mut tensors = selection.chosen.iter().map(|&index| &selection.tensors[index]);
         // Without one, the restore says what is missing.
         let bias = tensors.find(|tensor| tensor.name.ends_with(&key));
         Ok(bias.and_then(|bias| bias.shape.first().copied()).unwrap_or(IMAGENET))

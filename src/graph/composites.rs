@@ -125,7 +125,8 @@ impl GraphBuilder {
         let std_dev = self.expr((variance + epsilon).sqrt())?;
         let (weight, bias) = (self.per_channel(weight, x)?, self.per_channel(bias, x)?);
         let definition = self.expr(centred * (weight / std_dev) + bias)?;
-        let y = self.apply(Op::TrainedNorm, &[definition, x, weight, bias, mean, std_dev])?;
+        let y =
+            self.apply(Op::BatchNormInTraining, &[definition, x, weight, bias, mean, std_dev])?;
 
         // The running variance is the unbiased one, as in PyTorch.
         let (count, count_minus_one) =

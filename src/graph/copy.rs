@@ -89,7 +89,7 @@ impl GraphBuilder {
                 (Op::Dropout(probability), &[x]) if training => {
                     self.apply_dropout(x, probability.get())
                 }
-                (Op::ByMode, &[_, in_training]) if training => Ok(in_training),
+                (Op::SelectByMode, &[_, in_training]) if training => Ok(in_training),
                 (Op::Scan(_), _) if self.open_scan.is_some() => {
                     Err(self.invalid("scans do not nest"))
                 }

@@ -19,7 +19,11 @@ pub(crate) fn fold<'a>(
 ) -> Option<Arc<Tensor>> {
     match &node.op {
         Op::Constant(tensor) => return Some(Arc::clone(tensor)),
-        Op::Random { .. } | Op::Guard(_) | Op::Scan(_) | Op::Conv { .. } | Op::Pool { .. } => {
+        Op::Random { .. }
+        | Op::AssertFinite(_)
+        | Op::Scan(_)
+        | Op::Conv { .. }
+        | Op::Pool { .. } => {
             return None;
         }
         op if op.is_fed() => return None,
@@ -68,7 +72,7 @@ impl Evaluator<'_> {
             | Op::Slot(_)
             | Op::Assign
             | Op::Update
-            | Op::Guard(_)
+            | Op::AssertFinite(_)
             | Op::Random { .. }
             | Op::Scatter { .. }
             | Op::Scan(_)
@@ -85,11 +89,11 @@ impl Evaluator<'_> {
             | Op::Reshape(_)
             | Op::Composite(_)
             | Op::BatchNorm { .. }
-            | Op::TrainedNorm
-            | Op::Unpool { .. }
+            | Op::BatchNormInTraining
+            | Op::MaxPoolGradient { .. }
             | Op::StopGradient
             | Op::Dropout(_)
-            | Op::ByMode
+            | Op::SelectByMode
             | Op::Assume(_) => operand(0),
             Op::Reduce { op, axis } => self.reduce(*op, *axis, at),
             Op::MatMul => self.matmul(at),
@@ -126,7 +130,7 @@ impl Evaluator<'_> {
                 }
                 self.at(part, &with_coordinate(at, *axis, index))
             }
-            Op::Require(_) => self.at(0, &self.gather_source(0, false, at)?),
+            Op::AssertZero(_) => self.at(0, &self.gather_source(0, false, at)?),
             Op::Gather { axis } => self.at(0, &self.gather_source(*axis, false, at)?),
             Op::GatherElements { axis } => self.at(0, &self.gather_source(*axis, true, at)?),
         })

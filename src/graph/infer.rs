@@ -100,9 +100,11 @@ impl Op {
             (Self::Assume(condition), [x]) => conditions.require(condition).map(|()| (*x).clone()),
             (Self::StopGradient | Self::Dropout(_), [x])
             | (Self::BatchNorm { .. }, [x, _, _, _, _, _]) => Ok((*x).clone()),
-            (Self::ByMode, [a, b]) => same_type(a, b),
-            (Self::TrainedNorm | Self::Unpool { .. }, [x, _, _, ..]) => Ok((*x).clone()),
-            (Self::Unary(_) | Self::Guard(_), [x]) => floats(x).map(|()| (*x).clone()),
+            (Self::SelectByMode, [a, b]) => same_type(a, b),
+            (Self::BatchNormInTraining | Self::MaxPoolGradient { .. }, [x, _, _, ..]) => {
+                Ok((*x).clone())
+            }
+            (Self::Unary(_) | Self::AssertFinite(_), [x]) => floats(x).map(|()| (*x).clone()),
             (Self::Binary(op), [a, b]) => binary(*op, a, b),
             (Self::Select, [condition, a, b]) => {
                 ensure!(condition.dtype == DType::Bool, InvalidGraph, "the condition is not bool");
@@ -146,7 +148,7 @@ impl Op {
                 }
                 Ok(first.with_dim(*axis, total))
             }
-            (Self::Require(_), [one, faults]) => gathered(one, faults, 0, false),
+            (Self::AssertZero(_), [one, faults]) => gathered(one, faults, 0, false),
             (Self::Gather { axis }, [data, indices]) => gathered(data, indices, *axis, false),
             (Self::GatherElements { axis }, [data, indices]) => {
                 gathered(data, indices, *axis, true)

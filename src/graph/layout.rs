@@ -233,8 +233,6 @@ impl GraphBuilder {
         self.expr(sum / count.cast(self.dtype(x)?))
     }
 
-    #[cfg(test)] #[rustfmt::skip]    pub(crate) fn average(&mut self, x: Value, axes: &[isize], keep: bool) -> Result<Value> { self.reduce_mean(x, axes, keep) } // RENAME
-
     /// The primitive reduces one axis, so adjacent axes are merged first.
     #[track_caller]
     pub(crate) fn reduce(

@@ -44,7 +44,3 @@ pub(crate) use state::Growth;
 pub(crate) use verify::{scans_of, verify_nodes};
 pub(crate) use weights::InitialWeights;
 pub(crate) use window::WindowAxis;
-
-pub(crate) use {
-    op::FloatBits as Number, weights::InitialWeights as Weights, window::WindowAxis as Stride,
-}; // RENAME

@@ -38,13 +38,13 @@ pub(crate) enum Op {
     Update,
     /// Refuses the run unless its operand and the squares of that are finite. The text names the
     /// operand in the error.
-    Guard(Arc<str>),
+    AssertFinite(Arc<str>),
     /// The identity, which refuses a run whose sizes do not meet the condition.
     Assume(Condition),
     /// `(one, faults)`: an assertion on values. It gives ones in the shape of `faults`, and refuses
     /// the run or the restore with this text unless all faults are 0. Back ends run it as a gather
     /// from the one-element `one`, whose check of its indices does the refusing.
-    Require(Arc<str>),
+    AssertZero(Arc<str>),
     /// The identity, through which no gradient flows.
     StopGradient,
     /// The identity. When the graph is copied in training mode, it becomes a dropout with this
@@ -52,7 +52,7 @@ pub(crate) enum Op {
     Dropout(FloatBits),
     /// `(in eval mode, in training mode)`: the first operand. When the graph is copied in training
     /// mode, it becomes the second.
-    ByMode,
+    SelectByMode,
 
     Unary(UnaryOp),
     Binary(BinaryOp),
@@ -122,10 +122,10 @@ pub(crate) enum Op {
     /// `(definition, x, weight, bias, mean, std_dev)`: the value of its definition, a batch norm in
     /// training mode. Its own gradient rule takes fewer passes over `x` than the definition's
     /// would.
-    TrainedNorm,
+    BatchNormInTraining,
     /// `(definition, x, y, dy)`: the value of its definition, the gradient of the max pool from `x`
     /// to `y`. It has a kernel, so the compiler drops the definition.
-    Unpool {
+    MaxPoolGradient {
         kernel: Shape,
         strides: Vec<WindowAxis>,
     },
@@ -158,7 +158,7 @@ pub(crate) enum Composite {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Fused {
-    Lines(Composite),
+    RowWise(Composite),
     /// `(queries, keys, values[, mask])`: `softmax(scale * queries keysᵀ + mask) values`. The
     /// operands agree in their number of matrices, however their leading axes divide it.
     Attention {
@@ -248,7 +248,7 @@ impl Op {
             | Self::Slice { start: dim, .. }
             | Self::Scan(ScanOp::Loop { length: dim, .. }) => vec![dim],
             Self::Conv { strides, .. } => strides.iter().flat_map(|axis| &axis.padding).collect(),
-            Self::Pool { kernel, strides, .. } | Self::Unpool { kernel, strides } => {
+            Self::Pool { kernel, strides, .. } | Self::MaxPoolGradient { kernel, strides } => {
                 strides.iter().flat_map(|axis| &axis.padding).chain(kernel).collect()
             }
             _ => Vec::new(),
@@ -271,7 +271,7 @@ impl Op {
             Self::Conv { strides, .. } => {
                 strides.iter_mut().flat_map(|axis| &mut axis.padding).collect()
             }
-            Self::Pool { kernel, strides, .. } | Self::Unpool { kernel, strides } => {
+            Self::Pool { kernel, strides, .. } | Self::MaxPoolGradient { kernel, strides } => {
                 strides.iter_mut().flat_map(|axis| &mut axis.padding).chain(kernel).collect()
             }
             _ => Vec::new(),

@@ -20,11 +20,11 @@ impl fmt::Display for Op {
             Self::Slot(_) => f.write_str("slot"),
             Self::Assign => f.write_str("assign"),
             Self::Update => f.write_str("assign in place"),
-            Self::Guard(subject) => write!(f, "guard {subject}"),
+            Self::AssertFinite(subject) => write!(f, "guard {subject}"),
             Self::Assume(condition) => write!(f, "assume {condition}"),
-            Self::Require(_) => f.write_str("require"),
+            Self::AssertZero(_) => f.write_str("require"),
             Self::Dropout(probability) => write!(f, "dropout of {probability:?} in training"),
-            Self::ByMode => f.write_str("by mode"),
+            Self::SelectByMode => f.write_str("by mode"),
             Self::StopGradient => f.write_str("stop gradient"),
             Self::BatchNorm { .. } => f.write_str("is batch norm"),
             Self::Unary(op) => f.write_str(&lower(op)),
@@ -66,8 +66,8 @@ impl fmt::Display for Op {
             }
             Self::Scan(ScanOp::Last) => f.write_str("last"),
             Self::Scan(ScanOp::Stacked { .. }) => f.write_str("stacked"),
-            Self::TrainedNorm => f.write_str("is batch norm in training"),
-            Self::Unpool { kernel, strides } => {
+            Self::BatchNormInTraining => f.write_str("is batch norm in training"),
+            Self::MaxPoolGradient { kernel, strides } => {
                 write!(
                     f,
                     "is the gradient of max pool {} {}",

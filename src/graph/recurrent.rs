@@ -33,9 +33,6 @@ pub(crate) struct RecurrentLayer {
     pub(crate) reverse: bool,
 }
 
-#[cfg(test)] // RENAME
-pub(crate) use RecurrentLayer as Layer; // RENAME
-
 impl RecurrentLayer {
     /// Takes `[steps, batch, inputs]` and the initial state, and gives every hidden state and the
     /// last state. A sequence ends at its entry of `lengths`: later steps give zeros and keep its

@@ -76,7 +76,7 @@ impl GraphBuilder {
     /// square is. The error calls it `subject`.
     #[track_caller]
     pub fn require_finite(&mut self, value: Value, subject: &str) -> Result<Updates> {
-        let check = self.apply(Op::Guard(subject.into()), &[value])?;
+        let check = self.apply(Op::AssertFinite(subject.into()), &[value])?;
         Ok(Updates { values: vec![check], is_step: false })
     }
 
@@ -86,7 +86,7 @@ impl GraphBuilder {
     pub(crate) fn refuse_where(&mut self, is_faulty: Value, reason: &str) -> Result<Value> {
         let faults = self.cast(is_faulty, DType::I64)?;
         let one = self.constant(Tensor::new(&[1f32], &[1])?)?;
-        self.apply(Op::Require(reason.into()), &[one, faults])
+        self.apply(Op::AssertZero(reason.into()), &[one, faults])
     }
 
     /// An [entry](Self::entry) that also writes variables, and so needs a

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 type Callback = Arc<dyn Fn(&Snapshot) + Send + Sync>;
 
-struct Threshold {
+struct Subscription {
     id: u64,
     bytes: usize,
     /// A callback disarms it, until the sum has been below it again.
@@ -16,7 +16,7 @@ struct Threshold {
 }
 
 /// The sum of all blocks, and the thresholds that are set on it.
-static THRESHOLDS: Mutex<(usize, Vec<Threshold>)> = Mutex::new((0, Vec::new()));
+static THRESHOLDS: Mutex<(usize, Vec<Subscription>)> = Mutex::new((0, Vec::new()));
 
 /// Keeps a callback of [`on_threshold`] in place until it is dropped.
 #[derive(Debug)]
@@ -34,7 +34,7 @@ pub struct Alarm(u64);
 /// ```
 pub fn on_threshold(bytes: usize, callback: impl Fn(&Snapshot) + Send + Sync + 'static) -> Alarm {
     let alarm = Alarm(next_id());
-    lock(&THRESHOLDS).1.push(Threshold {
+    lock(&THRESHOLDS).1.push(Subscription {
         id: alarm.0,
         bytes,
         is_armed: true,

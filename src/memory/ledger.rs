@@ -1,6 +1,6 @@
 //! The record of which block holds how much, and who made it.
 
-use super::beacon::Beacon;
+use super::watch_counters::WatchCounters;
 use super::{HostPages, PageSource, Region, alarm, budget, growth, human_bytes};
 use crate::device::Device;
 use crate::sync::lock;
@@ -285,8 +285,8 @@ impl Account {
         }
         alarm::record(before, bytes);
         growth::record(before, bytes);
-        Beacon::update(|beacon| {
-            let sum = if is_on_host { &mut beacon.host_bytes } else { &mut beacon.gpu_bytes };
+        WatchCounters::update(|counters| {
+            let sum = if is_on_host { &mut counters.host_bytes } else { &mut counters.gpu_bytes };
             *sum = sum.wrapping_add(bytes.wrapping_sub(before) as u64);
         });
     }

@@ -14,7 +14,6 @@
 
 mod alarm;
 pub(crate) mod allowance;
-pub(crate) mod beacon;
 mod budget;
 mod counting;
 pub(crate) mod exhaustion;
@@ -26,6 +25,8 @@ mod region;
 mod rlimit;
 mod snapshot;
 mod swap;
+mod units;
+pub(crate) mod watch_counters;
 
 pub use alarm::{Alarm, on_threshold};
 pub use budget::{available, set_limit};
@@ -39,13 +40,14 @@ pub(crate) use budget::check_room;
 pub(crate) use host::{HostPages, page_bytes, return_free_heap};
 pub(crate) use ledger::Owner;
 pub(crate) use ledger::SCRIPT_LINE;
-#[cfg(feature = "rollout")]
 pub(crate) use process::rss_bytes_of;
-#[cfg(feature = "cuda")]
 pub(crate) use region::Span;
 pub(crate) use region::{PageSource, Region};
 pub(crate) use rlimit::has_room_for_stack;
-pub(crate) use swap::{Reader, SwapCell};
+pub(crate) use swap::{SwapCell, SwapReader};
+pub(crate) use units::human_bytes;
+#[doc(hidden)]
+pub use units::parse_size;
 
 /// Every buffer starts at a multiple of this and is padded to one: a cache line, and the widest
 /// vector.
@@ -54,13 +56,4 @@ pub(crate) const ALIGNMENT: usize = 64;
 /// All the memory that the machine has.
 pub(crate) fn host_bytes() -> usize {
     host::capacity()
-}
-
-/// Writes a byte count as people read it.
-pub(crate) fn human_bytes(bytes: usize) -> String {
-    let units = [(1usize << 40, "TiB"), (1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")];
-    match units.into_iter().find(|&(size, _)| bytes >= size) {
-        Some((size, unit)) => format!("{:.1} {unit}", bytes as f64 / size as f64),
-        None => format!("{bytes} B"),
-    }
 }

@@ -52,7 +52,6 @@ impl ProcessUsage {
 }
 
 /// The resident memory of any process, if the system tells it.
-#[cfg(feature = "rollout")]
 pub(crate) fn rss_bytes_of(process: u32) -> Option<usize> {
     Some(field(&fs::read_to_string(format!("/proc/{process}/status")).ok()?, "VmRSS:").ok()? << 10)
 }

@@ -84,11 +84,11 @@ impl<T> SwapCell<T> {
     }
 
     /// Registers a reader. `holder` is what a blocked writer reports.
-    pub(crate) fn reader(self: &Arc<Self>, holder: Holder) -> Reader<T> {
+    pub(crate) fn reader(self: &Arc<Self>, holder: Holder) -> SwapReader<T> {
         let mark =
             Arc::new(Mark { sides: AtomicU8::new(NO_SIDE), holder, depth: AtomicUsize::new(0) });
         lock(&self.marks).push(Arc::clone(&mark));
-        Reader { cell: Arc::clone(self), mark, pinned: None }
+        SwapReader { cell: Arc::clone(self), mark, pinned: None }
     }
 
     /// Each pinned side, with the holder of the pin. Side 0 is the one that was live at first.
@@ -148,13 +148,13 @@ impl<T> SwapCell<T> {
     }
 }
 
-pub(crate) struct Reader<T> {
+pub(crate) struct SwapReader<T> {
     cell: Arc<SwapCell<T>>,
     mark: Arc<Mark>,
     pinned: Option<usize>,
 }
 
-impl<T> Reader<T> {
+impl<T> SwapReader<T> {
     /// `kind` is 0, or has [`PINNED`].
     #[inline]
     fn enter(&self, kind: u8) -> usize {
@@ -217,7 +217,7 @@ impl<T> Reader<T> {
     }
 }
 
-impl<T> Drop for Reader<T> {
+impl<T> Drop for SwapReader<T> {
     fn drop(&mut self) {
         lock(&self.cell.marks).retain(|mark| !Arc::ptr_eq(mark, &self.mark));
     }

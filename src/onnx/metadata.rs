@@ -1,7 +1,6 @@
 //! What a model's file says beside its graph: the `metadata_props`, which any ONNX runtime shows.
 
 pub(crate) use super::export::ModelTemplate;
-pub(crate) use super::export::ModelTemplate as Skeleton; // RENAME
 use super::{export, proto, read};
 use crate::error::Result;
 use crate::graph::Graph;

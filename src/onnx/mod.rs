@@ -90,5 +90,3 @@ fn check_file(found: &std::fs::Metadata) -> Result<()> {
 pub fn save(graph: &Graph, entry: &str, path: impl AsRef<Path>) -> Result<()> {
     export::export(graph, entry)?.write(path.as_ref(), export::initial_weights(graph))
 }
-
-#[rustfmt::skip] pub(crate) mod outline { pub use super::stripped::{load_and_strip as load_with_outline, load_stripped as fill_outline}; } // RENAME

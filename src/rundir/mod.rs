@@ -12,7 +12,7 @@ pub(crate) use metrics::MetricsLog;
 use crate::checkpoint::discover::recovery::{self, Resumed};
 use crate::checkpoint::{Publisher, store};
 use crate::error::{Error, Result, ensure, error};
-use crate::onnx::metadata::Skeleton;
+use crate::onnx::metadata::ModelTemplate;
 use crate::runtime::Trainer;
 use std::path::{Path, PathBuf};
 
@@ -30,7 +30,7 @@ pub(crate) struct RunFolder {
 pub(crate) struct RunWriter {
     pub(crate) metrics: MetricsLog,
     /// The model's file without its weights, which come from the trainer at each save.
-    pub(crate) model: Skeleton,
+    pub(crate) model: ModelTemplate,
     model_path: PathBuf,
     /// The publisher holds the folder's lock.
     publisher: Publisher,
@@ -80,7 +80,7 @@ impl RunFolder {
     }
 
     /// Takes the folder for a run that goes on from `step`, and drops the metrics of later steps.
-    pub(crate) fn lock(&self, step: u64, model: Skeleton) -> Result<RunWriter> {
+    pub(crate) fn lock(&self, step: u64, model: ModelTemplate) -> Result<RunWriter> {
         let publisher = Publisher::new(&self.path)?.resuming(self.newest_checkpoint.is_some());
         ensure!(
             newest_checkpoint_in(&self.path)? == self.newest_checkpoint,

@@ -2,7 +2,7 @@
 
 use crate::backend::{Backend, Queue, Sizing};
 use crate::checkpoint::Variables;
-use crate::compile::{Compiled, Home, Layout, Packing, compile};
+use crate::compile::{Compiled, Layout, Packing, WeightLocation, compile};
 use crate::error::{Result, error, quoted};
 use crate::graph::{Entry, Graph, Structure};
 use crate::memory::{ALIGNMENT, Owner, Purpose, Region, Usage, return_free_heap};
@@ -66,7 +66,7 @@ impl Engine {
         self.constants.grow_to(bytes)?;
         self.queue(owner)?.edit(
             &mut self.constants,
-            bytes.min(self.backend.sizing().piece()),
+            bytes.min(self.backend.sizing().piece_length()),
             &mut |editor| {
                 let mut each = constants.iter();
                 each.try_for_each(|(tensor, extent)| {
@@ -109,36 +109,36 @@ impl Engine {
 
     /// Borrows a variable's value from the bank, unless it is packed or on a GPU.
     pub(super) fn view<'a>(&self, bank: &'a Region, variable: usize) -> Option<TensorView<'a>> {
-        let (info, home) = (&self.graph.variables[variable], &self.compiled.homes[variable]);
-        let shape = fixed_extents(info.shape()).filter(|_| home.packing.is_none())?;
-        Some(TensorView::trusted(info.dtype(), &shape, bank.bytes().get(home.extent.range())?))
+        let (info, location) = (&self.graph.variables[variable], &self.compiled.weights[variable]);
+        let shape = fixed_extents(info.shape()).filter(|_| location.packing.is_none())?;
+        Some(TensorView::trusted(info.dtype(), &shape, bank.bytes().get(location.range.range())?))
     }
 
     /// Copies a variable's value to the host, in the layout that it was fed in.
     pub(super) fn read_back(&self, bank: &Region, variable: usize) -> Result<Tensor> {
-        let (info, home) = (&self.graph.variables[variable], &self.compiled.homes[variable]);
+        let (info, location) = (&self.graph.variables[variable], &self.compiled.weights[variable]);
         Tensor::filled(info.dtype(), &fixed_extents(info.shape()).unwrap_or_default(), |bytes| {
-            match home.packing {
+            match location.packing {
                 Some(packing) => {
-                    self.backend.unpack(bank, home.extent, packing, cast_slice_mut(bytes))
+                    self.backend.unpack(bank, location.range, packing, cast_slice_mut(bytes))
                 }
-                None => self.backend.read(bank, home.extent.start, bytes),
+                None => self.backend.read(bank, location.range.start, bytes),
             }
         })
     }
 }
 
 /// How many elements of a variable are fed at a time: whole rows, or whole panels of them.
-pub(super) fn piece_length(home: &Home, sizing: &dyn Sizing) -> usize {
-    let unit = match home.packing {
+pub(super) fn piece_length(location: &WeightLocation, sizing: &dyn Sizing) -> usize {
+    let unit = match location.packing {
         None => 1,
         Some(Packing { n, by_columns: false, .. }) => n,
         Some(Packing { k, by_columns: true, .. }) => k * sizing.target().panel_width,
     };
-    (sizing.piece().min(home.extent.bytes / 4) / unit).max(1) * unit
+    (sizing.piece_length().min(location.range.bytes / 4) / unit).max(1) * unit
 }
 
 pub(super) fn largest_piece(compiled: &Compiled, sizing: &dyn Sizing) -> usize {
-    let pieces = compiled.homes.iter().map(|home| piece_length(home, sizing));
+    let pieces = compiled.weights.iter().map(|location| piece_length(location, sizing));
     pieces.max().unwrap_or(0).next_multiple_of(ALIGNMENT)
 }

@@ -6,7 +6,7 @@ use super::sizes::NamedSizes;
 use super::state::state_bytes;
 use super::{Options, RestorePolicy};
 use crate::backend::Sizing;
-use crate::checkpoint::Buffers;
+use crate::checkpoint::ReadBuffers;
 use crate::compile::{Compiled, compile};
 use crate::device::Device;
 use crate::error::{Result, ensure, error, quoted};
@@ -210,7 +210,7 @@ impl Estimator {
         };
         let [page_locked, on_device] = self.sizing.edit_bytes(piece * size_of::<f32>());
         Blocks::new(
-            &[Buffers::window_bytes(piece), piece * size_of::<f32>(), page_locked],
+            &[ReadBuffers::window_bytes(piece), piece * size_of::<f32>(), page_locked],
             &[arena, on_device],
         )
     }

@@ -33,6 +33,6 @@ pub use session::{OnSwap, Session};
 pub use trainer::Trainer;
 pub use version::Version;
 
-pub(crate) use follow::{Followers, Served, Target};
-pub use follow::{Start, Starting};
+pub(crate) use follow::{FollowTarget, Followers, ServedWeights};
+pub use follow::{StartReason, StartingFollower};
 pub(crate) use profile::TimedKernel;

@@ -1,21 +1,21 @@
 //! A compiled graph with its weights.
 
 use super::engine::Engine;
-use super::follow::{Followers, Served, Start, Starting, Target};
+use super::follow::{FollowTarget, Followers, ServedWeights, StartReason, StartingFollower};
 use super::weights::{Bank, Banks, Installer};
 use super::{Estimate, FollowOptions, Follower, Options, RestoreReport, Session, Version};
 use crate::backend::Backend;
 use crate::backend::cpu::InstructionSet;
 use crate::checkpoint::discover::{self, Query};
 use crate::checkpoint::{
-    self, Binding, Buffers, Found, InMemory, Provenance, Source, Stamp, Variables,
+    self, Binding, FilesRead, FoundFile, InMemory, ReadBuffers, Stamp, Variables, WeightSource,
 };
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::graph::{Entry, Graph, TensorInfo};
 use crate::interrupt::gives_up_on_pin;
-use crate::memory::beacon::Beacon;
-use crate::memory::{Owner, Reader, Usage};
+use crate::memory::watch_counters::WatchCounters;
+use crate::memory::{Owner, SwapReader, Usage};
 use crate::tensor::{Tensor, TensorView};
 use std::collections::BTreeMap;
 use std::fmt;
@@ -61,7 +61,7 @@ pub(super) struct ModelInner {
 
 /// The working memory of restores, which take turns with it.
 struct Staging {
-    buffers: Buffers,
+    buffers: ReadBuffers,
     installer: Installer,
 }
 
@@ -92,7 +92,7 @@ impl Model {
 
     fn assemble(engine: Arc<Engine>, options: Options, owner: Owner, live: Bank) -> Result<Self> {
         let installer = Installer::new(&engine, &owner)?;
-        let staging = Mutex::new(Staging { buffers: Buffers::new(&owner), installer });
+        let staging = Mutex::new(Staging { buffers: ReadBuffers::new(&owner), installer });
         let standby = Bank::empty(&engine, &owner);
         let blocks = [live.memory.id(), standby.memory.id()];
         let banks = Banks::new(live, standby, options.restore_timeout);
@@ -136,7 +136,7 @@ impl Model {
         self.0.engine.check_restorable()?;
         let query = Query { wanted: Some((&self.0.engine.variables, binding)), ..Query::default() };
         let found = discover::find(checkpoint.as_ref(), &query)?;
-        let (report, _) = Target::restore(self, found, binding)?;
+        let (report, _) = FollowTarget::restore(self, found, binding)?;
         self.0.followers.announce(report.version());
         Ok(report)
     }
@@ -179,8 +179,8 @@ impl Model {
         let (tensors, variables) = (InMemory::new(tensors), &self.0.engine.variables);
         let report = {
             let Staging { buffers, installer } = &mut *self.staging()?;
-            let source = Source::memory(tensors, variables, binding, buffers)?;
-            self.install(installer, Source { stamp, ..source })?
+            let source = WeightSource::memory(tensors, variables, binding, buffers)?;
+            self.install(installer, WeightSource { stamp, ..source })?
         };
         self.0.followers.announce(report.version());
         Ok(report)
@@ -207,18 +207,19 @@ impl Model {
         location: impl AsRef<Path>,
         options: FollowOptions,
     ) -> Result<Follower> {
-        self.start_following(location.as_ref(), options, Start::New)?.finish()
+        self.start_following(location.as_ref(), options, StartReason::New)?.spawn_and_wait()
     }
 
-    pub(crate) fn start_following(
+    #[doc(hidden)]
+    pub fn start_following(
         &self,
         location: &Path,
         options: FollowOptions,
-        start: Start<'_>,
-    ) -> Result<Starting> {
+        start: StartReason<'_>,
+    ) -> Result<StartingFollower> {
         self.0.engine.check_restorable()?;
         let interval = self.0.options.poll_interval;
-        Starting::new(Arc::new(self.clone()), location, options, interval, start)
+        StartingFollower::new(Arc::new(self.clone()), location, options, interval, start)
     }
 
     /// An independent model with a copy of the live weights, such as an opponent for self-play.
@@ -230,7 +231,8 @@ impl Model {
         bank.memory.grow_to(length)?;
         let (mut queue, mut reader) = (engine.queue(&owner)?, self.reader(&owner));
         let live = reader.read();
-        queue.edit(&mut bank.memory, 0, &mut |editor| editor.carry(live.intact()?, 0..length))?;
+        queue
+            .edit(&mut bank.memory, 0, &mut |editor| editor.copy_from(live.intact()?, 0..length))?;
         bank.version = live.version;
         Self::assemble(Arc::clone(engine), self.0.options.clone(), owner, bank)
     }
@@ -297,7 +299,7 @@ impl Model {
         self.0.engine.backend.host().instruction_set()
     }
 
-    pub(super) fn reader(&self, owner: &Owner) -> Reader<Bank> {
+    pub(super) fn reader(&self, owner: &Owner) -> SwapReader<Bank> {
         self.0.banks.reader(owner.holder)
     }
 
@@ -320,9 +322,13 @@ impl Model {
         staging.buffers.widen_window(self.0.engine.largest_piece).map(|()| staging)
     }
 
-    fn install(&self, installer: &mut Installer, source: Source<'_>) -> Result<RestoreReport> {
+    fn install(
+        &self,
+        installer: &mut Installer,
+        source: WeightSource<'_>,
+    ) -> Result<RestoreReport> {
         let report = installer.install(&self.0.banks, source, self.0.options.restore_policy)?;
-        Beacon::update(|beacon| beacon.restores += 1);
+        WatchCounters::update(|counters| counters.restores += 1);
         Ok(report)
     }
 }
@@ -332,12 +338,12 @@ fn without_training(graph: &Graph) -> Result<Option<Graph>> {
     graph.entries().iter().any(Entry::trains).then(|| graph.without_training()).transpose()
 }
 
-impl Target for Model {
+impl FollowTarget for Model {
     fn variables(&self) -> &Variables {
         &self.0.engine.variables
     }
 
-    fn served(&self) -> Served {
+    fn served(&self) -> ServedWeights {
         self.0.banks.served()
     }
 
@@ -345,12 +351,16 @@ impl Target for Model {
         &self.0.followers
     }
 
-    fn restore(&self, found: Found<'_>, binding: &Binding) -> Result<(RestoreReport, Provenance)> {
+    fn restore(
+        &self,
+        found: FoundFile<'_>,
+        binding: &Binding,
+    ) -> Result<(RestoreReport, FilesRead)> {
         let Staging { buffers, installer } = &mut *self.staging()?;
         let file = checkpoint::Reader::open(found, buffers)?;
-        let source = Source::file(file, &self.0.engine.variables, binding)?;
-        let provenance = source.provenance.clone();
-        Ok((self.install(installer, source)?, provenance))
+        let source = WeightSource::file(file, &self.0.engine.variables, binding)?;
+        let files_read = source.files_read.clone();
+        Ok((self.install(installer, source)?, files_read))
     }
 }
 

@@ -89,7 +89,7 @@ impl Options {
         self
     }
 
-    /// How long a restore waits for sessions that still use the version before the live one.
+    /// How long a restore waits for sessions that still use the previous version.
     /// The default is 10 s.
     pub fn restore_timeout(mut self, timeout: Duration) -> Self {
         self.restore_timeout = timeout;

@@ -1,7 +1,7 @@
 //! Where the time of a run goes, kernel by kernel.
 
 use super::workspace::Workspace;
-use crate::backend::{Bank, Memory};
+use crate::backend::{BankAccess, RunMemory};
 use crate::error::Result;
 use crate::tensor::TensorView;
 use std::time::{Duration, Instant};
@@ -21,7 +21,7 @@ impl Workspace {
     /// Repeats the last run, which had these inputs, for about `budget`.
     pub(super) fn profile(
         &mut self,
-        mut bank: Bank<'_>,
+        mut bank: BankAccess<'_>,
         inputs: &[TensorView<'_>],
         budget: Duration,
     ) -> Result<Vec<TimedKernel>> {
@@ -32,14 +32,15 @@ impl Workspace {
         let (mut runs, started) = (Vec::new(), Instant::now());
         while runs.len() < RUNS.start || (runs.len() < RUNS.end && started.elapsed() < budget) {
             let bank = match &mut bank {
-                Bank::Pinned(bank) => Bank::Pinned(bank),
-                Bank::Writable(bank) => Bank::Writable(bank),
+                BankAccess::ReadOnly(bank) => BankAccess::ReadOnly(bank),
+                BankAccess::Writable(bank) => BankAccess::Writable(bank),
             };
             let (arena, constants) = (&mut self.arena, &self.engine.constants);
             let state = Some(&mut self.state.memory);
-            let memory = Memory { arena, bank, constants, inputs, state, key: 0 };
+            let memory = RunMemory { arena, bank, constants, inputs, state, key: 0 };
             let mut laps = Vec::with_capacity(program.kernels.len() + 1);
-            self.queue.step_through(program, layout, memory, &mut || laps.push(Instant::now()))?;
+            self.queue
+                .run_one_by_one(program, layout, memory, &mut || laps.push(Instant::now()))?;
             runs.push(laps);
         }
         let timed = program.kernels.iter().enumerate().map(|(index, kernel)| {

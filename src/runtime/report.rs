@@ -1,7 +1,7 @@
 //! What a restore did with each of a checkpoint's tensors.
 
 use super::Version;
-use crate::checkpoint::{Bound, StoredType, Variables};
+use crate::checkpoint::{BoundTensors, StoredType, Variables};
 use crate::error::quoted;
 use std::fmt;
 use std::path::Path;
@@ -13,11 +13,11 @@ use std::sync::Arc;
 pub struct RestoreReport {
     pub(super) version: Version,
     variables: Arc<Variables>,
-    bound: Arc<Bound>,
+    bound: Arc<BoundTensors>,
 }
 
 impl RestoreReport {
-    pub(crate) fn new(version: Version, variables: &Arc<Variables>, bound: Bound) -> Self {
+    pub(crate) fn new(version: Version, variables: &Arc<Variables>, bound: BoundTensors) -> Self {
         Self { version, variables: Arc::clone(variables), bound: Arc::new(bound) }
     }
 
@@ -92,7 +92,13 @@ impl RestoreReport {
 
 impl fmt::Display for RestoreReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "version {}: {} bound", self.version, self.bound.feeds.len())?;
+        write!(
+            f,
+            "version {}: restored {} of {} variables",
+            self.version,
+            self.bound.feeds.len(),
+            self.variables.list.len()
+        )?;
         if let Some(branch) = self.branch() {
             write!(f, " from the branch `{branch}`")?;
         }

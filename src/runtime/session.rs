@@ -5,10 +5,10 @@ use super::inputs::in_order;
 use super::weights::Bank;
 use super::workspace::Workspace;
 use super::{Model, Outputs, Version};
-use crate::backend;
+use crate::backend::BankAccess;
 use crate::error::{Result, ensure};
 use crate::graph::{Entry, mix};
-use crate::memory::Reader;
+use crate::memory::SwapReader;
 use crate::seed::Seed;
 use crate::tensor::{Extents, Tensor, TensorView};
 use std::fmt;
@@ -39,7 +39,7 @@ use std::sync::atomic::Ordering::Relaxed;
 /// # Ok::<(), steadygraph::Error>(())
 /// ```
 pub struct Session {
-    weights: Reader<Bank>,
+    weights: SwapReader<Bank>,
     workspace: Workspace,
     device_outputs: DeviceOutputs,
     on_swap: OnSwap,
@@ -139,7 +139,7 @@ impl Session {
             for (position, shape) in shapes {
                 self.workspace.check_output(inputs, *position, shape)?;
             }
-            self.workspace.run(backend::Bank::Pinned(weights), inputs, key)
+            self.workspace.run(BankAccess::ReadOnly(weights), inputs, key)
         });
         drop(bank);
         outcome.inspect_err(|_| pin.into_iter().for_each(|_| self.unpin()))?;
@@ -159,7 +159,7 @@ impl Session {
         budget: std::time::Duration,
     ) -> Result<Vec<super::TimedKernel>> {
         self.run(inputs)?;
-        self.workspace.profile(backend::Bank::Pinned(self.weights.read().intact()?), inputs, budget)
+        self.workspace.profile(BankAccess::ReadOnly(self.weights.read().intact()?), inputs, budget)
     }
 
     /// Leaves the outputs of later runs on the model's GPU, where by default they are copied to the

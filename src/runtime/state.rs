@@ -9,7 +9,7 @@ use super::sizes::NamedSizes;
 use super::state_age::StateAge;
 use super::version::Version;
 use crate::backend::Queue;
-use crate::compile::{Extent, Layout, Program, StateBuffers};
+use crate::compile::{ByteRange, Layout, Program, StateBuffers};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Entry, Growth, TensorInfo};
 use crate::memory::{Owner, Purpose, Region};
@@ -27,7 +27,6 @@ pub(super) struct SessionState {
     /// The named sizes and each tensor's places. Neither means anything after a reset.
     sizes: NamedSizes,
     places: Vec<Places>,
-    flipped: bool,
     age: StateAge,
 }
 
@@ -43,8 +42,8 @@ enum Phase {
 /// Where a run reads a state tensor and where it writes the next. A run that appends has one place.
 #[derive(Clone, Copy)]
 struct Places {
-    current: Extent,
-    next: Extent,
+    current: ByteRange,
+    next: ByteRange,
 }
 
 /// Lays the state tensors side by side, with each growing size at its capacity.
@@ -55,13 +54,13 @@ fn places<'a>(
 ) -> impl Iterator<Item = Places> + 'a {
     entry.state().iter().zip(&program.state).scan(
         0,
-        |end, (info, &StateBuffers { current, next, .. })| {
+        |end, (info, &StateBuffers { current, next })| {
             let shape = shape_at_capacity(entry, info, sizes);
             let bytes = shape.into_iter().fold(info.dtype().size(), usize::saturating_mul);
             let appends = current == next;
-            let current = Extent { start: *end, bytes };
+            let current = ByteRange { start: *end, bytes };
             let next =
-                if appends { current } else { Extent { start: current.padded_end(), bytes } };
+                if appends { current } else { ByteRange { start: current.padded_end(), bytes } };
             *end = next.padded_end();
             Some(Places { current, next })
         },
@@ -89,7 +88,6 @@ impl SessionState {
             phase: Phase::Reset,
             sizes: NamedSizes::new(info),
             places: Vec::with_capacity(info.state().len()),
-            flipped: false,
             age: StateAge::default(),
         }
     }
@@ -156,7 +154,7 @@ impl SessionState {
         }
         // Growing in place may lose what the block holds.
         spare.grow_to(bytes)?;
-        let moved = queue.edit(spare, 0, &mut |editor| editor.carry(memory, 0..memory.len()));
+        let moved = queue.edit(spare, 0, &mut |editor| editor.copy_from(memory, 0..memory.len()));
         if moved.is_ok() {
             std::mem::swap(memory, spare);
         }
@@ -170,10 +168,6 @@ impl SessionState {
         self.sizes.copy_from(sizes);
         self.places.clear();
         self.places.extend(places(&graph.entries[self.entry], &compiled.steps[self.entry], sizes));
-        self.flipped = false;
-        let start =
-            |index| compiled.steps[self.entry].state_start(index, &|it| sizes.get(it), false);
-        debug_assert!((0..self.places.len()).all(|it| self.places[it].current.start == start(it)));
     }
 
     /// Tells the layout of a run where the state is. After a reset, it first makes a state of zeros.
@@ -201,13 +195,17 @@ impl SessionState {
         let next = |growth: &Growth| growth.next.evaluate(&|name| sizes.get(name)).unwrap_or(0);
         self.sizes.set_growths(&self.engine.graph.entries[self.entry], next);
         self.places.iter_mut().for_each(|it| std::mem::swap(&mut it.current, &mut it.next));
-        self.flipped = !self.flipped;
         self.phase = Phase::Computed;
         self.show_places(layout);
     }
 
     fn show_places(&self, layout: &mut Layout) {
-        self.engine.compiled.steps[self.entry].place_state(layout, self.flipped);
+        for (buffers, places) in
+            self.engine.compiled.steps[self.entry].state.iter().zip(&self.places)
+        {
+            layout.place_state(buffers.current, places.current);
+            layout.place_state(buffers.next, places.next);
+        }
     }
 
     /// Zeroes the state of the `chosen` environments, once `check` has accepted their number.

@@ -6,11 +6,11 @@ use super::trainer_state::{COUNTERS_KEY, RECORD_PREFIX, TrainerState};
 use super::weights::{Bank, Banks, Installer};
 use super::workspace::Workspace;
 use super::{Estimate, Options, Outputs, RestorePolicy, RestoreReport, Version};
-use crate::backend;
+use crate::backend::BankAccess;
 use crate::checkpoint::discover::{self, Query};
-use crate::checkpoint::{self, Binding, Buffers, Publisher, Reader, Source, Stamp};
+use crate::checkpoint::{self, Binding, Publisher, ReadBuffers, Reader, Stamp, WeightSource};
 use crate::error::{ErrorKind, Result};
-use crate::graph::{Entry, Graph, RESERVED, Weights, mix};
+use crate::graph::{Entry, Graph, InitialWeights, RESERVED, mix};
 use crate::memory::{Owner, Usage};
 use crate::seed::Seed;
 use crate::tensor::{Tensor, TensorView};
@@ -98,7 +98,7 @@ impl Trainer {
         let trains = workspace.entry().trains();
         let key = if trains { key } else { mix(key, state.other_runs) };
         self.bank.intact()?;
-        let outcome = workspace.run(backend::Bank::Writable(&mut self.bank.memory), inputs, key);
+        let outcome = workspace.run(BankAccess::Writable(&mut self.bank.memory), inputs, key);
         outcome.inspect_err(|cause| {
             // Only a run that got as far as its kernels can have written anything.
             let has_failed = matches!(
@@ -140,7 +140,7 @@ impl Trainer {
     ) -> Result<Vec<super::TimedKernel>> {
         self.run(entry, inputs)?;
         let workspace = &mut self.workspaces[self.engine.entry_named(entry)?];
-        workspace.profile(backend::Bank::Writable(&mut self.bank.memory), inputs, budget)
+        workspace.profile(BankAccess::Writable(&mut self.bank.memory), inputs, budget)
     }
 
     /// As [`Session::keep_outputs_on_device`](crate::Session::keep_outputs_on_device).
@@ -159,7 +159,8 @@ impl Trainer {
         self.state.reseed(Seed::Given(seed));
     }
 
-    pub(crate) fn seed_from_system(&mut self) {
+    #[doc(hidden)]
+    pub fn seed_from_system(&mut self) {
         self.state.reseed(Seed::from_system());
     }
 
@@ -235,7 +236,10 @@ impl Trainer {
         let initial = variables
             .map(|index| self.engine.read_back(self.bank.intact()?, index))
             .collect::<Result<_>>()?;
-        Ok(Graph { structure: Arc::clone(&self.engine.graph), initial: Arc::new(Weights(initial)) })
+        Ok(Graph {
+            structure: Arc::clone(&self.engine.graph),
+            initial: Arc::new(InitialWeights(initial)),
+        })
     }
 
     /// The graph's entries.
@@ -279,7 +283,8 @@ impl Trainer {
         // The arenas make room for the second copy of the weights.
         self.trim();
         let Self { engine, owner, .. } = self;
-        let (mut installer, mut buffers) = (Installer::new(engine, owner)?, Buffers::new(owner));
+        let (mut installer, mut buffers) =
+            (Installer::new(engine, owner)?, ReadBuffers::new(owner));
         buffers.widen_window(engine.largest_piece)?;
         // A hold is meant for workers. A trainer resumes from where it was.
         let (obeys_hold, wanted) = (what == Load::Weights, Some((&*engine.variables, binding)));
@@ -288,7 +293,7 @@ impl Trainer {
         let state =
             (what == Load::Everything).then(|| TrainerState::read(&mut reader, &catalog.tensors));
         let state = state.transpose().or_else(|cause| reader.conclude(Err(cause)))?;
-        let source = Source::file((reader, catalog), &engine.variables, binding)?;
+        let source = WeightSource::file((reader, catalog), &engine.variables, binding)?;
 
         // A trainer has a standby bank only for the length of a restore.
         let live = std::mem::replace(&mut self.bank, Bank::empty(engine, owner));

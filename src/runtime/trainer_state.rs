@@ -1,6 +1,6 @@
 //! What a trainer's checkpoint holds besides its variables.
 
-use crate::checkpoint::{ReadBytes, Stored};
+use crate::checkpoint::{StoredTensor, TensorData};
 use crate::error::{Result, error};
 use crate::seed::Seed;
 use crate::stored;
@@ -37,7 +37,7 @@ impl TrainerState {
             .map(u64::cast_signed)
     }
 
-    pub(super) fn read(file: &mut dyn ReadBytes, tensors: &[Stored]) -> Result<Self> {
+    pub(super) fn read(file: &mut dyn TensorData, tensors: &[StoredTensor]) -> Result<Self> {
         let missing = || {
             error!(
                 Mismatch,

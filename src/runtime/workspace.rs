@@ -4,7 +4,7 @@ use super::engine::Engine;
 use super::recompute::recompute_to_fit;
 use super::sizes::NamedSizes;
 use super::state::SessionState;
-use crate::backend::{Bank, Memory, Queue, Transfers};
+use crate::backend::{BankAccess, Queue, RunMemory, Transfers};
 use crate::compile::{Layout, Program};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
@@ -64,7 +64,7 @@ impl Workspace {
     #[inline]
     pub(super) fn run(
         &mut self,
-        bank: Bank<'_>,
+        bank: BankAccess<'_>,
         inputs: &[TensorView<'_>],
         key: u64,
     ) -> Result<()> {
@@ -73,7 +73,7 @@ impl Workspace {
         }
         let engine = &*self.engine;
         let program = self.recomputing.as_deref().unwrap_or(&engine.compiled.steps[self.entry]);
-        let memory = Memory {
+        let memory = RunMemory {
             arena: &mut self.arena,
             bank,
             constants: &engine.constants,
@@ -93,7 +93,8 @@ impl Workspace {
     #[inline]
     pub(super) fn output(&self, position: usize) -> TensorView<'_> {
         let output = &self.program().outputs[position];
-        let elements = self.queue.output(position, &self.arena, self.layout.extent(output.buffer));
+        let elements =
+            self.queue.output(position, &self.arena, self.layout.byte_range(output.buffer));
         TensorView::of(output.dtype, &self.output_shapes[position], elements)
     }
 

@@ -171,7 +171,6 @@ impl Dim {
 
     /// Counts the terms and factors that this thread's arithmetic has handled so far, as a measure
     /// of its time.
-    #[cfg(feature = "onnx")]
     pub(crate) fn work_done() -> u64 {
         WORK.get()
     }

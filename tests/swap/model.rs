@@ -8,7 +8,7 @@ mod sync;
 use loom::thread::{JoinHandle, spawn};
 use std::sync::Arc;
 use std::time::Duration;
-use swap::{Reader, SwapCell};
+use swap::{SwapCell, SwapReader};
 use sync::{FENCES, FORK_DEPTH, Fences};
 
 type Holder = &'static str;
@@ -46,17 +46,17 @@ fn model(scenario: fn(Banks)) {
     }
 }
 
-fn reading(banks: &Banks, work: fn(&mut Reader<Bank>)) -> JoinHandle<()> {
+fn reading(banks: &Banks, work: fn(&mut SwapReader<Bank>)) -> JoinHandle<()> {
     let mut reader = banks.reader("session");
     spawn(move || work(&mut reader))
 }
 
-fn twice_and_never_back(reader: &mut Reader<Bank>) {
+fn twice_and_never_back(reader: &mut SwapReader<Bank>) {
     let first = reader.read().get();
     assert!((first..=3).contains(&reader.read().get()));
 }
 
-fn pinned_and_then_not(reader: &mut Reader<Bank>) {
+fn pinned_and_then_not(reader: &mut SwapReader<Bank>) {
     reader.pin();
     let first = reader.read().get();
     assert!(reader.is_pinned() && reader.read().get() == first);
@@ -145,7 +145,7 @@ fn a_refused_restore_shows_to_nobody() {
 
 #[test]
 fn writing_in_place_pauses_runs_and_waits_for_pins() {
-    fn scenario(banks: Banks, work: fn(&mut Reader<Bank>)) {
+    fn scenario(banks: Banks, work: fn(&mut SwapReader<Bank>)) {
         let session = reading(&banks, work);
         (0..2).for_each(|_| overwrite(&banks, FOR_EVER).unwrap());
         assert_ends_at(&banks, session, 2);

@@ -73,8 +73,9 @@ def as_export_error(error: BaseException) -> ExportError:
     advice = (
         "Write that operation in terms of others."
         if traced or isinstance(error, NotImplementedError | TypeError)
-        else "The forward pass may not branch on a tensor's values, nor loop over or fix the size "
-        "of a dynamic axis; `dynamic_axes` says which axes those are."
+        else "The forward pass may not branch on a tensor's values: compute both sides, and choose "
+        "with `torch.where`. Nor may it loop over or fix the size of a dynamic axis; "
+        "`dynamic_axes` says which axes those are."
     )
     return ExportError(f"PyTorch cannot export the module: {summary(error)}\n{advice}")
 

@@ -2,7 +2,7 @@
 
 use super::{Case, CaseBuilder, Cases, Oracle, random};
 use crate::graph::BinaryOp::{Add, Div, Max, Min, Mul, Pow, Sub};
-use crate::graph::{Op, ReduceOp, Stride, UnaryOp};
+use crate::graph::{Op, ReduceOp, UnaryOp, WindowAxis};
 use crate::tensor::{fixed_extents, shape_of};
 use crate::{DType, Dim, Result, Value, shape};
 use proptest::collection::vec;
@@ -204,7 +204,7 @@ fn product(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
 }
 
 /// `x` with at least one axis to slide along, and windows that fit it and never lie all in padding.
-fn windows(s: &mut CaseBuilder, at: &OpInputs) -> Result<(Value, Vec<usize>, Vec<Stride>)> {
+fn windows(s: &mut CaseBuilder, at: &OpInputs) -> Result<(Value, Vec<usize>, Vec<WindowAxis>)> {
     let mut x = at.x;
     while s.rank(x)? < 3 {
         x = s.unsqueeze(x, 1)?;
@@ -217,7 +217,7 @@ fn windows(s: &mut CaseBuilder, at: &OpInputs) -> Result<(Value, Vec<usize>, Vec
         let dilation = one_of(s, &[1, 1, 2]);
         let kernel = s.rng.usize(1..=3.min((length - 1) / dilation + 1));
         let padding = [0, 0].map(|_| s.rng.usize(..kernel).into());
-        (kernel, Stride { step: one_of(s, &[1, 1, 2, 3]), dilation, padding })
+        (kernel, WindowAxis { step: one_of(s, &[1, 1, 2, 3]), dilation, padding })
     };
     let (kernel, strides) = lengths.into_iter().map(window).unzip();
     Ok((x, kernel, strides))
@@ -253,7 +253,7 @@ fn composite(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
             s.batch_norm(x, [a?, b?], [mean?, variance?], 2.0)
         }
         _ => {
-            let mean = s.average(x, &[axis], true)?;
+            let mean = s.reduce_mean(x, &[axis], true)?;
             let centred = s.sub(x, mean)?;
             let gate = s.sigmoid(centred)?;
             s.mul(centred, gate)
@@ -279,7 +279,7 @@ fn reduction(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     let axes = Vec::from_iter(axes.filter(|&axis| at.extents[axis] > 0).map(|axis| axis as isize));
     let keeps_axes = s.rng.bool();
     match one_of(s, &[ReduceOp::Sum, ReduceOp::Max, ReduceOp::Min]) {
-        op if op == ReduceOp::Sum || at.is_smooth => s.average(at.x, &axes, keeps_axes),
+        op if op == ReduceOp::Sum || at.is_smooth => s.reduce_mean(at.x, &axes, keeps_axes),
         op => s.reduce(op, at.x, &axes, keeps_axes),
     }
 }

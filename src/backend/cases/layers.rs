@@ -2,8 +2,8 @@
 
 use super::{CaseBuilder, Cases};
 use crate::graph::BinaryOp::{Equal, Mul};
-use crate::graph::recurrent::{Cell, Layer};
-use crate::graph::{Op, ReduceOp, Stride, UnaryOp};
+use crate::graph::recurrent::{Cell, RecurrentLayer};
+use crate::graph::{Op, ReduceOp, UnaryOp, WindowAxis};
 use crate::{DType, Dim, Result, Value, Window, shape};
 
 pub(super) fn add_all(cases: &mut Cases) {
@@ -16,10 +16,10 @@ pub(super) fn add_all(cases: &mut Cases) {
     scans(cases);
 }
 
-fn random_strides(s: &mut CaseBuilder, axes: usize) -> Vec<Stride> {
+fn random_strides(s: &mut CaseBuilder, axes: usize) -> Vec<WindowAxis> {
     let stride = |_| {
         let padding = [0, 0].map(|_| s.rng.usize(..4).saturating_sub(1).into());
-        Stride { step: s.rng.usize(1..4), dilation: s.rng.usize(..3).max(1), padding }
+        WindowAxis { step: s.rng.usize(1..4), dilation: s.rng.usize(..3).max(1), padding }
     };
     (0..axes).map(stride).collect()
 }
@@ -183,8 +183,14 @@ fn scans(cases: &mut Cases) {
             ] {
                 let [input_weight, hidden_weight] = [(); 2].map(|()| s.weight(&[gates * 7, 7]));
                 let [input_bias, hidden_bias] = [(); 2].map(|()| Some(s.weight(&[gates * 7])));
-                let layer =
-                    Layer { cell, input_weight, hidden_weight, input_bias, hidden_bias, reverse };
+                let layer = RecurrentLayer {
+                    cell,
+                    input_weight,
+                    hidden_weight,
+                    input_bias,
+                    hidden_bias,
+                    reverse,
+                };
                 let (all, last) = layer.run(
                     s,
                     x,

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::threads::{Scratch, ScratchRow};
-use crate::backend::{Bank, Memory};
+use crate::backend::{BankAccess, RunMemory};
 use crate::compile::kernel::{BufferId, View};
 use crate::compile::{Layout, Program, Space};
 use crate::memory::Region;
@@ -40,12 +40,12 @@ impl<'a> Frame<'a> {
     pub(super) fn new(
         program: &'a Program,
         layout: &'a Layout,
-        memory: Memory<'a>,
+        memory: RunMemory<'a>,
     ) -> (Self, &'a mut Scratch) {
         let (arena, rest) = memory.arena.bytes_mut().split_at_mut(layout.arena_bytes());
         let (bank, bank_is_writable) = match memory.bank {
-            Bank::Pinned(bank) => (bank.bytes().into(), false),
-            Bank::Writable(bank) => (bank.bytes_mut().into(), true),
+            BankAccess::ReadOnly(bank) => (bank.bytes().into(), false),
+            BankAccess::Writable(bank) => (bank.bytes_mut().into(), true),
         };
         let frame = Self {
             layout,

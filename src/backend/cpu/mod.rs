@@ -25,10 +25,9 @@ mod upload;
 
 pub use isa::InstructionSet;
 pub(super) use matmul::pack::unpack;
-#[cfg(feature = "data")]
 pub(crate) use simd::prefetch;
 
-use super::Memory;
+use super::RunMemory;
 use crate::compile::kernel::{Kernel, Loop, Map, Update};
 use crate::compile::{Layout, Packing, Program};
 use crate::error::Result;
@@ -54,7 +53,7 @@ impl Cpu {
     }
 
     #[inline]
-    fn run(&self, program: &Program, layout: &Layout, memory: Memory<'_>) -> Result<()> {
+    fn run(&self, program: &Program, layout: &Layout, memory: RunMemory<'_>) -> Result<()> {
         let (mut frame, scratch) = Frame::new(program, layout, memory);
         #[cfg(test)]
         if let Some(fence) = guard_pages::FENCE.get() {
@@ -69,7 +68,7 @@ impl Cpu {
         &self,
         program: &Program,
         layout: &Layout,
-        memory: Memory<'_>,
+        memory: RunMemory<'_>,
         lap: &mut dyn FnMut(),
     ) -> Result<()> {
         let (mut frame, scratch) = Frame::new(program, layout, memory);

@@ -1,8 +1,8 @@
 //! The CPU as a [`Backend`]. Its work is done on the spot, in memory that the caller can read.
 
 use super::{Cpu, scratch_bytes, target, unpack};
-use crate::backend::{Backend, Bank, Editor, Memory, Queue, Sizing, Transfers};
-use crate::compile::{Extent, Home, Layout, Packing, Program, Target};
+use crate::backend::{Backend, BankAccess, Editor, Queue, RunMemory, Sizing, Transfers};
+use crate::compile::{ByteRange, Layout, Packing, Program, Target, WeightLocation};
 use crate::device::Device;
 use crate::error::{Result, error};
 use crate::memory::{HostPages, Owner, PageSource, Region};
@@ -17,7 +17,7 @@ impl Sizing for Cpu {
     }
 
     /// It stays in the second-level cache.
-    fn piece(&self) -> usize {
+    fn piece_length(&self) -> usize {
         32 << 10
     }
 
@@ -55,7 +55,7 @@ impl Backend for Cpu {
     fn unpack(
         &self,
         bank: &Region,
-        extent: Extent,
+        extent: ByteRange,
         packing: Packing,
         to: &mut [f32],
     ) -> Result<()> {
@@ -70,21 +70,21 @@ impl Queue for Arc<Cpu> {
         Ok(())
     }
 
-    fn run(&mut self, program: &Program, layout: &Layout, memory: Memory<'_>) -> Result<()> {
+    fn run(&mut self, program: &Program, layout: &Layout, memory: RunMemory<'_>) -> Result<()> {
         Cpu::run(self, program, layout, memory)
     }
 
-    fn step_through(
+    fn run_one_by_one(
         &mut self,
         program: &Program,
         layout: &Layout,
-        memory: Memory<'_>,
+        memory: RunMemory<'_>,
         lap: &mut dyn FnMut(),
     ) -> Result<()> {
-        self.run_one_by_one(program, layout, memory, lap)
+        Cpu::run_one_by_one(self, program, layout, memory, lap)
     }
 
-    fn output<'a>(&'a self, _: usize, arena: &'a Region, extent: Extent) -> Elements<'a> {
+    fn output<'a>(&'a self, _: usize, arena: &'a Region, extent: ByteRange) -> Elements<'a> {
         Elements::Host(&arena.bytes()[extent.range()])
     }
 
@@ -117,31 +117,36 @@ impl Editor for HostEditor<'_> {
         Ok(())
     }
 
-    fn carry(&mut self, from: &Region, range: Range<usize>) -> Result<()> {
+    fn copy_from(&mut self, from: &Region, range: Range<usize>) -> Result<()> {
         self.write(range.start, Elements::Host(&from.bytes()[range]))
     }
 
-    fn feed(&mut self, home: &Home, first: usize, values: &[f32]) -> Result<()> {
-        let to = cast_slice_mut(&mut self.region.bytes_mut()[home.extent.range()]);
-        match home.packing {
+    fn write_weight(
+        &mut self,
+        location: &WeightLocation,
+        first: usize,
+        values: &[f32],
+    ) -> Result<()> {
+        let to = cast_slice_mut(&mut self.region.bytes_mut()[location.range.range()]);
+        match location.packing {
             Some(packing) => self.cpu.pack_rows(packing, first, values, to),
             None => to[first..][..values.len()].copy_from_slice(values),
         }
         Ok(())
     }
 
-    fn derive(
+    fn run_assign(
         &mut self,
         program: &Program,
         layout: &Layout,
         arena: &mut Region,
         constants: &Region,
     ) -> Result<()> {
-        let bank = Bank::Writable(self.region);
+        let bank = BankAccess::Writable(self.region);
         self.cpu.run(
             program,
             layout,
-            Memory { arena, bank, constants, inputs: &[], state: None, key: 0 },
+            RunMemory { arena, bank, constants, inputs: &[], state: None, key: 0 },
         )
     }
 }

@@ -20,6 +20,7 @@
 use super::context::Card;
 use super::driver;
 use super::gpu::Gpu;
+pub use super::memory::MemoryPolicy;
 use crate::device::Device;
 use crate::error::{Result, ensure, error};
 use crate::memory::GpuUsage;
@@ -39,20 +40,6 @@ pub struct GpuInfo {
     pub compute_capability: (u32, u32),
     /// Without it, memory is taken in segments that cannot grow in place.
     pub has_virtual_memory: bool,
-}
-
-/// How all the models of this process take one GPU's memory. The driver's context and cuBLAS's own
-/// memory are not counted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum MemoryPolicy {
-    /// Take what is needed when it is needed, and give back what is not.
-    #[default]
-    OnDemand,
-    /// The same, and refuse work that would take more than this many bytes.
-    Limit(usize),
-    /// Take this many bytes when the GPU is opened, keep them until it is closed, and take no more.
-    Fixed(usize),
 }
 
 /// Lists the GPUs, and opens none. It fails if there is no driver.

@@ -1,9 +1,9 @@
 //! cuBLAS, for large products, if the machine has it. It computes in full `f32`.
 #![allow(unsafe_code)]
 
-use super::context::Handle;
 use super::driver;
 use super::gpu::Gpu;
+use super::library::Handle;
 use super::library::{Library, invoke};
 use super::stream::Stream;
 use cudarc::cublas::sys::{self, cublasOperation_t as Operation, cublasStatus_t as Status};

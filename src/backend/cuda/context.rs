@@ -1,7 +1,8 @@
 //! A GPU, and its primary context, which other libraries in the process share.
 #![allow(unsafe_code)]
 
-use super::driver::{self, call, get, insist, sys};
+use super::driver::{self, call, get, retry, sys};
+use super::library::Handle;
 use crate::error::{Result, ensure};
 use std::ffi::CStr;
 use std::marker::PhantomData;
@@ -62,15 +63,6 @@ pub(super) struct Context {
     downloads: Handle<sys::CUstream>,
 }
 
-/// One of the driver's objects.
-#[derive(Clone, Copy)]
-pub(super) struct Handle<T>(pub(super) T);
-
-// SAFETY: any thread may use the driver's handles, once it has made their context current.
-unsafe impl<T> Send for Handle<*mut T> {}
-// SAFETY: as above.
-unsafe impl<T> Sync for Handle<*mut T> {}
-
 /// Proof that a context is current on this thread. The context and the capture mode from before come
 /// back on drop, so an embedder's own CUDA code keeps them.
 pub(super) struct Current {
@@ -102,7 +94,7 @@ impl LocalCaptureMode {
 impl Drop for LocalCaptureMode {
     fn drop(&mut self) {
         // SAFETY: it takes only a place for the mode.
-        unsafe { insist!(cuThreadExchangeStreamCaptureMode(&mut { self.former })) }.ok();
+        unsafe { retry!(cuThreadExchangeStreamCaptureMode(&mut { self.former })) }.ok();
     }
 }
 
@@ -155,7 +147,7 @@ impl Context {
             // SAFETY: the copy is waited for, and the driver checks its source.
             unsafe {
                 call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), stream))?;
-                insist!(cuStreamSynchronize(stream))?;
+                retry!(cuStreamSynchronize(stream))?;
             }
         }
         Ok(())
@@ -166,11 +158,11 @@ impl Drop for Context {
     fn drop(&mut self) {
         if !self.downloads.0.is_null() {
             // SAFETY: no copy is pending, and nothing else has the handle.
-            self.clean_up(|_| _ = unsafe { insist!(cuStreamDestroy_v2(self.downloads.0)) });
+            self.clean_up(|_| _ = unsafe { retry!(cuStreamDestroy_v2(self.downloads.0)) });
         }
         if !driver::is_forked() {
             // SAFETY: this ends our one hold on it.
-            unsafe { insist!(cuDevicePrimaryCtxRelease_v2(self.card.handle)) }.ok();
+            unsafe { retry!(cuDevicePrimaryCtxRelease_v2(self.card.handle)) }.ok();
         }
     }
 }
@@ -179,6 +171,6 @@ impl Drop for Current {
     fn drop(&mut self) {
         self.mode = None;
         // SAFETY: the context on top of this thread's stack is ours.
-        unsafe { insist!(cuCtxPopCurrent_v2(&mut std::ptr::null_mut())) }.ok();
+        unsafe { retry!(cuCtxPopCurrent_v2(&mut std::ptr::null_mut())) }.ok();
     }
 }

@@ -104,8 +104,6 @@ macro_rules! retry {
 
 pub(super) use {call, get, retry};
 
-pub(super) use retry as insist; // RENAME
-
 /// Any call may report the failure of earlier work in place of doing its own, so one that matters
 /// gets a second try. The outcome is the first one's.
 pub(super) fn with_one_retry(

@@ -1,8 +1,9 @@
 //! The kernels, embedded as PTX, which the driver compiles for its GPU and caches.
 #![allow(unsafe_code)]
 
-use super::context::{Context, Handle};
+use super::context::Context;
 use super::driver::{get, retry, sys};
+use super::library::Handle;
 use super::params::{
     AttentionParams, CheckParams, CopyParams, GemmParams, GuardParams, IndexParams, MapParams,
     PackParams, PoolParams, ReduceParams, RowWiseParams, UnpoolParams,

@@ -1,10 +1,9 @@
 //! An open GPU. All models on it share one, and the last of them closes it.
 #![forbid(unsafe_code)]
 
-use super::api::MemoryPolicy;
 use super::context::Context;
 use super::functions::{Functions, Modules};
-use super::memory::MemoryPool;
+use super::memory::{MemoryPolicy, MemoryPool};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::memory::GpuUsage;

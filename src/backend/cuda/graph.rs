@@ -4,9 +4,9 @@
 //! as `torch.cuda.synchronize()`, fails or crashes.
 #![allow(unsafe_code)]
 
-use super::context::Handle;
 use super::driver::{call, get, retry, sys};
 use super::gpu::Gpu;
+use super::library::Handle;
 use super::stream::{Sink, Stream, Transfer};
 use crate::error::Result;
 use std::cell::Cell;
@@ -132,5 +132,3 @@ impl Drop for GraphRecorder<'_> {
         unsafe { retry!(cuGraphDestroy(self.handle)) }.ok();
     }
 }
-
-pub(super) use GraphExec as Graph; // RENAME

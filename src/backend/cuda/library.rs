@@ -4,8 +4,16 @@
 //! stub, which then also stands in for the real library in PyTorch and all else in the process.
 #![allow(unsafe_code)]
 
-use super::context::Handle;
 use std::ffi::{CStr, CString, c_void};
+
+/// One of the driver's objects.
+#[derive(Clone, Copy)]
+pub(super) struct Handle<T>(pub(super) T);
+
+// SAFETY: any thread may use the driver's handles, once it has made their context current.
+unsafe impl<T> Send for Handle<*mut T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<*mut T> {}
 
 /// A library is never unloaded.
 pub(super) struct Library(Handle<*mut c_void>);

@@ -26,7 +26,7 @@ mod target;
 
 use super::cpu::{self, Cpu};
 use super::{Backend, Queue, Sizing, Transfers};
-use crate::compile::{Extent, Layout, Packing, Program, Target};
+use crate::compile::{ByteRange, Layout, Packing, Program, Target};
 use crate::device::Device;
 use crate::error::Result;
 use crate::memory::{GpuUsage, Owner, PageSource, Region};
@@ -35,7 +35,7 @@ use context::Context;
 pub use context::LocalCaptureMode;
 use gpu::Gpu;
 use std::sync::Arc;
-use target::QUAD;
+use target::VEC4;
 
 pub(super) struct Cuda {
     gpu: Arc<Gpu>,
@@ -57,17 +57,17 @@ impl Sizing for AnyGpu {
     }
 
     /// Each piece costs a copy and a launch, so they are large. The size is not tuned.
-    fn piece(&self) -> usize {
+    fn piece_length(&self) -> usize {
         256 << 10
     }
 
     fn arena_bytes(&self, program: &Program, layout: &Layout) -> usize {
-        launch::Tail::new(program, layout).end
+        launch::ArenaTail::new(program, layout).end
     }
 
     fn transfer_bytes(&self, program: &Program, layout: &Layout) -> usize {
         let both = Transfers { inputs: true, outputs: true };
-        queue::pinned_places(program, layout, both).last().map_or(0, |place| place.end)
+        queue::page_locked_ranges(program, layout, both).last().map_or(0, |place| place.end)
     }
 
     fn edit_bytes(&self, piece_bytes: usize) -> [usize; 2] {
@@ -120,11 +120,11 @@ impl Backend for Cuda {
     fn unpack(
         &self,
         bank: &Region,
-        extent: Extent,
+        extent: ByteRange,
         packing: Packing,
         to: &mut [f32],
     ) -> Result<()> {
-        let pitch = packing.n.next_multiple_of(QUAD);
+        let pitch = packing.n.next_multiple_of(VEC4);
         let rows = Tensor::filled(DType::F32, &[packing.k, pitch], |rows| {
             self.read(bank, extent.start, rows)
         })?;

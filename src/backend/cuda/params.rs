@@ -86,7 +86,7 @@ pub(super) enum Opcode {
     #[default]
     Load,
     Store,
-    Number,
+    FloatBits,
     Position,
     Random,
     Unary,

@@ -57,8 +57,6 @@ impl GraphCache {
         self.entries.resize_with(CAPACITY, empty);
     }
 
-    #[rustfmt::skip]    pub(super) fn sight(&mut self, key: impl Iterator<Item = i64> + Clone, bank: u64, epochs: [u64; 3]) -> &mut RunMode { self.lookup(key, bank, epochs) } // RENAME
-
     pub(super) fn clear(&mut self) {
         self.entries.iter_mut().for_each(CachedRun::forget);
     }
@@ -96,5 +94,3 @@ impl GraphCache {
         &mut oldest.mode
     }
 }
-
-pub(super) use {GraphCache as Replays, RunMode as Way}; // RENAME

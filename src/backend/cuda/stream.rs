@@ -1,10 +1,10 @@
 //! Streams and their events. Their methods need the context to be current.
 #![allow(unsafe_code)]
 
-use super::context::Handle;
 use super::driver::{DriverError, call, get, retry, sys};
 use super::functions::Function;
 use super::gpu::Gpu;
+use super::library::Handle;
 use super::memory::address_in;
 use crate::error::{Result, ensure};
 use crate::memory::Region;

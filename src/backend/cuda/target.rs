@@ -14,5 +14,3 @@ pub(super) const TARGET: Target = Target {
     packs_on_the_fly: false,
     has_winograd: false,
 };
-
-pub(super) use VEC4 as QUAD; // RENAME

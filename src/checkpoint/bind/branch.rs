@@ -1,15 +1,15 @@
 //! Choosing the branch of a nested checkpoint that holds the model's weights.
 
 use super::binding::unwrapped;
-use super::matching::{BranchMatch, first_twin};
-use crate::checkpoint::{Binding, Bound, Catalog, Feed, Variables};
+use super::matching::{BranchMatch, data_owner};
+use crate::checkpoint::{Binding, BoundTensors, Catalog, Feed, Variables};
 use crate::error::{Result, ensure, error, quoted};
 use crate::graph::is_under;
 use std::cmp::Reverse;
 
 impl Binding {
     /// Checks names, shapes and types before any data is read.
-    pub(crate) fn bind(&self, variables: &Variables, catalog: Catalog) -> Result<Bound> {
+    pub(crate) fn bind(&self, variables: &Variables, catalog: Catalog) -> Result<BoundTensors> {
         self.check_names_exist(variables)?;
         let branch = match &self.selected {
             Some(name) => catalog.branch_named(name)?,
@@ -25,7 +25,7 @@ impl Binding {
             false => cause.context(format_args!("in its branch `{}`", shown(&branch))),
         })?;
         let BranchMatch { feeds, transposed, .. } = matched;
-        Ok(Bound { tensors: catalog.tensors, feeds, transposed, branch, path: None })
+        Ok(BoundTensors { tensors: catalog.tensors, feeds, transposed, branch, path: None })
     }
 
     /// Per variable: whether a restore under these rules feeds it.
@@ -68,7 +68,7 @@ impl Binding {
                 let fed = matched
                     .feeds
                     .iter()
-                    .map(|feed| (feed.variable, first_twin(tensors, feed.tensor)));
+                    .map(|feed| (feed.variable, data_owner(tensors, feed.tensor)));
                 let mut fed: Vec<_> = fed.collect();
                 fed.sort_unstable();
                 if contenders.iter().all(|other| other.1 != fed) {
@@ -86,12 +86,12 @@ impl Binding {
         {
             let (name, only) = (&variables.list[fed[0].0].name, *only);
             let prefixes =
-                tensors.iter().filter(|stored| stored.twin_of.is_none() && !stored.is_alias);
+                tensors.iter().filter(|stored| stored.same_data_as.is_none() && !stored.is_alias);
             let prefixes = prefixes.filter_map(|stored| stored.name.strip_suffix(name.as_str()));
             let mut others =
                 prefixes.filter(|prefix| prefix.ends_with('.') && !prefix.starts_with(only));
             let is_own =
-                |feed: &Feed| fed.contains(&(feed.variable, first_twin(tensors, feed.tensor)));
+                |feed: &Feed| fed.contains(&(feed.variable, data_owner(tensors, feed.tensor)));
             let rival = others.find(|prefix| {
                 let matched = match_branch(prefix).0;
                 matched.suffices(variables, tensors) && !matched.feeds.iter().all(is_own)

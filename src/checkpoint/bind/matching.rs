@@ -3,7 +3,7 @@
 use super::binding::unwrapped;
 use super::suggest;
 use crate::checkpoint::read::rearrange::transposed;
-use crate::checkpoint::{Binding, Catalog, ReadBytes, Stored};
+use crate::checkpoint::{Binding, Catalog, StoredTensor, TensorData};
 use crate::error::{Error, Result, error, quoted};
 use crate::graph::{Naming, RESERVED, TensorInfo, matches};
 use crate::tensor::{DType, Elements, Extents, bracketed, describe, fixed_extents};
@@ -30,8 +30,8 @@ pub(crate) struct Variable {
 }
 
 /// A checkpoint whose names, shapes and types fit.
-pub(crate) struct Bound {
-    pub(crate) tensors: Vec<Stored>,
+pub(crate) struct BoundTensors {
+    pub(crate) tensors: Vec<StoredTensor>,
     /// The feeds are in the checkpoint's order, so that it is read front to back.
     pub(crate) feeds: Vec<Feed>,
     pub(crate) transposed: Vec<usize>,
@@ -122,7 +122,7 @@ impl Variables {
     }
 }
 
-impl Bound {
+impl BoundTensors {
     /// Binds tensors that are the variables themselves, in order.
     pub(crate) fn in_order(Catalog { tensors, .. }: Catalog) -> Self {
         let feed =
@@ -144,27 +144,27 @@ impl Bound {
         for feed in &self.feeds {
             let names = feed.tied.iter().chain([&feed.tensor]);
             variable_of
-                .extend(names.map(|&tensor| (first_twin(&self.tensors, tensor), feed.variable)));
+                .extend(names.map(|&tensor| (data_owner(&self.tensors, tensor), feed.variable)));
         }
         let fed: HashSet<usize> = self.feeds.iter().map(|feed| feed.tensor).collect();
         let others = (0..self.tensors.len())
             .filter(|tensor| !fed.contains(tensor) && !self.tensors[*tensor].is_alias);
         others
             .filter_map(|tensor| {
-                Some((tensor, *variable_of.get(&first_twin(&self.tensors, tensor))?))
+                Some((tensor, *variable_of.get(&data_owner(&self.tensors, tensor))?))
             })
             .collect()
     }
 
     /// Whether the file gives two keys the same data, so that they need no comparing.
     pub(crate) fn share_data(&self, a: usize, b: usize) -> bool {
-        first_twin(&self.tensors, a) == first_twin(&self.tensors, b)
+        data_owner(&self.tensors, a) == data_owner(&self.tensors, b)
             && self.transposed.contains(&a) == self.transposed.contains(&b)
     }
 
     /// Compares the tensors that are declared to be one weight, by their CRC-32 if they are in a
     /// file, so that it is read in order.
-    pub(crate) fn check_ties(&self, feed: &Feed, source: &mut dyn ReadBytes) -> Result<()> {
+    pub(crate) fn check_ties(&self, feed: &Feed, source: &mut dyn TensorData) -> Result<()> {
         for &other in feed.tied.iter().filter(|&&other| !self.share_data(feed.tensor, other)) {
             let (a, b) = (&self.tensors[feed.tensor], &self.tensors[other]);
             let is_equal = match source.view(feed.tensor).zip(source.view(other)) {
@@ -185,8 +185,8 @@ impl Bound {
 }
 
 /// The first tensor of the file with this tensor's data, which may be this one.
-pub(crate) fn first_twin(tensors: &[Stored], index: usize) -> usize {
-    tensors[index].twin_of.unwrap_or(index)
+pub(crate) fn data_owner(tensors: &[StoredTensor], index: usize) -> usize {
+    tensors[index].same_data_as.unwrap_or(index)
 }
 
 impl<'a> BranchMatch<'a> {
@@ -194,7 +194,7 @@ impl<'a> BranchMatch<'a> {
     pub(super) fn new(
         binding: &'a Binding,
         variables: &'a Variables,
-        tensors: &'a [Stored],
+        tensors: &'a [StoredTensor],
         (members, skipped): (impl Iterator<Item = usize>, usize),
     ) -> Self {
         let naming = &variables.naming;
@@ -216,13 +216,13 @@ impl<'a> BranchMatch<'a> {
                 // An alias stands in for its key, unless that is in the branch too.
                 let branch = &stored.name[..skipped];
                 let is_spare = stored.is_alias
-                    && tensors[first_twin(tensors, tensor)].name.starts_with(branch);
+                    && tensors[data_owner(tensors, tensor)].name.starts_with(branch);
                 if !(is_spare || key.starts_with(RESERVED) || variables.is_known_unused(&name)) {
                     unmatched.push((tensor, key));
                 }
                 continue;
             };
-            matched_data.extend(stored.twin_of);
+            matched_data.extend(stored.same_data_as);
             let own_name = &variables.list[variable].name;
             if !binding.wants(own_name, naming) {
                 continue;
@@ -244,7 +244,7 @@ impl<'a> BranchMatch<'a> {
             let first = matched.feeds[feed].tensor;
             if !(is_tie
                 || is_first_tie
-                || first_twin(tensors, first) == first_twin(tensors, tensor))
+                || data_owner(tensors, first) == data_owner(tensors, tensor))
             {
                 matched
                     .fault
@@ -256,7 +256,7 @@ impl<'a> BranchMatch<'a> {
         if binding.only.is_empty() && !unmatched.is_empty() {
             // A key counts as used if another key with the same data is.
             matched_data.extend(matched.feeds.iter().map(|feed| feed.tensor));
-            unmatched.retain(|&(tensor, _)| !matched_data.contains(&first_twin(tensors, tensor)));
+            unmatched.retain(|&(tensor, _)| !matched_data.contains(&data_owner(tensors, tensor)));
             matched.unused = unmatched.into_iter().map(|(_, key)| key).collect();
         }
         matched
@@ -269,11 +269,11 @@ impl<'a> BranchMatch<'a> {
     }
 
     /// Whether the branch has all that the variables need, whatever else it has.
-    pub(super) fn suffices(&self, variables: &Variables, tensors: &[Stored]) -> bool {
+    pub(super) fn suffices(&self, variables: &Variables, tensors: &[StoredTensor]) -> bool {
         self.missing(variables).next().is_none() && self.check_types(variables, tensors).is_ok()
     }
 
-    pub(super) fn check(&self, variables: &Variables, tensors: &[Stored]) -> Result<()> {
+    pub(super) fn check(&self, variables: &Variables, tensors: &[StoredTensor]) -> Result<()> {
         if let Some(fault) = &self.fault {
             return Err(fault.clone());
         }
@@ -287,7 +287,7 @@ impl<'a> BranchMatch<'a> {
         self.check_types(variables, tensors)
     }
 
-    fn check_types(&self, variables: &Variables, tensors: &[Stored]) -> Result<()> {
+    fn check_types(&self, variables: &Variables, tensors: &[StoredTensor]) -> Result<()> {
         const SHOWN: usize = 8;
         let mut faults = Vec::new();
         for feed in &self.feeds {

@@ -9,16 +9,16 @@ use std::collections::{BTreeSet, HashSet};
 pub(super) fn mismatch(missing: &[&str], unused: &[&str], may_be_lost: bool) -> Error {
     let mut message = String::from("the names are not the model's");
     if !missing.is_empty() {
-        message += &format!("\n  variables not fed ({}): {}", missing.len(), quoted(missing));
+        message += &format!("\n  missing keys ({}): {}", missing.len(), quoted(missing));
     }
     if !unused.is_empty() {
-        message += &format!("\n  keys not used ({}): {}", unused.len(), quoted(unused));
+        message += &format!("\n  unexpected keys ({}): {}", unused.len(), quoted(unused));
     }
     message += &match best_rename(missing, unused) {
         Some((from, to, count)) => {
-            format!(
-                "\n  `rename({from:?}, {to:?})` (--rename {from}={to}) would feed {count} of them"
-            )
+            let rule = format!("`rename` from {from:?} to {to:?} (--rename {from}={to})");
+            let rest = if count < unused.len() { ", and `ignore` can skip the others" } else { "" };
+            format!("\n  {rule} would match {count} of them{rest}")
         }
         None if missing.is_empty() && may_be_lost => {
             "\n  the model's file has probably lost these weights, or is of another model; without \

@@ -3,7 +3,7 @@
 use super::names::{self, FileRole};
 use super::parsed_name::{ParsedName, step_in_path};
 use crate::checkpoint::store::timeline::WriteSpan;
-use crate::checkpoint::{Fingerprint, Found, History, store};
+use crate::checkpoint::{Fingerprint, FoundFile, ShardHistory, store};
 use crate::error::{Error, Result, error};
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -55,13 +55,13 @@ impl Candidate {
         }
     }
 
-    pub(crate) fn open<'a>(&self, history: History<'a>) -> Result<Found<'a>> {
+    pub(crate) fn open<'a>(&self, history: ShardHistory<'a>) -> Result<FoundFile<'a>> {
         let blob = store::of(&self.path)?.open(&self.path)?;
         let blob =
             blob.ok_or_else(|| error!(NotFound, "{} is no longer a file", self.path.display()))?;
         // A link such as `latest` has no step in its name, but its target may.
         let step = self.parsed.step.or_else(|| step_in_path(&store::resolved(&self.path)));
-        Ok(Found { path: self.path.clone(), blob, step, history })
+        Ok(FoundFile { path: self.path.clone(), blob, step, history })
     }
 
     /// Why a file of this role is not taken for a checkpoint.

@@ -30,14 +30,14 @@ pub(crate) use facts::incompatibility;
 pub(crate) use listing::{Listing, Query};
 pub(crate) use location::Location;
 
-use super::read::reader::Found;
-use super::read::shards::History;
+use super::read::reader::FoundFile;
+use super::read::shards::ShardHistory;
 use super::store;
 use crate::error::{Error, ErrorKind, Result, error};
 use std::path::Path;
 
 /// Opens the checkpoint that a path means: the file itself, or a folder's newest.
-pub(crate) fn find(path: &Path, query: &Query<'_>) -> Result<Found<'static>> {
+pub(crate) fn find(path: &Path, query: &Query<'_>) -> Result<FoundFile<'static>> {
     /// Without a limit, a writer that never pauses would keep the caller here for ever.
     const MAX_TRIES: usize = 4;
     // A TensorFlow checkpoint may be named by its state file or by one of its data files.
@@ -46,7 +46,7 @@ pub(crate) fn find(path: &Path, query: &Query<'_>) -> Result<Found<'static>> {
     let missing = match store::of(&path)?.open(&path) {
         Ok(Some(blob)) => {
             let step = parsed_name::step_in_path(&path);
-            return Ok(Found { path, blob, step, history: History::default() });
+            return Ok(FoundFile { path, blob, step, history: ShardHistory::default() });
         }
         Ok(None) => None,
         Err(cause) if cause.kind() == ErrorKind::NotFound => Some(cause),
@@ -59,7 +59,7 @@ pub(crate) fn find(path: &Path, query: &Query<'_>) -> Result<Found<'static>> {
             missing.clone().filter(|_| cause.kind() == ErrorKind::NotFound).unwrap_or(cause)
         })?;
         let outcome = match (&listing.refusal, listing.newer.first(), listing.problem()) {
-            (None, Some(newest), _) => newest.open(History::default()),
+            (None, Some(newest), _) => newest.open(ShardHistory::default()),
             (_, _, Some(problem)) => return Err(problem),
             (_, _, None) => {
                 listing.wait_for_expiry()?;

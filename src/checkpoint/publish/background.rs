@@ -1,7 +1,7 @@
 //! Writes checkpoints from copies of their tensors, on a thread of its own.
 
 use super::folder_writer::FolderWriter;
-use crate::checkpoint::{Copies, ReadBytes, Stored};
+use crate::checkpoint::{HostCopies, StoredTensor, TensorData};
 use crate::error::{Error, Result, error};
 use crate::memory::{Owner, Purpose};
 use crate::sync::lock;
@@ -11,8 +11,8 @@ use std::thread::{self, JoinHandle};
 struct QueuedWrite {
     writer: FolderWriter,
     step: u64,
-    tensors: Vec<Stored>,
-    data: Copies,
+    tensors: Vec<StoredTensor>,
+    data: HostCopies,
 }
 
 /// Holds at most two copies: one that is being written, and the newest, which waits.
@@ -32,7 +32,7 @@ struct WriteQueue {
 #[derive(Default)]
 struct QueueState {
     waiting: Option<QueuedWrite>,
-    spare: Vec<Copies>,
+    spare: Vec<HostCopies>,
     is_writing: bool,
     last_written: Option<u64>,
     /// The latest failure that the caller has not been told of.
@@ -57,14 +57,14 @@ impl BackgroundWriter {
         &self,
         writer: FolderWriter,
         step: u64,
-        tensors: Vec<Stored>,
-        source: &mut dyn ReadBytes,
+        tensors: Vec<StoredTensor>,
+        source: &mut dyn TensorData,
     ) -> Result<()> {
         let mut state = self.state()?;
         let reused = state.waiting.take().map(|write| write.data).or_else(|| state.spare.pop());
         drop(state);
         let mut data =
-            reused.unwrap_or_else(|| Copies::new(self.owner.host_region(Purpose::Staging)));
+            reused.unwrap_or_else(|| HostCopies::new(self.owner.host_region(Purpose::Staging)));
         data.fill(&tensors, 0..tensors.len(), source)?;
         lock(&self.queue.state).waiting = Some(QueuedWrite { writer, step, tensors, data });
         self.queue.changed.notify_all();

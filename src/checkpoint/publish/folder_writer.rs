@@ -2,7 +2,7 @@
 
 use super::retention::{self, CheckpointId};
 use super::write::write_tensors;
-use crate::checkpoint::{ReadBytes, Stamp, Stored};
+use crate::checkpoint::{Stamp, StoredTensor, TensorData};
 use crate::error::{Error, Result};
 use crate::sync::lock;
 use std::path::PathBuf;
@@ -36,8 +36,8 @@ impl FolderWriter {
     pub(super) fn write_and_prune(
         &self,
         step: u64,
-        tensors: &[Stored],
-        data: &mut dyn ReadBytes,
+        tensors: &[StoredTensor],
+        data: &mut dyn TensorData,
     ) -> Result<()> {
         let stamp = Stamp { generation: Some(self.generation), step: Some(step) };
         write_tensors(&self.id(step).path(&self.folder), stamp, tensors, data)?;

@@ -3,8 +3,8 @@
 use super::retention::{CheckpointId, PublishedFiles, mark_finished, remove_if_there};
 use crate::checkpoint::bind::binding::unwrapped;
 use crate::checkpoint::discover::markers::FINISHED;
-use crate::checkpoint::read::source::Checksum;
-use crate::checkpoint::{ReadBytes, Reader, Stored, store};
+use crate::checkpoint::read::catalog::Checksum;
+use crate::checkpoint::{Reader, StoredTensor, TensorData, store};
 use crate::error::{ErrorKind, Result, error};
 use crate::files::{TEMPORARY_PREFIX, Writers};
 use crate::graph::RESERVED;
@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 pub(super) struct PreviousRun {
     pub(super) newest: CheckpointId,
     /// The path and the tensors of the newest checkpoint that can be read.
-    readable: Option<(PathBuf, Vec<Stored>)>,
+    readable: Option<(PathBuf, Vec<StoredTensor>)>,
     /// The highest first step with which a publisher counts as continuing the run.
     max_continuing_step: u64,
     /// The run has finished at some time, so retention leaves it alone unless it is continued.
@@ -75,7 +75,7 @@ fn max_continuing_step(published: &[CheckpointId], newest: CheckpointId) -> u64 
 fn newest_readable(
     folder: &Path,
     contents: &PublishedFiles,
-) -> Result<Option<(PathBuf, Vec<Stored>)>> {
+) -> Result<Option<(PathBuf, Vec<StoredTensor>)>> {
     for &published in contents.published.iter().rev() {
         let path = published.path(folder);
         match Reader::peek(&path) {
@@ -92,7 +92,7 @@ fn newest_readable(
 
 impl PreviousRun {
     /// Refuses another model's tensors, which no worker could follow along with the folder's own.
-    pub(super) fn check_same_model(&self, tensors: &[Stored]) -> Result<()> {
+    pub(super) fn check_same_model(&self, tensors: &[StoredTensor]) -> Result<()> {
         let Some((path, theirs)) = &self.readable else { return Ok(()) };
         let (own, theirs) = (weights(tensors), weights(theirs));
         let describe = |name: &str| {
@@ -125,8 +125,8 @@ impl PreviousRun {
     pub(super) fn is_continued_by(
         &self,
         step: u64,
-        tensors: &[Stored],
-        data: &mut dyn ReadBytes,
+        tensors: &[StoredTensor],
+        data: &mut dyn TensorData,
     ) -> bool {
         let mut has_same_weights = || {
             let theirs = self.readable.iter().flat_map(|(_, tensors)| tensors);
@@ -147,7 +147,7 @@ impl PreviousRun {
 }
 
 /// The shapes by name, without a trainer's own state, which changes with its optimizer.
-fn weights(tensors: &[Stored]) -> BTreeMap<Cow<'_, str>, &[usize]> {
+fn weights(tensors: &[StoredTensor]) -> BTreeMap<Cow<'_, str>, &[usize]> {
     let weights =
         tensors.iter().filter(|stored| !stored.is_alias && !stored.name.starts_with(RESERVED));
     weights.map(|stored| (unwrapped(&stored.name), &stored.shape[..])).collect()

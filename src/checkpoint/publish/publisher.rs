@@ -203,10 +203,6 @@ impl Publisher {
     }
 }
 
-pub(crate) fn finish_closed(folder: &Path, generation: u64) -> Result<()> {
-    Publisher::finish_closed(folder, generation) // RENAME
-}
-
 impl fmt::Debug for Publisher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Publisher");

@@ -1,9 +1,9 @@
 //! Writing a safetensors file.
 
-use crate::checkpoint::bind::matching::first_twin;
+use crate::checkpoint::bind::matching::data_owner;
+use crate::checkpoint::read::catalog::Checksum;
 use crate::checkpoint::read::formats::integrity;
-use crate::checkpoint::read::source::Checksum;
-use crate::checkpoint::{InMemory, ReadBytes, Stamp, Stored, store};
+use crate::checkpoint::{InMemory, Stamp, StoredTensor, TensorData, store};
 use crate::error::{Result, ensure, error};
 use crate::tensor::TensorView;
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -42,8 +42,8 @@ pub(crate) fn write_stamped<'a, N: AsRef<str>, T: Into<TensorView<'a>>>(
 pub(super) fn write_tensors(
     path: &Path,
     stamp: Stamp,
-    tensors: &[Stored],
-    source: &mut dyn ReadBytes,
+    tensors: &[StoredTensor],
+    source: &mut dyn TensorData,
 ) -> Result<()> {
     write_chosen(path, stamp, tensors, &Vec::from_iter(0..tensors.len()), source)
 }
@@ -52,9 +52,9 @@ pub(super) fn write_tensors(
 pub(crate) fn write_chosen(
     path: &Path,
     stamp: Stamp,
-    tensors: &[Stored],
+    tensors: &[StoredTensor],
     chosen: &[usize],
-    source: &mut dyn ReadBytes,
+    source: &mut dyn TensorData,
 ) -> Result<()> {
     let mut order: Vec<usize> =
         chosen.iter().copied().filter(|&index| !tensors[index].is_alias).collect();
@@ -65,11 +65,11 @@ pub(crate) fn write_chosen(
     }
     // Writing the widest types first keeps every tensor aligned.
     order.sort_by_key(|&index| Reverse(tensors[index].dtype.width()));
-    let with_checksum = |&index: &usize| Stored {
+    let with_checksum = |&index: &usize| StoredTensor {
         checksum: Some(Checksum::Crc32 { seed: 0, sum: sums[&index] }),
         ..tensors[index].clone()
     };
-    let written: Vec<Stored> = order.iter().map(with_checksum).collect();
+    let written: Vec<StoredTensor> = order.iter().map(with_checksum).collect();
     let header = header(stamp, &written, ties(tensors, chosen, &sums))?;
     store::of(path)?.replace(path, &mut |file| {
         file.write_all(&(header.len() as u64).to_le_bytes())?;
@@ -87,9 +87,9 @@ pub(crate) fn write_chosen(
     })
 }
 
-pub(super) fn check_names<'a>(tensors: impl Iterator<Item = &'a Stored>) -> Result<()> {
+pub(super) fn check_names<'a>(tensors: impl Iterator<Item = &'a StoredTensor>) -> Result<()> {
     let mut names = HashSet::from(["__metadata__"]);
-    for Stored { name, .. } in tensors {
+    for StoredTensor { name, .. } in tensors {
         ensure!(
             names.insert(name),
             InvalidArgument,
@@ -100,10 +100,14 @@ pub(super) fn check_names<'a>(tensors: impl Iterator<Item = &'a Stored>) -> Resu
 }
 
 /// Pairs each further name of a tied weight with the first key that the weight is written under.
-fn ties(tensors: &[Stored], chosen: &[usize], sums: &HashMap<usize, u32>) -> Vec<(String, String)> {
+fn ties(
+    tensors: &[StoredTensor],
+    chosen: &[usize],
+    sums: &HashMap<usize, u32>,
+) -> Vec<(String, String)> {
     let (mut keys, mut ties) = (HashMap::<usize, usize>::new(), Vec::new());
     for &index in chosen {
-        let (stored, twin) = (&tensors[index], first_twin(tensors, index));
+        let (stored, twin) = (&tensors[index], data_owner(tensors, index));
         match keys.get(&twin) {
             // A binding rule may have transposed just one of the two.
             Some(&key)
@@ -119,7 +123,7 @@ fn ties(tensors: &[Stored], chosen: &[usize], sums: &HashMap<usize, u32>) -> Vec
     ties
 }
 
-fn header(stamp: Stamp, tensors: &[Stored], ties: Vec<(String, String)>) -> Result<Vec<u8>> {
+fn header(stamp: Stamp, tensors: &[StoredTensor], ties: Vec<(String, String)>) -> Result<Vec<u8>> {
     let unwritable = |cause: &dyn std::fmt::Display| error!(InvalidArgument, "no header: {cause}");
     let (mut infos, mut end) = (Vec::new(), 0);
     for stored in tensors {

@@ -3,7 +3,7 @@
 use super::contents::Contents;
 use super::formats;
 use super::window::{Files, READ_AHEAD};
-use crate::checkpoint::{Stored, store};
+use crate::checkpoint::{StoredTensor, store};
 use crate::error::{Result, ensure, error};
 use std::path::Path;
 
@@ -11,7 +11,7 @@ use std::path::Path;
 pub(crate) const NAMELESS: &str = "";
 
 pub(crate) struct Array {
-    pub(crate) stored: Stored,
+    pub(crate) stored: StoredTensor,
     /// Where the data starts in the file, if it is row-major and little-endian there.
     pub(crate) start: Option<u64>,
 }

@@ -1,7 +1,7 @@
 //! What a format's parser finds: the tensors, and where the data of each lies.
 
-use super::source::Checksum;
-use crate::checkpoint::{Catalog, Stamp, Stored};
+use super::catalog::Checksum;
+use crate::checkpoint::{Catalog, Stamp, StoredTensor};
 use crate::error::{Result, ensure, error};
 use crate::tensor::Extents;
 use std::collections::HashMap;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub(super) struct Contents {
     /// The format's name, for people to read.
     pub(super) format: &'static str,
-    pub(super) tensors: Vec<(Stored, Placement)>,
+    pub(super) tensors: Vec<(StoredTensor, Placement)>,
     /// Pairs of another name and the key that it stands for. The other name may be a key too.
     pub(super) ties: Vec<(String, String)>,
     pub(super) branches: Vec<String>,
@@ -112,15 +112,21 @@ impl Contents {
                         == (&stored.dtype, &stored.shape)
             };
             let twin = index.checked_sub(1).filter(is_same);
-            tensors[index].twin_of = twin.map(|twin| tensors[twin].twin_of.unwrap_or(twin));
+            tensors[index].same_data_as =
+                twin.map(|twin| tensors[twin].same_data_as.unwrap_or(twin));
             // A tensor that is all of its extent is verified as it streams by, and the others beforehand.
             if placement.is_plain() && placement.offset == 0 && span == placement.extent.length {
                 tensors[index].checksum = placement.extent.checksum;
             }
         }
         for (alias, twin) in resolve(self.ties, &mut tensors)? {
-            let twin_of = Some(tensors[twin].twin_of.unwrap_or(twin));
-            tensors.push(Stored { name: alias, twin_of, is_alias: true, ..tensors[twin].clone() });
+            let same_data_as = Some(tensors[twin].same_data_as.unwrap_or(twin));
+            tensors.push(StoredTensor {
+                name: alias,
+                same_data_as,
+                is_alias: true,
+                ..tensors[twin].clone()
+            });
             placements.push(placements[twin].clone());
         }
         let catalog = Catalog { tensors, branches: self.branches, main_branch: self.main_branch };
@@ -129,9 +135,12 @@ impl Contents {
 }
 
 /// Marks the keys that are tied, and gives the other names that are not keys.
-fn resolve(ties: Vec<(String, String)>, tensors: &mut [Stored]) -> Result<Vec<(String, usize)>> {
+fn resolve(
+    ties: Vec<(String, String)>,
+    tensors: &mut [StoredTensor],
+) -> Result<Vec<(String, usize)>> {
     let mut by_name = HashMap::with_capacity(tensors.len());
-    for (index, Stored { name, .. }) in tensors.iter().enumerate() {
+    for (index, StoredTensor { name, .. }) in tensors.iter().enumerate() {
         let is_new = by_name.insert(name.as_str(), index).is_none();
         ensure!(is_new, Unsupported, "two of its tensors go by the name `{name}`");
     }
@@ -148,7 +157,7 @@ fn resolve(ties: Vec<(String, String)>, tensors: &mut [Stored]) -> Result<Vec<(S
         if a.checksum.is_some()
             && (a.checksum, &a.dtype, &a.shape) == (b.checksum, &b.dtype, &b.shape)
         {
-            tensors[other].twin_of = Some(b.twin_of.unwrap_or(key));
+            tensors[other].same_data_as = Some(b.same_data_as.unwrap_or(key));
         }
     }
     Ok(aliases)

@@ -1,18 +1,18 @@
 //! Copies of a checkpoint's tensors in the host's memory, which stay as they are whatever becomes
 //! of their source.
 
-use crate::checkpoint::{ReadBytes, Stored};
+use crate::checkpoint::{StoredTensor, TensorData};
 use crate::error::Result;
 use crate::memory::{ALIGNMENT, Region};
 use std::ops::Range;
 
-pub(crate) struct Copies {
+pub(crate) struct HostCopies {
     memory: Region,
     /// Per tensor.
     starts: Vec<usize>,
 }
 
-impl Copies {
+impl HostCopies {
     pub(crate) fn new(memory: Region) -> Self {
         Self { memory, starts: Vec::new() }
     }
@@ -20,9 +20,9 @@ impl Copies {
     /// Replaces the copies with those of the tensors that are `wanted`.
     pub(crate) fn fill(
         &mut self,
-        tensors: &[Stored],
+        tensors: &[StoredTensor],
         wanted: impl Iterator<Item = usize> + Clone,
-        source: &mut dyn ReadBytes,
+        source: &mut dyn TensorData,
     ) -> Result<()> {
         self.starts.resize(tensors.len(), 0);
         let mut end = 0;
@@ -39,7 +39,7 @@ impl Copies {
     }
 }
 
-impl ReadBytes for Copies {
+impl TensorData for HostCopies {
     fn read(&mut self, tensor: usize, range: Range<usize>) -> Result<&[u8]> {
         Ok(&self.memory.bytes()[self.starts[tensor]..][range])
     }

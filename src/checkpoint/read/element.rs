@@ -22,7 +22,6 @@ pub(crate) enum StoredType {
     /// A type that graphs lack, and that can still be copied to a safetensors file.
     Other(Dtype),
     /// The format's own word for something whose data is not read, such as a sparse tensor.
-    #[cfg_attr(not(feature = "formats"), expect(dead_code))]
     Opaque(String),
 }
 

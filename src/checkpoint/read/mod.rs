@@ -2,15 +2,15 @@
 
 #[cfg(feature = "data")]
 pub(crate) mod arrays;
+pub(super) mod catalog;
 mod contents;
 pub(super) mod copies;
 pub(super) mod element;
 pub(super) mod formats;
-pub(super) mod picks;
 pub(super) mod reader;
 pub(super) mod rearrange;
+pub(super) mod selection;
 mod settle;
 pub(super) mod shards;
-pub(super) mod source;
 pub(super) mod values;
 mod window;

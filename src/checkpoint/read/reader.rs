@@ -1,13 +1,13 @@
 //! Reading a checkpoint of any format, from any store, a piece at a time.
 
+use super::catalog::Verifier;
 use super::contents::{Contents, FileRange, Placement};
 use super::formats;
 use super::rearrange::{dense_strides, gather, offset_of};
-use super::shards::{self, History};
-use super::source::Verifier;
+use super::shards::{self, ShardHistory};
 use super::window::{CHANGED, Files, READ_AHEAD};
 use crate::checkpoint::store::{self, Blob};
-use crate::checkpoint::{Catalog, Fingerprint, ReadBytes, Stamp, Stored};
+use crate::checkpoint::{Catalog, Fingerprint, Stamp, StoredTensor, TensorData};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::files::clock_tick;
 use crate::memory::{Owner, Purpose, Region};
@@ -17,14 +17,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Instant, SystemTime};
 
 /// The memory that reading takes. Only the window is needed for dense, uncompressed tensors.
-pub(crate) struct Buffers {
+pub(crate) struct ReadBuffers {
     window: Region,
     /// The data of one tensor that is strided, sliced or compressed.
     unpacked: Region,
     pub(crate) transposed: Region,
 }
 
-impl Buffers {
+impl ReadBuffers {
     pub(crate) fn new(owner: &Owner) -> Self {
         let [window, unpacked, transposed] = [(); 3].map(|()| owner.host_region(Purpose::Staging));
         Self { window, unpacked, transposed }
@@ -55,22 +55,22 @@ impl Buffers {
 }
 
 /// The file that discovery has settled on.
-pub(crate) struct Found<'a> {
+pub(crate) struct FoundFile<'a> {
     pub(crate) path: PathBuf,
     pub(crate) blob: Box<dyn Blob>,
     /// The step that the file's or its folder's name gives.
     pub(crate) step: Option<u64>,
-    pub(crate) history: History<'a>,
+    pub(crate) history: ShardHistory<'a>,
 }
 
 /// Which state of a checkpoint's files was read.
 #[derive(Clone)]
-pub(crate) struct Provenance {
+pub(crate) struct FilesRead {
     /// The file that was named, and then its shards.
     pub(crate) files: Vec<Fingerprint>,
 }
 
-impl Provenance {
+impl FilesRead {
     pub(crate) fn written(&self) -> Option<SystemTime> {
         self.files.iter().map(Fingerprint::written).max()
     }
@@ -86,7 +86,7 @@ pub(crate) struct Reader<'a> {
     /// Per tensor.
     placements: Vec<Placement>,
     /// A copy of the catalog's tensors. It is empty if all stream as they lie, with their checksums.
-    tensors: Vec<Stored>,
+    tensors: Vec<StoredTensor>,
     verified: HashSet<(usize, u64)>,
     unpacked: &'a mut Region,
     /// The tensor that is unpacked, and where its first element is.
@@ -96,8 +96,11 @@ pub(crate) struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     /// Reads a checkpoint's header, once its writer is done with it.
-    pub(crate) fn open(found: Found<'_>, buffers: &'a mut Buffers) -> Result<(Self, Catalog)> {
-        let Found { path, blob, step, history } = found;
+    pub(crate) fn open(
+        found: FoundFile<'_>,
+        buffers: &'a mut ReadBuffers,
+    ) -> Result<(Self, Catalog)> {
+        let FoundFile { path, blob, step, history } = found;
         let mut reader = Self {
             format: "",
             stamp: Stamp { generation: None, step },
@@ -129,7 +132,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Checksums show a file that is half written. All others need evidence that they are not.
-    fn parse_settled(&mut self, history: History<'_>) -> Result<Contents> {
+    fn parse_settled(&mut self, history: ShardHistory<'_>) -> Result<Contents> {
         let path = self.path().to_owned();
         let mut contents = formats::parse(&mut self.files, &path)?;
         let is_sharded = contents.format == formats::SHARDED;
@@ -143,7 +146,7 @@ impl<'a> Reader<'a> {
         if !store::is_remote(&path)
             && self.files.unchanged_for() < self.started.elapsed() + clock_tick()
         {
-            let before = self.provenance().files;
+            let before = self.files_read().files;
             self.files.wait_for_quiet(clock_tick())?;
             self.files.start_again();
             contents = formats::parse(&mut self.files, &path)?;
@@ -161,12 +164,12 @@ impl<'a> Reader<'a> {
         Ok(contents)
     }
 
-    fn parse(&mut self, history: History<'_>) -> Result<Catalog> {
+    fn parse(&mut self, history: ShardHistory<'_>) -> Result<Catalog> {
         let contents = self.parse_settled(history)?;
         (self.format, self.is_ours) = (contents.format, contents.stamp.is_some());
         self.stamp = contents.stamp.unwrap_or(self.stamp);
         let (catalog, placements) = contents.finish()?;
-        let streams = |(stored, placement): (&Stored, &Placement)| {
+        let streams = |(stored, placement): (&StoredTensor, &Placement)| {
             placement.is_plain() && stored.checksum == placement.extent.checksum
         };
         if !catalog.tensors.iter().zip(&placements).all(streams) {
@@ -180,8 +183,8 @@ impl<'a> Reader<'a> {
         self.files.path(0)
     }
 
-    pub(crate) fn provenance(&self) -> Provenance {
-        Provenance { files: self.files.fingerprints().collect() }
+    pub(crate) fn files_read(&self) -> FilesRead {
+        FilesRead { files: self.files.fingerprints().collect() }
     }
 
     pub(crate) fn has_checksums(&self) -> bool {
@@ -195,7 +198,7 @@ impl<'a> Reader<'a> {
     /// Passes on the outcome of reading, unless the file changed meanwhile.
     pub(crate) fn conclude<T>(&mut self, outcome: Result<T>) -> Result<T> {
         let path = self.path().to_owned();
-        <dyn ReadBytes>::conclude(self, &path, outcome)
+        <dyn TensorData>::conclude(self, &path, outcome)
     }
 
     /// A tensor's extent, without any header.
@@ -271,7 +274,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-impl ReadBytes for Reader<'_> {
+impl TensorData for Reader<'_> {
     fn most_elements(&self) -> usize {
         self.files.window() / size_of::<f64>()
     }

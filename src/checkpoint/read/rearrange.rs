@@ -1,6 +1,6 @@
 //! Putting in row-major order what is stored in another.
 
-use crate::checkpoint::{ReadBytes, Stored};
+use crate::checkpoint::{StoredTensor, TensorData};
 use crate::error::{Error, Result};
 use crate::memory::Region;
 use crate::tensor::{Extents, TensorView};
@@ -69,9 +69,9 @@ pub(crate) fn transposed(axes: &[usize]) -> Extents {
 
 /// A source with some of its tensors transposed.
 pub(crate) struct Transposing<'a> {
-    source: Box<dyn ReadBytes + 'a>,
+    source: Box<dyn TensorData + 'a>,
     /// The tensors to transpose, as the source describes them.
-    originals: HashMap<usize, Stored>,
+    originals: HashMap<usize, StoredTensor>,
     /// One whole tensor, and then a piece of its transpose.
     scratch: &'a mut Region,
     held: Option<usize>,
@@ -80,11 +80,11 @@ pub(crate) struct Transposing<'a> {
 impl<'a> Transposing<'a> {
     /// Transposes the `chosen` tensors, and changes `tensors` to say what reading will give.
     pub(crate) fn wrap(
-        source: impl ReadBytes + 'a,
-        tensors: &mut [Stored],
+        source: impl TensorData + 'a,
+        tensors: &mut [StoredTensor],
         chosen: &[usize],
         scratch: &'a mut Region,
-    ) -> Box<dyn ReadBytes + 'a> {
+    ) -> Box<dyn TensorData + 'a> {
         let source = Box::new(source);
         if chosen.is_empty() {
             return source;
@@ -99,7 +99,7 @@ impl<'a> Transposing<'a> {
     }
 }
 
-impl ReadBytes for Transposing<'_> {
+impl TensorData for Transposing<'_> {
     fn most_elements(&self) -> usize {
         self.source.most_elements()
     }

@@ -3,7 +3,7 @@
 //! A writer that overwrites in place leaves, at every moment, a file that parses.
 
 use super::window::Files;
-use crate::checkpoint::store::timeline::HICCUP;
+use crate::checkpoint::store::timeline::COPY_GAP;
 use crate::error::{Result, ensure};
 use crate::files::Writers;
 use crate::interrupt::wait_until;
@@ -19,7 +19,7 @@ impl Files<'_> {
         for file in 0..self.count() {
             let mut writers = Writers::Open;
             // A child that the writer has just started has the descriptor until its `exec`.
-            wait_until(HICCUP, || {
+            wait_until(COPY_GAP, || {
                 writers = self.writers(file);
                 if writers == Writers::Open {
                     self.check_unchanged().map(|()| false)
@@ -56,6 +56,6 @@ impl Files<'_> {
     }
 
     pub(super) fn unchanged_for(&self) -> Duration {
-        self.fingerprints().map(|file| file.rested()).min().unwrap_or_default()
+        self.fingerprints().map(|file| file.unchanged_for()).min().unwrap_or_default()
     }
 }

@@ -1,6 +1,6 @@
 //! Converting and checking values on their way to a variable.
 
-use crate::checkpoint::Stored;
+use crate::checkpoint::StoredTensor;
 use crate::error::{Result, ensure, error};
 use crate::tensor::DType;
 use half::slice::HalfFloatSliceExt;
@@ -42,7 +42,7 @@ pub(crate) fn check_finite(
     Err(error!(NonFinite, "`{name}` is {value} as f32 at position {position}: {cure}"))
 }
 
-impl Stored {
+impl StoredTensor {
     /// Says what is wrong, if anything is, with a piece that is not all finite once it is `f32`.
     pub(crate) fn check_floats(
         &self,
@@ -68,7 +68,7 @@ impl Stored {
 
 /// A piece of a tensor of integers or bools as `wanted`: in place if it is that, else in `spare`.
 pub(crate) fn convert_integers<'a>(
-    stored: &Stored,
+    stored: &StoredTensor,
     first: usize,
     bytes: &'a [u8],
     wanted: DType,

@@ -145,7 +145,7 @@ impl<'a> Files<'a> {
 
     fn turn_to(&mut self, file: usize) {
         if file != self.held.0 {
-            self.blobs[self.held.0].set_aside();
+            self.blobs[self.held.0].drop_buffers();
             if self.held.0 >= MOST_OPEN {
                 self.blobs[self.held.0].close();
             }

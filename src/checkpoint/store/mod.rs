@@ -26,11 +26,6 @@ pub(crate) trait Store {
 
     /// Creates the folder if need be, and keeps other publishers out of it where the store can.
     fn lock_folder(&self, folder: &Path) -> Result<FolderLock>;
-
-    // RENAME
-    fn claim(&self, folder: &Path) -> Result<FolderLock> {
-        self.lock_folder(folder)
-    }
 }
 
 /// Holds a folder's lock, where the store has one.
@@ -38,8 +33,6 @@ pub(crate) trait Store {
 pub(crate) struct FolderLock {
     _lock: Option<FileLock>,
 }
-
-pub(crate) use FolderLock as Claim; // RENAME
 
 pub(crate) type WriteContents<'a> = &'a mut dyn FnMut(&mut dyn Write) -> io::Result<()>;
 
@@ -52,11 +45,6 @@ pub(crate) trait Blob {
 
     /// Frees what was read ahead, because another file is read next.
     fn drop_buffers(&mut self) {}
-
-    // RENAME
-    fn set_aside(&mut self) {
-        self.drop_buffers();
-    }
 
     /// Whether all that has been read so far is of the version that was opened.
     fn is_unchanged(&self) -> bool;
@@ -114,11 +102,6 @@ impl Fingerprint {
     /// How long the file has been unchanged, which is zero if the store's clock is ahead of ours.
     pub(crate) fn unchanged_for(&self) -> Duration {
         self.changed.elapsed().unwrap_or_default()
-    }
-
-    // RENAME
-    pub(crate) fn rested(&self) -> Duration {
-        self.unchanged_for()
     }
 
     /// A digest of several fingerprints that does not depend on their order.

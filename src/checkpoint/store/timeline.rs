@@ -138,6 +138,3 @@ pub(crate) fn is_even(idle: &[IdleTime]) -> bool {
 pub(crate) fn is_slow_copy(idle: &[IdleTime]) -> bool {
     is_even(idle) && idle.iter().all(|one| one.least < Duration::from_secs(5))
 }
-
-pub(crate) use {BACK_TO_BACK as AT_ONCE, COPY_GAP as HICCUP, SAVE_GAP as PAUSE}; // RENAME
-pub(crate) use {IdleTime as Idle, WriteSpan as Span}; // RENAME

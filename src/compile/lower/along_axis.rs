@@ -52,7 +52,7 @@ impl Lowering<'_> {
         let node = &self.nodes[id];
         let [data_name, indices_name] = [0, 1].map(|at| self.source_name(node.operands[at]));
         let subject = match &node.op {
-            Op::Require(reason) => ErrorContext::Requirement(Arc::clone(reason)),
+            Op::AssertZero(reason) => ErrorContext::Requirement(Arc::clone(reason)),
             _ => ErrorContext::Indexing(
                 format!("{indices_name} indexes axis {axis} of {data_name} ({})", node.origin)
                     .into(),

@@ -7,7 +7,7 @@ use super::matmul::Operands;
 use crate::compile::fusion::Chain;
 use crate::compile::kernel::{Kernel, Pool, PoolOp, PoolWindow, Unpool};
 use crate::compile::strided::{AxisOrder, Strided, with_last};
-use crate::graph::{Node, NodeId, Op, ReduceOp, Stride};
+use crate::graph::{Node, NodeId, Op, ReduceOp, WindowAxis};
 use crate::tensor::{Dim, element_count};
 
 pub(super) fn is_depthwise(conv: &Node, nodes: &[Node]) -> bool {
@@ -20,7 +20,7 @@ impl Lowering<'_> {
         &mut self,
         last: NodeId,
         chain: Chain,
-        strides: &[Stride],
+        strides: &[WindowAxis],
         groups: usize,
     ) -> Strided {
         let weight = self.operand(chain.head, 1);
@@ -86,7 +86,7 @@ impl Lowering<'_> {
         chain: Chain,
         op: ReduceOp,
         kernel: &[Dim],
-        strides: &[Stride],
+        strides: &[WindowAxis],
     ) -> Strided {
         let op = if op == ReduceOp::Max { PoolOp::Max } else { PoolOp::Sum };
         self.emit_pool(last, chain, op, kernel, strides)
@@ -98,7 +98,7 @@ impl Lowering<'_> {
         chain: Chain,
         op: PoolOp,
         kernel: &[Dim],
-        strides: &[Stride],
+        strides: &[WindowAxis],
     ) -> Strided {
         let (x, rank) = (self.operand(chain.head, 0), kernel.len() + 2);
         let order = with_last(1, rank);
@@ -117,7 +117,7 @@ impl Lowering<'_> {
         output
     }
 
-    pub(super) fn unpool(&mut self, id: NodeId, kernel: &[Dim], strides: &[Stride]) -> Strided {
+    pub(super) fn unpool(&mut self, id: NodeId, kernel: &[Dim], strides: &[WindowAxis]) -> Strided {
         let (order, [x, y]) =
             (with_last(1, kernel.len() + 2), [0, 1].map(|at| self.operand(id, at)));
         let operands = [0, 1, 2].map(|position| {
@@ -141,7 +141,7 @@ impl Lowering<'_> {
         &mut self,
         [x, y]: [&Strided; 2],
         kernel: &[Dim],
-        strides: &[Stride],
+        strides: &[WindowAxis],
     ) -> [PoolWindow; 3] {
         let (zero, one) = (self.size(&Dim::ZERO), self.size(&Dim::ONE));
         let unit = PoolWindow {

@@ -46,7 +46,7 @@ impl Lowering<'_> {
             let current = self.values[id].buffer;
             let appends = self.appends.contains(&next) && self.values[&next].buffer == current;
             let next = if appends { current } else { self.next_state(next, &io) };
-            io.state.push(StateBuffers { current, next, bytes: self.out.buffers[current].bytes });
+            io.state.push(StateBuffers { current, next });
         }
         io
     }

@@ -112,7 +112,7 @@ impl Lowering<'_> {
             Op::Input(_) => self.buffer_for(id, BufferKind::Input),
             Op::Constant(tensor) => self.buffer_for(id, BufferKind::Constant(Arc::clone(tensor))),
             Op::Variable(_) => self.buffer_for(id, BufferKind::Variable),
-            Op::Slot(_) | Op::Update | Op::Guard(_) => return None,
+            Op::Slot(_) | Op::Update | Op::AssertFinite(_) => return None,
             Op::Assign => {
                 self.out.variables.push(self.values[&node.operands[0]].buffer);
                 return None;
@@ -124,24 +124,24 @@ impl Lowering<'_> {
             | Op::Binary(_)
             | Op::Select
             | Op::Cast(_) => self.map(id),
-            Op::MatMul | Op::Conv { .. } | Op::Pool { .. } | Op::Fused(Fused::Lines(_)) => {
+            Op::MatMul | Op::Conv { .. } | Op::Pool { .. } | Op::Fused(Fused::RowWise(_)) => {
                 unreachable!("fusion makes it the head of a chain")
             }
             Op::Composite(_)
             | Op::BatchNorm { .. }
-            | Op::TrainedNorm
+            | Op::BatchNormInTraining
             | Op::StopGradient
             | Op::Dropout(_)
-            | Op::ByMode
+            | Op::SelectByMode
             | Op::Assume(_) => {
                 unreachable!("the passes remove it")
             }
             Op::Fused(Fused::Attention { scale, keys_are_transposed, zeroes_nan }) => {
                 self.attention(id, scale.get(), *keys_are_transposed, *zeroes_nan)
             }
-            Op::Unpool { kernel, strides } => self.unpool(id, kernel, strides),
+            Op::MaxPoolGradient { kernel, strides } => self.unpool(id, kernel, strides),
             Op::Reduce { op, axis } => self.reduce(id, *op, *axis),
-            Op::Require(_) => self.gather(id, 0, false),
+            Op::AssertZero(_) => self.gather(id, 0, false),
             Op::Gather { axis } => self.gather(id, *axis, false),
             Op::GatherElements { axis } => self.gather(id, *axis, true),
             Op::Scatter { axis, per_element, combine } => {
@@ -164,7 +164,7 @@ impl Lowering<'_> {
             Op::MatMul => self.matmul(last, chain),
             Op::Conv { strides, groups } => self.conv(last, chain, strides, *groups),
             Op::Pool { op, kernel, strides } => self.pool(last, chain, *op, kernel, strides),
-            Op::Fused(Fused::Lines(function)) => self.rowwise(last, chain, *function),
+            Op::Fused(Fused::RowWise(function)) => self.rowwise(last, chain, *function),
             op => unreachable!("{op} has no epilogue"),
         }
     }

@@ -6,11 +6,11 @@ use super::{BufferKind, Lowering, PaddedBuffers, Padding};
 use crate::compile::fusion::Stage;
 use crate::compile::kernel::Instruction;
 use crate::compile::strided::Strided;
-use crate::graph::{Node, NodeId, Op, Stride};
+use crate::graph::{Node, NodeId, Op, WindowAxis};
 use crate::tensor::{DType, Dim};
 use std::collections::HashMap;
 
-fn padding(strides: &[Stride]) -> Option<Padding> {
+fn padding(strides: &[WindowAxis]) -> Option<Padding> {
     let padding: Padding = strides.iter().map(|stride| stride.padding.clone()).collect();
     padding.iter().flatten().any(|side| !side.is(0)).then_some(padding)
 }
@@ -50,7 +50,7 @@ impl Lowering<'_> {
     }
 
     /// A node's value with the zeros around it that a convolution needs.
-    pub(super) fn padded(&mut self, id: NodeId, strides: &[Stride]) -> Strided {
+    pub(super) fn padded(&mut self, id: NodeId, strides: &[WindowAxis]) -> Strided {
         let mut value = self.values[&id].clone();
         let Some(padding) = padding(strides) else { return value };
         if !self.padded_buffers.has_padding(&value, &padding) {

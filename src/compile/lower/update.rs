@@ -15,7 +15,7 @@ impl Lowering<'_> {
         let written: HashSet<BufferId> = updates.iter().flat_map(|&id| self.targets(id)).collect();
         let mut kernels = Vec::new();
         for &id in effects {
-            if let Op::Guard(subject) = &self.nodes[id].op {
+            if let Op::AssertFinite(subject) = &self.nodes[id].op {
                 let value = self.operand(id, 0);
                 let stored = value.transposed(&self.order_among(id, std::slice::from_ref(&value)));
                 let values = self.dense(stored);

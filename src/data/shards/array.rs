@@ -3,7 +3,7 @@
 //! Files are never mapped: that would count as resident memory, and crash if a file shrank.
 
 use crate::checkpoint::read::arrays::{self, Array};
-use crate::checkpoint::{Stored, StoredType};
+use crate::checkpoint::{StoredTensor, StoredType};
 use crate::error::{Error, Result, ensure, error, quoted};
 use crate::files::read_soon;
 use crate::sync::lock;
@@ -123,7 +123,7 @@ impl ShardArray {
     }
 }
 
-fn find<'a>(arrays: &'a [Array], key: &str) -> Result<(&'a Stored, u64, ArrayLayout)> {
+fn find<'a>(arrays: &'a [Array], key: &str) -> Result<(&'a StoredTensor, u64, ArrayLayout)> {
     let found =
         arrays.iter().find(|array| [key, arrays::NAMELESS].contains(&&array.stored.name[..]));
     let Array { stored, start } = found.ok_or_else(|| {

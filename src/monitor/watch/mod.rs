@@ -14,7 +14,7 @@ use super::processes::system::{self, Signal, Signals};
 use super::processes::tree::{Member, PSS_CPU_BUDGET, ProcessTree};
 use crate::error::{Result, error};
 use crate::memory::allowance::Limits;
-use crate::memory::{beacon, human_bytes};
+use crate::memory::{human_bytes, watch_counters};
 use findings::WatchFindings;
 use history::{Footprint, ProcessSample};
 use runtime_stats::RuntimeStatsFolder;
@@ -85,7 +85,7 @@ impl WatchSettings {
             None => {
                 let runtime_stats = RuntimeStatsFolder::new();
                 let variable =
-                    runtime_stats.iter().map(|it| (beacon::FOLDER_VARIABLE, it.folder()));
+                    runtime_stats.iter().map(|it| (watch_counters::FOLDER_VARIABLE, it.folder()));
                 let prepare = |command: &mut Command| _ = command.envs(variable);
                 let children = ChildProcesses::start(&procfs, &signals, &self.command, prepare)?;
                 let words: Vec<_> =

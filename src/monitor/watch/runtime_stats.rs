@@ -1,7 +1,7 @@
 //! The folder in which watched processes that run steadygraph report their restores and their
 //! ledger's sums, each in a file named by its pid.
 
-use crate::memory::beacon::Beacon;
+use crate::memory::watch_counters::WatchCounters;
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -27,8 +27,8 @@ impl RuntimeStatsFolder {
         &self.folder
     }
 
-    pub(super) fn read(&self, process: u32) -> Option<Beacon> {
-        self.reporting.contains(&process).then(|| Beacon::read(&self.folder, process))?
+    pub(super) fn read(&self, process: u32) -> Option<WatchCounters> {
+        self.reporting.contains(&process).then(|| WatchCounters::read(&self.folder, process))?
     }
 
     /// Finds new files, and counts and removes those of processes that have ended.
@@ -41,7 +41,8 @@ impl RuntimeStatsFolder {
             if is_alive(id) {
                 self.reporting.push(id);
             } else {
-                self.ended_restores += Beacon::read(&self.folder, id).map_or(0, |it| it.restores);
+                self.ended_restores +=
+                    WatchCounters::read(&self.folder, id).map_or(0, |it| it.restores);
                 fs::remove_file(entry.path()).ok();
             }
         }
@@ -49,7 +50,7 @@ impl RuntimeStatsFolder {
 
     pub(super) fn restores(&self) -> u64 {
         let living = self.reporting.iter().filter_map(|&id| self.read(id));
-        self.ended_restores + living.map(|beacon| beacon.restores).sum::<u64>()
+        self.ended_restores + living.map(|counters| counters.restores).sum::<u64>()
     }
 }
 

@@ -52,7 +52,7 @@ pub(super) fn export(graph: &Graph, entry: &str) -> Result<ModelTemplate> {
     let describe = |tensors: &[TensorInfo]| {
         tensors.iter().map(|info| value_info(info.name(), &info.ty)).collect()
     };
-    let has_marks = nodes.iter().any(|node| matches!(node.op, Op::StopGradient | Op::ByMode));
+    let has_marks = nodes.iter().any(|node| matches!(node.op, Op::StopGradient | Op::SelectByMode));
     let nodes = exporter.out.finish();
     let model = proto::Model {
         ir_version: if has_marks { IR_VERSION_WITH_NODE_METADATA } else { IR_VERSION },

@@ -27,17 +27,17 @@ pub(super) fn export(
             let like = filled(w, 0.0, shape)?;
             w.emit("RandomUniformLike", &[&like], vec![float("low", f32::MIN_POSITIVE)])
         }
-        Op::Assume(_) | Op::TrainedNorm | Op::Unpool { .. } => x[0].into(),
+        Op::Assume(_) | Op::BatchNormInTraining | Op::MaxPoolGradient { .. } => x[0].into(),
         Op::StopGradient => w.emit_marked("Identity", x, mark::STOP_GRADIENT),
         Op::Dropout(probability) => {
             let ratio = w.scalar(probability.get())?;
             w.emit("Dropout", &[x[0], &ratio], Vec::new())
         }
-        Op::ByMode => {
+        Op::SelectByMode => {
             let is_training = w.scalar(false)?;
             w.emit_marked("Where", &[&is_training, x[1], x[0]], mark::BY_MODE)
         }
-        Op::Require(_) => w.emit("Gather", x, Vec::new()),
+        Op::AssertZero(_) => w.emit("Gather", x, Vec::new()),
         Op::Unary(UnaryOp::Log1p) => {
             let one = w.scalar(1f32)?;
             let sum = w.emit("Add", &[x[0], &one], Vec::new());

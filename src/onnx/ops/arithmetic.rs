@@ -180,7 +180,7 @@ fn select(c: &mut NodeContext) -> Result<Value> {
     let (condition, a, b) = (c.arg(0)?, c.arg(1)?, c.arg(2)?);
     if c.node.has_mark(mark::BY_MODE) {
         let in_training = c.shape(b).and_then(|shape| c.broadcast(a, &shape))?;
-        return c.apply(Op::ByMode, &[b, in_training]);
+        return c.apply(Op::SelectByMode, &[b, in_training]);
     }
     c.select(condition, a, b)
 }

@@ -13,7 +13,7 @@ use super::{Agent, Batch, Env};
 use crate::checkpoint::discover::recovery::Resumed;
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, ensure, error};
-use crate::onnx::{self, metadata::Skeleton};
+use crate::onnx::{self, metadata::ModelTemplate};
 use crate::rundir::RunFolder;
 use crate::runtime::{Model, Options, Trainer};
 use progress::ProgressTracker;
@@ -199,7 +199,7 @@ impl<E: Env> Job<E> {
         let mut agent = make_agent()?;
         let trainer = agent.trainer();
         let resumed = resume(trainer, &folder)?;
-        let policy = Skeleton::of(&trainer.graph()?, trainer.entries()[0].name())?;
+        let policy = ModelTemplate::of(&trainer.graph()?, trainer.entries()[0].name())?;
         let mut writer = folder.lock(trainer.steps(), policy)?;
         // The checkpoint is written first, so a policy without one is never a job's.
         let mut published = writer.save_checkpoint_and_model(trainer)?;

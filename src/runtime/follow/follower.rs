@@ -7,8 +7,8 @@ use super::status::{SharedStatus, ThreadState};
 use super::{FollowOptions, FollowStatus, FollowTarget, FollowUpdate};
 use crate::checkpoint::discover::Location;
 use crate::checkpoint::store;
-use crate::error::{Error, Result, error};
-use crate::fork::Pass;
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::fork::ForkGuard;
 use crate::interrupt::Interrupt;
 use crate::runtime::Version;
 use crate::sync::lock;
@@ -133,20 +133,15 @@ impl StartingFollower {
         }
     }
 
-    // RENAME
-    pub(crate) fn finish(self) -> Result<Follower> {
-        self.spawn_and_wait()
-    }
-
     fn follow(mut self) {
         let cancelled = Some(Arc::clone(&self.shared.is_cancelled));
         let interrupt = Interrupt { cancelled, is_repeated: true, ..Interrupt::default() };
         let is_closed = |state: &ThreadState| state.is_closed;
         while !self.shared.wait(self.poller.next_delay(self.interval), is_closed).is_closed {
             // Waiting for a fork could deadlock: its thread may be about to close this follower.
-            let Some(pass) = Pass::try_take() else { continue };
+            let Some(guard) = ForkGuard::try_take() else { continue };
             self.poll(interrupt.clone());
-            drop(pass);
+            drop(guard);
             self.report();
         }
     }
@@ -173,7 +168,7 @@ impl StartingFollower {
 
     /// Loggers and callbacks are the user's code, so they run with no lock held and delay no fork.
     fn report(&mut self) {
-        let Self { shared, poller, logger, on_restore, .. } = self;
+        let Self { shared, poller, logger, on_restore, is_registered, .. } = self;
         shared.run_user_code(|version| {
             if let Some((report, served)) = poller.unreported.take() {
                 logger.restored(&report, served.restore_time);
@@ -184,7 +179,11 @@ impl StartingFollower {
                     *on_restore = None;
                 }
             }
-            logger.warn_if_stale(&poller.result, version);
+            // A caller that waits for the first checkpoint expects that there is none yet.
+            let is_missing = |cause: &Error| cause.kind() == ErrorKind::NotFound;
+            if *is_registered || !poller.result.last_error.as_ref().is_some_and(is_missing) {
+                logger.warn_if_stale(&poller.result, version);
+            }
         });
     }
 }
@@ -241,11 +240,6 @@ impl Follower {
         let cause = self.status().last_error;
         let cause = cause.unwrap_or_else(|| error!(Busy, "{location} is still being read"));
         cause.context(format_args!("no checkpoint was restored within {timeout:?}"))
-    }
-
-    // RENAME
-    pub(crate) fn timed_out(&self, timeout: Duration) -> Error {
-        self.timeout_error(timeout)
     }
 
     /// Whether the follower has been closed, or replaced by a later one.

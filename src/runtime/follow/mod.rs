@@ -14,11 +14,10 @@ pub use status::{FollowStatus, FollowUpdate};
 
 pub(crate) use status::Followers;
 
-pub use follower::{StartReason as Start, StartingFollower as Starting}; // RENAME
-pub(crate) use {FollowTarget as Target, ServedWeights as Served}; // RENAME
+pub use follower::{StartReason, StartingFollower};
 
 use super::{RestoreReport, Version};
-use crate::checkpoint::{Binding, Found, Provenance, Variables};
+use crate::checkpoint::{Binding, FilesRead, FoundFile, Variables};
 use crate::error::Result;
 use std::time::{Duration, SystemTime};
 
@@ -30,7 +29,11 @@ pub(crate) trait FollowTarget: Send + Sync {
 
     fn followers(&self) -> &Followers;
 
-    fn restore(&self, found: Found<'_>, binding: &Binding) -> Result<(RestoreReport, Provenance)>;
+    fn restore(
+        &self,
+        found: FoundFile<'_>,
+        binding: &Binding,
+    ) -> Result<(RestoreReport, FilesRead)>;
 }
 
 /// The weights that runs use now, however they came.

@@ -2,7 +2,7 @@
 
 use super::{FollowTarget, ServedWeights};
 use crate::checkpoint::discover::{self, Candidate, Listing, Location, Query};
-use crate::checkpoint::{Binding, Fingerprint, History};
+use crate::checkpoint::{Binding, Fingerprint, ShardHistory};
 use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::RestoreReport;
 use std::collections::HashMap;
@@ -213,14 +213,14 @@ impl Poller {
         let LastRestored { served, shards } = &self.last_restored;
         let is_rewritten = served.as_ref().is_some_and(|served| served.path == candidate.path);
         let served = if is_rewritten { &shards[..] } else { &[] };
-        let found = candidate.open(History { served, watched_since: Some(self.began) })?;
-        let (report, mut provenance) = self.target.restore(found, &self.binding)?;
-        let (mut served, read) = (candidate.clone(), provenance.files.remove(0));
+        let found = candidate.open(ShardHistory { served, watched_since: Some(self.began) })?;
+        let (report, mut files_read) = self.target.restore(found, &self.binding)?;
+        let (mut served, read) = (candidate.clone(), files_read.files.remove(0));
         // An equal fingerprint is kept, since its times have the other candidates' precision.
         if read != served.fingerprint {
             served.fingerprint = read;
         }
-        self.last_restored = LastRestored { served: Some(served), shards: provenance.files };
+        self.last_restored = LastRestored { served: Some(served), shards: files_read.files };
         self.unreported = Some((report, self.target.served()));
         self.result.restores += 1;
         Ok(())

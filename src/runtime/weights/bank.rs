@@ -1,11 +1,11 @@
 //! A bank holds one version of the weights. Runs read the live bank while a restore fills the other.
 
-use crate::checkpoint::Source;
+use crate::checkpoint::WeightSource;
 use crate::error::{Error, Result, ensure, error};
 use crate::interrupt::time_left_for_pin;
-use crate::memory::{Holder, Owner, Purpose, Reader, Region, SwapCell};
+use crate::memory::{Holder, Owner, Purpose, Region, SwapCell, SwapReader};
 use crate::runtime::engine::Engine;
-use crate::runtime::follow::Served;
+use crate::runtime::follow::ServedWeights;
 use crate::runtime::version::Version;
 use crate::sync::lock;
 use std::collections::BTreeSet;
@@ -41,14 +41,15 @@ impl Bank {
 pub(in crate::runtime) struct Banks {
     pub(super) cell: Arc<SwapCell<Bank>>,
     /// Describes the live bank to callers that are not reading it.
-    pub(super) served: Mutex<Served>,
+    pub(super) served: Mutex<ServedWeights>,
     /// How long a restore waits for runs and pins to leave a bank.
     timeout: Duration,
 }
 
 impl Banks {
     pub(in crate::runtime) fn new(live: Bank, standby: Bank, timeout: Duration) -> Self {
-        let served = Mutex::new(Served { version: live.version, ..Served::default() });
+        let served =
+            Mutex::new(ServedWeights { version: live.version, ..ServedWeights::default() });
         Self { cell: Arc::new(SwapCell::new(live, standby)), served, timeout }
     }
 
@@ -61,11 +62,11 @@ impl Banks {
         });
     }
 
-    pub(in crate::runtime) fn reader(&self, holder: Holder) -> Reader<Bank> {
+    pub(in crate::runtime) fn reader(&self, holder: Holder) -> SwapReader<Bank> {
         self.cell.reader(holder)
     }
 
-    pub(in crate::runtime) fn served(&self) -> Served {
+    pub(in crate::runtime) fn served(&self) -> ServedWeights {
         *lock(&self.served)
     }
 
@@ -94,6 +95,10 @@ impl Banks {
     }
 }
 
-pub(super) fn served_from(source: &Source<'_>, version: Version) -> Served {
-    Served { version, written: Some(source.written()), restore_time: Some(source.opened.elapsed()) }
+pub(super) fn served_from(source: &WeightSource<'_>, version: Version) -> ServedWeights {
+    ServedWeights {
+        version,
+        written: Some(source.written()),
+        restore_time: Some(source.opened.elapsed()),
+    }
 }

@@ -4,7 +4,7 @@
 use super::bank::{Bank, Banks, served_from};
 use super::slots::{Pass, Slots};
 use crate::backend::{Editor, Queue};
-use crate::checkpoint::{InMemory, Source};
+use crate::checkpoint::{InMemory, WeightSource};
 use crate::error::{ErrorKind, Result};
 use crate::graph::{Graph, TensorInfo};
 use crate::memory::{Owner, Purpose, Region};
@@ -41,7 +41,7 @@ impl Installer {
     /// A bank of the graph's own weights, which are not checked.
     pub(in crate::runtime) fn initial_bank(mut self, graph: &Graph) -> Result<Bank> {
         let names = graph.variables().iter().map(TensorInfo::name);
-        let mut source = Source::in_order(InMemory::new(names.zip(graph.initial.iter())));
+        let mut source = WeightSource::in_order(InMemory::new(names.zip(graph.initial.iter())));
         let mut bank = Bank::empty(&self.engine, &self.owner);
         self.reserve()?;
         self.write(&mut bank.memory, None, &mut source, Pass::Write).map(|()| bank)
@@ -51,7 +51,7 @@ impl Installer {
     pub(in crate::runtime) fn install(
         &mut self,
         banks: &Banks,
-        mut source: Source<'_>,
+        mut source: WeightSource<'_>,
         policy: RestorePolicy,
     ) -> Result<RestoreReport> {
         self.reserve()?;
@@ -77,8 +77,8 @@ impl Installer {
         self.assign_arena.grow_to(backend.sizing().arena_bytes(&compiled.assign, assign_layout))
     }
 
-    fn swap_in(&mut self, banks: &Banks, source: &mut Source<'_>) -> Result<Version> {
-        let busy = |holders: Vec<_>| banks.busy("the version before the live one", &holders);
+    fn swap_in(&mut self, banks: &Banks, source: &mut WeightSource<'_>) -> Result<Version> {
+        let busy = |holders: Vec<_>| banks.busy("the previous version", &holders);
         let mut writer = banks.cell.writer(banks.time_left()).map_err(busy)?;
         let (live, standby) = writer.sides();
         let written = self.write(&mut standby.memory, Some(live), source, Pass::CheckAndWrite);
@@ -91,7 +91,7 @@ impl Installer {
         Ok(served.version)
     }
 
-    fn write_in_place(&mut self, banks: &Banks, source: &mut Source<'_>) -> Result<Version> {
+    fn write_in_place(&mut self, banks: &Banks, source: &mut WeightSource<'_>) -> Result<Version> {
         source.detach_from_file(self.owner.host_region(Purpose::Staging))?;
         let mut slots = Slots::new(&self.engine, &mut self.converted, Pass::Check);
         // This pass writes nothing, but takes the queue's memory before the runs are paused.
@@ -110,7 +110,7 @@ impl Installer {
     }
 
     /// Writes checked values over a bank. If that fails, it undoes the writes or marks the damage.
-    fn overwrite(&mut self, bank: &mut Bank, source: &mut Source<'_>) -> Result<()> {
+    fn overwrite(&mut self, bank: &mut Bank, source: &mut WeightSource<'_>) -> Result<()> {
         let is_fed = source.bound.fed(self.engine.variables.list.len());
         if !bank.damaged.iter().all(|&variable| is_fed[variable]) {
             bank.intact()?;
@@ -141,26 +141,31 @@ impl Installer {
         &mut self,
         bank: &mut Region,
         live: Option<&Bank>,
-        source: &mut Source<'_>,
+        source: &mut WeightSource<'_>,
         pass: Pass,
     ) -> Result<()> {
         let Self { engine, queue, converted, assign_arena, .. } = self;
         let (compiled, mut slots) = (&engine.compiled, Slots::new(engine, converted, pass));
-        let is_fed = source.bound.fed(compiled.homes.len());
+        let is_fed = source.bound.fed(compiled.weights.len());
         bank.grow_to(compiled.bank_bytes)?;
         queue.edit(bank, engine.piece_bytes(), &mut |editor| {
             slots.feed_all(editor, source)?;
-            for (variable, home) in compiled.homes.iter().enumerate() {
+            for (variable, location) in compiled.weights.iter().enumerate() {
                 if let Some(live) = live.filter(|_| !is_fed[variable]) {
                     let is_damaged = live.damaged.contains(&variable);
                     let from = if is_damaged { live.intact()? } else { &live.memory };
-                    editor.carry(from, home.extent.range())?;
+                    editor.copy_from(from, location.range.range())?;
                 }
             }
             if compiled.assign.kernels.is_empty() {
                 return Ok(());
             }
-            editor.derive(&compiled.assign, &engine.assign_layout, assign_arena, &engine.constants)
+            editor.run_assign(
+                &compiled.assign,
+                &engine.assign_layout,
+                assign_arena,
+                &engine.constants,
+            )
         })
     }
 }

@@ -1,7 +1,9 @@
 //! Feeding each variable's slot: its tensor is read, converted, checked and packed a piece at a time.
 
 use crate::backend::Editor;
-use crate::checkpoint::{Feed, ReadBytes, Source, Stored, check_finite, convert_integers, widen};
+use crate::checkpoint::{
+    Feed, StoredTensor, TensorData, WeightSource, check_finite, convert_integers, widen,
+};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::memory::Region;
@@ -30,7 +32,11 @@ impl<'a> Slots<'a> {
         Self { engine, converted, checks: pass != Pass::Write, writes: pass != Pass::Check }
     }
 
-    pub(super) fn feed_all(&mut self, editor: &mut dyn Editor, source: &mut Source) -> Result<()> {
+    pub(super) fn feed_all(
+        &mut self,
+        editor: &mut dyn Editor,
+        source: &mut WeightSource,
+    ) -> Result<()> {
         let (bound, data) = (&source.bound, &mut *source.data);
         for feed in &bound.feeds {
             let stored = &bound.tensors[feed.tensor];
@@ -49,24 +55,24 @@ impl<'a> Slots<'a> {
         &mut self,
         editor: &mut dyn Editor,
         feed: &Feed,
-        stored: &Stored,
-        data: &mut dyn ReadBytes,
+        stored: &StoredTensor,
+        data: &mut dyn TensorData,
     ) -> Result<()> {
         let Self { engine, converted, checks, writes } = self;
-        let home = &engine.compiled.homes[feed.variable];
+        let location = &engine.compiled.weights[feed.variable];
         let (wanted, float) = (engine.variables.list[feed.variable].dtype, stored.dtype.as_float());
         let most = size_of_val(*converted) / wanted.size();
-        let piece = piece_length(home, engine.backend.sizing()).min(most).max(1);
+        let piece = piece_length(location, engine.backend.sizing()).min(most).max(1);
         stored.stream(feed.tensor, data, piece, |first, bytes| {
             if let Some(dtype) = float {
                 let values = widen(dtype, bytes, converted);
                 if *checks && !engine.backend.all_finite(values) {
                     stored.check_floats(first, bytes, values, feed.allow_infinite)?;
                 }
-                return if *writes { editor.feed(home, first, values) } else { Ok(()) };
+                return if *writes { editor.write_weight(location, first, values) } else { Ok(()) };
             }
             let bytes = convert_integers(stored, first, bytes, wanted, cast_slice_mut(converted))?;
-            let start = home.extent.start + first * wanted.size();
+            let start = location.range.start + first * wanted.size();
             if *writes { editor.write(start, Elements::Host(bytes)) } else { Ok(()) }
         })
     }
@@ -80,7 +86,7 @@ impl<'a> Slots<'a> {
         view: &TensorView<'_>,
     ) -> Result<()> {
         view.check_reachable(self.engine.backend.device(), format_args!("`{name}`"))?;
-        let home = &self.engine.compiled.homes[feed.variable];
+        let location = &self.engine.compiled.weights[feed.variable];
         let wanted = self.engine.variables.list[feed.variable].dtype;
         let is_float = view.dtype().is_float();
         ensure!(
@@ -96,8 +102,8 @@ impl<'a> Slots<'a> {
         }
         match (self.writes, is_float) {
             (false, _) => Ok(()),
-            (true, true) => editor.feed_resident(home, view),
-            (true, false) => editor.write(home.extent.start, view.elements()),
+            (true, true) => editor.write_weight_from_gpu(location, view),
+            (true, false) => editor.write(location.range.start, view.elements()),
         }
     }
 }

@@ -221,9 +221,9 @@ impl Launcher<'_> {
                     builder.access(Opcode::Load, &dense(self.buffer(stores[store].0), count))?
                 }
                 Instruction::Size(size) => {
-                    instr(Opcode::Number, 0, self.layout.signed(size) as u64)
+                    instr(Opcode::FloatBits, 0, self.layout.signed(size) as u64)
                 }
-                Instruction::Zero => instr(Opcode::Number, 0, 0),
+                Instruction::Zero => instr(Opcode::FloatBits, 0, 0),
                 Instruction::Position => instr(Opcode::Position, 0, 0),
                 Instruction::Random(stream) => instr(Opcode::Random, 0, stream),
                 Instruction::Unary(op, _) => instr(Opcode::Unary, op as u8, 0),

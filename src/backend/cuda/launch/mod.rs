@@ -20,7 +20,7 @@ use super::blas::Blas;
 use super::functions::{Function, Functions};
 use super::params::{DeviceAxis, DeviceView, Divisor, EpilogueParams, MAX_COPIES, NO_OP, THREADS};
 use super::stream::{Grid, Sink};
-use crate::backend::{Bank, Memory};
+use crate::backend::{BankAccess, RunMemory};
 use crate::compile::kernel::{BufferId, Epilogue, Kernel, Loop, SizeId, View};
 use crate::compile::{Layout, Program, Space};
 use crate::error::{Result, ensure};
@@ -120,7 +120,7 @@ impl<'a> Launcher<'a> {
     pub(super) fn new(
         (sink, blas): (&'a dyn Sink, Option<&'a Blas>),
         (program, layout, tail): (&'a Program, &'a Layout, ArenaTail),
-        memory: &Memory<'_>,
+        memory: &RunMemory<'_>,
     ) -> Self {
         assert!(tail.end <= memory.arena.len());
         let arena = memory.arena.address();
@@ -238,10 +238,10 @@ impl<'a> Launcher<'a> {
     }
 }
 
-pub(super) fn bank_of<'a>(memory: &'a Memory<'_>) -> &'a Region {
+pub(super) fn bank_of<'a>(memory: &'a RunMemory<'_>) -> &'a Region {
     match &memory.bank {
-        Bank::Pinned(bank) => bank,
-        Bank::Writable(bank) => bank,
+        BankAccess::ReadOnly(bank) => bank,
+        BankAccess::Writable(bank) => bank,
     }
 }
 
@@ -259,6 +259,3 @@ fn checked_size(factors: impl IntoIterator<Item = usize>) -> Result<usize> {
     );
     Ok(total)
 }
-
-pub(super) use {ArenaTail as Tail, Launcher as Frame}; // RENAME
-pub(super) use {aligned_ranges as side_by_side, max_launches as most_launches}; // RENAME

@@ -5,7 +5,6 @@ mod free_list;
 mod mapped;
 mod segments;
 
-use super::api::MemoryPolicy;
 use super::context::{Context, Current};
 use super::driver::{get, retry};
 use super::gpu::Gpu;
@@ -15,6 +14,20 @@ use crate::memory::{GpuUsage, PageSource, Region, Span, human_bytes};
 use crate::sync::lock;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
+
+/// How all the models of this process take one GPU's memory. The driver's context and cuBLAS's own
+/// memory are not counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MemoryPolicy {
+    /// Take what is needed when it is needed, and give back what is not.
+    #[default]
+    OnDemand,
+    /// The same, and refuse work that would take more than this many bytes.
+    Limit(usize),
+    /// Take this many bytes when the GPU is opened, keep them until it is closed, and take no more.
+    Fixed(usize),
+}
 
 /// Blocks are multiples of this, so that a slowly growing one is not moved at every step.
 const PAGE: usize = 4 << 10;
@@ -187,5 +200,3 @@ impl PageSource for PageLockedPages {
         });
     }
 }
-
-pub(super) use PageLockedPages as PinnedPages; // RENAME

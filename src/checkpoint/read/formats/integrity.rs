@@ -3,9 +3,9 @@
 //! The header's checksum covers the stamp and each tensor's name, type, shape and checksum, in
 //! order of name, and then the ties. It does not cover offsets, so another library may write the file out again.
 
+use crate::checkpoint::read::catalog::Checksum;
 use crate::checkpoint::read::contents::Contents;
-use crate::checkpoint::read::source::Checksum;
-use crate::checkpoint::{Stamp, Stored};
+use crate::checkpoint::{Stamp, StoredTensor};
 use crate::error::{Result, ensure, error};
 use crate::stored;
 use std::collections::{HashMap, HashSet};
@@ -22,7 +22,7 @@ type Metadata = HashMap<String, String>;
 /// `ties` are other names, each with a key. They are written as safetensors' `save_model` does.
 pub(in crate::checkpoint) fn encode(
     stamp: Stamp,
-    tensors: &[Stored],
+    tensors: &[StoredTensor],
     mut ties: Vec<(String, String)>,
 ) -> Metadata {
     ties.retain(|(other, _)| !other.starts_with(PREFIX));
@@ -88,7 +88,7 @@ pub(super) fn check_version_in(header: &[u8]) -> Result<()> {
     found.map_or(Ok(()), |version| stored::CHECKPOINT.check(Some(version)))
 }
 
-fn crc32(tensor: &Stored) -> Option<u64> {
+fn crc32(tensor: &StoredTensor) -> Option<u64> {
     match tensor.checksum {
         Some(Checksum::Crc32 { sum, .. }) => Some(sum.into()),
         _ => None,
@@ -98,7 +98,7 @@ fn crc32(tensor: &Stored) -> Option<u64> {
 /// Little-endian `u64`s throughout; a list or a text has its length in front.
 fn header_crc32<'a>(
     stamp: Stamp,
-    tensors: impl Iterator<Item = &'a Stored>,
+    tensors: impl Iterator<Item = &'a StoredTensor>,
     ties: &[(String, String)],
 ) -> u32 {
     fn numbers(bytes: &mut Vec<u8>, list: impl ExactSizeIterator<Item = u64>) {
@@ -109,7 +109,7 @@ fn header_crc32<'a>(
         bytes.extend((text.len() as u64).to_le_bytes());
         bytes.extend(text.as_bytes());
     }
-    let mut sorted: Vec<&Stored> = tensors.collect();
+    let mut sorted: Vec<&StoredTensor> = tensors.collect();
     sorted.sort_by_key(|tensor| &tensor.name);
     let mut bytes = Vec::new();
     numbers(&mut bytes, stamp.generation.into_iter());

@@ -33,13 +33,11 @@ pub(super) fn check_tensor(name: &str, axes: usize) -> Result<()> {
 
 /// The memory that the list of a file's contents may take. Compression, references and shared
 /// prefixes all let a small file spell a vast one.
-#[cfg(feature = "formats")]
 pub(super) struct CatalogBudget {
     most: usize,
     spent: usize,
 }
 
-#[cfg(feature = "formats")]
 impl CatalogBudget {
     const FOR_ANY_FILE: u64 = 16 << 20;
     const PER_BYTE: u64 = 64;
@@ -63,8 +61,10 @@ impl CatalogBudget {
     }
 
     pub(super) fn spend_on_tensor(&mut self, name: &str, axes: usize) -> Result<()> {
-        use crate::checkpoint::{Stored, read::contents::Placement};
+        use crate::checkpoint::{StoredTensor, read::contents::Placement};
         check_tensor(name, axes)?;
-        self.spend(size_of::<(Stored, Placement)>() + name.len() + 2 * axes * size_of::<usize>())
+        self.spend(
+            size_of::<(StoredTensor, Placement)>() + name.len() + 2 * axes * size_of::<usize>(),
+        )
     }
 }

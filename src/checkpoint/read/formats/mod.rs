@@ -33,7 +33,7 @@ use std::path::Path;
 pub(crate) const SIGNATURE: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Format {
+enum FileFormat {
     Safetensors,
     Index,
     Zip,
@@ -41,31 +41,31 @@ enum Format {
     Other,
 }
 
-fn recognise(start: &[u8]) -> Format {
+fn recognise(start: &[u8]) -> FileFormat {
     match start {
-        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Format::Zip,
+        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => FileFormat::Zip,
         // The table's first entry has no key, and a value that starts with the number of shards.
-        [0, 0, 2..=127, 8, ..] => Format::TensorFlow,
-        _ if safetensors::header_length(start).is_some() => Format::Safetensors,
-        _ if text(start).trim_start().starts_with('{') => Format::Index,
-        _ => Format::Other,
+        [0, 0, 2..=127, 8, ..] => FileFormat::TensorFlow,
+        _ if safetensors::header_length(start).is_some() => FileFormat::Safetensors,
+        _ if text(start).trim_start().starts_with('{') => FileFormat::Index,
+        _ => FileFormat::Other,
     }
 }
 
 /// Tells a checkpoint by its first bytes, for a file whose name says nothing.
 pub(crate) fn looks_like_checkpoint(start: &[u8]) -> bool {
     match recognise(start) {
-        Format::Safetensors => start.get(8) == Some(&b'{'),
-        Format::Zip | Format::TensorFlow => true,
-        Format::Index | Format::Other => false,
+        FileFormat::Safetensors => start.get(8) == Some(&b'{'),
+        FileFormat::Zip | FileFormat::TensorFlow => true,
+        FileFormat::Index | FileFormat::Other => false,
     }
 }
 
 pub(super) fn parse(files: &mut Files<'_>, path: &Path) -> Result<Contents> {
     match format_of(files, 0)? {
-        Format::Index => sharded::parse(files, path),
+        FileFormat::Index => sharded::parse(files, path),
         #[cfg(feature = "formats")]
-        Format::TensorFlow => tensorflow::parse(files, path),
+        FileFormat::TensorFlow => tensorflow::parse(files, path),
         _ => parse_single(files, 0),
     }
 }
@@ -73,11 +73,11 @@ pub(super) fn parse(files: &mut Files<'_>, path: &Path) -> Result<Contents> {
 /// Parses a file that refers to no other.
 pub(super) fn parse_single(files: &mut Files<'_>, file: usize) -> Result<Contents> {
     match format_of(files, file)? {
-        Format::Safetensors => safetensors::parse(files, file),
+        FileFormat::Safetensors => safetensors::parse(files, file),
         #[cfg(feature = "formats")]
-        Format::Zip => archive::parse(files, file),
+        FileFormat::Zip => archive::parse(files, file),
         #[cfg(not(feature = "formats"))]
-        Format::Zip | Format::TensorFlow => Err(crate::error::error!(
+        FileFormat::Zip | FileFormat::TensorFlow => Err(crate::error::error!(
             Unsupported,
             "it is not a safetensors file, and other formats need steadygraph's feature `formats`"
         )),
@@ -85,7 +85,7 @@ pub(super) fn parse_single(files: &mut Files<'_>, file: usize) -> Result<Content
     }
 }
 
-fn format_of(files: &mut Files<'_>, file: usize) -> Result<Format> {
+fn format_of(files: &mut Files<'_>, file: usize) -> Result<FileFormat> {
     let length = files.length(file);
     ensure!(length > 8, Incomplete, "it has only {length} bytes: truncated, or being written");
     let start = files.fetch(file, 0, SIGNATURE.min(length as usize))?;

@@ -2,11 +2,11 @@
 
 use super::limits::{CatalogBudget, MOST_AXES, MOST_TENSORS, check_count};
 use super::zip::{self, Members, read_failure};
+use crate::checkpoint::read::catalog::Checksum;
 use crate::checkpoint::read::contents::{Contents, FileRange, Placement};
 use crate::checkpoint::read::rearrange::dense_strides;
-use crate::checkpoint::read::source::Checksum;
 use crate::checkpoint::read::window::Files;
-use crate::checkpoint::{Stored, StoredType};
+use crate::checkpoint::{StoredTensor, StoredType};
 use crate::error::{Result, ensure, error};
 use crate::tensor::Extents;
 use safetensors::Dtype;
@@ -41,7 +41,7 @@ pub(super) fn parse(
 pub(in crate::checkpoint) fn single(
     files: &mut Files<'_>,
     name: &str,
-) -> Result<Option<(Stored, Placement)>> {
+) -> Result<Option<(StoredTensor, Placement)>> {
     let length = files.length(0);
     array(
         files,
@@ -57,7 +57,7 @@ fn array(
     name: &str,
     member: FileRange,
     allowance: &mut CatalogBudget,
-) -> Result<Option<(Stored, Placement)>> {
+) -> Result<Option<(StoredTensor, Placement)>> {
     let mut extent = zip::without_header(files, member)?;
     let (header, text_start) = header(&mut zip::open(files, extent)?)?;
     allowance.spend(header.len())?;
@@ -95,7 +95,7 @@ fn array(
         let is_tight = surplus == 0 || extent.deflated_length.is_none();
         ensure!(is_tight, Corrupt, "{surplus} stray bytes follow its data");
     }
-    Ok(Some((Stored::new(name.into(), dtype, shape), placement)))
+    Ok(Some((StoredTensor::new(name.into(), dtype, shape), placement)))
 }
 
 /// All that stands before the data, and where its text starts.

@@ -13,12 +13,12 @@ const MOST_TEXT_BYTES: u64 = MOST_NAME_BYTES as u64;
 /// A class with a longer name is none of those that are looked for.
 const MOST_GLOBAL_BYTES: usize = 256;
 /// What an opcode adds at most, texts aside: a value, and its place on the stack or in a container.
-const STEP_BYTES: usize = size_of::<Value>() + 2 * size_of::<Id>();
+const STEP_BYTES: usize = size_of::<Object>() + 2 * size_of::<Id>();
 
 /// The position of a value in its pickle.
 pub(super) type Id = usize;
 
-pub(super) enum Value {
+pub(super) enum Object {
     Integer(i64),
     Text(Box<str>),
     /// A tuple, a list or a set.
@@ -44,7 +44,7 @@ pub(super) struct Call {
 }
 
 pub(super) struct Pickle {
-    values: Vec<Value>,
+    values: Vec<Object>,
     pub(super) root: Id,
     /// How many opcodes it has.
     pub(super) steps: usize,
@@ -55,7 +55,7 @@ impl Pickle {
         let mut machine = Unpickler {
             input,
             allowance,
-            values: vec![Value::Other],
+            values: vec![Object::Other],
             stack: Vec::new(),
             marks: Vec::new(),
             memo: HashMap::new(),
@@ -73,32 +73,32 @@ impl Pickle {
         ))
     }
 
-    pub(super) fn get(&self, id: Id) -> &Value {
+    pub(super) fn get(&self, id: Id) -> &Object {
         &self.values[id]
     }
 
     pub(super) fn text(&self, id: Id) -> Option<&str> {
-        if let Value::Text(text) = self.get(id) { Some(text) } else { None }
+        if let Object::Text(text) = self.get(id) { Some(text) } else { None }
     }
 
     pub(super) fn global(&self, id: Id) -> Option<&str> {
-        if let Value::Global(name) = self.get(id) { Some(name) } else { None }
+        if let Object::Global(name) = self.get(id) { Some(name) } else { None }
     }
 
     pub(super) fn count(&self, id: Id) -> Option<usize> {
-        if let Value::Integer(number) = self.get(id) { (*number).try_into().ok() } else { None }
+        if let Object::Integer(number) = self.get(id) { (*number).try_into().ok() } else { None }
     }
 
     /// The items of a sequence. Any other value has none.
     pub(super) fn sequence(&self, id: Id) -> &[Id] {
-        if let Value::Sequence(items) = self.get(id) { items } else { &[] }
+        if let Object::Sequence(items) = self.get(id) { items } else { &[] }
     }
 
     /// The keys and values of any kind of dict. Any other value has none.
     pub(super) fn items(&self, id: Id) -> &[[Id; 2]] {
         match self.get(id) {
-            Value::Dict(items) => items.as_chunks().0,
-            Value::Call(call) => call.items.as_chunks().0,
+            Object::Dict(items) => items.as_chunks().0,
+            Object::Call(call) => call.items.as_chunks().0,
             _ => &[],
         }
     }
@@ -111,13 +111,13 @@ impl Pickle {
 struct Unpickler<'a> {
     input: &'a mut dyn BufRead,
     allowance: &'a mut CatalogBudget,
-    values: Vec<Value>,
+    values: Vec<Object>,
     stack: Vec<Id>,
     marks: Vec<usize>,
     memo: HashMap<u64, Id>,
 }
 
-/// All values that are [`Value::Other`] are this one.
+/// All values that are [`Object::Other`] are this one.
 const OTHER: Id = 0;
 
 impl Unpickler<'_> {
@@ -150,12 +150,12 @@ impl Unpickler<'_> {
             b'b' => return self.build(),
 
             // NONE, BINFLOAT
-            b'N' => Value::Other,
+            b'N' => Object::Other,
             b'G' => self.skip(8)?,
             // NEWTRUE, NEWFALSE, BININT1, BININT2, BININT, LONG1, LONG4
-            0x88 | 0x89 => Value::Integer((opcode == 0x88).into()),
-            b'K' => Value::Integer(self.number(1)? as i64),
-            b'M' => Value::Integer(self.number(2)? as i64),
+            0x88 | 0x89 => Object::Integer((opcode == 0x88).into()),
+            b'K' => Object::Integer(self.number(1)? as i64),
+            b'M' => Object::Integer(self.number(2)? as i64),
             b'J' => self.integer(4)?,
             0x8a => self.number(1).and_then(|length| self.integer(length))?,
             0x8b => self.number(4).and_then(|length| self.integer(length))?,
@@ -168,20 +168,20 @@ impl Unpickler<'_> {
             b'B' => self.number(4).and_then(|length| self.skip(length))?,
             0x8e | 0x96 => self.number(8).and_then(|length| self.skip(length))?,
             // EMPTY_TUPLE, EMPTY_LIST, EMPTY_SET; TUPLE1 to TUPLE3; TUPLE, LIST, FROZENSET
-            b')' | b']' | 0x8f => Value::Sequence(Vec::new()),
-            0x85..=0x87 => Value::Sequence(self.pop_last(usize::from(opcode - 0x84))?),
-            b't' | b'l' | 0x91 => Value::Sequence(self.pop_marked()?),
+            b')' | b']' | 0x8f => Object::Sequence(Vec::new()),
+            0x85..=0x87 => Object::Sequence(self.pop_last(usize::from(opcode - 0x84))?),
+            b't' | b'l' | 0x91 => Object::Sequence(self.pop_marked()?),
             // EMPTY_DICT, DICT
-            b'}' => Value::Dict(Vec::new()),
-            b'd' => Value::Dict(self.pop_marked()?),
+            b'}' => Object::Dict(Vec::new()),
+            b'd' => Object::Dict(self.pop_marked()?),
             // GLOBAL, STACK_GLOBAL, BINPERSID
             b'c' => global(&self.line()?, &self.line()?),
             0x93 => self.pop_global()?,
-            b'Q' => Value::Persistent(self.pop()?),
+            b'Q' => Object::Persistent(self.pop()?),
             // REDUCE, NEWOBJ; NEWOBJ_EX, whose third operand is the keywords; OBJ
             b'R' | 0x81 => self.pop_last(2).map(|parts| call(parts[0], parts[1]))?,
             0x92 => self.pop_last(3).map(|parts| call(parts[0], parts[1]))?,
-            b'o' => self.pop_marked().map(|_| Value::Other)?,
+            b'o' => self.pop_marked().map(|_| Object::Other)?,
             _ => {
                 return Err(error!(
                     Corrupt,
@@ -189,11 +189,11 @@ impl Unpickler<'_> {
                 ));
             }
         };
-        if let Value::Text(text) | Value::Global(text) = &value {
+        if let Object::Text(text) | Object::Global(text) = &value {
             self.allowance.spend(text.len())?;
         }
         match value {
-            Value::Other => self.stack.push(OTHER),
+            Object::Other => self.stack.push(OTHER),
             value => {
                 self.stack.push(self.values.len());
                 self.values.push(value);
@@ -214,12 +214,12 @@ impl Unpickler<'_> {
         Ok(u64::from_le_bytes(bytes))
     }
 
-    fn integer(&mut self, length: u64) -> Result<Value> {
+    fn integer(&mut self, length: u64) -> Result<Object> {
         match length {
-            0 => Ok(Value::Integer(0)),
+            0 => Ok(Object::Integer(0)),
             1..=8 => {
                 let unused = 64 - 8 * length;
-                Ok(Value::Integer(
+                Ok(Object::Integer(
                     (self.number(length as usize)? << unused).cast_signed() >> unused,
                 ))
             }
@@ -227,20 +227,20 @@ impl Unpickler<'_> {
         }
     }
 
-    fn skip(&mut self, length: u64) -> Result<Value> {
+    fn skip(&mut self, length: u64) -> Result<Object> {
         let skipped =
             io::copy(&mut self.input.take(length), &mut io::sink()).map_err(read_failure)?;
-        if skipped == length { Ok(Value::Other) } else { Err(malformed()) }
+        if skipped == length { Ok(Object::Other) } else { Err(malformed()) }
     }
 
-    fn text(&mut self, length_bytes: usize) -> Result<Value> {
+    fn text(&mut self, length_bytes: usize) -> Result<Object> {
         let length = self.number(length_bytes)?;
         if length > MOST_TEXT_BYTES {
             return self.skip(length);
         }
         let mut bytes = vec![0; length as usize];
         self.input.read_exact(&mut bytes).map_err(read_failure)?;
-        Ok(Value::Text(String::from_utf8_lossy(&bytes).into()))
+        Ok(Object::Text(String::from_utf8_lossy(&bytes).into()))
     }
 
     fn line(&mut self) -> Result<String> {
@@ -267,11 +267,11 @@ impl Unpickler<'_> {
         Ok(self.stack.split_off(start.ok_or_else(malformed)?))
     }
 
-    fn pop_global(&mut self) -> Result<Value> {
+    fn pop_global(&mut self) -> Result<Object> {
         let (name, module) = (self.pop()?, self.pop()?);
         match (&self.values[module], &self.values[name]) {
-            (Value::Text(module), Value::Text(name)) => Ok(global(module, name)),
-            _ => Ok(Value::Other),
+            (Object::Text(module), Object::Text(name)) => Ok(global(module, name)),
+            _ => Ok(Object::Other),
         }
     }
 
@@ -293,8 +293,8 @@ impl Unpickler<'_> {
         );
         let top = self.top()?;
         match (&mut self.values[top], are_pairs) {
-            (Value::Sequence(all), false) | (Value::Dict(all), true) => all.extend(items),
-            (Value::Call(call), true) => call.items.extend(items),
+            (Object::Sequence(all), false) | (Object::Dict(all), true) => all.extend(items),
+            (Object::Call(call), true) => call.items.extend(items),
             _ => {}
         }
         Ok(())
@@ -302,22 +302,22 @@ impl Unpickler<'_> {
 
     fn build(&mut self) -> Result<()> {
         let (state, object) = (self.pop()?, self.top()?);
-        if let Value::Call(call) = &mut self.values[object] {
+        if let Object::Call(call) = &mut self.values[object] {
             call.state = Some(state);
         }
         Ok(())
     }
 }
 
-fn global(module: &str, name: &str) -> Value {
+fn global(module: &str, name: &str) -> Object {
     match module.len() + name.len() <= MOST_GLOBAL_BYTES {
-        true => Value::Global(format!("{module}.{name}").into()),
-        false => Value::Other,
+        true => Object::Global(format!("{module}.{name}").into()),
+        false => Object::Other,
     }
 }
 
-fn call(callee: Id, arguments: Id) -> Value {
-    Value::Call(Box::new(Call { callee, arguments, state: None, items: Vec::new() }))
+fn call(callee: Id, arguments: Id) -> Object {
+    Object::Call(Box::new(Call { callee, arguments, state: None, items: Vec::new() }))
 }
 
 fn malformed() -> Error {

@@ -2,7 +2,7 @@
 
 use super::integrity;
 use super::limits::{MOST_INDEX_BYTES, MOST_TENSORS, check_count, check_tensor};
-use crate::checkpoint::Stored;
+use crate::checkpoint::StoredTensor;
 use crate::checkpoint::read::contents::{Contents, FileRange, Placement};
 use crate::checkpoint::read::window::Files;
 use crate::error::{Error, Result, ensure, error};
@@ -47,7 +47,7 @@ pub(super) fn parse(files: &mut Files<'_>, file: usize) -> Result<Contents> {
             length: end - start,
             ..FileRange::default()
         };
-        (Stored::new(name, info.dtype.into(), info.shape[..].into()), Placement::of(extent))
+        (StoredTensor::new(name, info.dtype.into(), info.shape[..].into()), Placement::of(extent))
     }));
     integrity::decode(&metadata, &mut contents)?;
     Ok(contents)

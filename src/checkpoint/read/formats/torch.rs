@@ -2,13 +2,13 @@
 //! archive's other members.
 
 use super::limits::{CatalogBudget, MOST_AXES, MOST_TENSORS, check_count};
-use super::pickle::{Call, Id, Pickle, Value};
+use super::pickle::{Call, Id, Object, Pickle};
 use super::zip::{self, Members, read_failure};
+use crate::checkpoint::read::catalog::Checksum;
 use crate::checkpoint::read::contents::{Contents, FileRange, Placement};
 use crate::checkpoint::read::rearrange::dense_strides;
-use crate::checkpoint::read::source::Checksum;
 use crate::checkpoint::read::window::Files;
-use crate::checkpoint::{Stored, StoredType};
+use crate::checkpoint::{StoredTensor, StoredType};
 use crate::error::{Result, ensure, error};
 use crate::tensor::Extents;
 use flate2::CrcReader;
@@ -162,12 +162,14 @@ impl<'a> Walk<'a> {
         let (pickle, before) = (self.pickle, self.contents.tensors.len());
         let mut is_container = true;
         match pickle.get(id) {
-            Value::Sequence(items) => {
+            Object::Sequence(items) => {
                 for (position, &item) in items.iter().enumerate() {
                     self.visit_under(&position, item, true)?;
                 }
             }
-            Value::Call(call) if call.items.is_empty() => is_container = self.visit_object(call)?,
+            Object::Call(call) if call.items.is_empty() => {
+                is_container = self.visit_object(call)?
+            }
             _ => self.visit_items(id, &[], true)?,
         }
         if is_container
@@ -183,7 +185,7 @@ impl<'a> Walk<'a> {
     }
 
     fn visit_under(&mut self, key: &dyn std::fmt::Display, id: Id, may_branch: bool) -> Result<()> {
-        if !matches!(self.pickle.get(id), Value::Sequence(_) | Value::Dict(_) | Value::Call(_)) {
+        if !matches!(self.pickle.get(id), Object::Sequence(_) | Object::Dict(_) | Object::Call(_)) {
             return self.count_visits(1);
         }
         let length = self.name.len();
@@ -202,7 +204,7 @@ impl<'a> Walk<'a> {
                 (text @ Some(key), _) if !skipped.contains(&text) => {
                     self.visit_under(&key, value, may_branch)?
                 }
-                (_, Value::Integer(key)) => self.visit_under(key, value, may_branch)?,
+                (_, Object::Integer(key)) => self.visit_under(key, value, may_branch)?,
                 _ => {}
             }
         }
@@ -219,7 +221,7 @@ impl<'a> Walk<'a> {
         {
             // Protocol 2 writes a set as a call on a list.
             let unsaved = part("_non_persistent_buffers_set").map(|set| match pickle.get(set) {
-                Value::Call(call) => {
+                Object::Call(call) => {
                     pickle.sequence(call.arguments).first().copied().unwrap_or(set)
                 }
                 _ => set,
@@ -260,7 +262,7 @@ impl<'a> Walk<'a> {
         self.allowance.spend_on_tensor(name, axes)?;
         let opaque = |word: &str| {
             (
-                Stored::new(name.into(), StoredType::Opaque(word.into()), Extents::new()),
+                StoredTensor::new(name.into(), StoredType::Opaque(word.into()), Extents::new()),
                 Placement::default(),
             )
         };
@@ -290,10 +292,10 @@ impl<'a> Walk<'a> {
         name: &str,
         has_dtype: bool,
         arguments: &[Id],
-    ) -> Option<Result<(Stored, Placement), &str>> {
+    ) -> Option<Result<(StoredTensor, Placement), &str>> {
         let pickle = self.pickle;
         let &[storage, offset, shape, strides, ref rest @ ..] = arguments else { return None };
-        let Value::Persistent(storage) = pickle.get(storage) else { return None };
+        let Object::Persistent(storage) = pickle.get(storage) else { return None };
         let &[_, class, key, ..] = pickle.sequence(*storage) else { return None };
         let extent = *self.members.get(&format!("{}data/{}", self.folder, pickle.text(key)?))?;
         let word =
@@ -325,12 +327,12 @@ impl<'a> Walk<'a> {
             ..Placement::of(extent)
         };
         (strides.len() == shape.len())
-            .then(|| Ok((Stored::new(name.into(), dtype.into(), shape), placement)))
+            .then(|| Ok((StoredTensor::new(name.into(), dtype.into(), shape), placement)))
     }
 }
 
 /// A view's own size or, if that is more, the part of its storage that it lies across.
-fn bytes_to_read((stored, placement): &(Stored, Placement)) -> u64 {
+fn bytes_to_read((stored, placement): &(StoredTensor, Placement)) -> u64 {
     let width = stored.dtype.width().unwrap_or(0);
     match placement.span(&stored.shape, width) {
         Some(span) if width > 0 && span as u64 <= placement.extent.length => {

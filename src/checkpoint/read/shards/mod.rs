@@ -8,7 +8,7 @@ mod times;
 
 use super::settle::QUIET;
 use super::window::Files;
-use crate::checkpoint::store::timeline::PAUSE;
+use crate::checkpoint::store::timeline::SAVE_GAP;
 use crate::checkpoint::store::{self, Fingerprint};
 use crate::error::{Error, Result, error};
 use std::collections::HashSet;
@@ -19,7 +19,7 @@ use times::{Doubt, Evidence};
 
 /// What a follower knows of a checkpoint's shards.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct History<'a> {
+pub(crate) struct ShardHistory<'a> {
     /// The shards of the same index, as a follower restored them last.
     pub(crate) served: &'a [Fingerprint],
     /// When the follower started.
@@ -33,7 +33,7 @@ struct Shard<'a> {
 }
 
 /// `files` are an index and its shards. Gives how long they must have gone unchanged.
-pub(super) fn check_one_save(files: &Files<'_>, history: History<'_>) -> Result<Duration> {
+pub(super) fn check_one_save(files: &Files<'_>, history: ShardHistory<'_>) -> Result<Duration> {
     /// Bounds the search for files that a copier was busy with.
     const MOST_FOLDERS: usize = 16;
     let (folder, fingerprints) =
@@ -66,7 +66,7 @@ pub(super) fn check_one_save(files: &Files<'_>, history: History<'_>) -> Result<
         store::files_below(folder, if is_local { MOST_FOLDERS } else { 1 }, &|_| true)?;
     others.retain(|(name, _)| !names.contains(Path::new(name)));
     // rsync and rclone write `.NAME.XXXXXX` and `NAME.XXXXXX.partial`, and then rename.
-    let mut growing = others.iter().filter(|(_, file)| file.rested() < PAUSE + QUIET);
+    let mut growing = others.iter().filter(|(_, file)| file.unchanged_for() < SAVE_GAP + QUIET);
     let is_draft = |name: &str| {
         let name = name.trim_start_matches('.');
         name.match_indices('.').any(|(at, _)| names.contains(Path::new(&name[..at])))

@@ -3,7 +3,7 @@
 //! Both fetch shards in parallel and in any order, so the times alone would look torn.
 
 use super::Shard;
-use crate::checkpoint::store::timeline::{AT_ONCE, since};
+use crate::checkpoint::store::timeline::{BACK_TO_BACK, since};
 use crate::checkpoint::store::{self, Fingerprint};
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
@@ -37,7 +37,7 @@ fn is_hub_download(records: &Path, shards: &[Shard<'_>]) -> bool {
         let recorded =
             UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(time.parse().ok()?).ok()?)?;
         // The record follows its file, so a file that is newer has been replaced since.
-        (since(recorded, shard.file.written()) < AT_ONCE).then(|| commit.to_owned())
+        (since(recorded, shard.file.written()) < BACK_TO_BACK).then(|| commit.to_owned())
     };
     let first = shards.first().and_then(commit_of);
     first.is_some() && shards.iter().all(|shard| commit_of(shard) == first)

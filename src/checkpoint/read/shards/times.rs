@@ -1,10 +1,10 @@
 //! Judging from their times whether shards are of one save.
 
-use super::History;
+use super::ShardHistory;
 use crate::checkpoint::read::settle::QUIET;
 use crate::checkpoint::store::Fingerprint;
 use crate::checkpoint::store::timeline::{
-    AT_ONCE, HICCUP, Idle, Span, idle_times, is_even, is_slow_copy, since,
+    BACK_TO_BACK, COPY_GAP, IdleTime, WriteSpan, idle_times, is_even, is_slow_copy, since,
 };
 use std::time::{Duration, SystemTime};
 
@@ -19,7 +19,7 @@ pub(super) struct Evidence<'a> {
     pub(super) index: Fingerprint,
     /// The shards are in the order of their names.
     pub(super) shards: &'a [Fingerprint],
-    pub(super) history: History<'a>,
+    pub(super) history: ShardHistory<'a>,
     /// The folder's other files, which a copier may have been busy with between two shards.
     pub(super) others: &'a [Fingerprint],
     pub(super) folder_born: Option<SystemTime>,
@@ -51,13 +51,13 @@ impl Evidence<'_> {
         }
         let is_index_last = times.iter().all(|&time| time <= self.index.written());
         let is_in_turn = is_index_last && times.is_sorted();
-        let writing = self.idle(Span::of_writing);
+        let writing = self.idle(WriteSpan::of_writing);
         let arrival = if self.shards.iter().any(has_kept_its_time) {
-            self.idle(Span::of_arrival)
+            self.idle(WriteSpan::of_arrival)
         } else {
             Vec::new()
         };
-        let is_one_arrival = longest(&arrival, |idle| idle.usual) <= AT_ONCE;
+        let is_one_arrival = longest(&arrival, |idle| idle.usual) <= BACK_TO_BACK;
 
         // A copy that was made in one go is as good as its source.
         let (pause, limit) = match is_in_turn && is_one_arrival {
@@ -79,23 +79,23 @@ impl Evidence<'_> {
         }
         // A mirror that meets a save under way brings the rest of it in its next pass.
         let has_met_save =
-            self.shards.iter().any(|shard| since(self.index.written(), shard.changed) <= HICCUP);
+            self.shards.iter().any(|shard| since(self.index.written(), shard.changed) <= COPY_GAP);
         let late = longest(&arrival, |idle| idle.least);
-        if late > HICCUP
+        if late > COPY_GAP
             && !(has_all_changed || has_met_save || self.has_own_folder || is_even(&arrival))
         {
             return Err(Doubt::Pause(late));
         }
-        Ok(match is_in_turn && pause <= AT_ONCE && is_one_arrival {
+        Ok(match is_in_turn && pause <= BACK_TO_BACK && is_one_arrival {
             true if arrival.is_empty() => Duration::ZERO,
-            true => HICCUP,
+            true => COPY_GAP,
             false => QUIET,
         })
     }
 
     /// Says whether all have changed since the served save, or since the following began.
     fn compare_with_served(&self) -> Result<bool, Doubt> {
-        let History { served, watched_since } = self.history;
+        let ShardHistory { served, watched_since } = self.history;
         if served.len() != self.shards.len() {
             return Ok(watched_since
                 .is_some_and(|time| self.shards.iter().all(|shard| shard.written() > time)));
@@ -126,16 +126,16 @@ impl Evidence<'_> {
     fn is_fresh_copy(&self, old: usize) -> bool {
         let seam = (self.shards[self.shards.len() - old].written(), self.shards[0].written());
         let all = || self.shards.iter().chain(self.others).chain([&self.index]);
-        let mut spans: Vec<Span> =
-            all().filter(|file| file.written() <= seam.1).map(Span::of_writing).collect();
-        spans.extend(self.folder_born.map(Span::instant));
+        let mut spans: Vec<WriteSpan> =
+            all().filter(|file| file.written() <= seam.1).map(WriteSpan::of_writing).collect();
+        spans.extend(self.folder_born.map(WriteSpan::instant));
         spans.sort_by_key(|span| (span.end, span.start()));
         let is_written_once =
             spans.windows(2).all(|pair| pair[1].start().is_some_and(|start| start >= pair[0].end));
-        let is_prompt = |(idle, span): (&Idle, &Span)| {
+        let is_prompt = |(idle, span): (&IdleTime, &WriteSpan)| {
             let is_at_an_edge =
                 Some(span.end) == self.folder_born || span.end >= self.index.written();
-            idle.usual <= if is_at_an_edge { AT_ONCE } else { IDLE_IN_COPY }
+            idle.usual <= if is_at_an_edge { BACK_TO_BACK } else { IDLE_IN_COPY }
         };
         self.folder_born.is_some_and(|born| born <= seam.0)
             && is_written_once
@@ -143,13 +143,13 @@ impl Evidence<'_> {
     }
 
     /// The longest idle time between each shard and the next, by the times that `span_of` picks.
-    fn idle(&self, span_of: fn(&Fingerprint) -> Span) -> Vec<Idle> {
-        let mut shards: Vec<Span> = self.shards.iter().map(span_of).collect();
-        Span::align_starts(&mut shards);
+    fn idle(&self, span_of: fn(&Fingerprint) -> WriteSpan) -> Vec<IdleTime> {
+        let mut shards: Vec<WriteSpan> = self.shards.iter().map(span_of).collect();
+        WriteSpan::align_starts(&mut shards);
         shards.sort_by_key(|span| span.end);
-        let mut others: Vec<Span> = self.others.iter().map(span_of).collect();
+        let mut others: Vec<WriteSpan> = self.others.iter().map(span_of).collect();
         others.sort_by_key(|span| span.end);
-        let longest_between = |pair: &[Span]| {
+        let longest_between = |pair: &[WriteSpan]| {
             let [first, last] =
                 [0, 1].map(|at| others.partition_point(|other| other.end <= pair[at].end));
             let spans = [&pair[..1], &others[first..last], &pair[1..]].concat();
@@ -164,10 +164,10 @@ impl Evidence<'_> {
 
 /// Whether it is a copy that has the time of its source.
 fn has_kept_its_time(file: &Fingerprint) -> bool {
-    let was_written_here = Span::of_writing(file).start().is_some();
-    !was_written_here && since(file.written(), file.changed) > AT_ONCE
+    let was_written_here = WriteSpan::of_writing(file).start().is_some();
+    !was_written_here && since(file.written(), file.changed) > BACK_TO_BACK
 }
 
-fn longest(idle: &[Idle], estimate: impl Fn(&Idle) -> Duration) -> Duration {
+fn longest(idle: &[IdleTime], estimate: impl Fn(&IdleTime) -> Duration) -> Duration {
     idle.iter().map(estimate).max().unwrap_or_default()
 }

@@ -6,10 +6,10 @@ mod slices;
 mod table;
 
 use super::limits::{CatalogBudget, MOST_SHARDS, MOST_TENSORS, check_count, check_index_length};
+use crate::checkpoint::read::catalog::Checksum;
 use crate::checkpoint::read::contents::{Contents, FileRange, Placement, Slice};
-use crate::checkpoint::read::source::Checksum;
 use crate::checkpoint::read::window::Files;
-use crate::checkpoint::{Stored, StoredType};
+use crate::checkpoint::{StoredTensor, StoredType};
 use crate::error::{Result, ensure, error};
 use crate::tensor::Extents;
 use prost::Message;
@@ -118,7 +118,12 @@ impl Bundle<'_> {
         })
     }
 
-    fn tensor(&self, name: &str, entry: &Entry, extent: FileRange) -> Result<(Stored, Placement)> {
+    fn tensor(
+        &self,
+        name: &str,
+        entry: &Entry,
+        extent: FileRange,
+    ) -> Result<(StoredTensor, Placement)> {
         let axes = entry.shape.iter().flat_map(|shape| &shape.axes);
         let shape: Extents = axes.map(|axis| axis.size as usize).collect();
         let known = TYPES.iter().find(|pair| pair.0 == entry.dtype).map(|pair| pair.1.into());
@@ -133,7 +138,7 @@ impl Bundle<'_> {
                 .ok_or_else(|| error!(Corrupt, "the slices of `{name}` do not make it whole"))?;
             placement.extent = placement.slices[0].extent;
         }
-        Ok((Stored::new(name.into(), dtype, shape), placement))
+        Ok((StoredTensor::new(name.into(), dtype, shape), placement))
     }
 }
 

@@ -2,17 +2,17 @@
 
 use super::rearrange::Transposing;
 use crate::checkpoint::discover::{self, Query};
-use crate::checkpoint::{Binding, Buffers, ReadBytes, Reader, Stamp, Stored};
+use crate::checkpoint::{Binding, ReadBuffers, Reader, Stamp, StoredTensor, TensorData};
 use crate::error::{Result, ensure};
 use crate::tensor::Tensor;
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 /// The tensors that the rules leave, under the names that they give them.
-pub(crate) struct Picks<'a> {
-    pub(crate) tensors: &'a [Stored],
+pub(crate) struct Selection<'a> {
+    pub(crate) tensors: &'a [StoredTensor],
     pub(crate) chosen: &'a [usize],
-    pub(crate) source: &'a mut dyn ReadBytes,
+    pub(crate) source: &'a mut dyn TensorData,
     stamp: Stamp,
 }
 
@@ -27,7 +27,7 @@ pub fn read(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
 
 /// [`read`] with the rules that need no model: `select`, `rename`, `ignore` and `transpose`.
 pub fn read_with(path: impl AsRef<Path>, binding: &Binding) -> Result<BTreeMap<String, Tensor>> {
-    with_picks(path.as_ref(), binding, |Picks { tensors, chosen, source, .. }| {
+    with_selection(path.as_ref(), binding, |Selection { tensors, chosen, source, .. }| {
         let keys = chosen.iter().filter(|&&index| !tensors[index].is_alias);
         keys.map(|&index| {
             Ok((tensors[index].name.clone(), tensors[index].read_whole(index, source)?))
@@ -38,24 +38,24 @@ pub fn read_with(path: impl AsRef<Path>, binding: &Binding) -> Result<BTreeMap<S
 
 /// Writes a checkpoint as a safetensors file with the same types, and gives its number of tensors.
 pub(crate) fn convert(from: &Path, to: &Path, binding: &Binding) -> Result<usize> {
-    with_picks(from, binding, |Picks { tensors, chosen, source, stamp }| {
+    with_selection(from, binding, |Selection { tensors, chosen, source, stamp }| {
         ensure!(!chosen.is_empty(), InvalidArgument, "it has no tensors, or the rules leave none");
         crate::checkpoint::publish::write::write_chosen(to, stamp, tensors, chosen, source)?;
         Ok(chosen.iter().filter(|&&index| !tensors[index].is_alias).count())
     })
 }
 
-pub(crate) fn with_picks<T>(
+pub(crate) fn with_selection<T>(
     path: &Path,
     binding: &Binding,
-    work: impl FnOnce(Picks<'_>) -> Result<T>,
+    work: impl FnOnce(Selection<'_>) -> Result<T>,
 ) -> Result<T> {
     ensure!(
         !binding.needs_variables(),
         InvalidArgument,
         "`tie`, `only` and `keep` need a model to restore into"
     );
-    let mut buffers = Buffers::unowned()?;
+    let mut buffers = ReadBuffers::unowned()?;
     let (mut reader, mut catalog) =
         Reader::open(discover::find(path, &Query::default())?, &mut buffers)?;
     let branch = match &binding.selected {
@@ -71,7 +71,7 @@ pub(crate) fn with_picks<T>(
     for &index in &chosen {
         let stored = &mut catalog.tensors[index];
         // The keys come first, and an alias takes the place of one that is left out.
-        stored.is_alias &= !written.insert(stored.twin_of.unwrap_or(index));
+        stored.is_alias &= !written.insert(stored.same_data_as.unwrap_or(index));
         let key = &stored.name[branch.len()..];
         let name = binding.renamed(key).into_owned();
         transposed.extend(binding.transposes(key, &name).then_some(index));
@@ -79,7 +79,8 @@ pub(crate) fn with_picks<T>(
     }
     let (scratch, stamp, path) = (reader.take_scratch()?, reader.stamp, reader.path().to_owned());
     let mut data = Transposing::wrap(reader, &mut catalog.tensors, &transposed, scratch);
-    let picks = Picks { tensors: &catalog.tensors, chosen: &chosen, source: &mut *data, stamp };
-    let outcome = work(picks);
+    let selection =
+        Selection { tensors: &catalog.tensors, chosen: &chosen, source: &mut *data, stamp };
+    let outcome = work(selection);
     data.conclude(&path, outcome)
 }

@@ -17,7 +17,7 @@ pub(crate) struct Stamp {
 #[derive(Default)]
 pub(crate) struct Catalog {
     /// The tensors come in the order of their data, and aliases last.
-    pub(crate) tensors: Vec<Stored>,
+    pub(crate) tensors: Vec<StoredTensor>,
     /// What the names in each nested container start with, such as `model.`.
     pub(crate) branches: Vec<String>,
     /// The branch that holds the weights, if the format says.
@@ -26,13 +26,13 @@ pub(crate) struct Catalog {
 
 /// One tensor of a checkpoint.
 #[derive(Clone, Debug)]
-pub(crate) struct Stored {
+pub(crate) struct StoredTensor {
     pub(crate) name: String,
     pub(crate) dtype: StoredType,
     pub(crate) shape: Extents,
     pub(crate) checksum: Option<Checksum>,
     /// The first tensor that the file gives the very same data.
-    pub(crate) twin_of: Option<usize>,
+    pub(crate) same_data_as: Option<usize>,
     /// An alias is no key of the file, only another name that the file records for a tensor.
     pub(crate) is_alias: bool,
 }
@@ -81,7 +81,7 @@ fn crc32_append(sum: u32, bytes: &[u8]) -> u32 {
 }
 
 /// The data of a checkpoint's tensors, a piece at a time: dense, row-major and little-endian.
-pub(crate) trait ReadBytes {
+pub(crate) trait TensorData {
     /// The most elements that one call can give, whatever their type.
     fn most_elements(&self) -> usize {
         usize::MAX / 2
@@ -106,7 +106,7 @@ pub(crate) trait ReadBytes {
     }
 }
 
-impl dyn ReadBytes + '_ {
+impl dyn TensorData + '_ {
     /// Passes on the outcome of reading the file at `path`, unless that changed meanwhile.
     pub(crate) fn conclude<T>(&mut self, path: &Path, outcome: Result<T>) -> Result<T> {
         let outcome = match outcome {
@@ -117,9 +117,9 @@ impl dyn ReadBytes + '_ {
     }
 }
 
-impl Stored {
+impl StoredTensor {
     pub(crate) fn new(name: String, dtype: StoredType, shape: Extents) -> Self {
-        Self { name, dtype, shape, checksum: None, twin_of: None, is_alias: false }
+        Self { name, dtype, shape, checksum: None, same_data_as: None, is_alias: false }
     }
 
     pub(crate) fn usable_dtype(&self) -> Result<DType> {
@@ -143,7 +143,6 @@ impl Stored {
     }
 
     /// The CRC-32 of its data alone, if the file has that.
-    #[cfg(feature = "data")]
     pub(crate) fn stored_crc32(&self) -> Option<u32> {
         if let Some(Checksum::Crc32 { seed: 0, sum }) = self.checksum { Some(sum) } else { None }
     }
@@ -159,7 +158,7 @@ impl Stored {
     pub(crate) fn stream(
         &self,
         index: usize,
-        source: &mut dyn ReadBytes,
+        source: &mut dyn TensorData,
         piece: usize,
         mut take: impl FnMut(usize, &[u8]) -> Result<()>,
     ) -> Result<()> {
@@ -178,7 +177,7 @@ impl Stored {
     pub(crate) fn check_values(
         &self,
         index: usize,
-        source: &mut dyn ReadBytes,
+        source: &mut dyn TensorData,
         allow_infinite: bool,
     ) -> Result<()> {
         let mut spare = [0.0; 1024];
@@ -191,7 +190,7 @@ impl Stored {
     }
 
     /// The CRC-32 of the data, whatever checksum the file has for it.
-    pub(crate) fn crc32(&self, index: usize, source: &mut dyn ReadBytes) -> Result<u32> {
+    pub(crate) fn crc32(&self, index: usize, source: &mut dyn TensorData) -> Result<u32> {
         let mut sum = 0;
         self.stream(index, source, usize::MAX, |_, bytes| {
             sum = crc32_append(sum, bytes);
@@ -200,7 +199,7 @@ impl Stored {
         Ok(sum)
     }
 
-    pub(crate) fn read_whole(&self, index: usize, source: &mut dyn ReadBytes) -> Result<Tensor> {
+    pub(crate) fn read_whole(&self, index: usize, source: &mut dyn TensorData) -> Result<Tensor> {
         Tensor::filled(self.usable_dtype()?, &self.shape, |to| self.read_into(index, source, to))
     }
 
@@ -208,7 +207,7 @@ impl Stored {
     pub(crate) fn read_into(
         &self,
         index: usize,
-        source: &mut dyn ReadBytes,
+        source: &mut dyn TensorData,
         to: &mut [u8],
     ) -> Result<()> {
         let width = self.width()?;
@@ -228,7 +227,8 @@ impl<'a> InMemory<'a> {
     ) -> (Self, Catalog) {
         let describe = |(name, tensor): (N, T)| {
             let (name, view): (_, TensorView) = (name.as_ref().into(), tensor.into());
-            let stored = Stored::new(name, StoredType::Ours(view.dtype()), view.shape().into());
+            let stored =
+                StoredTensor::new(name, StoredType::Ours(view.dtype()), view.shape().into());
             (view, stored)
         };
         let (views, tensors) = tensors.into_iter().map(describe).unzip();
@@ -236,7 +236,7 @@ impl<'a> InMemory<'a> {
     }
 }
 
-impl ReadBytes for InMemory<'_> {
+impl TensorData for InMemory<'_> {
     fn read(&mut self, tensor: usize, range: Range<usize>) -> Result<&[u8]> {
         Ok(&self.0[tensor].as_bytes()?[range])
     }

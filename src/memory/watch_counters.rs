@@ -13,13 +13,13 @@ pub(crate) const FOLDER_VARIABLE: &str = "STEADYGRAPH_WATCH";
 const FORMAT: u64 = 1;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Beacon {
+pub(crate) struct WatchCounters {
     pub(crate) restores: u64,
     pub(crate) host_bytes: u64,
     pub(crate) gpu_bytes: u64,
 }
 
-impl Beacon {
+impl WatchCounters {
     /// What another process offers in the folder.
     pub(crate) fn read(folder: &Path, process: u32) -> Option<Self> {
         let mut words = [0; 4];
@@ -36,15 +36,15 @@ impl Beacon {
         static FOLDER: LazyLock<Option<PathBuf>> =
             LazyLock::new(|| std::env::var_os(FOLDER_VARIABLE).map(PathBuf::from));
         /// With the process that opened the file, since a forked child needs its own.
-        static OWN: Mutex<Option<(u32, Option<File>, Beacon)>> = Mutex::new(None);
+        static OWN: Mutex<Option<(u32, Option<File>, WatchCounters)>> = Mutex::new(None);
         let Some(folder) = &*FOLDER else { return };
         let (mut own, process) = (lock(&OWN), std::process::id());
         let inherited =
             own.take_if(|own| own.0 != process).map(|parent| parent.2).unwrap_or_default();
-        let (_, file, beacon) = own
+        let (_, file, counters) = own
             .get_or_insert_with(|| (process, File::create(path(folder, process)).ok(), inherited));
-        change(beacon);
-        let words = [FORMAT, beacon.restores, beacon.host_bytes, beacon.gpu_bytes];
+        change(counters);
+        let words = [FORMAT, counters.restores, counters.host_bytes, counters.gpu_bytes];
         // Being watched is no reason to fail.
         file.as_ref().map(|file| file.write_all_at(bytemuck::cast_slice(&words), 0));
     }

@@ -19,7 +19,7 @@ pub fn adapter(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
     ADAPT.import(py, "steadygraph._arrays", "adapt")
 }
 
-pub struct Loan<'py> {
+pub struct BorrowedTensors<'py> {
     /// Where they may lie besides the host.
     device: Device,
     /// They live as long as the owners, whatever their type says.
@@ -27,7 +27,7 @@ pub struct Loan<'py> {
     owners: SmallVec<[Bound<'py, PyAny>; 4]>,
 }
 
-impl<'py> Loan<'py> {
+impl<'py> BorrowedTensors<'py> {
     #[inline]
     pub fn new(device: Device) -> Self {
         crate::daemon::protect();
@@ -36,9 +36,9 @@ impl<'py> Loan<'py> {
 
     /// Borrows each in its own type.
     pub fn of_all(tensors: &Named<'py>, device: Device) -> Outcome<Self> {
-        let mut loan = Self::new(device);
-        tensors.iter().try_for_each(|(name, value)| loan.add(name, value, None))?;
-        Ok(loan)
+        let mut borrowed = Self::new(device);
+        tensors.iter().try_for_each(|(name, value)| borrowed.add(name, value, None))?;
+        Ok(borrowed)
     }
 
     #[inline]
@@ -104,6 +104,9 @@ impl<'py> Loan<'py> {
 }
 
 /// Pairs the names of a loan's tensors with its views.
-pub fn named<'a>(tensors: &'a Named<'_>, loan: &'a Loan<'_>) -> Vec<(&'a str, TensorView<'a>)> {
-    tensors.iter().map(|pair| pair.0.as_str()).zip(loan.views().iter().cloned()).collect()
+pub fn named<'a>(
+    tensors: &'a Named<'_>,
+    borrowed: &'a BorrowedTensors<'_>,
+) -> Vec<(&'a str, TensorView<'a>)> {
+    tensors.iter().map(|pair| pair.0.as_str()).zip(borrowed.views().iter().cloned()).collect()
 }
