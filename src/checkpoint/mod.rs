@@ -18,7 +18,7 @@ pub(crate) use bind::binding::{Binding, unwrapped};
 pub(crate) use bind::matching::{BoundTensors, Feed, Variable, Variables};
 pub(crate) use publish::publisher::Publisher;
 pub(crate) use publish::write::write_stamped;
-pub(crate) use read::catalog::{Catalog, InMemory, Stamp, StoredTensor, TensorData};
+pub(crate) use read::catalog::{Catalog, InMemory, SharedData, Stamp, StoredTensor, TensorData};
 pub(crate) use read::copies::HostCopies;
 pub(crate) use read::element::StoredType;
 pub(crate) use read::reader::{FilesRead, FoundFile, ReadBuffers, Reader};

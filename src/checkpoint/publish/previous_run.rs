@@ -3,7 +3,7 @@
 use super::retention::{CheckpointId, PublishedFiles, mark_finished, remove_if_there};
 use crate::checkpoint::bind::binding::unwrapped;
 use crate::checkpoint::discover::markers::FINISHED;
-use crate::checkpoint::read::catalog::Checksum;
+use crate::checkpoint::read::checksum::Checksum;
 use crate::checkpoint::{Reader, StoredTensor, TensorData, store};
 use crate::error::{ErrorKind, Result, error};
 use crate::files::{TEMPORARY_PREFIX, Writers};

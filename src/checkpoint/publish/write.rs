@@ -1,7 +1,7 @@
 //! Writing a safetensors file.
 
 use crate::checkpoint::bind::matching::data_owner;
-use crate::checkpoint::read::catalog::Checksum;
+use crate::checkpoint::read::checksum::Checksum;
 use crate::checkpoint::read::formats::integrity;
 use crate::checkpoint::{InMemory, Stamp, StoredTensor, TensorData, store};
 use crate::error::{Result, ensure, error};

@@ -1,8 +1,9 @@
 //! What a restore sees of a checkpoint, whether that is a file or tensors in memory.
 
+use super::checksum::{Checksum, Verifier, crc32_append};
 use crate::checkpoint::{StoredType, widen};
-use crate::error::{Error, Result, ensure, error};
-use crate::tensor::{DType, Extents, Tensor, TensorView};
+use crate::error::{Error, Result, error};
+use crate::tensor::{DType, Elements, Extents, Tensor, TensorView};
 use std::ops::Range;
 use std::path::Path;
 
@@ -37,49 +38,6 @@ pub(crate) struct StoredTensor {
     pub(crate) is_alias: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Checksum {
-    /// The seed is the sum of whatever the file's checksum covers before the data.
-    Crc32 { seed: u32, sum: u32 },
-    #[cfg(feature = "formats")]
-    Crc32c(u32),
-}
-
-/// A checksum, if there is one, beside that of the bytes so far.
-pub(super) struct Verifier(Option<Checksum>, u32);
-
-impl Verifier {
-    pub(super) fn new(checksum: Option<Checksum>) -> Self {
-        Self(checksum, if let Some(Checksum::Crc32 { seed, .. }) = checksum { seed } else { 0 })
-    }
-
-    pub(super) fn update(&mut self, bytes: &[u8]) {
-        self.1 = match self.0 {
-            None => 0,
-            Some(Checksum::Crc32 { .. }) => crc32_append(self.1, bytes),
-            #[cfg(feature = "formats")]
-            Some(Checksum::Crc32c(_)) => crc32c::crc32c_append(self.1, bytes),
-        };
-    }
-
-    pub(super) fn finish(self, name: &str) -> Result<()> {
-        let wanted = match self.0 {
-            None => 0,
-            Some(Checksum::Crc32 { sum, .. }) => sum,
-            #[cfg(feature = "formats")]
-            Some(Checksum::Crc32c(sum)) => sum,
-        };
-        ensure!(self.1 == wanted, Corrupt, "`{name}` fails its checksum: the file is damaged");
-        Ok(())
-    }
-}
-
-fn crc32_append(sum: u32, bytes: &[u8]) -> u32 {
-    let mut hasher = crc32fast::Hasher::new_with_initial(sum);
-    hasher.update(bytes);
-    hasher.finalize()
-}
-
 /// The data of a checkpoint's tensors, a piece at a time: dense, row-major and little-endian.
 pub(crate) trait TensorData {
     /// The most elements that one call can give, whatever their type.
@@ -95,6 +53,13 @@ pub(crate) trait TensorData {
         None
     }
 
+    /// Prepares `tensors` for reading from many threads at once, as far as they allow it. An error,
+    /// from this or from the reads, is one for `conclude`.
+    #[allow(dead_code)] // LEAD
+    fn share(&mut self, _tensors: &[usize]) -> Result<Option<Box<dyn SharedData + '_>>> {
+        Ok(None)
+    }
+
     /// Fails if what has been read may be parts of several states of a file.
     fn check_unchanged(&self) -> Result<()> {
         Ok(())
@@ -103,6 +68,37 @@ pub(crate) trait TensorData {
     /// The real cause of a failure to read, which may be that the file was changing.
     fn diagnose(&mut self, failure: Error) -> Error {
         failure
+    }
+}
+
+/// The tensors that any thread can read, in any order. The caller verifies their checksums.
+#[allow(dead_code)] // LEAD
+pub(crate) trait SharedData: Sync {
+    /// Whether `read` serves this tensor, of those that were shared. The others must be streamed.
+    fn has(&self, tensor: usize) -> bool;
+
+    /// Reads bytes of a tensor into the front of `scratch`, or lends them if they are in memory
+    /// already. They need not be aligned.
+    fn read<'a>(
+        &'a self,
+        tensor: usize,
+        range: Range<usize>,
+        scratch: &'a mut [u8],
+    ) -> Result<&'a [u8]>;
+}
+
+impl<T: SharedData> SharedData for &T {
+    fn has(&self, tensor: usize) -> bool {
+        T::has(self, tensor)
+    }
+
+    fn read<'a>(
+        &'a self,
+        tensor: usize,
+        range: Range<usize>,
+        scratch: &'a mut [u8],
+    ) -> Result<&'a [u8]> {
+        T::read(self, tensor, range, scratch)
     }
 }
 
@@ -171,6 +167,20 @@ impl StoredTensor {
             outcome = outcome.and_then(|()| take(first, bytes));
         }
         verifier.finish(&self.name).and(outcome)
+    }
+
+    /// The sum of one piece of the data, for `verify_pieces`. It is zero if there is no checksum.
+    #[allow(dead_code)] // LEAD
+    pub(crate) fn piece_checksum(&self, bytes: &[u8]) -> u32 {
+        self.checksum.map_or(0, |checksum| checksum.append(0, bytes))
+    }
+
+    /// Verifies the checksum, given each piece's sum and its length in bytes, in order.
+    #[allow(dead_code)] // LEAD
+    pub(crate) fn verify_pieces(&self, pieces: impl Iterator<Item = (u32, usize)>) -> Result<()> {
+        let mut verifier = Verifier::new(self.checksum);
+        pieces.for_each(|piece| verifier.combine(piece));
+        verifier.finish(&self.name)
     }
 
     /// Verifies the checksum, and that floats are finite.
@@ -243,5 +253,19 @@ impl TensorData for InMemory<'_> {
 
     fn view(&self, tensor: usize) -> Option<TensorView<'_>> {
         Some(self.0[tensor].clone())
+    }
+
+    fn share(&mut self, _tensors: &[usize]) -> Result<Option<Box<dyn SharedData + '_>>> {
+        Ok(Some(Box::new(&*self)))
+    }
+}
+
+impl SharedData for InMemory<'_> {
+    fn has(&self, tensor: usize) -> bool {
+        matches!(self.0[tensor].elements(), Elements::Host(_))
+    }
+
+    fn read<'a>(&'a self, tensor: usize, range: Range<usize>, _: &'a mut [u8]) -> Result<&'a [u8]> {
+        Ok(&self.0[tensor].as_bytes()?[range])
     }
 }

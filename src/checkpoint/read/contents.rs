@@ -1,6 +1,6 @@
 //! What a format's parser finds: the tensors, and where the data of each lies.
 
-use super::catalog::Checksum;
+use super::checksum::Checksum;
 use crate::checkpoint::{Catalog, Stamp, StoredTensor};
 use crate::error::{Result, ensure, error};
 use crate::tensor::Extents;

@@ -1,7 +1,7 @@
 //! Copies of a checkpoint's tensors in the host's memory, which stay as they are whatever becomes
 //! of their source.
 
-use crate::checkpoint::{StoredTensor, TensorData};
+use crate::checkpoint::{SharedData, StoredTensor, TensorData};
 use crate::error::Result;
 use crate::memory::{ALIGNMENT, Region};
 use std::ops::Range;
@@ -41,6 +41,20 @@ impl HostCopies {
 
 impl TensorData for HostCopies {
     fn read(&mut self, tensor: usize, range: Range<usize>) -> Result<&[u8]> {
+        SharedData::read(self, tensor, range, &mut [])
+    }
+
+    fn share(&mut self, _tensors: &[usize]) -> Result<Option<Box<dyn SharedData + '_>>> {
+        Ok(Some(Box::new(&*self)))
+    }
+}
+
+impl SharedData for HostCopies {
+    fn has(&self, _tensor: usize) -> bool {
+        true
+    }
+
+    fn read<'a>(&'a self, tensor: usize, range: Range<usize>, _: &'a mut [u8]) -> Result<&'a [u8]> {
         Ok(&self.memory.bytes()[self.starts[tensor]..][range])
     }
 }

@@ -3,6 +3,7 @@
 #[cfg(feature = "data")]
 pub(crate) mod arrays;
 pub(super) mod catalog;
+pub(super) mod checksum;
 mod contents;
 pub(super) mod copies;
 pub(super) mod element;
@@ -12,5 +13,7 @@ pub(super) mod rearrange;
 pub(super) mod selection;
 mod settle;
 pub(super) mod shards;
+#[cfg(test)]
+mod tests;
 pub(super) mod values;
 mod window;

@@ -1,13 +1,13 @@
 //! Reading a checkpoint of any format, from any store, a piece at a time.
 
-use super::catalog::Verifier;
+use super::checksum::Verifier;
 use super::contents::{Contents, FileRange, Placement};
 use super::formats;
 use super::rearrange::{dense_strides, gather, offset_of};
 use super::shards::{self, ShardHistory};
-use super::window::{CHANGED, Files, READ_AHEAD};
+use super::window::{CHANGED, Files, READ_AHEAD, SharedFiles};
 use crate::checkpoint::store::{self, Blob};
-use crate::checkpoint::{Catalog, Fingerprint, Stamp, StoredTensor, TensorData};
+use crate::checkpoint::{Catalog, Fingerprint, SharedData, Stamp, StoredTensor, TensorData};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::files::clock_tick;
 use crate::memory::{Owner, Purpose, Region};
@@ -304,6 +304,20 @@ impl TensorData for Reader<'_> {
         Ok(piece)
     }
 
+    fn share(&mut self, tensors: &[usize]) -> Result<Option<Box<dyn SharedData + '_>>> {
+        if !self.files.can_share(0) {
+            return Ok(None);
+        }
+        for &tensor in tensors {
+            let placement = &self.placements[tensor];
+            if placement.is_plain() && self.files.can_share(placement.extent.file) {
+                self.resolved(tensor)?;
+            }
+        }
+        let (placements, tensors) = (&self.placements[..], &self.tensors[..]);
+        Ok(Some(Box::new(SharedReader { files: self.files.share(), placements, tensors })))
+    }
+
     fn check_unchanged(&self) -> Result<()> {
         if self.is_ours { Ok(()) } else { self.files.check_unchanged() }
     }
@@ -314,6 +328,33 @@ impl TensorData for Reader<'_> {
                 error!(Corrupt, "{failure}; it is open for writing, so it may be half written");
         }
         self.files.check_unchanged().err().unwrap_or(failure)
+    }
+}
+
+struct SharedReader<'a> {
+    files: SharedFiles<'a>,
+    placements: &'a [Placement],
+    tensors: &'a [StoredTensor],
+}
+
+impl SharedData for SharedReader<'_> {
+    fn has(&self, tensor: usize) -> bool {
+        let placement = &self.placements[tensor];
+        let FileRange { file, has_header, checksum, .. } = placement.extent;
+        // The checksum of a storage that a tensor is only a part of takes a pass of its own.
+        let is_own = self.tensors.get(tensor).is_none_or(|stored| stored.checksum == checksum);
+        placement.is_plain() && !has_header && is_own && self.files.has(file)
+    }
+
+    fn read<'a>(
+        &'a self,
+        tensor: usize,
+        range: Range<usize>,
+        scratch: &'a mut [u8],
+    ) -> Result<&'a [u8]> {
+        let Placement { extent, offset, .. } = self.placements[tensor];
+        let start = extent.start.saturating_add(offset + range.start as u64);
+        self.files.read(extent.file, start, &mut scratch[..range.len()])
     }
 }
 

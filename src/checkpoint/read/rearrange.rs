@@ -1,6 +1,6 @@
 //! Putting in row-major order what is stored in another.
 
-use crate::checkpoint::{StoredTensor, TensorData};
+use crate::checkpoint::{SharedData, StoredTensor, TensorData};
 use crate::error::{Error, Result};
 use crate::memory::Region;
 use crate::tensor::{Extents, TensorView};
@@ -126,11 +126,37 @@ impl TensorData for Transposing<'_> {
         self.source.view(tensor).filter(|_| !self.originals.contains_key(&tensor))
     }
 
+    fn share(&mut self, tensors: &[usize]) -> Result<Option<Box<dyn SharedData + '_>>> {
+        let Some(source) = self.source.share(tensors)? else { return Ok(None) };
+        Ok(Some(Box::new(Untransposed { source, transposed: &self.originals })))
+    }
+
     fn check_unchanged(&self) -> Result<()> {
         self.source.check_unchanged()
     }
 
     fn diagnose(&mut self, failure: Error) -> Error {
         self.source.diagnose(failure)
+    }
+}
+
+/// The tensors of a shared source that are read as they are.
+struct Untransposed<'a> {
+    source: Box<dyn SharedData + 'a>,
+    transposed: &'a HashMap<usize, StoredTensor>,
+}
+
+impl SharedData for Untransposed<'_> {
+    fn has(&self, tensor: usize) -> bool {
+        self.source.has(tensor) && !self.transposed.contains_key(&tensor)
+    }
+
+    fn read<'a>(
+        &'a self,
+        tensor: usize,
+        range: Range<usize>,
+        scratch: &'a mut [u8],
+    ) -> Result<&'a [u8]> {
+        self.source.read(tensor, range, scratch)
     }
 }

@@ -3,9 +3,10 @@
 //! They are read and never mapped: trainers rewrite files in place, and touching a mapping whose
 //! file has shrunk kills the process.
 
-use crate::checkpoint::store::{self, Blob, Fingerprint};
+use crate::checkpoint::store::{self, Blob, Fingerprint, SharedBlob};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::files::Writers;
+use smallvec::SmallVec;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -116,7 +117,7 @@ impl<'a> Files<'a> {
 
     /// Reads at most a window of bytes.
     pub(super) fn fetch(&mut self, file: usize, start: u64, length: usize) -> Result<&[u8]> {
-        let end = self.end(file, start, length)?;
+        let end = end_within(self.length(file), start, length)?;
         if file != self.held.0 || start < self.held.1.start || end > self.held.1.end {
             let wanted = (length.max(READ_AHEAD) as u64).min(self.length(file) - start);
             self.turn_to(file);
@@ -131,16 +132,27 @@ impl<'a> Files<'a> {
             to.copy_from_slice(self.fetch(file, start, to.len())?);
             return Ok(());
         }
-        self.end(file, start, to.len())?;
+        end_within(self.length(file), start, to.len())?;
         self.turn_to(file);
         self.blobs[file].read_at(to, start)
     }
 
     /// Reads an index or a header, whose length the caller has bounded.
     pub(super) fn read_vec(&mut self, file: usize, start: u64, length: usize) -> Result<Vec<u8>> {
-        self.end(file, start, length)?;
+        end_within(self.length(file), start, length)?;
         let mut bytes = vec![0; length];
         self.read_into(file, start, &mut bytes).map(|()| bytes)
+    }
+
+    /// Whether many threads can read this file at once.
+    pub(super) fn can_share(&self, file: usize) -> bool {
+        file < MOST_OPEN && self.blobs[file].shared().is_some()
+    }
+
+    pub(super) fn share(&self) -> SharedFiles<'_> {
+        let blobs = self.blobs.iter().take(MOST_OPEN);
+        let blobs = blobs.map(|blob| Some((blob.shared()?, blob.fingerprint().length))).collect();
+        SharedFiles { blobs, window: self.window, held: self.held.clone() }
     }
 
     fn turn_to(&mut self, file: usize) {
@@ -152,10 +164,40 @@ impl<'a> Files<'a> {
         }
         self.held = (file, 0..0);
     }
+}
 
-    fn end(&self, file: usize, start: u64, length: usize) -> Result<u64> {
-        let end = start.saturating_add(length as u64);
-        ensure!(end <= self.length(file), Corrupt, "it refers to bytes beyond its end");
-        Ok(end)
+type BlobWithLength<'a> = (&'a dyn SharedBlob, u64);
+
+/// The files that many threads can read at once, and what the window has of them.
+pub(super) struct SharedFiles<'a> {
+    blobs: SmallVec<[Option<BlobWithLength<'a>>; 2]>,
+    window: &'a [u8],
+    held: (usize, Range<u64>),
+}
+
+impl SharedFiles<'_> {
+    pub(super) fn has(&self, file: usize) -> bool {
+        self.blobs.get(file).is_some_and(Option::is_some)
     }
+
+    /// Fills `to`, or lends as many bytes from the window.
+    pub(super) fn read<'a>(
+        &'a self,
+        file: usize,
+        start: u64,
+        to: &'a mut [u8],
+    ) -> Result<&'a [u8]> {
+        let (blob, length) = self.blobs[file].expect("the file is shared");
+        let end = end_within(length, start, to.len())?;
+        if file == self.held.0 && start >= self.held.1.start && end <= self.held.1.end {
+            return Ok(&self.window[(start - self.held.1.start) as usize..][..to.len()]);
+        }
+        blob.read_at(to, start).map(|()| &*to)
+    }
+}
+
+fn end_within(file_length: u64, start: u64, length: usize) -> Result<u64> {
+    let end = start.saturating_add(length as u64);
+    ensure!(end <= file_length, Corrupt, "it refers to bytes beyond its end");
+    Ok(end)
 }

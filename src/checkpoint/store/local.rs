@@ -1,6 +1,8 @@
 //! The store for a file system. That may be a network's, so nothing relies on events or on order.
 
-use super::{Blob, Fingerprint, FolderEntry, FolderLock, PathContents, Store, WriteContents};
+use super::{
+    Blob, Fingerprint, FolderEntry, FolderLock, PathContents, SharedBlob, Store, WriteContents,
+};
 use crate::error::{Error, Result, ensure, error};
 use crate::files::{self, FileLock, Writers};
 use std::fs::{self, File, Metadata};
@@ -121,13 +123,11 @@ impl Blob for LocalFile {
     }
 
     fn read_at(&mut self, to: &mut [u8], start: u64) -> Result<()> {
-        self.file()?.read_exact_at(to, start).map_err(|cause| match cause.kind() {
-            // On NFS, that is how a file that another machine has removed shows.
-            io::ErrorKind::StaleNetworkFileHandle => {
-                error!(NotFound, "it was removed while it was read")
-            }
-            _ => error!(Io, "reading failed: {cause}"),
-        })
+        SharedBlob::read_at(self.file()?, to, start)
+    }
+
+    fn shared(&self) -> Option<&dyn SharedBlob> {
+        Some(self.file.as_ref()?)
     }
 
     fn is_unchanged(&self) -> bool {
@@ -147,5 +147,17 @@ impl Blob for LocalFile {
 
     fn writers(&mut self) -> Writers {
         self.file().map_or(Writers::Unknown, files::writers)
+    }
+}
+
+impl SharedBlob for File {
+    fn read_at(&self, to: &mut [u8], start: u64) -> Result<()> {
+        self.read_exact_at(to, start).map_err(|cause| match cause.kind() {
+            // On NFS, that is how a file that another machine has removed shows.
+            io::ErrorKind::StaleNetworkFileHandle => {
+                error!(NotFound, "it was removed while it was read")
+            }
+            _ => error!(Io, "reading failed: {cause}"),
+        })
     }
 }

@@ -43,6 +43,11 @@ pub(crate) trait Blob {
 
     fn read_at(&mut self, to: &mut [u8], start: u64) -> Result<()>;
 
+    /// The file for many threads to read at once, if it is open and its order of reading is free.
+    fn shared(&self) -> Option<&dyn SharedBlob> {
+        None
+    }
+
     /// Frees what was read ahead, because another file is read next.
     fn drop_buffers(&mut self) {}
 
@@ -56,6 +61,10 @@ pub(crate) trait Blob {
     fn writers(&mut self) -> Writers {
         Writers::Closed
     }
+}
+
+pub(crate) trait SharedBlob: Sync {
+    fn read_at(&self, to: &mut [u8], start: u64) -> Result<()>;
 }
 
 pub(crate) enum PathContents {

@@ -3,7 +3,7 @@
 //! The header's checksum covers the stamp and each tensor's name, type, shape and checksum, in
 //! order of name, and then the ties. It does not cover offsets, so another library may write the file out again.
 
-use crate::checkpoint::read::catalog::Checksum;
+use crate::checkpoint::read::checksum::Checksum;
 use crate::checkpoint::read::contents::Contents;
 use crate::checkpoint::{Stamp, StoredTensor};
 use crate::error::{Result, ensure, error};

@@ -4,7 +4,7 @@
 use super::limits::{CatalogBudget, MOST_AXES, MOST_TENSORS, check_count};
 use super::pickle::{Call, Id, Object, Pickle};
 use super::zip::{self, Members, read_failure};
-use crate::checkpoint::read::catalog::Checksum;
+use crate::checkpoint::read::checksum::Checksum;
 use crate::checkpoint::read::contents::{Contents, FileRange, Placement};
 use crate::checkpoint::read::rearrange::dense_strides;
 use crate::checkpoint::read::window::Files;

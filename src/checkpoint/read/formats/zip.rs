@@ -1,7 +1,7 @@
 //! The members of a zip archive, which may itself be a member of one.
 
 use super::limits::{MOST_TENSORS, check_count};
-use crate::checkpoint::read::catalog::{Checksum, Verifier};
+use crate::checkpoint::read::checksum::{Checksum, Verifier};
 use crate::checkpoint::read::contents::FileRange;
 use crate::checkpoint::read::window::{Files, READ_AHEAD};
 use crate::checkpoint::store::{Blob, Fingerprint};

@@ -6,7 +6,7 @@ mod slices;
 mod table;
 
 use super::limits::{CatalogBudget, MOST_SHARDS, MOST_TENSORS, check_count, check_index_length};
-use crate::checkpoint::read::catalog::Checksum;
+use crate::checkpoint::read::checksum::Checksum;
 use crate::checkpoint::read::contents::{Contents, FileRange, Placement, Slice};
 use crate::checkpoint::read::window::Files;
 use crate::checkpoint::{StoredTensor, StoredType};
