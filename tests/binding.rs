@@ -285,7 +285,7 @@ fn the_report_prints_what_was_done() {
         .keep("fc2.bias")
         .transpose("fc3");
     let lines = [
-        "version 1: restored 7 of 7 variables",
+        "version 1: restored 7 of 8 variables",
         "1 tied: `head.bias`",
         "1 converted: `fc1.bias`",
         "1 transposed: `fc3.weight`",
@@ -321,7 +321,7 @@ fn a_layer_that_the_model_lacks_is_missed_under_any_of_its_names() {
     let mut fewer = under("net/", &all);
     fewer.retain(|name, _| !name.starts_with("fc3"));
     let outcome = holder(&fewer, Options::default()).restore(tensorflow_fixture("keras"));
-    assert_refused(outcome, Mismatch, &["not used (2)", "`fc3/kernel`"]);
+    assert_refused(outcome, Mismatch, &["unexpected keys (2)", "`fc3/kernel`"]);
     let selected =
         checkpoint::read_with(tensorflow_fixture("keras"), &Binding::new().select("net"));
     assert!(selected.unwrap() == under("net/", &all));

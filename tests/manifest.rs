@@ -52,7 +52,7 @@ fn it_excuses_nothing_else() {
     assert_refused(
         model.assign(&deeper),
         ErrorKind::Mismatch,
-        &["not used (1)", "h.2.ln_1.weight"],
+        &["unexpected keys (1)", "h.2.ln_1.weight"],
     );
     assert_eq!(model.version().sequence(), 0);
     assert_refused(

@@ -4,7 +4,7 @@ mod common;
 
 use common::*;
 use std::path::{Path, PathBuf};
-use steadygraph::{Binding, ErrorKind, InstructionSet, Model, Options, onnx};
+use steadygraph::{Binding, DType, ErrorKind, InstructionSet, Model, Options, onnx};
 
 const TOLERANCE: f32 = 1e-5;
 /// `sg` is `steadygraph.export`.
@@ -57,6 +57,42 @@ fn assert_matches(model: &Model, folder: &Path, weights: &str, context: &str) ->
         );
     }
     outputs
+}
+
+#[test]
+fn narrow_weights_give_the_bits_of_f32_with_those_weights_and_warm_equals_cold() {
+    for (folder, mode) in &exports(SAFE_MODES, 2 * 9 + 3 * 6 + 2) {
+        let (graph, binding) =
+            (onnx::load(folder.join(format!("{mode}.onnx"))).unwrap(), binding(folder, mode));
+        let inputs = read(folder.join("input.safetensors"));
+        for (set, dtype) in InstructionSet::available()
+            .into_iter()
+            .flat_map(|set| [DType::BF16, DType::F16].map(|dtype| (set, dtype)))
+        {
+            let options = Options::default().instruction_set(set);
+            let [warm, cold, wide] = [dtype, dtype, DType::F32]
+                .map(|dtype| Model::new(&graph, options.clone().dtype(dtype)).unwrap());
+            for (model, weights) in
+                [(&warm, "a"), (&warm, "b"), (&warm, "a"), (&cold, "a"), (&wide, "a")]
+            {
+                model
+                    .restore_with(folder.join(format!("{weights}.safetensors")), &binding)
+                    .unwrap();
+            }
+            let mut narrow = warm.snapshot().unwrap().weights().unwrap();
+            let count = |weights: &Tensors| {
+                weights.values().map(|it| it.shape().iter().product::<usize>()).sum::<usize>()
+            };
+            let all = count(&narrow);
+            narrow.retain(|_, weight| weight.dtype() == dtype);
+            let context = format!("{} {mode} in {dtype} on {set}", folder.display());
+            assert!(2 * count(&narrow) > all, "{context}: {} of {all} are narrow", count(&narrow));
+            wide.assign_with(&narrow, &narrow.keys().fold(Binding::new(), |b, key| b.only(key)))
+                .unwrap();
+            let wanted = run(&wide, &inputs);
+            assert!(run(&warm, &inputs) == wanted && run(&cold, &inputs) == wanted, "{context}");
+        }
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@
 pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+mod pieces;
 mod refusal;
 
 #[cfg(test)]
@@ -17,6 +18,7 @@ use crate::error::{Result, error};
 use crate::memory::{GpuUsage, Owner, PageSource, Region};
 use crate::tensor::{Elements, Tensor, TensorView};
 use cpu::Cpu;
+pub(crate) use pieces::{Piece, PieceOptions, PieceReader, RestoreSizes};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -25,11 +27,6 @@ pub(crate) trait Backend: Send + Sync {
     fn device(&self) -> Device;
 
     fn host(&self) -> &Cpu;
-
-    /// Checks weights that are on their way in from the host.
-    fn all_finite(&self, values: &[f32]) -> bool {
-        self.host().all_finite(values)
-    }
 
     fn sizing(&self) -> &dyn Sizing;
 
@@ -43,13 +40,13 @@ pub(crate) trait Backend: Send + Sync {
 
     fn read(&self, from: &Region, start: usize, to: &mut [u8]) -> Result<()>;
 
-    /// Reads a variable back from its panels.
+    /// Reads a variable back from its panels, in the type that it is stored in.
     fn unpack(
         &self,
         bank: &Region,
-        extent: ByteRange,
+        location: &WeightLocation,
         packing: Packing,
-        to: &mut [f32],
+        to: &mut [u8],
     ) -> Result<()>;
 }
 
@@ -72,6 +69,9 @@ pub(crate) trait Sizing: Send + Sync {
     fn edit_bytes(&self, _piece_bytes: usize) -> [usize; 2] {
         [0; 2]
     }
+
+    /// What [`Queue::reserve_for_restores`] takes: the blocks on the host, and those on the device.
+    fn restore_bytes(&self, sizes: RestoreSizes) -> [Vec<usize>; 2];
 
     /// The most that blocks of these sizes count against the device's limit.
     fn reserved_bytes(&self, blocks: &[usize]) -> usize {
@@ -99,8 +99,12 @@ pub(crate) trait Queue: Send + Sync {
     /// The last run's output at `position`, which its kernels left at `extent`.
     fn output<'a>(&'a self, position: usize, arena: &'a Region, extent: ByteRange) -> Elements<'a>;
 
-    /// Lets `work` change a region. `piece_bytes` is the most that it feeds at once, or 0 if it
-    /// takes nothing from the host. Memory for that is taken before `work` starts.
+    /// Takes the memory for writing weights, which the queue then keeps until it is trimmed. It also
+    /// serves [`Editor::write`] from the host, so later edits need not ask for that.
+    fn reserve_for_restores(&mut self, sizes: RestoreSizes) -> Result<()>;
+
+    /// Lets `work` change a region. `piece_bytes` is the most that it [writes](Editor::write) at once,
+    /// or 0 if that takes nothing from the host. Memory for that is taken before `work` starts.
     fn edit(
         &mut self,
         region: &mut Region,
@@ -121,32 +125,22 @@ pub(crate) trait Editor {
     /// Copies from the same range of another region.
     fn copy_from(&mut self, from: &Region, range: Range<usize>) -> Result<()>;
 
-    /// Puts a variable's elements, from `first` on, into its home. Packing takes whole rows, or
-    /// whole panels of them.
-    fn write_weight(
+    /// Converts, checks and packs pieces of weights. The queue must have been
+    /// [reserved](Queue::reserve_for_restores), and no two pieces may overlap.
+    fn write_pieces(
         &mut self,
-        location: &WeightLocation,
-        first: usize,
-        values: &[f32],
+        pieces: &[Piece],
+        reader: &dyn PieceReader,
+        options: PieceOptions,
     ) -> Result<()>;
 
-    /// Does the same with all of a variable's floats, which are on this GPU.
-    fn write_weight_from_gpu(
-        &mut self,
-        _home: &WeightLocation,
-        values: &TensorView<'_>,
-    ) -> Result<()> {
-        Err(error!(Unsupported, "this back end cannot read {values:?}"))
+    /// Does the same for whole tensors, none of them empty, which lie at these addresses on this GPU.
+    fn write_from_gpu(&mut self, _tensors: &[(Piece, u64)], _options: PieceOptions) -> Result<()> {
+        Err(error!(Unsupported, "the CPU cannot read a GPU's memory"))
     }
 
-    /// The position and value of a NaN or an infinity among floats that are on this GPU.
-    fn find_not_finite(
-        &mut self,
-        values: &TensorView<'_>,
-        _allow_infinite: bool,
-    ) -> Result<Option<(usize, f32)>> {
-        Err(error!(Unsupported, "this back end cannot read {values:?}"))
-    }
+    /// Waits for the checks of this edit's pieces, and gives the lowest id of any that was refused.
+    fn first_refused(&mut self) -> Result<Option<usize>>;
 
     /// Runs the assign program, with the region as its bank.
     fn run_assign(

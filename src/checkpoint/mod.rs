@@ -24,6 +24,6 @@ pub(crate) use read::element::StoredType;
 pub(crate) use read::reader::{FilesRead, FoundFile, ReadBuffers, Reader};
 pub(crate) use read::selection::{Selection, convert, with_selection};
 pub(crate) use read::shards::ShardHistory;
-pub(crate) use read::values::{check_finite, convert_integers, widen};
+pub(crate) use read::values::convert_integers;
 pub(crate) use source::WeightSource;
 pub(crate) use store::Fingerprint;

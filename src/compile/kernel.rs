@@ -15,6 +15,17 @@ pub(crate) const MAX_AXES: usize = 128;
 /// The largest head dimension that [`Attention`] supports.
 pub(crate) const MAX_HEAD_DIM: usize = 256;
 
+/// How a dense tensor maps to the panels of a `[k, n]` matrix.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Packing {
+    pub(crate) k: usize,
+    pub(crate) n: usize,
+    /// The tensor is `[n, k]`, as PyTorch's weights are.
+    pub(crate) by_columns: bool,
+    /// As for [`Pack`]. More than one only with `by_columns`.
+    pub(crate) taps: usize,
+}
+
 /// An index into the table of sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SizeId(pub(super) usize);
@@ -142,6 +153,7 @@ impl Instruction {
 }
 
 /// Rearranges `[k, n]` matrices into panels of `[k, panel width]`, the last one padded with zeros.
+/// The output has the type of the matrices.
 #[derive(Clone, Debug)]
 pub(crate) struct Pack {
     /// The first element of each matrix.
@@ -182,6 +194,8 @@ pub(crate) struct MatMul {
     /// The offsets of a row's `k` elements from its start.
     pub(crate) k_offsets: View,
     pub(crate) b: BufferId,
+    /// Only a packed `b` can be narrower than `f32`. The kernel widens it, and sums in `f32`.
+    pub(crate) b_dtype: DType,
     /// Set if `b` is not packed.
     pub(crate) unpacked: Option<Unpacked>,
     pub(crate) epilogue: Epilogue,
@@ -319,9 +333,13 @@ pub(crate) enum ErrorContext {
     Requirement(Arc<str>),
 }
 
+/// Data of a narrow float type is a weight, and is widened: the output is then `f32`.
 #[derive(Clone, Debug)]
 pub(crate) struct Gather {
     pub(crate) indexing: Indexing,
+    /// Set if the data's buffer is a packed matrix, whose column `i` is the data's row `i`. Then
+    /// `outer` is 1, and the indices are not per element.
+    pub(crate) packing: Option<Packing>,
     pub(crate) output: BufferId,
 }
 
@@ -367,6 +385,15 @@ type BufferIds = SmallVec<[BufferId; 4]>;
 
 impl Kernel {
     pub(super) fn reads(&self) -> BufferIds {
+        let mut reads = self.own_reads();
+        if let Self::Loop(repeated) = self {
+            reads.extend(repeated.body.iter().flat_map(Self::reads));
+        }
+        reads
+    }
+
+    /// For a loop, these leave out what its body reads.
+    pub(super) fn own_reads(&self) -> BufferIds {
         let with = |epilogue: &Epilogue, operands: &[BufferId]| {
             let residual = epilogue.residual.as_ref().map(|residual| residual.buffer);
             let extras = [epilogue.bias, epilogue.scale, epilogue.shift, residual];
@@ -401,15 +428,11 @@ impl Kernel {
             Self::Scatter(scatter) => {
                 smallvec![scatter.indexing.indices.buffer, scatter.updates.buffer]
             }
-            Self::Loop(Loop { items, carries, body, stacks, .. }) => {
+            Self::Loop(Loop { items, carries, stacks, .. }) => {
                 let wholes = items.iter().map(|item| item.whole);
                 let carried = carries.iter().flat_map(|carry| [carry.initial, carry.next]);
                 let slices = stacks.iter().map(|stack| stack.slice);
-                wholes
-                    .chain(carried)
-                    .chain(slices)
-                    .chain(body.iter().flat_map(Self::reads))
-                    .collect()
+                wholes.chain(carried).chain(slices).collect()
             }
         }
     }

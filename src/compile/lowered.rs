@@ -1,8 +1,8 @@
 //! What lowering produces: one list of kernels for all entries, over buffers that have no place yet.
 
 use super::fusion::Stage;
-use super::kernel::{BufferId, Kernel, SizeId};
-use super::program::{OutputBuffer, Packing, StateBuffers};
+use super::kernel::{BufferId, Kernel, Packing, SizeId};
+use super::program::{OutputBuffer, StateBuffers};
 use crate::graph::Origin;
 use crate::tensor::{Dim, Tensor};
 use std::collections::HashMap;

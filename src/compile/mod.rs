@@ -4,10 +4,11 @@
 //!    matches [`patterns`] that have a fused kernel, such as attention.
 //! 2. [`fusion`] decides which nodes share a kernel.
 //! 3. [`lower`] turns nodes into kernels over buffers. Layout ops become strided views.
-//! 4. [`split`] sends what depends on weights alone to the assign program, and the rest to one step
+//! 4. [`storage`] decides which weights are kept only packed, and which in a narrow type.
+//! 5. [`split`] sends what depends on weights alone to the assign program, and the rest to one step
 //!    program per entry.
-//! 5. [`planner`] lets buffers that are never live together share an arena.
-//! 6. If that arena does not fit a training step's budget, [`recompute`] trades time for memory.
+//! 6. [`planner`] lets buffers that are never live together share an arena.
+//! 7. If that arena does not fit a training step's budget, [`recompute`] trades time for memory.
 #![forbid(unsafe_code)]
 
 #[cfg(test)]
@@ -24,19 +25,23 @@ mod program;
 mod recompute;
 mod registers;
 mod split;
+mod storage;
 mod strided;
 mod target;
 mod working_graph;
 
+pub(crate) use kernel::Packing;
 pub(crate) use planner::ByteRange;
-pub(crate) use program::{Compiled, Layout, Packing, Program, Space, StateBuffers, WeightLocation};
+pub(crate) use program::{Compiled, Layout, Program, Space, StateBuffers, WeightLocation};
 pub(crate) use target::Target;
 
 use crate::error::Result;
 use crate::graph::Structure;
 use crate::memory::check_room;
+use crate::tensor::DType;
 
-pub(crate) fn compile(graph: &Structure, target: Target) -> Result<Compiled> {
+/// `dtype` is the type in which the weights of products and embeddings are stored.
+pub(crate) fn compile(graph: &Structure, target: Target, dtype: DType) -> Result<Compiled> {
     // A failed heap allocation aborts, so each stage first checks for its measured peak per node.
     let check = |nodes: usize, bytes_each: usize| {
         check_room(nodes * bytes_each)
@@ -45,8 +50,14 @@ pub(crate) fn compile(graph: &Structure, target: Target) -> Result<Compiled> {
     check(graph.nodes.len(), 1024)?;
     let optimised = passes::optimise(graph)?;
     check(optimised.nodes.len(), 2560)?;
-    let lowered = lower::lower(&optimised, graph, target);
-    Ok(split::split(lowered, &graph.entries))
+    let mut lowered = lower::lower(&optimised, graph, target);
+    if target.gathers_packed {
+        storage::gather_from_packed(&mut lowered);
+    }
+    storage::pack_in_place(&mut lowered);
+    let dtype = if target.has_narrow_weights { dtype } else { DType::F32 };
+    let dtypes = storage::narrow(&mut lowered, graph, dtype);
+    Ok(split::split(lowered, &graph.entries, &dtypes))
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! What the compiler produces. It is immutable and shared; what depends on a run's sizes is a
 //! [`Layout`], which each session keeps for itself.
 
-use super::kernel::{BufferId, Kernel, SizeId};
+use super::kernel::{BufferId, Kernel, Packing, SizeId};
 use super::planner::{ArenaPlan, ByteRange};
 use crate::graph::Origin;
 use crate::tensor::{DType, Dim, Tensor};
@@ -29,19 +29,10 @@ pub(crate) struct Compiled {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WeightLocation {
     pub(crate) range: ByteRange,
+    /// The variable's own type, or the narrow type that it is stored in.
+    pub(crate) dtype: DType,
     /// Set if the variable is kept only as panels for the matrix kernel.
     pub(crate) packing: Option<Packing>,
-}
-
-/// How a dense tensor maps to the panels of a `[k, n]` matrix.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Packing {
-    pub(crate) k: usize,
-    pub(crate) n: usize,
-    /// The tensor is `[n, k]`, as PyTorch's weights are.
-    pub(crate) by_columns: bool,
-    /// As for [`Pack`](super::kernel::Pack). More than one only with `by_columns`.
-    pub(crate) taps: usize,
 }
 
 /// The block of memory that a buffer lies in.

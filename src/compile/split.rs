@@ -9,19 +9,18 @@ use super::lowered::{BufferKind, EntryIo, Lowered};
 use super::planner::{ArenaPlan, ByteRange, LiveBuffer};
 use super::program::{Compiled, Layout, OutputBuffer, Program, Space, WeightLocation, nominal};
 use crate::graph::Entry;
-use crate::tensor::Dim;
+use crate::tensor::{DType, Dim};
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-pub(super) fn split(mut lowered: Lowered, entries: &[Entry]) -> Compiled {
-    let variables = pack_variables_in_place(&mut lowered);
+pub(super) fn split(mut lowered: Lowered, entries: &[Entry], dtypes: &[DType]) -> Compiled {
     let io = std::mem::take(&mut lowered.io);
     let mut shared = SharedSpaces::new(&lowered);
 
     let mut weights = Vec::new();
-    for buffer in variables {
+    for (&buffer, &dtype) in lowered.variables.iter().zip(dtypes) {
         let packing = lowered.packings.get(&buffer).copied();
-        weights.push(WeightLocation { range: shared.put(buffer, Space::Bank), packing });
+        weights.push(WeightLocation { range: shared.put(buffer, Space::Bank), dtype, packing });
     }
     let at_stage = |stage| {
         let buffers = &lowered.buffers;
@@ -55,29 +54,6 @@ pub(super) fn split(mut lowered: Lowered, entries: &[Entry]) -> Compiled {
     let steps = steps.collect();
     let SharedSpaces { bank_bytes, constant_bytes, .. } = shared;
     Compiled { weights, assign, steps, bank_bytes, constants, constant_bytes }
-}
-
-/// A variable whose only use is to be packed needs no raw copy: a restore writes the panels
-/// directly. Returns the buffer that each variable lives in.
-fn pack_variables_in_place(lowered: &mut Lowered) -> Vec<BufferId> {
-    let mut readers = vec![Vec::new(); lowered.buffers.len()];
-    for kernel in lowered.kernels.iter().chain(lowered.io.iter().flat_map(|io| &io.commit)) {
-        kernel.reads().into_iter().for_each(|buffer| readers[buffer].push(kernel.output()));
-    }
-    let stored_in = |&variable: &BufferId| match readers[variable][..] {
-        [packed]
-            if lowered.packings.contains_key(&packed)
-                && lowered.buffers[packed].stage == Stage::Assign =>
-        {
-            packed
-        }
-        _ => variable,
-    };
-    let stored: Vec<BufferId> = lowered.variables.iter().map(stored_in).collect();
-    stored.iter().for_each(|&buffer| lowered.buffers[buffer].kind = BufferKind::Variable);
-    let buffers = &lowered.buffers;
-    lowered.kernels.retain(|kernel| !matches!(buffers[kernel.output()].kind, BufferKind::Variable));
-    stored
 }
 
 /// The kernels that the `wanted` buffers depend on, in their order.

@@ -18,4 +18,8 @@ pub(crate) struct Target {
     pub(crate) packs_on_the_fly: bool,
     /// Whether 3×3 convolutions can use Winograd's algorithm.
     pub(crate) has_winograd: bool,
+    /// Whether products and gathers can read weights of `bf16` and `f16`.
+    pub(crate) has_narrow_weights: bool,
+    /// Whether a gather can read from a packed matrix, so that a tied embedding is stored once.
+    pub(crate) gathers_packed: bool,
 }

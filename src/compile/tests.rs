@@ -12,6 +12,8 @@ const TARGET: Target = Target {
     fuses_sum: true,
     packs_on_the_fly: true,
     has_winograd: true,
+    has_narrow_weights: true,
+    gathers_packed: true,
 };
 
 fn compiled(build: impl FnOnce(&mut GraphBuilder, Value) -> Result<Value>) -> Compiled {
@@ -19,7 +21,7 @@ fn compiled(build: impl FnOnce(&mut GraphBuilder, Value) -> Result<Value>) -> Co
     let x = builder.input("x", DType::F32, shape!["batch", 16]).unwrap();
     let y = build(&mut builder, x).unwrap();
     builder.entry("main", &[x], &[("y", y)]).unwrap();
-    compile(&builder.seal().unwrap().structure, TARGET).unwrap()
+    compile(&builder.seal().unwrap().structure, TARGET, DType::F32).unwrap()
 }
 
 fn ones(shape: &[usize]) -> Tensor {
@@ -122,7 +124,7 @@ fn exported_attention_is_fused_and_a_cache_is_never_copied() {
             .fold(crate::State::new(), |state, past| {
                 state.carry(past, &past.replace("past", "present")).capacity("past", 32)
             });
-        let compiled = compile(&graph.with_state(&state).unwrap().structure, TARGET);
+        let compiled = compile(&graph.with_state(&state).unwrap().structure, TARGET, DType::F32);
         let step = &compiled.unwrap().steps[0];
         let kinds = kinds(step);
         assert!(
@@ -150,7 +152,7 @@ fn adam_writes_a_weight_and_its_averages_in_one_kernel_after_all_guards() {
     let loss = crate::nn::mse(&mut g, y, x).unwrap();
     let step = crate::nn::Optimizer::adamw().clip_value(1.0).minimize(&mut g, loss, rate).unwrap();
     g.training_entry("train", &[x, rate], &[], step).unwrap();
-    let compiled = compile(&g.seal().unwrap().structure, TARGET).unwrap();
+    let compiled = compile(&g.seal().unwrap().structure, TARGET, DType::F32).unwrap();
     let (step, kinds) = (&compiled.steps[0], kinds(&compiled.steps[0]));
     assert_eq!(kinds[kinds.len() - 4..], ["Guard", "Guard", "Update", "Update"]);
     let Some(Kernel::Update(update)) = step.kernels.last() else { panic!() };
@@ -184,7 +186,7 @@ fn training_a_block_keeps_two_activations_a_layer_and_copies_none() {
     let [few, many] = [2, 10].map(|layers| {
         let mut g = GraphBuilder::new();
         build(&mut g, layers).unwrap();
-        let step = &compile(&g.seal().unwrap().structure, TARGET).unwrap().steps[0];
+        let step = &compile(&g.seal().unwrap().structure, TARGET, DType::F32).unwrap().steps[0];
         let mut layout = step.layout();
         step.bind(&mut layout, &|_| Some(1000)).unwrap();
         let is_copy = |kernel: &&Kernel| match kernel {

@@ -1,13 +1,13 @@
 //! A compiled graph on its device, without weights. A model shares it with its snapshots.
 
-use crate::backend::{Backend, Queue, Sizing};
+use super::report::Storage;
+use crate::backend::{Backend, Queue, RestoreSizes, Sizing};
 use crate::checkpoint::Variables;
 use crate::compile::{Compiled, Layout, Packing, WeightLocation, compile};
 use crate::error::{Result, error, quoted};
 use crate::graph::{Entry, Graph, Structure};
 use crate::memory::{ALIGNMENT, Owner, Purpose, Region, Usage, return_free_heap};
-use crate::tensor::{Elements, Tensor, TensorView, fixed_extents};
-use bytemuck::cast_slice_mut;
+use crate::tensor::{DType, Elements, Tensor, TensorView, fixed_extents};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -22,6 +22,7 @@ pub(super) struct Engine {
     pub(super) assign_layout: Layout,
     /// The most elements of a weight that are fed at a time.
     pub(super) largest_piece: usize,
+    pub(super) storage: Arc<Storage>,
     /// This field comes last, so that it drops last.
     _heap: ReturnsFreeHeap,
 }
@@ -39,9 +40,10 @@ impl Engine {
     pub(super) fn compile(
         graph: &Graph,
         backend: Arc<dyn Backend>,
+        dtype: DType,
         owner: &Owner,
     ) -> Result<Arc<Self>> {
-        let compiled = compile(&graph.structure, backend.sizing().target())?;
+        let compiled = compile(&graph.structure, backend.sizing().target(), dtype)?;
         let mut engine = Self {
             graph: Arc::clone(&graph.structure),
             variables: Arc::new(Variables::of_graph(
@@ -51,6 +53,10 @@ impl Engine {
             assign_layout: compiled.assign.layout(),
             constants: owner.region(Purpose::Constants, backend.pages()),
             largest_piece: largest_piece(&compiled, backend.sizing()),
+            storage: Arc::new(Storage {
+                dtype,
+                of_variables: compiled.weights.iter().map(|it| it.dtype).collect(),
+            }),
             compiled,
             backend,
             sessions_made: AtomicU64::new(0),
@@ -76,9 +82,8 @@ impl Engine {
         )
     }
 
-    /// The size of the largest piece as `f32`.
-    pub(super) fn piece_bytes(&self) -> usize {
-        self.largest_piece * size_of::<f32>()
+    pub(super) fn restore_sizes(&self) -> RestoreSizes {
+        restore_sizes(&self.compiled, self.largest_piece, self.backend.host().threads())
     }
 
     /// An empty region on the device.
@@ -107,25 +112,37 @@ impl Engine {
         }
     }
 
-    /// Borrows a variable's value from the bank, unless it is packed or on a GPU.
+    /// Borrows a variable's value from the bank, unless it is packed, narrow or on a GPU.
     pub(super) fn view<'a>(&self, bank: &'a Region, variable: usize) -> Option<TensorView<'a>> {
         let (info, location) = (&self.graph.variables[variable], &self.compiled.weights[variable]);
-        let shape = fixed_extents(info.shape()).filter(|_| location.packing.is_none())?;
+        let shape = fixed_extents(info.shape())
+            .filter(|_| location.packing.is_none() && location.dtype == info.dtype())?;
         Some(TensorView::trusted(info.dtype(), &shape, bank.bytes().get(location.range.range())?))
     }
 
-    /// Copies a variable's value to the host, in the layout that it was fed in.
-    pub(super) fn read_back(&self, bank: &Region, variable: usize) -> Result<Tensor> {
-        let (info, location) = (&self.graph.variables[variable], &self.compiled.weights[variable]);
-        Tensor::filled(info.dtype(), &fixed_extents(info.shape()).unwrap_or_default(), |bytes| {
-            match location.packing {
-                Some(packing) => {
-                    self.backend.unpack(bank, location.range, packing, cast_slice_mut(bytes))
-                }
-                None => self.backend.read(bank, location.range.start, bytes),
-            }
+    /// Copies a variable's value to the host, in the type that it is stored in.
+    pub(super) fn read_stored(&self, bank: &Region, variable: usize) -> Result<Tensor> {
+        let (shape, location) =
+            (&self.variables.list[variable].shape, &self.compiled.weights[variable]);
+        Tensor::filled(location.dtype, shape, |bytes| match location.packing {
+            Some(packing) => self.backend.unpack(bank, location, packing, bytes),
+            None => self.backend.read(bank, location.range.start, bytes),
         })
     }
+
+    /// Copies a variable's value to the host, in the type that it has in the graph.
+    pub(super) fn read_back(&self, bank: &Region, variable: usize) -> Result<Tensor> {
+        self.read_stored(bank, variable)?.widened()
+    }
+}
+
+pub(super) fn restore_sizes(
+    compiled: &Compiled,
+    largest_piece: usize,
+    threads: usize,
+) -> RestoreSizes {
+    let (variables, bank_bytes) = (compiled.weights.len(), compiled.bank_bytes);
+    RestoreSizes { largest_piece, variables, bank_bytes, threads }
 }
 
 /// How many elements of a variable are fed at a time: whole rows, or whole panels of them.
@@ -135,7 +152,7 @@ pub(super) fn piece_length(location: &WeightLocation, sizing: &dyn Sizing) -> us
         Some(Packing { n, by_columns: false, .. }) => n,
         Some(Packing { k, by_columns: true, .. }) => k * sizing.target().panel_width,
     };
-    (sizing.piece_length().min(location.range.bytes / 4) / unit).max(1) * unit
+    (sizing.piece_length().min(location.range.bytes / location.dtype.size()) / unit).max(1) * unit
 }
 
 pub(super) fn largest_piece(compiled: &Compiled, sizing: &dyn Sizing) -> usize {

@@ -1,6 +1,6 @@
 //! The memory that a model or a trainer would take, from its compiled plan.
 
-use super::engine::largest_piece;
+use super::engine::{largest_piece, restore_sizes};
 use super::recompute::recompute_to_fit;
 use super::sizes::NamedSizes;
 use super::state::state_bytes;
@@ -39,7 +39,7 @@ use std::sync::Arc;
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Estimate {
-    /// The variables as they are given, and the graph's constants.
+    /// The variables, in the types that they are stored in, and the graph's constants.
     pub weights_bytes: usize,
     /// What packed and derived weights add to those.
     pub packed_bytes: usize,
@@ -71,6 +71,7 @@ struct Estimator {
     graph: Arc<Structure>,
     compiled: Compiled,
     sizing: Box<dyn Sizing>,
+    threads: usize,
     is_on_host: bool,
     is_in_place: bool,
     trains: bool,
@@ -106,7 +107,8 @@ impl Estimate {
         let sizing = options.sizing()?;
         let estimator = Arc::new(Estimator {
             graph: Arc::clone(&graph.structure),
-            compiled: compile(&graph.structure, sizing.target())?,
+            compiled: compile(&graph.structure, sizing.target(), options.weight_dtype()?)?,
+            threads: options.thread_count()?,
             sizing,
             is_on_host: options.device == Device::Cpu,
             is_in_place: options.restore_policy == RestorePolicy::InPlace,
@@ -208,11 +210,10 @@ impl Estimator {
         } else {
             self.sizing.arena_bytes(assign, &assign.layout())
         };
-        let [page_locked, on_device] = self.sizing.edit_bytes(piece * size_of::<f32>());
-        Blocks::new(
-            &[ReadBuffers::window_bytes(piece), piece * size_of::<f32>(), page_locked],
-            &[arena, on_device],
-        )
+        let [on_host, on_device] =
+            self.sizing.restore_bytes(restore_sizes(&self.compiled, piece, self.threads));
+        Blocks::new(&[ReadBuffers::window_bytes(piece)], &[arena])
+            .and(&Blocks::new(&on_host, &on_device))
     }
 
     /// Where a restore puts the new weights, if they are `f32` in the checkpoint.
@@ -299,10 +300,12 @@ impl Estimator {
             false => self.sizing.reserved_bytes(&blocks.0[1]),
         };
 
-        let (own, given): (Vec<_>, Vec<_>) =
-            self.graph.variables.iter().partition(|variable| variable.name().starts_with(RESERVED));
-        let [optimizer_bytes, given_bytes] =
-            [own, given].map(|variables| variables.into_iter().map(bytes_of).sum::<usize>());
+        let (mut optimizer_bytes, mut given_bytes) = (0, 0);
+        for (variable, location) in self.graph.variables.iter().zip(&self.compiled.weights) {
+            let is_optimizers = variable.name().starts_with(RESERVED);
+            let bytes = bytes_of(variable) / variable.dtype().size() * location.dtype.size();
+            *(if is_optimizers { &mut optimizer_bytes } else { &mut given_bytes }) += bytes;
+        }
         let packed_bytes = bank_bytes.saturating_sub(optimizer_bytes + given_bytes);
         let standby_bytes = if self.trains || self.is_in_place { 0 } else { second_copy.bytes() };
         let gradients_bytes = self.gradient_bytes().min(arenas.bytes());

@@ -85,7 +85,7 @@ impl Model {
     ) -> Result<Self> {
         let (stripped, owner) = (without_training(graph)?, Owner::new("model", Location::caller()));
         let graph = stripped.as_ref().unwrap_or(graph);
-        let engine = Engine::compile(graph, backend, &owner)?;
+        let engine = Engine::compile(graph, backend, options.weight_dtype()?, &owner)?;
         let live = Installer::new(&engine, &owner)?.initial_bank(graph)?;
         Self::assemble(engine, options, owner, Bank { version, ..live })
     }
@@ -136,9 +136,23 @@ impl Model {
         self.0.engine.check_restorable()?;
         let query = Query { wanted: Some((&self.0.engine.variables, binding)), ..Query::default() };
         let found = discover::find(checkpoint.as_ref(), &query)?;
-        let (report, _) = FollowTarget::restore(self, found, binding)?;
+        let (report, _) = self.restore_found(found, binding, usize::MAX)?;
         self.0.followers.announce(report.version());
         Ok(report)
+    }
+
+    fn restore_found(
+        &self,
+        found: FoundFile<'_>,
+        binding: &Binding,
+        threads: usize,
+    ) -> Result<(RestoreReport, FilesRead)> {
+        let Staging { buffers, installer } = &mut *self.staging()?;
+        installer.threads = threads;
+        let file = checkpoint::Reader::open(found, buffers)?;
+        let source = WeightSource::file(file, &self.0.engine.variables, binding)?;
+        let files_read = source.files_read.clone();
+        Ok((self.install(installer, source)?, files_read))
     }
 
     /// Replaces all weights from named tensors in memory, with the checks of a restore. They may be
@@ -180,6 +194,7 @@ impl Model {
         let report = {
             let Staging { buffers, installer } = &mut *self.staging()?;
             let source = WeightSource::memory(tensors, variables, binding, buffers)?;
+            installer.threads = usize::MAX;
             self.install(installer, WeightSource { stamp, ..source })?
         };
         self.0.followers.announce(report.version());
@@ -237,7 +252,8 @@ impl Model {
         Self::assemble(Arc::clone(engine), self.0.options.clone(), owner, bank)
     }
 
-    /// A copy of the live weights by name, all of one version. Floats are `f32`.
+    /// A copy of the live weights by name, all of one version. Floats are `f32`, except that those
+    /// which are stored in a narrow [`dtype`](Options::dtype) have that.
     #[track_caller]
     pub fn weights(&self) -> Result<BTreeMap<String, Tensor>> {
         Ok(self.versioned_weights()?.0)
@@ -249,7 +265,7 @@ impl Model {
         let mut reader = self.reader(&self.0.owner.part("copy of the weights", Location::caller()));
         let live = reader.read();
         let read = |(index, variable): (usize, &TensorInfo)| {
-            Ok((variable.name().into(), self.0.engine.read_back(live.intact()?, index)?))
+            Ok((variable.name().into(), self.0.engine.read_stored(live.intact()?, index)?))
         };
         Ok((self.variables().iter().enumerate().map(read).collect::<Result<_>>()?, live.version))
     }
@@ -356,11 +372,7 @@ impl FollowTarget for Model {
         found: FoundFile<'_>,
         binding: &Binding,
     ) -> Result<(RestoreReport, FilesRead)> {
-        let Staging { buffers, installer } = &mut *self.staging()?;
-        let file = checkpoint::Reader::open(found, buffers)?;
-        let source = WeightSource::file(file, &self.0.engine.variables, binding)?;
-        let files_read = source.files_read.clone();
-        Ok((self.install(installer, source)?, files_read))
+        self.restore_found(found, binding, self.0.options.threads_of_follower())
     }
 }
 

@@ -4,6 +4,7 @@ use crate::backend::cpu::{Cpu, InstructionSet};
 use crate::backend::{self, Backend, Sizing};
 use crate::device::Device;
 use crate::error::{Result, ensure};
+use crate::tensor::DType;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,6 +33,8 @@ pub struct Options {
     pub(super) restore_timeout: Duration,
     pub(super) poll_interval: Option<Duration>,
     pub(super) seed: Option<u64>,
+    dtype: DType,
+    follower_threads: Option<usize>,
 }
 
 /// Where a restore puts the new weights.
@@ -58,6 +61,8 @@ impl Default for Options {
             restore_timeout: Duration::from_secs(10),
             poll_interval: None,
             seed: None,
+            dtype: DType::F32,
+            follower_threads: None,
         }
     }
 }
@@ -75,11 +80,31 @@ impl Options {
         self
     }
 
-    /// The most threads that one run uses, the caller's included. The default is one per core that
+    /// The most threads that one run or restore uses, the caller's included. The default is one per core that
     /// the process may use. Small work stays on the caller's thread, and results do not depend on
     /// this.
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = Some(threads);
+        self
+    }
+
+    /// The type in which large weights are stored: `F32` (the default), `BF16` or `F16`. A narrow type
+    /// halves their memory, and the time that a run or a restore spends reading them. Sums stay `f32`.
+    ///
+    /// It applies to the matrices of linear, convolutional and recurrent layers, and to embeddings.
+    /// Biases, norms and whatever a trainer writes stay `f32`. A restore rounds wider values to the
+    /// nearest even, and refuses one that overflows.
+    pub fn dtype(mut self, dtype: DType) -> Self {
+        self.dtype = dtype;
+        self
+    }
+
+    /// The most threads that a [`Follower`](crate::Follower)'s restore uses, its own included. On the
+    /// CPU the default is 1, which leaves all the model's threads to its runs; with more, runs have only
+    /// their own thread while a restore lasts. On a GPU the default is all of the model's threads, as
+    /// for any other restore.
+    pub fn follower_threads(mut self, threads: usize) -> Self {
+        self.follower_threads = Some(threads);
         self
     }
 
@@ -121,11 +146,28 @@ impl Options {
         backend::sizing(self.device, Cpu::new(self.instruction_set, 1)?)
     }
 
-    fn thread_count(&self) -> Result<usize> {
+    pub(super) fn weight_dtype(&self) -> Result<DType> {
+        let dtype = self.dtype;
+        let is_known = matches!(dtype, DType::F32 | DType::BF16 | DType::F16);
+        ensure!(is_known, InvalidArgument, "the dtype must be f32, bf16 or f16, not {dtype}");
+        Ok(dtype)
+    }
+
+    pub(super) fn threads_of_follower(&self) -> usize {
+        let default = if self.device == Device::Cpu { 1 } else { usize::MAX };
+        self.follower_threads.unwrap_or(default)
+    }
+
+    pub(super) fn thread_count(&self) -> Result<usize> {
         const MOST: usize = 1024;
         let cores =
             || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST));
         let threads = self.threads.unwrap_or_else(cores);
+        ensure!(
+            self.follower_threads != Some(0),
+            InvalidArgument,
+            "follower_threads must be at least 1"
+        );
         ensure!(
             (1..=MOST).contains(&threads),
             InvalidArgument,

@@ -3,6 +3,7 @@
 use super::Version;
 use crate::checkpoint::{BoundTensors, StoredType, Variables};
 use crate::error::quoted;
+use crate::tensor::DType;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
@@ -14,11 +15,20 @@ pub struct RestoreReport {
     pub(super) version: Version,
     variables: Arc<Variables>,
     bound: Arc<BoundTensors>,
+    /// Without it, each variable is stored in its own type.
+    pub(super) storage: Option<Arc<Storage>>,
+}
+
+/// The types in which a model stores its weights.
+pub(super) struct Storage {
+    /// The type that the model's options ask for.
+    pub(super) dtype: DType,
+    pub(super) of_variables: Vec<DType>,
 }
 
 impl RestoreReport {
     pub(crate) fn new(version: Version, variables: &Arc<Variables>, bound: BoundTensors) -> Self {
-        Self { version, variables: Arc::clone(variables), bound: Arc::new(bound) }
+        Self { version, variables: Arc::clone(variables), bound: Arc::new(bound), storage: None }
     }
 
     /// The version that the restore made.
@@ -61,11 +71,16 @@ impl RestoreReport {
         is_ignored.into_iter().enumerate().filter(|pair| pair.1).map(|(tensor, _)| self.key(tensor))
     }
 
-    /// Each key whose type was not its variable's, with the name of that type, such as `bf16`.
+    /// Each key that was converted to its variable's type, with the name of the type that it had, such
+    /// as `bf16`. A key of the model's own [`dtype`](crate::Options::dtype) is never among them.
     pub fn converted(&self) -> impl Iterator<Item = (&str, String)> {
         self.bound.feeds.iter().filter_map(|feed| {
             let stored = &self.bound.tensors[feed.tensor];
-            let is_own = stored.dtype == StoredType::Ours(self.variables.list[feed.variable].dtype);
+            let own = match self.storage.as_deref() {
+                Some(storage) => [storage.of_variables[feed.variable], storage.dtype],
+                None => [self.variables.list[feed.variable].dtype; 2],
+            };
+            let is_own = own.into_iter().any(|dtype| stored.dtype == StoredType::Ours(dtype));
             (!is_own).then(|| (stored.name.as_str(), stored.dtype.to_string()))
         })
     }

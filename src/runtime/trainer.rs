@@ -69,7 +69,7 @@ impl Trainer {
     #[track_caller]
     pub fn new(graph: &Graph, options: Options) -> Result<Self> {
         let owner = Owner::new("trainer", Location::caller());
-        let engine = Engine::compile(graph, options.backend()?, &owner)?;
+        let engine = Engine::compile(graph, options.backend()?, options.weight_dtype()?, &owner)?;
         let bank = Installer::new(&engine, &owner)?.initial_bank(graph)?;
         let workspaces =
             (0..graph.entries().len()).map(|entry| Workspace::new(&engine, entry, &owner));

@@ -5,7 +5,7 @@ use std::fmt;
 /// The type of a tensor's elements.
 ///
 /// Arithmetic on floats is done in `F32`. The other float types convert at the edges: in
-/// checkpoints, and through a cast next to an input or output.
+/// checkpoints, in [narrow weights](crate::Options::dtype), and through a cast next to an input or output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DType {
@@ -62,7 +62,8 @@ mod sealed {
     }
 }
 
-/// A Rust type that tensors can hold: `bool`, `u8`, `i32`, `i64`, `f32` or `f64`.
+/// A Rust type that tensors can hold: `bool`, `u8`, `i32`, `i64`, `f32`, `f64`, or the `f16` and
+/// `bf16` of the crate `half`.
 pub trait Element: sealed::Sealed {
     /// The matching [`DType`].
     const DTYPE: DType;
@@ -78,3 +79,4 @@ macro_rules! elements {
 }
 
 elements!(bool => Bool, u8 => U8, i32 => I32, i64 => I64, f32 => F32, f64 => F64);
+elements!(half::f16 => F16, half::bf16 => BF16);

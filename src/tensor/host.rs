@@ -163,6 +163,17 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// The same values as `f32`, if they are floats of another width.
+    pub(crate) fn widened(self) -> Result<Self> {
+        if self.dtype() == self.dtype().computed_as() {
+            return Ok(self);
+        }
+        Self::filled(DType::F32, self.shape(), |to| {
+            super::floats::convert(self.dtype(), self.bytes(), DType::F32, to);
+            Ok(())
+        })
+    }
+
     /// Copies `data` into a tensor of the given shape. Fails if the element counts differ.
     pub fn new<T: Element>(data: &[T], shape: &[usize]) -> Result<Self> {
         Self::from_bytes(T::DTYPE, bytemuck::cast_slice(data), shape)

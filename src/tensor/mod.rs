@@ -3,6 +3,7 @@
 
 mod dim;
 mod dtype;
+pub(crate) mod floats;
 mod host;
 #[cfg(feature = "onnx")]
 mod parse;

@@ -14,7 +14,7 @@ pub(super) use fast_paths::THREE_BY_THREE;
 pub(super) use generated::recipes;
 
 use crate::graph::Scalar;
-use crate::{DType, Dim, Graph, GraphBuilder, Model, Result, Tensor, Value};
+use crate::{Binding, DType, Dim, Graph, GraphBuilder, Model, Options, Result, Tensor, Value};
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
 
@@ -92,7 +92,7 @@ impl Cases {
         let mut case =
             Case { name, graph, inputs, expected: Vec::new(), largest_value: 1.0, min_scale: 1.0 };
         case.expected = if self.oracle == Oracle::Cpu {
-            case.run(&Model::new(&case.graph, crate::Options::default()).unwrap(), 1)
+            case.run(&Model::new(&case.graph, Options::default()).unwrap(), 1)
         } else {
             let given = values.iter().map(|value| value.node).zip(case.inputs.iter().cloned());
             let mut reference =
@@ -212,6 +212,24 @@ impl Case {
                 "{context}: {} reads back wrong",
                 self.name
             );
+        }
+    }
+
+    /// With narrow weights a model gives the very bits that it gives in `f32` with those weights.
+    pub(super) fn check_narrow(&self, context: &str, model: impl Fn(&Graph, Options) -> Model) {
+        let has_matrix = self.graph.variables().iter().any(|variable| variable.shape().len() > 1);
+        for dtype in [DType::BF16, DType::F16].into_iter().filter(|_| has_matrix) {
+            let narrow = model(&self.graph, Options::default().dtype(dtype));
+            let weights = narrow.weights().unwrap();
+            if weights.values().all(|weight| weight.dtype() != dtype) {
+                return;
+            }
+            let wide = model(&self.graph, Options::default());
+            let rules =
+                weights.keys().fold(Binding::new(), |rules, name| rules.allow_infinite(name));
+            wide.assign_with(&weights, &rules).unwrap();
+            let name = &self.name;
+            assert!(self.run(&narrow, 1) == self.run(&wide, 1), "{context}: {name} in {dtype}");
         }
     }
 

@@ -1,6 +1,7 @@
 //! Gathers and scatters. Indices are data, so each is checked.
 
 use super::frame::Frame;
+use super::narrow::{Weight, with_weight_type};
 use crate::backend::refusal::out_of_range;
 use crate::compile::kernel::{Gather, Indexing, Scatter, SplitAtAxis};
 use crate::error::Result;
@@ -9,7 +10,12 @@ use crate::tensor::DType;
 use bytemuck::{Pod, cast_slice_mut};
 
 #[inline(never)]
-pub(super) fn gather(gather: &Gather, frame: &Frame, output: &mut [u8]) -> Result<()> {
+pub(super) fn gather(
+    gather: &Gather,
+    frame: &Frame,
+    output: &mut [u8],
+    panel_width: usize,
+) -> Result<()> {
     fn take<T: Pod>(indexing: &Indexing, frame: &Frame, output: &mut [T]) -> Result<()> {
         let data: &[T] = frame.elements(&indexing.data.view);
         for_each_index(indexing, frame, |selected, place, length| match length {
@@ -17,11 +23,35 @@ pub(super) fn gather(gather: &Gather, frame: &Frame, output: &mut [u8]) -> Resul
             _ => output[selected..][..length].copy_from_slice(&data[place..][..length]),
         })
     }
-    match gather.indexing.data.view.dtype.size() {
+    let dtype = gather.indexing.data.view.dtype;
+    if gather.packing.is_some() || dtype.size() == 2 {
+        let output = cast_slice_mut(output);
+        return with_weight_type!(dtype, T => gather_weights::<T>(gather, frame, output, panel_width));
+    }
+    match dtype.size() {
         1 => take(&gather.indexing, frame, output),
         4 => take::<u32>(&gather.indexing, frame, cast_slice_mut(output)),
         _ => take::<u64>(&gather.indexing, frame, cast_slice_mut(output)),
     }
+}
+
+/// Gathers from a weight that is narrow, packed or both.
+fn gather_weights<T: Weight>(
+    Gather { indexing, packing, .. }: &Gather,
+    frame: &Frame,
+    output: &mut [f32],
+    panel_width: usize,
+) -> Result<()> {
+    let data: &[T] = frame.elements(&indexing.data.view);
+    for_each_index(indexing, frame, |selected, place, length| {
+        let output = output[selected..][..length].iter_mut();
+        if packing.is_none() {
+            return output.zip(&data[place..]).for_each(|(to, from)| *to = from.widen());
+        }
+        let (panel, lane) = (place / length / panel_width, place / length % panel_width);
+        let column = data[panel * length * panel_width + lane..].iter().step_by(panel_width);
+        output.zip(column).for_each(|(to, from)| *to = from.widen());
+    })
 }
 
 #[inline(never)]

@@ -11,9 +11,11 @@ mod guard_pages;
 mod isa;
 mod math;
 mod matmul;
+mod narrow;
 mod pool;
 mod queue;
 mod reduce;
+mod restore;
 mod rowwise;
 mod simd;
 mod strided;
@@ -29,7 +31,7 @@ pub(crate) use simd::prefetch;
 
 use super::RunMemory;
 use crate::compile::kernel::{Kernel, Loop, Map, Update};
-use crate::compile::{Layout, Packing, Program};
+use crate::compile::{Layout, Program};
 use crate::error::Result;
 use elementwise::{map, map_sum, update};
 use frame::Frame;
@@ -85,12 +87,8 @@ impl Cpu {
         self.pool.start_if_worthwhile(|| largest_cost(&program.kernels, layout));
     }
 
-    fn pack_rows(&self, packing: Packing, first: usize, values: &[f32], to: &mut [f32]) {
-        with_isa!(self.isa, isa => pack::pack_rows(isa, packing, first, values, to))
-    }
-
-    pub(crate) fn all_finite(&self, values: &[f32]) -> bool {
-        with_isa!(self.isa, isa => math::all_below(isa, values, f32::INFINITY))
+    pub(crate) fn threads(&self) -> usize {
+        self.pool.threads()
     }
 }
 
@@ -141,7 +139,7 @@ fn run_kernels<I: Isa>(
             Kernel::RowWise(kernel) => rowwise::run(isa, kernel, inputs, output, team),
             Kernel::Attention(kernel) => attention::run(isa, kernel, inputs, output, team),
             Kernel::Reduce(kernel) => reduce::run(isa, kernel, inputs, output, team),
-            Kernel::Gather(kernel) => gather::gather(kernel, inputs, output)?,
+            Kernel::Gather(kernel) => gather::gather(kernel, inputs, output, I::PANEL)?,
             Kernel::Scatter(kernel) => gather::scatter(kernel, inputs, output)?,
             Kernel::Guard(kernel) => update::guard(isa, kernel, inputs, team)?,
             Kernel::Update(kernel) => update::run(isa, kernel, frame, team),

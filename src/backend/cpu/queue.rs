@@ -1,13 +1,13 @@
 //! The CPU as a [`Backend`]. Its work is done on the spot, in memory that the caller can read.
 
-use super::{Cpu, scratch_bytes, target, unpack};
+use super::{Cpu, restore, scratch_bytes, target, unpack};
 use crate::backend::{Backend, BankAccess, Editor, Queue, RunMemory, Sizing, Transfers};
+use crate::backend::{Piece, PieceOptions, PieceReader, RestoreSizes};
 use crate::compile::{ByteRange, Layout, Packing, Program, Target, WeightLocation};
 use crate::device::Device;
 use crate::error::{Result, error};
-use crate::memory::{HostPages, Owner, PageSource, Region};
+use crate::memory::{HostPages, Owner, PageSource, Purpose, Region};
 use crate::tensor::Elements;
-use bytemuck::{cast_slice, cast_slice_mut};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -23,6 +23,10 @@ impl Sizing for Cpu {
 
     fn arena_bytes(&self, program: &Program, layout: &Layout) -> usize {
         layout.arena_bytes().saturating_add(scratch_bytes(program))
+    }
+
+    fn restore_bytes(&self, sizes: RestoreSizes) -> [Vec<usize>; 2] {
+        [vec![restore::scratch_bytes(sizes)], Vec::new()]
     }
 }
 
@@ -43,8 +47,9 @@ impl Backend for Cpu {
         Arc::new(HostPages)
     }
 
-    fn queue(self: Arc<Self>, _: &Owner) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(self))
+    fn queue(self: Arc<Self>, owner: &Owner) -> Result<Box<dyn Queue>> {
+        let scratch = owner.host_region(Purpose::Staging);
+        Ok(Box::new(HostQueue { cpu: self, scratch, largest_piece: 0 }))
     }
 
     fn read(&self, from: &Region, start: usize, to: &mut [u8]) -> Result<()> {
@@ -55,23 +60,31 @@ impl Backend for Cpu {
     fn unpack(
         &self,
         bank: &Region,
-        extent: ByteRange,
+        location: &WeightLocation,
         packing: Packing,
-        to: &mut [f32],
+        to: &mut [u8],
     ) -> Result<()> {
-        unpack(self.target().panel_width, packing, cast_slice(&bank.bytes()[extent.range()]), to);
+        let panels = &bank.bytes()[location.range.range()];
+        unpack(self.target().panel_width, packing, (panels, location.dtype.size()), to);
         Ok(())
     }
 }
 
-impl Queue for Arc<Cpu> {
+struct HostQueue {
+    cpu: Arc<Cpu>,
+    /// The threads of a restore each have a part of this.
+    scratch: Region,
+    largest_piece: usize,
+}
+
+impl Queue for HostQueue {
     fn prepare(&mut self, program: &Program, layout: &Layout, _: Transfers) -> Result<()> {
-        self.start_threads_for(program, layout);
+        self.cpu.start_threads_for(program, layout);
         Ok(())
     }
 
     fn run(&mut self, program: &Program, layout: &Layout, memory: RunMemory<'_>) -> Result<()> {
-        Cpu::run(self, program, layout, memory)
+        self.cpu.run(program, layout, memory)
     }
 
     fn run_one_by_one(
@@ -81,11 +94,16 @@ impl Queue for Arc<Cpu> {
         memory: RunMemory<'_>,
         lap: &mut dyn FnMut(),
     ) -> Result<()> {
-        Cpu::run_one_by_one(self, program, layout, memory, lap)
+        self.cpu.run_one_by_one(program, layout, memory, lap)
     }
 
     fn output<'a>(&'a self, _: usize, arena: &'a Region, extent: ByteRange) -> Elements<'a> {
         Elements::Host(&arena.bytes()[extent.range()])
+    }
+
+    fn reserve_for_restores(&mut self, sizes: RestoreSizes) -> Result<()> {
+        self.largest_piece = sizes.largest_piece;
+        self.scratch.grow_to(restore::scratch_bytes(sizes))
     }
 
     fn edit(
@@ -94,13 +112,18 @@ impl Queue for Arc<Cpu> {
         _: usize,
         work: &mut dyn FnMut(&mut dyn Editor) -> Result<()>,
     ) -> Result<()> {
-        work(&mut HostEditor { cpu: self, region })
+        work(&mut HostEditor { queue: self, region, refused: None })
+    }
+
+    fn trim(&mut self) {
+        self.scratch.trim();
     }
 }
 
 struct HostEditor<'a> {
-    cpu: &'a Cpu,
+    queue: &'a mut HostQueue,
     region: &'a mut Region,
+    refused: Option<usize>,
 }
 
 impl Editor for HostEditor<'_> {
@@ -121,18 +144,21 @@ impl Editor for HostEditor<'_> {
         self.write(range.start, Elements::Host(&from.bytes()[range]))
     }
 
-    fn write_weight(
+    fn write_pieces(
         &mut self,
-        location: &WeightLocation,
-        first: usize,
-        values: &[f32],
+        pieces: &[Piece],
+        reader: &dyn PieceReader,
+        options: PieceOptions,
     ) -> Result<()> {
-        let to = cast_slice_mut(&mut self.region.bytes_mut()[location.range.range()]);
-        match location.packing {
-            Some(packing) => self.cpu.pack_rows(packing, first, values, to),
-            None => to[first..][..values.len()].copy_from_slice(values),
-        }
+        let HostQueue { cpu, scratch, largest_piece } = self.queue;
+        let (scratch, bank) = ((scratch.bytes_mut(), *largest_piece), self.region.bytes_mut());
+        let refused = cpu.write_pieces(pieces, reader, options, scratch, bank)?;
+        self.refused = self.refused.into_iter().chain(refused).min();
         Ok(())
+    }
+
+    fn first_refused(&mut self) -> Result<Option<usize>> {
+        Ok(self.refused)
     }
 
     fn run_assign(
@@ -143,7 +169,7 @@ impl Editor for HostEditor<'_> {
         constants: &Region,
     ) -> Result<()> {
         let bank = BankAccess::Writable(self.region);
-        self.cpu.run(
+        self.queue.cpu.run(
             program,
             layout,
             RunMemory { arena, bank, constants, inputs: &[], state: None, key: 0 },

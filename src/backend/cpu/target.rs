@@ -13,5 +13,7 @@ pub(super) fn of(isa: AnyIsa) -> Target {
         fuses_sum: true,
         packs_on_the_fly: true,
         has_winograd: true,
+        has_narrow_weights: true,
+        gathers_packed: true,
     }
 }

@@ -3,6 +3,7 @@
 
 use super::guard_pages::{Fence, FencedBuffer};
 use super::isa::{AnyIsa, with_isa};
+use super::threads::SharedOutput;
 use super::{Cpu, InstructionSet, ThreadPool, pack};
 use crate::backend::Sizing;
 use crate::backend::cases::{self, Case};
@@ -10,7 +11,6 @@ use crate::compile::{Packing, Target, compile};
 use crate::nn::{BatchNorm, Conv, Linear, Mode, Optimizer, mse};
 use crate::tests::seeded;
 use crate::{DType, Graph, GraphBuilder, Model, Options, Result, Tensor, Trainer, Window, shape};
-use bytemuck::cast_slice_mut;
 use proptest::prelude::*;
 use std::sync::Arc;
 
@@ -26,6 +26,12 @@ fn check(case: &Case, name: &str, isa: AnyIsa) {
     case.check(&outputs, name);
     assert!(case.run(&model(case, isa, 3), 2) == outputs, "{name}: {} with threads", case.name);
     case.check_weights(&alone, name);
+    Fence::all()[0].during(|| {
+        case.check_narrow(name, |graph, options| {
+            let cpu = Cpu { isa, pool: ThreadPool::new(2) };
+            Model::on(graph, Arc::new(cpu), options, Default::default()).unwrap()
+        })
+    });
     for (&fence, threads) in Fence::all().iter().zip([3, 1]) {
         let fenced = fence.during(|| case.run(&model(case, isa, threads), 1));
         assert!(fenced == outputs, "{name}: {} with {fence:?}\n{}", case.name, case.graph);
@@ -42,9 +48,12 @@ fn audit_plans(graph: &Graph) {
         fuses_sum: false,
         packs_on_the_fly: false,
         has_winograd: false,
+        has_narrow_weights: true,
+        gathers_packed: true,
     };
-    for target in [Cpu::new(None, 1).unwrap().target(), gpu] {
-        let compiled = compile(&graph.structure, target).unwrap();
+    let cpu = Cpu::new(None, 1).unwrap().target();
+    for (target, dtype) in [(cpu, DType::F32), (cpu, DType::BF16), (gpu, DType::F32)] {
+        let compiled = compile(&graph.structure, target, dtype).unwrap();
         compiled.assign.audit(&|_| None);
         for most in [9, 64, 300] {
             let size = |name: &str| Some(1 + name.bytes().map(i64::from).sum::<i64>() * 37 % most);
@@ -118,18 +127,24 @@ proptest! {
     }
 
     #[test]
-    fn packing_a_weight_stays_within_it(k in 1..40usize, n in 1..70usize, taps in 0..4usize) {
+    fn packing_a_weight_stays_within_it(
+        k in 1..40usize, n in 1..70usize, taps in 0..4usize, width in prop::sample::select(&[2usize, 4]),
+    ) {
         let packing = Packing { k: k * taps.max(1), n, by_columns: taps > 0, taps: taps.max(1) };
         let weight = random(&[packing.k, n]);
+        let weight = &weight.bytes()[..width * packing.k * n];
         for (&fence, (_, isa)) in Fence::all().iter().flat_map(|fence| AnyIsa::all().into_iter().map(move |isa| (fence, isa))) {
-            let width = Cpu { isa, pool: ThreadPool::new(1) }.target().panel_width;
-            let [mut from, mut to] = [n, n.next_multiple_of(width)].map(|n| FencedBuffer::new(fence, 4 * packing.k * n));
-            from.bytes().copy_from_slice(weight.bytes());
-            let (values, panels) = (cast_slice_mut(from.bytes()), cast_slice_mut(to.bytes()));
-            with_isa!(isa, isa => pack::pack_rows(isa, packing, 0, values, panels));
-            values.fill(0.0);
-            pack::unpack(width, packing, panels, values);
-            assert!(from.bytes() == weight.bytes());
+            let panel_width = Cpu { isa, pool: ThreadPool::new(1) }.target().panel_width;
+            let [mut from, mut to] = [n, n.next_multiple_of(panel_width)].map(|n| FencedBuffer::new(fence, width * packing.k * n));
+            let (values, panels) = (from.bytes(), to.bytes());
+            values.copy_from_slice(weight);
+            let bank = SharedOutput::new(&mut *panels);
+            #[allow(unsafe_code)]
+            // SAFETY: there is no other thread.
+            unsafe { with_isa!(isa, isa => pack::pack_piece(isa, packing, 0, (values, width), (&bank, 0))) };
+            values.fill(0);
+            pack::unpack(panel_width, packing, (panels, width), values);
+            assert!(values == weight);
         }
     }
 }

@@ -5,6 +5,7 @@
 //! loops and then sleep, and back off while the cores are oversubscribed.
 #![allow(unsafe_code)]
 
+use crate::fork;
 use crate::memory::{ALIGNMENT, has_room_for_stack};
 use smallvec::SmallVec;
 use std::ops::Range;
@@ -107,17 +108,40 @@ pub(super) struct ThreadPool {
     threads: usize,
     state: Arc<PoolState>,
     workers: OnceLock<Workers>,
+    /// The fork depth at which the workers started. A child has none of them, so it gets a new pool.
+    depth: AtomicUsize,
+    in_child: OnceLock<Box<Self>>,
 }
 
 impl ThreadPool {
     /// `threads` includes the calling thread.
     pub(super) fn new(threads: usize) -> Self {
-        Self { threads, state: Arc::default(), workers: OnceLock::new() }
+        let (state, workers, depth, in_child) = Default::default();
+        Self { threads, state, workers, depth, in_child }
+    }
+
+    pub(super) fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// This process's pool.
+    #[inline(always)]
+    fn current(&self) -> &Self {
+        let mut pool = self;
+        while let Some(later) = pool.in_child.get() {
+            pool = later;
+        }
+        pool
     }
 
     pub(super) fn start_if_worthwhile(&self, cost: impl FnOnce() -> usize) {
-        if self.threads > 1 && self.workers.get().is_none() && cost() >= MIN_SHARED_COST {
-            self.workers.get_or_init(|| (std::process::id(), self.spawn()));
+        let mut pool = self.current();
+        if pool.workers.get().is_some() && pool.depth.load(Relaxed) != fork::depth() {
+            pool = pool.in_child.get_or_init(|| Box::new(Self::new(self.threads)));
+        }
+        if pool.threads > 1 && pool.workers.get().is_none() && cost() >= MIN_SHARED_COST {
+            pool.depth.store(fork::depth(), Relaxed);
+            pool.workers.get_or_init(|| (std::process::id(), pool.spawn()));
         }
     }
 
@@ -258,7 +282,7 @@ pub(super) struct Team<'a> {
 
 impl<'a> Team<'a> {
     pub(super) fn new(pool: &'a ThreadPool, scratch: &'a mut Scratch) -> Self {
-        Self { pool, scratch }
+        Self { pool: pool.current(), scratch }
     }
 
     /// How many threads work of this cost would get.

@@ -3,7 +3,6 @@
 
 use super::Cpu;
 use super::threads::Team;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const COST_OF_A_BYTE: usize = 4;
 /// Both passes split alike, so that a thread mostly copies what it has just checked.
@@ -14,16 +13,6 @@ impl Cpu {
         let cost = bytes * COST_OF_A_BYTE;
         self.pool.start_if_worthwhile(|| cost);
         (Team::new(&self.pool, &mut []), cost)
-    }
-
-    pub(in crate::backend) fn all_finite_on_threads(&self, values: &[f32]) -> bool {
-        let ((mut team, cost), all) = (self.team_for(size_of_val(values)), AtomicBool::new(true));
-        team.for_each_range(cost, values.len(), PART_BYTES / size_of::<f32>(), |range, _| {
-            if !self.all_finite(&values[range]) {
-                all.store(false, Relaxed);
-            }
-        });
-        all.into_inner()
     }
 
     pub(in crate::backend) fn copy_on_threads(&self, from: &[u8], to: &mut [u8]) {
@@ -39,14 +28,9 @@ impl Cpu {
 fn no_part_is_left_out() {
     let cpu = Cpu::new(None, 3).unwrap();
     for length in [0, 1, 70_001, 262_144] {
-        let mut values: Vec<f32> = (0..length).map(|index| index as f32).collect();
+        let values: Vec<f32> = (0..length).map(|index| index as f32).collect();
         let mut copy = vec![-1.0f32; length];
         cpu.copy_on_threads(bytemuck::cast_slice(&values), bytemuck::cast_slice_mut(&mut copy));
-        assert!(copy == values && cpu.all_finite_on_threads(&values));
-        for index in (0..length).rev().step_by(3001) {
-            values[index] = f32::NAN;
-            assert!(!cpu.all_finite_on_threads(&values), "{index} of {length}");
-            values[index] = 0.0;
-        }
+        assert!(copy == values);
     }
 }

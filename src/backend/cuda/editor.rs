@@ -8,11 +8,12 @@ use super::launch::{self, ArenaTail, Launcher, Status};
 use super::memory::address_in;
 use super::stream::{Event, Sink, Stream};
 use crate::backend::cpu::Cpu;
-use crate::backend::{BankAccess, Editor, RunMemory};
-use crate::compile::{Layout, Program, WeightLocation};
-use crate::error::{Result, error};
+use crate::backend::{BankAccess, Editor, Piece, PieceOptions, PieceReader, RunMemory};
+use crate::compile::{Layout, Program};
+use crate::error::Result;
 use crate::memory::{ALIGNMENT, Region};
-use crate::tensor::{DType, Elements, TensorView};
+use crate::tensor::floats::{self, Allowed};
+use crate::tensor::{DType, Elements};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -82,13 +83,7 @@ pub(super) struct GpuEditor<'a> {
     pub(super) stream: &'a Stream,
     pub(super) uploads: &'a mut Uploads,
     pub(super) region: &'a mut Region,
-}
-
-/// The address, the type and the number of the elements.
-fn resident(values: &TensorView<'_>) -> Result<(u64, DType, usize)> {
-    let address =
-        values.cuda_address().ok_or_else(|| error!(InvalidArgument, "{values:?} is on no GPU"))?;
-    Ok((address, values.dtype(), values.shape().iter().product()))
+    pub(super) refused: Option<usize>,
 }
 
 impl GpuEditor<'_> {
@@ -124,44 +119,64 @@ impl Editor for GpuEditor<'_> {
         self.stream.copy(from, to, range.len())
     }
 
-    fn write_weight(
+    fn write_pieces(
         &mut self,
-        location: &WeightLocation,
-        first: usize,
-        values: &[f32],
+        pieces: &[Piece],
+        reader: &dyn PieceReader,
+        options: PieceOptions,
     ) -> Result<()> {
-        let bytes = bytemuck::cast_slice(values);
-        let Some(packing) = location.packing else {
-            return self
-                .write(location.range.start + first * size_of::<f32>(), Elements::Host(bytes));
-        };
-        let unpacked = address_in(&self.uploads.unpacked, 0..bytes.len());
-        self.uploads.send(self.stream, bytes, unpacked)?;
-        let to = address_in(self.region, location.range.range());
-        launch::pack_piece(self.stream, (unpacked, DType::F32, values.len()), first, packing, to)
-    }
-
-    fn write_weight_from_gpu(
-        &mut self,
-        location: &WeightLocation,
-        values: &TensorView<'_>,
-    ) -> Result<()> {
-        let (values, to) = (resident(values)?, address_in(self.region, location.range.range()));
-        match location.packing {
-            Some(packing) => launch::pack_piece(self.stream, values, 0, packing, to),
-            None => launch::convert(self.stream, values, to),
+        for (index, piece) in pieces.iter().enumerate() {
+            let (mut scratch, mut values) = (vec![0; piece.bytes()], vec![0f32; piece.count]);
+            let (given, location) = (reader.read(index, &mut scratch)?, piece.location);
+            floats::convert(piece.dtype, given, DType::F32, bytemuck::cast_slice_mut(&mut values));
+            let bytes = bytemuck::cast_slice(&values);
+            if !floats::all_finite(DType::F32, bytes)
+                && floats::first_refused(piece.dtype, given, DType::F32, piece.allowed).is_some()
+            {
+                self.refused = self.refused.into_iter().chain([piece.id]).min();
+            }
+            match location.packing {
+                _ if !options.writes => {}
+                None => {
+                    self.write(location.range.start + piece.first * 4, Elements::Host(bytes))?
+                }
+                Some(packing) => {
+                    let unpacked = address_in(&self.uploads.unpacked, 0..bytes.len());
+                    self.uploads.send(self.stream, bytes, unpacked)?;
+                    let (from, to) = (
+                        (unpacked, DType::F32, piece.count),
+                        address_in(self.region, location.range.range()),
+                    );
+                    launch::pack_piece(self.stream, from, piece.first, packing, to)?;
+                }
+            }
         }
+        Ok(())
     }
 
-    fn find_not_finite(
-        &mut self,
-        values: &TensorView<'_>,
-        allow_infinite: bool,
-    ) -> Result<Option<(usize, f32)>> {
-        let status = address_in(&self.uploads.unpacked, 0..Status::BYTES);
-        self.stream.zero(status, Status::BYTES)?;
-        launch::check(self.stream, resident(values)?, allow_infinite, status)?;
-        Ok(self.status_at(status)?.refused_float())
+    fn write_from_gpu(&mut self, tensors: &[(Piece, u64)], options: PieceOptions) -> Result<()> {
+        for &(piece, address) in tensors {
+            let values = (address, piece.dtype, piece.count);
+            if piece.allowed != Allowed::All {
+                let status = address_in(&self.uploads.unpacked, 0..Status::BYTES);
+                self.stream.zero(status, Status::BYTES)?;
+                launch::check(self.stream, values, piece.allowed == Allowed::AllButNan, status)?;
+                let refused = self.status_at(status)?.refused_float().map(|_| piece.id);
+                self.refused = self.refused.into_iter().chain(refused).min();
+            }
+            if options.writes {
+                let to = address_in(self.region, piece.location.range.range());
+                match piece.location.packing {
+                    Some(packing) => launch::pack_piece(self.stream, values, 0, packing, to)?,
+                    None => launch::convert(self.stream, values, to)?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn first_refused(&mut self) -> Result<Option<usize>> {
+        Ok(self.refused)
     }
 
     fn run_assign(

@@ -25,12 +25,12 @@ mod stream;
 mod target;
 
 use super::cpu::{self, Cpu};
-use super::{Backend, Queue, Sizing, Transfers};
-use crate::compile::{ByteRange, Layout, Packing, Program, Target};
+use super::{Backend, Queue, RestoreSizes, Sizing, Transfers};
+use crate::compile::{Layout, Packing, Program, Target, WeightLocation};
 use crate::device::Device;
 use crate::error::Result;
 use crate::memory::{GpuUsage, Owner, PageSource, Region};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::Tensor;
 use context::Context;
 pub use context::LocalCaptureMode;
 use gpu::Gpu;
@@ -74,6 +74,10 @@ impl Sizing for AnyGpu {
         editor::Uploads::bytes(piece_bytes)
     }
 
+    fn restore_bytes(&self, sizes: RestoreSizes) -> [Vec<usize>; 2] {
+        self.edit_bytes(sizes.largest_piece * size_of::<f32>()).map(|bytes| vec![bytes])
+    }
+
     /// With the usual granule. Small blocks share granules, and may leave gaps in them.
     fn reserved_bytes(&self, blocks: &[usize]) -> usize {
         const GRANULE: usize = 2 << 20;
@@ -91,10 +95,6 @@ impl Backend for Cuda {
 
     fn host(&self) -> &Cpu {
         &self.host
-    }
-
-    fn all_finite(&self, values: &[f32]) -> bool {
-        self.host.all_finite_on_threads(values)
     }
 
     fn sizing(&self) -> &dyn Sizing {
@@ -120,15 +120,15 @@ impl Backend for Cuda {
     fn unpack(
         &self,
         bank: &Region,
-        extent: ByteRange,
+        location: &WeightLocation,
         packing: Packing,
-        to: &mut [f32],
+        to: &mut [u8],
     ) -> Result<()> {
         let pitch = packing.n.next_multiple_of(VEC4);
-        let rows = Tensor::filled(DType::F32, &[packing.k, pitch], |rows| {
-            self.read(bank, extent.start, rows)
+        let rows = Tensor::filled(location.dtype, &[packing.k, pitch], |rows| {
+            self.read(bank, location.range.start, rows)
         })?;
-        cpu::unpack(pitch, packing, rows.as_slice()?, to);
+        cpu::unpack(pitch, packing, (rows.bytes(), location.dtype.size()), to);
         Ok(())
     }
 }

@@ -11,7 +11,7 @@ use super::launch::{
 use super::memory::{PageLockedPages, address_in};
 use super::replay::{GraphCache, RunMode};
 use super::stream::Stream;
-use crate::backend::{Editor, Queue, RunMemory, Transfers};
+use crate::backend::{Editor, Queue, RestoreSizes, RunMemory, Transfers};
 use crate::compile::kernel::Kernel;
 use crate::compile::{ByteRange, Layout, Program};
 use crate::device::Device;
@@ -242,6 +242,11 @@ impl Queue for GpuQueue {
         }
     }
 
+    fn reserve_for_restores(&mut self, sizes: RestoreSizes) -> Result<()> {
+        let _current = self.stream.gpu.context.enter()?;
+        self.uploads.reserve(&self.stream, sizes.largest_piece * size_of::<f32>())
+    }
+
     fn edit(
         &mut self,
         region: &mut Region,
@@ -250,8 +255,12 @@ impl Queue for GpuQueue {
     ) -> Result<()> {
         let _current = self.stream.gpu.context.enter()?;
         self.uploads.reserve(&self.stream, piece_bytes)?;
-        let queued =
-            work(&mut GpuEditor { stream: &self.stream, uploads: &mut self.uploads, region });
+        let queued = work(&mut GpuEditor {
+            stream: &self.stream,
+            uploads: &mut self.uploads,
+            region,
+            refused: None,
+        });
         queued.and(self.stream.finish())
     }
 

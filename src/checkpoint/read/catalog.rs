@@ -1,7 +1,7 @@
 //! What a restore sees of a checkpoint, whether that is a file or tensors in memory.
 
 use super::checksum::{Checksum, Verifier, crc32_append};
-use crate::checkpoint::{StoredType, widen};
+use crate::checkpoint::StoredType;
 use crate::error::{Error, Result, error};
 use crate::tensor::{DType, Elements, Extents, Tensor, TensorView};
 use std::ops::Range;
@@ -55,7 +55,6 @@ pub(crate) trait TensorData {
 
     /// Prepares `tensors` for reading from many threads at once, as far as they allow it. An error,
     /// from this or from the reads, is one for `conclude`.
-    #[allow(dead_code)] // LEAD
     fn share(&mut self, _tensors: &[usize]) -> Result<Option<Box<dyn SharedData + '_>>> {
         Ok(None)
     }
@@ -72,7 +71,6 @@ pub(crate) trait TensorData {
 }
 
 /// The tensors that any thread can read, in any order. The caller verifies their checksums.
-#[allow(dead_code)] // LEAD
 pub(crate) trait SharedData: Sync {
     /// Whether `read` serves this tensor, of those that were shared. The others must be streamed.
     fn has(&self, tensor: usize) -> bool;
@@ -170,33 +168,15 @@ impl StoredTensor {
     }
 
     /// The sum of one piece of the data, for `verify_pieces`. It is zero if there is no checksum.
-    #[allow(dead_code)] // LEAD
     pub(crate) fn piece_checksum(&self, bytes: &[u8]) -> u32 {
         self.checksum.map_or(0, |checksum| checksum.append(0, bytes))
     }
 
     /// Verifies the checksum, given each piece's sum and its length in bytes, in order.
-    #[allow(dead_code)] // LEAD
     pub(crate) fn verify_pieces(&self, pieces: impl Iterator<Item = (u32, usize)>) -> Result<()> {
         let mut verifier = Verifier::new(self.checksum);
         pieces.for_each(|piece| verifier.combine(piece));
         verifier.finish(&self.name)
-    }
-
-    /// Verifies the checksum, and that floats are finite.
-    pub(crate) fn check_values(
-        &self,
-        index: usize,
-        source: &mut dyn TensorData,
-        allow_infinite: bool,
-    ) -> Result<()> {
-        let mut spare = [0.0; 1024];
-        self.stream(index, source, spare.len(), |first, bytes| match self.dtype.as_float() {
-            Some(dtype) => {
-                self.check_floats(first, bytes, widen(dtype, bytes, &mut spare), allow_infinite)
-            }
-            None => Ok(()),
-        })
     }
 
     /// The CRC-32 of the data, whatever checksum the file has for it.

@@ -1,68 +1,51 @@
 //! Converting and checking values on their way to a variable.
 
-use crate::checkpoint::StoredTensor;
+use crate::checkpoint::{StoredTensor, TensorData};
 use crate::error::{Result, ensure, error};
 use crate::tensor::DType;
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
-
-/// Floats of any width as `f32`: in place if they are that already and aligned, else in `spare`.
-pub(crate) fn widen<'a>(dtype: DType, bytes: &'a [u8], spare: &'a mut [f32]) -> &'a [f32] {
-    fn each<const N: usize>(bytes: &[u8], floats: &mut [f32], convert: impl Fn([u8; N]) -> f32) {
-        floats.iter_mut().zip(bytes.as_chunks().0).for_each(|(to, &from)| *to = convert(from));
-    }
-    if let (DType::F32, Ok(floats)) = (dtype, bytemuck::try_cast_slice(bytes)) {
-        return floats;
-    }
-    let floats = &mut spare[..bytes.len() / dtype.size()];
-    match (dtype, bytemuck::try_cast_slice::<u8, f16>(bytes)) {
-        (DType::F16, Ok(halves)) => halves.convert_to_f32_slice(floats),
-        (DType::F16, Err(_)) => each(bytes, floats, |x| f16::from_le_bytes(x).to_f32()),
-        (DType::BF16, _) => each(bytes, floats, |x| bf16::from_le_bytes(x).to_f32()),
-        (DType::F64, _) => each(bytes, floats, |x| f64::from_le_bytes(x) as f32),
-        _ => each(bytes, floats, f32::from_le_bytes),
-    }
-    floats
-}
-
-/// Refuses NaN, and infinities unless they are allowed. `first` is the position of `values[0]`.
-pub(crate) fn check_finite(
-    name: &str,
-    first: usize,
-    values: &[f32],
-    allow_infinite: bool,
-) -> Result<()> {
-    let is_refused = |value: &f32| value.is_nan() || (value.is_infinite() && !allow_infinite);
-    let Some(index) = values.iter().position(is_refused) else { return Ok(()) };
-    let (value, position) = (values[index], first + index);
-    let cure = match value.is_nan() {
-        true => "the training that made it has diverged",
-        false => "if it is a mask, declare that with `allow_infinite` (--allow-infinite)",
-    };
-    Err(error!(NonFinite, "`{name}` is {value} as f32 at position {position}: {cure}"))
-}
+use crate::tensor::floats::{self, Allowed, Refused};
 
 impl StoredTensor {
-    /// Says what is wrong, if anything is, with a piece that is not all finite once it is `f32`.
-    pub(crate) fn check_floats(
+    /// Verifies the checksum, and that floats are finite.
+    pub(crate) fn check_values(
         &self,
-        first: usize,
-        bytes: &[u8],
-        values: &[f32],
+        index: usize,
+        source: &mut dyn TensorData,
         allow_infinite: bool,
     ) -> Result<()> {
-        if self.dtype.as_float() == Some(DType::F64) {
-            let wide = bytes.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes));
-            for ((wide, narrow), position) in wide.zip(values).zip(first..) {
-                ensure!(
-                    narrow.is_finite() || !wide.is_finite(),
-                    NonFinite,
-                    "`{}` is {wide:e} at position {position}, which overflows to {narrow} as f32",
-                    self.name
-                );
-            }
-        }
-        check_finite(&self.name, first, values, allow_infinite)
+        let allowed = if allow_infinite { Allowed::AllButNan } else { Allowed::Finite };
+        self.check_values_as(index, source, DType::F32, allowed)
+    }
+
+    /// Verifies the checksum, and that floats may be stored as `to`.
+    pub(crate) fn check_values_as(
+        &self,
+        index: usize,
+        source: &mut dyn TensorData,
+        to: DType,
+        allowed: Allowed,
+    ) -> Result<()> {
+        self.stream(index, source, 32 << 10, |first, bytes| {
+            let is_fine = |&from: &DType| to == DType::F32 && floats::all_finite(from, bytes);
+            let from = self.dtype.as_float().filter(|from| !is_fine(from));
+            let Some(Refused { position, given, stored }) =
+                from.and_then(|from| floats::first_refused(from, bytes, to, allowed))
+            else {
+                return Ok(());
+            };
+            let (name, position) = (&self.name, first + position);
+            ensure!(
+                !given.is_finite(),
+                NonFinite,
+                "`{name}` is {given:e} at position {position}, which overflows to {stored} as {to}{}",
+                if to == DType::F16 { "; use the dtype bf16 or f32" } else { "" }
+            );
+            let cure = match given.is_nan() {
+                true => "the training that made it has diverged",
+                false => "if it is a mask, declare that with `allow_infinite` (--allow-infinite)",
+            };
+            Err(error!(NonFinite, "`{name}` is {stored} as {to} at position {position}: {cure}"))
+        })
     }
 }
 

@@ -23,7 +23,7 @@ impl Lowering<'_> {
     pub(super) fn gather(&mut self, id: NodeId, axis: usize, per_element: bool) -> Strided {
         let indexing = self.indexing(id, self.operand(id, 0), axis, per_element);
         let output = self.buffer_for(id, BufferKind::Computed);
-        self.emit(Kernel::Gather(Gather { indexing, output: output.buffer }));
+        self.emit(Kernel::Gather(Gather { indexing, packing: None, output: output.buffer }));
         output
     }
 

@@ -2,8 +2,8 @@
 
 use super::{BufferKind, Lowering};
 use crate::compile::fusion::{Chain, Stage};
-use crate::compile::kernel::{BufferId, Kernel, MatMul, Pack, SizeId, Unpacked};
-use crate::compile::program::{Packing, nominal};
+use crate::compile::kernel::{BufferId, Kernel, MatMul, Pack, Packing, SizeId, Unpacked};
+use crate::compile::program::nominal;
 use crate::compile::strided::{Strided, with_last};
 use crate::graph::{NodeId, Op};
 use crate::tensor::{DType, Dim, element_count};
@@ -86,6 +86,7 @@ impl Lowering<'_> {
             a: self.view(&rows),
             k_offsets: self.view(&Strided { offset: Dim::ZERO, ..k_offsets.clone() }),
             b,
+            b_dtype: DType::F32,
             epilogue: self.epilogue(chain, &row_starts),
             epilogue_stride: self.size(&epilogue_stride),
             batch: self.size(&element_count(&batch)),

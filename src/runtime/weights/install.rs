@@ -22,9 +22,9 @@ pub(in crate::runtime) struct Installer {
     engine: Arc<Engine>,
     owner: Owner,
     queue: Box<dyn Queue>,
-    /// Holds one piece of a tensor after its conversion to the variable's type.
-    converted: Region,
     assign_arena: Region,
+    /// The most threads that the next restore may use. The model's own number bounds it too.
+    pub(in crate::runtime) threads: usize,
 }
 
 impl Installer {
@@ -33,8 +33,8 @@ impl Installer {
             engine: Arc::clone(engine),
             owner: owner.clone(),
             queue: engine.queue(owner)?,
-            converted: owner.host_region(Purpose::Staging),
             assign_arena: engine.region(owner, Purpose::Staging),
+            threads: usize::MAX,
         })
     }
 
@@ -59,18 +59,19 @@ impl Installer {
             RestorePolicy::Swap => self.swap_in(banks, &mut source)?,
             RestorePolicy::InPlace => self.write_in_place(banks, &mut source)?,
         };
-        Ok(RestoreReport::new(version, &self.engine.variables, source.bound))
+        let mut report = RestoreReport::new(version, &self.engine.variables, source.bound);
+        report.storage = Some(Arc::clone(&self.engine.storage));
+        Ok(report)
     }
 
     pub(in crate::runtime) fn trim(&mut self) {
         self.queue.trim();
-        self.converted.trim();
         self.assign_arena.trim();
     }
 
     fn reserve(&mut self) -> Result<()> {
         let Engine { compiled, backend, assign_layout, .. } = &*self.engine;
-        self.converted.grow_to(self.engine.piece_bytes())?;
+        self.queue.reserve_for_restores(self.engine.restore_sizes())?;
         if compiled.assign.kernels.is_empty() {
             return Ok(());
         }
@@ -93,11 +94,11 @@ impl Installer {
 
     fn write_in_place(&mut self, banks: &Banks, source: &mut WeightSource<'_>) -> Result<Version> {
         source.detach_from_file(self.owner.host_region(Purpose::Staging))?;
-        let mut slots = Slots::new(&self.engine, &mut self.converted, Pass::Check);
-        // This pass writes nothing, but takes the queue's memory before the runs are paused.
-        let piece_bytes = self.engine.piece_bytes();
-        let check = &mut |editor: &mut dyn Editor| slots.feed_all(editor, source);
-        let checked = self.queue.edit(&mut self.assign_arena, piece_bytes, check);
+        let slots = Slots { engine: &self.engine, pass: Pass::Check, threads: self.threads };
+        let checked = self.queue.edit(&mut self.assign_arena, 0, &mut |editor| {
+            slots.feed_all(editor, source)?;
+            slots.check_refusals(editor, source)
+        });
         source.conclude(checked)?;
 
         let busy = |holders: Vec<_>| banks.busy("the live version", &holders);
@@ -129,7 +130,7 @@ impl Installer {
         };
         let undo = &mut |editor: &mut dyn Editor| editor.write(0, Elements::Host(backup));
         if cause.kind() != ErrorKind::InvalidInput
-            || self.queue.edit(&mut bank.memory, self.engine.piece_bytes(), undo).is_err()
+            || self.queue.edit(&mut bank.memory, 0, undo).is_err()
         {
             bank.damaged.extend(source.bound.feeds.iter().map(|feed| feed.variable));
         }
@@ -144,11 +145,11 @@ impl Installer {
         source: &mut WeightSource<'_>,
         pass: Pass,
     ) -> Result<()> {
-        let Self { engine, queue, converted, assign_arena, .. } = self;
-        let (compiled, mut slots) = (&engine.compiled, Slots::new(engine, converted, pass));
+        let Self { engine, queue, assign_arena, threads, .. } = self;
+        let (compiled, slots) = (&engine.compiled, Slots { engine, pass, threads: *threads });
         let is_fed = source.bound.fed(compiled.weights.len());
         bank.grow_to(compiled.bank_bytes)?;
-        queue.edit(bank, engine.piece_bytes(), &mut |editor| {
+        queue.edit(bank, 0, &mut |editor| {
             slots.feed_all(editor, source)?;
             for (variable, location) in compiled.weights.iter().enumerate() {
                 if let Some(live) = live.filter(|_| !is_fed[variable]) {
@@ -157,15 +158,13 @@ impl Installer {
                     editor.copy_from(from, location.range.range())?;
                 }
             }
-            if compiled.assign.kernels.is_empty() {
-                return Ok(());
-            }
-            editor.run_assign(
-                &compiled.assign,
-                &engine.assign_layout,
-                assign_arena,
-                &engine.constants,
-            )
+            let (assign, layout) = (&compiled.assign, &engine.assign_layout);
+            let assigned = match assign.kernels.is_empty() {
+                true => Ok(()),
+                false => editor.run_assign(assign, layout, assign_arena, &engine.constants),
+            };
+            // The checks are awaited last, so that a GPU is waited for once. Their error comes first.
+            slots.check_refusals(editor, source).and(assigned)
         })
     }
 }

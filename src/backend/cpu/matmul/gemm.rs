@@ -5,16 +5,18 @@ use super::macrokernel::{
     IN_OUTPUT, IN_RESIDUAL, KC, MR, MacroKernel, NextPanels, RowOffsets, UNIT_STRIDES, nr,
 };
 use super::operands::Panels;
-use super::pack_block::{pack_a, pack_b};
+use super::pack_block::{pack_a, pack_b, widen_b};
 use crate::backend::cpu::epilogue::BoundEpilogue;
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
+use crate::backend::cpu::narrow::with_weight_type;
 use crate::backend::cpu::strided::{for_each_segment, position};
 use crate::backend::cpu::threads::{Scratch, SharedOutput, bump};
 use crate::compile::Layout;
 use crate::compile::kernel::MatMul;
 use crate::graph::UnaryOp;
+use crate::tensor::DType;
 use std::ops::Range;
 
 /// A block of A stays in L2, and a strip of B in L1.
@@ -41,8 +43,8 @@ pub(super) struct Gemm<'a> {
     pub(super) matmul: &'a MatMul,
     pub(super) frame: &'a Frame<'a>,
     pub(super) a: &'a [f32],
-    /// This is empty unless B is packed ahead of the run.
-    pub(super) b: &'a [f32],
+    /// B's panels, in its own type. This is empty unless B is packed ahead of the run.
+    pub(super) b: &'a [u8],
     pub(super) packs_a: bool,
     /// The row stride of an unpacked B, if the microkernel reads it in place.
     pub(super) ldb: Option<isize>,
@@ -83,9 +85,15 @@ impl Gemm<'_> {
         let table: &mut [isize] = bump(&mut scratch, KC);
         let first_column = matrix * frame.size(matmul.epilogue_stride);
         let packs_b = matmul.unpacked.is_some();
-        let (max_kc, max_nc) = if packs_b { (PACKING_KC, PACKING_NC) } else { (KC, NC) };
+        // A narrow B is widened a strip at a time. `k` is blocked as for `f32`, so the sums are too.
+        let widens_b = matmul.b_dtype != DType::F32;
+        let (max_kc, max_nc) = match (packs_b, widens_b) {
+            (true, _) => (PACKING_KC, PACKING_NC),
+            (_, true) => (KC, nr::<I>()),
+            _ => (KC, NC),
+        };
         let (panels, tiles, packed_rows): (&mut [f32], &mut [[f32; MR]], &mut [RowOffsets]) = (
-            bump(&mut scratch, usize::from(packs_b) * PACKING_KC * PACKING_NC),
+            bump(&mut scratch, usize::from(packs_b || widens_b) * max_kc * max_nc),
             bump(&mut scratch, usize::from(self.packs_a) * PACKING_KC * MC / MR),
             bump(&mut scratch, usize::from(self.packs_a) * rows.len()),
         );
@@ -109,12 +117,23 @@ impl Gemm<'_> {
             }
             for start in columns.clone().step_by(max_nc) {
                 let part = start..columns.end.min(start + max_nc);
+                let packed = |column: usize, row: usize| {
+                    let place =
+                        (matrix * n.next_multiple_of(I::PANEL) + column) * k + row * I::PANEL;
+                    self.packed_b(place, k * I::PANEL)
+                };
                 let b = match (&matmul.unpacked, self.ldb) {
-                    (None, _) => {
-                        let panel = (matrix * n.next_multiple_of(I::PANEL) + start) * k;
-                        let start = self.b[panel + k_range.start * I::PANEL..].as_ptr();
-                        Panels { start, stride: k * I::PANEL }
+                    (None, _) if widens_b => {
+                        let (from, count) =
+                            (packed(start, k_range.start), part.len().div_ceil(I::PANEL));
+                        let to = &mut panels[..count * kc * I::PANEL];
+                        // SAFETY: those panels of B have these rows.
+                        with_weight_type!(matmul.b_dtype, T => unsafe {
+                            widen_b::<I, T>(isa, from, kc, to)
+                        });
+                        Panels { start: panels.as_ptr(), stride: kc * I::PANEL }
                     }
+                    (None, _) => packed(start, k_range.start),
                     (Some(unpacked), Some(_)) => {
                         let corner = position(&unpacked.matrices, frame, matrix)
                             .wrapping_add(position(&unpacked.rows, frame, k_range.start))
@@ -129,14 +148,14 @@ impl Gemm<'_> {
                         Panels { start: panels.as_ptr(), stride: kc * I::PANEL }
                     }
                 };
+                let length = kc * I::PANEL * matmul.b_dtype.size() / size_of::<f32>();
                 let next_panels = NextPanels {
-                    panels: Panels {
-                        start: b.start.wrapping_add(nr::<I>() / I::PANEL * b.stride),
-                        ..b
-                    },
-                    length: if packs_b || is_cached { 0 } else { kc * I::PANEL },
-                    // The last strip is followed by the next `k` block, or by another task.
-                    last: (k_range.end < k).then(|| b.start.wrapping_add(kc * I::PANEL)),
+                    panels: packed(start + nr::<I>(), k_range.start),
+                    length: if packs_b || is_cached { 0 } else { length },
+                    // After the last strip comes the first one's next `k` block, or the next
+                    // task's.
+                    last: (k_range.end < k && part.end == columns.end)
+                        .then(|| packed(columns.start, k_range.end).start),
                 };
                 let block = MacroKernel {
                     a,
@@ -163,6 +182,15 @@ impl Gemm<'_> {
                 self.output.part(joined[0][IN_OUTPUT], joined.len() * columns.len())
             });
         }
+    }
+
+    /// The panels of a packed B from this element on, `stride` elements apart. The result counts in
+    /// floats whatever B's type, since panels have an even number of elements.
+    #[inline(always)]
+    pub(super) fn packed_b(&self, place: usize, stride: usize) -> Panels {
+        let width = self.matmul.b_dtype.size();
+        let start = self.b.as_ptr().wrapping_add(place * width).cast();
+        Panels { start, stride: stride * width / size_of::<f32>() }
     }
 
     /// The offset of the first of these elements in a row of A, and the step from each to the next.

@@ -7,6 +7,7 @@ use crate::backend::cpu::epilogue::{BoundEpilogue, RELU};
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
+use crate::backend::cpu::narrow::Weight;
 use crate::backend::cpu::threads::Team;
 use crate::compile::kernel::{Epilogue, MatMul};
 use crate::graph::UnaryOp;
@@ -14,10 +15,10 @@ use crate::graph::UnaryOp;
 /// The independent dependency chains that it takes to hide the latency of a multiply-add.
 const CHAINS: usize = 8;
 
-struct Gemv<'a> {
+struct Gemv<'a, T> {
     a: &'a [f32],
     /// There are whole panels for every vector of the output.
-    b: &'a [f32],
+    b: &'a [T],
     /// The bias is padded to whole vectors.
     bias: Option<&'a [f32]>,
     /// ReLU or tanh, which small policies use and which are applied in registers.
@@ -26,7 +27,7 @@ struct Gemv<'a> {
 
 /// The product has one row, and [`is_dense`](MatMul::is_dense).
 #[inline(always)]
-pub(super) fn run<I: Isa>(
+pub(super) fn run<I: Isa, T: Weight>(
     isa: I,
     matmul: &MatMul,
     frame: &Frame,
@@ -37,7 +38,7 @@ pub(super) fn run<I: Isa>(
     let padded_n = n.next_multiple_of(I::LANES);
     let Epilogue { bias, scale, shift, residual, activation, clamp } = &matmul.epilogue;
     let has_more = scale.is_some() || shift.is_some() || residual.is_some() || *clamp != [None; 2];
-    let gemv = Gemv {
+    let gemv = Gemv::<T> {
         a: &frame.elements(&matmul.a)[..k],
         b: &frame.buffer(matmul.b)[..k * n.next_multiple_of(I::PANEL)],
         bias: bias.map(|bias| &frame.buffer(bias)[..padded_n]),
@@ -76,7 +77,7 @@ fn apply_epilogue<I: Isa>(
     );
 }
 
-impl Gemv<'_> {
+impl<T: Weight> Gemv<'_, T> {
     /// Computes whole vectors, from `first_column` on.
     #[inline(always)]
     fn multiply<I: Isa>(&self, isa: I, first_column: usize, output: &mut [f32]) {

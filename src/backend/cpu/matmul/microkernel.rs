@@ -6,6 +6,7 @@ use super::inline_asm::{try_add_row, try_unrolled_loop};
 use super::operands::{LoopState, Panels, Prefetch};
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
+use crate::backend::cpu::narrow::Weight;
 use crate::backend::cpu::simd::{load, load_masked, prefetch, store, store_masked};
 use crate::compile::kernel::Clamp;
 use fearless_simd::SimdFloat;
@@ -86,18 +87,18 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     /// # Safety
     /// Each row has that element, and `VECTORS` vectors of panels have that row.
     #[inline(always)]
-    pub(super) unsafe fn rank1_update(
+    pub(super) unsafe fn rank1_update<T: Weight>(
         &mut self,
         rows: &[*const f32; ROWS],
         at: isize,
-        b: Panels,
+        b: Panels<T>,
         k: usize,
     ) {
         let mut columns = [self.isa.splat(0.0); VECTORS];
         for vector in 0..VECTORS {
             let place = vector / 2 * b.stride + k * I::PANEL + vector % 2 * I::LANES;
             // SAFETY: passed on from the caller.
-            columns[vector] = unsafe { load(self.isa, b.start.add(place)) };
+            columns[vector] = unsafe { T::load(self.isa, b.start.add(place)) };
         }
         for row in 0..ROWS {
             #[cfg(target_arch = "x86_64")]

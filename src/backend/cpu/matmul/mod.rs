@@ -28,6 +28,7 @@ use super::isa::Isa;
 use super::strided::assert_within;
 use super::threads::{MAX_SCRATCH_ROWS, SharedOutput, TASKS_PER_THREAD, Team};
 use crate::compile::kernel::MatMul;
+use crate::tensor::DType;
 use gemm::{Gemm, MC, NC};
 use macrokernel::{MAX_NR, MR, nr};
 
@@ -49,8 +50,26 @@ pub(super) fn run<I: Isa>(
 ) {
     let output = bytemuck::cast_slice_mut(output);
     match frame.size(matmul.batch) * frame.size(matmul.m) {
-        1 if matmul.is_dense => gemv::run(isa, matmul, frame, output, team),
+        1 if matmul.is_dense && matmul.b_dtype == DType::F32 => {
+            gemv::run::<I, f32>(isa, matmul, frame, output, team)
+        }
+        1 if matmul.is_dense => run_narrow_gemv(isa, matmul, frame, output, team),
         _ => run_blocks(isa, matmul, frame, output, team),
+    }
+}
+
+/// It is kept apart, so that a small policy's run has only the `f32` kernel in its loop.
+#[inline(never)]
+fn run_narrow_gemv<I: Isa>(
+    isa: I,
+    matmul: &MatMul,
+    frame: &Frame,
+    output: &mut [f32],
+    team: &mut Team,
+) {
+    match matmul.b_dtype {
+        DType::F16 => gemv::run::<I, half::f16>(isa, matmul, frame, output, team),
+        _ => gemv::run::<I, half::bf16>(isa, matmul, frame, output, team),
     }
 }
 
@@ -74,8 +93,8 @@ fn run_blocks<I: Isa>(isa: I, matmul: &MatMul, frame: &Frame, output: &mut [f32]
     let columns = (batch - 1) * frame.size(matmul.epilogue_stride) + n;
     let per_column = [epilogue.bias, epilogue.scale, epilogue.shift];
     assert!(per_column.iter().flatten().all(|row| row.len() >= columns));
-    let packed_length = batch * k * n.next_multiple_of(I::PANEL);
-    let b = &frame.buffer(matmul.b)[..if matmul.unpacked.is_none() { packed_length } else { 0 }];
+    let packed_bytes = batch * k * n.next_multiple_of(I::PANEL) * matmul.b_dtype.size();
+    let b = &frame.buffer(matmul.b)[..if matmul.unpacked.is_none() { packed_bytes } else { 0 }];
     // With a cache line for each step along `k`, a tile's lines of A would evict each other.
     let packs_a = matmul.unpacked.is_some()
         && n > nr::<I>()

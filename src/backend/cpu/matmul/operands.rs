@@ -2,8 +2,8 @@
 
 /// A position in B: a row of one panel, and the distance to the next panel.
 #[derive(Clone, Copy)]
-pub(crate) struct Panels {
-    pub(crate) start: *const f32,
+pub(crate) struct Panels<T = f32> {
+    pub(crate) start: *const T,
     pub(crate) stride: usize,
 }
 

@@ -1,19 +1,24 @@
 //! Packs a `[k, n]` matrix into panels: element `(k, n)` goes to panel `n / width`, row `k`, lane
 //! `n % width`. The microkernel then reads each panel front to back.
+#![allow(unsafe_code)]
 
 use super::transpose::transpose;
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::narrow::Packable;
 use crate::backend::cpu::simd::{CACHE_LINE, prefetch};
 use crate::backend::cpu::strided::position;
-use crate::backend::cpu::threads::Team;
+use crate::backend::cpu::threads::{SharedOutput, Team};
 use crate::compile::kernel::Pack;
 use crate::compile::{Layout, Packing};
+use crate::memory::ALIGNMENT;
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::bf16;
 use std::ops::Range;
 
 /// A block of a matrix that has `k` rows in all.
-pub(crate) struct MatrixBlock<'a> {
-    pub(crate) elements: &'a [f32],
+pub(crate) struct MatrixBlock<'a, T> {
+    pub(crate) elements: &'a [T],
     /// The offset of the block's first element.
     pub(crate) start: usize,
     pub(crate) row_stride: isize,
@@ -44,12 +49,25 @@ pub(crate) fn cost(pack: &Pack, layout: &Layout) -> usize {
 
 #[inline(never)]
 pub(crate) fn run<I: Isa>(isa: I, pack: &Pack, frame: &Frame, output: &mut [u8], team: &mut Team) {
+    match pack.matrices.dtype.size() {
+        2 => run_on::<I, bf16>(isa, pack, frame, output, team),
+        _ => run_on::<I, f32>(isa, pack, frame, output, team),
+    }
+}
+
+fn run_on<I: Isa, T: Packable>(
+    isa: I,
+    pack: &Pack,
+    frame: &Frame,
+    output: &mut [u8],
+    team: &mut Team,
+) {
     let (k, n) = (frame.size(pack.k.length), frame.size(pack.n.length));
     let (panel_length, across) = (k * I::PANEL, n.div_ceil(I::PANEL));
     if panel_length * across == 0 {
         return;
     }
-    let output =
+    let output: &mut [T] =
         &mut bytemuck::cast_slice_mut(output)[..frame.size(pack.batch) * across * panel_length];
     team.for_each_chunk(cost(pack, frame), output, panel_length, |start, part, _| {
         for (panel, index) in part.chunks_exact_mut(panel_length).zip(start / panel_length..) {
@@ -70,25 +88,64 @@ pub(crate) fn run<I: Isa>(isa: I, pack: &Pack, frame: &Frame, output: &mut [u8],
     });
 }
 
-/// If the variable is stored by columns, the element `first` must begin a panel.
-pub(crate) fn pack_rows<I: Isa>(
+/// Packs a variable's elements from `first` on, which are `width` bytes each, into its panels, which
+/// begin at `start` in the bank. If the variable is stored by columns, `first` must begin a panel.
+///
+/// # Safety
+/// Nothing else touches those elements in the bank.
+pub(crate) unsafe fn pack_piece<I: Isa>(
+    isa: I,
+    packing: Packing,
+    first: usize,
+    (elements, width): (&[u8], usize),
+    to: (&SharedOutput<u8>, usize),
+) {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        match width {
+            2 => pack_piece_of::<I, bf16>(isa, packing, first, cast_slice(elements), to),
+            _ => pack_piece_of::<I, f32>(isa, packing, first, cast_slice(elements), to),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`pack_piece`].
+unsafe fn pack_piece_of<I: Isa, T: Packable>(
     isa: I,
     Packing { k, n, by_columns, taps }: Packing,
     first: usize,
-    elements: &[f32],
-    panels: &mut [f32],
+    elements: &[T],
+    (bank, start): (&SharedOutput<u8>, usize),
 ) {
     let given = |row_length: usize| first / row_length..(first + elements.len()) / row_length;
     let (rows, columns, row_stride, column_stride) = match by_columns {
         true => (0..k, given(k), 1, k as isize),
         false => (given(n), 0..n, n as isize, 1),
     };
-    MatrixBlock { elements, start: 0, row_stride, column_stride, rows, columns, k, taps }
-        .pack(isa, panels);
+    let block =
+        MatrixBlock { elements, start: 0, row_stride, column_stride, rows, columns, k, taps };
+    block.for_each_panel(isa, |range| {
+        let [offset, length] = [range.start, range.len()].map(|count| count * size_of::<T>());
+        // SAFETY: the block's rows of a panel hold only these elements, and their padding.
+        cast_slice_mut(unsafe { bank.part(start + offset, length) })
+    });
 }
 
-/// The inverse of packing all rows.
-pub(crate) fn unpack(width: usize, packing: Packing, panels: &[f32], tensor: &mut [f32]) {
+/// The inverse of packing all rows, for elements of `width` bytes.
+pub(crate) fn unpack(
+    panel_width: usize,
+    packing: Packing,
+    (panels, width): (&[u8], usize),
+    tensor: &mut [u8],
+) {
+    match width {
+        2 => unpack_of::<u16>(panel_width, packing, cast_slice(panels), cast_slice_mut(tensor)),
+        _ => unpack_of::<u32>(panel_width, packing, cast_slice(panels), cast_slice_mut(tensor)),
+    }
+}
+
+fn unpack_of<T: Copy>(width: usize, packing: Packing, panels: &[T], tensor: &mut [T]) {
     let Packing { k, n, by_columns, taps } = packing;
     let (row_stride, column_stride) = if by_columns { (1, k) } else { (n, 1) };
     for (first, panel) in (0..n).step_by(width).zip(panels.chunks_exact(k * width)) {
@@ -100,20 +157,37 @@ pub(crate) fn unpack(width: usize, packing: Packing, panels: &[f32], tensor: &mu
     }
 }
 
-impl MatrixBlock<'_> {
+impl<T: Packable> MatrixBlock<'_, T> {
     #[inline(always)]
     fn position(&self, row: usize, column: usize) -> usize {
         let distance = row as isize * self.row_stride + column as isize * self.column_stride;
         self.start.wrapping_add_signed(distance)
     }
 
-    pub(crate) fn pack<I: Isa>(&self, isa: I, panels: &mut [f32]) {
+    pub(crate) fn pack<I: Isa>(&self, isa: I, mut panels: &mut [T]) {
+        let mut done = 0;
+        self.for_each_panel(isa, |range| {
+            let (part, rest) =
+                std::mem::take(&mut panels)[range.start - done..].split_at_mut(range.len());
+            (panels, done) = (rest, range.end);
+            part
+        });
+    }
+
+    /// `part` lends the elements that the block has in each panel, front to back.
+    #[inline(always)]
+    fn for_each_panel<'p, I: Isa>(
+        &self,
+        isa: I,
+        mut part: impl FnMut(Range<usize>) -> &'p mut [T],
+    ) {
         isa.vectorize(
             #[inline(always)]
             || {
                 for first in (0..self.columns.len()).step_by(I::PANEL) {
-                    let panel = &mut panels[(self.columns.start + first) * self.k..];
-                    let panel = &mut panel[self.rows.start * I::PANEL..self.rows.end * I::PANEL];
+                    let start = (self.columns.start + first) * self.k;
+                    let panel =
+                        part(start + self.rows.start * I::PANEL..start + self.rows.end * I::PANEL);
                     self.pack_panel(isa, first, I::PANEL.min(self.columns.len() - first), panel);
                 }
             },
@@ -121,9 +195,9 @@ impl MatrixBlock<'_> {
     }
 
     #[inline(always)]
-    fn pack_panel<I: Isa>(&self, isa: I, first: usize, width: usize, panel: &mut [f32]) {
+    fn pack_panel<I: Isa>(&self, isa: I, first: usize, width: usize, panel: &mut [T]) {
         if width < I::PANEL {
-            panel.fill(0.0);
+            panel.fill(T::zeroed());
         }
         let height = self.rows.len();
         let mut places = destinations(height, self.taps).map(|row| row * I::PANEL);
@@ -147,8 +221,10 @@ impl MatrixBlock<'_> {
                         _ => (places.next().unwrap_or(0), 2),
                     };
                     *own = place;
-                    for line in (0..I::PANEL).step_by(CACHE_LINE) {
-                        prefetch(panel.as_ptr().wrapping_add(place + ahead * I::PANEL + line));
+                    for line in (0..I::PANEL).step_by(ALIGNMENT / size_of::<T>()) {
+                        prefetch(
+                            panel.as_ptr().wrapping_add(place + ahead * I::PANEL + line).cast(),
+                        );
                     }
                 }
                 for lane in (0..width).step_by(I::LANES) {

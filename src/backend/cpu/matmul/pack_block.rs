@@ -1,13 +1,17 @@
 //! Packs a block of A or B into a thread's scratch memory, in the order in which tiles read it.
 //! Gradients need this: their operands are new in each run, and are transposed.
+#![allow(unsafe_code)]
 
 use super::macrokernel::{IN_A, MR, RowOffsets};
+use super::operands::Panels;
 use super::pack::MatrixBlock;
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::narrow::Weight;
 use crate::backend::cpu::simd::{CACHE_LINE, prefetch};
 use crate::backend::cpu::strided::{for_each_segment, position};
 use crate::compile::kernel::Unpacked;
+use fearless_simd::SimdBase;
 use std::ops::Range;
 
 /// The prefetch distance in rows. The hardware prefetcher does not follow their stride.
@@ -77,9 +81,29 @@ pub(super) fn pack_b<I: Isa>(
     });
 }
 
+/// Widens `kc` rows of as many panels of a narrow B as fill `to`.
+///
+/// # Safety
+/// Those rows are readable, as `T`s.
+#[inline(never)]
+pub(super) unsafe fn widen_b<I: Isa, T: Weight>(isa: I, from: Panels, kc: usize, to: &mut [f32]) {
+    isa.vectorize(
+        #[inline(always)]
+        || {
+            for (panel, to) in to.chunks_exact_mut((kc * I::PANEL).max(1)).enumerate() {
+                let from = from.start.wrapping_add(panel * from.stride).cast::<T>();
+                for (index, to) in to.chunks_exact_mut(I::LANES).enumerate() {
+                    // SAFETY: passed on from the caller.
+                    unsafe { T::load(isa, from.add(index * I::LANES)) }.store_slice(to);
+                }
+            }
+        },
+    );
+}
+
 /// Reads row by row, which is the order of memory.
 #[inline(always)]
-fn copy_rows<I: Isa>(isa: I, source: &MatrixBlock, panels: &mut [f32]) {
+fn copy_rows<I: Isa>(isa: I, source: &MatrixBlock<f32>, panels: &mut [f32]) {
     let (width, mut start) = (source.columns.len(), source.start);
     isa.vectorize(
         #[inline(always)]

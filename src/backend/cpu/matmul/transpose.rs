@@ -2,7 +2,8 @@
 #![allow(unsafe_code)]
 
 use crate::backend::cpu::isa::Isa;
-use crate::backend::cpu::simd::{CACHE_LINE, load_masked, prefetch, store};
+use crate::backend::cpu::narrow::Packable;
+use crate::backend::cpu::simd::{CACHE_LINE, prefetch};
 use fearless_simd::SimdBase;
 
 /// The prefetch distance along a row. The hardware prefetcher cannot follow so many rows.
@@ -13,11 +14,11 @@ const AHEAD: usize = 8 * CACHE_LINE;
 #[inline(always)]
 // Indexing by constants is what lets the compiler keep the array in registers.
 #[allow(clippy::needless_range_loop)]
-pub(super) fn transpose<I: Isa>(
+pub(super) fn transpose<I: Isa, T: Packable>(
     isa: I,
-    (from, start, stride): (&[f32], usize, isize),
+    (from, start, stride): (&[T], usize, isize),
     [rows, length]: [usize; 2],
-    to: &mut [f32],
+    to: &mut [T],
     places: &[usize; CACHE_LINE],
 ) {
     assert!((1..=I::LANES).contains(&rows) && (1..=I::LANES).contains(&length));
@@ -27,9 +28,9 @@ pub(super) fn transpose<I: Isa>(
     for row in 0..I::LANES {
         if row < rows {
             let from = from.as_ptr().wrapping_add(start).wrapping_offset(row as isize * stride);
-            prefetch(from.wrapping_add(AHEAD));
+            prefetch(from.cast::<f32>().wrapping_add(AHEAD));
             // SAFETY: the row lies between the first and the last, which were just checked.
-            square[row] = unsafe { load_masked(isa, from, length) };
+            square[row] = unsafe { T::load_first(isa, from, length) };
         }
     }
     // Each perfect shuffle moves one bit of the row's index into the lane's.
@@ -42,10 +43,7 @@ pub(super) fn transpose<I: Isa>(
     }
     for position in 0..I::LANES {
         if position < length {
-            // SAFETY: the slice is a vector long.
-            unsafe {
-                store::<I>(square[position], to[places[position]..][..I::LANES].as_mut_ptr())
-            };
+            T::store(isa, square[position], &mut to[places[position]..]);
         }
     }
 }

@@ -13,6 +13,7 @@ use super::operands::Panels;
 use super::outliers::{self, Energies, Exceptions, OutputMask};
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
+use crate::backend::cpu::narrow::{Weight, with_weight_type};
 use crate::backend::cpu::simd::{CACHE_LINE, load, store};
 use crate::backend::cpu::strided::position;
 use crate::backend::cpu::threads::{MAX_SCRATCH_ROWS, Scratch, ScratchRow, Team, bump};
@@ -153,7 +154,9 @@ impl Winograd<'_> {
                     unsafe {
                         if point % 6 == 0 {
                             let part = [column..column + width, first..first + kc];
-                            self.transform_weights(isa, part, point / 6, weights);
+                            with_weight_type!(self.gemm.matmul.b_dtype, T => {
+                            self.transform_weights::<I, T>(isa, part, point / 6, weights)
+                            });
                         }
                         block.run(isa);
                     }
@@ -222,19 +225,20 @@ impl Winograd<'_> {
         [start(&matmul.a), start(&matmul.output), residual, 4.min(height - y), 4.min(width - x)]
     }
 
-    /// An address in the panel of the packed weights that starts at `column`.
+    /// The packed weights, from a row of the panel that starts at `column`.
     #[inline(always)]
-    fn weights_at<I: Isa>(&self, column: usize, tap: usize, channel: usize) -> *const f32 {
+    fn weights_at<I: Isa>(&self, column: usize, tap: usize, channel: usize) -> Panels {
         let place = column * 9 * self.channels + (tap * self.channels + channel) * I::PANEL;
-        self.gemm.b.as_ptr().wrapping_add(place)
+        self.gemm.packed_b(place, 9 * self.channels * I::PANEL)
     }
 
     /// Each of the 36 products prefetches a share of the weights that are transformed next.
     fn next_panels<I: Isa>(&self, [column, channel]: [usize; 2], point: usize) -> NextPanels {
-        let (tap, quarter, length) = (point / 4, point % 4, CHANNELS * I::PANEL / 4);
-        let start = self.weights_at::<I>(column, tap, channel).wrapping_add(quarter * length);
+        let floats = CHANNELS * I::PANEL * self.gemm.matmul.b_dtype.size() / size_of::<f32>();
+        let (tap, quarter, length) = (point / 4, point % 4, floats / 4);
+        let mut panels = self.weights_at::<I>(column, tap, channel);
+        panels.start = panels.start.wrapping_add(quarter * length);
         let is_there = column < self.gemm.frame.size(self.gemm.matmul.n);
-        let panels = Panels { start, stride: 9 * self.channels * I::PANEL };
         NextPanels { panels, length: if is_there { length } else { 0 }, last: None }
     }
 
@@ -319,7 +323,7 @@ impl Winograd<'_> {
     /// # Safety
     /// The ranges are within the sizes and their limits, and `to` has six times [`WEIGHT_PITCH`] floats.
     #[inline(never)]
-    unsafe fn transform_weights<I: Isa>(
+    unsafe fn transform_weights<I: Isa, T: Weight>(
         &self,
         isa: I,
         [columns, channels]: [Range<usize>; 2],
@@ -332,7 +336,7 @@ impl Winograd<'_> {
             || {
                 let point = isa.splat([0.0, A, -A, B, -B, 0.0][row]);
                 for (panel, column) in columns.step_by(I::PANEL).enumerate() {
-                    let from = self.weights_at::<I>(column, 0, channels.start);
+                    let from = self.weights_at::<I>(column, 0, channels.start).start.cast::<T>();
                     for at in (0..length).step_by(I::LANES) {
                         let mut taps = [point; 3];
                         // SAFETY: passed on from the caller. Panels are whole.
@@ -340,12 +344,15 @@ impl Winograd<'_> {
                             for (x, value) in taps.iter_mut().enumerate() {
                                 let [top, middle, bottom] = [x, x + 3, x + 6];
                                 let from = from.add(at);
-                                *value =
-                                    load(isa, from.add(if row == 0 { top } else { bottom } * tap));
+                                *value = T::load(
+                                    isa,
+                                    from.add(if row == 0 { top } else { bottom } * tap),
+                                );
                                 if (1..5).contains(&row) {
                                     *value =
-                                        value.mul_add(point, load(isa, from.add(middle * tap)));
-                                    *value = value.mul_add(point, load(isa, from.add(top * tap)));
+                                        value.mul_add(point, T::load(isa, from.add(middle * tap)));
+                                    *value =
+                                        value.mul_add(point, T::load(isa, from.add(top * tap)));
                                 }
                             }
                             for (x, value) in filter_transform(isa, taps).iter().enumerate() {

@@ -30,7 +30,7 @@ impl Launcher<'_> {
         Ok((params, checked_size([outer, count, inner])?))
     }
 
-    pub(super) fn gather(&self, Gather { indexing, output }: &Gather) -> Result<()> {
+    pub(super) fn gather(&self, Gather { indexing, output, .. }: &Gather) -> Result<()> {
         const VECTOR_BYTES: u32 = 16;
         let (mut params, mut units) = self.indexing(indexing, self.buffer(*output))?;
         params.kernel = kernel_id(*output);

@@ -1,0 +1,122 @@
+//! Writes pieces of weights into a bank. Each thread reads, converts, checks and packs a piece while
+//! it is in that thread's cache.
+#![allow(unsafe_code)]
+
+use super::Cpu;
+use super::isa::{Isa, with_isa};
+use super::matmul::pack;
+use super::threads::{SharedOutput, Team};
+use crate::backend::{Piece, PieceOptions, PieceReader, RestoreSizes};
+use crate::error::{Error, Result};
+use crate::sync::lock;
+use crate::tensor::floats::{self, Allowed};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// Waking a thread pays once it gets about this many elements.
+const ELEMENTS_PER_THREAD: usize = 128 << 10;
+const COST_OF_AN_ELEMENT: usize = 16;
+const NONE: usize = usize::MAX;
+
+/// A thread's scratch memory holds a piece as it is given, at worst as `f64`, and once converted.
+fn bytes_per_thread(largest_piece: usize) -> usize {
+    largest_piece * (size_of::<f64>() + size_of::<f32>())
+}
+
+/// There is scratch memory for as many threads as keep it within an eighth of the bank.
+pub(super) fn scratch_bytes(sizes: RestoreSizes) -> usize {
+    let each = bytes_per_thread(sizes.largest_piece);
+    each * (sizes.bank_bytes / 8 / each.max(1)).clamp(1, sizes.threads)
+}
+
+impl Cpu {
+    /// Returns the lowest id among the pieces that are refused.
+    pub(super) fn write_pieces(
+        &self,
+        pieces: &[Piece],
+        reader: &dyn PieceReader,
+        options: PieceOptions,
+        (scratch, largest_piece): (&mut [u8], usize),
+        bank: &mut [u8],
+    ) -> Result<Option<usize>> {
+        let elements: usize = pieces.iter().map(|piece| piece.count).sum();
+        let each = bytes_per_thread(largest_piece);
+        let threads = (elements / ELEMENTS_PER_THREAD).min(options.threads);
+        let threads = threads.min(scratch.len() / each.max(1)).max(1);
+        let cost = if threads > 1 { elements.saturating_mul(COST_OF_AN_ELEMENT) } else { 0 };
+        self.pool.start_if_worthwhile(|| cost);
+
+        let (scratch, bank) = (SharedOutput::new(scratch), SharedOutput::new(bank));
+        let (next, refused) = (AtomicUsize::new(0), AtomicUsize::new(NONE));
+        let failure: Mutex<Option<(usize, Error)>> = Mutex::new(None);
+        Team::new(&self.pool, &mut []).for_each(cost, threads, |thread, _| {
+            // SAFETY: each task has its own part.
+            let scratch = unsafe { scratch.part(thread * each, each) };
+            let (given, converted) = scratch.split_at_mut(largest_piece * size_of::<f64>());
+            loop {
+                let index = next.fetch_add(1, Relaxed);
+                let Some(piece) = pieces.get(index) else { return };
+                let bytes = match reader.read(index, given) {
+                    Ok(bytes) => bytes,
+                    Err(cause) => {
+                        // Earlier pieces are all under way, so the first failure is always found.
+                        next.store(pieces.len(), Relaxed);
+                        let mut failure = lock(&failure);
+                        failure.take_if(|(other, _)| *other > index);
+                        failure.get_or_insert((index, cause));
+                        return;
+                    }
+                };
+                let bank = options.writes.then_some(&bank);
+                // SAFETY: no two pieces have the same element of a variable.
+                if !with_isa!(self.isa, isa => unsafe { write(isa, piece, bytes, converted, bank) })
+                {
+                    refused.fetch_min(piece.id, Relaxed);
+                }
+            }
+        });
+        let refused = Some(refused.into_inner()).filter(|&id| id != NONE);
+        lock(&failure).take().map_or(Ok(refused), |(_, cause)| Err(cause))
+    }
+}
+
+/// Says whether the piece's values are allowed.
+///
+/// # Safety
+/// Nothing else touches the piece's elements in the bank.
+#[inline(never)]
+unsafe fn write<I: Isa>(
+    isa: I,
+    piece: &Piece,
+    bytes: &[u8],
+    converted: &mut [u8],
+    bank: Option<&SharedOutput<u8>>,
+) -> bool {
+    let Piece { location, first, count, dtype, allowed, .. } = *piece;
+    let width = location.dtype.size();
+    let is_ready = dtype == location.dtype && bytes.as_ptr().addr().is_multiple_of(width);
+    let (values, is_finite) = isa.vectorize(
+        #[inline(always)]
+        || {
+            if !is_ready {
+                floats::convert(dtype, bytes, location.dtype, converted);
+            }
+            let values = if is_ready { bytes } else { &converted[..count * width] };
+            let needs_no_check = allowed == Allowed::All && dtype == location.dtype;
+            (values, needs_no_check || floats::all_finite(location.dtype, values))
+        },
+    );
+    if let Some(bank) = bank {
+        let start = location.range.start;
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match location.packing {
+                Some(packing) => {
+                    pack::pack_piece(isa, packing, first, (values, width), (bank, start))
+                }
+                None => bank.part(start + first * width, values.len()).copy_from_slice(values),
+            }
+        }
+    }
+    is_finite || floats::first_refused(dtype, bytes, location.dtype, allowed).is_none()
+}
