@@ -174,11 +174,13 @@ impl Trainer {
         Ok(records::report(py, &self.with(py, |trainer| trainer.restore_with(path, &binding))?)?)
     }
 
-    fn publish(&self, py: Python<'_>, publisher: &Publisher) -> Outcome<OsString> {
+    fn publish(&self, py: Python<'_>, publisher: &Publisher, resumable: bool) -> Outcome<OsString> {
+        let publish = match resumable {
+            true => steadygraph::Trainer::publish,
+            false => steadygraph::Trainer::publish_weights,
+        };
         let trainer = &mut claim(&self.inner, "trainer")?.0;
-        Ok(publisher
-            .with(py, move |publisher| steadygraph::Trainer::publish(trainer, publisher))?
-            .into())
+        Ok(publisher.with(py, move |publisher| publish(trainer, publisher))?.into())
     }
 
     fn memory<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyAny>> {

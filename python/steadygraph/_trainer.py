@@ -129,10 +129,21 @@ class Trainer:
 
     def publish(self, publisher: Publisher) -> str:
         """Publishes what `save` writes as step `steps`, and gives the file's path."""
-        return self._inner.publish(publisher._inner)
+        return self._inner.publish(publisher._inner, True)
+
+    def publish_weights(self, publisher: Publisher) -> str:
+        """Publishes the weights alone, for workers: with Adam, a third of the bytes.
+
+        Nothing can resume from them, so call `publish` now and then, in its place or after it at
+        the same step. Weights alone never push those checkpoints out of the folder.
+        """
+        return self._inner.publish(publisher._inner, False)
 
     def resume(self, checkpoint: Location) -> None:
-        """Goes on bit for bit from a trainer's checkpoint or a folder's newest. `lr` is kept."""
+        """Goes on bit for bit from a trainer's checkpoint or a folder's newest. `lr` is kept.
+
+        In a folder, it passes over later files of `publish_weights`.
+        """
         try:
             self._inner.resume(checkpoint)
         except Error as cause:

@@ -3,6 +3,7 @@
 
 mod lease;
 mod lock;
+mod write_back;
 
 pub(crate) use lease::{Writers, writers};
 pub(crate) use lock::FileLock;
@@ -12,6 +13,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::time::Duration;
+use write_back::EarlyWriteBack;
 
 /// Unfinished files start with this. Followers pass over all names that start with a dot.
 pub(crate) const TEMPORARY_PREFIX: &str = ".steadygraph-unfinished-";
@@ -32,9 +34,9 @@ pub(crate) fn replace(
     let create = |path: &Path| File::options().write(true).create_new(true).open(path);
     let made = tempfile::Builder::new().prefix(TEMPORARY_PREFIX).make_in(&folder, create);
     let (file, mut temporary) = made.map_err(failed)?.into_parts();
-    let mut file = BufWriter::new(file);
+    let mut file = BufWriter::new(EarlyWriteBack::new(file));
     fill(&mut file).map_err(failed)?;
-    let synced = file.into_inner().map_err(io::Error::from).and_then(|file| file.sync_all());
+    let synced = file.into_inner().map_err(io::Error::from).and_then(EarlyWriteBack::sync);
     synced.and_then(|()| fs::rename(&temporary, path)).map_err(failed)?;
     temporary.disable_cleanup(true);
     // The file is in place, and not every file system can sync a folder.

@@ -2,12 +2,13 @@
 
 use super::engine::Engine;
 use super::inputs::in_order;
-use super::trainer_state::{COUNTERS_KEY, RECORD_PREFIX, TrainerState};
+use super::trainer_state::{RECORD_PREFIX, TrainerState};
 use super::weights::{Bank, Banks, Installer};
 use super::workspace::Workspace;
 use super::{Estimate, Options, Outputs, RestorePolicy, RestoreReport, Version};
 use crate::backend::BankAccess;
 use crate::checkpoint::discover::{self, Query};
+use crate::checkpoint::publish::resumable::{COUNTERS_KEY, resumable_before};
 use crate::checkpoint::{self, Binding, Publisher, ReadBuffers, Reader, Stamp, WeightSource};
 use crate::error::{ErrorKind, Result};
 use crate::graph::{Entry, Graph, InitialWeights, RESERVED, mix};
@@ -189,9 +190,18 @@ impl Trainer {
         self.with_tensors(|tensors| publisher.publish(tensors, self.steps()))
     }
 
-    /// Goes on from a trainer's checkpoint, or from a folder's newest. A refusal changes nothing.
+    /// Publishes the weights alone, for workers: with Adam, a third of the bytes. Nothing can resume
+    /// from them, so call [`publish`](Self::publish) now and then, in its place or after it at the
+    /// same step. Weights alone never push those checkpoints out of the folder.
+    pub fn publish_weights(&self, publisher: &mut Publisher) -> Result<PathBuf> {
+        publisher.keep_resumable();
+        self.with_variables(Parts::Weights, |tensors| publisher.publish(tensors, self.steps()))
+    }
+
+    /// Goes on from a trainer's checkpoint, or from a folder's newest, passing over later files of
+    /// [weights alone](Self::publish_weights). A refusal changes nothing.
     pub fn resume(&mut self, checkpoint: impl AsRef<Path>) -> Result<()> {
-        self.load(checkpoint.as_ref(), &Binding::new(), Load::Everything).map(drop)
+        self.load(checkpoint.as_ref(), &Binding::new(), Parts::Everything).map(drop)
     }
 
     /// Takes just the weights from a checkpoint, such as a pretrained model's. The optimizer and
@@ -215,7 +225,7 @@ impl Trainer {
             .any(|variable| variable.name().starts_with(RESERVED));
         let binding =
             has_optimizer.then_some(RESERVED).into_iter().fold(binding.clone(), Binding::keep);
-        self.load(checkpoint.as_ref(), &binding, Load::Weights)
+        self.load(checkpoint.as_ref(), &binding, Parts::Weights)
     }
 
     /// A copy of the weights by name, without the optimizer's state.
@@ -262,24 +272,35 @@ impl Trainer {
         &self,
         work: impl FnOnce(Vec<(&str, TensorView<'_>)>) -> Result<T>,
     ) -> Result<T> {
-        let (variables, bank) = (&self.engine.graph.variables, self.bank.intact()?);
+        let counters = self.state.counters();
+        self.with_variables(Parts::Everything, |variables| {
+            let records = self.state.records.iter().map(|(key, value)| (&key[..], value.view()));
+            let counters = (COUNTERS_KEY, TensorView::new(&counters, &[4])?);
+            work(variables.into_iter().chain(records).chain([counters]).collect())
+        })
+    }
+
+    fn with_variables<T>(
+        &self,
+        parts: Parts,
+        work: impl FnOnce(Vec<(&str, TensorView<'_>)>) -> Result<T>,
+    ) -> Result<T> {
+        let (names, bank) =
+            (self.engine.graph.variables.iter().map(|it| it.name()), self.bank.intact()?);
+        let is_wanted = |name: &str| parts == Parts::Everything || !name.starts_with(RESERVED);
+        let wanted = names.enumerate().filter(|(_, name)| is_wanted(name));
         let in_place = |index| self.engine.view(bank, index);
         let copy = |index| {
             in_place(index).is_none().then(|| self.engine.read_back(bank, index)).transpose()
         };
-        let copies = (0..variables.len()).map(copy).collect::<Result<Vec<_>>>()?;
-        let views = copies
-            .iter()
-            .enumerate()
-            .filter_map(|(index, copy)| copy.as_ref().map(Tensor::view).or(in_place(index)));
-        let counters = self.state.counters();
-        let named = variables.iter().map(|variable| variable.name()).zip(views);
-        let named =
-            named.chain(self.state.records.iter().map(|(key, value)| (&key[..], value.view())));
-        work(named.chain([(COUNTERS_KEY, TensorView::new(&counters, &[4])?)]).collect())
+        let copies = wanted.clone().map(|(index, _)| copy(index)).collect::<Result<Vec<_>>>()?;
+        let named = wanted.zip(&copies).filter_map(|((index, name), copy)| {
+            Some((name, copy.as_ref().map(Tensor::view).or(in_place(index))?))
+        });
+        work(named.collect())
     }
 
-    fn load(&mut self, path: &Path, binding: &Binding, what: Load) -> Result<RestoreReport> {
+    fn load(&mut self, path: &Path, binding: &Binding, what: Parts) -> Result<RestoreReport> {
         // The arenas make room for the second copy of the weights.
         self.trim();
         let Self { engine, owner, .. } = self;
@@ -287,11 +308,20 @@ impl Trainer {
             (Installer::new(engine, owner)?, ReadBuffers::new(owner));
         buffers.widen_window(engine.largest_piece)?;
         // A hold is meant for workers. A trainer resumes from where it was.
-        let (obeys_hold, wanted) = (what == Load::Weights, Some((&*engine.variables, binding)));
-        let found = discover::find(path, &Query { obeys_hold, wanted, ..Query::default() })?;
+        let (obeys_hold, wanted) = (what == Parts::Weights, Some((&*engine.variables, binding)));
+        let query = Query { obeys_hold, wanted, ..Query::default() };
+        let mut found = discover::find(path, &query)?;
+        if what == Parts::Everything
+            && found.path != path
+            && let Some(earlier) = resumable_before(&found.path)?
+        {
+            let (shown, newest) = (earlier.display(), found.path.display());
+            log::info!(target: "steadygraph", "resuming from {shown}, as {newest} has weights alone");
+            found = discover::find(&earlier, &query)?;
+        }
         let (mut reader, catalog) = Reader::open(found, &mut buffers)?;
         let state =
-            (what == Load::Everything).then(|| TrainerState::read(&mut reader, &catalog.tensors));
+            (what == Parts::Everything).then(|| TrainerState::read(&mut reader, &catalog.tensors));
         let state = state.transpose().or_else(|cause| reader.conclude(Err(cause)))?;
         let source = WeightSource::file((reader, catalog), &engine.variables, binding)?;
 
@@ -309,9 +339,9 @@ impl Trainer {
     }
 }
 
-/// What a trainer takes from a checkpoint.
+/// What a trainer takes from a checkpoint, or puts in one.
 #[derive(Clone, Copy, PartialEq)]
-enum Load {
+enum Parts {
     Weights,
     Everything,
 }

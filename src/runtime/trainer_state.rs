@@ -1,5 +1,6 @@
 //! What a trainer's checkpoint holds besides its variables.
 
+use crate::checkpoint::publish::resumable::COUNTERS_KEY;
 use crate::checkpoint::{StoredTensor, TensorData};
 use crate::error::{Result, error};
 use crate::seed::Seed;
@@ -7,8 +8,6 @@ use crate::stored;
 use crate::tensor::Tensor;
 use std::collections::BTreeMap;
 
-/// The key of four `i64`s: the format's version, the step, the seed, and the runs since the seed.
-pub(super) const COUNTERS_KEY: &str = "steadygraph.trainer";
 pub(super) const RECORD_PREFIX: &str = "steadygraph.record.";
 
 pub(super) struct TrainerState {
@@ -41,7 +40,8 @@ impl TrainerState {
         let missing = || {
             error!(
                 Mismatch,
-                "it is not a trainer's checkpoint; to take just its weights, use `restore`"
+                "it is not a trainer's checkpoint, which `publish` and `save` write; to take just its \
+                 weights, use `restore`"
             )
         };
         let index = tensors.iter().position(|one| one.name == COUNTERS_KEY).ok_or_else(missing)?;

@@ -5,6 +5,7 @@ import pytest
 import steadygraph as sg
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from safetensors.numpy import load_file
 from torch import nn, optim
 
 TARGET = np.array([[1, 0], [0, 3], [-2, 1]], np.float32)
@@ -64,3 +65,14 @@ def test_errors_name_a_part_of_the_step_and_no_rust_source(model, obs):
         with pytest.raises(sg.InputError, match="the loss: ") as refusal:
             trainer.step(batch, np.array(labels, np.int64))
         assert ".rs:" not in str(refusal.value)
+
+
+def test_weights_alone_are_published_beside_what_a_resume_needs(model, obs, tmp_path):
+    trainer, publisher = sg.Trainer(model), sg.Publisher(tmp_path, keep=1)
+    for step in range(1, 5):
+        trainer.step(obs, TARGET)
+        path = (trainer.publish if step == 2 else trainer.publish_weights)(publisher)
+    assert load_file(path).keys() == model.weights().keys()
+    assert model.restore(tmp_path).version.step == 4
+    trainer.resume(tmp_path)
+    assert trainer.steps == 2

@@ -1,10 +1,12 @@
 //! Writes checkpoints from copies of their tensors, on a thread of its own.
 
 use super::folder_writer::FolderWriter;
+use super::resumable::is_resumable;
 use crate::checkpoint::{HostCopies, StoredTensor, TensorData};
 use crate::error::{Error, Result, error};
 use crate::memory::{Owner, Purpose};
 use crate::sync::lock;
+use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
@@ -15,7 +17,8 @@ struct QueuedWrite {
     data: HostCopies,
 }
 
-/// Holds at most two copies: one that is being written, and the newest, which waits.
+/// Holds one copy that is being written, and the newest, which waits. A trainer's whole checkpoint
+/// does not give way to weights alone, so it may wait as a third.
 pub(super) struct BackgroundWriter {
     queue: Arc<WriteQueue>,
     owner: Owner,
@@ -31,10 +34,12 @@ struct WriteQueue {
 
 #[derive(Default)]
 struct QueueState {
-    waiting: Option<QueuedWrite>,
+    waiting: VecDeque<QueuedWrite>,
     spare: Vec<HostCopies>,
     is_writing: bool,
     last_written: Option<u64>,
+    /// The latest write of a checkpoint to resume from has failed.
+    has_lost_resumable: bool,
     /// The latest failure that the caller has not been told of.
     failure: Option<Error>,
     is_closed: bool,
@@ -52,7 +57,7 @@ impl BackgroundWriter {
         Ok(Self { queue, owner, thread: Some((std::process::id(), thread)) })
     }
 
-    /// Copies the tensors and queues their write, in the place of any that still waits.
+    /// Copies the tensors and queues their write, in the place of those that it makes obsolete.
     pub(super) fn submit(
         &self,
         writer: FolderWriter,
@@ -61,12 +66,17 @@ impl BackgroundWriter {
         source: &mut dyn TensorData,
     ) -> Result<()> {
         let mut state = self.state()?;
-        let reused = state.waiting.take().map(|write| write.data).or_else(|| state.spare.pop());
+        let is_obsolete = |old: &QueuedWrite| is_resumable(&tensors) || !is_resumable(&old.tensors);
+        while state.waiting.back().is_some_and(is_obsolete) {
+            let skipped = state.waiting.pop_back();
+            state.spare.extend(skipped.map(|write| write.data));
+        }
+        let reused = state.spare.pop();
         drop(state);
         let mut data =
             reused.unwrap_or_else(|| HostCopies::new(self.owner.host_region(Purpose::Staging)));
         data.fill(&tensors, 0..tensors.len(), source)?;
-        lock(&self.queue.state).waiting = Some(QueuedWrite { writer, step, tensors, data });
+        lock(&self.queue.state).waiting.push_back(QueuedWrite { writer, step, tensors, data });
         self.queue.changed.notify_all();
         Ok(())
     }
@@ -77,12 +87,16 @@ impl BackgroundWriter {
     }
 
     pub(super) fn flush(&self) -> Result<()> {
-        drop(self.queue.wait(self.state()?, |state| state.waiting.is_none() && !state.is_writing));
+        drop(self.queue.wait(self.state()?, |state| state.waiting.is_empty() && !state.is_writing));
         self.check()
     }
 
     pub(super) fn last_written(&self) -> Option<u64> {
         self.state().ok()?.last_written
+    }
+
+    pub(super) fn has_lost_resumable(&self) -> bool {
+        self.state().is_ok_and(|state| state.has_lost_resumable)
     }
 
     fn state(&self) -> Result<MutexGuard<'_, QueueState>> {
@@ -107,14 +121,18 @@ impl WriteQueue {
     fn write_until_closed(&self) {
         loop {
             let mut state =
-                self.wait(lock(&self.state), |state| state.waiting.is_some() || state.is_closed);
-            let Some(QueuedWrite { writer, step, tensors, mut data }) = state.waiting.take() else {
+                self.wait(lock(&self.state), |state| !state.waiting.is_empty() || state.is_closed);
+            let Some(QueuedWrite { writer, step, tensors, mut data }) = state.waiting.pop_front()
+            else {
                 return;
             };
             state.is_writing = true;
             drop(state);
-            let outcome = writer.write_and_prune(step, &tensors, &mut data);
+            let outcome = writer.write_and_prune(step, &tensors, None, &mut data);
             let mut state = lock(&self.state);
+            if is_resumable(&tensors) {
+                state.has_lost_resumable = outcome.is_err();
+            }
             match outcome {
                 Ok(()) => state.last_written = Some(step),
                 Err(cause) => {

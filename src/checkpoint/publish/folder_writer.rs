@@ -1,10 +1,12 @@
 //! Writes a publisher's checkpoints into its folder, and prunes the old ones.
 
+use super::resumable::{is_file_resumable, is_resumable};
 use super::retention::{self, CheckpointId};
 use super::write::write_tensors;
 use crate::checkpoint::{Stamp, StoredTensor, TensorData};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::sync::lock;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
@@ -16,6 +18,8 @@ pub(super) struct FolderWriter {
     /// The last checkpoint of the finished run that this publisher continues.
     pub(super) continued: Option<CheckpointId>,
     pub(super) prune_failures: Arc<Mutex<PruneFailures>>,
+    /// Whether each checkpoint is resumable. It is set once a trainer has published weights alone.
+    pub(super) resumable: Option<Arc<Mutex<BTreeMap<CheckpointId, bool>>>>,
 }
 
 #[derive(Default)]
@@ -26,7 +30,8 @@ pub(super) struct PruneFailures {
 
 impl FolderWriter {
     pub(super) fn new(folder: PathBuf, generation: u64) -> Self {
-        Self { folder, generation, keep: 3, continued: None, prune_failures: Arc::default() }
+        let prune_failures = Arc::default();
+        Self { folder, generation, keep: 3, continued: None, prune_failures, resumable: None }
     }
 
     pub(super) fn id(&self, step: u64) -> CheckpointId {
@@ -37,13 +42,13 @@ impl FolderWriter {
         &self,
         step: u64,
         tensors: &[StoredTensor],
+        sums: Option<&[u32]>,
         data: &mut dyn TensorData,
     ) -> Result<()> {
         let stamp = Stamp { generation: Some(self.generation), step: Some(step) };
-        write_tensors(&self.id(step).path(&self.folder), stamp, tensors, data)?;
+        write_tensors(&self.id(step).path(&self.folder), stamp, tensors, sums, data)?;
         // The checkpoint is published by now, so a failure to prune is only retried with the next.
-        let failure =
-            retention::prune(&self.folder, self.id(step), self.keep, self.continued).err();
+        let failure = self.prune(self.id(step), is_resumable(tensors)).err();
         let mut prune_failures = lock(&self.prune_failures);
         let count = if failure.is_some() { prune_failures.in_a_row + 1 } else { 0 };
         *prune_failures = PruneFailures { in_a_row: count, last: failure.clone() };
@@ -58,5 +63,26 @@ impl FolderWriter {
             );
         }
         Ok(())
+    }
+
+    fn prune(&self, newest: CheckpointId, is_resumable: bool) -> Result<()> {
+        let Self { folder, keep, continued, .. } = self;
+        let Some(resumable) = &self.resumable else {
+            return retention::prune(folder, newest, *keep, *continued, |_| Ok(false));
+        };
+        // Each header is read once, and only what is asked for again is remembered.
+        let mut resumable = lock(resumable);
+        let mut known = std::mem::take(&mut *resumable);
+        known.insert(newest, is_resumable);
+        retention::prune(folder, newest, *keep, *continued, |id| {
+            let found =
+                known.get(&id).map_or_else(|| is_file_resumable(&id.path(folder)), |&it| Ok(it));
+            let found = found.or_else(|cause| match cause.kind() {
+                ErrorKind::Corrupt | ErrorKind::Incomplete => Ok(false),
+                _ => Err(cause),
+            })?;
+            resumable.insert(id, found);
+            Ok(found)
+        })
     }
 }

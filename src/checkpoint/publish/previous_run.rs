@@ -3,8 +3,7 @@
 use super::retention::{CheckpointId, PublishedFiles, mark_finished, remove_if_there};
 use crate::checkpoint::bind::binding::unwrapped;
 use crate::checkpoint::discover::markers::FINISHED;
-use crate::checkpoint::read::checksum::Checksum;
-use crate::checkpoint::{Reader, StoredTensor, TensorData, store};
+use crate::checkpoint::{Reader, StoredTensor, store};
 use crate::error::{ErrorKind, Result, error};
 use crate::files::{TEMPORARY_PREFIX, Writers};
 use crate::graph::RESERVED;
@@ -126,18 +125,13 @@ impl PreviousRun {
         &self,
         step: u64,
         tensors: &[StoredTensor],
-        data: &mut dyn TensorData,
+        sums: &[u32],
     ) -> bool {
-        let mut has_same_weights = || {
+        let has_same_weights = || {
             let theirs = self.readable.iter().flat_map(|(_, tensors)| tensors);
-            let sums = BTreeMap::from_iter(theirs.map(|stored| (&stored.name, stored.checksum)));
-            tensors.iter().enumerate().filter(|(_, stored)| !stored.name.starts_with(RESERVED)).all(
-                |(index, stored)| {
-                    let sum =
-                        stored.crc32(index, data).ok().map(|sum| Checksum::Crc32 { seed: 0, sum });
-                    sums.get(&stored.name) == Some(&sum)
-                },
-            )
+            let theirs = BTreeMap::from_iter(theirs.map(|it| (&it.name, it.stored_crc32())));
+            let mut own = tensors.iter().zip(sums).filter(|(it, _)| !it.name.starts_with(RESERVED));
+            own.all(|(stored, &sum)| theirs.get(&stored.name) == Some(&Some(sum)))
         };
         let last = self.newest.step;
         self.is_kept

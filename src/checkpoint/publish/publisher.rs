@@ -1,12 +1,13 @@
 //! Publishing checkpoints to a folder that workers follow.
 
 use super::background::BackgroundWriter;
+use super::check::check_and_sum;
 use super::folder_writer::FolderWriter;
 use super::previous_run::{self, PreviousRun};
+use super::resumable::is_resumable;
 use super::retention::{CheckpointId, PublishedFiles, mark_finished};
 use super::write::check_names;
 use crate::checkpoint::InMemory;
-use crate::checkpoint::bind::binding::covers;
 use crate::checkpoint::store::{self, FolderLock};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::sync::lock;
@@ -39,6 +40,7 @@ pub struct Publisher {
     /// The run that the folder already had, until this publisher's first step is accepted.
     previous: Option<PreviousRun>,
     last_step: Option<u64>,
+    is_last_resumable: bool,
     may_be_infinite: Vec<String>,
     writes_in_background: bool,
     /// Declared before the lock, so that its last write ends while the folder is still locked.
@@ -65,6 +67,7 @@ impl Publisher {
             writer: FolderWriter::new(folder, generation),
             previous,
             last_step: None,
+            is_last_resumable: false,
             may_be_infinite: Vec::new(),
             writes_in_background: false,
             background: None,
@@ -74,7 +77,8 @@ impl Publisher {
 
     /// Keeps the newest `count` published checkpoints: 3 by default, and at least 1. It never
     /// removes a file that no publisher wrote, a step that is [held](crate::hold), or a finished run
-    /// that it does not continue.
+    /// that it does not continue. Where a trainer also [publishes its weights
+    /// alone](crate::Trainer::publish_weights), the newest `count` that it can resume from stay too.
     #[must_use]
     pub fn keep(mut self, count: usize) -> Self {
         self.writer.keep = count.max(1);
@@ -107,6 +111,11 @@ impl Publisher {
         self
     }
 
+    /// Says that a trainer's weights come alone, and must not push its whole checkpoints out.
+    pub(crate) fn keep_resumable(&mut self) {
+        self.writer.resumable.get_or_insert_default();
+    }
+
     /// The generation of this publisher's checkpoints.
     pub fn generation(&self) -> u64 {
         self.writer.generation
@@ -122,29 +131,29 @@ impl Publisher {
         step: u64,
     ) -> Result<PathBuf> {
         self.background.as_ref().map_or(Ok(()), BackgroundWriter::check)?;
-        if let Some(last) = self.last_step.filter(|&last| last >= step) {
+        let (mut data, catalog) = InMemory::new(tensors);
+        let (is_resumable, stored) = (is_resumable(&catalog.tensors), catalog.tensors);
+        // A trainer's whole checkpoint may take the place of the same step's weights.
+        let completes = self.writer.resumable.is_some() && is_resumable && !self.is_last_resumable;
+        if let Some(last) =
+            self.last_step.filter(|&last| last > step || (last == step && !completes))
+        {
             return Err(error!(
                 InvalidArgument,
                 "step {step} does not follow step {last}; to go back, start a new publisher"
             ));
         }
-        let (mut data, catalog) = InMemory::new(tensors);
-        let stored = catalog.tensors;
         ensure!(!stored.is_empty(), InvalidArgument, "step {step} has no tensors");
         check_names(stored.iter())?;
-        for (index, tensor) in stored.iter().enumerate() {
-            let checked =
-                tensor.check_values(index, &mut data, covers(&self.may_be_infinite, &tensor.name));
-            checked
-                .map_err(|cause| cause.context(format_args!("step {step} was not published")))?;
-        }
+        let sums = check_and_sum(&stored, &data, &self.may_be_infinite)
+            .map_err(|cause| cause.context(format_args!("step {step} was not published")))?;
         if let Some(previous) = &self.previous {
             let folder = &self.writer.folder;
             previous
                 .check_same_model(&stored)
                 .or_else(|cause| previous.restore_finished_marker(folder).and(Err(cause)))?;
             previous.clear_finished_marker(folder)?;
-            if previous.is_continued_by(step, &stored, &mut data) {
+            if previous.is_continued_by(step, &stored, &sums) {
                 self.writer.continued = Some(previous.newest);
             }
             self.previous = None;
@@ -153,10 +162,11 @@ impl Publisher {
             self.background = Some(BackgroundWriter::start()?);
         }
         match &self.background {
+            // The thread sums its own copy, which is right even if the caller's tensors have changed.
             Some(background) => background.submit(self.writer.clone(), step, stored, &mut data)?,
-            None => self.writer.write_and_prune(step, &stored, &mut data)?,
+            None => self.writer.write_and_prune(step, &stored, Some(&sums), &mut data)?,
         }
-        self.last_step = Some(step);
+        (self.last_step, self.is_last_resumable) = (Some(step), is_resumable);
         Ok(self.writer.id(step).path(&self.writer.folder))
     }
 
@@ -177,8 +187,11 @@ impl Publisher {
         let flushed = self.flush();
         let written =
             self.background.as_ref().map_or(self.last_step, BackgroundWriter::last_written);
-        // A step that failed before the last one is no worse than one that was skipped.
-        flushed.or_else(|cause| if written == self.last_step { Ok(()) } else { Err(cause) })?;
+        // A step that failed before the last one is no worse than one that was skipped, unless a
+        // resume needs it.
+        let is_harmless = written == self.last_step
+            && !self.background.as_ref().is_some_and(BackgroundWriter::has_lost_resumable);
+        flushed.or_else(|cause| if is_harmless { Ok(()) } else { Err(cause) })?;
         mark_finished(&self.writer.folder, written.map(|step| self.writer.id(step)))
     }
 

@@ -19,7 +19,7 @@ pub(super) struct CheckpointId {
 }
 
 impl CheckpointId {
-    fn parse(name: &str) -> Option<Self> {
+    pub(super) fn parse(name: &str) -> Option<Self> {
         parse_published(name).map(|(generation, step)| Self { generation, step })
     }
 
@@ -79,12 +79,14 @@ pub(super) fn mark_finished(folder: &Path, last: Option<CheckpointId>) -> Result
 }
 
 /// Removes all but the last `keep` checkpoints up to `newest`. A name beyond `newest` is not this
-/// publisher's, and must not push a good checkpoint out.
+/// publisher's, and must not push a good checkpoint out. The last `keep` that are resumable stay
+/// too.
 pub(super) fn prune(
     folder: &Path,
     newest: CheckpointId,
     keep: usize,
     continued: Option<CheckpointId>,
+    mut is_resumable: impl FnMut(CheckpointId) -> Result<bool>,
 ) -> Result<()> {
     let mut contents = PublishedFiles::list(folder)?;
     // The finished run loses its marker only now that a checkpoint continues it.
@@ -92,8 +94,13 @@ pub(super) fn prune(
         remove_if_there(&last.kept_marker(folder))?;
     }
     let is_removable = |one: &&CheckpointId| contents.kept.last() < Some(*one) && **one <= newest;
-    let mut outcome = Ok(());
-    for &old in contents.published.iter().filter(is_removable).rev().skip(keep) {
+    let (mut outcome, mut resumable) = (Ok(()), 0);
+    for (newer, &old) in contents.published.iter().filter(is_removable).rev().enumerate() {
+        let is_needed = resumable < keep && is_resumable(old)?;
+        resumable += usize::from(is_needed);
+        if is_needed || newer < keep {
+            continue;
+        }
         // A hold may come at any moment, so it is read just before each removal.
         let hold = markers::read(&folder.join(HOLD))?.as_deref().map(Hold::parse).transpose();
         let hold = hold.map_err(|cause| cause.context(folder.join(HOLD).display()))?;

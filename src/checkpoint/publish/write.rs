@@ -36,16 +36,18 @@ pub(crate) fn write_stamped<'a, N: AsRef<str>, T: Into<TensorView<'a>>>(
     stamp: Stamp,
 ) -> Result<()> {
     let (mut source, catalog) = InMemory::new(tensors);
-    write_tensors(path, stamp, &catalog.tensors, &mut source)
+    write_tensors(path, stamp, &catalog.tensors, None, &mut source)
 }
 
+/// `sums` are the CRC-32s of the tensors, if the caller has taken them already.
 pub(super) fn write_tensors(
     path: &Path,
     stamp: Stamp,
     tensors: &[StoredTensor],
+    sums: Option<&[u32]>,
     source: &mut dyn TensorData,
 ) -> Result<()> {
-    write_chosen(path, stamp, tensors, &Vec::from_iter(0..tensors.len()), source)
+    write_summed(path, stamp, tensors, &Vec::from_iter(0..tensors.len()), sums, source)
 }
 
 /// Writes the `chosen` tensors. The source is read twice, since the checksums precede the data.
@@ -56,12 +58,27 @@ pub(crate) fn write_chosen(
     chosen: &[usize],
     source: &mut dyn TensorData,
 ) -> Result<()> {
+    write_summed(path, stamp, tensors, chosen, None, source)
+}
+
+fn write_summed(
+    path: &Path,
+    stamp: Stamp,
+    tensors: &[StoredTensor],
+    chosen: &[usize],
+    known_sums: Option<&[u32]>,
+    source: &mut dyn TensorData,
+) -> Result<()> {
     let mut order: Vec<usize> =
         chosen.iter().copied().filter(|&index| !tensors[index].is_alias).collect();
     check_names(order.iter().map(|&index| &tensors[index]))?;
     let mut sums = HashMap::new();
     for &index in &order {
-        sums.insert(index, tensors[index].crc32(index, source)?);
+        let sum = match known_sums {
+            Some(known) => known[index],
+            None => tensors[index].crc32(index, source)?,
+        };
+        sums.insert(index, sum);
     }
     // Writing the widest types first keeps every tensor aligned.
     order.sort_by_key(|&index| Reverse(tensors[index].dtype.width()));
