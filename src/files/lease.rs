@@ -1,6 +1,8 @@
 //! Asking Linux whether anyone has a file open for writing.
 
 use std::fs::File;
+#[cfg(target_os = "linux")]
+use std::os::fd::AsRawFd;
 
 /// Whether any program has a file open for writing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,30 +14,27 @@ pub(crate) enum Writers {
     Unknown,
 }
 
-/// The kernel grants a read lease only while the file has no writer. `file` is open for reading.
+/// `file` is open for reading.
+pub(crate) fn writers(file: &File) -> Writers {
+    if is_on_local_disk(file) { writers_on_this_machine(file) } else { Writers::Unknown }
+}
+
+/// Whether [`writers`] gives `Open`. Where it does not, this takes one system call less.
+pub(crate) fn has_writer(file: &File) -> bool {
+    writers_on_this_machine(file) == Writers::Open && is_on_local_disk(file)
+}
+
+/// The kernel grants a read lease only while the file has no writer.
 #[cfg(target_os = "linux")]
 #[expect(unsafe_code)]
-pub(crate) fn writers(file: &File) -> Writers {
-    use std::os::fd::AsRawFd;
+fn writers_on_this_machine(file: &File) -> Writers {
     /// The `libc` crate lacks this constant.
     const F_SETSIG: libc::c_int = 10;
-    /// ext4, XFS, Btrfs, tmpfs, overlayfs, ZFS, F2FS and bcachefs. On others, such as NFS and
-    /// FUSE, a lease says nothing about other machines.
-    const LOCAL: [u32; 8] = [
-        0xef53, 0x58465342, 0x9123683e, 0x01021994, 0x794c7630, 0x2fc12fc1, 0xf2f52010, 0xca451a4e,
-    ];
-    let descriptor = file.as_raw_fd();
     // SAFETY: These commands take an open descriptor and a number.
     let control =
-        |command, number: libc::c_int| unsafe { libc::fcntl(descriptor, command, number) };
-    let mut system = std::mem::MaybeUninit::<libc::statfs>::uninit();
-    // SAFETY: The call fills the `statfs`, which is read only if it succeeds.
-    let is_local = unsafe {
-        libc::fstatfs(descriptor, system.as_mut_ptr()) == 0
-            && LOCAL.contains(&(system.assume_init().f_type as u32))
-    };
+        |command, number: libc::c_int| unsafe { libc::fcntl(file.as_raw_fd(), command, number) };
     // A writer that comes during the lease raises a signal. SIGIO kills, and SIGURG is ignored.
-    if !is_local || control(F_SETSIG, libc::SIGURG) != 0 {
+    if control(F_SETSIG, libc::SIGURG) != 0 {
         return Writers::Unknown;
     }
     if control(libc::F_SETLEASE, libc::F_RDLCK) == 0 {
@@ -48,7 +47,28 @@ pub(crate) fn writers(file: &File) -> Writers {
     }
 }
 
+#[cfg(target_os = "linux")]
+#[expect(unsafe_code)]
+fn is_on_local_disk(file: &File) -> bool {
+    /// ext4, XFS, Btrfs, tmpfs, overlayfs, ZFS, F2FS and bcachefs. On others, such as NFS and
+    /// FUSE, a lease says nothing about other machines.
+    const LOCAL: [u32; 8] = [
+        0xef53, 0x58465342, 0x9123683e, 0x01021994, 0x794c7630, 0x2fc12fc1, 0xf2f52010, 0xca451a4e,
+    ];
+    let mut system = std::mem::MaybeUninit::<libc::statfs>::uninit();
+    // SAFETY: The call fills the `statfs`, which is read only if it succeeds.
+    unsafe {
+        libc::fstatfs(file.as_raw_fd(), system.as_mut_ptr()) == 0
+            && LOCAL.contains(&(system.assume_init().f_type as u32))
+    }
+}
+
 #[cfg(not(target_os = "linux"))]
-pub(crate) fn writers(_file: &File) -> Writers {
+fn writers_on_this_machine(_file: &File) -> Writers {
     Writers::Unknown
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_on_local_disk(_file: &File) -> bool {
+    false
 }

@@ -5,7 +5,7 @@ mod lease;
 mod lock;
 mod write_back;
 
-pub(crate) use lease::{Writers, writers};
+pub(crate) use lease::{Writers, has_writer, writers};
 pub(crate) use lock::FileLock;
 
 use crate::error::{Error, Result};

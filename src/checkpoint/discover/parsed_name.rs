@@ -164,10 +164,15 @@ impl ParsedName {
 /// The step in a file's name, or else in its folder's.
 pub(super) fn step_in_path(path: &Path) -> Option<u64> {
     let step = |path: &Path| {
-        let name = path.file_name()?.to_str()?.to_ascii_lowercase();
+        let name = path.file_name()?.to_str()?;
         // Parsing a name would be a good part of the time of a small restore.
-        let may_have_step = ["step", "ckpt-", "checkpoint-"].iter().any(|word| name.contains(word));
-        may_have_step.then(|| ParsedName::new(&name).step)?
+        let has = |word: &str| {
+            name.as_bytes()
+                .windows(word.len())
+                .any(|part| part.eq_ignore_ascii_case(word.as_bytes()))
+        };
+        let may_have_step = has("step") || has("ckpt-") || has("checkpoint-");
+        may_have_step.then(|| ParsedName::new(&name.to_ascii_lowercase()).step)?
     };
     step(path).or_else(|| step(path.parent()?))
 }

@@ -15,12 +15,24 @@ pub(super) const QUIET: Duration = Duration::from_secs(1);
 impl Files<'_> {
     /// Refuses files that are open for writing. Gives how long they must have gone unchanged.
     pub(super) fn check_writers(&mut self) -> Result<Duration> {
-        let mut quiet = Duration::ZERO;
+        let (mut quiet, is_recent) = (Duration::ZERO, self.unchanged_for() < QUIET);
         for file in 0..self.count() {
+            // A write sets both times alike, so a later change was the writer's rename or `utime`.
+            let found = self.fingerprint(file);
+            let needs_proof = is_recent && found.changed <= found.modified;
             let mut writers = Writers::Open;
             // A child that the writer has just started has the descriptor until its `exec`.
             wait_until(COPY_GAP, || {
-                writers = self.writers(file);
+                writers = match self.blob(file) {
+                    blob if needs_proof => blob.writers(),
+                    blob => {
+                        if blob.has_writer() {
+                            Writers::Open
+                        } else {
+                            Writers::Unknown
+                        }
+                    }
+                };
                 if writers == Writers::Open {
                     self.check_unchanged().map(|()| false)
                 } else {
@@ -33,9 +45,7 @@ impl Files<'_> {
                 "{} is open for writing; it can be read once its writer has closed it",
                 self.describe(file)
             );
-            // A write sets both times alike, so a later change was the writer's rename or `utime`.
-            let found = self.fingerprint(file);
-            if writers == Writers::Unknown && found.changed <= found.modified {
+            if writers == Writers::Unknown && needs_proof {
                 quiet = QUIET;
             }
         }
@@ -43,11 +53,14 @@ impl Files<'_> {
     }
 
     pub(super) fn has_writer(&mut self) -> bool {
-        (0..self.count()).any(|file| self.writers(file) == Writers::Open)
+        (0..self.count()).any(|file| self.blob(file).has_writer())
     }
 
     /// Waits until no file has changed for this long, and fails as soon as one does.
     pub(super) fn wait_for_quiet(&self, duration: Duration) -> Result<()> {
+        if duration.is_zero() {
+            return Ok(());
+        }
         let left = duration.saturating_sub(self.unchanged_for());
         if !left.is_zero() {
             wait_until(left, || self.check_unchanged().map(|()| false))?;

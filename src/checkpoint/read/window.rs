@@ -5,7 +5,6 @@
 
 use crate::checkpoint::store::{self, Blob, Fingerprint, SharedBlob};
 use crate::error::{ErrorKind, Result, ensure, error};
-use crate::files::Writers;
 use smallvec::SmallVec;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -18,8 +17,8 @@ const MOST_OPEN: usize = 32;
 
 pub(super) struct Files<'a> {
     /// The first is the one that was named, and any others are its shards.
-    blobs: Vec<Box<dyn Blob>>,
-    paths: Vec<PathBuf>,
+    blobs: SmallVec<[Box<dyn Blob>; 1]>,
+    paths: SmallVec<[PathBuf; 1]>,
     window: &'a mut [u8],
     /// The file, and the part of it, that is in the window.
     held: (usize, Range<u64>),
@@ -27,7 +26,7 @@ pub(super) struct Files<'a> {
 
 impl<'a> Files<'a> {
     pub(super) fn new(path: PathBuf, first: Box<dyn Blob>, window: &'a mut [u8]) -> Self {
-        Self { blobs: vec![first], paths: vec![path], window, held: (0, 0..0) }
+        Self { blobs: [first].into(), paths: [path].into(), window, held: (0, 0..0) }
     }
 
     /// Forgets the shards and all that has been read.
@@ -76,11 +75,12 @@ impl<'a> Files<'a> {
         self.blobs.iter().map(|blob| blob.fingerprint())
     }
 
-    pub(super) fn writers(&mut self, file: usize) -> Writers {
+    /// One of the files, to ask about its writers.
+    pub(super) fn blob(&mut self, file: usize) -> &mut dyn Blob {
         if file != self.held.0 {
             self.turn_to(file);
         }
-        self.blobs[file].writers()
+        &mut *self.blobs[file]
     }
 
     /// Fails if what has been read may be parts of several states of a file.

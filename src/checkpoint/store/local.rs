@@ -9,7 +9,7 @@ use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 const LOCK_FILE: &str = ".publisher.lock";
 
@@ -87,10 +87,15 @@ impl Store for LocalStore {
     }
 }
 
-fn fingerprint(metadata: &Metadata) -> Fingerprint {
+/// The mtime and the ctime.
+fn times(metadata: &Metadata) -> (SystemTime, SystemTime) {
     let modified = metadata.modified().unwrap_or(UNIX_EPOCH);
     let since = Duration::new(metadata.ctime().max(0) as u64, metadata.ctime_nsec() as u32);
-    let changed = UNIX_EPOCH.checked_add(since).unwrap_or(modified);
+    (modified, UNIX_EPOCH.checked_add(since).unwrap_or(modified))
+}
+
+fn fingerprint(metadata: &Metadata) -> Fingerprint {
+    let (modified, changed) = times(metadata);
     let born = metadata.created().ok().filter(|&born| born > UNIX_EPOCH);
     let identity = (metadata.ino(), modified, changed);
     Fingerprint { changed, born, ..Fingerprint::new(identity, metadata.len(), modified) }
@@ -132,10 +137,10 @@ impl Blob for LocalFile {
 
     fn is_unchanged(&self) -> bool {
         let is_same = |metadata: Metadata| {
-            let (now, then) = (fingerprint(&metadata), self.fingerprint);
+            let ((modified, changed), then) = (times(&metadata), self.fingerprint);
             // Removal changes the ctime too, but leaves the open file's data intact.
-            (now.length, now.modified) == (then.length, then.modified)
-                && (metadata.nlink() == 0 || now.changed == then.changed)
+            (metadata.len(), modified) == (then.length, then.modified)
+                && (metadata.nlink() == 0 || changed == then.changed)
         };
         !self.has_changed && self.file.iter().all(|file| file.metadata().is_ok_and(is_same))
     }
@@ -147,6 +152,10 @@ impl Blob for LocalFile {
 
     fn writers(&mut self) -> Writers {
         self.file().map_or(Writers::Unknown, files::writers)
+    }
+
+    fn has_writer(&mut self) -> bool {
+        self.file().is_ok_and(files::has_writer)
     }
 }
 

@@ -61,6 +61,11 @@ pub(crate) trait Blob {
     fn writers(&mut self) -> Writers {
         Writers::Closed
     }
+
+    /// Whether `writers` gives `Open`, which can be quicker to find out.
+    fn has_writer(&mut self) -> bool {
+        self.writers() == Writers::Open
+    }
 }
 
 pub(crate) trait SharedBlob: Sync {
@@ -127,9 +132,9 @@ impl PartialEq for Fingerprint {
 
 /// The part of a URL before `://`.
 fn scheme(path: &Path) -> Option<&str> {
-    let (scheme, _) = path.to_str()?.split_once("://")?;
-    (!scheme.is_empty() && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric()))
-        .then_some(scheme)
+    let bytes = path.as_os_str().as_encoded_bytes();
+    let length = bytes.iter().position(|byte| !byte.is_ascii_alphanumeric())?;
+    (length > 0 && bytes[length..].starts_with(b"://")).then(|| Some(&path.to_str()?[..length]))?
 }
 
 fn is_url_missing_a_slash(path: &Path) -> bool {
