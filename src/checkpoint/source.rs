@@ -26,9 +26,7 @@ impl<'a> WeightSource<'a> {
         variables: &Variables,
         binding: &Binding,
     ) -> Result<Self> {
-        let bound = binding.bind(variables, catalog);
-        let mut bound = bound.or_else(|cause| reader.conclude(Err(cause)))?;
-        bound.path = Some(reader.path().into());
+        let mut bound = reader.bind(binding, variables, catalog)?;
         let (stamp, files_read, opened) = (reader.stamp, reader.files_read(), reader.started);
         let scratch = reader.take_scratch()?;
         let data = Transposing::wrap(reader, &mut bound.tensors, &bound.transposed, scratch);
@@ -41,7 +39,7 @@ impl<'a> WeightSource<'a> {
         binding: &Binding,
         buffers: &'a mut ReadBuffers,
     ) -> Result<Self> {
-        let mut bound = binding.bind(variables, catalog)?;
+        let mut bound = buffers.caches.bind(binding, variables, catalog)?;
         let scratch = &mut buffers.transposed;
         let data = Transposing::wrap(tensors, &mut bound.tensors, &bound.transposed, scratch);
         Ok(Self::new(bound, data))

@@ -3,6 +3,7 @@
 use crate::error::{Result, ensure};
 use crate::graph::{Naming, is_under};
 use std::borrow::Cow;
+use std::hash::Hash;
 
 /// Rules for matching a checkpoint's keys to a model's variables.
 ///
@@ -101,6 +102,13 @@ impl Binding {
             false => self.only.is_empty() || covers(&self.only, variable),
         };
         is_asked_for && !covers(&self.kept, variable)
+    }
+
+    /// Every rule, for telling two bindings apart.
+    pub(super) fn rules(&self) -> impl Hash {
+        let Self { selected, renames, ties, ignored, transposed, only, kept, may_be_infinite } =
+            self;
+        (selected, renames, ties, ignored, transposed, only, kept, may_be_infinite)
     }
 
     pub(crate) fn needs_variables(&self) -> bool {

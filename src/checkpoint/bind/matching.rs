@@ -10,9 +10,12 @@ use crate::tensor::{DType, Elements, Extents, bracketed, describe, fixed_extents
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// What a checkpoint has to feed. It is made once, so that a restore only looks names up.
 pub(crate) struct Variables {
+    /// No other list of variables has it.
+    pub(super) id: u64,
     pub(crate) list: Vec<Variable>,
     pub(super) naming: Naming,
     /// Finds a variable by its name, or by another name that the model's file records.
@@ -70,6 +73,7 @@ impl Variables {
     }
 
     pub(crate) fn new(list: Vec<Variable>, mut naming: Naming) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let mut by_name: HashMap<String, usize> =
             list.iter().map(|variable| variable.name.clone()).zip(0..).collect();
         for (other, name) in &naming.ties {
@@ -85,7 +89,7 @@ impl Variables {
             }
         }
         let unused = naming.unused.extract_if(.., |pattern| !pattern.contains('*')).collect();
-        Self { list, naming, by_name, by_plain_name, unused }
+        Self { id: NEXT_ID.fetch_add(1, Relaxed), list, naming, by_name, by_plain_name, unused }
     }
 
     fn find(&self, name: &str) -> Option<usize> {

@@ -2,5 +2,6 @@
 
 pub(crate) mod binding;
 mod branch;
+pub(super) mod cache;
 pub(super) mod matching;
 mod suggest;

@@ -2,6 +2,7 @@
 
 use super::contents::Contents;
 use super::formats;
+use super::header_cache::HeaderCache;
 use super::window::{Files, READ_AHEAD};
 use crate::checkpoint::{StoredTensor, store};
 use crate::error::{Result, ensure, error};
@@ -35,7 +36,7 @@ pub(crate) fn locate(path: &Path) -> Result<Vec<Array>> {
         ensure!(is_whole, Incomplete, "it ends early: truncated, or being written");
         Contents { tensors: vec![(stored, placement)], ..Contents::default() }
     } else {
-        formats::parse_single(files, 0)?
+        formats::parse_single(files, 0, &mut HeaderCache::default())?
     };
     let (catalog, placements) = contents.finish()?;
     let arrays = catalog.tensors.into_iter().zip(placements).map(|(stored, mut placement)| {

@@ -12,6 +12,8 @@ pub(super) struct Contents {
     /// The format's name, for people to read.
     pub(super) format: &'static str,
     pub(super) tensors: Vec<(StoredTensor, Placement)>,
+    /// The names are known to differ from each other.
+    pub(super) has_distinct_names: bool,
     /// Pairs of another name and the key that it stands for. The other name may be a key too.
     pub(super) ties: Vec<(String, String)>,
     pub(super) branches: Vec<String>,
@@ -119,7 +121,11 @@ impl Contents {
                 tensors[index].checksum = placement.extent.checksum;
             }
         }
-        for (alias, twin) in resolve(self.ties, &mut tensors)? {
+        let aliases = match self.has_distinct_names && self.ties.is_empty() {
+            true => Vec::new(),
+            false => resolve(self.ties, &mut tensors)?,
+        };
+        for (alias, twin) in aliases {
             let same_data_as = Some(tensors[twin].same_data_as.unwrap_or(twin));
             tensors.push(StoredTensor {
                 name: alias,

@@ -2,12 +2,14 @@
 
 #[cfg(feature = "data")]
 pub(crate) mod arrays;
+pub(super) mod buffers;
 pub(super) mod catalog;
 pub(super) mod checksum;
 mod contents;
 pub(super) mod copies;
 pub(super) mod element;
 pub(super) mod formats;
+mod header_cache;
 pub(super) mod reader;
 pub(super) mod rearrange;
 pub(super) mod selection;

@@ -1,58 +1,25 @@
 //! Reading a checkpoint of any format, from any store, a piece at a time.
 
+use super::buffers::{Caches, ReadBuffers};
 use super::checksum::Verifier;
 use super::contents::{Contents, FileRange, Placement};
 use super::formats;
+use super::header_cache::HeaderCache;
 use super::rearrange::{dense_strides, gather, offset_of};
 use super::shards::{self, ShardHistory};
 use super::window::{CHANGED, Files, READ_AHEAD, SharedFiles};
 use crate::checkpoint::store::{self, Blob};
-use crate::checkpoint::{Catalog, Fingerprint, SharedData, Stamp, StoredTensor, TensorData};
+use crate::checkpoint::{
+    Binding, BoundTensors, Catalog, Fingerprint, SharedData, Stamp, StoredTensor, TensorData,
+    Variables,
+};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::files::clock_tick;
-use crate::memory::{Owner, Purpose, Region};
+use crate::memory::Region;
 use std::collections::HashSet;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::{Instant, SystemTime};
-
-/// The memory that reading takes. Only the window is needed for dense, uncompressed tensors.
-pub(crate) struct ReadBuffers {
-    window: Region,
-    /// The data of one tensor that is strided, sliced or compressed.
-    unpacked: Region,
-    pub(crate) transposed: Region,
-}
-
-impl ReadBuffers {
-    pub(crate) fn new(owner: &Owner) -> Self {
-        let [window, unpacked, transposed] = [(); 3].map(|()| owner.host_region(Purpose::Staging));
-        Self { window, unpacked, transposed }
-    }
-
-    /// Buffers for reading that belongs to no model.
-    #[track_caller]
-    pub(crate) fn unowned() -> Result<Self> {
-        let mut buffers =
-            Self::new(&Owner::new("checkpoint reader", std::panic::Location::caller()));
-        buffers.widen_window(8 << 10).map(|()| buffers)
-    }
-
-    /// The size of a window that holds this many elements of any type.
-    pub(crate) fn window_bytes(piece: usize) -> usize {
-        (piece * size_of::<f64>()).max(READ_AHEAD)
-    }
-
-    pub(crate) fn widen_window(&mut self, piece: usize) -> Result<()> {
-        self.window.grow_to(Self::window_bytes(piece))
-    }
-
-    pub(crate) fn trim(&mut self) {
-        [&mut self.window, &mut self.unpacked, &mut self.transposed]
-            .into_iter()
-            .for_each(Region::trim);
-    }
-}
 
 /// The file that discovery has settled on.
 pub(crate) struct FoundFile<'a> {
@@ -92,6 +59,7 @@ pub(crate) struct Reader<'a> {
     /// The tensor that is unpacked, and where its first element is.
     held: Option<(usize, usize)>,
     transposed: Option<&'a mut Region>,
+    caches: &'a mut Caches,
 }
 
 impl<'a> Reader<'a> {
@@ -113,6 +81,7 @@ impl<'a> Reader<'a> {
             unpacked: &mut buffers.unpacked,
             held: None,
             transposed: Some(&mut buffers.transposed),
+            caches: &mut buffers.caches,
         };
         let catalog = reader.parse(history).or_else(|cause| reader.conclude(Err(cause)))?;
         Ok((reader, catalog))
@@ -124,7 +93,7 @@ impl<'a> Reader<'a> {
         let blob = blob.ok_or_else(|| error!(NotFound, "{} is not a file", path.display()))?;
         let mut window = vec![0; READ_AHEAD];
         let mut files = Files::new(path.into(), blob, &mut window);
-        let parsed = formats::parse(&mut files, path).and_then(|contents| {
+        let parsed = formats::parse(&mut files, &mut HeaderCache::default()).and_then(|contents| {
             let stamp = contents.stamp.unwrap_or_default();
             Ok((contents.finish()?.0, stamp))
         });
@@ -133,8 +102,7 @@ impl<'a> Reader<'a> {
 
     /// Checksums show a file that is half written. All others need evidence that they are not.
     fn parse_settled(&mut self, history: ShardHistory<'_>) -> Result<Contents> {
-        let path = self.path().to_owned();
-        let mut contents = formats::parse(&mut self.files, &path)?;
+        let mut contents = formats::parse(&mut self.files, &mut self.caches.header)?;
         let is_sharded = contents.format == formats::SHARDED;
         let has_checksums = contents.tensors.iter().all(|(stored, placement)| {
             placement.extent.checksum.is_some() || stored.shape.contains(&0)
@@ -143,13 +111,13 @@ impl<'a> Reader<'a> {
             return Ok(contents);
         }
         // Within a tick of the clock, a write leaves a file's times as they are.
-        if !store::is_remote(&path)
-            && self.files.unchanged_for() < self.started.elapsed() + clock_tick()
+        if self.files.unchanged_for() < self.started.elapsed() + clock_tick()
+            && !store::is_remote(self.path())
         {
             let before = self.files_read().files;
             self.files.wait_for_quiet(clock_tick())?;
             self.files.start_again();
-            contents = formats::parse(&mut self.files, &path)?;
+            contents = formats::parse(&mut self.files, &mut self.caches.header)?;
             ensure!(self.files.fingerprints().eq(before), Incomplete, "{CHANGED}");
         }
         let mut quiet =
@@ -177,6 +145,18 @@ impl<'a> Reader<'a> {
         }
         self.placements = placements;
         Ok(catalog)
+    }
+
+    /// Matches the checkpoint's tensors to the variables.
+    pub(crate) fn bind(
+        &mut self,
+        binding: &Binding,
+        variables: &Variables,
+        catalog: Catalog,
+    ) -> Result<BoundTensors> {
+        let bound = self.caches.bind(binding, variables, catalog);
+        let bound = bound.or_else(|cause| self.conclude(Err(cause)))?;
+        Ok(BoundTensors { path: Some(self.path().into()), ..bound })
     }
 
     pub(crate) fn path(&self) -> &Path {

@@ -4,12 +4,17 @@ use super::foreign::convertible;
 use super::limits::CatalogBudget;
 use super::{numpy, torch, zip};
 use crate::checkpoint::read::contents::{Contents, FileRange};
+use crate::checkpoint::read::header_cache::HeaderCache;
 use crate::checkpoint::read::window::Files;
 use crate::error::{Result, ensure, error, quoted};
 
 const SB3_WEIGHTS: &str = "policy.pth";
 
-pub(super) fn parse(files: &mut Files<'_>, file: usize) -> Result<Contents> {
+pub(super) fn parse(
+    files: &mut Files<'_>,
+    file: usize,
+    cache: &mut HeaderCache,
+) -> Result<Contents> {
     let whole = FileRange { file, length: files.length(file), ..FileRange::default() };
     let members = zip::members(files, whole)?;
     if let Some(&policy) = members.get(SB3_WEIGHTS) {
@@ -18,7 +23,7 @@ pub(super) fn parse(files: &mut Files<'_>, file: usize) -> Result<Contents> {
             // Each level of compression would multiply what a small file can hold.
             let is_plain = members.values().all(|member| member.deflated_length.is_none());
             ensure!(is_plain, Unsupported, "its own members are compressed; unzip the outer file");
-            torch::parse(files, &members, "policy.", whole.length)
+            torch::parse(files, &members, "policy.", whole.length, cache)
         });
         let contents = parsed.map_err(|cause| cause.context(format_args!("`{SB3_WEIGHTS}`")))?;
         return Ok(Contents { format: "Stable-Baselines3", main_branch: "policy.", ..contents });
@@ -32,7 +37,7 @@ pub(super) fn parse(files: &mut Files<'_>, file: usize) -> Result<Contents> {
         Err(convertible("a program from `torch.export`", line))
     } else if has("/data.pkl") {
         zip::check_inflated_lengths(files, &members)?;
-        torch::parse(files, &members, "", whole.length)
+        torch::parse(files, &members, "", whole.length, cache)
     } else if has(".npy") {
         zip::check_inflated_lengths(files, &members)?;
         numpy::parse(files, &members, CatalogBudget::for_file(whole.length))

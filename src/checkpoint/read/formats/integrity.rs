@@ -8,6 +8,7 @@ use crate::checkpoint::read::contents::Contents;
 use crate::checkpoint::{Stamp, StoredTensor};
 use crate::error::{Result, ensure, error};
 use crate::stored;
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
 const PREFIX: &str = "steadygraph.";
@@ -17,14 +18,14 @@ const STEP: &str = "steadygraph.step";
 const HEADER_CRC: &str = "steadygraph.header_crc32";
 const TENSOR_CRC: &str = "steadygraph.crc32.";
 
-type Metadata = HashMap<String, String>;
+pub(super) type Metadata<'a> = HashMap<Cow<'a, str>, Cow<'a, str>>;
 
 /// `ties` are other names, each with a key. They are written as safetensors' `save_model` does.
 pub(in crate::checkpoint) fn encode(
     stamp: Stamp,
     tensors: &[StoredTensor],
     mut ties: Vec<(String, String)>,
-) -> Metadata {
+) -> HashMap<String, String> {
     ties.retain(|(other, _)| !other.starts_with(PREFIX));
     ties.sort();
     ties.dedup_by(|a, b| a.0 == b.0);
@@ -43,13 +44,13 @@ pub(in crate::checkpoint) fn encode(
 
 /// Finds the ties. In a file of ours it also fills in the stamp and the checksums, and verifies the
 /// header.
-pub(super) fn decode(metadata: &Metadata, contents: &mut Contents) -> Result<()> {
+pub(super) fn decode(metadata: &Metadata<'_>, contents: &mut Contents) -> Result<()> {
     let mut others = metadata.iter().filter(|(key, _)| !key.starts_with(PREFIX)).peekable();
     if others.peek().is_some() {
-        let keys: HashSet<&String> =
-            contents.tensors.iter().map(|(stored, _)| &stored.name).collect();
-        let ties = others.filter(|(_, value)| keys.contains(value));
-        contents.ties = ties.map(|(other, key)| (other.clone(), key.clone())).collect();
+        let keys: HashSet<&str> =
+            contents.tensors.iter().map(|(stored, _)| &*stored.name).collect();
+        let ties = others.filter(|(_, value)| keys.contains(&***value));
+        contents.ties = ties.map(|(other, key)| (other.to_string(), key.to_string())).collect();
         contents.ties.sort();
     }
     if !metadata.keys().any(|key| key.starts_with(PREFIX)) {
@@ -63,8 +64,9 @@ pub(super) fn decode(metadata: &Metadata, contents: &mut Contents) -> Result<()>
     };
     let required = |key: &str| optional(key)?.ok_or_else(|| damaged(key));
     stored::CHECKPOINT.check(Some(required(FORMAT)?))?;
+    let mut key = String::from(TENSOR_CRC);
     for (tensor, placement) in &mut contents.tensors {
-        let key = [TENSOR_CRC, &tensor.name].concat();
+        key.replace_range(TENSOR_CRC.len().., &tensor.name);
         let sum = u32::try_from(required(&key)?).map_err(|_| damaged(&key))?;
         tensor.checksum = Some(Checksum::Crc32 { seed: 0, sum });
         placement.extent.checksum = tensor.checksum;

@@ -48,6 +48,10 @@ impl CatalogBudget {
         Self { most: most.min(Self::MOST) as usize, spent: 0 }
     }
 
+    pub(super) fn spent(&self) -> usize {
+        self.spent
+    }
+
     pub(super) fn spend(&mut self, bytes: usize) -> Result<()> {
         self.spent += bytes;
         ensure!(

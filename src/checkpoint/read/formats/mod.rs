@@ -25,9 +25,9 @@ pub(crate) use sharded::text;
 pub(super) use zip::{unpack, without_header};
 
 use super::contents::Contents;
+use super::header_cache::HeaderCache;
 use super::window::Files;
 use crate::error::{Result, ensure};
-use std::path::Path;
 
 /// This many first bytes tell the format.
 pub(crate) const SIGNATURE: usize = 64;
@@ -61,21 +61,25 @@ pub(crate) fn looks_like_checkpoint(start: &[u8]) -> bool {
     }
 }
 
-pub(super) fn parse(files: &mut Files<'_>, path: &Path) -> Result<Contents> {
+pub(super) fn parse(files: &mut Files<'_>, cache: &mut HeaderCache) -> Result<Contents> {
     match format_of(files, 0)? {
-        FileFormat::Index => sharded::parse(files, path),
+        FileFormat::Index => sharded::parse(files),
         #[cfg(feature = "formats")]
-        FileFormat::TensorFlow => tensorflow::parse(files, path),
-        _ => parse_single(files, 0),
+        FileFormat::TensorFlow => tensorflow::parse(files),
+        _ => parse_single(files, 0, cache),
     }
 }
 
 /// Parses a file that refers to no other.
-pub(super) fn parse_single(files: &mut Files<'_>, file: usize) -> Result<Contents> {
+pub(super) fn parse_single(
+    files: &mut Files<'_>,
+    file: usize,
+    cache: &mut HeaderCache,
+) -> Result<Contents> {
     match format_of(files, file)? {
-        FileFormat::Safetensors => safetensors::parse(files, file),
+        FileFormat::Safetensors => safetensors::parse(files, file, cache),
         #[cfg(feature = "formats")]
-        FileFormat::Zip => archive::parse(files, file),
+        FileFormat::Zip => archive::parse(files, file, cache),
         #[cfg(not(feature = "formats"))]
         FileFormat::Zip | FileFormat::TensorFlow => Err(crate::error::error!(
             Unsupported,

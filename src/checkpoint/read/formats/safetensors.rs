@@ -1,15 +1,20 @@
 //! A safetensors file: the length of a JSON header, the header, and the tensors with no gaps.
 
-use super::integrity;
+use super::integrity::{self, Metadata};
 use super::limits::{MOST_INDEX_BYTES, MOST_TENSORS, check_count, check_tensor};
 use crate::checkpoint::StoredTensor;
 use crate::checkpoint::read::contents::{Contents, FileRange, Placement};
+use crate::checkpoint::read::header_cache::{HeaderCache, HeaderKind};
 use crate::checkpoint::read::window::Files;
 use crate::error::{Error, Result, ensure, error};
 use safetensors::tensor::TensorInfo;
+use serde::Deserialize;
 use serde::de::{DeserializeSeed, Deserializer, Error as _, MapAccess, Visitor};
-use std::collections::HashMap;
+use smallvec::SmallVec;
+use std::borrow::Cow;
+use std::iter::empty;
 
+const FORMAT: &str = "safetensors";
 /// Our own files have one for each tensor, and a few more.
 const MOST_NOTES: usize = 2 * MOST_TENSORS;
 
@@ -17,55 +22,116 @@ pub(super) fn header_length(start: &[u8]) -> Option<u64> {
     Some(u64::from_le_bytes(*start.first_chunk()?)).filter(|&length| length <= MOST_INDEX_BYTES)
 }
 
-pub(super) fn parse(files: &mut Files<'_>, file: usize) -> Result<Contents> {
+pub(super) fn parse(
+    files: &mut Files<'_>,
+    file: usize,
+    cache: &mut HeaderCache,
+) -> Result<Contents> {
     let (length, header_length) =
         (files.length(file), header_length(files.fetch(file, 0, 8)?).unwrap_or(0));
     let data_start = 8 + header_length;
     ensure!(data_start <= length, Incomplete, "it ends in its header: truncated, or being written");
-    let Header { tensors: listed, metadata, data_length, .. } = match header_length as usize {
-        fits if fits <= files.window() => Header::parse(files.fetch(file, 8, fits)?)?,
-        long => Header::parse(&files.read_vec(file, 8, long)?)?,
+    let bytes: Cow<'_, [u8]> = match header_length as usize {
+        fits if fits <= files.window() => files.fetch(file, 8, fits)?.into(),
+        long => files.read_vec(file, 8, long)?.into(),
+    };
+    let (mut contents, metadata) = match recall(&bytes, cache) {
+        Some(known) => known,
+        None => parse_header(&bytes, cache)?,
     };
 
-    let available = length - data_start;
-    if let Some((name, _)) = listed.iter().find(|(_, t)| t.data_offsets.1 as u64 > available) {
-        let missing = data_length - available;
+    let mut end = data_start;
+    for (_, Placement { extent, .. }) in &mut contents.tensors {
+        (extent.file, extent.start) = (file, end);
+        end = end.saturating_add(extent.length);
+    }
+    let is_cut = |extent: FileRange| extent.start.saturating_add(extent.length) > length;
+    if let Some((stored, _)) = contents.tensors.iter().find(|tensor| is_cut(tensor.1.extent)) {
+        let (name, missing) = (&stored.name, end - length);
         return Err(error!(
             Incomplete,
             "it ends in `{name}`, {missing} bytes early: truncated, or being written"
         ));
     }
-    let surplus = available - data_length;
+    let surplus = length - end;
     ensure!(surplus == 0, Corrupt, "{surplus} stray bytes follow its last tensor");
-
-    let mut contents = Contents::new("safetensors");
-    contents.tensors.extend(listed.into_iter().map(|(name, info)| {
-        let (start, end) = (info.data_offsets.0 as u64, info.data_offsets.1 as u64);
-        let extent = FileRange {
-            file,
-            start: data_start + start,
-            length: end - start,
-            ..FileRange::default()
-        };
-        (StoredTensor::new(name, info.dtype.into(), info.shape[..].into()), Placement::of(extent))
-    }));
     integrity::decode(&metadata, &mut contents)?;
     Ok(contents)
 }
 
+/// Gives the tensors in the order of their data, with the lengths of their extents alone.
+fn parse_header<'a>(bytes: &'a [u8], cache: &mut HeaderCache) -> Result<(Contents, Metadata<'a>)> {
+    let Header { tensors, metadata, metadata_keys, .. } = Header::parse(bytes)?;
+    let mut contents = Contents::new(FORMAT);
+    contents.tensors.extend(tensors.into_iter().map(|(name, info)| {
+        let length = (info.data_offsets.1 - info.data_offsets.0) as u64;
+        let extent = FileRange { length, ..FileRange::default() };
+        (StoredTensor::new(name, info.dtype.into(), info.shape[..].into()), Placement::of(extent))
+    }));
+    let parts = match metadata_keys[..] {
+        _ if contents.tensors.len() > cache.most_tensors() => None,
+        [] => Some((None, [unpadded(bytes), &[]])),
+        [Cow::Borrowed(key)] => {
+            let at = key.as_ptr().addr() - bytes.as_ptr().addr() + key.len() + "\"".len();
+            let after = split_metadata(&bytes[at..]).map(|(_, after)| after);
+            after.map(|after| (Some(at), [&bytes[..at], after]))
+        }
+        _ => None,
+    };
+    if let Some((metadata_at, parts)) = parts {
+        cache.store(HeaderKind::Safetensors { metadata_at }, parts, &contents.tensors, empty());
+    }
+    Ok((contents, metadata))
+}
+
+/// What `parse_header` gives, if the header is the cached one but for its metadata and its padding.
+fn recall<'a>(bytes: &'a [u8], cache: &HeaderCache) -> Option<(Contents, Metadata<'a>)> {
+    let Some((HeaderKind::Safetensors { metadata_at }, known)) = cache.header() else {
+        return None;
+    };
+    let metadata = match metadata_at {
+        None => (unpadded(bytes) == known).then(Metadata::new)?,
+        Some(at) => {
+            let (metadata, after) = split_metadata(bytes.strip_prefix(&known[..at])?)?;
+            (after == &known[at..]).then_some(metadata)?
+        }
+    };
+    let (tensors, has_distinct_names) = (cache.tensors(), true);
+    Some((Contents { tensors, has_distinct_names, ..Contents::new(FORMAT) }, metadata))
+}
+
+/// Takes what follows the key of the metadata. Gives its value, and the rest of the header.
+fn split_metadata(bytes: &[u8]) -> Option<(Metadata<'_>, &[u8])> {
+    let bytes = bytes.strip_prefix(b":")?;
+    let mut values = serde_json::Deserializer::from_slice(bytes).into_iter();
+    let MetadataValue(metadata) = values.next()?.ok()?;
+    Some((metadata, unpadded(&bytes[values.byte_offset()..])))
+}
+
+fn unpadded(header: &[u8]) -> &[u8] {
+    &header[..header.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)]
+}
+
+/// A text that stays in the header, unless it has escapes.
+#[derive(Deserialize)]
+#[serde(transparent)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
 /// The library's own type buffers the whole JSON first, which takes a third of a small restore.
 #[derive(Default)]
-struct Header {
+struct Header<'a> {
     /// The tensors are in the order of their data.
     tensors: Vec<(String, TensorInfo)>,
-    metadata: HashMap<String, String>,
+    metadata: Metadata<'a>,
+    /// The first two keys of metadata. There is at most one, except in a file that was made by hand.
+    metadata_keys: SmallVec<[Cow<'a, str>; 2]>,
     data_length: u64,
     /// The refusal for a limit that the header has passed. The JSON parser's errors have no kind.
     refusal: Option<Error>,
 }
 
-impl Header {
-    fn parse(bytes: &[u8]) -> Result<Self> {
+impl<'a> Header<'a> {
+    fn parse(bytes: &'a [u8]) -> Result<Self> {
         let (mut header, mut json) = (Self::default(), serde_json::Deserializer::from_slice(bytes));
         match json.deserialize_map(&mut header).and_then(|()| json.end()) {
             Ok(()) => Ok(header),
@@ -82,7 +148,7 @@ impl Header {
     }
 }
 
-impl<'de> Visitor<'de> for &mut Header {
+impl<'de> Visitor<'de> for &mut Header<'de> {
     type Value = ();
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -90,14 +156,15 @@ impl<'de> Visitor<'de> for &mut Header {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
-        while let Some(name) = map.next_key::<String>()? {
+        while let Some(Text(name)) = map.next_key()? {
             if name == "__metadata__" {
                 map.next_value_seed(MetadataVisitor(self))?;
+                self.metadata_keys.extend((self.metadata_keys.len() < 2).then_some(name));
                 continue;
             }
             let info: TensorInfo = map.next_value()?;
             self.stop_at(check_tensor(&name, info.shape.len()))?;
-            self.tensors.push((name, info));
+            self.tensors.push((name.into(), info));
             self.stop_at(check_count(self.tensors.len(), MOST_TENSORS, "tensors"))?;
         }
         self.tensors.sort_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
@@ -118,9 +185,19 @@ impl<'de> Visitor<'de> for &mut Header {
 }
 
 /// Reads a header's metadata, which may be null.
-struct MetadataVisitor<'a>(&'a mut Header);
+struct MetadataVisitor<'a, 'de>(&'a mut Header<'de>);
 
-impl<'de> DeserializeSeed<'de> for MetadataVisitor<'_> {
+/// A header's metadata by itself.
+struct MetadataValue<'a>(Metadata<'a>);
+
+impl<'de> Deserialize<'de> for MetadataValue<'de> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let mut header = Header::default();
+        MetadataVisitor(&mut header).deserialize(from).map(|()| Self(header.metadata))
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for MetadataVisitor<'_, 'de> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, from: D) -> Result<(), D::Error> {
@@ -128,7 +205,7 @@ impl<'de> DeserializeSeed<'de> for MetadataVisitor<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for MetadataVisitor<'_> {
+impl<'de> Visitor<'de> for MetadataVisitor<'_, 'de> {
     type Value = ();
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -141,9 +218,9 @@ impl<'de> Visitor<'de> for MetadataVisitor<'_> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
         // A later one replaces an earlier one, as with any key that comes twice.
-        self.0.metadata = HashMap::new();
+        self.0.metadata = Metadata::new();
         let mut count = 0;
-        while let Some((key, value)) = map.next_entry()? {
+        while let Some((Text(key), Text(value))) = map.next_entry()? {
             count += 1;
             self.0.stop_at(check_count(count, MOST_NOTES, "entries of metadata"))?;
             self.0.metadata.insert(key, value);

@@ -4,6 +4,7 @@
 use super::limits::{MOST_SHARDS, MOST_TENSORS, check_count, check_index_length};
 use super::parse_single;
 use crate::checkpoint::read::contents::Contents;
+use crate::checkpoint::read::header_cache::HeaderCache;
 use crate::checkpoint::read::window::Files;
 use crate::error::{Result, ensure, error, quoted};
 use serde_json::Value;
@@ -15,7 +16,8 @@ const MOST_VALUES: usize = 2 * MOST_TENSORS;
 /// An index needs three.
 const MOST_CONTAINERS: usize = 10_000;
 
-pub(super) fn parse(files: &mut Files<'_>, path: &Path) -> Result<Contents> {
+pub(super) fn parse(files: &mut Files<'_>) -> Result<Contents> {
+    let path = &files.path(0).to_owned();
     let length = files.length(0);
     check_index_length(length, "its JSON")?;
     let json = text(&files.read_vec(0, 0, length as usize)?);
@@ -40,7 +42,7 @@ pub(super) fn parse(files: &mut Files<'_>, path: &Path) -> Result<Contents> {
     let mut contents = Contents::new(FORMAT);
     for (shard, mut keys) in shards {
         let (file, shard) = (files.add_shard(&path.with_file_name(&shard))?, shard.display());
-        let found = parse_single(files, file)
+        let found = parse_single(files, file, &mut HeaderCache::default())
             .map_err(|cause| cause.context(format_args!("its shard `{shard}`")))?;
         let placed =
             found.tensors.into_iter().filter(|(stored, _)| keys.remove(stored.name.as_str()));

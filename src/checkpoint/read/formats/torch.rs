@@ -6,6 +6,7 @@ use super::pickle::{Call, Id, Object, Pickle};
 use super::zip::{self, Members, read_failure};
 use crate::checkpoint::read::checksum::Checksum;
 use crate::checkpoint::read::contents::{Contents, FileRange, Placement};
+use crate::checkpoint::read::header_cache::{HeaderCache, HeaderKind};
 use crate::checkpoint::read::rearrange::dense_strides;
 use crate::checkpoint::read::window::Files;
 use crate::checkpoint::{StoredTensor, StoredType};
@@ -55,12 +56,17 @@ pub(super) fn parse(
     members: &Members,
     prefix: &str,
     length: u64,
+    cache: &mut HeaderCache,
 ) -> Result<Contents> {
     let found =
         members.iter().find_map(|(name, extent)| Some((name.strip_suffix("data.pkl")?, *extent)));
-    let (folder, pickle) = found.ok_or_else(|| error!(Corrupt, "it has no `data.pkl`"))?;
-    let mut allowance = CatalogBudget::for_file(length);
-    let pickle = read_member(files, pickle, |input| Pickle::read(input, &mut allowance))?;
+    let (folder, member) = found.ok_or_else(|| error!(Corrupt, "it has no `data.pkl`"))?;
+    let (mut allowance, mut bytes) = (CatalogBudget::for_file(length), Vec::new());
+    // A pickle that is too long for the cache is never in memory whole.
+    let streamed = read_member(files, member, |input| match member.length as usize {
+        long if long > cache.most_bytes() => Pickle::read(input, &mut allowance).map(Some),
+        _ => input.read_to_end(&mut bytes).map(|_| None).map_err(read_failure),
+    })?;
     let is_big_endian = match members.get(&format!("{folder}byteorder")) {
         Some(&order) => read_member(files, order, |input| {
             let mut word = [0; 3];
@@ -70,31 +76,63 @@ pub(super) fn parse(
     };
     let expansion =
         length.saturating_mul(MOST_EXPANDED_PER_BYTE).saturating_add(MOST_EXPANDED_BYTES);
-    let mut walk = Walk {
-        pickle: &pickle,
-        members,
-        folder,
-        is_big_endian,
-        contents: Contents::new("PyTorch"),
-        name: prefix.into(),
-        open: Vec::new(),
-        visits: 0,
-        allowance,
-        room: members.values().fold(expansion, |room, member| room.saturating_add(member.length)),
-    };
-    walk.visit(pickle.root, true)?;
-    let mut contents = walk.contents;
-    ensure!(
-        !contents.tensors.is_empty(),
-        Unsupported,
-        "it has no tensors in its dicts, lists and modules; NumPy's arrays and other objects are passed \
-         over, so save a `state_dict()`"
-    );
-    let is_lightning = pickle.item(pickle.root, "pytorch-lightning_version").is_some();
-    if is_lightning && contents.branches.iter().any(|branch| branch == "state_dict.") {
-        (contents.format, contents.main_branch) = ("Lightning", "state_dict.");
+    let room = members.values().fold(expansion, |room, member| room.saturating_add(member.length));
+    let storages = Storages { members, folder };
+    let is_cacheable = streamed.is_none() && !is_big_endian;
+    if is_cacheable && let Some(known) = recall(cache, (&bytes, prefix), storages, length, room) {
+        return Ok(known);
+    }
+
+    let pickle = streamed.map_or_else(|| Pickle::read(&mut &bytes[..], &mut allowance), Ok)?;
+    let Walk { contents, storage_keys, allowance, .. } =
+        Walk::run(&pickle, storages, prefix, is_big_endian, allowance, room)?;
+    if is_cacheable {
+        let Contents { format, main_branch, ref tensors, ref branches, .. } = contents;
+        let kind = HeaderKind::Pickle { format, main_branch, spent: allowance.spent() };
+        let texts =
+            [prefix].into_iter().chain(storage_keys).chain(branches.iter().map(|text| &**text));
+        cache.store(kind, [&bytes, &[]], tensors, texts);
     }
     Ok(contents)
+}
+
+/// What walking the pickle gives, if it is the cached one and this file's limits allow it. Where the
+/// storages lie and what their checksums are is taken from this file.
+fn recall(
+    cache: &HeaderCache,
+    (pickle, prefix): (&[u8], &str),
+    storages: Storages<'_>,
+    length: u64,
+    mut room: u64,
+) -> Option<Contents> {
+    let Some((HeaderKind::Pickle { format, main_branch, spent }, known)) = cache.header() else {
+        return None;
+    };
+    let mut texts = cache.further_texts();
+    if known != pickle || texts.next() != Some(prefix) {
+        return None;
+    }
+    CatalogBudget::for_file(length).spend(spent).ok()?;
+    let mut tensors = cache.tensors();
+    for tensor in &mut tensors {
+        tensor.1.extent = storages.get(texts.next()?)?;
+        room = room.checked_sub(bytes_to_read(tensor))?;
+    }
+    let (branches, has_distinct_names) = (texts.map(String::from).collect(), true);
+    Some(Contents { tensors, has_distinct_names, branches, main_branch, ..Contents::new(format) })
+}
+
+/// The members that hold the tensors' data.
+#[derive(Clone, Copy)]
+struct Storages<'a> {
+    members: &'a Members,
+    folder: &'a str,
+}
+
+impl Storages<'_> {
+    fn get(self, key: &str) -> Option<FileRange> {
+        self.members.get(&[self.folder, "data/", key].concat()).copied()
+    }
 }
 
 /// A failed checksum outranks an error from `read`, since it is the cause.
@@ -112,13 +150,17 @@ fn read_member<T>(
     outcome
 }
 
+/// A tensor, or a word for it if it cannot be read.
+type View<'a> = Result<(StoredTensor, Placement), &'a str>;
+
 /// Finds the tensors in dicts, lists and modules, and passes over all other objects.
 struct Walk<'a> {
     pickle: &'a Pickle,
-    members: &'a Members,
-    folder: &'a str,
+    storages: Storages<'a>,
     is_big_endian: bool,
     contents: Contents,
+    /// Per tensor, if all are views of storages.
+    storage_keys: Vec<&'a str>,
     /// The key of the value that is being visited, with a dot after it.
     name: String,
     /// The containers around that value.
@@ -130,6 +172,41 @@ struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
+    fn run(
+        pickle: &'a Pickle,
+        storages: Storages<'a>,
+        prefix: &str,
+        is_big_endian: bool,
+        allowance: CatalogBudget,
+        room: u64,
+    ) -> Result<Self> {
+        let mut walk = Self {
+            pickle,
+            storages,
+            is_big_endian,
+            contents: Contents::new("PyTorch"),
+            storage_keys: Vec::new(),
+            name: prefix.into(),
+            open: Vec::new(),
+            visits: 0,
+            allowance,
+            room,
+        };
+        walk.visit(pickle.root, true)?;
+        let contents = &mut walk.contents;
+        ensure!(
+            !contents.tensors.is_empty(),
+            Unsupported,
+            "it has no tensors in its dicts, lists and modules; NumPy's arrays and other objects are \
+             passed over, so save a `state_dict()`"
+        );
+        let is_lightning = pickle.item(pickle.root, "pytorch-lightning_version").is_some();
+        if is_lightning && contents.branches.iter().any(|branch| branch == "state_dict.") {
+            (contents.format, contents.main_branch) = ("Lightning", "state_dict.");
+        }
+        Ok(walk)
+    }
+
     fn count_visits(&mut self, count: usize) -> Result<()> {
         self.visits += count;
         ensure!(
@@ -271,7 +348,9 @@ impl<'a> Walk<'a> {
                 let view = self.view(name, recipe == "tensor_v3", arguments);
                 let malformed =
                     || error!(Corrupt, "`{name}` is malformed, or its storage is missing");
-                view.ok_or_else(malformed)?.unwrap_or_else(opaque)
+                let (key, view) = view.ok_or_else(malformed)?;
+                self.storage_keys.push(key);
+                view.unwrap_or_else(opaque)
             }
             other => opaque(other),
         };
@@ -286,31 +365,27 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    /// Gives `None` if it is malformed, and a word for it if it cannot be read.
-    fn view(
-        &self,
-        name: &str,
-        has_dtype: bool,
-        arguments: &[Id],
-    ) -> Option<Result<(StoredTensor, Placement), &str>> {
+    /// Gives `None` if it is malformed, and otherwise the key of its storage as well.
+    fn view(&self, name: &str, has_dtype: bool, arguments: &[Id]) -> Option<(&'a str, View<'a>)> {
         let pickle = self.pickle;
         let &[storage, offset, shape, strides, ref rest @ ..] = arguments else { return None };
         let Object::Persistent(storage) = pickle.get(storage) else { return None };
         let &[_, class, key, ..] = pickle.sequence(*storage) else { return None };
-        let extent = *self.members.get(&format!("{}data/{}", self.folder, pickle.text(key)?))?;
+        let key = pickle.text(key)?;
+        let extent = self.storages.get(key)?;
         let word =
             pickle.global(if has_dtype { *rest.get(2)? } else { class })?.rsplit('.').next()?;
         let known =
             TYPES.iter().find(|(_, class, dtype)| word == if has_dtype { *dtype } else { *class });
         let Some(&(dtype, ..)) = known.filter(|known| known.0 != Dtype::C64 || !self.is_big_endian)
         else {
-            return Some(Err(word));
+            return Some((key, Err(word)));
         };
         if rest
             .get(2 + usize::from(has_dtype))
             .is_some_and(|&flags| !pickle.items(flags).is_empty())
         {
-            return Some(Err("negated or conjugated view"));
+            return Some((key, Err("negated or conjugated view")));
         }
         let axes = |id| {
             let axes = Some(pickle.sequence(id)).filter(|axes| axes.len() <= MOST_AXES)?;
@@ -327,7 +402,7 @@ impl<'a> Walk<'a> {
             ..Placement::of(extent)
         };
         (strides.len() == shape.len())
-            .then(|| Ok((StoredTensor::new(name.into(), dtype.into(), shape), placement)))
+            .then(|| (key, Ok((StoredTensor::new(name.into(), dtype.into(), shape), placement))))
     }
 }
 

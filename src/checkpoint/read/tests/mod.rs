@@ -1,1 +1,2 @@
+mod caches;
 mod sharing;

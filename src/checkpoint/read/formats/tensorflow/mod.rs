@@ -16,7 +16,6 @@ use prost::Message;
 use proto::{Entry, Header, ObjectGraph, SavedTensor};
 use safetensors::Dtype;
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 use table::{Table, unmasked, varint};
 
 const OBJECT_GRAPH: &[u8] = b"_CHECKPOINTABLE_OBJECT_GRAPH";
@@ -48,7 +47,8 @@ struct Bundle<'a> {
     shards: Vec<(usize, u64)>,
 }
 
-pub(super) fn parse(files: &mut Files<'_>, path: &Path) -> Result<Contents> {
+pub(super) fn parse(files: &mut Files<'_>) -> Result<Contents> {
+    let path = &files.path(0).to_owned();
     check_index_length(files.length(0), "its index")?;
     let index = files.read_vec(0, 0, files.length(0) as usize)?;
     let mut allowance = CatalogBudget::for_file(files.length(0));
