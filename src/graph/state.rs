@@ -156,9 +156,13 @@ impl Entry {
             }
             for (dim, given) in now.shape().iter().zip(next.shape()) {
                 let growth = self.growth_of(dim);
+                // A state's place is fixed, so a length such as `past + 1` must not follow a growing size.
+                let steady =
+                    |name: &str| self.growths.iter().all(|it| it.name != name).then_some(1);
+                let is_given = self.inputs.iter().any(|input| input.shape().contains(dim));
                 let is_set = growth.is_some()
                     || dim.fixed().is_some()
-                    || self.inputs.iter().any(|input| input.shape().contains(dim));
+                    || (is_given && dim.evaluate(&steady).is_some());
                 ensure!(
                     is_set,
                     InvalidArgument,

@@ -13,7 +13,7 @@ use crate::compile::{ByteRange, Layout, Program, StateBuffers};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Entry, Growth, TensorInfo};
 use crate::memory::{Owner, Purpose, Region};
-use crate::tensor::{Dim, Elements, Extents, Tensor, TensorView};
+use crate::tensor::{Elements, Extents, Tensor, TensorView};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -67,7 +67,6 @@ fn places<'a>(
     )
 }
 
-/// The size of the block that holds a state of these sizes.
 pub(super) fn state_bytes(entry: &Entry, program: &Program, sizes: &NamedSizes) -> usize {
     places(entry, program, sizes).last().map_or(0, |last| last.next.padded_end())
 }
@@ -117,20 +116,19 @@ impl SessionState {
         if self.has_run() { self.age.after_run(version) } else { version }
     }
 
-    /// How far a growing size has grown.
     pub(super) fn length_of(&self, growth: &Growth) -> i64 {
         self.sizes.get(&growth.name).filter(|_| self.phase != Phase::Reset).unwrap_or(0)
     }
 
     /// Refuses a run whose sizes do not continue the state, or would take it past its capacity.
     pub(super) fn check_run(&self, sizes: &NamedSizes) -> Result<()> {
-        let names = self.entry().state().iter().flat_map(TensorInfo::shape).filter_map(Dim::name);
-        for name in names.filter(|_| self.phase != Phase::Reset) {
-            let (kept, given) = (self.sizes.get(name).unwrap_or(0), sizes.get(name).unwrap_or(0));
+        let dims = self.entry().state().iter().flat_map(TensorInfo::shape);
+        for dim in dims.filter(|_| self.phase != Phase::Reset) {
+            let (kept, given) = (self.sizes.length(dim), sizes.length(dim));
             ensure!(
                 kept == given,
                 InvalidInput,
-                "the state has {name} = {kept} and the inputs have {given}; call `reset_state` first"
+                "the state has {dim} = {kept} and the inputs have {given}; call `reset_state` first"
             );
         }
         for Growth { name, capacity, next } in &self.entry().growths {
