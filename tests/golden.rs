@@ -121,10 +121,10 @@ fn a_resumed_run_keeps_its_metrics_and_adds_lines_of_the_same_form() {
         report(release.path(), arguments);
         let text = std::fs::read_to_string(&log).unwrap();
         let added = text.strip_prefix(&stored).unwrap();
-        assert!(
-            added.lines().all(|line| line.parse::<Value>().unwrap().get("loss").is_some()),
-            "{added}"
-        );
+        // A job logs by the clock, so on a slow machine it does so before it has a loss.
+        let losses = added.lines().map(|line| line.parse::<Value>().unwrap().get("loss").cloned());
+        let mut losses = losses.skip_while(|loss| run == "job" && *loss == Some(Value::Null));
+        assert!(losses.all(|loss| loss.is_some_and(|loss| loss.is_f64())), "{added}");
         let [then, now] = [&stored[..], added].map(|text| text.lines().last().unwrap());
         assert_eq!(form_of(now), form_of(then));
         // A loss is an `f32`, written with the digits of the equal `f64`.
