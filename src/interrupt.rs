@@ -57,7 +57,6 @@ pub(crate) fn check_wait(waited: Duration) -> Result<()> {
     Ok(())
 }
 
-/// What is left of a restore's timeout.
 pub(crate) fn time_left_for_pin(timeout: Duration) -> Duration {
     timeout.saturating_sub(CURRENT.with_borrow(|(own, _)| own.waited_before))
 }

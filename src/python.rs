@@ -5,6 +5,7 @@ pub use crate::fork::hooks::{
     after_fork_in_child, after_fork_in_parent, before_fork, between_forks,
 };
 pub use crate::interrupt::Interrupt;
+pub use crate::memory::host::host_bytes;
 pub use crate::onnx::stripped::{load_and_strip, load_stripped};
 pub use crate::runtime::{DeviceOutput, StartReason, StartingFollower};
 
@@ -42,9 +43,4 @@ pub fn command(arguments: Vec<std::ffi::OsString>, restart: Vec<std::ffi::OsStri
     let code = crate::cli::run(arguments);
     // An `ExitCode` does not tell its number.
     (0..=u8::MAX).find(|&number| std::process::ExitCode::from(number) == code).unwrap_or(1)
-}
-
-/// All the memory that the machine has.
-pub fn host_bytes() -> usize {
-    crate::memory::host_bytes()
 }

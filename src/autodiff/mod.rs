@@ -30,15 +30,13 @@ impl GraphBuilder {
     #[track_caller]
     pub fn gradients(&mut self, loss: Value, values: &[Value]) -> Result<Vec<Option<Value>>> {
         let ty = self.node(loss)?.ty.clone();
-        if ty.dtype != DType::F32 || !element_count(&ty.shape).is(1) {
-            return Err(self.invalid(format_args!("a loss is one f32, not {ty}; take its mean")));
-        }
+        let is_scalar = ty.dtype == DType::F32 && element_count(&ty.shape).is(1);
+        self.require(is_scalar, format_args!("a loss is one f32, not {ty}; take its mean"))?;
         let sources = values.iter().map(|&value| self.node(value).map(|_| value.node));
         let sources = sources.collect::<Result<Vec<_>>>()?;
         let scans = scans_of(self.nodes())?;
-        if sources.iter().chain([&loss.node]).any(|&id| scans[id].is_some()) {
-            return Err(self.invalid("gradients are taken from outside a scan"));
-        }
+        let are_outside = sources.iter().chain([&loss.node]).all(|&id| scans[id].is_none());
+        self.require(are_outside, "gradients are taken from outside a scan")?;
         let mut pass = BackwardPass::new(self.nodes(), &sources);
         let one = self.scalar_like(loss, 1.0)?;
         pass.gradients.insert(loss.node, self.broadcast(one, &ty.shape)?);
@@ -58,7 +56,6 @@ struct BackwardPass {
     loop_results: HashMap<NodeId, Vec<LoopResult>>,
 }
 
-/// The gradient of one of a loop's results.
 struct LoopResult {
     /// The node in the loop's body whose values are stacked, or else the carry.
     node: NodeId,

@@ -1,7 +1,8 @@
 //! The gradient rule of each primitive. Where a function has a kink, they choose as PyTorch does.
 
 use super::scatter::ScatterRule;
-use super::{windows, zeros};
+use super::windows::WindowRule;
+use super::zeros;
 use crate::error::{Result, error};
 use crate::graph::BinaryOp::{self, Add, Div, Equal, Less, Mul, Sub};
 use crate::graph::{Composite, Expr, GraphBuilder, NodeId, Op, ReduceOp, UnaryOp, Value};
@@ -19,15 +20,14 @@ pub(super) fn gradient(
     let (node, y) = (g.nodes()[id].clone(), g.value(id));
     let operands: Vec<Value> = node.operands.iter().map(|&operand| g.value(operand)).collect();
     let (x, shape) = (operands[position], g.shape(operands[position])?);
+    let window = |strides| WindowRule { x: operands[0], strides, dy };
     let contribution = match (&node.op, position) {
         (Op::StopGradient | Op::Unary(UnaryOp::Floor | UnaryOp::Round), _) => return Ok(None),
         (Op::Composite(_), 0) | (Op::BatchNorm { .. }, 1..) => return Ok(None),
         (Op::BatchNormInTraining, 0 | 4..)
         | (Op::MaxPoolGradient { .. } | Op::SelectByMode, 1..) => return Ok(None),
-        (Op::Dropout(_) | Op::SelectByMode, _) => Ok(dy),
-        (Op::Cast(_) | Op::Assume(_) | Op::BatchNorm { .. } | Op::MaxPoolGradient { .. }, _) => {
-            Ok(dy)
-        }
+        (Op::Dropout(_) | Op::SelectByMode | Op::Cast(_) | Op::Assume(_), _)
+        | (Op::BatchNorm { .. } | Op::MaxPoolGradient { .. }, _) => Ok(dy),
         (Op::BatchNormInTraining, _) => batch_norm_in_training(g, position, &operands, dy),
         (Op::Unary(op), _) => g.expr(unary(*op, x, y, dy)),
         (Op::Binary(op), _) => g.expr(binary(*op, position, [operands[0], operands[1]], y, dy)),
@@ -45,16 +45,10 @@ pub(super) fn gradient(
             g.matmul(dy, transposed)
         }
         (Op::MatMul, _) => matmul_right(g, operands[0], x, dy),
-        (Op::Conv { strides, groups }, 0) => {
-            windows::conv_input(g, x, operands[1], strides, *groups, dy)
-        }
-        (Op::Conv { strides, groups }, _) => {
-            windows::conv_weight(g, operands[0], x, strides, *groups, dy)
-        }
-        (Op::Pool { op: ReduceOp::Sum, kernel, strides }, _) => {
-            windows::sum_pool(g, x, kernel, strides, dy)
-        }
-        (Op::Pool { kernel, strides, .. }, _) => windows::max_pool(g, x, y, kernel, strides, dy),
+        (Op::Conv { strides, groups }, 0) => window(strides).conv_input(g, operands[1], *groups),
+        (Op::Conv { strides, groups }, _) => window(strides).conv_weight(g, x, *groups),
+        (Op::Pool { op: ReduceOp::Sum, kernel, strides }, _) => window(strides).sum_pool(g, kernel),
+        (Op::Pool { kernel, strides, .. }, _) => window(strides).max_pool(g, y, kernel),
         (Op::Reshape(_), _) => g.reshape(dy, &shape),
         (Op::Transpose(order), _) => {
             let mut back: Vec<usize> = (0..order.len()).collect();

@@ -6,7 +6,6 @@ use crate::error::Result;
 use crate::graph::{GraphBuilder, Node, NodeId, Op, ScanOp, Value};
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-/// The parts of a forward scan.
 struct ForwardScan {
     items: Vec<NodeId>,
     carries: Vec<Carry>,
@@ -120,7 +119,6 @@ impl BackwardPass {
 }
 
 impl ForwardScan {
-    /// Recomputes an iteration, from values for its items and then its carries.
     fn recompute(&self, g: &mut GraphBuilder, given: &[Value]) -> Result<HashMap<NodeId, Value>> {
         let starts = self.items.iter().copied().chain(self.carries.iter().map(|carry| carry.node));
         let mut copies: HashMap<NodeId, Value> = starts.zip(given.iter().copied()).collect();

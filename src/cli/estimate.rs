@@ -70,10 +70,9 @@ impl EstimateCommand {
             "least_limit_bytes": estimate.least_limit_bytes, "dims": sizes,
             "limit_bytes": limit, "fits": fits, "recomputes": recomputes, "largest_batch": largest,
         });
-        estimate
-            .kinds()
-            .into_iter()
-            .for_each(|(kind, bytes)| json[format!("{kind}_bytes")] = bytes.into());
+        for (kind, bytes) in estimate.kinds() {
+            json[format!("{kind}_bytes")] = bytes.into();
+        }
         Ok(Report::new(text, json))
     }
 }

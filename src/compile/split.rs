@@ -166,7 +166,7 @@ impl<'a> SharedSpaces<'a> {
 fn sizes_set_by(names: &HashSet<&str>, sizes: &[Dim]) -> Vec<(SizeId, Dim)> {
     let varying = sizes.iter().enumerate().filter(|(_, dim)| {
         let mut known = dim.fixed().is_none();
-        dim.for_each_name(&mut |name| known &= names.contains(&**name));
+        dim.for_each_name(&mut |name| known &= names.contains(name));
         known
     });
     varying.map(|(index, dim)| (SizeId(index), dim.clone())).collect()

@@ -10,7 +10,6 @@ use std::ops::Range;
 /// A permutation of the axes, from the largest stride to the smallest.
 pub(super) type AxisOrder = SmallVec<[usize; 8]>;
 
-/// The order in which the given axis comes last.
 pub(super) fn with_last(axis: usize, rank: usize) -> AxisOrder {
     (0..rank).filter(|&other| other != axis).chain([axis]).collect()
 }

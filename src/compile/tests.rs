@@ -61,8 +61,7 @@ fn constants_are_folded_and_variables_are_hoisted_but_never_folded() {
         let compiled = compiled(|g, x| {
             let log_scale =
                 if is_variable { g.variable("s", ones(&[16]))? } else { g.constant(ones(&[16]))? };
-            let scale = g.exp(log_scale)?;
-            g.mul(x, scale)
+            g.expr(x * log_scale.exp())
         });
         assert_eq!(compiled.assign.kernels.len(), assign_kernels);
         let [Kernel::Map(map)] = &compiled.steps[0].kernels[..] else { panic!() };
@@ -99,9 +98,7 @@ fn a_convolution_takes_over_its_norm_residual_and_activation_and_keeps_its_weigh
         let x = g.conv(x, stem, None, &Window::new())?;
         let sums = g.conv(x, weight, None, &Window::new().padding(&[1]))?;
         let normed = g.batch_norm(sums, [a, b], [c, d], 1e-5)?;
-        let sum = g.add(normed, x)?;
-        let y = g.relu(sum)?;
-        g.transpose(y, &[0, 2, 3, 1])
+        g.expr((normed + x).relu().transpose(&[0, 2, 3, 1]))
     });
     // The maps write the four sides of the padding, and nothing is copied.
     assert_eq!(kinds(&compiled.steps[0]), ["Map", "Map", "Map", "Map", "MatMul", "MatMul"]);

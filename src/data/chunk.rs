@@ -34,7 +34,6 @@ impl Chunk {
         Ok(Self { span, memory, capacity, errors: Vec::new() })
     }
 
-    /// The elements and the labels at these places.
     pub(super) fn samples(&self, places: Range<usize>, bytes: usize) -> (&[u8], &[i64]) {
         let (labels, x) = self.memory.bytes().split_at(label_bytes(self.capacity));
         (&x[places.start * bytes..places.end * bytes], &bytemuck::cast_slice(labels)[places])
@@ -83,7 +82,6 @@ impl ChunkReader {
         })
     }
 
-    /// Reads the chunk's span.
     pub(super) fn fill(&mut self, chunk: &mut Chunk) {
         let Self { plan, scratch, places, .. } = self;
         let (sampler, bytes, span) = (&plan.sampler, plan.sample_bytes, chunk.span.clone());

@@ -149,7 +149,7 @@ impl Loader {
             return Ok(None);
         }
         let shape: Extents = [size].iter().chain(source.shape()).copied().collect();
-        let chunk = self.ring.as_ref().and_then(PrefetchRing::current);
+        let chunk = self.ring.as_ref().and_then(|ring| ring.current.as_ref());
         let bytes = match self.borrowed.clone().zip(chunk) {
             Some((places, chunk)) => chunk.samples(places, self.plan.sample_bytes).0,
             None => &self.x.bytes()[..size * self.plan.sample_bytes],

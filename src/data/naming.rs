@@ -8,9 +8,9 @@ use std::ops::Range;
 use std::path::Path;
 use unicode_normalization::UnicodeNormalization;
 
-const SAMPLES: [&str; 9] =
+pub(super) const SAMPLES: [&str; 9] =
     ["x", "xs", "images", "image", "imgs", "inputs", "features", "samples", "data"];
-const LABELS: [&str; 6] = ["y", "ys", "labels", "label", "targets", "target"];
+pub(super) const LABELS: [&str; 6] = ["y", "ys", "labels", "label", "targets", "target"];
 
 /// A folder's entries in no order, without what systems and editors leave there.
 pub(super) fn entries(folder: &Path) -> Result<impl Iterator<Item = Result<DirEntry>>> {
@@ -51,21 +51,13 @@ pub(super) fn words(name: &str) -> impl Iterator<Item = Range<usize>> {
     starts.map(move |start| start..(start + 1..).find(|&at| !joins(at)).unwrap_or(bytes.len()))
 }
 
-/// A file name with one of the `known` words taken out, for each that it has.
-fn without<'a>(name: &'a str, known: &'a [&str]) -> impl Iterator<Item = String> + 'a {
+/// A file name with one of the `known` words taken out, for each that it has. Files of samples and
+/// of labels are a pair if they have such a key in common.
+pub(super) fn pairing_keys(name: &str, known: &[&str]) -> impl Iterator<Item = String> {
     let found = known.iter().flat_map(move |known| {
         words(name).filter(move |word| name[word.clone()].eq_ignore_ascii_case(known))
     });
     found.map(|word| format!("{}*{}", &name[..word.start], &name[word.end..]).to_lowercase())
-}
-
-/// Files of samples and of labels are a pair if they have such a key in common.
-pub(super) fn keys_as_samples(name: &str) -> impl Iterator<Item = String> {
-    without(name, &SAMPLES)
-}
-
-pub(super) fn keys_as_labels(name: &str) -> impl Iterator<Item = String> {
-    without(name, &LABELS)
 }
 
 /// Spreadsheets, pandas and NumPy write 3 as `3.0`, `3,00` or `3.000e+00`.

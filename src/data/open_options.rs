@@ -16,7 +16,6 @@ pub enum Crop {
     Resized,
 }
 
-/// Which splits are asked for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) enum SplitChoice {
     /// The training or the evaluation split, going by the names.

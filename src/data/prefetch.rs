@@ -74,7 +74,7 @@ pub(super) struct PrefetchRing {
     /// The index of the span after the current one.
     next_index: u64,
     /// The chunk from which the loader is returning batches.
-    current: Option<Chunk>,
+    pub(super) current: Option<Chunk>,
 }
 
 impl PrefetchRing {
@@ -100,10 +100,6 @@ impl PrefetchRing {
                 .push(thread.map_err(|cause| error!(Io, "cannot start a thread: {cause}"))?);
         }
         Ok(ring)
-    }
-
-    pub(super) fn current(&self) -> Option<&Chunk> {
-        self.current.as_ref()
     }
 
     /// The chunk that holds this position, which must be the current one or the next.

@@ -32,7 +32,6 @@ pub(super) struct Sampler {
     pub(super) buffers: usize,
 }
 
-/// The part of an epoch that one chunk holds.
 #[derive(Clone, Default)]
 pub(super) struct ChunkSpan {
     pub(super) epoch: u64,
@@ -158,7 +157,6 @@ impl Sampler {
     }
 }
 
-/// Maps random bits to a number in `0..bound`.
 pub(super) fn random_below(bits: u64, bound: u64) -> u64 {
     ((u128::from(bits) * u128::from(bound)) >> 64) as u64
 }

@@ -83,7 +83,6 @@ pub(super) fn split_and_rest(name: &str) -> Option<(&str, &str)> {
     Some((&name[word], rest.trim_matches(['_', '-', ' ', '.'])))
 }
 
-/// Whether some names are for training and others for evaluation.
 pub(super) fn has_train_and_eval<'a>(names: impl Iterator<Item = &'a str> + Clone) -> bool {
     let mut roles = names.map(role);
     roles.clone().any(is_evaluation) && roles.any(|role| role == Some(SplitRole::Training))

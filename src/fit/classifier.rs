@@ -147,7 +147,6 @@ impl Classifier {
         Ok(Self { graph, output, classes, normalization })
     }
 
-    /// Builds a graph with just the entry [`SCORE`].
     pub(super) fn scoring(self) -> Result<Graph> {
         let mut g = GraphBuilder::new();
         let inputs = g.inputs_like(&self.graph.entries()[0])?;

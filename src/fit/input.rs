@@ -8,7 +8,6 @@ use crate::tensor::{DType, Dim, Tensor, describe, fixed_extents, shape_of};
 /// The weights of red, green and blue in grey, as in Pillow and torchvision.
 const LUMA: [f32; 3] = [0.299, 0.587, 0.114];
 
-/// The element type and shape of one sample.
 #[derive(Clone, Debug)]
 pub(crate) struct SampleType {
     pub(crate) dtype: DType,
@@ -83,9 +82,7 @@ impl ModelInput {
         } else if channels == 3 && !accepts(3) && self.dtype.is_float() {
             channels = 1;
             let weights = g.constant(Tensor::new(&LUMA, &[3, 1, 1])?)?;
-            let parts = g.mul(x, weights)?;
-            let grey = g.sum(parts, &[1])?;
-            x = g.unsqueeze(grey, 1)?;
+            x = g.expr((x * weights).sum(&[1]).unsqueeze(1))?;
         }
         if self.accepts(&[channels, height, width]) {
             return Ok(Some(x));

@@ -30,12 +30,10 @@ impl Normalization {
         if *self == Self::None {
             return Ok(x);
         }
-        let brightest = g.scalar_like(x, 255.0)?;
-        let x = g.div(x, brightest)?;
+        let x = g.expr(x / 255.0)?;
         let Self::Standard { means, deviations } = self else { return Ok(x) };
         let (means, deviations) = (per_channel(g, means, x)?, per_channel(g, deviations, x)?);
-        let centred = g.sub(x, means)?;
-        g.div(centred, deviations)
+        g.expr((x - means) / deviations)
     }
 }
 

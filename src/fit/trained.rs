@@ -21,7 +21,6 @@ const RECORD_KEY: &str = "steadygraph.record.classifier";
 /// The importer refuses a longer property.
 const MAX_CONFIG_BYTES: usize = 16 << 20;
 
-/// What `fit` stores in the metadata of the model's file.
 #[derive(Serialize, Deserialize)]
 pub(super) struct ModelMetadata {
     #[serde(flatten)]

@@ -21,7 +21,7 @@ macro_rules! shape {
 /// A tensor in a graph that is being built. Its operators and methods make a [formula](super::Expr).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Value {
-    builder: u64,
+    builder: BuilderId,
     pub(crate) node: NodeId,
 }
 
@@ -43,12 +43,12 @@ pub struct Value {
 /// assert_eq!(graph.variables()[0].name(), "weight");
 /// # Ok::<(), steadygraph::Error>(())
 /// ```
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct GraphBuilder {
-    id: u64,
+    id: BuilderId,
     nodes: Vec<Node>,
     pub(super) variables: Vec<(TensorInfo, Tensor)>,
-    variables_by_name: HashMap<Arc<str>, Value>,
+    pub(super) variables_by_name: HashMap<Arc<str>, Value>,
     entries: Vec<Entry>,
     /// If set, new nodes name this in place of their caller's line. An importer sets it to the
     /// node's name in the file.
@@ -64,29 +64,20 @@ pub struct GraphBuilder {
     pub(crate) seed: u64,
 }
 
-impl Default for GraphBuilder {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct BuilderId(u64);
+
+impl Default for BuilderId {
     fn default() -> Self {
-        Self::new()
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
     }
 }
 
 impl GraphBuilder {
     /// Starts an empty graph.
     pub fn new() -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            nodes: Vec::new(),
-            variables: Vec::new(),
-            variables_by_name: HashMap::new(),
-            entries: Vec::new(),
-            origin: None,
-            naming: Naming::default(),
-            open_scan: None,
-            random_streams: 0,
-            implied_updates: Vec::new(),
-            seed: 0,
-        }
+        Self::default()
     }
 
     /// Starts an empty graph whose [layers](crate::nn) draw their initial weights from this seed in
@@ -184,12 +175,8 @@ impl GraphBuilder {
     #[track_caller]
     pub fn entry(&mut self, name: &str, inputs: &[Value], outputs: &[(&str, Value)]) -> Result<()> {
         ensure!(!outputs.is_empty(), InvalidGraph, "entry `{name}`: it has no output");
-        self.add_entry(
-            name,
-            inputs,
-            outputs,
-            TrainingEffects { seed: self.seed, ..TrainingEffects::default() },
-        )
+        let effects = TrainingEffects { seed: self.seed, ..TrainingEffects::default() };
+        self.add_entry(name, inputs, outputs, effects)
     }
 
     pub(super) fn add_entry(
@@ -262,7 +249,12 @@ impl GraphBuilder {
         error!(InvalidGraph, "{}: {message}", self.origin())
     }
 
-    /// Resolves an axis of a shape with `rank` axes.
+    /// Fails with that error unless the condition holds.
+    #[track_caller]
+    pub(crate) fn require(&self, holds: bool, message: impl std::fmt::Display) -> Result<()> {
+        if holds { Ok(()) } else { Err(self.invalid(message)) }
+    }
+
     #[track_caller]
     pub(crate) fn axis(&self, axis: isize, rank: usize) -> Result<usize> {
         let resolved = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis as usize) };
@@ -291,10 +283,6 @@ impl GraphBuilder {
             Op::Variable(index) => Ok(self.variables[*index].0.name().into()),
             op => Err(self.invalid(format_args!("{op} is not a variable"))),
         }
-    }
-
-    pub(super) fn variable_named(&self, name: &str) -> Option<Value> {
-        self.variables_by_name.get(name).copied()
     }
 
     pub(crate) fn nodes(&self) -> &[Node] {

@@ -11,12 +11,8 @@ impl GraphBuilder {
     /// `x` times the transpose of `weight`, plus `bias`. The weight is `[out, in]`, as in PyTorch.
     #[track_caller]
     pub fn linear(&mut self, x: Value, weight: Value, bias: Option<Value>) -> Result<Value> {
-        let weight = self.transpose(weight, &[1, 0])?;
-        let product = self.matmul(x, weight)?;
-        match bias {
-            Some(bias) => self.add(product, bias),
-            None => Ok(product),
-        }
+        let product = x.matmul(weight.transpose(&[1, 0]));
+        self.expr(if let Some(bias) = bias { product + bias } else { product })
     }
 
     /// `exp(x)`, scaled to sum to 1 along the axis.
@@ -144,9 +140,8 @@ impl GraphBuilder {
         }
         let counter =
             self.variable_name(running_mean)?.replace("running_mean", "num_batches_tracked");
-        if let Some(counter) =
-            self.variable_named(&counter).filter(|&counter| counter != running_mean)
-        {
+        let counter = self.variables_by_name.get(&counter[..]).copied();
+        if let Some(counter) = counter.filter(|&counter| counter != running_mean) {
             let counted = self.increment(counter)?.1;
             self.implied_updates.push((y.node, counted));
         }
@@ -207,8 +202,7 @@ impl GraphBuilder {
     /// `x` where it is positive, and `slope * x` elsewhere.
     #[track_caller]
     pub fn leaky_relu(&mut self, x: Value, slope: f32) -> Result<Value> {
-        let scaled = self.expr(x * slope)?;
-        self.replace_non_positive(x, scaled)
+        self.expr(x.less_equal(0).select(x * slope, x))
     }
 
     /// `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
@@ -233,8 +227,7 @@ impl GraphBuilder {
     /// `x * sigmoid(x)`
     #[track_caller]
     pub fn silu(&mut self, x: Value) -> Result<Value> {
-        let gate = self.sigmoid(x)?;
-        self.mul(x, gate)
+        self.expr(x * x.sigmoid())
     }
 
     /// `log(1 + exp(x))`, without its overflow.
@@ -251,11 +244,6 @@ impl GraphBuilder {
         let scale = 2.0 * FRAC_2_PI.sqrt();
         // `(1 + tanh(y)) / 2` is `sigmoid(2 y)`, which stays accurate where it is small.
         self.expr(x * (x * (x.square() * (0.044715 * scale) + scale)).sigmoid())
-    }
-
-    #[track_caller]
-    pub(crate) fn replace_non_positive(&mut self, x: Value, instead: Value) -> Result<Value> {
-        self.expr(x.less_equal(0).select(instead, x))
     }
 
     /// Gives `x` minus its maximum along the last axis, and the exponentials of that.

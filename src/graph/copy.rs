@@ -28,7 +28,7 @@ impl GraphBuilder {
     ) -> Result<Vec<Option<Value>>> {
         let (naming, mut values) = (&graph.structure.naming, Vec::new());
         let named = |name: &str| [prefix, name].concat();
-        for (info, initial) in graph.variables().iter().zip(graph.initial.iter()) {
+        for (info, initial) in graph.variables().iter().zip(graph.initial.0.iter()) {
             let copy =
                 is_wanted[info.node].then(|| self.variable(&named(info.name()), initial.clone()));
             self.naming.unused.extend(copy.is_none().then(|| named(info.name())));
@@ -115,9 +115,8 @@ impl GraphBuilder {
     ) -> Result<(HashMap<String, Dim>, HashMap<usize, Value>)> {
         let is_plain = entry.state().is_empty() && !entry.trains();
         ensure!(is_plain, Unsupported, "{entry} has state or updates, and cannot be called");
-        if inputs.len() != entry.inputs().len() {
-            return Err(self.invalid(format_args!("{entry} got {} input(s)", inputs.len())));
-        }
+        let count = inputs.len();
+        self.require(count == entry.inputs().len(), format_args!("{entry} got {count} input(s)"))?;
         let (mut sizes, mut values) = (HashMap::new(), HashMap::new());
         for (info, &input) in entry.inputs().iter().zip(inputs) {
             for (dim, given) in info.shape().iter().zip(self.shape(input)?) {
@@ -149,6 +148,9 @@ impl Graph {
     /// whole graph restore into the copy.
     pub(crate) fn without_training(&self) -> Result<Graph> {
         let entries: Vec<&Entry> = self.entries().iter().filter(|entry| !entry.trains()).collect();
+        if entries.len() == self.entries().len() {
+            return Ok(self.clone());
+        }
         ensure!(
             !entries.is_empty(),
             InvalidArgument,

@@ -36,7 +36,6 @@ pub(crate) fn fold<'a>(
     small.then(|| evaluate(node, &operands, &|_| None).ok().map(Arc::new))?
 }
 
-/// Computes a node from its operands' values.
 pub(crate) fn evaluate(
     node: &Node,
     operands: &[&Tensor],

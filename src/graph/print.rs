@@ -1,7 +1,7 @@
 //! The readable form of a graph: one line per node, with its type and where it was made.
 
 use super::{Graph, Op, Scalar, ScanOp, WindowAxis};
-use crate::tensor::bracketed;
+use crate::tensor::{Dim, bracketed};
 use std::fmt;
 
 impl fmt::Display for Op {
@@ -37,13 +37,7 @@ impl fmt::Display for Op {
                 write!(f, "conv {}, {groups} group(s)", describe_window(strides))
             }
             Self::Pool { op, kernel, strides } => {
-                write!(
-                    f,
-                    "{} pool of {} {}",
-                    lower(op),
-                    bracketed(kernel),
-                    describe_window(strides)
-                )
+                write!(f, "{} pool of {}", lower(op), describe_pool(kernel, strides))
             }
             Self::Reshape(shape) => write!(f, "reshape to {}", bracketed(shape)),
             Self::Transpose(order) => write!(f, "transpose {}", bracketed(order)),
@@ -68,17 +62,16 @@ impl fmt::Display for Op {
             Self::Scan(ScanOp::Stacked { .. }) => f.write_str("stacked"),
             Self::BatchNormInTraining => f.write_str("is batch norm in training"),
             Self::MaxPoolGradient { kernel, strides } => {
-                write!(
-                    f,
-                    "is the gradient of max pool {} {}",
-                    bracketed(kernel),
-                    describe_window(strides)
-                )
+                write!(f, "is the gradient of max pool {}", describe_pool(kernel, strides))
             }
             Self::Composite(kind) => write!(f, "is {}", lower(kind)),
             Self::Fused(kind) => write!(f, "fused {}", lower(kind)),
         }
     }
+}
+
+fn describe_pool(kernel: &[Dim], strides: &[WindowAxis]) -> String {
+    format!("{} {}", bracketed(kernel), describe_window(strides))
 }
 
 fn describe_window(strides: &[WindowAxis]) -> String {

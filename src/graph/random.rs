@@ -26,9 +26,8 @@ impl GraphBuilder {
     /// Draws from `(0, 1)`, anew in each run. See [`Session::seed`](crate::Session::seed).
     #[track_caller]
     pub fn uniform(&mut self, shape: &[Dim]) -> Result<Value> {
-        if self.open_scan.is_some() {
-            return Err(self.invalid("a scan cannot draw; draw a sequence before it instead"));
-        }
+        let is_outside = self.open_scan.is_none();
+        self.require(is_outside, "a scan cannot draw; draw a sequence before it instead")?;
         self.random_streams += 1;
         self.apply(Op::Random { shape: shape.into(), stream: self.random_streams }, &[])
     }

@@ -47,9 +47,7 @@ impl GraphBuilder {
         sequences: &[Value],
         initial: &[Value],
     ) -> Result<OpenScan> {
-        if self.open_scan.is_some() {
-            return Err(self.invalid("scans do not nest"));
-        }
+        self.require(self.open_scan.is_none(), "scans do not nest")?;
         let first = sequences.first().map(|&first| self.shape(first)).transpose()?;
         let Some(length) = first.and_then(|shape| shape.into_iter().next()) else {
             return Err(self.invalid("a scan needs a sequence with at least one axis"));
@@ -77,10 +75,8 @@ impl GraphBuilder {
     ) -> Result<CarriesAndOutputs> {
         self.open_scan = None;
         let (next, kept) = outcome?;
-        if next.len() != carries.len() {
-            let (given, wanted) = (next.len(), carries.len());
-            return Err(self.invalid(format_args!("the body gives {given} carries for {wanted}")));
-        }
+        let (given, wanted) = (next.len(), carries.len());
+        self.require(given == wanted, format_args!("the body gives {given} carries for {wanted}"))?;
         let mut operands = Vec::new();
         for (&carry, next) in carries.iter().zip(next) {
             operands.extend([carry, self.broadcast(next, &self.shape(carry)?)?]);

@@ -115,8 +115,8 @@ fn check_sizes_are_known(node: &Node, sizes: &HashSet<&str>) -> Result<()> {
     let mut unknown = None;
     for dim in node.ty.shape.iter().chain(node.op.hidden_dims()) {
         dim.for_each_name(&mut |name| {
-            if !sizes.contains(&**name) {
-                unknown = Some(name.clone());
+            if !sizes.contains(name) {
+                unknown = Some(name.to_owned());
             }
         });
     }

@@ -53,7 +53,6 @@ impl Window {
     }
 }
 
-/// The stride, dilation and padding of one spatial axis.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct WindowAxis {
     pub(crate) step: usize,

@@ -1,6 +1,6 @@
 //! How much memory the system allows a process: the least that its cgroups or the machine leave.
 
-use super::host::capacity;
+use super::host::host_bytes;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -47,7 +47,7 @@ impl Limits {
     pub(crate) fn tightest(&self) -> Allowance {
         let mut buffer = [0; MOST_BYTES];
         let meminfo = read(&self.meminfo, &mut buffer).unwrap_or_default();
-        let limit_bytes = value(meminfo, "MemTotal:").map_or_else(capacity, |kib| kib << 10);
+        let limit_bytes = value(meminfo, "MemTotal:").map_or_else(host_bytes, |kib| kib << 10);
         let available = value(meminfo, "MemAvailable:").map_or(limit_bytes, |kib| kib << 10);
         let machine = Allowance {
             limit_bytes,
@@ -105,14 +105,14 @@ fn number(folder: &Path, names: [&str; 2]) -> Option<usize> {
 }
 
 fn own_limit(folder: &Path) -> Option<usize> {
-    number(folder, ["memory.max", "memory.limit_in_bytes"]).filter(|&limit| limit < capacity())
+    number(folder, ["memory.max", "memory.limit_in_bytes"]).filter(|&limit| limit < host_bytes())
 }
 
 /// The least of its own limit and those of all cgroups above it, whether or not they are mounted.
 fn inherited_limit(folder: &Path) -> Option<usize> {
     let mut buffer = [0; MOST_BYTES];
     value(read(&folder.join("memory.stat"), &mut buffer)?, "hierarchical_memory_limit")
-        .filter(|&limit| limit < capacity())
+        .filter(|&limit| limit < host_bytes())
 }
 
 fn of_cgroup(folder: &Path, limit_bytes: usize) -> Option<Allowance> {
@@ -213,6 +213,6 @@ mod tests {
 
     #[test]
     fn without_proc_the_limit_is_the_machine() {
-        assert_eq!(tightest(&[]), (capacity() / MIB, 0, "the machine"));
+        assert_eq!(tightest(&[]), (host_bytes() / MIB, 0, "the machine"));
     }
 }

@@ -21,12 +21,18 @@ pub(crate) fn page_bytes() -> usize {
     system_value(libc::_SC_PAGESIZE).unwrap_or(1 << 16)
 }
 
-pub(super) fn capacity() -> usize {
+/// All the memory that the machine has.
+pub fn host_bytes() -> usize {
     system_value(libc::_SC_PHYS_PAGES).map_or(1 << 46, |pages| pages * page_bytes())
 }
 
 fn whole_pages(bytes: usize) -> Result<usize> {
-    ensure!(bytes <= capacity(), OutOfMemory, "the machine has {} in all", human_bytes(capacity()));
+    ensure!(
+        bytes <= host_bytes(),
+        OutOfMemory,
+        "the machine has {} in all",
+        human_bytes(host_bytes())
+    );
     Ok(bytes.next_multiple_of(page_bytes()))
 }
 

@@ -263,14 +263,10 @@ impl Owner {
 pub(super) struct Account {
     ledger: Arc<Ledger>,
     pub(super) id: u64,
-    purpose: Purpose,
+    pub(super) purpose: Purpose,
 }
 
 impl Account {
-    pub(super) fn purpose(&self) -> Purpose {
-        self.purpose
-    }
-
     pub(super) fn record(&self, bytes: usize) {
         let mut totals = lock(&self.ledger.totals);
         let Some(block) = totals.blocks.get_mut(&self.id) else { return };

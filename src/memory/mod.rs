@@ -18,7 +18,7 @@ mod budget;
 mod counting;
 pub(crate) mod exhaustion;
 mod growth;
-mod host;
+pub(crate) mod host;
 mod ledger;
 mod process;
 mod region;
@@ -37,7 +37,7 @@ pub use process::ProcessUsage;
 pub use snapshot::{Change, Difference, Snapshot};
 
 pub(crate) use budget::check_room;
-pub(crate) use host::{HostPages, page_bytes, return_free_heap};
+pub(crate) use host::{HostPages, host_bytes, page_bytes, return_free_heap};
 pub(crate) use ledger::Owner;
 pub(crate) use ledger::SCRIPT_LINE;
 pub(crate) use process::rss_bytes_of;
@@ -52,8 +52,3 @@ pub use units::parse_size;
 /// Every buffer starts at a multiple of this and is padded to one: a cache line, and the widest
 /// vector.
 pub(crate) const ALIGNMENT: usize = 64;
-
-/// All the memory that the machine has.
-pub(crate) fn host_bytes() -> usize {
-    host::capacity()
-}

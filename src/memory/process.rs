@@ -57,7 +57,6 @@ pub(crate) fn rss_bytes_of(process: u32) -> Option<usize> {
 }
 
 fn field(text: &str, label: &str) -> Result<usize> {
-    let rest = text.lines().find_map(|line| line.strip_prefix(label));
-    rest.and_then(|rest| rest.split_whitespace().next()?.parse().ok())
+    super::allowance::value(text, label)
         .ok_or_else(|| error!(Unsupported, "this system's /proc does not report {label}"))
 }

@@ -81,10 +81,8 @@ impl Region {
     fn grow(&mut self, bytes: usize) -> Result<()> {
         let taken = self.take(bytes).map_err(|cause| {
             let (old, new) = (human_bytes(self.len()), human_bytes(bytes));
-            cause.context(format_args!(
-                "the {} cannot grow from {old} to {new}",
-                self.account.purpose()
-            ))
+            let purpose = self.account.purpose;
+            cause.context(format_args!("the {purpose} cannot grow from {old} to {new}"))
         });
         taken.map(|()| alarm::ring())
     }

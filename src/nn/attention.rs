@@ -20,9 +20,8 @@ impl MultiheadAttention {
     /// Makes `name.in_proj_weight`, `name.in_proj_bias` and the layer `name.out_proj`.
     #[track_caller]
     pub fn new(g: &mut GraphBuilder, name: &str, width: usize, heads: usize) -> Result<Self> {
-        if heads == 0 || !width.is_multiple_of(heads) {
-            return Err(g.invalid(format_args!("{heads} heads do not divide a width of {width}")));
-        }
+        let divides = heads > 0 && width.is_multiple_of(heads);
+        g.require(divides, format_args!("{heads} heads do not divide a width of {width}"))?;
         let mut make = |part, shape: &[usize], init| parameter(g, name, part, shape, init);
         let (rows, xavier) = (width.saturating_mul(3), Init::Uniform((1.5 / width as f32).sqrt()));
         let weight = make("in_proj_weight", &[rows, width], xavier)?;

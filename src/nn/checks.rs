@@ -51,9 +51,8 @@ pub(super) fn non_negative_indices(
     subject: &str,
 ) -> Result<Value> {
     let dtype = g.dtype(x)?;
-    if dtype.is_float() || dtype == DType::Bool {
-        return Err(g.invalid(format_args!("{subject} must be integers, not {dtype}")));
-    }
+    let are_integers = !dtype.is_float() && dtype != DType::Bool;
+    g.require(are_integers, format_args!("{subject} must be integers, not {dtype}"))?;
     let (x, count) = (g.cast(x, DType::I64)?, g.size(count)?);
     g.expr(x.less(0).select(x - count, x))
 }

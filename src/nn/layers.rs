@@ -95,10 +95,9 @@ impl Conv {
         kernel: &[usize],
         window: Window,
     ) -> Result<Self> {
-        if window.groups == 0 || !inputs.is_multiple_of(window.groups) {
-            let groups = window.groups;
-            return Err(g.invalid(format_args!("{groups} groups do not divide {inputs} channels")));
-        }
+        let groups = window.groups;
+        let divides = groups > 0 && inputs.is_multiple_of(groups);
+        g.require(divides, format_args!("{groups} groups do not divide {inputs} channels"))?;
         let inputs = inputs / window.groups;
         let shape = [&[outputs, inputs], kernel].concat();
         let weight = parameter(g, name, "weight", &shape, conv_init(inputs, kernel))?;

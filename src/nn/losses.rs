@@ -15,9 +15,8 @@ pub fn mse(g: &mut GraphBuilder, prediction: Value, target: Value) -> Result<Val
 /// Half the squared error up to `delta`, and linear beyond.
 #[track_caller]
 pub fn huber(g: &mut GraphBuilder, prediction: Value, target: Value, delta: f32) -> Result<Value> {
-    if !(delta > 0.0 && delta.is_finite()) {
-        return Err(g.invalid(format_args!("`delta` must be finite and above 0, not {delta}")));
-    }
+    let is_valid = delta > 0.0 && delta.is_finite();
+    g.require(is_valid, format_args!("`delta` must be finite and above 0, not {delta}"))?;
     let errors = errors(g, prediction, target)?;
     let (quadratic, sizes) = (g.expr(errors.square() * 0.5)?, g.abs(errors)?);
     mean(g, sizes.less_equal(delta).select(quadratic, (sizes - delta / 2.0) * delta))
@@ -47,11 +46,8 @@ pub fn cross_entropy(g: &mut GraphBuilder, logits: Value, labels: Value) -> Resu
 #[track_caller]
 fn errors(g: &mut GraphBuilder, prediction: Value, target: Value) -> Result<Value> {
     let (a, b) = (&g.node(prediction)?.ty, &g.node(target)?.ty);
-    if a.shape.len() != b.shape.len()
-        || a.shape.iter().zip(&b.shape).any(|(a, b)| a.is(1) != b.is(1))
-    {
-        return Err(g.invalid(format_args!("the prediction is {a} and the target {b}")));
-    }
+    let are_alike = a.shape.iter().map(|dim| dim.is(1)).eq(b.shape.iter().map(|dim| dim.is(1)));
+    g.require(are_alike, format_args!("the prediction is {a} and the target {b}"))?;
     g.sub(prediction, target)
 }
 

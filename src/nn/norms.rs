@@ -51,11 +51,8 @@ impl BatchNorm {
     pub fn forward(&self, g: &mut GraphBuilder, x: Value, mode: Mode) -> Result<Value> {
         let [weight, bias, mean, variance] = self.variables;
         check_epsilon(g, self.epsilon)?;
-        if !(0.0..=1.0).contains(&self.momentum) {
-            return Err(
-                g.invalid(format_args!("the momentum must be 0 to 1, not {}", self.momentum))
-            );
-        }
+        let is_fraction = (0.0..=1.0).contains(&self.momentum);
+        g.require(is_fraction, format_args!("the momentum must be 0 to 1, not {}", self.momentum))?;
         let mut shape = g.shape(x)?;
         let channels = g.axis(1, shape.len())?;
         shape[channels] = g.shape(weight)?.remove(0);
@@ -90,12 +87,8 @@ pub(super) fn require_batch_variance(
 
 #[track_caller]
 fn check_epsilon(g: &GraphBuilder, epsilon: f32) -> Result<()> {
-    match epsilon >= 0.0 && epsilon.is_finite() {
-        true => Ok(()),
-        false => {
-            Err(g.invalid(format_args!("epsilon must be finite and at least 0, not {epsilon}")))
-        }
-    }
+    let is_valid = epsilon >= 0.0 && epsilon.is_finite();
+    g.require(is_valid, format_args!("epsilon must be finite and at least 0, not {epsilon}"))
 }
 
 /// `torch.nn.LayerNorm`
@@ -111,9 +104,7 @@ impl LayerNorm {
     /// Makes `name.weight` and `name.bias`, with the shape of the trailing axes that it normalises.
     #[track_caller]
     pub fn new(g: &mut GraphBuilder, name: &str, shape: &[usize]) -> Result<Self> {
-        if shape.is_empty() {
-            return Err(g.invalid("a layer norm needs at least one axis"));
-        }
+        g.require(!shape.is_empty(), "a layer norm needs at least one axis")?;
         let weight = parameter(g, name, "weight", shape, Init::Constant(1.0))?;
         let bias = parameter(g, name, "bias", shape, Init::Constant(0.0))?;
         Ok(Self { weight, bias, epsilon: EPSILON })

@@ -358,7 +358,6 @@ fn checked_rate(g: &mut GraphBuilder, rate: Value) -> Result<(Value, Updates)> {
     Ok((rate, finite.and(g.require_finite(root, "the learning rate is negative: its root")?)))
 }
 
-/// Makes the checks that the gradients and the loss are finite.
 #[track_caller]
 fn finite_checks(g: &mut GraphBuilder, loss: Value, trained: &[Parameter]) -> Result<Updates> {
     let mut checks = Updates::default();

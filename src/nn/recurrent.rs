@@ -93,9 +93,8 @@ impl Recurrent {
         let [batch, _, _] = &g.shape(x)?[..] else {
             return Err(g.invalid("the input must be [batch, steps, inputs]"));
         };
-        if !(state.is_empty() || state.len() == self.states) {
-            return Err(g.invalid(format_args!("the state has {} tensor(s), or none", self.states)));
-        }
+        let fits = state.is_empty() || state.len() == self.states;
+        g.require(fits, format_args!("the state has {} tensor(s), or none", self.states))?;
         let (one, zero) = ([batch.clone(), Dim::from(self.shape.hidden)], g.scalar_like(x, 0.0)?);
         let (whole, mut given) = ([&[self.cells.len().into()], &one[..]].concat(), Vec::new());
         for &tensor in state {

@@ -20,7 +20,6 @@ pub struct ResNet {
     head: Linear,
 }
 
-/// A convolution and its batch norm.
 #[derive(Clone, Debug)]
 struct ConvNorm {
     conv: Conv,
@@ -34,7 +33,6 @@ struct ResidualBlock {
     downsample: Option<ConvNorm>,
 }
 
-/// One of a block's convolutions.
 #[derive(Clone, Copy)]
 struct ConvSpec {
     kernel: usize,

@@ -66,10 +66,10 @@ pub(super) fn dim_bytes<'a>(dims: impl IntoIterator<Item = &'a Dim>) -> usize {
 }
 
 pub(super) fn check_list_length(count: usize, things: &str) -> Result<()> {
-    ensure!(
-        count <= MAX_LIST_LENGTH,
-        Unsupported,
-        "it has too many {things}: the limit is {MAX_LIST_LENGTH}"
-    );
+    check_count(count, MAX_LIST_LENGTH, things)
+}
+
+pub(super) fn check_count(count: usize, limit: usize, things: &str) -> Result<()> {
+    ensure!(count <= limit, Unsupported, "it has too many {things}: the limit is {limit}");
     Ok(())
 }

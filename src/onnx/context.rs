@@ -228,7 +228,6 @@ impl<'i, 'a> NodeContext<'i, 'a> {
         found.ok_or_else(|| error!(Unsupported, "the {name} `{text}` is not supported"))
     }
 
-    /// Gives the shape of a value that must have `N` axes.
     pub(super) fn shape_of<const N: usize>(&self, value: Value) -> Result<[Dim; N]> {
         self.shape(value)?
             .try_into()
@@ -248,7 +247,6 @@ impl<'i, 'a> NodeContext<'i, 'a> {
         self.constant(Tensor::new(elements, &shape)?)
     }
 
-    /// Reads the attribute `axis` as an axis of `value`.
     pub(super) fn axis_of(&self, value: Value, default: i64) -> Result<usize> {
         self.axis(self.int("axis", default) as isize, self.rank(value)?)
     }

@@ -1,6 +1,6 @@
 //! The walk over a model: inputs, initializers, nodes and outputs.
 
-use super::budget::{ImportBudget, check_list_length, dim_bytes};
+use super::budget::{ImportBudget, check_count, check_list_length, dim_bytes};
 use super::context::NodeContext;
 use super::exporters::ExportAnalysis;
 use super::partial_eval::PartialEvaluator;
@@ -97,11 +97,7 @@ pub(super) fn import(
     }
     let is_weight = |input: &&proto::ValueInfo| importer.lookup(&input.name).is_ok();
     let inputs: Vec<_> = graph.inputs.iter().filter(|input| !is_weight(input)).collect();
-    ensure!(
-        inputs.len() <= MAX_INPUTS,
-        Unsupported,
-        "it has too many inputs: the limit is {MAX_INPUTS}"
-    );
+    check_count(inputs.len(), MAX_INPUTS, "inputs")?;
     // Other exporters' names only look like expressions: their `past + 1` may be any length.
     let sizes = analysis.manifest.as_ref().map(|_| size_names(&inputs)).unwrap_or_default();
     let inputs = inputs.into_iter().map(|input| importer.input(input, &sizes));

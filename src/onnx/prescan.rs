@@ -81,11 +81,7 @@ struct DecodedSize {
 pub(super) fn check(file: &[u8]) -> Result<()> {
     let mut size = DecodedSize::default();
     size.add(Message::Model, file)?;
-    ensure!(
-        size.nodes <= MAX_NODES,
-        Unsupported,
-        "it has too many nodes: the limit is {MAX_NODES}"
-    );
+    super::budget::check_count(size.nodes, MAX_NODES, "nodes")?;
     let limit = (BASE_BYTES + BYTES_PER_FILE_BYTE * file.len()).min(MAX_BYTES);
     ensure!(
         size.listed_bytes <= limit,

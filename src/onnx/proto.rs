@@ -76,7 +76,6 @@ pub(super) struct Node {
 /// The marks in a node's metadata that give it a meaning in training, which other runtimes ignore.
 pub(super) mod mark {
     pub(in crate::onnx) const KEY: &str = "steadygraph.training";
-    /// Marks an `Identity` that stops gradients.
     pub(in crate::onnx) const STOP_GRADIENT: &str = "stop_gradient";
     /// Marks a `Where` whose condition is false, and would be true in training mode.
     pub(in crate::onnx) const BY_MODE: &str = "by_mode";

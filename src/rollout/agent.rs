@@ -54,9 +54,7 @@ pub(super) fn observation_input(
 
 /// Gathers the value of each row's action from `[batch, actions]`.
 pub(super) fn pick(g: &mut GraphBuilder, values: Value, actions: Value) -> Result<Value> {
-    let actions = g.unsqueeze(actions, 1)?;
-    let picked = g.gather_elements(values, actions, 1)?;
-    g.squeeze(picked, 1)
+    g.expr(values.gather_elements(actions.unsqueeze(1), 1).squeeze(1))
 }
 
 /// A linear schedule from `start` to `end` over `steps`, which then stays at `end`.

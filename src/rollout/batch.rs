@@ -50,18 +50,16 @@ impl<E: Env> Batch<E> {
     }
 
     fn shaped(observation_shape: Extents, action_length: usize) -> Self {
-        let (observations, actions, log_probs, rewards, next_observations) = Default::default();
-        let (terminated, truncated, versions, episode_returns) = Default::default();
         Self {
-            observations,
-            actions,
-            log_probs,
-            rewards,
-            next_observations,
-            terminated,
-            truncated,
-            versions,
-            episode_returns,
+            observations: Vec::new(),
+            actions: Vec::new(),
+            log_probs: Vec::new(),
+            rewards: Vec::new(),
+            next_observations: Vec::new(),
+            terminated: Vec::new(),
+            truncated: Vec::new(),
+            versions: Vec::new(),
+            episode_returns: Vec::new(),
             envs: 1,
             observation_shape,
             action_length,

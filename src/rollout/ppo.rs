@@ -119,7 +119,6 @@ impl<E: Env<Action = i64>> Ppo<E> {
         Ok(Self { trainer, settings, rng, round, minibatch, order: Vec::new() })
     }
 
-    /// Adds a batch to the round, with its advantages and returns.
     fn add_with_advantages(&mut self, batch: &Batch<E>) -> Result<()> {
         let PpoSettings { discount, lambda, .. } = self.settings;
         let Experience { batch: all, advantages, returns } = &mut self.round;

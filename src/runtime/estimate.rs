@@ -9,7 +9,7 @@ use crate::backend::Sizing;
 use crate::checkpoint::ReadBuffers;
 use crate::compile::{Compiled, compile};
 use crate::device::Device;
-use crate::error::{Result, ensure, error, quoted};
+use crate::error::{Result, error, quoted};
 use crate::graph::{Entry, Graph, Op, RESERVED, Structure, TensorInfo};
 use crate::memory::{ALIGNMENT, human_bytes, page_bytes};
 use crate::tensor::element_count;
@@ -126,14 +126,10 @@ impl Estimate {
     pub fn largest(&self, size: &str, limit_bytes: usize) -> Result<Option<usize>> {
         const MOST: usize = u32::MAX as usize;
         self.estimator.check_names([size].into_iter())?;
-        let others = self
-            .sizes
-            .iter()
-            .filter(|other| other.0 != size)
-            .map(|other| (other.0.as_str(), other.1));
+        let mut others = self.sizes();
+        others.retain(|other| other.0 != size);
         let fits = |value| {
-            let estimate =
-                self.estimator.estimate(&Vec::from_iter(others.clone().chain([(size, value)])), 0);
+            let estimate = self.estimator.estimate(&[&others[..], &[(size, value)]].concat(), 0);
             estimate.is_ok_and(|estimate| estimate.least_limit_bytes <= limit_bytes)
         };
         // A smaller run never needs more.
@@ -149,14 +145,16 @@ impl Estimate {
     /// activations, which it does by itself. [`least_limit_bytes`](Self::least_limit_bytes) and
     /// [`largest`](Self::largest) are without that.
     pub fn fits(&self, limit_bytes: usize) -> bool {
-        let sizes = self.sizes.iter().map(|(name, value)| (name.as_str(), *value));
-        let sizes = Vec::from_iter(sizes);
         let fits = |estimate: &Self| estimate.least_limit_bytes <= limit_bytes;
         let fits_recomputing = || {
             let shortfall = self.least_limit_bytes - limit_bytes;
-            self.estimator.estimate(&sizes, shortfall).is_ok_and(|estimate| fits(&estimate))
+            self.estimator.estimate(&self.sizes(), shortfall).is_ok_and(|estimate| fits(&estimate))
         };
         fits(self) || (self.estimator.trains && fits_recomputing())
+    }
+
+    fn sizes(&self) -> Vec<(&str, usize)> {
+        self.sizes.iter().map(|(name, value)| (name.as_str(), *value)).collect()
     }
 
     pub(crate) fn kinds(&self) -> [(&'static str, usize); 8] {
@@ -191,15 +189,8 @@ impl Estimator {
 
     fn check_names<'a>(&self, mut names: impl Iterator<Item = &'a str>) -> Result<()> {
         let known: BTreeSet<&str> = self.entries().iter().flat_map(Entry::size_names).collect();
-        let unknown = names.find(|name| !known.contains(name));
-        ensure!(
-            unknown.is_none(),
-            InvalidArgument,
-            "no size is called {}; there are {}",
-            quoted(unknown),
-            quoted(known)
-        );
-        Ok(())
+        let Some(unknown) = names.find(|name| !known.contains(name)) else { return Ok(()) };
+        Err(error!(InvalidArgument, "no size is called `{unknown}`; there are {}", quoted(known)))
     }
 
     /// The working memory of a restore.
@@ -264,20 +255,14 @@ impl Estimator {
     /// All gradients lie in the arena until the step has checked that they are finite.
     fn gradient_bytes(&self) -> usize {
         let nodes = &self.graph.nodes;
-        let updates = self
-            .entries()
-            .iter()
-            .filter(|entry| entry.updates.is_step)
-            .flat_map(|entry| &entry.updates.nodes);
-        let updates = updates.map(|&id| &nodes[id]).filter(|node| node.op == Op::Update);
-        let written =
-            updates.flat_map(|node| node.operands.iter().step_by(2)).filter_map(|&id| match nodes
-                [id]
-                .op
-            {
-                Op::Variable(index) => Some(&self.graph.variables[index]),
-                _ => None,
-            });
+        let steps = self.entries().iter().filter(|entry| entry.updates.is_step);
+        let updates = steps.flat_map(|entry| &entry.updates.nodes).map(|&id| &nodes[id]);
+        let updates = updates.filter(|node| node.op == Op::Update);
+        let targets = updates.flat_map(|node| node.operands.iter().step_by(2));
+        let written = targets.filter_map(|&id| match nodes[id].op {
+            Op::Variable(index) => Some(&self.graph.variables[index]),
+            _ => None,
+        });
         written.filter(|variable| !variable.name().starts_with(RESERVED)).map(bytes_of).sum()
     }
 

@@ -83,8 +83,7 @@ impl Model {
         options: Options,
         version: Version,
     ) -> Result<Self> {
-        let (stripped, owner) = (without_training(graph)?, Owner::new("model", Location::caller()));
-        let graph = stripped.as_ref().unwrap_or(graph);
+        let (graph, owner) = (&graph.without_training()?, Owner::new("model", Location::caller()));
         let engine = Engine::compile(graph, backend, options.weight_dtype()?, &owner)?;
         let live = Installer::new(&engine, &owner)?.initial_bank(graph)?;
         Self::assemble(engine, options, owner, Bank { version, ..live })
@@ -104,7 +103,7 @@ impl Model {
     /// The memory that a model of this graph would take, with one session of its first entry that
     /// runs at these named sizes, and with restores. It takes none, and needs no GPU.
     pub fn estimate(graph: &Graph, options: &Options, sizes: &[(&str, usize)]) -> Result<Estimate> {
-        Estimate::new(without_training(graph)?.as_ref().unwrap_or(graph), options, false, sizes)
+        Estimate::new(&graph.without_training()?, options, false, sizes)
     }
 
     /// A session for the first entry. Make one per thread, and keep it.
@@ -347,11 +346,6 @@ impl Model {
         WatchCounters::update(|counters| counters.restores += 1);
         Ok(report)
     }
-}
-
-/// The graph without its training entries, if it has any.
-fn without_training(graph: &Graph) -> Result<Option<Graph>> {
-    graph.entries().iter().any(Entry::trains).then(|| graph.without_training()).transpose()
 }
 
 impl FollowTarget for Model {

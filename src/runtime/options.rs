@@ -69,23 +69,20 @@ impl Default for Options {
 
 impl Options {
     /// Where the weights live and the graph runs. The default is the CPU.
-    pub fn device(mut self, device: Device) -> Self {
-        self.device = device;
-        self
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
     }
 
     /// Where a restore puts the new weights.
-    pub fn restore_policy(mut self, policy: RestorePolicy) -> Self {
-        self.restore_policy = policy;
-        self
+    pub fn restore_policy(self, policy: RestorePolicy) -> Self {
+        Self { restore_policy: policy, ..self }
     }
 
     /// The most threads that one run or restore uses, the caller's included. The default is one per core that
     /// the process may use. Small work stays on the caller's thread, and results do not depend on
     /// this.
-    pub fn threads(mut self, threads: usize) -> Self {
-        self.threads = Some(threads);
-        self
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
     }
 
     /// The type in which large weights are stored: `F32` (the default), `BF16` or `F16`. A narrow type
@@ -109,23 +106,20 @@ impl Options {
     }
 
     /// Forces an instruction set. The default is the fastest that the processor has.
-    pub fn instruction_set(mut self, instruction_set: InstructionSet) -> Self {
-        self.instruction_set = Some(instruction_set);
-        self
+    pub fn instruction_set(self, instruction_set: InstructionSet) -> Self {
+        Self { instruction_set: Some(instruction_set), ..self }
     }
 
     /// How long a restore waits for sessions that still use the previous version.
     /// The default is 10 s.
-    pub fn restore_timeout(mut self, timeout: Duration) -> Self {
-        self.restore_timeout = timeout;
-        self
+    pub fn restore_timeout(self, timeout: Duration) -> Self {
+        Self { restore_timeout: timeout, ..self }
     }
 
     /// How often a [`Follower`](crate::Follower) looks for a checkpoint. The default is 20 ms,
     /// and on S3, where each look is paid for, 1 s.
-    pub fn poll_interval(mut self, interval: Duration) -> Self {
-        self.poll_interval = Some(interval);
-        self
+    pub fn poll_interval(self, interval: Duration) -> Self {
+        Self { poll_interval: Some(interval), ..self }
     }
 
     /// Makes the random draws repeat. A model's first session draws as after
@@ -133,9 +127,8 @@ impl Options {
     /// default each session takes a seed from the system, anew after a fork.
     ///
     /// For a [`Trainer`](crate::Trainer) it replaces the builder's seed.
-    pub fn seed(mut self, seed: u64) -> Self {
-        self.seed = Some(seed);
-        self
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
     }
 
     pub(crate) fn backend(&self) -> Result<Arc<dyn Backend>> {

@@ -61,13 +61,9 @@ impl RestoreReport {
     pub fn ignored(&self) -> impl Iterator<Item = &str> {
         let mut is_ignored: Vec<bool> =
             self.bound.tensors.iter().map(|stored| !stored.is_alias).collect();
+        let fed = self.bound.feeds.iter().map(|feed| feed.tensor);
         let tied = self.bound.tied().into_iter().map(|(tensor, _)| tensor);
-        self.bound
-            .feeds
-            .iter()
-            .map(|feed| feed.tensor)
-            .chain(tied)
-            .for_each(|tensor| is_ignored[tensor] = false);
+        fed.chain(tied).for_each(|tensor| is_ignored[tensor] = false);
         is_ignored.into_iter().enumerate().filter(|pair| pair.1).map(|(tensor, _)| self.key(tensor))
     }
 

@@ -179,7 +179,6 @@ impl Dim {
         if let Polynomial::Sum(terms) = &self.0 { terms.len() } else { 1 }
     }
 
-    /// Replaces each named size that `replacement` knows.
     pub(crate) fn substitute(&self, replacement: &impl Fn(&str) -> Option<Dim>) -> Dim {
         self.rebuild(&mut |part: DimNode<Dim>| match part {
             DimNode::Fixed(number) => Dim::int(number),
@@ -192,8 +191,12 @@ impl Dim {
         })
     }
 
-    pub(crate) fn for_each_name(&self, visit: &mut impl FnMut(&Arc<str>)) {
-        self.0.for_each_name(visit);
+    pub(crate) fn for_each_name(&self, visit: &mut impl FnMut(&str)) {
+        self.rebuild(&mut |part| {
+            if let DimNode::Named(name) = part {
+                visit(name)
+            }
+        });
     }
 
     /// Gives `(smaller, larger)` if that can be shown, and otherwise the two in canonical order as
@@ -355,19 +358,6 @@ impl Polynomial {
             Self::Sum(terms) => terms
                 .iter()
                 .all(|(factors, &coefficient)| coefficient > 0 && factors.iter().all(factor_holds)),
-        }
-    }
-
-    fn for_each_name(&self, visit: &mut impl FnMut(&Arc<str>)) {
-        let Self::Sum(terms) = self else { return };
-        for factor in terms.keys().flatten() {
-            match factor {
-                Atom::Named(name) => visit(name),
-                Atom::FloorDiv(a, b) | Atom::Min(a, b) | Atom::Max(a, b) => {
-                    a.for_each_name(visit);
-                    b.for_each_name(visit);
-                }
-            }
         }
     }
 }

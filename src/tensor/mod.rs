@@ -29,7 +29,6 @@ pub(crate) type Shape = SmallVec<[Dim; 4]>;
 /// A concrete shape. It holds any shape of a graph without touching the heap.
 pub(crate) type Extents = SmallVec<[usize; MAX_RANK]>;
 
-/// The number of elements in a shape.
 pub(crate) fn element_count(shape: &[Dim]) -> Dim {
     shape.iter().fold(Dim::ONE, |count, dim| count * dim)
 }

@@ -23,13 +23,8 @@ fn unary() -> Vec<GradientCase> {
             case(name, x, move |g, x| ours(g, x[0])).candle(move |x| theirs(&x[0]))
         };
     let (any, positive) = ("n3 7", "+: n3 7");
-    let through = |name, dtype| {
-        case(name, any, move |g, x| {
-            let narrow = g.cast(x[0], dtype)?;
-            let wide = g.cast(narrow, DType::F32)?;
-            g.mul(wide, x[0])
-        })
-    };
+    let through =
+        |name, dtype| case(name, any, move |g, x| g.expr(x[0].cast(dtype).cast(DType::F32) * x[0]));
     vec![
         on(any, "neg", G::neg, Candle::neg),
         on(any, "abs", G::abs, Candle::abs),
@@ -87,11 +82,9 @@ fn binary() -> Vec<GradientCase> {
     let others = [
         ours(BinaryOp::Pow, "+: n3 4, 4").candle(|x| x[0].broadcast_pow(&x[1])),
         ours(BinaryOp::Rem, "n3 4, +: n3 4"),
-        case("select", "n3 4, 4, n3 1", |g, x| {
-            let is_less = g.less(x[0], x[1])?;
-            g.select(is_less, x[0], x[2])
-        })
-        .candle(|x| x[0].broadcast_lt(&x[1])?.where_cond(&x[0], &x[2].broadcast_as(x[0].shape())?)),
+        case("select", "n3 4, 4, n3 1", |g, x| g.expr(x[0].less(x[1]).select(x[0], x[2]))).candle(
+            |x| x[0].broadcast_lt(&x[1])?.where_cond(&x[0], &x[2].broadcast_as(x[0].shape())?),
+        ),
     ];
     ops.into_iter().flat_map(each).chain(others).collect()
 }
@@ -283,10 +276,7 @@ fn picks() -> Vec<GradientCase> {
             .candle(|x| x[0].index_select(&x[1].flatten_all()?, 0)),
         case("gather", "n2 3 2, 3: m7", |g, x| g.gather(x[0], x[1], 1))
             .candle(|x| x[0].index_select(&x[1], 1)),
-        case("gather from the end", "n2 m3, 3: k5", |g, x| {
-            let negative = g.with_number(BinaryOp::Sub, x[1], 3.0)?;
-            g.gather(x[0], negative, 1)
-        }),
+        case("gather from the end", "n2 m3, 3: k5", |g, x| g.expr(x[0].gather(x[1] - 3, 1))),
         case("gather_elements", "n2 3, 3: n2 m5", |g, x| g.gather_elements(x[0], x[1], 1))
             .candle(|x| x[0].gather(&x[1], 1)),
         case("gather_elements", "3 4, 3: m5 2", |g, x| g.gather_elements(x[0], x[1], 0))
@@ -376,8 +366,7 @@ fn scans() -> Vec<GradientCase> {
             Ok((vec![carries[1], carries[0]], vec![g.mul(item, carries[0])?]))
         }),
         ("a carry that stays", |g, _, item, carries| {
-            let product = g.mul(item, carries[0])?;
-            Ok((vec![carries[0], g.add(product, carries[1])?], vec![carries[1], item]))
+            Ok((vec![carries[0], g.expr(item * carries[0] + carries[1])?], vec![carries[1], item]))
         }),
         ("results from outside", |g, x, item, carries| {
             Ok((vec![x[2], item], vec![g.mul(carries[0], carries[1])?, x[3]]))

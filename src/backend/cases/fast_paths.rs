@@ -33,8 +33,7 @@ fn three_by_three(s: &mut CaseBuilder, sizes: [usize; 5]) -> Result<Vec<Value>> 
     let sums = s.conv(small, first, Some(bias), &window)?;
     let inner = s.tanh(sums)?;
     let sums = s.conv(inner, second, None, &window)?;
-    let sums = s.add(sums, x)?;
-    Ok(vec![s.relu(sums)?])
+    Ok(vec![s.expr((sums + x).relu())?])
 }
 
 /// Whole chunks of float code, with values reused as either operand, and loads of each kind.
@@ -63,8 +62,7 @@ fn float_code(s: &mut CaseBuilder) -> Result<Vec<Value>> {
             }
             12 => s.with_number(Pow, a, 3.0)?,
             _ => {
-                let square = s.mul(b, b)?;
-                let positive = s.with_number(Add, square, 1.0)?;
+                let positive = s.expr(b.square() + 1)?;
                 if choice == 13 { s.binary(Div, a, positive)? } else { s.unary(Sqrt, positive)? }
             }
         });
@@ -101,8 +99,7 @@ fn flattening(cases: &mut Cases) {
         cases.add(format!("{images} flattened image(s) of {channels} channels"), |s| {
             let (images, depth) = (s.varying(images), side * 2 * channels);
             let pixels = s.floats(shape![&images, side, 2, channels]);
-            let x = s.transpose(pixels, &[0, 3, 1, 2])?;
-            let flat = s.reshape(x, shape![&images, depth])?;
+            let flat = s.expr(pixels.transpose(&[0, 3, 1, 2]).reshape(shape![&images, depth]))?;
             let [by_columns, by_rows] = [[37, depth], [depth, 37]].map(|shape| s.weight(&shape));
             Ok(vec![s.linear(flat, by_columns, None)?, s.matmul(flat, by_rows)?])
         });

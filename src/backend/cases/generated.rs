@@ -179,8 +179,7 @@ fn twice(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     let op = one_of(s, &[UnaryOp::Sigmoid, UnaryOp::Erf, UnaryOp::Gelu, UnaryOp::Tanh]);
     let [a, b] = [s.unary(op, at.x)?, s.unary(op, at.x)?];
     let [forth, back] = [s.sub(a, at.x)?, s.sub(at.x, b)?];
-    let half = s.with_number(Mul, forth, 0.5)?;
-    s.add(half, back)
+    s.expr(forth * 0.5 + back)
 }
 
 /// Compares sources, since rounding could tip a comparison of results.
@@ -255,8 +254,7 @@ fn composite(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
         _ => {
             let mean = s.reduce_mean(x, &[axis], true)?;
             let centred = s.sub(x, mean)?;
-            let gate = s.sigmoid(centred)?;
-            s.mul(centred, gate)
+            s.silu(centred)
         }
     }
 }
@@ -308,8 +306,7 @@ fn scan(s: &mut CaseBuilder, at: &OpInputs) -> Result<Value> {
     let (start, gain) = (source(s, &at.shape[1..])?, partner(s, &at.shape[1..])?);
     let (reverse, gives_last) = (s.rng.bool(), s.rng.bool());
     let (last, stacked) = s.scan(&[at.x], &[start], reverse, |g, items, carries| {
-        let kept = g.mul(carries[0], gain)?;
-        let sum = g.add(kept, items[0])?;
+        let sum = g.expr(carries[0] * gain + items[0])?;
         Ok((vec![g.tanh(sum)?], vec![sum]))
     })?;
     Ok(if gives_last { last[0] } else { stacked[0] })

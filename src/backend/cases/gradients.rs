@@ -7,8 +7,7 @@ use crate::{Result, Value, Window, shape};
 fn gradients(s: &mut CaseBuilder, y: Value, values: &[Value]) -> Result<Vec<Value>> {
     let shape = s.shape(y)?;
     let weights = s.floats(&shape);
-    let terms = s.mul(y, weights)?;
-    let loss = s.sum(terms, &Vec::from_iter(0..shape.len() as isize))?;
+    let loss = s.expr((y * weights).sum_all())?;
     Ok(s.gradients(loss, values)?.into_iter().flatten().collect())
 }
 

@@ -32,8 +32,7 @@ fn products(cases: &mut Cases) {
             let (affine, turned) =
                 (s.linear(x, by_columns, Some(bias))?, s.transpose(turned, &[1, 0])?);
             let plain = s.matmul(turned, by_rows)?;
-            let sum = s.add(affine, plain)?;
-            Ok(vec![plain, s.tanh(sum)?])
+            Ok(vec![plain, s.expr((affine + plain).tanh())?])
         });
     }
     let small_tiles = [(4, 300, 20), (12, 132, 36), (100, 132, 50)];
@@ -45,16 +44,14 @@ fn products(cases: &mut Cases) {
             let [first, second, third] = [k, k, k - 1].map(|depth| s.weight(&[depth, n]));
             let mut sum = s.matmul(x, first)?;
             for (left, right) in [(turned, second), (shifted, third)] {
-                let product = s.matmul(left, right)?;
-                sum = s.add(product, sum)?;
+                sum = s.expr(left.matmul(right) + sum)?;
             }
             Ok(vec![sum])
         });
     }
     cases.add("a batch of products whose matrices lie apart", |s| {
         let (a, b) = (damped(s, shape![200, 3, 400], 400)?, s.floats(shape![3, 400, 300]));
-        let a = s.transpose(a, &[1, 0, 2])?;
-        Ok(vec![s.matmul(a, b)?])
+        Ok(vec![s.expr(a.transpose(&[1, 0, 2]).matmul(b))?])
     });
 }
 
@@ -173,8 +170,7 @@ fn elementwise(cases: &mut Cases) {
     cases.add("more small maps than a launch takes, each reading what others wrote", |s| {
         let mut outputs = vec![s.floats(shape![31, 31])];
         for last in 0..40 {
-            let turned = s.transpose(outputs[last], &[1, 0])?;
-            outputs.push(s.add(outputs[0], turned)?);
+            outputs.push(s.expr(outputs[0] + outputs[last].transpose(&[1, 0]))?);
         }
         Ok(outputs)
     });

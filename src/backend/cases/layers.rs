@@ -88,8 +88,7 @@ fn residual_networks(cases: &mut Cases) {
                 } else {
                     conv_and_norm(s, x, [width, width, 1, 1], stride)?
                 };
-                let sum = s.add(branch, skip)?;
-                x = s.relu(sum)?;
+                x = s.expr((branch + skip).relu())?;
             }
             let (both, depthwise) =
                 (s.concat(&[x, x], 1)?, conv_and_norm(s, x, [width, 1, 3, 3], 1)?);
@@ -112,9 +111,7 @@ fn epilogues(cases: &mut Cases) {
                 let product = s.linear(x, weight, Some(bias))?;
                 for head in [product, s.standardize(residual, 1, activation as u8 as f32)?] {
                     let (scale, shift) = (s.weight(&[columns]), s.weight(&[1, columns]));
-                    let scaled = s.mul(scale, head)?;
-                    let shifted = s.add(scaled, shift)?;
-                    let sum = s.add(residual, shifted)?;
+                    let sum = s.expr(residual + (scale * head + shift))?;
                     outputs.push(s.unary(activation, sum)?);
                 }
             }
@@ -151,9 +148,7 @@ fn attention(cases: &mut Cases) {
             let mask = s.select(sees, bias, never)?;
 
             let (halved, turned) = (s.with_number(Mul, queries, 0.5)?, s.move_axis(keys, 2, 3)?);
-            let scores = s.matmul(halved, turned)?;
-            let scores = s.add(mask, scores)?;
-            let weights = s.softmax(scores, -1)?;
+            let weights = s.expr((mask + halved.matmul(turned)).softmax(-1))?;
             let same = s.equal(weights, weights)?;
             let (is_nan, zero) = (s.with_number(Equal, same, 0.0)?, s.scalar_like(bias, 0.0)?);
             let guarded = s.select(is_nan, zero, weights)?;

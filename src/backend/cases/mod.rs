@@ -206,7 +206,7 @@ impl Case {
 
     pub(super) fn check_weights(&self, model: &Model, context: &str) {
         let weights = model.weights().unwrap();
-        for (variable, initial) in self.graph.variables().iter().zip(self.graph.initial.iter()) {
+        for (variable, initial) in self.graph.variables().iter().zip(self.graph.initial.0.iter()) {
             assert!(
                 weights[variable.name()] == *initial,
                 "{context}: {} reads back wrong",

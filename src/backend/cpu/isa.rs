@@ -69,7 +69,6 @@ pub(super) trait Isa: Copy + Send + Sync + 'static {
         Self::Vector::splat(self.token(), value)
     }
 
-    /// Loads the first `LANES` values.
     #[inline(always)]
     fn load(self, values: &[f32]) -> Self::Vector {
         Self::Vector::from_slice(self.token(), &values[..Self::LANES])

@@ -94,8 +94,7 @@ fn trainable([channels, side, outputs]: [usize; 3], layers: usize, method: usize
             .forward(g, x)?;
         let normed =
             BatchNorm::new(g, &format!("n{layer}"), channels)?.forward(g, sums, Mode::Train)?;
-        let sum = g.add(normed, x)?;
-        x = g.relu(sum)?;
+        x = g.expr((normed + x).relu())?;
     }
     let pooled = g.max_pool(x, &[2], &Window::new())?;
     let features = g.mean(pooled, &[2, 3])?;

@@ -66,7 +66,7 @@ pub fn set_memory_policy(index: u32, policy: MemoryPolicy) -> Result<()> {
 
 /// What this process holds on the GPU with this number, if any model is on it.
 pub fn memory(index: u32) -> Option<GpuUsage> {
-    Gpu::if_open(index).map(|gpu| gpu.usage())
+    Gpu::if_open(index).map(|gpu| gpu.pool.usage())
 }
 
 impl TensorView<'_> {

@@ -26,7 +26,7 @@ pub(super) struct Uploads {
     /// Per half, the end of the copies that read it.
     events: Vec<Event>,
     half: usize,
-    /// Of that half.
+    /// The bytes of that half that are taken.
     used: usize,
     unpacked: Region,
 }

@@ -6,7 +6,6 @@ use super::functions::{Functions, Modules};
 use super::memory::{MemoryPolicy, MemoryPool};
 use crate::device::Device;
 use crate::error::{Result, ensure};
-use crate::memory::GpuUsage;
 use crate::sync::lock;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -60,10 +59,6 @@ impl Gpu {
 
     pub(super) fn device(&self) -> Device {
         Device::Cuda(self.context.card.index)
-    }
-
-    pub(super) fn usage(&self) -> GpuUsage {
-        self.pool.usage()
     }
 
     pub(super) fn if_open(index: u32) -> Option<Arc<Self>> {

@@ -106,7 +106,7 @@ impl Backend for Cuda {
     }
 
     fn usage(&self) -> Option<GpuUsage> {
-        Some(self.gpu.usage())
+        Some(self.gpu.pool.usage())
     }
 
     fn queue(self: Arc<Self>, owner: &Owner) -> Result<Box<dyn Queue>> {

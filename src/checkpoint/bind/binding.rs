@@ -41,9 +41,8 @@ impl Binding {
 
     /// Takes one branch of a nested checkpoint, such as `ema` or `state_dict.actor`, and ignores
     /// the rest. The other rules see its keys without that part.
-    pub fn select(mut self, branch: &str) -> Self {
-        self.selected = Some(branch.into());
-        self
+    pub fn select(self, branch: &str) -> Self {
+        Self { selected: Some(branch.into()), ..self }
     }
 
     /// Replaces a prefix of the checkpoint's keys. Either may be empty. With a `*` in each, they

@@ -123,18 +123,12 @@ impl Catalog {
             });
             prefixes.find(|prefix| unwrapped(prefix) == dotted).map(String::from)
         };
-        prefixes.find(|prefix| self.members(prefix).next().is_some()).or_else(wrapped).ok_or_else(
-            || {
-                let heads =
-                    self.tensors.iter().filter_map(|stored| stored.name.split_once(['.', '/']));
-                let heads: std::collections::BTreeSet<&str> = heads.map(|(head, _)| head).collect();
-                error!(
-                    Mismatch,
-                    "it has no tensors under `{name}`; its branches are {}",
-                    quoted(heads)
-                )
-            },
-        )
+        let found = prefixes.find(|prefix| self.members(prefix).next().is_some());
+        found.or_else(wrapped).ok_or_else(|| {
+            let heads = self.tensors.iter().filter_map(|stored| stored.name.split_once(['.', '/']));
+            let heads = quoted(std::collections::BTreeSet::from_iter(heads.map(|(head, _)| head)));
+            error!(Mismatch, "it has no tensors under `{name}`; its branches are {heads}")
+        })
     }
 
     pub(crate) fn members(&self, branch: &str) -> impl Iterator<Item = usize> {

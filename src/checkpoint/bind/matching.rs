@@ -4,7 +4,7 @@ use super::binding::unwrapped;
 use super::suggest;
 use crate::checkpoint::read::rearrange::transposed;
 use crate::checkpoint::{Binding, Catalog, StoredTensor, TensorData};
-use crate::error::{Error, Result, error, quoted};
+use crate::error::{Error, Result, ensure, error, quoted};
 use crate::graph::{Naming, RESERVED, TensorInfo, matches};
 use crate::tensor::{DType, Elements, Extents, bracketed, describe, fixed_extents};
 use std::borrow::Cow;
@@ -127,7 +127,6 @@ impl Variables {
 }
 
 impl BoundTensors {
-    /// Binds tensors that are the variables themselves, in order.
     pub(crate) fn in_order(Catalog { tensors, .. }: Catalog) -> Self {
         let feed =
             |index| Feed { variable: index, tensor: index, tied: Vec::new(), allow_infinite: true };
@@ -179,10 +178,8 @@ impl BoundTensors {
                 },
                 None => a.crc32(feed.tensor, source)? == b.crc32(other, source)?,
             };
-            if !is_equal {
-                let (a, b) = (&a.name, &b.name);
-                return Err(error!(Mismatch, "`{a}` and `{b}` are declared tied, but they differ"));
-            }
+            let (a, b) = (&a.name, &b.name);
+            ensure!(is_equal, Mismatch, "`{a}` and `{b}` are declared tied, but they differ");
         }
         Ok(())
     }
@@ -323,12 +320,9 @@ impl<'a> BranchMatch<'a> {
         let more = faults.len().saturating_sub(SHOWN);
         faults.truncate(SHOWN);
         faults.extend((more > 0).then(|| format!("{more} more do not fit")));
-        match faults.is_empty() {
-            true => Ok(()),
-            false => {
-                Err(error!(Mismatch, "{}; is it another model's checkpoint?", faults.join("; ")))
-            }
-        }
+        let faults = faults.join("; ");
+        ensure!(faults.is_empty(), Mismatch, "{faults}; is it another model's checkpoint?");
+        Ok(())
     }
 }
 

@@ -142,7 +142,6 @@ impl Inventory {
         }
     }
 
-    /// For each entry with weights, whether it is watched.
     #[cfg(test)]
     pub(super) fn watched(&mut self) -> impl Iterator<Item = &mut bool> {
         self.table

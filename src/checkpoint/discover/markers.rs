@@ -20,7 +20,6 @@ const CONFIGURATION: &str = "config.json";
 pub(super) const ALL: [&str; 5] = [FINISHED, HOLD, COACH_STATE, TENSORFLOW_STATE, CONFIGURATION];
 const WITH_TEXT: usize = 4;
 
-/// What a folder's markers say.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Markers {
     pub(super) finished: Option<String>,

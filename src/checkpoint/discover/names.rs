@@ -33,7 +33,6 @@ pub(crate) fn published_name(generation: u64, step: u64) -> String {
     format!("gen{generation}-step{step:09}{EXTENSION}")
 }
 
-/// The generation and step of a name that a publisher gave.
 pub(crate) fn parse_published(name: &str) -> Option<(u64, u64)> {
     let (generation, step) =
         name.strip_prefix("gen")?.strip_suffix(EXTENSION)?.split_once("-step")?;

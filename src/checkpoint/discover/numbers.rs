@@ -73,7 +73,6 @@ fn mark_date(tokens: &[Token<'_>], roles: &mut [NumberRole]) {
     }
 }
 
-/// For each kind of counter, marks the one number that has its label.
 fn mark_counters(tokens: &[Token<'_>], roles: &mut [NumberRole]) {
     for (counter, labels) in COUNTERS.iter().enumerate() {
         let is_label = |word: &str| labels.iter().any(|label| is_form_of(word, label));

@@ -67,7 +67,6 @@ pub(crate) fn transposed(axes: &[usize]) -> Extents {
     }
 }
 
-/// A source with some of its tensors transposed.
 pub(crate) struct Transposing<'a> {
     source: Box<dyn TensorData + 'a>,
     /// The tensors to transpose, as the source describes them.

@@ -1,6 +1,6 @@
 //! Finding the files of shards, and pairing samples with labels.
 
-use crate::data::naming::{entries, has_extension, keys_as_labels, keys_as_samples};
+use crate::data::naming::{LABELS, SAMPLES, entries, has_extension, pairing_keys};
 use crate::error::{Result, ensure, error};
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -59,11 +59,12 @@ fn names(folder: &Path) -> Result<Vec<String>> {
 }
 
 fn pair(names: &[String]) -> Vec<FilePair> {
-    let keyed = names.iter().flat_map(|name| keys_as_labels(name).map(move |key| (key, name)));
+    let keyed =
+        names.iter().flat_map(|name| pairing_keys(name, &LABELS).map(move |key| (key, name)));
     let labels: HashMap<String, &String> = keyed.collect();
     let with_labels = |name: &String| {
         let other = match has_extension(name, &["npy"]) {
-            true => *keys_as_samples(name).find_map(|key| labels.get(&key))?,
+            true => *pairing_keys(name, &SAMPLES).find_map(|key| labels.get(&key))?,
             false => name,
         };
         Some([name.clone(), other.clone()])

@@ -168,7 +168,6 @@ pub(crate) fn exit_code(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
 }
 
-/// Describes a status for a message, as in "exited with status 3".
 pub(crate) fn describe(status: ExitStatus) -> String {
     match status.signal() {
         Some(signal) => format!("was ended by {}", signal_name(signal)),

@@ -38,7 +38,6 @@ impl Stat {
     }
 }
 
-/// Bytes in memory, by kind.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct PageBytes {
     /// This includes swap, since leaked pages are the first to go there.

@@ -75,7 +75,6 @@ impl WatchFindings {
         self.host.leak().and_then(|_| judge(&self.history.series(column)).leak())
     }
 
-    /// The process that grows fastest.
     pub(crate) fn fastest_growing(&self) -> Option<&Column> {
         let rate = |column| Some((column, self.leak_of(column)?.bytes_per_second()));
         let rates = (1..self.history.columns.len()).filter_map(rate);

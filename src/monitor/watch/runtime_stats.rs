@@ -2,13 +2,13 @@
 //! ledger's sums, each in a file named by its pid.
 
 use crate::memory::watch_counters::WatchCounters;
-use std::fs::{self, DirBuilder};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use tempfile::TempDir;
 
 pub(super) struct RuntimeStatsFolder {
-    folder: PathBuf,
+    folder: TempDir,
     /// The processes that had a file at the last sweep.
     reporting: Vec<u32>,
     ended_restores: u64,
@@ -16,25 +16,24 @@ pub(super) struct RuntimeStatsFolder {
 
 impl RuntimeStatsFolder {
     pub(super) fn new() -> Option<Self> {
-        let unique = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-        let name = format!("steadygraph-watch-{}-{unique:x}", std::process::id());
-        let folder = std::path::absolute(std::env::temp_dir().join(name)).ok()?;
-        DirBuilder::new().mode(0o700).create(&folder).ok()?;
+        let mut builder = tempfile::Builder::new();
+        builder.prefix("steadygraph-watch-").permissions(Permissions::from_mode(0o700));
+        let folder = builder.tempdir().ok()?;
         Some(Self { folder, reporting: Vec::new(), ended_restores: 0 })
     }
 
     pub(super) fn folder(&self) -> &Path {
-        &self.folder
+        self.folder.path()
     }
 
     pub(super) fn read(&self, process: u32) -> Option<WatchCounters> {
-        self.reporting.contains(&process).then(|| WatchCounters::read(&self.folder, process))?
+        self.reporting.contains(&process).then(|| WatchCounters::read(self.folder(), process))?
     }
 
     /// Finds new files, and counts and removes those of processes that have ended.
     pub(super) fn sweep(&mut self, is_alive: impl Fn(u32) -> bool) {
         self.reporting.clear();
-        for entry in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
+        for entry in fs::read_dir(self.folder()).into_iter().flatten().flatten() {
             let Some(id) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else {
                 continue;
             };
@@ -42,7 +41,7 @@ impl RuntimeStatsFolder {
                 self.reporting.push(id);
             } else {
                 self.ended_restores +=
-                    WatchCounters::read(&self.folder, id).map_or(0, |it| it.restores);
+                    WatchCounters::read(self.folder(), id).map_or(0, |it| it.restores);
                 fs::remove_file(entry.path()).ok();
             }
         }
@@ -51,11 +50,5 @@ impl RuntimeStatsFolder {
     pub(super) fn restores(&self) -> u64 {
         let living = self.reporting.iter().filter_map(|&id| self.read(id));
         self.ended_restores + living.map(|counters| counters.restores).sum::<u64>()
-    }
-}
-
-impl Drop for RuntimeStatsFolder {
-    fn drop(&mut self) {
-        fs::remove_dir_all(&self.folder).ok();
     }
 }

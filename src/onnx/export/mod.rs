@@ -53,7 +53,7 @@ pub(super) fn export(graph: &Graph, entry: &str) -> Result<ModelTemplate> {
         tensors.iter().map(|info| value_info(info.name(), &info.ty)).collect()
     };
     let has_marks = nodes.iter().any(|node| matches!(node.op, Op::StopGradient | Op::SelectByMode));
-    let nodes = exporter.out.finish();
+    let nodes = exporter.out.main;
     let model = proto::Model {
         ir_version: if has_marks { IR_VERSION_WITH_NODE_METADATA } else { IR_VERSION },
         producer_name: "steadygraph".into(),
@@ -71,7 +71,7 @@ pub(super) fn export(graph: &Graph, entry: &str) -> Result<ModelTemplate> {
 }
 
 pub(super) fn initial_weights(graph: &Graph) -> impl Iterator<Item = (&str, TensorView<'_>)> {
-    graph.variables().iter().map(TensorInfo::name).zip(graph.initial.iter().map(Tensor::view))
+    graph.variables().iter().map(TensorInfo::name).zip(graph.initial.0.iter().map(Tensor::view))
 }
 
 /// ONNX has ops for the composites, so their definitions are left out.

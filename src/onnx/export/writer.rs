@@ -40,7 +40,7 @@ pub(super) mod attribute {
 
 pub(super) struct NodeWriter<'a> {
     entry: &'a Entry,
-    main: Vec<proto::Node>,
+    pub(super) main: Vec<proto::Node>,
     /// The body of the scan that is being written.
     body: Vec<proto::Node>,
     pub(super) is_in_body: bool,
@@ -58,10 +58,6 @@ impl<'a> NodeWriter<'a> {
             names: 0,
             shapes: HashMap::new(),
         }
-    }
-
-    pub(super) fn finish(self) -> Vec<proto::Node> {
-        self.main
     }
 
     pub(super) fn end_body(&mut self) -> Vec<proto::Node> {

@@ -5,17 +5,17 @@ use super::arithmetic::{formula, unary};
 use super::{NodeContext, OpTable};
 use crate::error::Result;
 use crate::graph::BinaryOp::{Add, LessEqual};
-use crate::graph::{GraphBuilder, ReduceOp, UnaryOp, Value};
+use crate::graph::{Expr, GraphBuilder, ReduceOp, UnaryOp, Value};
 use crate::tensor::element_count;
 
 pub(super) const OPS: OpTable = &[
     ("Celu", One(celu)),
-    ("Elu", One(|c| with_alpha(c, 1.0, GraphBuilder::elu))),
+    ("Elu", One(|c| with_alpha(c, 1.0, Value::elu))),
     ("Gelu", One(gelu)),
     ("HardSigmoid", One(|c| hard_sigmoid(c, c.float("alpha", 0.2), c.float("beta", 0.5)))),
     ("HardSwish", One(hard_swish)),
     ("Hardmax", One(|c| over_classes(c, hardmax))),
-    ("LeakyRelu", One(|c| with_alpha(c, 0.01, GraphBuilder::leaky_relu))),
+    ("LeakyRelu", One(|c| with_alpha(c, 0.01, Value::leaky_relu))),
     ("LogSoftmax", One(|c| over_classes(c, GraphBuilder::log_softmax))),
     ("Mish", One(|c| formula(c, |x| x * x.softplus().tanh()))),
     ("PRelu", One(prelu)),
@@ -25,21 +25,25 @@ pub(super) const OPS: OpTable = &[
     ("Sigmoid", One(|c| unary(c, UnaryOp::Sigmoid))),
     ("Softmax", One(|c| over_classes(c, GraphBuilder::softmax))),
     ("Softplus", One(|c| formula(c, Value::softplus))),
-    ("Softsign", One(softsign)),
-    ("Swish", One(swish)),
+    ("Softsign", One(|c| formula(c, |x| x / (x.abs() + 1)))),
+    ("Swish", One(|c| with_alpha(c, 1.0, |x, alpha| x * (x * alpha).sigmoid()))),
     ("Tanh", One(|c| unary(c, UnaryOp::Tanh))),
-    ("ThresholdedRelu", One(thresholded_relu)),
+    ("ThresholdedRelu", One(|c| with_alpha(c, 1.0, |x, a| x.less_equal(a).select(0.0, x)))),
 ];
 
-type WithParameter<T> = fn(&mut GraphBuilder, Value, T) -> Result<Value>;
+type AlongAxis = fn(&mut GraphBuilder, Value, isize) -> Result<Value>;
 
-fn with_alpha(c: &mut NodeContext, default: f32, function: WithParameter<f32>) -> Result<Value> {
+fn with_alpha(
+    c: &mut NodeContext,
+    default: f32,
+    function: fn(Value, f32) -> Expr,
+) -> Result<Value> {
     let (x, alpha) = (c.arg(0)?, c.float("alpha", default));
-    function(c, x, alpha)
+    c.expr(function(x, alpha))
 }
 
 /// Before opset 13, the classes are the axis and all after it.
-fn over_classes(c: &mut NodeContext, function: WithParameter<isize>) -> Result<Value> {
+fn over_classes(c: &mut NodeContext, function: AlongAxis) -> Result<Value> {
     let x = c.arg(0)?;
     if c.opset() >= 13 {
         let axis = c.axis_of(x, -1)?;
@@ -95,27 +99,10 @@ fn hard_swish(c: &mut NodeContext) -> Result<Value> {
 
 fn prelu(c: &mut NodeContext) -> Result<Value> {
     let (x, slope) = (c.arg(0)?, c.arg(1)?);
-    let scaled = c.mul(x, slope)?;
-    c.replace_non_positive(x, scaled)
+    c.expr(x.less_equal(0).select(x * slope, x))
 }
 
 fn selu(c: &mut NodeContext) -> Result<Value> {
-    let (elu, gamma) =
-        (with_alpha(c, 1.673_263_2, GraphBuilder::elu)?, c.float("gamma", 1.050_701));
+    let (elu, gamma) = (with_alpha(c, 1.673_263_2, Value::elu)?, c.float("gamma", 1.050_701));
     c.expr(elu * gamma)
-}
-
-fn softsign(c: &mut NodeContext) -> Result<Value> {
-    let x = c.arg(0)?;
-    c.expr(x / (x.abs() + 1))
-}
-
-fn swish(c: &mut NodeContext) -> Result<Value> {
-    let (x, alpha) = (c.arg(0)?, c.float("alpha", 1.0));
-    c.expr(x * (x * alpha).sigmoid())
-}
-
-fn thresholded_relu(c: &mut NodeContext) -> Result<Value> {
-    let (x, alpha) = (c.arg(0)?, c.float("alpha", 1.0));
-    c.expr(x.less_equal(alpha).select(0.0, x))
 }

@@ -168,9 +168,7 @@ fn rotary(c: &mut NodeContext) -> Result<Value> {
     let pairs = c.reshape(front, &[&shape[..3], &pair].concat())?;
     let (real, imaginary) = (c.slice(pairs, axis, 0, 1)?, c.slice(pairs, axis, 1, 1)?);
     let (cos, sin) = (c.unsqueeze(tables[0], axis)?, c.unsqueeze(tables[1], axis)?);
-    let products =
-        [c.mul(real, cos)?, c.mul(imaginary, sin)?, c.mul(real, sin)?, c.mul(imaginary, cos)?];
-    let parts = [c.sub(products[0], products[1])?, c.add(products[2], products[3])?];
+    let parts = [c.expr(real * cos - imaginary * sin)?, c.expr(real * sin + imaginary * cos)?];
     let joined = c.concat(&parts, axis)?;
     let mut whole = c.reshape(joined, &[&shape[..3], std::slice::from_ref(&rotated)].concat())?;
     if rotated != shape[3] {

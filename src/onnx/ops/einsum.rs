@@ -4,6 +4,7 @@ use super::Handler::One;
 use super::{NodeContext, OpTable};
 use crate::error::{Result, ensure, error};
 use crate::graph::Value;
+use crate::onnx::budget::check_count;
 use crate::tensor::{DType, Dim, element_count};
 
 pub(super) const OPS: OpTable = &[("Einsum", One(einsum))];
@@ -32,11 +33,7 @@ fn parse(text: &str, unnamed: usize) -> Result<Vec<Label>> {
 
 fn einsum(c: &mut NodeContext) -> Result<Value> {
     let (equation, values) = (c.text("equation", "").replace(' ', ""), c.args()?);
-    ensure!(
-        values.len() <= MAX_TERMS,
-        Unsupported,
-        "it has too many terms: the limit is {MAX_TERMS}"
-    );
+    check_count(values.len(), MAX_TERMS, "terms")?;
     let (left, right) =
         equation.split_once("->").map_or((&equation[..], None), |(a, b)| (a, Some(b)));
     ensure!(
@@ -80,8 +77,7 @@ fn diagonals(c: &mut NodeContext, Term { mut value, mut labels }: Term) -> Resul
         let side = shape.split_off(shape.len() - 2).swap_remove(0);
         let flat = c.reshape(moved, &[&shape[..], &[&side * &side]].concat())?;
         let (counting, step) = (c.iota(&side)?, c.size(side + 1)?);
-        let indices = c.mul(counting, step)?;
-        value = c.gather(flat, indices, -1)?;
+        value = c.expr(flat.gather(counting * step, -1))?;
         let label = labels.remove(second);
         labels.remove(first);
         labels.push(label);

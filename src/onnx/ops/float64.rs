@@ -31,7 +31,6 @@ pub(in crate::onnx) struct Cancellations<'a> {
     dependences: Vec<Dependence>,
 }
 
-/// How a value depends on a run's inputs.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Dependence {
     Fixed,

@@ -53,8 +53,7 @@ fn constant_of_shape(c: &mut NodeContext) -> Result<Value> {
     let element = tensor_attribute(c)?.map_or_else(|| Tensor::new(&[0f32], &[]), Ok)?;
     c.float_type = Some(element.dtype());
     let (element, shape) = (c.importer.constant(element)?, c.lengths(0)?);
-    let element = c.reshape(element, &[])?;
-    c.broadcast(element, &shape)
+    c.expr(element.reshape(&[]).broadcast(&shape))
 }
 
 /// Gives for each element of the matrices in `x` how far it lies to the right of the diagonal.
@@ -89,9 +88,8 @@ fn one_hot(c: &mut NodeContext) -> Result<Value> {
     let (indices, classes) = (c.unsqueeze(indices, axis as isize)?, c.iota(Dim::int(depth))?);
     let shape: Vec<Dim> =
         (0..rank).map(|other| Dim::int(if other == axis { depth } else { 1 })).collect();
-    let classes = c.reshape(classes, &shape)?;
-    let (is_hot, off, on) =
-        (c.equal(indices, classes)?, c.slice(values, 0, 0, 1)?, c.slice(values, 0, 1, 1)?);
+    let is_hot = c.expr(indices.equal(classes.reshape(&shape)))?;
+    let (off, on) = (c.slice(values, 0, 0, 1)?, c.slice(values, 0, 1, 1)?);
     c.select(is_hot, on, off)
 }
 

@@ -159,10 +159,7 @@ fn cut(c: &mut NodeContext, x: Value, axis: usize, lengths: &[Dim]) -> Result<Ve
 }
 
 fn concat_sequence(c: &mut NodeContext) -> Result<Value> {
-    let OnnxValue::Sequence(parts) = c.item(0)? else {
-        return Err(c.invalid("it needs a sequence"));
-    };
-    let mut parts = parts.to_vec();
+    let mut parts = sequence(c)?.to_vec();
     c.importer.charge_operands(&parts)?;
     let axis = c.int("axis", 0) as isize;
     if c.flag("new_axis", false) {
@@ -173,13 +170,14 @@ fn concat_sequence(c: &mut NodeContext) -> Result<Value> {
 
 fn sequence_at(c: &mut NodeContext) -> Result<Value> {
     let position = c.number(1)?.ok_or_else(|| c.invalid("its position is missing"))?.int();
-    let OnnxValue::Sequence(parts) = c.item(0)? else {
-        return Err(c.invalid("it needs a sequence"));
-    };
-    let position =
-        usize::try_from(if position < 0 { position + parts.len() as i64 } else { position });
-    position
-        .ok()
-        .and_then(|at| parts.get(at).copied())
-        .ok_or_else(|| c.invalid("the position is out of range"))
+    let parts = sequence(c)?;
+    let position = if position < 0 { position + parts.len() as i64 } else { position };
+    parts.get(position as usize).copied().ok_or_else(|| c.invalid("the position is out of range"))
+}
+
+fn sequence<'c>(c: &'c NodeContext) -> Result<&'c [Value]> {
+    match c.item(0)? {
+        OnnxValue::Sequence(parts) => Ok(parts),
+        OnnxValue::Tensor(_) => Err(c.invalid("it needs a sequence")),
+    }
 }

@@ -53,8 +53,7 @@ fn group_norm(c: &mut NodeContext, groups: Option<usize>) -> Result<Value> {
     // Before opset 21 the weight and bias have one value per group.
     for values in &mut affine {
         if c.shape(*values)? != [channels.clone()] {
-            let column = c.unsqueeze(*values, 1)?;
-            *values = c.broadcast(column, &[groups.clone(), members.clone()])?;
+            *values = c.expr(values.unsqueeze(1).broadcast(&[groups.clone(), members.clone()]))?;
         }
     }
     let scale = c.per_channel(affine[0], x)?;

@@ -105,15 +105,13 @@ fn resize(c: &mut NodeContext) -> Result<Value> {
     let cubic = Filter::Cubic(c.float("cubic_coeff_a", -0.75).into());
     let filter =
         c.choice("mode", &[("nearest", nearest), ("linear", Filter::Linear), ("cubic", cubic)])?;
-    let mapping = c.choice("coordinate_transformation_mode", &MAPPINGS)?;
-    let crops = c.text("coordinate_transformation_mode", "") == "tf_crop_and_resize";
+    const MAPPING: &str = "coordinate_transformation_mode";
+    let (mapping, mapping_name) = (c.choice(MAPPING, &MAPPINGS)?, c.text(MAPPING, "half_pixel"));
+    let crops = mapping_name == "tf_crop_and_resize";
     let (antialias, excludes) = (c.flag("antialias", false), c.flag("exclude_outside", false));
     let (mut x, extrapolation) = (c.arg(0)?, c.float("extrapolation_value", 0.0));
 
-    let repeats = match (
-        c.text("coordinate_transformation_mode", "half_pixel"),
-        c.text("nearest_mode", "round"),
-    ) {
+    let repeats = match (mapping_name, c.text("nearest_mode", "round")) {
         ("asymmetric", "floor") => true,
         (mapping, rounding) => mapping.contains("half_pixel") && rounding.starts_with("round"),
     };
@@ -142,10 +140,8 @@ fn resize(c: &mut NodeContext) -> Result<Value> {
         x = interpolate(c, x, &axis, &taps)?;
         if crops {
             let inside: Vec<bool> = centres.into_iter().map(is_inside).collect();
-            let (inside, extrapolation) = (
-                c.constant_along(&inside, axis.index, c.rank(x)?)?,
-                c.scalar_like(x, extrapolation.into())?,
-            );
+            let inside = c.constant_along(&inside, axis.index, c.rank(x)?)?;
+            let extrapolation = c.scalar_like(x, extrapolation.into())?;
             x = c.select(inside, x, extrapolation)?;
         }
     }
@@ -162,11 +158,10 @@ fn repeat(c: &mut NodeContext) -> Result<Option<Value>> {
     }
     c.ignore_attributes(&["keep_aspect_ratio_policy"]);
     for (axis, count) in scales.into_iter().map(|scale| scale as usize).enumerate() {
-        let (mut shape, column) = (c.shape(x)?, c.unsqueeze(x, axis as isize + 1)?);
-        let rows =
-            c.broadcast(column, &[&shape[..=axis], &[count.into()], &shape[axis + 1..]].concat())?;
+        let mut shape = c.shape(x)?;
+        let repeated = [&shape[..=axis], &[count.into()], &shape[axis + 1..]].concat();
         shape[axis] = &shape[axis] * count;
-        x = c.reshape(rows, &shape)?;
+        x = c.expr(x.unsqueeze(axis as isize + 1).broadcast(&repeated).reshape(&shape))?;
     }
     Ok(Some(x))
 }

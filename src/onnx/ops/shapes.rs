@@ -40,15 +40,13 @@ fn move_blocks(c: &mut NodeContext, to_space: bool) -> Result<Value> {
         [batch.clone(), channels.clone(), height.clone(), side.into(), width.clone(), side.into()];
     let in_depth = c.choice("mode", &[("DCR", [0, 3, 5, 1, 2, 4]), ("CRD", [0, 1, 3, 5, 2, 4])])?;
     if !to_space {
-        let blocks = c.reshape(x, &in_space)?;
-        let moved = c.transpose(blocks, &in_depth)?;
-        return c.reshape(moved, &[batch, channels * (side * side), height, width]);
+        let shape = [batch, channels * (side * side), height, width];
+        return c.expr(x.reshape(&in_space).transpose(&in_depth).reshape(&shape));
     }
     let mut back = [0, 1, 2, 3, 4, 5];
     back.sort_by_key(|&axis| in_depth[axis]);
-    let blocks = c.reshape(x, &in_depth.map(|axis| in_space[axis].clone()))?;
-    let moved = c.transpose(blocks, &back)?;
-    c.reshape(moved, &[batch, channels, height * side, width * side])
+    let blocks = x.reshape(&in_depth.map(|axis| in_space[axis].clone()));
+    c.expr(blocks.transpose(&back).reshape(&[batch, channels, height * side, width * side]))
 }
 
 fn expand(c: &mut NodeContext) -> Result<Value> {
@@ -143,9 +141,7 @@ fn tile(c: &mut NodeContext) -> Result<Value> {
         let mut shape = c.shape(x)?;
         let stacked = [&shape[..axis], std::slice::from_ref(&count), &shape[axis..]].concat();
         shape[axis] = &shape[axis] * count;
-        x = c.unsqueeze(x, axis as isize)?;
-        x = c.broadcast(x, &stacked)?;
-        x = c.reshape(x, &shape)?;
+        x = c.expr(x.unsqueeze(axis as isize).broadcast(&stacked).reshape(&shape))?;
     }
     Ok(x)
 }

@@ -2,7 +2,7 @@
 //! they lie in memory, each after its length. A full socket makes the sender wait. Receiving
 //! returns `None` after [`READ_TIMEOUT`], and the next call goes on from there.
 
-use crate::error::{self, Error};
+use crate::error::Error;
 use crate::rollout::{Batch, Env, Exploration};
 use crate::tensor::Element;
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -12,28 +12,6 @@ use std::time::Duration;
 
 pub(super) const READ_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// An error's kind is sent as its index in this list. Any other kind arrives as the first.
-const ERROR_KINDS: [error::ErrorKind; 14] = {
-    use error::ErrorKind::*;
-    [
-        Io,
-        InvalidArgument,
-        InvalidGraph,
-        InvalidInput,
-        Unsupported,
-        Incomplete,
-        Corrupt,
-        Mismatch,
-        NonFinite,
-        NotRestorable,
-        Busy,
-        OutOfMemory,
-        NotFound,
-        Device,
-    ]
-};
-
-/// A worker's reply to a request.
 pub(super) enum Reply {
     /// The batch has been filled. `restores` counts the worker's restores since it started.
     Batch {
@@ -88,8 +66,8 @@ impl Channel {
 
     /// A failure is marked by a count of 0 environments.
     pub(super) fn send_failure(&mut self, cause: &Error) -> io::Result<()> {
-        let kind = ERROR_KINDS.iter().position(|&kind| kind == cause.kind()).unwrap_or(0);
-        self.send(&[cast_slice(&[0, kind as i64]), cause.to_string().as_bytes()])
+        let failure = serde_json::to_vec(&(cause.kind(), cause.to_string()))?;
+        self.send(&[cast_slice(&[0i64; 2]), &failure])
     }
 
     pub(super) fn send_batch<E: Env>(&mut self, batch: &Batch<E>, restores: u64) -> io::Result<()> {
@@ -114,10 +92,9 @@ impl Channel {
         if !self.receive()? {
             return Ok(None);
         }
-        let [envs, restores_or_kind]: [i64; 2] = self.read_array()?;
+        let [envs, restores]: [i64; 2] = self.read_array()?;
         if envs == 0 {
-            let kind = *ERROR_KINDS.get(restores_or_kind as usize).ok_or(ErrorKind::InvalidData)?;
-            let message = String::from_utf8_lossy(self.read_list()?);
+            let (kind, message): (_, String) = serde_json::from_slice(self.read_list()?)?;
             return Ok(Some(Reply::Failure(Error::new(kind, message))));
         }
         batch.envs = envs as usize;
@@ -130,7 +107,7 @@ impl Channel {
         self.read_into(&mut batch.truncated)?;
         self.read_into(&mut batch.versions)?;
         self.read_into(&mut batch.episode_returns)?;
-        Ok(Some(Reply::Batch { restores: restores_or_kind.cast_unsigned() }))
+        Ok(Some(Reply::Batch { restores: restores.cast_unsigned() }))
     }
 
     fn send(&mut self, lists: &[&[u8]]) -> io::Result<()> {

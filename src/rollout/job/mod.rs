@@ -259,10 +259,6 @@ impl<E: Env> Job<E> {
         self.devices.iter().cycle().nth(worker).copied().unwrap_or_default()
     }
 
-    fn make_envs(&self, count: usize) -> Vec<E> {
-        (0..count.max(1)).map(|_| (self.make_env)()).collect()
-    }
-
     fn empty_batch(&self) -> Batch<E> {
         Batch::new(&(self.make_env)())
     }

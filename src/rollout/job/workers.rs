@@ -230,11 +230,8 @@ struct Collector<E: Env> {
 impl<E: Env> Collector<E> {
     fn new(job: &Job<E>, index: usize, folder: &Path, envs: usize, seed: u64) -> Result<Self> {
         let model = load_policy(folder, job.device_of(index))?;
-        Ok(Self {
-            folder: folder.into(),
-            worker: Worker::new(&model, job.make_envs(envs), seed)?,
-            model,
-        })
+        let envs = (0..envs.max(1)).map(|_| (job.make_env)()).collect();
+        Ok(Self { folder: folder.into(), worker: Worker::new(&model, envs, seed)?, model })
     }
 
     /// Restores the newest checkpoint and collects a batch. Returns the model's count of restores.

@@ -32,24 +32,21 @@ impl FollowOptions {
     }
 
     /// Sets rules that rename the checkpoint's tensors, or that restore only a part of the weights.
-    pub fn binding(mut self, binding: &Binding) -> Self {
-        self.binding = binding.clone();
-        self
+    pub fn binding(self, binding: &Binding) -> Self {
+        Self { binding: binding.clone(), ..self }
     }
 
     /// Waits this long for the first checkpoint. If none has been restored by then, following fails
     /// with the reason, so a worker never acts on untrained weights. An earlier follower is then left
     /// as it is.
-    pub fn wait(mut self, timeout: Duration) -> Self {
-        self.wait = Some(timeout);
-        self
+    pub fn wait(self, timeout: Duration) -> Self {
+        Self { wait: Some(timeout), ..self }
     }
 
     /// Calls this after each restore, on the follower's thread, and looks for no further checkpoint
     /// until it returns. For one that is there at the start, it is called on the caller's thread.
-    pub fn on_restore(mut self, callback: impl FnMut(&RestoreReport) + Send + 'static) -> Self {
-        self.on_restore = Some(Box::new(callback));
-        self
+    pub fn on_restore(self, callback: impl FnMut(&RestoreReport) + Send + 'static) -> Self {
+        Self { on_restore: Some(Box::new(callback)), ..self }
     }
 }
 

@@ -51,7 +51,6 @@ pub(super) struct PollResult {
     pub(super) held_step: Option<u64>,
 }
 
-/// The checkpoint that was restored last.
 #[derive(Clone, Default)]
 pub(super) struct LastRestored {
     served: Option<Candidate>,
@@ -118,7 +117,6 @@ impl Poller {
         if all.iter().all(|file| mismatch(file).is_some()) { Err(cause) } else { Ok(()) }
     }
 
-    /// How long to wait before the next poll.
     pub(super) fn next_delay(&self, interval: Duration) -> Duration {
         /// Waiting this many times as long as a listing takes bounds its share of a core.
         const DELAY_PER_LISTING: u32 = 20;

@@ -179,7 +179,6 @@ impl SharedStatus {
     }
 }
 
-/// The followers of one model.
 #[derive(Default)]
 pub(crate) struct Followers(Mutex<Vec<Weak<SharedStatus>>>);
 

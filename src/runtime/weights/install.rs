@@ -41,7 +41,7 @@ impl Installer {
     /// A bank of the graph's own weights, which are not checked.
     pub(in crate::runtime) fn initial_bank(mut self, graph: &Graph) -> Result<Bank> {
         let names = graph.variables().iter().map(TensorInfo::name);
-        let mut source = WeightSource::in_order(InMemory::new(names.zip(graph.initial.iter())));
+        let mut source = WeightSource::in_order(InMemory::new(names.zip(graph.initial.0.iter())));
         let mut bank = Bank::empty(&self.engine, &self.owner);
         self.reserve()?;
         self.write(&mut bank.memory, None, &mut source, Pass::Write).map(|()| bank)

@@ -1,8 +1,8 @@
 //! A model's or a trainer's weights, and the one way to replace them: [`Installer::install`].
 //!
 //! ```text
-//! Source --slots--> standby bank --assign program--> swap        RestorePolicy::Swap
-//! Source --check--> pause the runs --slots--> live bank           RestorePolicy::InPlace
+//! WeightSource --slots--> standby bank --assign program--> swap    RestorePolicy::Swap
+//! WeightSource --check--> pause the runs --slots--> live bank      RestorePolicy::InPlace
 //! ```
 
 mod bank;

@@ -44,7 +44,6 @@ pub(super) struct FastPath<'a, I> {
     scratch: (*mut FloatChunk, PhantomData<&'a mut Scratch>),
     /// Where each instruction's value is, and then where each result goes.
     addresses: [*mut f32; MAX_INSTRUCTIONS + MAX_RESULTS],
-    /// The dense loads, each with its position and its elements.
     dense_loads: SmallVec<[(usize, &'a [f32]); MAX_INSTRUCTIONS]>,
     /// The position of each [`Instruction::Current`], with its store.
     currents: SmallVec<[[u8; 2]; MAX_INSTRUCTIONS]>,

@@ -20,7 +20,6 @@ const MIN_WIDE: usize = 1 << 19;
 const WIDE_VEC4S: usize = 4;
 const GUARDED_PER_BLOCK: usize = 16 * THREADS;
 
-/// How the tasks of one launch run.
 #[derive(Clone, Copy, PartialEq)]
 enum TaskOrder {
     /// No task reads what another writes.

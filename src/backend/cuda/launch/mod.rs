@@ -89,7 +89,6 @@ fn max_launches_of(kernels: &[Kernel], layout: &Layout) -> usize {
     kernels.iter().map(count).fold(0, usize::saturating_add)
 }
 
-/// Aligned ranges of these lengths, one after the other.
 pub(super) fn aligned_ranges(
     start: usize,
     lengths: impl Iterator<Item = usize>,

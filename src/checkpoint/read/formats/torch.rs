@@ -218,7 +218,6 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    /// The text of a key, if it has one.
     fn key(&mut self, id: Id) -> Result<Option<&'a str>> {
         let text = self.pickle.text(id);
         self.count_visits(1 + text.map_or(0, str::len) / BYTES_PER_VISIT).map(|()| text)
