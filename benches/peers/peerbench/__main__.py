@@ -3,10 +3,12 @@
 Needs Linux, cargo and Python 3.11 or later (set PYTHON to choose one). The first run
 installs the pinned peers, about 7 GB, and compiles for some 20 CPU-minutes. They are
 kept in target/peers/, as are the exported models, and each run's samples and chart.
+Only the sides that enter the chosen rows are compiled, and only those rows' models are
+exported. The smollm2 rows download two checkpoints of 257 MiB from Hugging Face.
 
 method:
   Peers get a frozen, optimised model of fixed shape. steadygraph gets the reloadable
-  export with a dynamic batch, and takes its weights from a checkpoint. All use f32.
+  export with a dynamic batch, and takes its weights from a checkpoint. All compute in f32.
   A peer restores by loading a checkpoint if it can, and otherwise a new frozen model.
   JAX and candle sit out resnet50, which would have to be written for them by hand.
   Each side enters once per thread count (1 and 2) and calling convention, as a
@@ -25,6 +27,18 @@ method:
   minilm encodes 128 tokens. distilgpt2 decodes one after 127, and gives the longer cache.
   A rollout call is 64 greedy steps of every environment, on one core. The peer steps
   Gymnasium's CartPole, or for a batch its NumPy vector version.
+
+weights:
+  The target of restoring cartpole is against the faster of candle and rten, and those of
+  nature and resnet50 are against PyTorch's `load_file` and `load_state_dict`. The other
+  peers' times are in the second table. smollm2 is SmolLM2-135M, whose base and instruct
+  checkpoints are restored in turn, and which both sides keep in bf16.
+  A `run-*-bf16` row is against our own f32, with the same checkpoint in bf16. At batch 1
+  its networks are far larger than a cache. smollm2 decodes one token after 15.
+  To publish, we check the values, write a new file with checksums, sync it and remove an
+  old one. The peer calls `safetensors.torch.save_file` and `os.fsync`.
+  The follower's memory is the kernel's resident peak while a loaded model takes new
+  versions from a folder and runs each once. Its target is twice the file plus 16 MiB.
 
 controls:
   The first times runs of cartpole at batch 256 on one thread, for 3 s with the other core
@@ -75,13 +89,14 @@ from .rows import (
     DISTURBED,
     ROWS,
     ControlRow,
+    FollowerMemoryRow,
     MemoryRow,
     PythonMemoryRow,
     Row,
     SolveRow,
     SpeedRow,
 )
-from .sides import OURS, OURS_IN_PYTHON, PEERS, Side
+from .sides import OURS, OURS_IN_F32, OURS_IN_PYTHON, PEERS, Side
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -89,7 +104,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="benches/peers/run",
         description=__doc__,
-        epilog="rows:\n" + "\n".join(f"  {r.name:<22}{r.title}" for r in ROWS),
+        epilog="rows:\n" + "\n".join(f"  {r.name:<33}{r.title}" for r in ROWS),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     peers = [peer.name for peer in PEERS]
@@ -143,6 +158,8 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
     for row, rivals in entered.items():
         if len(rivals) < 2:
             raise BenchmarkError(f"none of the chosen peers enters {row.name}")
+        if row.against and not any(side.name in row.against for side in rivals):
+            raise BenchmarkError(f"{row.name} needs {' or '.join(row.against)} among the peers")
 
     install.python_peers()
     for side in sides:
@@ -152,7 +169,8 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
         install.command_line()
     if any(isinstance(row, PythonMemoryRow) for row in rows) or any(r.from_python for r in entered):
         install.python_package()
-    install.fixtures([*entered, *[controls.RESTORED] * (DISTURBED in rows)])
+    followed = [row.work for row in rows if isinstance(row, FollowerMemoryRow)]
+    install.fixtures([*entered, *followed, *[controls.RESTORED] * (DISTURBED in rows)])
 
     results = []
     for each in rows:
@@ -164,6 +182,8 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
                 results.append(solve.measure(each, rounds))
             elif isinstance(each, ControlRow):
                 results.append(controls.measure(each, rounds))
+            elif isinstance(each, FollowerMemoryRow):
+                results.append(memory.measure_follower(each, rounds))
             else:
                 results.append(memory.measure(each, rounds))
         except (BenchmarkError, subprocess.CalledProcessError) as error:
@@ -178,7 +198,12 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
 def main() -> None:
     """Run the benchmark."""
     args = parse_arguments()
-    sides = [OURS, OURS_IN_PYTHON, *(peer for peer in PEERS if peer.name in args.peers)]
+    sides = [
+        OURS,
+        OURS_IN_F32,
+        OURS_IN_PYTHON,
+        *(peer for peer in PEERS if peer.name in args.peers),
+    ]
     try:
         results = measure(args.rows, sides, args.rounds, args.slice)
     except BenchmarkError as error:

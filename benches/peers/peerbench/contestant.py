@@ -14,11 +14,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from . import BenchmarkError, machine
+from . import BenchmarkError, machine, paths
 from .results import Entry
 from .rows import SpeedRow
-from .sides import Side, environment
+from .sides import OURS_IN_F32, Side, environment
 
 POLL_SECONDS = 0.005
 QUIET_POLLS = 4
@@ -68,12 +69,16 @@ class Contestant:
 @contextmanager
 def start(row: SpeedRow, side: Side, threads: int, convention: str) -> Iterator[Contestant]:
     """Start a side on a row, and end it on leaving the block."""
+    # It is on the fixtures' disk, since a sync costs nothing in a /tmp that is memory.
+    scratch = TemporaryDirectory(dir=paths.PRODUCTS)
     task = {
         "job": row.job,
         "folder": str(row.folder),
         "threads": threads,
         "convention": convention,
         "avx2": row.avx2,
+        "dtype": "f32" if side == OURS_IN_F32 else row.dtype,
+        "scratch": scratch.name,
     }
     # Pinning holds even a side that has no setting for it to its number of cores.
     with machine.pinned(threads):
@@ -83,7 +88,7 @@ def start(row: SpeedRow, side: Side, threads: int, convention: str) -> Iterator[
             stdout=subprocess.PIPE,
             env=environment(threads, row.avx2),
         )
-    with process:
+    with scratch, process:
         try:
             yield Contestant(Entry(side.title, threads, convention), process)
         finally:

@@ -52,7 +52,7 @@ def fixtures(rows: Iterable[SpeedRow]) -> None:
         # The stamp goes first and comes back last, so that an interrupted export is redone.
         stamp.unlink(missing_ok=True)
         job = "train" if row.job == "train" else "run"
-        _call(*guest("fixtures"), job, row.network, str(row.batch or 1), row.folder)
+        _call(*guest("fixtures"), job, row.network, str(row.batch or 1), row.folder, row.dtype)
         stamp.write_text(digest)
 
 

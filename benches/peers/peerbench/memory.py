@@ -6,10 +6,10 @@ import subprocess
 import time
 from pathlib import Path
 
-from . import BenchmarkError, paths
+from . import BenchmarkError, contestant, paths, race
 from .results import Entry, Result
-from .rows import MemoryKind, MemoryRow, PythonMemoryRow
-from .sides import ORT, OURS, environment, guest
+from .rows import FollowerMemoryRow, MemoryKind, MemoryRow, PythonMemoryRow
+from .sides import ORT, OURS, OURS_IN_F32, PLAIN, environment, guest
 
 # Peaks hardly vary, and each round takes seconds.
 MAX_ROUNDS = 3
@@ -38,14 +38,33 @@ def measure(row: MemoryRow | PythonMemoryRow, rounds: int) -> Result:
     return Result(row, [ours, theirs])
 
 
+def measure_follower(row: FollowerMemoryRow, rounds: int) -> Result:
+    """Let a loaded model take version after version, and the same model in f32."""
+    entries = []
+    for side in (OURS, OURS_IN_F32):
+        with contestant.start(row.work, side, 2, PLAIN) as follower:
+            race.check(follower, row.work)
+            entries.append(Entry(side.title))
+            for _ in range(min(rounds, MAX_ROUNDS)):
+                # This sets the kernel's peak to the present size.
+                Path(f"/proc/{follower.process.pid}/clear_refs").write_text("5")
+                follower.time_slice(float(SECONDS))
+                entries[-1].samples.append(_size_kib(follower.process.pid, "resident") / 1024)
+    return Result(row, entries)
+
+
+def _size_kib(pid: int, kind: MemoryKind) -> int:
+    """Zero for a process that has ended."""
+    found = re.search(rf"{FIELDS[kind]}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) if found else 0
+
+
 def _peak_mib(entry: Entry, command: list[str | Path], kind: MemoryKind) -> float:
     """Run the command, and give the highest figure that it shows."""
     peak_kib = 0
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment(1)) as child:
-        status = Path(f"/proc/{child.pid}/status")
         while child.poll() is None:
-            if found := re.search(rf"{FIELDS[kind]}:\s*(\d+) kB", status.read_text()):
-                peak_kib = max(peak_kib, int(found[1]))
+            peak_kib = max(peak_kib, _size_kib(child.pid, kind))
             time.sleep(POLL_SECONDS)
         summary, _ = child.communicate()
     if child.returncode != 0:

@@ -15,20 +15,22 @@ from .sides import OURS, Side
 THREAD_COUNTS = (1, 2)
 
 # Of the largest output. It allows any order of summation in f32 through 50 layers, but not
-# f16 or bf16.
+# sums in f16 or bf16.
 TOLERANCE = 1e-4
 # Through ResNet-50 Adam amplifies rounding, so that PyTorch's own third loss can be off by 2e-4.
 # We are still held to the above.
 PEERS_DEEP_TOLERANCE = 1e-3
 
 # By job, the item of expected.json that each of the three checked calls must give.
-EXPECTED = {"run": (0, 0, 0), "restore": (0, 1, 0), "train": (0, 1, 2), "rollout": (0, 0, 0)}
+EXPECTED = {
+    **dict.fromkeys(["run", "rollout"], (0, 0, 0)),
+    **dict.fromkeys(["restore", "follow", "publish"], (0, 1, 0)),
+    "train": (0, 1, 2),
+}
 
 
 def measure(row: SpeedRow, sides: list[Side], rounds: int, seconds: float) -> Result:
     """Race every entry of the given sides."""
-    references = json.loads((row.folder / "expected.json").read_text())
-    expected = [references[index] for index in EXPECTED[row.job]]
     lineup = [
         (side, threads, convention)
         for side in sides
@@ -42,7 +44,7 @@ def measure(row: SpeedRow, sides: list[Side], rounds: int, seconds: float) -> Re
         field = [stack.enter_context(contestant.start(row, *each)) for each in lineup]
         for each in field:
             is_eased = row.takes_seconds and each.entry.side != OURS.title
-            _check(each, expected, PEERS_DEEP_TOLERANCE if is_eased else TOLERANCE)
+            check(each, row, PEERS_DEEP_TOLERANCE if is_eased else TOLERANCE)
         pids = [each.process.pid for each in field]
         began, foreign = time.monotonic(), machine.foreign_cpu_seconds(pids)
         # Shuffled, so that nobody always inherits the same neighbour's caches.
@@ -59,7 +61,10 @@ def measure(row: SpeedRow, sides: list[Side], rounds: int, seconds: float) -> Re
     return result
 
 
-def _check(subject: Contestant, expected: list[list[float]], tolerance: float) -> None:
+def check(subject: Contestant, row: SpeedRow, tolerance: float = TOLERANCE) -> None:
+    """Compare the outputs of its first calls with the row's references."""
+    references = json.loads((row.folder / "expected.json").read_text())
+    expected = [references[index] for index in EXPECTED[row.job]]
     for call, (got, want) in enumerate(zip(subject.outputs(), expected, strict=True)):
         culprit = f"{subject.entry}, call {call + 1}"
         if len(got) != len(want):

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from itertools import product
 from statistics import median, quantiles
 
-from .rows import ControlRow, MemoryRow, Row, SolveRow, SpeedRow
-from .sides import OURS, PLAIN
+from .rows import ControlRow, FollowerMemoryRow, MemoryRow, Row, SolveRow, SpeedRow
+from .sides import OURS, PEERS, PLAIN
 
 
 @dataclass
@@ -64,8 +64,12 @@ class Result:
 
     @property
     def peer(self) -> Entry:
-        """The best entry of any peer."""
-        return next(entry for side, entry in self.best.items() if side != OURS.title)
+        """The best entry of any peer that counts for the target."""
+        against = self.row.against if isinstance(self.row, SpeedRow) else ()
+        left_out = {OURS.title} | {
+            peer.title for peer in PEERS if against and peer.name not in against
+        }
+        return next(entry for side, entry in self.best.items() if side not in left_out)
 
     @property
     def ratio(self) -> float:
@@ -84,7 +88,7 @@ class Result:
     @property
     def met(self) -> bool:
         """Whether the row reaches its target."""
-        if isinstance(self.row, MemoryRow):
+        if isinstance(self.row, MemoryRow | FollowerMemoryRow):
             return self.ours.median <= self.row.target
         return self.ratio >= self.row.target
 

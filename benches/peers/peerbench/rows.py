@@ -8,7 +8,7 @@ from . import paths
 
 CONVOLUTIONAL = {"nature", "resnet50", "mobilenet"}
 # Not a plain list of layers, so a side that reads no ONNX would need it written by hand.
-BRANCHING = {"resnet50", "mobilenet", "minilm", "distilgpt2"}
+BRANCHING = {"resnet50", "mobilenet", "minilm", "distilgpt2", "smollm2"}
 VERBS = {"train": "train step"}
 
 MemoryKind = Literal["private", "resident"]
@@ -18,7 +18,9 @@ MemoryKind = Literal["private", "resident"]
 class SpeedRow:
     """A job on a network. The target is the least ratio of a peer's time to ours.
 
-    With `rivals`, only those peers enter. With `avx2`, every side is held to that.
+    With `rivals`, only those peers enter. With `against`, all enter and only those count for the
+    target. With `avx2`, every side is held to that. `dtype` is that of the checkpoints, and the
+    one in which the sides keep their weights.
     """
 
     job: str
@@ -28,19 +30,22 @@ class SpeedRow:
     rivals: tuple[str, ...] = ()
     avx2: bool = False
     from_python: bool = False
+    against: tuple[str, ...] = ()
+    dtype: Literal["f32", "bf16"] = "f32"
 
     @property
     def name(self) -> str:
         """What `--rows` matches."""
         batch = f"-{self.batch}" if self.batch else ""
         job = "avx2" if self.avx2 else f"{'python-' * self.from_python}{self.job}"
-        return f"{job}-{self.network}{batch}"
+        return f"{job}-{self.network}{batch}{self._dtype_suffix}"
 
     @property
     def title(self) -> str:
         """What the table shows."""
         batch = f", batch {self.batch}" if self.batch else ""
         manner = ", AVX2" * self.avx2 + ", from Python" * self.from_python
+        manner += f", {self.dtype}" * (self.dtype != "f32")
         return f"{VERBS.get(self.job, self.job)} {self.network}{batch}{manner}"
 
     @property
@@ -55,10 +60,14 @@ class SpeedRow:
 
     @property
     def folder(self) -> Path:
-        """Where its models, checkpoints and input are. A restore shares those of batch 1."""
+        """Where its models, checkpoints and input are. No batch means that of 1."""
         if self.job == "train":
             return paths.FIXTURES / self.name
-        return paths.FIXTURES / f"{self.network}-{self.batch or 1}"
+        return paths.FIXTURES / f"{self.network}-{self.batch or 1}{self._dtype_suffix}"
+
+    @property
+    def _dtype_suffix(self) -> str:
+        return "" if self.dtype == "f32" else f"-{self.dtype}"
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,24 @@ class MemoryRow:
     def title(self) -> str:
         """What the table shows."""
         return f"{self.kind} memory of a {self.example} worker"
+
+
+@dataclass(frozen=True)
+class FollowerMemoryRow:
+    """A model that follows a folder. The target is the most MiB that its process may hold."""
+
+    work: SpeedRow
+    target: float
+
+    @property
+    def name(self) -> str:
+        """What `--rows` matches."""
+        return f"memory-{self.work.name}"
+
+    @property
+    def title(self) -> str:
+        """What the table shows."""
+        return f"resident memory to {self.work.title}"
 
 
 @dataclass(frozen=True)
@@ -118,9 +145,12 @@ class ControlRow:
     target: float
 
 
-Row = SpeedRow | SolveRow | MemoryRow | PythonMemoryRow | ControlRow
+Row = SpeedRow | SolveRow | MemoryRow | FollowerMemoryRow | PythonMemoryRow | ControlRow
 
 ORT_ALONE = ("ort",)
+PYTORCH = ("pytorch",)
+OWN_F32 = ("steadygraph",)
+SMOLLM2_FILE_MIB = 256.6
 # ONNX Runtime has no setting that holds it to an instruction set.
 HELD_TO_AVX2 = ("openvino", "pytorch")
 DISTURBED = ControlRow(
@@ -139,9 +169,12 @@ ROWS: list[Row] = [
     SpeedRow("run", "resnet50", batch=1, target=1.1),
     SpeedRow("run", "minilm", batch=1, target=1.1, rivals=ORT_ALONE),
     SpeedRow("run", "distilgpt2", batch=1, target=1.1, rivals=ORT_ALONE),
-    SpeedRow("restore", "cartpole", batch=None, target=10),
-    SpeedRow("restore", "nature", batch=None, target=1),
-    SpeedRow("restore", "resnet50", batch=None, target=1),
+    SpeedRow("restore", "cartpole", batch=None, target=1.5, against=("candle", "rten")),
+    SpeedRow("restore", "nature", batch=None, target=1.2, against=PYTORCH),
+    SpeedRow("restore", "resnet50", batch=None, target=2, against=PYTORCH),
+    SpeedRow("restore", "smollm2", batch=None, target=1.2, rivals=PYTORCH, dtype="bf16"),
+    SpeedRow("publish", "nature", batch=None, target=1, rivals=PYTORCH),
+    SpeedRow("publish", "resnet50", batch=None, target=1, rivals=PYTORCH),
     SpeedRow("train", "cartpole", batch=64, target=4),
     SpeedRow("train", "humanoid", batch=256, target=2),
     SpeedRow("train", "nature", batch=32, target=2),
@@ -163,8 +196,22 @@ ROWS: list[Row] = [
         SpeedRow("run", network, batch, target=1, rivals=HELD_TO_AVX2, avx2=True)
         for network, batch in [("humanoid", 256), ("nature", 32), ("resnet50", 1)]
     ),
+    *(
+        SpeedRow("run", network, batch, target, rivals=OWN_F32, dtype="bf16")
+        for network, batch, target in [
+            ("width4096", 1, 1.7),
+            ("smollm2", 1, 1.7),
+            ("humanoid", 256, 1 / 1.05),
+            ("nature", 256, 1 / 1.05),
+            ("width400", 256, 1 / 1.05),
+        ]
+    ),
     DISTURBED,
     CROWDED,
+    FollowerMemoryRow(
+        SpeedRow("follow", "smollm2", batch=None, target=1, rivals=OWN_F32, dtype="bf16"),
+        target=2 * SMOLLM2_FILE_MIB + 16,
+    ),
     MemoryRow("cartpole", "private", target=2),
     MemoryRow("cartpole", "resident", target=10),
     SpeedRow("run", "cartpole", batch=1, target=5, from_python=True),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from . import paths
-from .rows import BRANCHING, CONVOLUTIONAL, SpeedRow
+from .rows import BRANCHING, CONVOLUTIONAL, OWN_F32, SpeedRow
 
 PLAIN = "plain"
 CHANNELS_LAST = "channels_last"
@@ -40,6 +40,8 @@ class Side:
 
     def is_invited(self, row: SpeedRow) -> bool:
         """Whether it does the row's job, and the row is not kept to other peers."""
+        if self == OURS_IN_F32:
+            return row.rivals == OWN_F32
         if row.from_python or self == OURS_IN_PYTHON:
             return row.from_python and self in (OURS_IN_PYTHON, ORT)
         return self.does(row.job) and (not row.rivals or self.name in (OURS.name, *row.rivals))
@@ -61,6 +63,7 @@ class Side:
 
 OURS = Side("steadygraph", "steadygraph", "rust", "steadygraph", trains=True)
 OURS_IN_PYTHON = Side("steadygraph", OURS.title, "python", "steadygraph", {"run": ["bound"]})
+OURS_IN_F32 = Side("steadygraph", "steadygraph in f32", "rust", "steadygraph")
 ORT = Side("ort", "ONNX Runtime", "python", "onnxruntime", {"run": ["bound"]})
 PEERS = [
     ORT,

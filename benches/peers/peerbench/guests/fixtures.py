@@ -1,4 +1,4 @@
-"""Writes the files that every side of a row reads. Usage: JOB NETWORK BATCH FOLDER.
+"""Writes the files that every side of a row reads. Usage: JOB NETWORK BATCH FOLDER DTYPE.
 
 reloadable.onnx            unoptimised, with a dynamic batch and weights of its own
 weights-{0,1}.safetensors  a checkpoint, and a second one where restores are timed
@@ -9,6 +9,8 @@ case.json                  their shapes and type, the operations in a call, and 
                            for sides that read no ONNX
 expected.json              each checkpoint's output, computed in f64
 
+In bf16 there is no frozen model, since no peer that needs one enters.
+
 For training there is one checkpoint and no frozen model, and instead:
 
 training.json              the target, and the learning rate of the checked steps
@@ -17,18 +19,19 @@ expected.json              the loss at each checked step, computed in f64
 
 import json
 import logging
+import shutil
 import sys
 import warnings
 from pathlib import Path
 
 import onnx
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from .networks import NETWORKS, Network
+from .networks import NETWORKS, Network, store_as
 from .serve import CHECKED_CALLS
 
 RESTORED = {"cartpole", "nature", "resnet50"}
@@ -37,7 +40,7 @@ CALIBRATION_BATCH = 4
 RATE = 1e-3
 
 
-def write(job: str, name: str, batch: int, folder: Path) -> None:
+def write(job: str, name: str, batch: int, folder: Path, dtype: str = "f32") -> None:
     """Fill the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
@@ -57,6 +60,8 @@ def write(job: str, name: str, batch: int, folder: Path) -> None:
         optimize=False,
         verbose=False,
     )
+    if network.pretrained:
+        _freeze_unsaved(module, folder / "reloadable.onnx")
     case = {
         "network": name,
         "layers": list(map(_describe, module)) if isinstance(module, nn.Sequential) else [],
@@ -72,6 +77,8 @@ def write(job: str, name: str, batch: int, folder: Path) -> None:
 
     if job == "train":
         expected = _write_training(network, x, folder)
+    elif dtype != "f32":
+        expected = _write_narrow(network, (x, *more), folder, dtype)
     else:
         checkpoints = 2 if batch == 1 and name in RESTORED else 1
         expected = _write_inference(network, (x, *more), folder, checkpoints)
@@ -105,9 +112,42 @@ def _write_inference(
         save_file(distinct, folder / f"weights-{index}.safetensors")
         frozen = folder / f"frozen-{index}.onnx"
         torch.onnx.export(module, inputs, frozen, external_data=False, verbose=False)
-        y = module.double()(*(x.double() if x.is_floating_point() else x for x in inputs))
-        expected.append((y[0] if isinstance(y, tuple) else y).flatten().tolist())
+        expected.append(_reference(module, inputs))
     return expected
+
+
+def _write_narrow(
+    network: Network, inputs: tuple[torch.Tensor, ...], folder: Path, dtype: str
+) -> list[list[float]]:
+    from huggingface_hub import hf_hub_download
+
+    expected = []
+    for index, source in enumerate(network.pretrained or [None]):
+        module, path = store_as(_instance(network), dtype), folder / f"weights-{index}.safetensors"
+        if source:
+            shutil.copyfile(hf_hub_download(source, "model.safetensors"), path)
+            module.load_state_dict(load_file(path))
+        else:
+            save_file(module.state_dict(), path)
+        expected.append(_reference(module, inputs))
+    return expected
+
+
+def _freeze_unsaved(module: nn.Module, path: Path) -> None:
+    """Make constants of the buffers that a published checkpoint lacks."""
+    model = onnx.load(path, load_external_data=False)
+    unsaved = dict(module.named_buffers()).keys() - module.state_dict().keys()
+    for tensor in [each for each in model.graph.initializer if each.name in unsaved]:
+        model.graph.node.insert(
+            0, onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
+        )
+        model.graph.initializer.remove(tensor)
+    onnx.save(model, path)
+
+
+def _reference(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> list[float]:
+    y = module.double()(*(x.double() if x.is_floating_point() else x for x in inputs))
+    return list((y[0] if isinstance(y, tuple) else y).flatten().tolist())
 
 
 def _write_training(network: Network, x: torch.Tensor, folder: Path) -> list[list[float]]:
@@ -155,4 +195,4 @@ if __name__ == "__main__":
     # The exporter remarks on its own deprecations.
     warnings.simplefilter("ignore", FutureWarning)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    write(sys.argv[1], sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))
+    write(sys.argv[1], sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]), sys.argv[5])

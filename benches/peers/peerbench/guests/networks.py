@@ -8,6 +8,8 @@ import torch
 import torchvision
 from torch import nn
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+
 
 @dataclass(frozen=True)
 class Network:
@@ -17,6 +19,15 @@ class Network:
     sample: Callable[[int], torch.Tensor]
     # The inputs after the first.
     more: Callable[[int], list[torch.Tensor]] = lambda batch: []
+    # Hugging Face's models whose checkpoints it takes, in place of random ones.
+    pretrained: tuple[str, ...] = ()
+
+
+def store_as(module: nn.Module, dtype: str) -> nn.Module:
+    """Convert the parameters. Buffers such as rotary frequencies would lose too much."""
+    for parameter in module.parameters():
+        parameter.data = parameter.data.to({"f32": torch.float32, "bf16": torch.bfloat16}[dtype])
+    return module
 
 
 def _mlp(widths: list[int], activation: Callable[[], nn.Module]) -> list[nn.Module]:
@@ -60,6 +71,21 @@ class _DistilGpt2(nn.Module):
         return logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
 
 
+class _SmolLm2(nn.Module):
+    def __init__(self) -> None:
+        from transformers import AutoConfig, AutoModel
+
+        super().__init__()
+        self.model = AutoModel.from_config(AutoConfig.from_pretrained(SMOLLM2), dtype=torch.float32)
+
+    def forward(self, ids: torch.Tensor, *past: torch.Tensor) -> torch.Tensor:
+        from transformers import DynamicCache
+
+        cache = DynamicCache(list(zip(past[::2], past[1::2], strict=True)))
+        hidden = self.model(ids, past_key_values=cache, use_cache=True).last_hidden_state
+        return nn.functional.linear(hidden, self.model.embed_tokens.weight)
+
+
 NETWORKS = {
     "cartpole": Network(
         lambda: nn.Sequential(*_mlp([4, 64, 64, 2], nn.Tanh)),
@@ -81,6 +107,12 @@ NETWORKS = {
         lambda batch: torch.randint(50257, (batch, 1)),
         lambda batch: [torch.randn(batch, 12, 127, 64) for _ in range(12)],
     ),
+    "smollm2": Network(
+        _SmolLm2,
+        lambda batch: torch.randint(49152, (batch, 1)),
+        lambda batch: [torch.randn(batch, 3, 15, 64) for _ in range(60)],
+        pretrained=(SMOLLM2, f"{SMOLLM2}-Instruct"),
+    ),
     "width100": Network(
         lambda: nn.Sequential(*_mlp([37, 100, 100, 9], nn.Tanh)),
         lambda batch: torch.randn(batch, 37),
@@ -88,6 +120,10 @@ NETWORKS = {
     "width400": Network(
         lambda: nn.Sequential(*_mlp([111, 400, 300, 8], nn.ReLU)),
         lambda batch: torch.randn(batch, 111),
+    ),
+    "width4096": Network(
+        lambda: nn.Sequential(*_mlp([1024, 4096, 4096, 4096, 4096, 1024], nn.ReLU)),
+        lambda batch: torch.randn(batch, 1024),
     ),
     "mobilenet": Network(
         torchvision.models.mobilenet_v2, lambda batch: torch.randn(batch, 3, 224, 224)

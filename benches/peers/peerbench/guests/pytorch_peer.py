@@ -1,14 +1,16 @@
 """PyTorch, eager and compiled."""
 
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
+from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from .networks import NETWORKS
+from .networks import NETWORKS, store_as
 from .serve import Work, serve
 from .task import Task
 
@@ -40,11 +42,33 @@ def run(task: Task) -> Work:
 
 def restore(task: Task) -> Work:
     """Read a checkpoint and copy it into the live module."""
-    module, files = _build(task), cycle(task.weights)
+    module, files = store_as(_build(task), task.dtype), cycle(task.weights)
     return Work(
         lambda: module.load_state_dict(load_file(next(files))),
-        lambda _: module(torch.tensor(task.input)),
+        lambda _: _output(task, module, module.state_dict()),
     )
+
+
+def publish(task: Task) -> Work:
+    """Save tensors that are in memory, and wait until the disk has them."""
+    module, path = _build(task), Path(task.scratch) / "weights.safetensors"
+    states = cycle(
+        [{key: each.clone() for key, each in load_file(file).items()} for file in task.weights]
+    )
+
+    def save() -> None:
+        save_file(next(states), path)
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+    return Work(save, lambda _: _output(task, module, load_file(path)))
+
+
+def _output(task: Task, module: torch.nn.Module, state: dict[str, torch.Tensor]) -> torch.Tensor:
+    """What the module computes in f32 with these weights."""
+    wide = {key: each.float() if each.is_floating_point() else each for key, each in state.items()}
+    inputs = tuple(map(torch.tensor, (task.input, *task.more)))
+    return torch.func.functional_call(module, wide, inputs)
 
 
 def _stepper(task: Task, target: torch.Tensor, rate: float) -> Callable[[], torch.Tensor]:
@@ -78,4 +102,4 @@ if __name__ == "__main__":
         torch.inference_mode(infers and own.convention != "compiled"),
         torch.set_grad_enabled(not infers),
     ):
-        serve(run=run, restore=restore, train=train)
+        serve(run=run, restore=restore, publish=publish, train=train)

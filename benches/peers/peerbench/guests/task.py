@@ -24,6 +24,9 @@ class Task:
     weights: list[str]
     folder: Path
     avx2: bool = False
+    dtype: str = "f32"
+    # An empty folder to write to.
+    scratch: str = ""
 
     @classmethod
     def parse(cls, argument: str) -> Self:

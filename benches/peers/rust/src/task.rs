@@ -15,6 +15,10 @@ pub struct Task {
     pub convention: String,
     /// Whether to do without wider vectors.
     pub avx2: bool,
+    /// The type in which to keep the weights: `f32` or `bf16`.
+    pub dtype: String,
+    /// An empty folder to write to.
+    pub scratch: PathBuf,
     folder: PathBuf,
 }
 
@@ -26,6 +30,10 @@ pub enum Job {
     Run,
     /// Puts a checkpoint file into service: 0 and 1 in turn.
     Restore,
+    /// Adds a checkpoint to a folder that is followed, 0 and 1 in turn, and runs it.
+    Follow,
+    /// Writes weights from memory to the disk: those of checkpoint 0 and 1 in turn.
+    Publish,
     /// Takes a step of Adam on the mean squared error, starting from checkpoint 0.
     Train,
     /// Takes 64 greedy steps in as many CartPoles as the input has rows.

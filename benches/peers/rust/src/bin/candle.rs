@@ -28,7 +28,7 @@ fn main() -> Result<()> {
             })
         }
         Job::Restore => serve_reloads(&files, load, |network| elements(&network.forward(&input)?)),
-        Job::Train | Job::Rollout => anyhow::bail!("candle only runs and restores"),
+        _ => anyhow::bail!("candle only runs and restores"),
     })
 }
 

@@ -35,7 +35,7 @@ fn main() -> Result<()> {
         Job::Restore => {
             serve_reloads(&files, load, |model| elements(model.run_one((&input).into(), None)?))
         }
-        Job::Train | Job::Rollout => anyhow::bail!("rten only runs and restores"),
+        _ => anyhow::bail!("rten only runs and restores"),
     })
 }
 

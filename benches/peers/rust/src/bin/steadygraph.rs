@@ -1,11 +1,16 @@
 //! steadygraph, through its public API, with weights that came from a restore.
 
-use anyhow::Result;
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
 use peers::{Job, Task, Training, Values, serve};
 use steadygraph::nn::{self, Mode, Network, Optimizer};
 use steadygraph::rollout::{Batch, CartPole, Exploration, Worker};
 use steadygraph::{
-    DType, Graph, GraphBuilder, InstructionSet, Model, Options, TensorView, Trainer, shape,
+    DType, Graph, GraphBuilder, InstructionSet, Model, Options, Publisher, Session, TensorView,
+    Trainer, checkpoint, shape,
 };
 
 fn main() -> Result<()> {
@@ -18,22 +23,36 @@ fn main() -> Result<()> {
     let graph = steadygraph::onnx::load(task.reloadable())?;
     let more = case.more.iter().map(|(values, shape)| TensorView::new(values.as_slice(), shape));
     let more = more.collect::<steadygraph::Result<Vec<_>>>()?;
+    let inputs = [vec![input.clone()], more].concat();
     match task.job {
-        Job::Run => run(&task, &graph, &[vec![input], more].concat()),
-        Job::Restore => restore(&task, &graph, input),
+        Job::Run => run(&task, graph, &inputs),
+        Job::Restore => restore(&task, graph, &inputs),
+        Job::Follow => follow(&task, graph, &inputs),
+        Job::Publish => publish(&task, graph, &inputs),
         Job::Train => train(&task, &graph, input),
         Job::Rollout => rollout(&task, &graph, input),
     }
 }
 
 fn options(task: &Task) -> Options {
-    let options = Options::default().threads(task.threads);
+    let dtype = if task.dtype == "bf16" { DType::BF16 } else { DType::F32 };
+    let options = Options::default().threads(task.threads).dtype(dtype);
     if task.avx2 { options.instruction_set(InstructionSet::Avx2) } else { options }
 }
 
-fn run(task: &Task, graph: &Graph, inputs: &[TensorView<'_>]) -> Result<()> {
-    let model = Model::new(graph, options(task))?;
-    let mut session = model.session()?;
+/// Drops the graph, with its own copy of the weights.
+fn compile(task: &Task, graph: Graph) -> Result<(Model, Session)> {
+    let model = Model::new(&graph, options(task))?;
+    let session = model.session()?;
+    Ok((model, session))
+}
+
+fn output(session: &mut Session, inputs: &[TensorView<'_>]) -> Result<Vec<f32>> {
+    Ok(session.run(inputs)?.get(0)?.as_slice::<f32>()?.to_vec())
+}
+
+fn run(task: &Task, graph: Graph, inputs: &[TensorView<'_>]) -> Result<()> {
+    let (model, mut session) = compile(task, graph)?;
     model.restore(&task.weights()[0])?;
     serve(|probe| {
         let outputs = session.run(inputs)?;
@@ -50,20 +69,46 @@ fn rollout(task: &Task, graph: &Graph, input: TensorView<'_>) -> Result<()> {
     let inputs = [input];
     serve(|probe| {
         worker.collect(STEPS, Exploration::Greedy, &mut batch)?;
-        probe.record(|| Ok(session.run(&inputs)?.get(0)?.as_slice::<f32>()?.to_vec()))
+        probe.record(|| output(&mut session, &inputs))
     })
 }
 
-fn restore(task: &Task, graph: &Graph, input: TensorView<'_>) -> Result<()> {
-    let model = Model::new(graph, options(task))?;
-    let (mut session, inputs) = (model.session()?, [input]);
+fn restore(task: &Task, graph: Graph, inputs: &[TensorView<'_>]) -> Result<()> {
+    let (model, mut session) = compile(task, graph)?;
     let (weights, mut next) = (task.weights(), 0);
     serve(|probe| {
         model.restore(&weights[next])?;
         next = 1 - next;
+        probe.record(|| output(&mut session, inputs))
+    })
+}
+
+fn follow(task: &Task, graph: Graph, inputs: &[TensorView<'_>]) -> Result<()> {
+    let (model, mut session) = compile(task, graph)?;
+    let (follower, mut step) = (model.follow(&task.scratch)?, 0);
+    let link = |step: u64| task.scratch.join(format!("step_{step}.safetensors"));
+    serve(|probe| {
+        symlink(&task.weights()[step as usize % 2], link(step))?;
+        follower.wait_for(step, Duration::from_secs(60));
+        ensure!(model.version().step() == Some(step), "{:?}", follower.status());
+        step.checked_sub(1).map_or(Ok(()), |old| fs::remove_file(link(old)))?;
+        step += 1;
+        let output = output(&mut session, inputs)?;
+        probe.record(|| Ok(output))
+    })
+}
+
+fn publish(task: &Task, graph: Graph, inputs: &[TensorView<'_>]) -> Result<()> {
+    let (model, mut session) = compile(task, graph)?;
+    let [first, second] = task.weights().map(checkpoint::read);
+    let (weights, mut step) = ([first?, second?], 0);
+    let mut publisher = Publisher::new(&task.scratch)?;
+    serve(|probe| {
+        let path = publisher.publish(&weights[step as usize % 2], step)?;
+        step += 1;
         probe.record(|| {
-            let outputs = session.run(&inputs)?;
-            Ok(outputs.get(0)?.as_slice::<f32>()?.to_vec())
+            model.restore(path)?;
+            output(&mut session, inputs)
         })
     })
 }

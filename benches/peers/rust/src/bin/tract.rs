@@ -34,7 +34,7 @@ fn main() -> Result<()> {
         Job::Restore => {
             serve_reloads(&files, load, |mut state| elements(&state.run(tvec![input.clone()])?[0]))
         }
-        Job::Train | Job::Rollout => anyhow::bail!("tract only runs and restores"),
+        _ => anyhow::bail!("tract only runs and restores"),
     }
 }
 
