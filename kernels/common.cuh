@@ -1,13 +1,26 @@
 // What all kernels share. Each kernel takes one struct, which src/backend/cuda/params.rs mirrors.
 //
-// The kernels use no library header and no inline PTX, so that they also compile for a CPU, where
-// the tests run them. Positions and offsets fit 31 bits, which the host checks.
+// The kernels use no library header, so that they also compile for a CPU, where the tests run them.
+// The tests have their own version of the next block. Positions and offsets fit 31 bits, which the
+// host checks.
 #pragma once
 
 #ifdef __CUDACC_RTC__
 #define KERNEL(name, threads, blocks) \
   extern "C" __global__ void __launch_bounds__(threads, blocks) name
 #define DYNAMIC_SHARED(type, name) extern __shared__ type name[]
+
+__device__ __forceinline__ float from_f16(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+__device__ __forceinline__ unsigned short to_f16(float x) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
 #endif
 
 #define INLINE __device__ __forceinline__

@@ -12,8 +12,12 @@ struct IndexParams {
   u32 outer, length, per_element, index_dtype, kernel;
   // For a gather, the bytes in one of the `inner` units.
   u32 unit_bytes;
-  // Only a scatter uses these.
-  u32 dtype, combine;
+  // For a gather, the steps in the data along `length` and `inner`. A packed table is transposed.
+  u32 index_stride, column_stride;
+  // The data's type. A gather that widens it writes f32.
+  u32 dtype, widens;
+  // Only a scatter uses this.
+  u32 combine;
 };
 
 // Returns false, and refuses the run, if the index is out of range.
@@ -37,7 +41,12 @@ KERNEL(gather, THREADS, 4)(const IndexParams p) {
   u32 column = divmod(slab, p.inner);
   u32 nth = divmod(slab, p.index_count);
   if (slab >= p.outer || !resolve(p, nth, element, index)) return;
-  u32 place = (slab * p.length + index) * p.inner.value + column;
+  u32 place = slab * p.length * p.inner.value + index * p.index_stride + column * p.column_stride;
+  if (p.widens) {
+    u16 bits = ((const u16*)p.data)[place];
+    ((float*)p.selected)[element] = p.dtype == F16 ? from_f16(bits) : from_bf16(bits);
+    return;
+  }
   switch (p.unit_bytes) {
     case 1: return take<u8>(p, element, place);
     case 4: return take<u32>(p, element, place);

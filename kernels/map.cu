@@ -289,19 +289,3 @@ KERNEL(guard, THREADS, 4)(const GuardParams p) {
     atomicMax((u64*)&p.status->value, (u64)~own.kernel << 32 | word_of(refused));
   }
 }
-
-struct CheckParams {
-  Status* status;
-  const void* values;
-  u32 dtype, count, allows_infinite;
-};
-
-KERNEL(check, THREADS, 4)(const CheckParams p) {
-#pragma unroll 4
-  for (u32 position = thread_in_grid(); position < p.count; position += gridDim.x * THREADS) {
-    float x = float_of(load_word(p.values, p.dtype, position));
-    if (x != x || (fabsf(x) == infinity() && !p.allows_infinite)) {
-      return refuse(p.status, 1, position, word_of(x));
-    }
-  }
-}

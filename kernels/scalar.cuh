@@ -4,7 +4,8 @@
 #pragma once
 #include "common.cuh"
 
-enum DType { BOOL, U8, I32, I64, F16, BF16, F32, F64 };
+enum DType { BOOL, U8, I32, I64, F16, BF16, F32, F64, DTYPE_COUNT };
+static_assert(DTYPE_COUNT == 8, "`is_float` and the switches here would take a new type for a float");
 enum Unary {
   NEG, ABS, RELU, FLOOR, ROUND, SQRT, EXP, LOG, LOG1P, TANH, SIGMOID, ERF, GELU, SIN, COS
 };
@@ -21,26 +22,6 @@ INLINE float float_of(i64 word) { return __uint_as_float((u32)word); }
 // Drops the low `count` bits, rounding to the nearest and a tie to even.
 INLINE u32 round_off(u32 bits, u32 count) {
   return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count;
-}
-
-constexpr u32 HALF_BIAS_GAP = (127 - 15) << 23;
-constexpr float HALF_STEPS_IN_ONE = 1 << 24;
-
-INLINE u16 to_f16(float x) {
-  u32 sign = __float_as_uint(x) >> 16 & 0x8000;
-  float size = fabsf(x);
-  if (x != x) return sign | 0x7e00;
-  if (size >= 65520.0f) return sign | 0x7c00;
-  if (size < 1024 / HALF_STEPS_IN_ONE) return sign | (u32)rintf(size * HALF_STEPS_IN_ONE);
-  return sign | round_off(__float_as_uint(size) - HALF_BIAS_GAP, 13);
-}
-
-INLINE float from_f16(u32 bits) {
-  u32 size = bits & 0x7fff;
-  u32 wide = size < 0x400    ? __float_as_uint(size / HALF_STEPS_IN_ONE)
-             : size < 0x7c00 ? (size << 13) + HALF_BIAS_GAP
-                             : (size << 13) | 0x7f800000;
-  return __uint_as_float(wide | (bits & 0x8000) << 16);
 }
 
 INLINE u16 to_bf16(float x) { return x != x ? 0x7fc0 : round_off(__float_as_uint(x), 16); }

@@ -2,35 +2,19 @@
 #![cfg(all(target_os = "linux", target_env = "gnu"))]
 
 mod common;
+#[path = "common/failing_reads.rs"]
+mod failing_reads;
 
 use common::*;
+use failing_reads::{READS_BY_WORKERS, READS_LEFT};
 use half::{bf16, f16};
-use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use steadygraph::memory::{CountingAllocator, HeapUsage, ProcessUsage};
 use steadygraph::{DType, ErrorKind, Graph, GraphBuilder, Model, Options, RestorePolicy, Tensor};
 use steadygraph::{checkpoint, shape};
 
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator::SYSTEM;
-
-/// The read that finds this at zero fails, in whichever thread.
-static READS_LEFT: AtomicIsize = AtomicIsize::new(-1);
-static READS_BY_WORKERS: AtomicUsize = AtomicUsize::new(0);
-
-#[unsafe(no_mangle)]
-#[allow(unsafe_code)]
-unsafe extern "C" fn pread64(file: i32, to: *mut u8, count: usize, start: i64) -> isize {
-    let is_worker = std::thread::current().name().is_some_and(|it| it.starts_with("steadygraph-"));
-    READS_BY_WORKERS.fetch_add(is_worker.into(), SeqCst);
-    // SAFETY: the arguments are the caller's, and `errno` is this thread's.
-    unsafe {
-        if READS_LEFT.fetch_sub(1, SeqCst) == 0 {
-            *libc::__errno_location() = libc::EIO;
-            return -1;
-        }
-        libc::syscall(libc::SYS_pread64, file, to, count, start) as isize
-    }
-}
 
 const SIDE: usize = 1024;
 const TYPES: [DType; 3] = [DType::F32, DType::BF16, DType::F16];

@@ -54,7 +54,7 @@ pub(crate) struct PieceOptions {
 pub(crate) struct RestoreSizes {
     /// The most elements in a piece from the host.
     pub(crate) largest_piece: usize,
-    #[expect(dead_code)]
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub(crate) variables: usize,
     pub(crate) bank_bytes: usize,
     pub(crate) threads: usize,

@@ -54,7 +54,8 @@ fn the_ledger_agrees_with_the_driver_to_the_byte_and_large_blocks_grow_in_place(
     let mut session = model.session().unwrap();
     let loaded = levels();
     session.reserve(&[("batch", 100)]).unwrap();
-    model.assign(&model.weights().unwrap()).unwrap();
+    // The first bank is then the live one again. The other may lie across two granules.
+    (0..2).for_each(|_| _ = model.assign(&model.weights().unwrap()).unwrap());
     assert_ledger_is_exact(&model);
     let grow = || session.reserve(&[("batch", 110)]).unwrap();
     let [made, unmapped] = rise(["cuMemCreate", "cuMemUnmap"], grow);
@@ -71,8 +72,11 @@ fn the_ledger_agrees_with_the_driver_to_the_byte_and_large_blocks_grow_in_place(
 #[test]
 #[ignore = "needs a GPU or the stand-in driver"]
 fn what_is_on_the_device_never_passes_through_the_host() {
-    /// A run's or a check's status.
+    /// A run's status.
     const STATUS: usize = 24;
+    /// An assignment uploads a task for each tensor, and reads one verdict on them all.
+    const TASK: usize = 72;
+    const VERDICT: usize = 8;
     const BUS: [&str; 2] = ["host_to_device_bytes", "device_to_host_bytes"];
     if !is_alone() {
         return;
@@ -86,7 +90,8 @@ fn what_is_on_the_device_never_passes_through_the_host() {
     for policy in POLICIES {
         let model = Model::new(&graph, on_gpu().restore_policy(policy)).unwrap();
         let assign = || _ = model.assign_with(values.clone(), &tied).unwrap();
-        assert_eq!(rise(BUS, assign), [0, 2 * STATUS]);
+        let passes = if policy == POLICIES[0] { 1 } else { 2 };
+        assert_eq!(rise(BUS, assign), [passes * 2 * TASK, passes * VERDICT]);
         assert_eq!(rise(BUS, || _ = model.snapshot().unwrap()), [0, 0]);
         let mut session = model.session().unwrap();
         for keep in [true, true, true, false] {

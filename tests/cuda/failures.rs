@@ -14,7 +14,9 @@ fn after_a_failure_in_place_runs_are_refused_until_a_full_restore() {
     let [swapping, in_place] = POLICIES.map(|policy| {
         let model = Model::new(&graph(), on_gpu().restore_policy(policy)).unwrap();
         model.assign(&weights(1.0)).unwrap();
-        controls::fail(Some(c"cuLaunchKernel"), 2, 1, INVALID_VALUE);
+        // In place, the first launch only checks the values.
+        let checks = usize::from(policy == POLICIES[1]);
+        controls::fail(Some(c"cuLaunchKernel"), checks, 1, INVALID_VALUE);
         assert_refused(model.assign(&weights(2.0)), ErrorKind::Device, &["cuLaunchKernel"]);
         assert_eq!(model.version().sequence(), 1);
         model

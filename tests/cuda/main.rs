@@ -8,6 +8,8 @@
 mod common;
 mod controls;
 mod embedder;
+#[path = "../common/failing_reads.rs"]
+mod failing_reads;
 mod harness;
 mod networks;
 
@@ -22,6 +24,7 @@ mod any_driver {
     mod limits;
     mod memory;
     mod models;
+    mod narrow;
     mod processes;
     mod resident;
     mod state;
@@ -37,5 +40,6 @@ mod standin {
     mod failures;
     mod graphs;
     mod lifetime;
+    mod restores;
     mod settings;
 }

@@ -1,6 +1,7 @@
 //! The graphs and data that several files use.
 
 use crate::common::{Tensors, distance};
+use half::{bf16, f16};
 use steadygraph::nn::{self, Optimizer};
 use steadygraph::{DType, Graph, GraphBuilder, Result, Session, State, Tensor, Trainer, Value};
 use steadygraph::{TensorView, shape};
@@ -93,6 +94,32 @@ pub(crate) fn random_weights(seed: u64, graph: &Graph) -> Tensors {
         (info.name().into(), tensor.unwrap())
     });
     each.collect()
+}
+
+pub(crate) const FLOATS: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::F64];
+
+/// Converts `f32` or `f64`. An `f32` becomes an `f64` that has to be rounded back.
+pub(crate) fn as_type(dtype: DType, tensor: &Tensor) -> Tensor {
+    let (values, shape) = match (tensor.as_slice::<f32>(), tensor.as_slice::<f64>()) {
+        _ if dtype == tensor.dtype() => return tensor.clone(),
+        (Ok(values), _) => (values.to_vec(), tensor.shape()),
+        (_, Ok(values)) => (values.iter().map(|&value| value as f32).collect(), tensor.shape()),
+        _ => return tensor.clone(),
+    };
+    let values = values.into_iter();
+    let converted = match dtype {
+        DType::F16 => Tensor::new(&Vec::from_iter(values.map(f16::from_f32)), shape),
+        DType::BF16 => Tensor::new(&Vec::from_iter(values.map(bf16::from_f32)), shape),
+        DType::F64 => {
+            Tensor::new(&Vec::from_iter(values.map(|x| f64::from(x) * 1.000_000_1)), shape)
+        }
+        _ => Tensor::new(&Vec::from_iter(values), shape),
+    };
+    converted.unwrap()
+}
+
+pub(crate) fn all_as(dtype: DType, tensors: &Tensors) -> Tensors {
+    tensors.iter().map(|(name, tensor)| (name.clone(), as_type(dtype, tensor))).collect()
 }
 
 pub(crate) fn indices(values: &[i64]) -> Tensor {

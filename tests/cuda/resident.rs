@@ -2,7 +2,6 @@
 
 use crate::embedder::Embedder;
 use crate::{common::*, harness::*, networks::*};
-use half::{bf16, f16};
 use steadygraph::ErrorKind::{InvalidArgument, InvalidInput, Mismatch, NonFinite};
 use steadygraph::{Binding, DType, Device, Model, Options, Publisher, Tensor, TensorView, Trainer};
 use steadygraph::{checkpoint, shape};
@@ -61,19 +60,6 @@ fn one_models_output_feeds_a_trainer_without_leaving_the_gpu() {
     assert!(kept == copied);
 }
 
-fn as_type(dtype: DType, tensor: &Tensor) -> Tensor {
-    let Ok(values) = tensor.as_slice::<f32>() else { return tensor.clone() };
-    let bytes = values.iter().flat_map(|&value| match dtype {
-        DType::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
-        DType::BF16 => bf16::from_f32(value).to_le_bytes().to_vec(),
-        DType::F64 => (f64::from(value) * 1.000_000_1).to_le_bytes().to_vec(),
-        _ => value.to_le_bytes().to_vec(),
-    });
-    Tensor::from_bytes(dtype, &Vec::from_iter(bytes), tensor.shape()).unwrap()
-}
-
-const FLOATS: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::F64];
-
 #[test]
 #[ignore = "needs a GPU or the stand-in driver"]
 fn values_of_every_type_are_assigned_from_the_device_as_from_the_host() {
@@ -100,7 +86,7 @@ fn values_of_every_type_are_assigned_from_the_device_as_from_the_host() {
             values.insert("order".into(), indices(&[2, seed as i64 % 3]));
             values.insert("flags".into(), Tensor::new(&[true, seed == 1], &[2]).unwrap());
             values.insert("small".into(), Tensor::new(&[seed as i32, -1, 9], &[3]).unwrap());
-            values.values_mut().for_each(|tensor| *tensor = as_type(dtype, tensor));
+            let values = all_as(dtype, &values);
             let (from_host, mut placed) = (gpu_model(&graph), embedder.upload_all(&values));
             from_host.assign(&values).unwrap();
             let (name, view) = &mut placed[seed as usize];

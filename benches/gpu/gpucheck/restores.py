@@ -1,7 +1,9 @@
-"""The stage that times restores of a large model beside a plain copy from pinned memory."""
+"""The stage that times restores of two large models beside a plain copy from pinned memory."""
 
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 from . import paths, race
 from .contestant import Contestant
@@ -16,26 +18,62 @@ SOURCES = {
     "device": "tensors on the device",
 }
 LEAST_SHARE = 0.8
+# For a model of Qwen2.5-0.5B's shape in bf16, on an H100 with 16 cores.
+MOST_MILLISECONDS = {"file": 40, "device": 2}
 
 
 def check(machine: Machine, deadline: Deadline) -> list[Row]:
     """Race the sources. The measuring program has checked each against the CPU first."""
+    return _in_f32(machine, deadline.share(0.3)) + _in_bf16(machine, deadline)
+
+
+def _race(
+    machine: Machine, job: str, size: str, ways: list[str], deadline: Deadline
+) -> tuple[dict[str, Any], dict[str, list[float]]]:
+    """What the measuring program says of its model, and the seconds of each way."""
+    command: list[str | Path] = [paths.MEASURE, job, machine.scratch, size]
+    with Contestant("it", command, machine.environment(), machine.log("timings")) as ours:
+        model = ours.listen(deadline)
+        return model, race.race(dict.fromkeys(ways, ours), machine.rehearses, deadline)
+
+
+def _judged(machine: Machine, rows: list[Row]) -> list[Row]:
+    if machine.rehearses:
+        for row in rows:
+            row.verdict, row.result, row.figures = Verdict.REHEARSED, "ran, no timing", {}
+    return rows
+
+
+def _in_f32(machine: Machine, deadline: Deadline) -> list[Row]:
     pinned = Row("pinned copy to the device")
     goal = f"≥ {LEAST_SHARE:.0%} of the pinned copy"
     titles = {way: f"restore from {source}" for way, source in SOURCES.items()}
     with pinned.attempt():
-        command: list[str | Path] = [paths.MEASURE, "restore", machine.scratch, machine.large_width]
-        with Contestant("it", command, machine.environment(), machine.log("timings")) as ours:
-            size = ours.listen(deadline)["bytes"]
-            field = dict.fromkeys([PINNED, *SOURCES], ours)
-            samples = race.race(field, machine.rehearses, deadline)
+        ways = [PINNED, *SOURCES]
+        model, samples = _race(machine, "restore", machine.large_width, ways, deadline)
         rows = {PINNED: pinned} | {way: Row(title, goal) for way, title in titles.items()}
         for way, row in rows.items():
-            _report(row, size, samples[way], samples[PINNED])
-            if machine.rehearses:
-                row.verdict, row.result, row.figures = Verdict.REHEARSED, "ran, no timing", {}
-        return list(rows.values())
+            _report(row, model["bytes"], samples[way], samples[PINNED])
+        return _judged(machine, list(rows.values()))
     return [pinned, *(replace(pinned, title=title, goal=goal) for title in titles.values())]
+
+
+def _in_bf16(machine: Machine, deadline: Deadline) -> list[Row]:
+    rows = {
+        way: Row(f"restore a 0.5B model in bf16 from {SOURCES[way]}", f"≤ {most} ms")
+        for way, most in MOST_MILLISECONDS.items()
+    }
+    failure = Row("")
+    with failure.attempt():
+        divisor = "16" if machine.rehearses else "1"
+        model, samples = _race(machine, "restore-bf16", divisor, list(rows), deadline)
+        for way, row in rows.items():
+            times = [seconds * 1e3 for seconds in samples[way]]
+            row.figures = model | {"seconds": samples[way]}
+            row.result = f"{model['bytes'] / 2**20:.0f} MiB in {race.summary(times, 'ms')}"
+            row.verdict = Verdict.MET if median(times) <= MOST_MILLISECONDS[way] else Verdict.SLOWER
+        return _judged(machine, list(rows.values()))
+    return [replace(failure, title=row.title, goal=row.goal) for row in rows.values()]
 
 
 def _report(row: Row, size: int, samples: list[float], pinned: list[float]) -> None:

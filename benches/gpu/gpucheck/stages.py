@@ -12,7 +12,7 @@ from .process import Deadline
 from .rows import Row
 
 # In order, each with its claim on the time that is left. What one does not use goes to the rest.
-WEIGHTS = {"tests": 50, "memory": 10, "restores": 6, "timings": 24, "sanitizer": 10}
+WEIGHTS = {"tests": 50, "memory": 10, "restores": 14, "timings": 24, "sanitizer": 10}
 LOGS = ["setup", "tests", "memory", "timings", "sanitizer"]
 
 

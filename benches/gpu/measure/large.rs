@@ -14,6 +14,8 @@ const TOLERANCE: f32 = 1e-4;
 pub(crate) struct Large {
     /// Its own weights are those of neither checkpoint.
     pub(crate) graph: Graph,
+    /// The type that its matrices are stored in.
+    pub(crate) dtype: DType,
     pub(crate) checkpoints: [Checkpoint; 2],
     input: Tensor,
 }
@@ -29,21 +31,34 @@ impl Large {
     pub(crate) fn write(folder: &Path, width: usize) -> Result<Self> {
         let input: Vec<f32> = (0..width).map(|index| (index as f32).sin()).collect();
         let input = Tensor::new(&input, &[1, width])?;
+        let weights =
+            |seed| Ok(Model::new(&perceptron(width, seed)?, Options::default())?.weights()?);
+        Self::new(folder, (perceptron(width, 0)?, DType::F32), input, weights)
+    }
+
+    /// `weights` makes a checkpoint's tensors from a seed.
+    pub(crate) fn new(
+        folder: &Path,
+        (graph, dtype): (Graph, DType),
+        input: Tensor,
+        weights: impl Fn(u64) -> Result<BTreeMap<String, Tensor>>,
+    ) -> Result<Self> {
+        let model = Model::new(&graph, Options::default().dtype(dtype))?;
         let checkpoint = |seed| -> Result<_> {
-            let model = Model::new(&perceptron(width, seed)?, Options::default())?;
             let (file, tensors) =
-                (folder.join(format!("large-{seed}.safetensors")), model.weights()?);
+                (folder.join(format!("large-{seed}.safetensors")), weights(seed)?);
             checkpoint::write(&file, &tensors)?;
+            model.assign(&tensors)?;
             let on_the_cpu = model.session()?.run(&[input.view()])?.get(0)?.as_slice()?.to_vec();
             Ok(Checkpoint { file, tensors, on_the_cpu })
         };
         let checkpoints = [checkpoint(1)?, checkpoint(2)?];
-        Ok(Self { graph: perceptron(width, 0)?, checkpoints, input })
+        Ok(Self { graph, dtype, checkpoints, input })
     }
 
     pub(crate) fn weight_bytes(&self) -> usize {
         let tensors = self.checkpoints[0].tensors.values();
-        tensors.map(|tensor| tensor.shape().iter().product::<usize>() * size_of::<f32>()).sum()
+        tensors.filter_map(|tensor| tensor.view().as_bytes().ok()).map(<[u8]>::len).sum()
     }
 
     /// Runs the session, which must give what the CPU gives with this checkpoint.

@@ -3,6 +3,7 @@
 //! Each job prints one line of JSON. Those that are timed then [serve](serve::serve).
 
 mod driver;
+mod language;
 mod large;
 mod memory;
 mod restores;
@@ -41,6 +42,9 @@ fn execute(arguments: &[&str]) -> Result {
         ["release", folder, width] => memory::release(&large(folder, width)?)?,
         ["in-place", folder, width] => memory::in_place(&large(folder, width)?)?,
         ["restore", folder, width] => return restores::time(&large(folder, width)?),
+        ["restore-bf16", folder, divisor] => {
+            return restores::time(&language::write(Path::new(folder), divisor.parse()?)?);
+        }
         ["run", folder] => return steps::time_runs(Path::new(folder)),
         ["train", folder] => return steps::time_training(Path::new(folder)),
         _ => return Err(format!("there is no job {arguments:?}").into()),

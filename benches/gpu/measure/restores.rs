@@ -17,7 +17,7 @@ pub(crate) fn time(large: &Large) -> Result {
         }
     }
 
-    let model = Model::new(&large.graph, on_gpu())?;
+    let model = Model::new(&large.graph, on_gpu().dtype(large.dtype))?;
     let restore = |way: &str, index: usize| -> Result {
         match way {
             "file" => model.restore(&large.checkpoints[index].file)?,
@@ -38,7 +38,7 @@ pub(crate) fn time(large: &Large) -> Result {
     }
 
     let mut index = 0;
-    serve(&json!({"bytes": large.weight_bytes()}), |way| {
+    serve(&json!({"bytes": large.weight_bytes(), "tensors": resident[0].len()}), |way| {
         index = 1 - index;
         if way == "pinned" { pinned_copy() } else { restore(way, index) }
     })

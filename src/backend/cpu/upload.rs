@@ -1,11 +1,16 @@
-//! Checks and copies weights on their way to a GPU, in parallel: one core cannot saturate the bus,
-//! and the pool is idle. With a model on the CPU the pool is the runs', so restores leave it alone.
+//! Reads and copies weights on their way to a GPU, in parallel, since one core cannot saturate the bus.
+#![allow(unsafe_code)]
 
 use super::Cpu;
-use super::threads::Team;
+use super::threads::{SharedOutput, Team};
+use crate::backend::PieceReader;
+use crate::error::{Error, Result};
+use crate::sync::lock;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const COST_OF_A_BYTE: usize = 4;
-/// Both passes split alike, so that a thread mostly copies what it has just checked.
 const PART_BYTES: usize = 16 << 10;
 
 impl Cpu {
@@ -20,6 +25,42 @@ impl Cpu {
         team.for_each_chunk(cost, &mut to[..from.len()], PART_BYTES, |start, part, _| {
             part.copy_from_slice(&from[start..][..part.len()]);
         });
+    }
+
+    /// Reads pieces, from number `first` on, into these places of a buffer, which must ascend. Of
+    /// several failures it reports the earliest piece's.
+    pub(in crate::backend) fn read_on_threads(
+        &self,
+        (reader, first): (&dyn PieceReader, usize),
+        buffer: &mut [u8],
+        places: &[Range<usize>],
+        threads: usize,
+    ) -> Result<()> {
+        assert!(places.windows(2).all(|pair| pair[0].end <= pair[1].start));
+        let bytes = if threads > 1 { places.iter().map(Range::len).sum() } else { 0 };
+        let (mut team, cost) = self.team_for(bytes);
+        let (buffer, next) = (SharedOutput::new(buffer), AtomicUsize::new(0));
+        let failure: Mutex<Option<(usize, Error)>> = Mutex::new(None);
+        team.for_each(cost, team.threads_for(cost).min(threads).min(places.len()), |_, _| {
+            let claims = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
+            for index in claims.take_while(|&index| index < places.len()) {
+                // SAFETY: the places are apart, and each is claimed once. A second borrow of one is
+                // made only when the reader has not used the first.
+                let place = || unsafe { buffer.part(places[index].start, places[index].len()) };
+                let start = place().as_ptr();
+                match reader.read(first + index, place()) {
+                    Ok(read) if read.as_ptr() == start => {}
+                    Ok(lent) => place().copy_from_slice(lent),
+                    Err(cause) => {
+                        let mut failure = lock(&failure);
+                        failure.take_if(|(other, _)| *other > index);
+                        failure.get_or_insert((index, cause));
+                        return;
+                    }
+                }
+            }
+        });
+        lock(&failure).take().map_or(Ok(()), |(_, cause)| Err(cause))
     }
 }
 

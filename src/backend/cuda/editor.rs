@@ -1,122 +1,154 @@
 //! Changing a region on the GPU, as a restore does, on a stream of its own while runs go on.
 //!
-//! Data passes through two halves of a bounded page-locked buffer: the host fills one while the GPU
-//! reads the other. A weight that is to be packed lands in a buffer on the GPU first.
+//! Weights go in batches. The host's threads read pieces into a half of the [staging](super::staging)
+//! buffer as the checkpoint has them, and a table that describes them follows. One upload and one
+//! launch then check, convert and pack them all, while the threads fill the other half. A tensor that
+//! is on the GPU already takes only a row of the table.
 #![forbid(unsafe_code)]
 
 use super::launch::{self, ArenaTail, Launcher, Status};
 use super::memory::address_in;
-use super::stream::{Event, Sink, Stream};
+use super::params::InstallTask;
+use super::staging::Staging;
+use super::stream::Stream;
 use crate::backend::cpu::Cpu;
 use crate::backend::{BankAccess, Editor, Piece, PieceOptions, PieceReader, RunMemory};
 use crate::compile::{Layout, Program};
 use crate::error::Result;
 use crate::memory::{ALIGNMENT, Region};
-use crate::tensor::floats::{self, Allowed};
-use crate::tensor::{DType, Elements};
+use crate::tensor::Elements;
 use std::ops::Range;
-use std::sync::Arc;
-
-const SMALLEST_HALF: usize = 64 << 10;
-const LARGEST_HALF: usize = 2 << 20;
-
-pub(super) struct Uploads {
-    host: Arc<Cpu>,
-    page_locked: Region,
-    /// Per half, the end of the copies that read it.
-    events: Vec<Event>,
-    half: usize,
-    /// The bytes of that half that are taken.
-    used: usize,
-    unpacked: Region,
-}
-
-impl Uploads {
-    pub(super) fn new(host: &Arc<Cpu>, page_locked: Region, unpacked: Region) -> Self {
-        Self { host: Arc::clone(host), page_locked, events: Vec::new(), half: 0, used: 0, unpacked }
-    }
-
-    /// The page-locked buffer's, and the landing's.
-    pub(super) fn bytes(piece_bytes: usize) -> [usize; 2] {
-        [2 * piece_bytes.clamp(SMALLEST_HALF, LARGEST_HALF), piece_bytes.max(Status::ROOM)]
-    }
-
-    /// No work is pending.
-    pub(super) fn reserve(&mut self, stream: &Stream, piece_bytes: usize) -> Result<()> {
-        if piece_bytes > 0 {
-            let [page_locked, unpacked] = Self::bytes(piece_bytes);
-            self.page_locked.grow_to(page_locked)?;
-            while self.events.len() < 2 {
-                self.events.push(Event::new(&stream.gpu)?);
-            }
-            self.unpacked.regrow_to(unpacked)?;
-        }
-        self.used = 0;
-        Ok(())
-    }
-
-    pub(super) fn trim(&mut self) {
-        self.page_locked.trim();
-        self.unpacked.trim();
-    }
-
-    fn send(&mut self, stream: &Stream, mut bytes: &[u8], mut to: u64) -> Result<()> {
-        let half_bytes = self.page_locked.len() / 2;
-        while !bytes.is_empty() {
-            if self.used == half_bytes {
-                self.events[self.half].record(stream)?;
-                self.events[1 - self.half].wait()?;
-                (self.half, self.used) = (1 - self.half, 0);
-            }
-            let (now, later) = bytes.split_at(bytes.len().min(half_bytes - self.used));
-            let start = self.half * half_bytes + self.used;
-            self.host.copy_on_threads(now, &mut self.page_locked.bytes_mut()[start..]);
-            stream.upload(&self.page_locked, start..start + now.len(), to)?;
-            self.used = (self.used + now.len()).next_multiple_of(ALIGNMENT);
-            (bytes, to) = (later, to + now.len() as u64);
-        }
-        Ok(())
-    }
-}
 
 pub(super) struct GpuEditor<'a> {
-    pub(super) stream: &'a Stream,
-    pub(super) uploads: &'a mut Uploads,
-    pub(super) region: &'a mut Region,
-    pub(super) refused: Option<usize>,
+    stream: &'a Stream,
+    host: &'a Cpu,
+    staging: &'a mut Staging,
+    region: &'a mut Region,
+    /// What the next launch will install.
+    batch: Vec<launch::Install>,
+    /// Where in the current half the batch's bytes start, if it has any.
+    batch_start: Option<usize>,
+    has_verdict: bool,
+    has_pending_work: bool,
 }
 
-impl GpuEditor<'_> {
-    /// Waits for the kernels that may have written it.
-    fn status_at(&self, address: u64) -> Result<Status> {
-        let mut bytes = [0; Status::BYTES];
-        self.stream.finish()?;
-        self.stream.gpu.context.download(address, &mut bytes)?;
-        Ok(Status::read(&bytes))
+impl<'a> GpuEditor<'a> {
+    pub(super) fn new(
+        stream: &'a Stream,
+        host: &'a Cpu,
+        staging: &'a mut Staging,
+        region: &'a mut Region,
+    ) -> Self {
+        staging.rewind();
+        Self {
+            stream,
+            host,
+            staging,
+            region,
+            batch: Vec::new(),
+            batch_start: None,
+            has_verdict: false,
+            has_pending_work: false,
+        }
+    }
+
+    /// Ends the edit, and waits for all that it has queued, even if it has failed.
+    pub(super) fn finish(mut self, outcome: Result<()>) -> Result<()> {
+        let queued = outcome.and_then(|()| self.launch_batch());
+        if self.has_pending_work { queued.and(self.stream.finish()) } else { queued }
+    }
+
+    /// The stream, for work that follows all changes so far.
+    fn stream(&mut self) -> Result<&'a Stream> {
+        self.launch_batch()?;
+        self.has_pending_work = true;
+        Ok(self.stream)
+    }
+
+    /// Whether the current half takes this many bytes, and then the table with one more task.
+    fn fits(&self, bytes: usize) -> bool {
+        let table = (self.batch.len() + 1) * size_of::<InstallTask>();
+        bytes.next_multiple_of(ALIGNMENT) + table <= self.staging.room()
+    }
+
+    fn make_room(&mut self, bytes: usize) -> Result<()> {
+        if !self.fits(bytes) {
+            let stream = self.stream()?;
+            self.staging.turn(stream)?;
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, piece: Piece, from: u64, options: PieceOptions) {
+        let to = options.writes.then(|| address_in(self.region, piece.location.range.range()));
+        self.batch.push(launch::Install { piece, from, to });
+    }
+
+    /// Adds a piece from the host to the batch, and gives its place in the current half. A tensor's
+    /// consecutive pieces become one task, whose tiles are then full.
+    fn place(&mut self, piece: Piece, options: PieceOptions) -> Range<usize> {
+        if let Some(launch::Install { piece: last, to, .. }) = self.batch.last_mut()
+            && (last.id, last.first + last.count) == (piece.id, piece.first)
+            && to.is_some() == options.writes
+        {
+            last.count += piece.count;
+            return self.staging.extend(piece.bytes());
+        }
+        let place = self.staging.take(piece.bytes());
+        self.batch_start.get_or_insert(place.start);
+        self.add(piece, self.staging.landing_of(place.clone()), options);
+        place
+    }
+
+    fn launch_batch(&mut self) -> Result<()> {
+        if self.batch.is_empty() {
+            return Ok(());
+        }
+        self.has_pending_work = true;
+        let Self { stream, staging, batch, .. } = self;
+        if !std::mem::replace(&mut self.has_verdict, true) {
+            staging.clear_verdict(stream)?;
+        }
+        let table = staging.take(batch.len() * size_of::<InstallTask>());
+        let tasks = bytemuck::cast_slice_mut(&mut staging.current_half()[table.clone()]);
+        let (count, blocks) = (batch.len(), launch::plan_installs(batch.drain(..), tasks)?);
+        let all = self.batch_start.take().unwrap_or(table.start)..table.end;
+        staging.upload(stream, all.clone(), staging.landing_of(all))?;
+        let tasks = (staging.landing_of(table), count);
+        launch::install(*stream, tasks, blocks, staging.verdict_address())
     }
 }
 
 impl Editor for GpuEditor<'_> {
-    fn write(&mut self, start: usize, from: Elements<'_>) -> Result<()> {
-        match from {
-            Elements::Host(bytes) => self.uploads.send(
-                self.stream,
-                bytes,
-                address_in(self.region, start..start + bytes.len()),
-            ),
+    fn write(&mut self, mut start: usize, from: Elements<'_>) -> Result<()> {
+        let stream = self.stream()?;
+        let mut bytes = match from {
+            Elements::Host(bytes) => bytes,
             Elements::Gpu { address, length, .. } => {
-                self.stream.copy(address, address_in(self.region, start..start + length), length)
+                let to = address_in(self.region, start..start + length);
+                return stream.copy(address, to, length);
             }
+        };
+        while !bytes.is_empty() {
+            if self.staging.room() == 0 {
+                self.staging.turn(stream)?;
+            }
+            let (now, later) = bytes.split_at(bytes.len().min(self.staging.room()));
+            let (place, end) = (self.staging.take(now.len()), start + now.len());
+            self.host.copy_on_threads(now, &mut self.staging.current_half()[place.clone()]);
+            self.staging.upload(stream, place, address_in(self.region, start..end))?;
+            (bytes, start) = (later, end);
         }
+        Ok(())
     }
 
     fn zero(&mut self, range: Range<usize>) -> Result<()> {
-        self.stream.zero(address_in(self.region, range.clone()), range.len())
+        self.stream()?.zero(address_in(self.region, range.clone()), range.len())
     }
 
     fn copy_from(&mut self, from: &Region, range: Range<usize>) -> Result<()> {
         let [from, to] = [from, self.region].map(|region| address_in(region, range.clone()));
-        self.stream.copy(from, to, range.len())
+        self.stream()?.copy(from, to, range.len())
     }
 
     fn write_pieces(
@@ -125,58 +157,38 @@ impl Editor for GpuEditor<'_> {
         reader: &dyn PieceReader,
         options: PieceOptions,
     ) -> Result<()> {
-        for (index, piece) in pieces.iter().enumerate() {
-            let (mut scratch, mut values) = (vec![0; piece.bytes()], vec![0f32; piece.count]);
-            let (given, location) = (reader.read(index, &mut scratch)?, piece.location);
-            floats::convert(piece.dtype, given, DType::F32, bytemuck::cast_slice_mut(&mut values));
-            let bytes = bytemuck::cast_slice(&values);
-            if !floats::all_finite(DType::F32, bytes)
-                && floats::first_refused(piece.dtype, given, DType::F32, piece.allowed).is_some()
+        let (mut first, mut places) = (0, Vec::new());
+        while let Some(&next) = pieces.get(first) {
+            self.make_room(next.bytes())?;
+            places.push(self.place(next, options));
+            while let Some(&piece) = pieces.get(first + places.len())
+                && self.fits(piece.bytes())
             {
-                self.refused = self.refused.into_iter().chain([piece.id]).min();
+                places.push(self.place(piece, options));
             }
-            match location.packing {
-                _ if !options.writes => {}
-                None => {
-                    self.write(location.range.start + piece.first * 4, Elements::Host(bytes))?
-                }
-                Some(packing) => {
-                    let unpacked = address_in(&self.uploads.unpacked, 0..bytes.len());
-                    self.uploads.send(self.stream, bytes, unpacked)?;
-                    let (from, to) = (
-                        (unpacked, DType::F32, piece.count),
-                        address_in(self.region, location.range.range()),
-                    );
-                    launch::pack_piece(self.stream, from, piece.first, packing, to)?;
-                }
-            }
+            let half = self.staging.current_half();
+            self.host.read_on_threads((reader, first), half, &places, options.threads)?;
+            first += places.len();
+            places.clear();
         }
-        Ok(())
+        // A tensor that streams comes a piece at a time, and those wait to share a launch. Otherwise
+        // the GPU gets on with the last batch while the caller verifies the checksums.
+        if pieces.len() > 1 { self.launch_batch() } else { Ok(()) }
     }
 
     fn write_from_gpu(&mut self, tensors: &[(Piece, u64)], options: PieceOptions) -> Result<()> {
-        for &(piece, address) in tensors {
-            let values = (address, piece.dtype, piece.count);
-            if piece.allowed != Allowed::All {
-                let status = address_in(&self.uploads.unpacked, 0..Status::BYTES);
-                self.stream.zero(status, Status::BYTES)?;
-                launch::check(self.stream, values, piece.allowed == Allowed::AllButNan, status)?;
-                let refused = self.status_at(status)?.refused_float().map(|_| piece.id);
-                self.refused = self.refused.into_iter().chain(refused).min();
-            }
-            if options.writes {
-                let to = address_in(self.region, piece.location.range.range());
-                match piece.location.packing {
-                    Some(packing) => launch::pack_piece(self.stream, values, 0, packing, to)?,
-                    None => launch::convert(self.stream, values, to)?,
-                }
-            }
-        }
-        Ok(())
+        tensors.iter().try_for_each(|&(piece, address)| {
+            self.make_room(0).map(|()| self.add(piece, address, options))
+        })
     }
 
     fn first_refused(&mut self) -> Result<Option<usize>> {
-        Ok(self.refused)
+        self.launch_batch()?;
+        if !self.has_verdict {
+            return Ok(None);
+        }
+        self.has_pending_work = true;
+        self.staging.read_verdict(self.stream).inspect(|_| self.has_pending_work = false)
     }
 
     fn run_assign(
@@ -186,19 +198,19 @@ impl Editor for GpuEditor<'_> {
         arena: &mut Region,
         constants: &Region,
     ) -> Result<()> {
+        let stream = self.stream()?;
         let bank = BankAccess::Writable(self.region);
         let memory = RunMemory { arena, bank, constants, inputs: &[], state: None, key: 0 };
-        let launcher = Launcher::new(
-            (self.stream, None),
-            (program, layout, ArenaTail::new(program, layout)),
-            &memory,
-        );
-        self.stream.zero(launcher.status, Status::BYTES)?;
+        let tail = ArenaTail::new(program, layout);
+        let launcher = Launcher::new((stream, None), (program, layout, tail), &memory);
+        stream.zero(launcher.status, Status::BYTES)?;
         launcher.launch_all()?;
-        if program.may_refuse() {
-            self.status_at(launcher.status)?.verdict(program, layout)
-        } else {
-            Ok(())
+        if !program.may_refuse() {
+            return Ok(());
         }
+        let mut status = [0; Status::BYTES];
+        stream.finish()?;
+        stream.gpu.context.download(launcher.status, &mut status)?;
+        Status::read(&status).verdict(program, layout)
     }
 }

@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::context::Context;
-use super::functions::{Functions, Modules};
+use super::functions::Functions;
 use super::memory::{MemoryPolicy, MemoryPool};
 use crate::device::Device;
 use crate::error::{Result, ensure};
@@ -20,7 +20,6 @@ static REGISTRY: Mutex<BTreeMap<u32, (MemoryPolicy, Weak<Gpu>)>> = Mutex::new(BT
 pub(super) struct Gpu {
     pub(super) pool: MemoryPool,
     pub(super) functions: Functions,
-    _modules: Modules,
     pub(super) capability: (u32, u32),
     pub(super) context: Arc<Context>,
 }
@@ -47,11 +46,9 @@ impl Gpu {
             Device,
             "cuda:{index} has compute capability {major}.{minor}, and the kernels need 6.1 or more"
         );
-        let mut modules = Modules::new(&context);
         Ok(Self {
-            functions: Functions::load(&mut modules)?,
+            functions: Functions::load(&context)?,
             pool: MemoryPool::new(&context, policy)?,
-            _modules: modules,
             capability,
             context,
         })

@@ -5,7 +5,8 @@
 //! | `library`, `driver`, `context`, `stream`, `graph`, `blas` | the driver's and cuBLAS's calls, and the objects that they make |
 //! | `gpu`, `memory` | an open device, and its page sources |
 //! | `target`, `params`, `functions`, `launch` | the kernels of `kernels/`, and which of them runs how |
-//! | `queue`, `replay`, `editor` | runs, which of them are replayed, and restores |
+//! | `queue`, `replay` | runs, and which of them are replayed |
+//! | `editor`, `staging` | restores, and the buffers that their bytes pass through |
 
 pub mod api;
 mod blas;
@@ -21,6 +22,7 @@ mod memory;
 mod params;
 mod queue;
 mod replay;
+mod staging;
 mod stream;
 mod target;
 
@@ -56,9 +58,10 @@ impl Sizing for AnyGpu {
         target::TARGET
     }
 
-    /// Each piece costs a copy and a launch, so they are large. The size is not tuned.
+    /// A piece stays in the cache for its checksum, and a half of the staging buffer holds several for
+    /// each thread, so that they finish together.
     fn piece_length(&self) -> usize {
-        256 << 10
+        64 << 10
     }
 
     fn arena_bytes(&self, program: &Program, layout: &Layout) -> usize {
@@ -71,11 +74,12 @@ impl Sizing for AnyGpu {
     }
 
     fn edit_bytes(&self, piece_bytes: usize) -> [usize; 2] {
-        editor::Uploads::bytes(piece_bytes)
+        [2 * staging::half_for_writes(piece_bytes), 0]
     }
 
     fn restore_bytes(&self, sizes: RestoreSizes) -> [Vec<usize>; 2] {
-        self.edit_bytes(sizes.largest_piece * size_of::<f32>()).map(|bytes| vec![bytes])
+        let half = staging::half_for_restores(sizes);
+        [vec![2 * half], vec![half]]
     }
 
     /// With the usual granule. Small blocks share granules, and may leave gaps in them.

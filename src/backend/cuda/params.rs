@@ -2,7 +2,8 @@
 //! An address is a `u64`, and 0 is null.
 #![forbid(unsafe_code)]
 
-use crate::tensor::MAX_RANK;
+use crate::tensor::{DType, MAX_RANK};
+use bytemuck::{Pod, Zeroable};
 
 /// The threads in a block. Only the map kernels may have fewer.
 pub(super) const THREADS: usize = 256;
@@ -15,7 +16,21 @@ pub(super) const MAX_GUARDS: usize = 64;
 pub(super) const SOME_GUARD: u32 = u32::MAX;
 pub(super) const MAX_COPIES: usize = 8;
 
-#[derive(Clone, Copy, Default)]
+/// A type's place in the enum of `kernels/scalar.cuh`. A new type gets one only once the kernels read it.
+pub(super) fn dtype_code(dtype: DType) -> u8 {
+    match dtype {
+        DType::Bool => 0,
+        DType::U8 => 1,
+        DType::I32 => 2,
+        DType::I64 => 3,
+        DType::F16 => 4,
+        DType::BF16 => 5,
+        DType::F32 => 6,
+        DType::F64 => 7,
+    }
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Divisor {
     pub(super) value: u32,
@@ -158,16 +173,46 @@ pub(super) struct GuardParams {
     pub(super) each: [GuardedTensor; MAX_GUARDS],
 }
 
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct CheckParams {
-    pub(super) status: u64,
-    pub(super) values: u64,
-    pub(super) dtype: u32,
-    pub(super) count: u32,
-    pub(super) allows_infinite: u32,
+pub(super) struct Taps {
+    count: Divisor,
+    channels: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+impl Taps {
+    pub(super) fn new(count: usize, rows: usize) -> Self {
+        Self { count: Divisor::new(count), channels: (rows / count.max(1)) as u32 }
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct InstallTask {
+    pub(super) from: u64,
+    pub(super) to: u64,
+    pub(super) taps: Taps,
+    pub(super) column_tiles: Divisor,
+    pub(super) first_block: u32,
+    pub(super) count: u32,
+    pub(super) rows: u32,
+    pub(super) columns: u32,
+    pub(super) pitch: u32,
+    pub(super) tensor: u32,
+    pub(super) from_dtype: u8,
+    pub(super) to_dtype: u8,
+    pub(super) transposes: u8,
+    pub(super) allowed: u8,
+}
+
+#[repr(C)]
+pub(super) struct InstallParams {
+    pub(super) tasks: u64,
+    pub(super) verdict: u64,
+    pub(super) task_count: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u32)]
 pub(super) enum Vec4Axis {
     None,
@@ -202,12 +247,11 @@ pub(super) struct GemmParams {
 pub(super) struct PackParams {
     pub(super) matrices: DeviceView,
     pub(super) output: u64,
-    pub(super) taps: Divisor,
+    pub(super) taps: Taps,
     pub(super) row_tiles: Divisor,
     pub(super) column_tiles: Divisor,
-    pub(super) dtype: u32,
+    pub(super) element_bytes: u32,
     pub(super) rows: u32,
-    pub(super) rows_per_tap: u32,
     pub(super) columns: u32,
     pub(super) pitch: u32,
     pub(super) row_stride: i32,
@@ -290,7 +334,10 @@ pub(super) struct IndexParams {
     pub(super) index_dtype: u32,
     pub(super) kernel: u32,
     pub(super) unit_bytes: u32,
+    pub(super) index_stride: u32,
+    pub(super) column_stride: u32,
     pub(super) dtype: u32,
+    pub(super) widens: u32,
     pub(super) combine: u32,
 }
 

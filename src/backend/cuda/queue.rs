@@ -3,14 +3,16 @@
 
 use super::Cuda;
 use super::blas::Blas;
-use super::editor::{GpuEditor, Uploads};
+use super::editor::GpuEditor;
 use super::graph::GraphExec;
 use super::launch::{
     ArenaTail, Launcher, Status, aligned_ranges, bank_of, max_launches, suits_blas,
 };
 use super::memory::{PageLockedPages, address_in};
 use super::replay::{GraphCache, RunMode};
+use super::staging::{Staging, half_for_restores, half_for_writes};
 use super::stream::Stream;
+use crate::backend::cpu::Cpu;
 use crate::backend::{Editor, Queue, RestoreSizes, RunMemory, Transfers};
 use crate::compile::kernel::Kernel;
 use crate::compile::{ByteRange, Layout, Program};
@@ -37,7 +39,8 @@ pub(super) struct GpuQueue {
     /// The status and the inputs, as in the arena's tail; the status on its way back; the outputs.
     page_locked: Region,
     prepared: Prepared,
-    uploads: Uploads,
+    staging: Staging,
+    host: Arc<Cpu>,
     stream: Stream,
 }
 
@@ -61,7 +64,8 @@ impl GpuQueue {
             may_start_blas: *uses_blas,
             page_locked: page_locked(),
             prepared: Prepared::default(),
-            uploads: Uploads::new(host, page_locked(), owner.region(Purpose::Staging, gpu.clone())),
+            staging: Staging::new(page_locked(), owner.region(Purpose::Staging, gpu.clone())),
+            host: Arc::clone(host),
             stream: Stream::new(gpu)?,
         })
     }
@@ -187,6 +191,11 @@ impl Queue for GpuQueue {
         self.page_locked.regrow_to(prepared.outputs.last().unwrap_or(&prepared.status).end)?;
         self.graphs.reserve(layout.sizes().len() + program.state.len() + program.inputs.len() + 2);
 
+        for kernel in program.all_kernels() {
+            if let Kernel::MatMul(product) = kernel {
+                self.stream.gpu.functions.gemms(product.b_dtype)?;
+            }
+        }
         let is_large = |kernel: &Kernel| matches!(kernel, Kernel::MatMul(product) if suits_blas(product, layout));
         if self.may_start_blas && program.all_kernels().any(is_large) {
             let _current = self.stream.gpu.context.enter()?;
@@ -244,7 +253,7 @@ impl Queue for GpuQueue {
 
     fn reserve_for_restores(&mut self, sizes: RestoreSizes) -> Result<()> {
         let _current = self.stream.gpu.context.enter()?;
-        self.uploads.reserve(&self.stream, sizes.largest_piece * size_of::<f32>())
+        self.staging.reserve_for_restores(&self.stream, half_for_restores(sizes))
     }
 
     fn edit(
@@ -254,20 +263,18 @@ impl Queue for GpuQueue {
         work: &mut dyn FnMut(&mut dyn Editor) -> Result<()>,
     ) -> Result<()> {
         let _current = self.stream.gpu.context.enter()?;
-        self.uploads.reserve(&self.stream, piece_bytes)?;
-        let queued = work(&mut GpuEditor {
-            stream: &self.stream,
-            uploads: &mut self.uploads,
-            region,
-            refused: None,
-        });
-        queued.and(self.stream.finish())
+        if piece_bytes > 0 {
+            self.staging.reserve_for_writes(&self.stream, half_for_writes(piece_bytes))?;
+        }
+        let mut editor = GpuEditor::new(&self.stream, &self.host, &mut self.staging, region);
+        let outcome = work(&mut editor);
+        editor.finish(outcome)
     }
 
     fn trim(&mut self) {
         self.graphs.clear();
         self.may_start_blas |= self.blas.take().is_some();
         self.page_locked.trim();
-        self.uploads.trim();
+        self.staging.trim();
     }
 }

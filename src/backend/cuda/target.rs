@@ -13,6 +13,6 @@ pub(super) const TARGET: Target = Target {
     fuses_sum: false,
     packs_on_the_fly: false,
     has_winograd: false,
-    has_narrow_weights: false,
-    gathers_packed: false,
+    has_narrow_weights: true,
+    gathers_packed: true,
 };

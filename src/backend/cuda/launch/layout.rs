@@ -1,85 +1,32 @@
 //! Packing, copies, and loops, whose iterations are launched one after the other.
 
-use super::{Launcher, MANY_BLOCKS, checked_size, grid};
-use crate::backend::cuda::params::{
-    CopyParams, DeviceView, Divisor, MAX_COPIES, PackParams, THREADS,
-};
-use crate::backend::cuda::stream::Sink;
+use super::{Launcher, MANY_BLOCKS, checked_size};
+use crate::backend::cuda::params::{CopyParams, Divisor, MAX_COPIES, PackParams, THREADS, Taps};
 use crate::backend::cuda::target::VEC4;
-use crate::compile::Packing;
 use crate::compile::kernel::{BufferId, Loop, LoopCarry, Pack, SizeId};
 use crate::error::Result;
-use crate::tensor::DType;
-
-struct PackLaunch {
-    matrices: DeviceView,
-    dtype: DType,
-    /// The lengths of the batch, the rows and the columns.
-    lengths: [usize; 3],
-    strides: [i32; 2],
-    taps: usize,
-    output: u64,
-    pitch: usize,
-}
-
-impl PackLaunch {
-    fn launch(self, sink: &dyn Sink) -> Result<()> {
-        const SIDE: usize = 32;
-        let Self { matrices, dtype, lengths: [batch, rows, columns], strides, taps, output, pitch } =
-            self;
-        checked_size([batch, rows, pitch])?;
-        let (row_tiles, column_tiles) = (rows.div_ceil(SIDE), columns.div_ceil(SIDE));
-        let params = PackParams {
-            matrices,
-            output,
-            taps: Divisor::new(taps),
-            row_tiles: Divisor::new(row_tiles),
-            column_tiles: Divisor::new(column_tiles),
-            dtype: dtype as u32,
-            rows: rows as u32,
-            rows_per_tap: (rows / taps.max(1)) as u32,
-            columns: columns as u32,
-            pitch: pitch as u32,
-            row_stride: strides[0],
-            column_stride: strides[1],
-        };
-        let grid = grid([batch * row_tiles * column_tiles, 1]);
-        sink.launch(&sink.gpu().functions.pack, grid, &params)
-    }
-}
-
-/// Packs a variable's elements from `first` on into the bank: whole rows, or whole panels of them.
-pub(crate) fn pack_piece(
-    sink: &dyn Sink,
-    (from, dtype, count): (u64, DType, usize),
-    first: usize,
-    Packing { k, n, by_columns, taps }: Packing,
-    to: u64,
-) -> Result<()> {
-    let pitch = n.next_multiple_of(VEC4);
-    checked_size([k, pitch])?;
-    let (lengths, strides, offset) = match by_columns {
-        true => ([1, k, count / k], [1, k as i32], first / k),
-        false => ([1, count / n, n], [n as i32, 1], first / n * pitch),
-    };
-    let output = to + (offset * size_of::<f32>()) as u64;
-    PackLaunch { matrices: DeviceView::at(from), dtype, lengths, strides, taps, output, pitch }
-        .launch(sink)
-}
 
 impl Launcher<'_> {
     pub(super) fn pack(&self, pack: &Pack) -> Result<()> {
+        const SIDE: usize = 32;
         let (k, n) = (self.count(pack.k.length)?, self.count(pack.n.length)?);
-        let source = PackLaunch {
+        let (batch, pitch) = (self.count(pack.batch)?, n.next_multiple_of(VEC4));
+        checked_size([batch, k, pitch])?;
+        let (row_tiles, column_tiles) = (k.div_ceil(SIDE), n.div_ceil(SIDE));
+        let params = PackParams {
             matrices: self.view(&pack.matrices)?,
-            dtype: DType::F32,
-            lengths: [self.count(pack.batch)?, k, n],
-            strides: [self.stride(pack.k.stride)?, self.stride(pack.n.stride)?],
-            taps: self.count(pack.taps)?,
             output: self.buffer(pack.output),
-            pitch: n.next_multiple_of(VEC4),
+            taps: Taps::new(self.count(pack.taps)?, k),
+            row_tiles: Divisor::new(row_tiles),
+            column_tiles: Divisor::new(column_tiles),
+            element_bytes: pack.matrices.dtype.size() as u32,
+            rows: k as u32,
+            columns: n as u32,
+            pitch: pitch as u32,
+            row_stride: self.stride(pack.k.stride)?,
+            column_stride: self.stride(pack.n.stride)?,
         };
-        source.launch(self.sink)
+        self.launch(&self.functions().pack, [batch * row_tiles * column_tiles, 1], &params)
     }
 
     pub(super) fn run_loop(&self, scan: &Loop) -> Result<()> {

@@ -1,10 +1,10 @@
 //! Elementwise code for the interpreter in `kernels/map.cu`, and checks of values.
 
 use super::status::kernel_id;
-use super::{Launcher, MANY_BLOCKS, checked_size, grid};
+use super::{Launcher, checked_size};
 use crate::backend::cuda::params::{
-    Access, CELLS, CheckParams, CodeCell, DeviceAxis, DeviceView, Divisor, GuardParams,
-    GuardedTensor, Instr, MAX_GUARDS, MAX_TASKS, MapParams, MapTask, Opcode, THREADS,
+    Access, CELLS, CodeCell, DeviceAxis, DeviceView, Divisor, GuardParams, GuardedTensor, Instr,
+    MAX_GUARDS, MAX_TASKS, MapParams, MapTask, Opcode, THREADS, dtype_code,
 };
 use crate::backend::cuda::stream::{Grid, Sink};
 use crate::backend::cuda::target::VEC4;
@@ -111,7 +111,8 @@ impl MapBuilder {
     fn push(&mut self, instr: Instr, dtype: DType) -> Result<()> {
         self.check_room(1)?;
         let params = &mut self.params;
-        params.cells[self.instr_count] = CodeCell { instr: Instr { dtype: dtype as u8, ..instr } };
+        params.cells[self.instr_count] =
+            CodeCell { instr: Instr { dtype: dtype_code(dtype), ..instr } };
         self.instr_count += 1;
         params.register_count = params.register_count.max(u32::from(instr.result) + 1);
         self.has_wide_words |= dtype == DType::I64;
@@ -232,7 +233,7 @@ impl Launcher<'_> {
             };
             for (slot, operand) in instr.operands.iter_mut().zip(instruction.operands()) {
                 (*slot, instr.operand_dtype) =
-                    (registers[operand].index as u8, code[operand].1 as u8);
+                    (registers[operand].index as u8, dtype_code(code[operand].1));
             }
             builder.push(Instr { result: register.index as u8, ..instr }, *dtype)?;
         }
@@ -260,31 +261,4 @@ impl Launcher<'_> {
         }
         Ok(())
     }
-}
-
-/// Notes in the status a float that is not finite as an `f32`.
-pub(crate) fn check(
-    sink: &dyn Sink,
-    (values, dtype, count): (u64, DType, usize),
-    allows_infinite: bool,
-    status: u64,
-) -> Result<()> {
-    let blocks = checked_size([count])?.div_ceil(THREADS * VEC4).min(8 * MANY_BLOCKS);
-    let (dtype, count, allows_infinite) = (dtype as u32, count as u32, allows_infinite.into());
-    let params = CheckParams { status, values, dtype, count, allows_infinite };
-    sink.launch(&sink.gpu().functions.check, grid([blocks, 1]), &params)
-}
-
-/// Copies floats of any width as `f32`.
-pub(crate) fn convert(
-    sink: &dyn Sink,
-    (from, dtype, count): (u64, DType, usize),
-    to: u64,
-) -> Result<()> {
-    let mut builder = MapBuilder::new(TaskOrder::Concurrent, 0);
-    let load = builder.access(Opcode::Load, &dense(from, count))?;
-    builder.push(load, dtype)?;
-    builder.store(0, DType::F32, &dense(to, count))?;
-    builder.end_task(count)?;
-    builder.launch(sink)
 }

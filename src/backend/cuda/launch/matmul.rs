@@ -3,12 +3,12 @@
 use super::reduce::{blocks_for, group_for};
 use super::{Launcher, checked_size};
 use crate::backend::cuda::blas::{BlasGemm, StridedBatch, WORKSPACE_BYTES};
-use crate::backend::cuda::functions::{Function, Functions};
 use crate::backend::cuda::params::{DeviceView, Divisor, GemmParams, NO_OP, Vec4Axis};
 use crate::backend::cuda::target::VEC4;
 use crate::compile::Layout;
 use crate::compile::kernel::MatMul;
 use crate::error::Result;
+use crate::tensor::DType;
 
 /// A shorter `k` is not worth split-K's second launch.
 const MIN_K_TO_SPLIT: usize = 256;
@@ -18,8 +18,7 @@ const MAX_PARTIAL_SUMS: usize = 1 << 22;
 const MULTIPROCESSORS: usize = 132;
 
 /// A kernel, and estimates of what its blocks cost.
-struct TileConfig {
-    function: fn(&Functions) -> &Function<GemmParams>,
+pub(crate) struct TileConfig {
     rows: usize,
     columns: usize,
     /// The part of `k` that a block takes at a time.
@@ -32,17 +31,21 @@ struct TileConfig {
 }
 
 #[rustfmt::skip]
-const TILES: [TileConfig; 7] = [
-    TileConfig { function: |all| &all.gemm_1x32, rows: 1, columns: 32, k_step: 256, busy_ns: 700, alone_ns: 900, fixed_ns: 300 },
-    TileConfig { function: |all| &all.gemm_4x32, rows: 4, columns: 32, k_step: 128, busy_ns: 400, alone_ns: 700, fixed_ns: 500 },
-    TileConfig { function: |all| &all.gemm_32x32, rows: 32, columns: 32, k_step: 64, busy_ns: 800, alone_ns: 1000, fixed_ns: 400 },
-    TileConfig { function: |all| &all.gemm_128x32, rows: 128, columns: 32, k_step: 16, busy_ns: 640, alone_ns: 900, fixed_ns: 700 },
-    TileConfig { function: |all| &all.gemm_64x64, rows: 64, columns: 64, k_step: 16, busy_ns: 600, alone_ns: 850, fixed_ns: 700 },
-    TileConfig { function: |all| &all.gemm_128x64, rows: 128, columns: 64, k_step: 16, busy_ns: 940, alone_ns: 1200, fixed_ns: 1400 },
-    TileConfig { function: |all| &all.gemm_128x128, rows: 128, columns: 128, k_step: 16, busy_ns: 1620, alone_ns: 1950, fixed_ns: 2800 },
+pub(crate) const TILES: [TileConfig; 7] = [
+    TileConfig { rows: 1, columns: 32, k_step: 256, busy_ns: 700, alone_ns: 900, fixed_ns: 300 },
+    TileConfig { rows: 4, columns: 32, k_step: 128, busy_ns: 400, alone_ns: 700, fixed_ns: 500 },
+    TileConfig { rows: 32, columns: 32, k_step: 64, busy_ns: 800, alone_ns: 1000, fixed_ns: 400 },
+    TileConfig { rows: 128, columns: 32, k_step: 16, busy_ns: 640, alone_ns: 900, fixed_ns: 700 },
+    TileConfig { rows: 64, columns: 64, k_step: 16, busy_ns: 600, alone_ns: 850, fixed_ns: 700 },
+    TileConfig { rows: 128, columns: 64, k_step: 16, busy_ns: 940, alone_ns: 1200, fixed_ns: 1400 },
+    TileConfig { rows: 128, columns: 128, k_step: 16, busy_ns: 1620, alone_ns: 1950, fixed_ns: 2800 },
 ];
 
 impl TileConfig {
+    pub(crate) fn kernel_name(&self, prefix: &str) -> String {
+        format!("{prefix}_{}x{}", self.rows, self.columns)
+    }
+
     fn count(&self, [batch, m, _, n]: [usize; 4]) -> usize {
         batch * m.div_ceil(self.rows) * n.div_ceil(self.columns)
     }
@@ -63,17 +66,18 @@ impl TileConfig {
     }
 }
 
-/// The tile and the number of splits that should be the fastest.
-fn choose(sizes @ [_, m, k, _]: [usize; 4], sums: usize) -> (&'static TileConfig, usize) {
+/// The index of the tile, and the number of splits, that should be the fastest. B's type has no say,
+/// so that it changes no sum's order.
+fn choose(sizes @ [_, m, k, _]: [usize; 4], sums: usize) -> (usize, usize) {
     let max_splits = max_splits(k).min(MAX_PARTIAL_SUMS / sums).max(1);
     // Tiles of few rows read B again for each tile, so they suit only a small `m`.
-    let suits = |tile: &&TileConfig| tile.rows > VEC4 || m <= VEC4 * tile.rows;
-    let choices = TILES.iter().filter(suits).flat_map(|tile| {
+    let suits = |(_, tile): &(_, &TileConfig)| tile.rows > VEC4 || m <= VEC4 * tile.rows;
+    let choices = TILES.iter().enumerate().filter(suits).flat_map(|(index, tile)| {
         let filling =
             move |waves: usize| (waves * MULTIPROCESSORS / tile.count(sizes)).clamp(1, max_splits);
-        [0, 1, 2, 3, 4, 6].map(|waves| (tile, filling(waves)))
+        [0, 1, 2, 3, 4, 6].map(|waves| (index, filling(waves)))
     });
-    choices.min_by_key(|&(tile, splits)| tile.nanoseconds(sizes, splits)).unwrap_or((&TILES[0], 1))
+    choices.min_by_key(|&(index, splits)| TILES[index].nanoseconds(sizes, splits)).unwrap_or((0, 1))
 }
 
 fn max_splits(k: usize) -> usize {
@@ -84,10 +88,12 @@ fn sizes(matmul: &MatMul, layout: &Layout) -> [usize; 4] {
     [matmul.batch, matmul.m, matmul.k, matmul.n].map(|size| layout.size(size))
 }
 
-/// Below this, cuBLAS gains less than a launch of its own for the epilogue costs.
+/// Below this, cuBLAS gains less than a launch of its own for the epilogue costs. It has no product
+/// of `f32` and a narrow type.
 pub(crate) fn suits_blas(matmul: &MatMul, layout: &Layout) -> bool {
     let sizes = sizes(matmul, layout);
-    matmul.k_offsets.axes.len() == 1
+    matmul.b_dtype == DType::F32
+        && matmul.k_offsets.axes.len() == 1
         && sizes[1..].iter().all(|&size| size >= 64)
         && sizes.into_iter().fold(1, usize::saturating_mul) >= 1 << 26
 }
@@ -109,7 +115,8 @@ impl Launcher<'_> {
             return Ok(());
         }
         checked_size([batch, k, pitch])?;
-        let (tile, splits) = choose(sizes, sums);
+        let (index, splits) = choose(sizes, sums);
+        let tile = &TILES[index];
         let k_per_split = tile.k_per_split(k, splits).max(1);
         let splits = k.div_ceil(k_per_split).max(1);
         let (a, k_offsets, output) =
@@ -158,10 +165,10 @@ impl Launcher<'_> {
                 params.partial_sums = if splits > 1 { self.scratch } else { 0 };
                 #[cfg(test)]
                 crate::backend::cuda::tests::note(|queued| {
-                    queued.tiles.insert((tile.rows, tile.columns, a_vec4_axis));
+                    queued.tiles.insert((index, matmul.b_dtype, a_vec4_axis));
                 });
                 params.group = group_for(splits, sums / VEC4);
-                let function = (tile.function)(self.functions());
+                let function = &self.functions().gemms(matmul.b_dtype)?[index];
                 self.launch(function, [tile.count(sizes), splits], &params)?;
                 splits > 1
             }

@@ -4,6 +4,7 @@
 
 mod attention;
 mod gather;
+mod install;
 mod layout;
 mod map;
 mod matmul;
@@ -11,9 +12,8 @@ mod pool;
 mod reduce;
 mod status;
 
-pub(super) use layout::pack_piece;
-pub(super) use map::{check, convert};
-pub(super) use matmul::suits_blas;
+pub(super) use install::{Install, install, plan_installs};
+pub(super) use matmul::{TILES, suits_blas};
 pub(super) use status::Status;
 
 use super::blas::Blas;

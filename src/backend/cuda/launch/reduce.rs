@@ -2,7 +2,9 @@
 
 use super::{Launcher, MANY_BLOCKS, checked_size};
 use crate::backend::cuda::functions::Function;
-use crate::backend::cuda::params::{Divisor, ReduceParams, RowWiseParams, THREADS, ThreadGroup};
+use crate::backend::cuda::params::{
+    Divisor, ReduceParams, RowWiseParams, THREADS, ThreadGroup, dtype_code,
+};
 use crate::compile::Layout;
 use crate::compile::kernel::{Reduce, RowWise, SplitAtAxis};
 use crate::error::Result;
@@ -69,7 +71,7 @@ impl Launcher<'_> {
                 start,
                 inner: Divisor::new(inner),
                 group,
-                dtype: dtype as u32,
+                dtype: dtype_code(dtype).into(),
                 op: op as u32,
                 outer: outer as u32,
                 length: length as u32,

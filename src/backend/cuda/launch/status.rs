@@ -29,7 +29,7 @@ impl Status {
         Self(bytemuck::pod_read_unaligned(&bytes[..Self::BYTES]))
     }
 
-    pub(crate) fn refused_float(&self) -> Option<(usize, f32)> {
+    fn refused_float(&self) -> Option<(usize, f32)> {
         let [_, place, value] = self.0;
         (place != 0).then_some(((place >> 32) as usize, f32::from_bits(value as u32)))
     }

@@ -48,7 +48,12 @@ struct alignas(16) float4 {
     float x, y, z, w;
 };
 
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 
 inline void __syncthreads(STANDIN_CALLER) {
     standin::wait_at({standin::Stop::BARRIER, line, file});
@@ -140,5 +145,28 @@ STANDIN_BINARY(fmodf)
 STANDIN_BINARY(powf)
 
 inline float fmaf(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
+
+// PTX's `cvt` to and from f16, which gives one NaN for all.
+constexpr unsigned F16_BIAS_GAP = (127 - 15) << 23;
+constexpr float F16_STEPS_IN_ONE = 1 << 24;
+
+inline unsigned short to_f16(float x) {
+    const unsigned sign = __float_as_uint(x) >> 16 & 0x8000;
+    const float size = fabsf(x);
+    if (x != x) return 0x7fff;
+    if (size >= 65520.0f) return sign | 0x7c00;
+    if (size < 1024 / F16_STEPS_IN_ONE) return sign | unsigned(rintf(size * F16_STEPS_IN_ONE));
+    const unsigned bits = __float_as_uint(size) - F16_BIAS_GAP;
+    return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+inline float from_f16(unsigned short bits) {
+    const unsigned size = bits & 0x7fff;
+    if (size > 0x7c00) return __uint_as_float(0x7fffffff);
+    const unsigned wide = size < 0x400    ? __float_as_uint(size / F16_STEPS_IN_ONE)
+                          : size < 0x7c00 ? (size << 13) + F16_BIAS_GAP
+                                          : 0x7f800000;
+    return __uint_as_float(wide | (bits & 0x8000u) << 16);
+}
 
 }  // namespace
