@@ -7,11 +7,12 @@ pub use crate::fork::hooks::{
 pub use crate::interrupt::Interrupt;
 pub use crate::memory::host::host_bytes;
 pub use crate::onnx::stripped::{load_and_strip, load_stripped};
-pub use crate::runtime::{DeviceOutput, StartReason, StartingFollower};
+pub use crate::runtime::{DeviceOutput, StartReason, StartingFollower, parse_dtype};
 
 use crate::checkpoint::Stamp;
 use crate::memory::SCRIPT_LINE;
-use crate::{Graph, Model, Options, Result, Version};
+use crate::{Graph, Model, Options, Result, Tensor, Version};
+use std::collections::BTreeMap;
 
 /// A shape that takes no allocation.
 pub type Extents = crate::tensor::Extents;
@@ -25,6 +26,14 @@ pub fn model_at(
 ) -> Result<Model> {
     let version = Version::new(sequence, Stamp { generation, step });
     Model::on(graph, options.backend()?, options, version)
+}
+
+/// [`Model::weights`] with all floats as `f32`, and their version.
+#[track_caller]
+pub fn widened_weights(model: &Model) -> Result<(BTreeMap<String, Tensor>, Version)> {
+    let (weights, version) = model.versioned_weights()?;
+    let widened = weights.into_iter().map(|(name, weight)| Ok((name, weight.widened()?)));
+    Ok((widened.collect::<Result<_>>()?, version))
 }
 
 /// Enters what `work` makes in the ledger under a line of the script.

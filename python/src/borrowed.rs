@@ -2,12 +2,13 @@
 #![allow(unsafe_code)]
 
 use crate::arrays::{self, Array};
+use crate::cuda::wait_for_stream;
 use crate::dlpack;
 use crate::failure::Outcome;
 use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyCapsule, PyDict};
 use smallvec::SmallVec;
 use steadygraph::{DType, Device, TensorView};
 
@@ -25,19 +26,26 @@ pub struct BorrowedTensors<'py> {
     /// They live as long as the owners, whatever their type says.
     views: SmallVec<[TensorView<'py>; 4]>,
     owners: SmallVec<[Bound<'py, PyAny>; 4]>,
+    /// The streams to wait for once all tensors are borrowed. Without it, each tensor waits for its own.
+    streams: Option<Bound<'py, PyDict>>,
 }
 
 impl<'py> BorrowedTensors<'py> {
     #[inline]
     pub fn new(device: Device) -> Self {
         crate::daemon::protect();
-        Self { device, views: SmallVec::new(), owners: SmallVec::new() }
+        Self { device, views: SmallVec::new(), owners: SmallVec::new(), streams: None }
     }
 
     /// Borrows each in its own type.
     pub fn of_all(tensors: &Named<'py>, device: Device) -> Outcome<Self> {
         let mut borrowed = Self::new(device);
+        borrowed.streams = tensors.first().map(|(_, value)| PyDict::new(value.py()));
         tensors.iter().try_for_each(|(name, value)| borrowed.add(name, value, None))?;
+        for stream in borrowed.streams.take().iter().flat_map(PyDictMethods::values) {
+            let (gpu, handle) = stream.extract()?;
+            wait_for_stream(stream.py(), gpu, handle)?;
+        }
         Ok(borrowed)
     }
 
@@ -77,8 +85,8 @@ impl<'py> BorrowedTensors<'py> {
         wanted: Option<DType>,
     ) -> Outcome<()> {
         let adapt = adapter(value.py())?;
-        let adapted =
-            adapt.call1((name, value, wanted.map(arrays::type_name), self.device.to_string()))?;
+        let (wanted, device) = (wanted.map(arrays::type_name), self.device.to_string());
+        let adapted = adapt.call1((name, value, wanted, device, &self.streams))?;
         if let Ok(capsule) = adapted.cast::<PyCapsule>() {
             // SAFETY: the capsule is kept beside its view.
             self.views.push(unsafe { dlpack::view(capsule, name) }?);

@@ -10,7 +10,7 @@ use steadygraph::__python;
 #[pyfunction]
 #[expect(unsafe_code)]
 pub fn wait_for_stream(py: Python<'_>, index: u32, stream: usize) -> Outcome<()> {
-    // SAFETY: only `_arrays` calls it, with such a handle.
+    // SAFETY: only `_arrays` supplies the handles, and they are such.
     Ok(without_gil(py, || unsafe { __python::wait_for_stream(index, stream) })?)
 }
 

@@ -141,7 +141,7 @@ pub unsafe fn view<'a>(capsule: &Bound<'_, PyCapsule>, name: &str) -> Outcome<Te
                 unsafe { slice::from_raw_parts(start, count * usize::from(header.bits / 8)) };
             Ok(TensorView::from_bytes(dtype, bytes, &shape)?)
         }
-        // SAFETY: as above, and `_arrays.adapt` has waited for the work that writes them.
+        // SAFETY: as above, and the work that writes them is waited for before the view is used.
         CUDA => Ok(unsafe {
             TensorView::on_cuda(header.device_index, start.addr() as u64, dtype, &shape)
         }?),

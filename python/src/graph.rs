@@ -50,25 +50,44 @@ pub struct Options {
     pub is_seeded: bool,
 }
 
+/// The attributes of `_model.Settings`, which has checked the numbers.
+#[derive(FromPyObject)]
+struct Settings {
+    device: String,
+    dtype: String,
+    threads: Option<usize>,
+    follower_threads: Option<usize>,
+    in_place: bool,
+    restore_timeout: f64,
+    poll_interval: Option<f64>,
+    seed: Option<u64>,
+}
+
 #[pymethods]
 impl Options {
     #[new]
-    fn new(
-        device: &str,
-        threads: Option<usize>,
-        in_place: bool,
-        restore_timeout: f64,
-        poll_interval: Option<f64>,
-        seed: Option<u64>,
-    ) -> Outcome<Self> {
-        let device = device.parse()?;
+    fn new(settings: Settings, initial_weights: bool) -> Outcome<Self> {
+        let Settings {
+            threads,
+            follower_threads,
+            in_place,
+            restore_timeout,
+            poll_interval,
+            seed,
+            ..
+        } = settings;
+        let device = settings.device.parse()?;
         let inner = steadygraph::Options::default()
             .device(device)
+            .dtype(__python::parse_dtype(&settings.dtype)?)
+            .initial_weights(initial_weights)
             .restore_policy(if in_place { RestorePolicy::InPlace } else { RestorePolicy::Swap })
             .restore_timeout(duration("restore_timeout", restore_timeout)?);
         let interval = poll_interval.map(|it| duration("poll_interval", it)).transpose()?;
         let inner = interval.into_iter().fold(inner, steadygraph::Options::poll_interval);
         let inner = threads.into_iter().fold(inner, steadygraph::Options::threads);
+        let inner =
+            follower_threads.into_iter().fold(inner, steadygraph::Options::follower_threads);
         let inner = seed.into_iter().fold(inner, steadygraph::Options::seed);
         Ok(Self { inner, device, is_in_place: in_place, is_seeded: seed.is_some() })
     }

@@ -135,7 +135,7 @@ impl Core {
 
     fn weights<'py>(&self, py: Python<'py>) -> Outcome<(Bound<'py, PyDict>, Record<'py>)> {
         resume_following(py)?;
-        let (weights, version) = without_gil(py, || self.model.versioned_weights())?;
+        let (weights, version) = without_gil(py, || __python::widened_weights(&self.model))?;
         Ok((arrays::dict_of(py, weights)?, records::version(py, version)?))
     }
 

@@ -5,7 +5,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,9 @@ OWN_TYPES = {"bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32"
 DLPACK_CUDA = 2
 DLPACK_LEGACY_STREAM = 1
 ANY_MODE = contextlib.nullcontext()
+
+# For each library that has given a tensor on the model's GPU: the GPU's index, and the stream.
+Streams = dict[str, tuple[int, int]]
 
 
 def flatten(tensors: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
@@ -34,21 +37,24 @@ def wrong_keys(given: object, names: list[str]) -> InputError:
     return InputError(f"expected a mapping of {quoted(names)}, and got {found}")
 
 
-def adapt(name: str, value: Any, wanted: str | None, device: str) -> object:
+def adapt(
+    name: str, value: Any, wanted: str | None, device: str, streams: Streams | None
+) -> object:
     """Gives a dense array of the wanted type or of its own, or a DLPack capsule of one.
 
-    It lies on the host or on `device`. An array of uint16 holds the bits of bfloat16.
+    It lies on the host or on `device`. An array of uint16 holds the bits of bfloat16. With
+    `streams`, the caller waits for those, once for all its tensors.
     """
     torch = sys.modules.get("torch")
     try:
         if torch is not None and isinstance(value, torch.Tensor):
             # PyTorch waits and allocates as it converts a tensor, or copies it to the host.
             with _native.LocalCaptureMode() if value.is_cuda else ANY_MODE:
-                return from_torch(torch, name, value, wanted, device)
+                return from_torch(torch, name, value, wanted, device, streams)
         if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
             kind, index = value.__dlpack_device__()
             if kind == DLPACK_CUDA:
-                return from_gpu(name, value, index, device)
+                return from_gpu(name, value, index, device, streams)
             if not hasattr(value, "__array__"):
                 value = np.from_dlpack(value)
         return from_numpy(name, np.asarray(value), wanted)
@@ -82,6 +88,8 @@ def from_numpy(name: str, array: NDArray[Any], wanted: str | None) -> NDArray[An
             raise InputError(f"`{name}` must be {target}, and holds a number that does not fit")
     if target != "bfloat16":
         return np.require(array, target, ["C", "A"])
+    if own == "bfloat16":
+        return np.require(array, None, ["C", "A"]).view(np.uint16)
     wide = np.require(array, np.float32, ["C", "A"])
     bits = wide.view(np.uint32).astype(np.uint64)
     nearest_even = (bits + 0x7FFF + ((bits >> np.uint64(16)) & np.uint64(1))) // 0x10000
@@ -103,7 +111,17 @@ def check_storage(name: str, tensor: Any) -> None:
     raise InputError(f"`{name}` cannot be read: this {kind} has no dense data of its own; {cure}")
 
 
-def from_torch(torch: Any, name: str, tensor: Any, wanted: str | None, device: str) -> object:
+def wait_for(library: str, gpu: int, stream: Callable[[], int], streams: Streams | None) -> None:
+    """Waits for the library's stream now, or notes it in `streams`."""
+    if streams is None:
+        _native.wait_for_stream(gpu, stream())
+    elif library not in streams:
+        streams[library] = gpu, stream()
+
+
+def from_torch(
+    torch: Any, name: str, tensor: Any, wanted: str | None, device: str, streams: Streams | None
+) -> object:
     own = str(tensor.dtype).removeprefix("torch.")
     target = target_type(name, own, wanted)
     if not (tensor.is_cpu or tensor.is_cuda):
@@ -118,17 +136,17 @@ def from_torch(torch: Any, name: str, tensor: Any, wanted: str | None, device: s
         tensor = tensor.to(getattr(torch, target))
     tensor = tensor.resolve_neg().contiguous()
     if tensor.is_cuda:
-        stream = torch.cuda.current_stream(tensor.device)
-        _native.wait_for_stream(tensor.device.index, stream.cuda_stream)
+        gpu = tensor.device
+        wait_for("torch", gpu.index, lambda: torch.cuda.current_stream(gpu).cuda_stream, streams)
     return torch.utils.dlpack.to_dlpack(tensor)
 
 
-def from_gpu(name: str, value: Any, index: int, device: str) -> object:
+def from_gpu(name: str, value: Any, index: int, device: str, streams: Streams | None) -> object:
     """For CuPy, JAX and the like, which DLPack gives no way to convert."""
     if device != f"cuda:{index}":
         raise InputError(f"`{name}` is on cuda:{index}; copy it to {device} first")
     with _native.LocalCaptureMode():
         capsule = value.__dlpack__(stream=DLPACK_LEGACY_STREAM)
     # The producer has made the legacy stream wait for its work, and our streams wait for no other.
-    _native.wait_for_stream(index, DLPACK_LEGACY_STREAM)
+    wait_for("dlpack", index, lambda: DLPACK_LEGACY_STREAM, streams)
     return capsule

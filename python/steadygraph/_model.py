@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from steadygraph import _native
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     Weights = dict[str, NDArray[Any]]
 
 PICKLE_FORMAT = 1
+# The format fixes the keys of `settings`, and lets the parts gain optional ones.
+OPTIONAL_PARTS = ("seed", "dtype", "follower_threads")
 
 
 @dataclass(frozen=True)
@@ -35,18 +37,39 @@ class Settings:
     restore_timeout: float = 10.0
     poll_interval: float | None = None
     seed: int | None = None
+    dtype: str = "f32"
+    follower_threads: int | None = None
 
-    def options(self) -> _native.Options:
-        threads = None if self.threads is None else whole_number("threads", self.threads, 1)
-        seed = None if self.seed is None else whole_number("seed", self.seed)
-        return _native.Options(
-            self.device, threads, self.in_place, self.restore_timeout, self.poll_interval, seed
-        )
+    def options(self, initial_weights: bool = True) -> _native.Options:
+        least = {"threads": 1, "follower_threads": 1, "seed": 0}
+        given = {name: getattr(self, name) for name in least if getattr(self, name) is not None}
+        numbers: dict[str, Any] = {
+            name: whole_number(name, value, least[name]) for name, value in given.items()
+        }
+        return _native.Options(replace(self, **numbers), initial_weights)
 
     def with_state(self, graph: _native.Graph) -> _native.Graph:
         if not (self.state or self.capacity):
             return graph
         return graph.with_state(list(self.state.items()), sizes_of(self.capacity))
+
+
+def name_of(dtype: object) -> str:
+    """PyTorch's types and NumPy's `dtype`s print as their names, and NumPy's classes have them."""
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype)
+
+
+def carried(state: Mapping[str, str] | None) -> dict[str, str]:
+    if state and not isinstance(state, Mapping):
+        names = [state] if isinstance(state, str) else list(state)
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in names):
+            example = {name: f"next_{name}" for name in map(str, names)}
+            raise ArgumentError(
+                "`state` must map each input to the output that is its next value, as in "
+                f"{example}, and is {state!r}"
+            )
+        return dict(names)
+    return dict(state or {})
 
 
 def sizes_of(sizes: Mapping[str, int] | None) -> list[tuple[str, int]]:
@@ -61,8 +84,8 @@ class Source:
     settings: Settings
     why_not_restorable: str | None
 
-    def start(self, graph: _native.Graph, version: Version) -> Model:
-        graph, options = self.settings.with_state(graph), self.settings.options()
+    def start(self, graph: _native.Graph, version: Version, initial_weights: bool = True) -> Model:
+        graph, options = self.settings.with_state(graph), self.settings.options(initial_weights)
         return Model._of(_native.Core(graph, options, astuple(version)), self)
 
     def graph(self, weights: Weights) -> _native.Graph:
@@ -80,12 +103,15 @@ def load(
     restore_timeout: float = 10.0,
     poll_interval: float | None = None,
     seed: int | None = None,
+    dtype: object = "f32",
+    initial_weights: bool = True,
+    follower_threads: int | None = None,
 ) -> Model:
     """Compiles an ONNX file, with its own weights as version 0.
 
     Args:
         path: The file. It is not read again.
-        threads: The most that one run uses. The default is one per core; small work uses one.
+        threads: The most for a run or a restore. The default is one per core; small work uses one.
         device: "cpu", "cuda" or "cuda:N".
         state: Maps an input to the output that is its next value. Sessions keep such pairs.
         capacity: The most that each growing size of the state may reach, as in `{"past": 1024}`.
@@ -93,14 +119,29 @@ def load(
         restore_timeout: The seconds that a restore waits for a pinned session.
         poll_interval: The seconds between a follower's looks. The default is 0.02, and 1 on S3.
         seed: Makes the random draws repeat. By default they differ in each process.
+        dtype: The type that large weights are stored in: "f32", "bf16" or "f16", or the like of
+            `torch.bfloat16`. Inputs, outputs and sums stay as they are.
+        initial_weights: If false, the file's weights are not read. Runs are then refused until the
+            first restore, which must feed all variables.
+        follower_threads: The most for a follower's restore. The default is 1 on the CPU, which
+            leaves `threads` to the runs, and `threads` on a GPU.
     """
-    carried, capacities = dict(state or {}), dict(capacity or {})
     settings = Settings(
-        str(device), carried, capacities, in_place, threads, restore_timeout, poll_interval, seed
+        str(device),
+        carried(state),
+        dict(capacity or {}),
+        in_place,
+        threads,
+        restore_timeout,
+        poll_interval,
+        seed,
+        name_of(dtype),
+        follower_threads,
     )
     settings.options()
     graph, outline = _native.Graph.load(path)
-    return Source(outline, settings, graph.why_not_restorable()).start(graph, Version(0))
+    source = Source(outline, settings, graph.why_not_restorable())
+    return source.start(graph, Version(0), bool(initial_weights))
 
 
 def estimate(
@@ -112,12 +153,15 @@ def estimate(
     state: Mapping[str, str] | None = None,
     capacity: Mapping[str, int] | None = None,
     in_place: bool = False,
+    dtype: object = "f32",
 ) -> Estimate:
     """The memory that `load` would take, with restores and runs at sizes such as `{"batch": 256}`.
 
     With `train`, it is that of a `Trainer` with its defaults. It takes none, and needs no GPU.
     """
-    settings = Settings(str(device), dict(state or {}), dict(capacity or {}), in_place)
+    settings = Settings(
+        str(device), carried(state), dict(capacity or {}), in_place, dtype=name_of(dtype)
+    )
     graph = _native.Graph.load(path)[0]
     if train and (state or capacity):
         raise ArgumentError("a trainer keeps no state, so `train` takes no `state` or `capacity`")
@@ -215,6 +259,11 @@ class Model(_native.Runner):
             RestoreError: It was refused, and the old weights serve on.
         """
         declared = listed(rules)
+        if hasattr(checkpoint, "state_dict") and not isinstance(checkpoint, Mapping):
+            kind = type(checkpoint).__name__
+            raise TypeError(
+                f"expected a path or a mapping, and got a {kind}; pass its `state_dict()`"
+            )
         if step is not None:
             step = whole_number("step", step)
             if not isinstance(checkpoint, Mapping):
@@ -269,7 +318,10 @@ class Model(_native.Runner):
         return follower
 
     def weights(self) -> Weights:
-        """A copy of the live weights by name, all of one version. Floats are float32."""
+        """A copy of the live weights by name, all of one version. Floats are float32.
+
+        That is so for any `dtype`, since NumPy has no bfloat16, and widening loses nothing.
+        """
         return self._core.weights()[0]
 
     def snapshot(self) -> Self:
@@ -305,8 +357,7 @@ class Model(_native.Runner):
         # Plain data, so that the classes here may change under a stored pickle.
         parts = asdict(self._source)
         parts |= {"weights": weights, "version": asdict(version), "followed": followed}
-        # The format fixes the keys of `settings`, and lets the parts gain optional ones.
-        parts["seed"] = parts["settings"].pop("seed")
+        parts |= {name: parts["settings"].pop(name) for name in OPTIONAL_PARTS}
         return unpickle, (PICKLE_FORMAT, parts)
 
     def __repr__(self) -> str:
@@ -322,7 +373,8 @@ def unpickle(found: int, parts: dict[str, Any]) -> Model:
             f"it has version {found} of the pickled model format, and steadygraph "
             f"{_native.VERSION} reads up to version {PICKLE_FORMAT}; upgrade steadygraph",
         )
-    settings = Settings(**parts["settings"], seed=parts.get("seed"))
+    optional = {name: parts[name] for name in OPTIONAL_PARTS if name in parts}
+    settings = Settings(**parts["settings"], **optional)
     source = Source(parts["outline"], settings, parts["why_not_restorable"])
     model = source.start(source.graph(parts["weights"]), Version(**parts["version"]))
     for location, rules in parts["followed"]:

@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike, NDArray
 from typing_extensions import disjoint_base
 
 from steadygraph._errors import Error
+from steadygraph._model import Settings
 from steadygraph._records import (
     Block,
     Difference,
@@ -130,15 +131,7 @@ class Session:
 
 @final
 class Options:
-    def __new__(
-        cls,
-        device: str,
-        threads: int | None,
-        in_place: bool,
-        restore_timeout: float,
-        poll_interval: float | None,
-        seed: int | None,
-    ) -> Self: ...
+    def __new__(cls, settings: Settings, initial_weights: bool) -> Self: ...
 
 @final
 class Graph:

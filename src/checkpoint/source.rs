@@ -45,8 +45,8 @@ impl<'a> WeightSource<'a> {
         Ok(Self::new(bound, data))
     }
 
-    /// Tensors in memory that are the model's variables, in order.
-    pub(crate) fn in_order((tensors, catalog): (InMemory<'a>, Catalog)) -> Self {
+    /// Tensors that are the model's variables, in order.
+    pub(crate) fn in_order((tensors, catalog): (impl TensorData + 'a, Catalog)) -> Self {
         Self::new(BoundTensors::in_order(catalog), Box::new(tensors))
     }
 

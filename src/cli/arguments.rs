@@ -3,8 +3,9 @@
 use crate::cuda::{self, MemoryPolicy};
 use crate::error::{Result, ensure, error, quoted};
 use crate::memory::parse_size;
+use crate::runtime::parse_dtype;
 use crate::{
-    Binding, Device, Entry, Graph, InstructionSet, Model, Options, RestorePolicy, Tensor,
+    Binding, DType, Device, Entry, Graph, InstructionSet, Model, Options, RestorePolicy, Tensor,
     TensorInfo,
 };
 use clap::builder::RangedU64ValueParser;
@@ -22,6 +23,15 @@ pub(super) struct ModelArgs {
     path: PathBuf,
     #[command(flatten)]
     pub(super) compute: ComputeArgs,
+    #[command(flatten)]
+    pub(super) storage: StorageArgs,
+}
+
+#[derive(Args)]
+pub(super) struct StorageArgs {
+    /// The type that large weights are stored in: f32, bf16 or f16
+    #[arg(long, value_name = "TYPE", default_value = "f32", value_parser = parse_dtype)]
+    pub(super) dtype: DType,
 }
 
 #[derive(Args)]
@@ -48,13 +58,17 @@ pub(super) struct ComputeArgs {
 }
 
 impl ModelArgs {
+    /// Its weights stay in the file until a model or a trainer is made of it.
     pub(super) fn graph(&self) -> Result<Graph> {
-        crate::onnx::load(&self.path)
+        crate::onnx::open(&self.path)
     }
 
-    pub(super) fn model(&self) -> Result<Model> {
-        let options = self.compute.options()?;
-        Model::new(&self.graph()?, options)
+    pub(super) fn options(&self) -> Result<Options> {
+        Ok(self.compute.options()?.dtype(self.storage.dtype))
+    }
+
+    pub(super) fn model(&self, options: Options) -> Result<Model> {
+        Model::load(&self.path, options)
     }
 }
 
@@ -151,6 +165,11 @@ impl KeyArgs {
 }
 
 impl BindingArgs {
+    /// Leaves out the file's own weights if a restore will replace them all before any run.
+    pub(super) fn adapt(&self, options: Options, restores_first: bool) -> Options {
+        options.initial_weights(!restores_first || !self.only.is_empty() || !self.keep.is_empty())
+    }
+
     pub(super) fn binding(&self) -> Binding {
         let binding = self.keys.binding();
         let binding = self.tie.iter().fold(binding, |b, (key, variable)| b.tie(key, variable));

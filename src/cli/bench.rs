@@ -37,7 +37,8 @@ pub(super) struct BenchCommand {
 
 impl BenchCommand {
     pub(super) fn execute(self) -> Result<Report> {
-        let (model, binding) = (self.model.model()?, self.names.binding());
+        let options = self.names.adapt(self.model.options()?, !self.weights.is_empty());
+        let (model, binding) = (self.model.model(options)?, self.names.binding());
         let mut session = model.session()?;
         let inputs = read_inputs(&self.input, session.entry())?;
         let inputs: Vec<_> = inputs.iter().map(Tensor::view).collect();
@@ -60,7 +61,7 @@ impl BenchCommand {
             let target = Tensor::filled(DType::F32, output.shape(), |_| Ok(()))?;
             // The model makes room for the trainer.
             drop((session, model));
-            let mut trainer = Trainer::new(&regression(&graph)?, self.model.compute.options()?)?;
+            let mut trainer = Trainer::new(&regression(&graph)?, self.model.options()?)?;
             // The learning rate is tiny, so that the gradients stay the same however long this
             // runs.
             let inputs =

@@ -26,7 +26,10 @@ impl EstimateCommand {
         let mut sizes: BTreeMap<&str, usize> =
             graph.entries()[0].size_names().map(|name| (name, 1)).collect();
         sizes.extend(self.dim.iter().map(|(name, value)| (name.as_str(), *value)));
-        let (given, options) = (Vec::from_iter(sizes.clone()), compute.options_without_limit());
+        let (given, options) = (
+            Vec::from_iter(sizes.clone()),
+            compute.options_without_limit().dtype(self.model.storage.dtype),
+        );
         let estimate = match self.train {
             true => Trainer::estimate(&regression(&graph)?, &options, &given)?,
             false => Model::estimate(&graph, &options, &given)?,

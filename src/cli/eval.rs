@@ -1,4 +1,4 @@
-use super::arguments::{ComputeArgs, KeyArgs};
+use super::arguments::{ComputeArgs, KeyArgs, StorageArgs};
 use super::dataset::{DataArgs, OpenedData, share};
 use super::fit::{InputArgs, check_numbering};
 use super::progress::{StatusBar, rate_and_eta};
@@ -25,6 +25,8 @@ pub(super) struct EvalCommand {
     #[command(flatten)]
     compute: ComputeArgs,
     #[command(flatten)]
+    storage: StorageArgs,
+    #[command(flatten)]
     data: DataArgs,
     #[command(flatten)]
     keys: KeyArgs,
@@ -32,7 +34,8 @@ pub(super) struct EvalCommand {
 
 impl EvalCommand {
     pub(super) fn execute(mut self) -> Result<Report> {
-        let (options, binding) = (self.compute.options()?, self.keys.binding());
+        let (options, binding) =
+            (self.compute.options()?.dtype(self.storage.dtype), self.keys.binding());
         let TrainedModel { architecture, weights, config, step: own_step } =
             TrainedModel::find(&self.model, self.weights.take(), &binding)?;
         let OpenedData { source, note } = self.open(&architecture, config.as_ref())?;

@@ -40,7 +40,7 @@ impl InspectCommand {
     }
 
     fn model(&self) -> Result<Report> {
-        let graph = crate::onnx::load(&self.path)?;
+        let graph = crate::onnx::open(&self.path)?;
         if self.dot {
             return Ok(Report::new(graph.to_dot(), json!({"dot": graph.to_dot()})));
         }
@@ -66,7 +66,7 @@ impl InspectCommand {
         }
         let mut reason = graph.why_not_restorable().map(String::from);
         if let Some(weights) = &self.weights {
-            let model = Model::new(&graph, Options::default())?;
+            let model = Model::new(&graph, self.names.adapt(Options::default(), reason.is_none()))?;
             match model.restore_with(weights, &self.names.binding()) {
                 Ok(restored) => {
                     report.text += &format!("{restored}\n");

@@ -27,7 +27,8 @@ pub(super) struct RunCommand {
 
 impl RunCommand {
     pub(super) fn execute(self) -> Result<Report> {
-        let (model, binding) = (self.model.model()?, self.names.binding());
+        let options = self.names.adapt(self.model.options()?, !self.weights.is_empty());
+        let (model, binding) = (self.model.model(options)?, self.names.binding());
         let mut session = model.session()?;
         self.seed.into_iter().for_each(|seed| session.seed(seed));
         let inputs = read_inputs(&self.input, session.entry())?;

@@ -35,7 +35,7 @@ impl SoakCommand {
         let spare_cores = std::thread::available_parallelism().map_or(0, |cores| cores.get() - 1);
         let (restores, mut progress) = (self.restores as u64, StatusLine::new());
         let soak = monitor::soak::Soak {
-            load: &|| self.model.model(),
+            load: &|| self.model.model(self.model.options()?),
             inputs: &inputs.iter().map(Tensor::view).collect::<Vec<_>>(),
             checkpoints: &self.weights,
             binding: &self.names.binding(),

@@ -3,7 +3,7 @@ use super::progress::StatusLine;
 use super::report::Report;
 use crate::memory::{ProcessUsage, human_bytes};
 use crate::rollout::{self, Batch, CartPole, Env, Exploration, RecentReturns, Taxi};
-use crate::{FollowOptions, FollowStatus, Model, Result, Version};
+use crate::{FollowOptions, FollowStatus, Model, Options, Result, Version};
 use serde_json::json;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
@@ -22,6 +22,9 @@ pub(super) struct WorkerCommand {
     /// Wait this long for the first checkpoint, and fail if none is restored
     #[arg(long, value_name = "S", value_parser = seconds)]
     wait: Option<Duration>,
+    /// The most threads that a restore uses [default: 1 on the CPU, and --threads on a GPU]
+    #[arg(long, value_name = "N", value_parser = count(1024))]
+    follower_threads: Option<usize>,
     /// Environments that step together, as one batch
     #[arg(long, value_name = "N", default_value = "1", value_parser = count(1 << 20))]
     envs: usize,
@@ -55,8 +58,9 @@ impl WorkerCommand {
     fn act_in<E: Env + Clone + Default>(self, longest_episode: u32) -> Result<Report> {
         /// How often the clock, the follower and signals are looked at.
         const STEPS_PER_POLL: usize = 64;
-        let (interrupted, options) = (rollout::stop_on_signals()?, self.model.compute.options()?);
-        let model = Model::new(&self.model.graph()?, options)?;
+        let (interrupted, options) = (rollout::stop_on_signals()?, self.model.options()?);
+        let options = self.follower_threads.into_iter().fold(options, Options::follower_threads);
+        let model = self.model.model(self.names.adapt(options, self.wait.is_some()))?;
         let following = FollowOptions::new().binding(&self.names.binding());
         let following = self.wait.into_iter().fold(following, FollowOptions::wait);
         let follower = model.follow_with_options(&self.follow, following)?;

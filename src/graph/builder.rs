@@ -2,7 +2,7 @@
 
 use super::sealed::{Entry, Graph, Structure, TensorInfo};
 use super::updates::TrainingEffects;
-use super::{Naming, Node, NodeId, Op, Origin, Scalar, Type, Updates, is_under};
+use super::{InitialValue, Naming, Node, NodeId, Op, Origin, Scalar, Type, Updates, is_under};
 use crate::error::{Error, Result, ensure, error};
 use crate::memory::check_room;
 use crate::tensor::{DType, Dim, Tensor, shape_of};
@@ -47,7 +47,7 @@ pub struct Value {
 pub struct GraphBuilder {
     id: BuilderId,
     nodes: Vec<Node>,
-    pub(super) variables: Vec<(TensorInfo, Tensor)>,
+    pub(super) variables: Vec<(TensorInfo, InitialValue)>,
     pub(super) variables_by_name: HashMap<Arc<str>, Value>,
     entries: Vec<Entry>,
     /// If set, new nodes name this in place of their caller's line. An importer sets it to the
@@ -97,6 +97,11 @@ impl GraphBuilder {
     /// Adds a weight, which restores replace by name. A float of any width is kept as `f32`.
     #[track_caller]
     pub fn variable(&mut self, name: &str, initial: Tensor) -> Result<Value> {
+        self.variable_from(name, InitialValue::InMemory(initial))
+    }
+
+    #[track_caller]
+    pub(crate) fn variable_from(&mut self, name: &str, initial: InitialValue) -> Result<Value> {
         let ty = Type { dtype: initial.dtype().computed_as(), shape: shape_of(initial.shape()) };
         ty.check_size().map_err(|cause| cause.context(format_args!("variable `{name}`")))?;
         let is_new = !self.variables_by_name.contains_key(name);

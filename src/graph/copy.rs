@@ -29,8 +29,8 @@ impl GraphBuilder {
         let (naming, mut values) = (&graph.structure.naming, Vec::new());
         let named = |name: &str| [prefix, name].concat();
         for (info, initial) in graph.variables().iter().zip(graph.initial.0.iter()) {
-            let copy =
-                is_wanted[info.node].then(|| self.variable(&named(info.name()), initial.clone()));
+            let copy = is_wanted[info.node]
+                .then(|| self.variable_from(&named(info.name()), initial.clone()));
             self.naming.unused.extend(copy.is_none().then(|| named(info.name())));
             values.push(copy.transpose()?);
         }

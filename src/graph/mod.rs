@@ -42,5 +42,7 @@ pub(crate) use scalar::{Scalar, round_to, wrap_to};
 pub(crate) use sealed::{Structure, live_nodes};
 pub(crate) use state::Growth;
 pub(crate) use verify::{scans_of, verify_nodes};
-pub(crate) use weights::InitialWeights;
+#[cfg(feature = "onnx")]
+pub(crate) use weights::WeightsFile;
+pub(crate) use weights::{InitialValue, InitialWeights};
 pub(crate) use window::WindowAxis;

@@ -3,10 +3,11 @@
 use super::budget::{ImportBudget, check_count, check_list_length, dim_bytes};
 use super::context::NodeContext;
 use super::exporters::ExportAnalysis;
+use super::initializers::Initializers;
 use super::partial_eval::PartialEvaluator;
 use super::{ops, proto, tensors};
 use crate::error::{Result, ensure, error, quoted};
-use crate::graph::{Condition, Graph, GraphBuilder, Op, Origin, Value};
+use crate::graph::{Condition, Graph, GraphBuilder, InitialValue, Op, Origin, Value};
 use crate::tensor::{DType, Dim, Tensor};
 use prost::Message;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -65,6 +66,7 @@ fn is_standard(domain: &str) -> bool {
 
 pub(super) fn import(
     model: &proto::Model,
+    initializers: &mut dyn Initializers,
     path: &Path,
     line: &'static Location<'static>,
 ) -> Result<Graph> {
@@ -80,7 +82,7 @@ pub(super) fn import(
     let mut importer = Importer {
         builder: GraphBuilder::new(),
         evaluator: PartialEvaluator::default(),
-        budget: ImportBudget::for_file(model.encoded_len()),
+        budget: ImportBudget::for_file(model.encoded_len() + initializers.absent_bytes()),
         charged_nodes: 0,
         opset,
         path,
@@ -92,8 +94,9 @@ pub(super) fn import(
     };
 
     importer.builder.naming = analysis.naming();
-    for initializer in &graph.initializers {
-        importer.initializer(initializer, analysis.is_variable(initializer))?;
+    for (position, initializer) in graph.initializers.iter().enumerate() {
+        let value = initializers.value(position, initializer);
+        importer.initializer(initializer, value, analysis.is_variable(initializer))?;
     }
     let is_weight = |input: &&proto::ValueInfo| importer.lookup(&input.name).is_ok();
     let inputs: Vec<_> = graph.inputs.iter().filter(|input| !is_weight(input)).collect();
@@ -203,7 +206,10 @@ impl<'a> Importer<'a> {
         let inputs = branch.inputs.iter().zip(inputs);
         let scope = inputs.map(|(info, &x)| (info.name.as_str(), Ok(OnnxValue::Tensor(x))));
         self.scopes.push(scope.collect());
-        branch.initializers.iter().try_for_each(|tensor| self.initializer(tensor, false))?;
+        for tensor in &branch.initializers {
+            let value = tensors::decode(tensor, self.path).map(InitialValue::InMemory);
+            self.initializer(tensor, value, false)?;
+        }
         branch.nodes.iter().try_for_each(|node| self.node(node))?;
         let outputs =
             branch.outputs.iter().map(|output| self.lookup(&output.name).cloned()).collect();
@@ -236,13 +242,17 @@ impl<'a> Importer<'a> {
         self.budget.charge(values.len() * (size_of::<Value>() + largest))
     }
 
-    fn initializer(&mut self, initializer: &'a proto::Tensor, is_variable: bool) -> Result<()> {
+    fn initializer(
+        &mut self,
+        initializer: &'a proto::Tensor,
+        value: Result<InitialValue>,
+        is_variable: bool,
+    ) -> Result<()> {
         self.with_label(format!("initializer `{}`", initializer.name), |this| {
-            let tensor = tensors::decode(initializer, this.path)?;
-            this.note_type(&initializer.name, tensor.dtype());
+            this.note_type(&initializer.name, tensors::dtype(initializer.data_type.into())?);
             let value = match is_variable {
-                true => this.builder.variable(&initializer.name, tensor)?,
-                false => this.constant(tensor)?,
+                true => this.builder.variable_from(&initializer.name, value?)?,
+                false => this.constant(value?.into_tensor()?)?,
             };
             this.define(&initializer.name, Ok(OnnxValue::Tensor(value)))
         })

@@ -1,7 +1,7 @@
 //! What a model's file says beside its graph: the `metadata_props`, which any ONNX runtime shows.
 
 pub(crate) use super::export::ModelTemplate;
-use super::{export, proto, read};
+use super::{export, proto, read, with_weights_read};
 use crate::error::Result;
 use crate::graph::Graph;
 use std::path::Path;
@@ -9,8 +9,8 @@ use std::path::Path;
 /// [`load`](super::load), which also gives the text that the file has under `key`.
 #[track_caller]
 pub(crate) fn load_with_property(path: &Path, key: &str) -> Result<(Graph, Option<String>)> {
-    let (model, graph) = read(path)?;
-    Ok((graph, proto::property(&model.metadata, key).map(String::from)))
+    let (graph, model, _) = read(path)?;
+    Ok((with_weights_read(graph)?, proto::property(&model.metadata, key).map(String::from)))
 }
 
 impl ModelTemplate {

@@ -11,24 +11,29 @@ mod context;
 mod export;
 mod exporters;
 mod import;
+mod initializers;
 mod manifest;
 pub(crate) mod metadata;
 mod ops;
 mod partial_eval;
 mod prescan;
 mod proto;
+mod skim;
 pub(crate) mod stripped;
 mod tensors;
 
 use crate::error::{Error, Result, ensure};
-use crate::graph::Graph;
-use crate::memory::check_room;
+use crate::graph::{Graph, InitialValue, WeightsFile};
+use initializers::{InFiles, Initializers};
 use prost::Message;
 use prost::bytes::Bytes;
 use std::panic::Location;
 use std::path::Path;
+use std::sync::Arc;
 
 /// Reads a model, and any external data beside it, as a sealed graph with one entry, `main`.
+///
+/// The graph holds the weights. [`Model::load`](crate::Model::load) makes a model without that copy.
 ///
 /// ```
 /// let graph = steadygraph::onnx::load("examples/cartpole/policy.onnx")?;
@@ -38,19 +43,35 @@ use std::path::Path;
 /// ```
 #[track_caller]
 pub fn load(path: impl AsRef<Path>) -> Result<Graph> {
-    Ok(read(path.as_ref())?.1)
+    with_weights_read(open(path.as_ref())?)
+}
+
+/// As [`load`], but large weights stay in their files, for a model to stream from.
+#[track_caller]
+pub(crate) fn open(path: &Path) -> Result<Graph> {
+    Ok(read(path)?.0)
+}
+
+fn with_weights_read(mut graph: Graph) -> Result<Graph> {
+    let initial = Arc::get_mut(&mut graph.initial).expect("the graph is new");
+    let read = |value: InitialValue| value.into_tensor().map(InitialValue::InMemory);
+    initial.0 = initial.0.drain(..).map(read).collect::<Result<_>>()?;
+    Ok(graph)
 }
 
 #[track_caller]
-fn read(path: &Path) -> Result<(proto::Model, Graph)> {
+fn read(path: &Path) -> Result<(Graph, proto::Model, InFiles<'_>)> {
     let line = Location::caller();
     let failed = |cause| Error::io("read", path, &cause);
     check_file(&std::fs::metadata(path).map_err(failed)?)
         .map_err(|cause| cause.context(path.display()))?;
-    let bytes = std::fs::read(path).map_err(failed)?;
-    let both = decode(bytes)
-        .and_then(|model| import::import(&model, path, line).map(|graph| (model, graph)));
-    both.map_err(|cause| cause.context(path.display()))
+    let file = WeightsFile::open(path).map_err(failed)?;
+    let skim::Skimmed { bytes, skipped } = skim::skim(&file).map_err(failed)?;
+    let mut initializers = InFiles::new(path, file, skipped);
+    let all = decode(bytes, initializers.absent_bytes()).and_then(|model| {
+        Ok((import::import(&model, &mut initializers, path, line)?, model, initializers))
+    });
+    all.map_err(|cause| cause.context(path.display()))
 }
 
 /// The CRC-32 of a model's file, and then of the initializers that lie beside it. It is stored, so it
@@ -59,15 +80,15 @@ pub(crate) fn checksum(path: &Path) -> Result<u32> {
     let bytes = std::fs::read(path).map_err(|cause| Error::io("read", path, &cause))?;
     let mut sum = crc32fast::Hasher::new();
     sum.update(&bytes);
-    let initializers = decode(bytes)?.graph.unwrap_or_default().initializers;
+    let initializers = decode(bytes, 0)?.graph.unwrap_or_default().initializers;
     for tensor in initializers.iter().filter(|tensor| tensor.data_location == proto::EXTERNAL) {
         sum.update(tensors::decode(tensor, path)?.bytes());
     }
     Ok(sum.finalize())
 }
 
-fn decode(bytes: Vec<u8>) -> Result<proto::Model> {
-    prescan::check(&bytes)?;
+fn decode(bytes: Vec<u8>, absent_bytes: usize) -> Result<proto::Model> {
+    prescan::check(&bytes, absent_bytes)?;
     proto::Model::decode(Bytes::from(bytes)).map_err(prescan::malformed)
 }
 
@@ -80,7 +101,7 @@ fn check_file(found: &std::fs::Metadata) -> Result<()> {
         "it has {} bytes: the limit of an ONNX file is 2 GiB, and larger weights go in external data",
         found.len()
     );
-    check_room(found.len() as usize)
+    Ok(())
 }
 
 /// Writes an entry as a model of opset 20, which other runtimes can run, with the graph's initial

@@ -78,11 +78,12 @@ struct DecodedSize {
     weight_bytes: usize,
 }
 
-pub(super) fn check(file: &[u8]) -> Result<()> {
+/// `absent_bytes` have been left out of the file.
+pub(super) fn check(file: &[u8], absent_bytes: usize) -> Result<()> {
     let mut size = DecodedSize::default();
     size.add(Message::Model, file)?;
     super::budget::check_count(size.nodes, MAX_NODES, "nodes")?;
-    let limit = (BASE_BYTES + BYTES_PER_FILE_BYTE * file.len()).min(MAX_BYTES);
+    let limit = (BASE_BYTES + BYTES_PER_FILE_BYTE * (file.len() + absent_bytes)).min(MAX_BYTES);
     ensure!(
         size.listed_bytes <= limit,
         Unsupported,

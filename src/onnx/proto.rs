@@ -3,6 +3,11 @@
 use prost::Message;
 use prost::bytes::Bytes;
 
+/// The numbers of the fields that lead from a model to a weight's bytes.
+pub(super) const GRAPH_FIELD: u8 = 7;
+pub(super) const INITIALIZER_FIELD: u8 = 5;
+pub(super) const RAW_DATA_FIELD: u8 = 9;
+
 #[derive(Clone, PartialEq, Message)]
 pub(super) struct Model {
     #[prost(int64, tag = "1")]

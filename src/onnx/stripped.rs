@@ -1,31 +1,33 @@
 //! A model's file, stripped of its weights and with its external constants inlined. With a model's
 //! weights it makes that model again in another process, even if the file has changed or gone.
 
+use super::initializers::Initializers;
 use super::{import, proto, read, tensors};
-use crate::error::{Result, error};
-use crate::graph::{Graph, InitialWeights, TensorInfo};
-use crate::tensor::{Tensor, byte_length, fixed_extents};
+use crate::error::{Error, Result, error};
+use crate::graph::{Graph, InitialValue, TensorInfo};
+use crate::tensor::Tensor;
 use prost::Message;
 use std::collections::{BTreeMap, HashSet};
 use std::panic::Location;
 use std::path::Path;
-use std::sync::Arc;
 
 /// Marks, as its `data_location`, a tensor whose data is left out.
 const LEFT_OUT: i32 = -1;
 
-/// As [`load`](super::load), and also gives the stripped file.
+/// Gives the graph, whose large weights stay in their files, and the stripped file.
 #[track_caller]
 pub fn load_and_strip(path: &Path) -> Result<(Graph, Vec<u8>)> {
-    let (mut model, graph) = read(path)?;
+    let (graph, mut model, mut initializers) = read(path)?;
     let variables: HashSet<_> = graph.variables().iter().map(TensorInfo::name).collect();
     if let Some(main) = &mut model.graph {
-        for tensor in &mut main.initializers {
+        for (position, tensor) in main.initializers.iter_mut().enumerate() {
             if variables.contains(tensor.name.as_str()) {
                 let proto::Tensor { name, dims, data_type, .. } = std::mem::take(tensor);
                 let data_location = LEFT_OUT;
                 *tensor =
                     proto::Tensor { name, dims, data_type, data_location, ..Default::default() };
+            } else if let Some(constant) = initializers.absent(position, tensor)? {
+                *tensor = tensors::encode(&tensor.name, &constant);
             }
         }
         inline_external_data(main, path)?;
@@ -50,24 +52,29 @@ fn inline_external_data(graph: &mut proto::Graph, path: &Path) -> Result<()> {
 
 /// Imports a stripped file, with these as its initial weights.
 #[track_caller]
-pub fn load_stripped(stripped: &[u8], mut weights: BTreeMap<String, Tensor>) -> Result<Graph> {
-    let broken = || error!(InvalidGraph, "the weights are not those of the model");
-    let mut model = proto::Model::decode(stripped).map_err(|_| broken())?;
-    // Importing never looks at a variable's value, so zeros of the file's type can stand in.
-    let initializers = model.graph.iter_mut().flat_map(|graph| &mut graph.initializers);
-    for tensor in initializers.filter(|tensor| tensor.data_location == LEFT_OUT) {
-        let shape = weights.get(&tensor.name).ok_or_else(broken)?.shape();
-        let length = byte_length(tensors::dtype(tensor.data_type.into())?, shape);
-        tensor.raw_data = vec![0; length.ok_or_else(broken)?].into();
+pub fn load_stripped(stripped: &[u8], weights: BTreeMap<String, Tensor>) -> Result<Graph> {
+    let model = proto::Model::decode(stripped).map_err(|_| other_weights())?;
+    import::import(&model, &mut GivenWeights(weights), Path::new(""), Location::caller())
+}
+
+struct GivenWeights(BTreeMap<String, Tensor>);
+
+impl Initializers for GivenWeights {
+    fn absent_bytes(&self) -> usize {
+        self.0.values().map(|weight| weight.bytes().len()).sum()
     }
-    let structure = import::import(&model, Path::new(""), Location::caller())?.structure;
-    let take = |info: &TensorInfo| {
-        let fits = |weight: &Tensor| {
-            weight.dtype() == info.dtype()
-                && fixed_extents(info.shape()).is_some_and(|shape| shape[..] == *weight.shape())
-        };
-        weights.remove(info.name()).filter(fits).ok_or_else(broken)
-    };
-    let initial = structure.variables.iter().map(take).collect::<Result<_>>()?;
-    Ok(Graph { structure, initial: Arc::new(InitialWeights(initial)) })
+
+    fn value(&mut self, _: usize, tensor: &proto::Tensor) -> Result<InitialValue> {
+        if tensor.data_location != LEFT_OUT {
+            return tensors::decode(tensor, Path::new("")).map(InitialValue::InMemory);
+        }
+        let (dtype, shape) = tensors::type_of(tensor)?;
+        let fits = |it: &Tensor| it.dtype() == dtype.computed_as() && *it.shape() == shape[..];
+        let weight = self.0.remove(&tensor.name).filter(fits);
+        weight.map(InitialValue::InMemory).ok_or_else(other_weights)
+    }
+}
+
+fn other_weights() -> Error {
+    error!(InvalidGraph, "the weights are not those of the model")
 }

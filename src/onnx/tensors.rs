@@ -2,12 +2,13 @@
 
 use super::proto::{self, property};
 use crate::error::{Error, Result, ensure, error};
+use crate::graph::{InitialValue, WeightsFile};
 use crate::tensor::{DType, Extents, MAX_RANK, Tensor};
 use bytemuck::cast_slice;
 use std::collections::HashMap;
-use std::fs::File;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 /// Tied weights may share their external data, so a file may be read this many times over.
 const MAX_READS: u64 = 16;
@@ -60,14 +61,18 @@ pub(super) fn check_rank(rank: usize) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn decode(tensor: &proto::Tensor, model_path: &Path) -> Result<Tensor> {
+pub(super) fn type_of(tensor: &proto::Tensor) -> Result<(DType, Extents)> {
     let dtype = dtype(tensor.data_type.into())?;
     check_rank(tensor.dims.len())?;
     let shape: Option<Extents> = tensor.dims.iter().map(|&dim| usize::try_from(dim).ok()).collect();
-    let shape = shape.ok_or_else(|| error!(InvalidGraph, "its shape is negative"))?;
+    Ok((dtype, shape.ok_or_else(|| error!(InvalidGraph, "its shape is negative"))?))
+}
+
+pub(super) fn decode(tensor: &proto::Tensor, model_path: &Path) -> Result<Tensor> {
     if tensor.data_location == proto::EXTERNAL {
-        return read_external(tensor, dtype, &shape, model_path);
+        return external(tensor, model_path, None)?.into_tensor();
     }
+    let (dtype, shape) = type_of(tensor)?;
     let narrowed: Vec<u8>;
     let bytes: &[u8] = match dtype {
         _ if !tensor.raw_data.is_empty() => &tensor.raw_data,
@@ -84,33 +89,34 @@ pub(super) fn decode(tensor: &proto::Tensor, model_path: &Path) -> Result<Tensor
     Tensor::from_bytes(dtype, bytes, &shape).map_err(|cause| error!(InvalidGraph, "{cause}"))
 }
 
-fn read_external(
+/// Finds a tensor's external data, and reads none. `open` is its file, if the caller has that.
+pub(super) fn external(
     tensor: &proto::Tensor,
-    dtype: DType,
-    shape: &[usize],
     model: &Path,
-) -> Result<Tensor> {
+    open: Option<&Arc<WeightsFile>>,
+) -> Result<InitialValue> {
+    let (dtype, shape) = type_of(tensor)?;
     let number = |key: &str| {
         let parsed = property(&tensor.external_data, key).map(str::parse::<u64>).transpose();
         parsed.map_err(|_| error!(InvalidGraph, "the {key} of its external data is not a number"))
     };
     let path = external_path(location(tensor), model)?;
     let failed = |cause| Error::io("read the external data", &path, &cause);
-    let file = File::open(&path).map_err(failed)?;
+    let file = open.cloned().map_or_else(|| WeightsFile::open(&path), Ok).map_err(failed)?;
     let offset = number("offset")?.unwrap_or(0);
     let length = byte_count(tensor, dtype);
     let agrees = number("length")?.is_none_or(|stated| stated == length);
     ensure!(agrees, InvalidGraph, "the length of its external data does not match its shape");
-    let fits = offset.saturating_add(length) <= file.metadata().map_err(failed)?.len();
+    let fits = offset.saturating_add(length) <= file.length();
     ensure!(fits, InvalidGraph, "its data lies past the end of {}", path.display());
-    Tensor::filled(dtype, shape, |bytes| file.read_exact_at(bytes, offset).map_err(failed))
+    Ok(InitialValue::InFile { file, offset, dtype, shape })
 }
 
-fn location(tensor: &proto::Tensor) -> &str {
+pub(super) fn location(tensor: &proto::Tensor) -> &str {
     property(&tensor.external_data, "location").unwrap_or("")
 }
 
-fn byte_count(tensor: &proto::Tensor, dtype: DType) -> u64 {
+pub(super) fn byte_count(tensor: &proto::Tensor, dtype: DType) -> u64 {
     tensor.dims.iter().fold(dtype.size() as u64, |length, &dim| length.saturating_mul(dim as u64))
 }
 

@@ -26,7 +26,7 @@ pub use device_output::DeviceOutput;
 pub use estimate::Estimate;
 pub use follow::{FollowOptions, FollowStatus, FollowUpdate, Follower};
 pub use model::Model;
-pub use options::{Options, RestorePolicy};
+pub use options::{Options, RestorePolicy, parse_dtype};
 pub use outputs::Outputs;
 pub use report::RestoreReport;
 pub use session::{OnSwap, Session};

@@ -75,6 +75,22 @@ impl Model {
         Self::on(graph, options.backend()?, options, Version::default())
     }
 
+    /// Makes a model of an ONNX file. Unlike [`onnx::load`](crate::onnx::load) and then
+    /// [`new`](Self::new), it streams the weights from the file, and never holds them twice.
+    ///
+    /// ```
+    /// use steadygraph::{Model, Options};
+    ///
+    /// let model = Model::load("examples/cartpole/policy.onnx", Options::default())?;
+    /// assert_eq!(model.entries()[0].inputs()[0].name(), "obs");
+    /// # Ok::<(), steadygraph::Error>(())
+    /// ```
+    #[cfg(feature = "onnx")]
+    #[track_caller]
+    pub fn load(path: impl AsRef<Path>, options: Options) -> Result<Self> {
+        Self::new(&crate::onnx::open(path.as_ref())?, options)
+    }
+
     /// Makes a model on a given back end, whose initial weights count as `version`.
     #[track_caller]
     pub(crate) fn on(
@@ -85,19 +101,34 @@ impl Model {
     ) -> Result<Self> {
         let (graph, owner) = (&graph.without_training()?, Owner::new("model", Location::caller()));
         let engine = Engine::compile(graph, backend, options.weight_dtype()?, &owner)?;
-        let live = Installer::new(&engine, &owner)?.initial_bank(graph)?;
-        Self::assemble(engine, options, owner, Bank { version, ..live })
+        // A graph whose variables are all frozen has no restore to wait for.
+        let is_frozen = |it: &TensorInfo| graph.structure.naming.frozen.contains(it.name());
+        let mut installer = Installer::new(&engine, &owner)?;
+        let live = if options.has_initial_weights || graph.variables().iter().all(is_frozen) {
+            // A new installer takes its place, since this one's working memory should not stay.
+            let live = installer.initial_bank(graph)?;
+            installer = Installer::new(&engine, &owner)?;
+            live
+        } else {
+            installer.unfilled_bank(graph)?
+        };
+        Ok(Self::assemble(engine, options, owner, installer, Bank { version, ..live }))
     }
 
-    fn assemble(engine: Arc<Engine>, options: Options, owner: Owner, live: Bank) -> Result<Self> {
-        let installer = Installer::new(&engine, &owner)?;
+    fn assemble(
+        engine: Arc<Engine>,
+        options: Options,
+        owner: Owner,
+        installer: Installer,
+        live: Bank,
+    ) -> Self {
         let staging = Mutex::new(Staging { buffers: ReadBuffers::new(&owner), installer });
         let standby = Bank::empty(&engine, &owner);
         let blocks = [live.memory.id(), standby.memory.id()];
         let banks = Banks::new(live, standby, options.restore_timeout);
         banks.show_pins(&owner, blocks);
         let followers = Followers::default();
-        Ok(Self(Arc::new(ModelInner { engine, options, owner, banks, staging, followers })))
+        Self(Arc::new(ModelInner { engine, options, owner, banks, staging, followers }))
     }
 
     /// The memory that a model of this graph would take, with one session of its first entry that
@@ -248,7 +279,8 @@ impl Model {
         queue
             .edit(&mut bank.memory, 0, &mut |editor| editor.copy_from(live.intact()?, 0..length))?;
         bank.version = live.version;
-        Self::assemble(Arc::clone(engine), self.0.options.clone(), owner, bank)
+        let installer = Installer::new(engine, &owner)?;
+        Ok(Self::assemble(Arc::clone(engine), self.0.options.clone(), owner, installer, bank))
     }
 
     /// A copy of the live weights by name, all of one version. Floats are `f32`, except that those
@@ -258,9 +290,8 @@ impl Model {
         Ok(self.versioned_weights()?.0)
     }
 
-    #[doc(hidden)]
     #[track_caller]
-    pub fn versioned_weights(&self) -> Result<(BTreeMap<String, Tensor>, Version)> {
+    pub(crate) fn versioned_weights(&self) -> Result<(BTreeMap<String, Tensor>, Version)> {
         let mut reader = self.reader(&self.0.owner.part("copy of the weights", Location::caller()));
         let live = reader.read();
         let read = |(index, variable): (usize, &TensorInfo)| {

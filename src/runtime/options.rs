@@ -3,7 +3,7 @@
 use crate::backend::cpu::{Cpu, InstructionSet};
 use crate::backend::{self, Backend, Sizing};
 use crate::device::Device;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::tensor::DType;
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,6 +33,7 @@ pub struct Options {
     pub(super) restore_timeout: Duration,
     pub(super) poll_interval: Option<Duration>,
     pub(super) seed: Option<u64>,
+    pub(super) has_initial_weights: bool,
     dtype: DType,
     follower_threads: Option<usize>,
 }
@@ -61,6 +62,7 @@ impl Default for Options {
             restore_timeout: Duration::from_secs(10),
             poll_interval: None,
             seed: None,
+            has_initial_weights: true,
             dtype: DType::F32,
             follower_threads: None,
         }
@@ -102,6 +104,16 @@ impl Options {
     /// for any other restore.
     pub fn follower_threads(mut self, threads: usize) -> Self {
         self.follower_threads = Some(threads);
+        self
+    }
+
+    /// Whether a model starts with its graph's weights, as by default. Without them it takes no
+    /// memory for weights until its first restore, which must feed all variables. Until then, runs,
+    /// snapshots and [`Model::weights`](crate::Model::weights) are refused.
+    ///
+    /// A [`Trainer`](crate::Trainer) always starts with its graph's weights.
+    pub fn initial_weights(mut self, has_them: bool) -> Self {
+        self.has_initial_weights = has_them;
         self
     }
 
@@ -167,5 +179,16 @@ impl Options {
             "threads must be 1 to {MOST}, not {threads}"
         );
         Ok(threads)
+    }
+}
+
+/// Reads the name of a [`dtype`](Options::dtype), also as PyTorch and NumPy spell it.
+#[doc(hidden)]
+pub fn parse_dtype(name: &str) -> Result<DType> {
+    match name.strip_prefix("torch.").unwrap_or(name) {
+        "f32" | "fp32" | "float32" | "float" => Ok(DType::F32),
+        "bf16" | "bfloat16" => Ok(DType::BF16),
+        "f16" | "fp16" | "float16" | "half" => Ok(DType::F16),
+        _ => Err(error!(InvalidArgument, "the dtype must be f32, bf16 or f16, not `{name}`")),
     }
 }

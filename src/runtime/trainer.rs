@@ -11,7 +11,7 @@ use crate::checkpoint::discover::{self, Query};
 use crate::checkpoint::publish::resumable::{COUNTERS_KEY, resumable_before};
 use crate::checkpoint::{self, Binding, Publisher, ReadBuffers, Reader, Stamp, WeightSource};
 use crate::error::{ErrorKind, Result};
-use crate::graph::{Entry, Graph, InitialWeights, RESERVED, mix};
+use crate::graph::{Entry, Graph, InitialValue, InitialWeights, RESERVED, mix};
 use crate::memory::{Owner, Usage};
 use crate::seed::Seed;
 use crate::tensor::{Tensor, TensorView};
@@ -244,7 +244,9 @@ impl Trainer {
     pub fn graph(&self) -> Result<Graph> {
         let variables = 0..self.engine.graph.variables.len();
         let initial = variables
-            .map(|index| self.engine.read_back(self.bank.intact()?, index))
+            .map(|index| {
+                self.engine.read_back(self.bank.intact()?, index).map(InitialValue::InMemory)
+            })
             .collect::<Result<_>>()?;
         Ok(Graph {
             structure: Arc::clone(&self.engine.graph),

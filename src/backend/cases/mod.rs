@@ -208,7 +208,7 @@ impl Case {
         let weights = model.weights().unwrap();
         for (variable, initial) in self.graph.variables().iter().zip(self.graph.initial.0.iter()) {
             assert!(
-                weights[variable.name()] == *initial,
+                weights[variable.name()] == *initial.tensor(),
                 "{context}: {} reads back wrong",
                 self.name
             );

@@ -19,7 +19,7 @@ impl Reference<'_> {
         }
         let node = &self.graph.structure.nodes[id];
         let value = match &node.op {
-            Op::Variable(index) => self.graph.initial.0[*index].clone(),
+            Op::Variable(index) => self.graph.initial.0[*index].tensor().clone(),
             Op::Scan(_) => self.result_of_scan(id),
             _ => {
                 let operands: Vec<Tensor> =

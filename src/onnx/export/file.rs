@@ -2,17 +2,13 @@
 
 use crate::error::{Result, ensure, error};
 use crate::graph::Scalar;
-use crate::onnx::{proto, tensors};
+use crate::onnx::proto::{self, GRAPH_FIELD, INITIALIZER_FIELD, RAW_DATA_FIELD};
+use crate::onnx::tensors;
 use crate::tensor::{DType, TensorView};
 use prost::Message;
 use std::collections::HashMap;
 use std::io::{self, Write};
 use std::path::Path;
-
-/// The numbers of the fields that lead from a model to a weight's bytes.
-const GRAPH: u8 = 7;
-const INITIALIZER: u8 = 5;
-const RAW_DATA: u8 = 9;
 
 /// Encodes the key and length that stand before the `length` bytes of a field.
 fn field_header(field: u8, length: usize) -> Vec<u8> {
@@ -53,8 +49,8 @@ impl ModelTemplate {
                 data_type: tensors::code(dtype),
                 ..proto::Tensor::default()
             };
-            let header = [header.encode_to_vec(), field_header(RAW_DATA, bytes)].concat();
-            let header = [field_header(INITIALIZER, header.len() + bytes), header].concat();
+            let header = [header.encode_to_vec(), field_header(RAW_DATA_FIELD, bytes)].concat();
+            let header = [field_header(INITIALIZER_FIELD, header.len() + bytes), header].concat();
             graph_bytes += header.len() + bytes;
             (name.into(), header)
         });
@@ -65,7 +61,7 @@ impl ModelTemplate {
 
     fn check_size(&self) -> Result<()> {
         let bytes = self.model.encoded_len()
-            + field_header(GRAPH, self.graph_bytes).len()
+            + field_header(GRAPH_FIELD, self.graph_bytes).len()
             + self.graph_bytes;
         ensure!(bytes < i32::MAX as usize, Unsupported, "an ONNX file holds less than 2 GiB");
         Ok(())
@@ -89,7 +85,7 @@ impl ModelTemplate {
         // A message's fields may come in any order.
         crate::files::replace(path, |file| {
             file.write_all(&self.model.encode_to_vec())?;
-            file.write_all(&field_header(GRAPH, self.graph_bytes))?;
+            file.write_all(&field_header(GRAPH_FIELD, self.graph_bytes))?;
             file.write_all(&self.graph)?;
             values.into_iter().try_for_each(|(header, dtype, bytes)| {
                 file.write_all(header).and_then(|()| write_widened(file, dtype, bytes))

@@ -7,7 +7,7 @@ mod writer;
 use super::{manifest, proto, tensors};
 use crate::error::{Result, ensure, error, quoted};
 use crate::graph::{Entry, Graph, Node, NodeId, Op, ScanOp, TensorInfo, Type, scans_of};
-use crate::tensor::{Dim, Tensor, TensorView};
+use crate::tensor::{Dim, TensorView};
 pub(crate) use file::ModelTemplate;
 use std::collections::HashSet;
 use writer::{NodeWriter, attribute};
@@ -71,7 +71,11 @@ pub(super) fn export(graph: &Graph, entry: &str) -> Result<ModelTemplate> {
 }
 
 pub(super) fn initial_weights(graph: &Graph) -> impl Iterator<Item = (&str, TensorView<'_>)> {
-    graph.variables().iter().map(TensorInfo::name).zip(graph.initial.0.iter().map(Tensor::view))
+    graph
+        .variables()
+        .iter()
+        .map(TensorInfo::name)
+        .zip(graph.initial.0.iter().map(|it| it.tensor().view()))
 }
 
 /// ONNX has ops for the composites, so their definitions are left out.

@@ -17,17 +17,25 @@ pub(in crate::runtime) struct Bank {
     pub(in crate::runtime) version: Version,
     /// The variables that a failing device may have left half written.
     pub(in crate::runtime) damaged: BTreeSet<usize>,
+    /// The model has no initial weights, and awaits its first restore.
+    pub(in crate::runtime) is_unfilled: bool,
 }
 
 impl Bank {
     pub(in crate::runtime) fn empty(engine: &Engine, owner: &Owner) -> Self {
         let memory = engine.region(owner, Purpose::Weights);
-        Self { memory, version: Version::default(), damaged: BTreeSet::new() }
+        Self { memory, version: Version::default(), damaged: BTreeSet::new(), is_unfilled: false }
     }
 
-    /// The bank's memory, unless a variable in it is damaged.
+    /// The bank's memory, unless it has no weights yet or a variable in it is damaged.
     #[inline]
     pub(in crate::runtime) fn intact(&self) -> Result<&Region> {
+        ensure!(
+            !self.is_unfilled,
+            InvalidArgument,
+            "the model was made without initial weights and has none yet; restore a checkpoint \
+             first, or follow with `wait`"
+        );
         ensure!(
             self.damaged.is_empty(),
             Device,

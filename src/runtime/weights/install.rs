@@ -2,11 +2,12 @@
 //! assign program.
 
 use super::bank::{Bank, Banks, served_from};
+use super::initial::initial_source;
 use super::slots::{Pass, Slots};
 use crate::backend::{Editor, Queue};
-use crate::checkpoint::{InMemory, WeightSource};
-use crate::error::{ErrorKind, Result};
-use crate::graph::{Graph, TensorInfo};
+use crate::checkpoint::WeightSource;
+use crate::error::{ErrorKind, Result, ensure, quoted};
+use crate::graph::{Graph, InitialValue};
 use crate::memory::{Owner, Purpose, Region};
 use crate::runtime::engine::Engine;
 use crate::runtime::options::RestorePolicy;
@@ -14,6 +15,7 @@ use crate::runtime::report::RestoreReport;
 use crate::runtime::version::Version;
 use crate::sync::lock;
 use crate::tensor::Elements;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 /// The queue and the working memory of restores. It belongs to a model, and not to the restoring
@@ -23,6 +25,9 @@ pub(in crate::runtime) struct Installer {
     owner: Owner,
     queue: Box<dyn Queue>,
     assign_arena: Region,
+    /// Until the first restore of a model without initial weights: the values of its frozen
+    /// variables, which no checkpoint holds, by their indices.
+    frozen: Option<BTreeMap<usize, InitialValue>>,
     /// The most threads that the next restore may use. The model's own number bounds it too.
     pub(in crate::runtime) threads: usize,
 }
@@ -34,17 +39,33 @@ impl Installer {
             owner: owner.clone(),
             queue: engine.queue(owner)?,
             assign_arena: engine.region(owner, Purpose::Staging),
+            frozen: None,
             threads: usize::MAX,
         })
     }
 
     /// A bank of the graph's own weights, which are not checked.
     pub(in crate::runtime) fn initial_bank(mut self, graph: &Graph) -> Result<Bank> {
-        let names = graph.variables().iter().map(TensorInfo::name);
-        let mut source = WeightSource::in_order(InMemory::new(names.zip(graph.initial.0.iter())));
+        let mut source = initial_source(graph.variables(), graph.initial.0.iter().enumerate());
         let mut bank = Bank::empty(&self.engine, &self.owner);
         self.reserve()?;
-        self.write(&mut bank.memory, None, &mut source, Pass::Write).map(|()| bank)
+        let written = self.write(&mut bank.memory, None, &mut source, Pass::Write);
+        source.data.check_unchanged().and(written).map(|()| bank)
+    }
+
+    /// A bank with no weights and no memory, which the first restore through this installer replaces.
+    pub(in crate::runtime) fn unfilled_bank(&mut self, graph: &Graph) -> Result<Bank> {
+        self.engine.check_restorable()?;
+        let mut frozen = BTreeMap::new();
+        for (index, (variable, value)) in
+            graph.variables().iter().zip(graph.initial.0.iter()).enumerate()
+        {
+            if graph.structure.naming.frozen.contains(variable.name()) {
+                frozen.insert(index, InitialValue::InMemory(value.clone().into_tensor()?));
+            }
+        }
+        self.frozen = Some(frozen);
+        Ok(Bank { is_unfilled: true, ..Bank::empty(&self.engine, &self.owner) })
     }
 
     /// Makes the source's weights the live ones. A refusal leaves the live bank as it was.
@@ -56,8 +77,11 @@ impl Installer {
     ) -> Result<RestoreReport> {
         self.reserve()?;
         let version = match policy {
-            RestorePolicy::Swap => self.swap_in(banks, &mut source)?,
-            RestorePolicy::InPlace => self.write_in_place(banks, &mut source)?,
+            // An unfilled bank has no memory, so swapping it out never holds the weights twice.
+            RestorePolicy::InPlace if self.frozen.is_none() => {
+                self.write_in_place(banks, &mut source)?
+            }
+            _ => self.swap_in(banks, &mut source)?,
         };
         let mut report = RestoreReport::new(version, &self.engine.variables, source.bound);
         report.storage = Some(Arc::clone(&self.engine.storage));
@@ -82,14 +106,47 @@ impl Installer {
         let busy = |holders: Vec<_>| banks.busy("the previous version", &holders);
         let mut writer = banks.cell.writer(banks.time_left()).map_err(busy)?;
         let (live, standby) = writer.sides();
-        let written = self.write(&mut standby.memory, Some(live), source, Pass::CheckAndWrite);
+        let kept = Some(live).filter(|live| !live.is_unfilled);
+        let written = (self.prepare_first_restore(&mut standby.memory, source))
+            .and_then(|()| self.write(&mut standby.memory, kept, source, Pass::CheckAndWrite));
         source.conclude(written)?;
+        (self.frozen, standby.is_unfilled) = (None, false);
         standby.version = live.version.next(source.stamp);
         // The lock spans the swap, so that `Model::version` is never behind a run's.
         let mut served = lock(&banks.served);
         *served = served_from(source, standby.version);
         writer.swap();
         Ok(served.version)
+    }
+
+    /// With no live weights to keep, the source must feed every variable but the frozen ones, which
+    /// this writes.
+    fn prepare_first_restore(
+        &mut self,
+        bank: &mut Region,
+        source: &WeightSource<'_>,
+    ) -> Result<()> {
+        let Self { engine, queue, frozen: Some(frozen), threads, .. } = self else { return Ok(()) };
+        let variables = &engine.graph.variables;
+        let is_fed = source.bound.fed(variables.len());
+        let unfed =
+            (0..variables.len()).filter(|index| !is_fed[*index] && !frozen.contains_key(index));
+        let unfed = Vec::from_iter(unfed.map(|index| variables[index].name()));
+        ensure!(
+            unfed.is_empty(),
+            Mismatch,
+            "the model was made without initial weights, so its first restore must feed all \
+             variables, and this one leaves out {}; restore a whole checkpoint first",
+            quoted(&unfed)
+        );
+        let mut frozen =
+            initial_source(variables, frozen.iter().map(|(&index, value)| (index, value)));
+        let slots = Slots { engine, pass: Pass::Write, threads: *threads };
+        bank.grow_to(engine.compiled.bank_bytes)?;
+        queue.edit(bank, 0, &mut |editor| {
+            slots.feed_all(editor, &mut frozen)?;
+            slots.check_refusals(editor, &mut frozen)
+        })
     }
 
     fn write_in_place(&mut self, banks: &Banks, source: &mut WeightSource<'_>) -> Result<Version> {

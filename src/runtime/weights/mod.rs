@@ -6,6 +6,7 @@
 //! ```
 
 mod bank;
+mod initial;
 mod install;
 mod slots;
 
