@@ -76,7 +76,9 @@ fn a_model_without_initial_weights_is_refused_until_a_whole_restore() {
         let bank_count = || {
             let blocks = model.memory().blocks.into_iter();
             blocks
-                .filter(|it| it.purpose == steadygraph::memory::Purpose::Weights && it.bytes > 0)
+                .filter(|it| {
+                    it.purpose == steadygraph::memory::Purpose::Weights && it.committed_bytes > 0
+                })
                 .count()
         };
         assert_eq!(bank_count(), 0);

@@ -1,7 +1,6 @@
 """Loading streams a file's weights, and a model may start with none."""
 
 import json
-import os
 import pickle
 import subprocess
 import sys
@@ -111,7 +110,7 @@ def test_the_command_line_takes_a_dtype_and_needs_no_weight_that_it_replaces(tmp
     save_file({"x0": np.ones((1, 256), "f")}, tmp_path / "in.safetensors")
     # As f16 the file's own weights would overflow.
     data = tmp_path / "data"
-    data.write_bytes(np.full(os.path.getsize(data) // 4, 1e6, "f").tobytes())
+    data.write_bytes(np.full(data.stat().st_size // 4, 1e6, "f").tobytes())
 
     def command(text):
         words = [sys.executable, "-m", "steadygraph", *text.split()]

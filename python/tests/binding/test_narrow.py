@@ -95,8 +95,8 @@ def test_a_model_agrees_with_pytorch(exported, tmp_path, name, dtype):
 
 @pytest.mark.parametrize("dtype", NARROW)
 def test_values_round_to_nearest_even_as_in_pytorch(exported, dtype):
-    path, module, example = exported("linear")
-    # Every few bit patterns up to the largest finite one, the ties above them, and their neighbours.
+    path = exported("linear")[0]
+    # Every few finite bit patterns, the ties above them, and the neighbours of those.
     top = torch.tensor(torch.finfo(NARROW[dtype]).max, dtype=NARROW[dtype]).view(torch.int16)
     bits = torch.linspace(0, int(top) - 1, 1500).short()
     low, high = ((bits + it).view(NARROW[dtype]).float() for it in (0, 1))
