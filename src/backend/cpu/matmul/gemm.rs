@@ -17,6 +17,7 @@ use crate::compile::Layout;
 use crate::compile::kernel::MatMul;
 use crate::graph::UnaryOp;
 use crate::tensor::DType;
+use half::{bf16, f16};
 use std::ops::Range;
 
 /// A block of A stays in L2, and a strip of B in L1.
@@ -25,6 +26,9 @@ pub(super) const NC: usize = 512;
 /// Operands [packed on the fly](super::pack_block) take smaller blocks, to fit the scratch memory.
 const PACKING_NC: usize = 128;
 const PACKING_KC: usize = 192;
+
+/// Up to this many rows, each tile widens a narrow B for itself. With more, they share a wide copy.
+const MAX_ROWS_IN_REGISTERS: usize = 6 * MR;
 
 /// This many floats are taken to be in L2 already, so they are not prefetched.
 const MAX_CACHED: usize = 32 << 10;
@@ -122,8 +126,11 @@ impl Gemm<'_> {
                         (matrix * n.next_multiple_of(I::PANEL) + column) * k + row * I::PANEL;
                     self.packed_b(place, k * I::PANEL)
                 };
+                let is_full = part.len() > nr::<I>() - I::LANES;
+                let widens_in_registers =
+                    widens_b && is_full && rows.len() <= MAX_ROWS_IN_REGISTERS;
                 let b = match (&matmul.unpacked, self.ldb) {
-                    (None, _) if widens_b => {
+                    (None, _) if widens_b && !widens_in_registers => {
                         let (from, count) =
                             (packed(start, k_range.start), part.len().div_ceil(I::PANEL));
                         let to = &mut panels[..count * kc * I::PANEL];
@@ -172,7 +179,13 @@ impl Gemm<'_> {
                         .then_some((epilogue, first_column + columns.start)),
                 };
                 // SAFETY: the views were checked, and the caller vouches for the ranges.
-                unsafe { block.run(isa) };
+                unsafe {
+                    match matmul.b_dtype {
+                        DType::BF16 if widens_in_registers => block.run_narrow::<I, bf16>(isa),
+                        DType::F16 if widens_in_registers => block.run_narrow::<I, f16>(isa),
+                        _ => block.run(isa),
+                    }
+                }
             }
         }
         let Some(op) = epilogue.other_activation else { return };

@@ -5,6 +5,7 @@ use super::microkernel::Tile;
 use super::operands::{Panels, Prefetch};
 use crate::backend::cpu::epilogue::BoundEpilogue;
 use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::narrow::Weight;
 use crate::backend::cpu::simd::{CACHE_LINE, prefetch};
 
 /// The rows of a tile. They fill 16 registers at two vectors to a row, and 32 at four.
@@ -81,11 +82,29 @@ impl MacroKernel<'_> {
             // SAFETY: passed on from the caller.
             unsafe {
                 match width.div_ceil(I::LANES) {
-                    1 => strip.run::<I, 1>(isa),
-                    3 if I::LANES == 16 => strip.run::<I, 3>(isa),
-                    4 if I::LANES == 16 => strip.run::<I, 4>(isa),
-                    _ => strip.run::<I, 2>(isa),
+                    1 => strip.run::<I, f32, 1>(isa),
+                    3 if I::LANES == 16 => strip.run::<I, f32, 3>(isa),
+                    4 if I::LANES == 16 => strip.run::<I, f32, 4>(isa),
+                    _ => strip.run::<I, f32, 2>(isa),
                 }
+            }
+        }
+    }
+
+    /// Runs one strip of the full width, whose B is of a narrow type and is widened in registers.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    pub(crate) unsafe fn run_narrow<I: Isa, T: Weight>(&self, isa: I) {
+        let next = self.next_panels.last.unwrap_or(self.next_panels.panels.start);
+        let (column, width) = (self.columns.start, self.columns.len());
+        let strip = Strip { block: self, b: self.b, next, column, width };
+        // SAFETY: passed on from the caller.
+        unsafe {
+            if const { I::LANES == 16 } {
+                strip.run::<I, T, 4>(isa)
+            } else {
+                strip.run::<I, T, 2>(isa)
             }
         }
     }
@@ -105,7 +124,7 @@ impl Strip<'_> {
     /// # Safety
     /// As for [`MacroKernel::run`]. `VECTORS` is the width in vectors, rounded up.
     #[inline(never)]
-    unsafe fn run<I: Isa, const VECTORS: usize>(&self, isa: I) {
+    unsafe fn run<I: Isa, T: Weight, const VECTORS: usize>(&self, isa: I) {
         isa.vectorize(
             #[inline(always)]
             || {
@@ -126,13 +145,22 @@ impl Strip<'_> {
                     };
                     // SAFETY: passed on from the caller.
                     unsafe {
-                        match rows.len() {
-                            1 => self.tile::<I, 1, VECTORS>(isa, rows, fetch),
-                            2 => self.tile::<I, 2, VECTORS>(isa, rows, fetch),
-                            3 => self.tile::<I, 3, VECTORS>(isa, rows, fetch),
-                            4 => self.tile::<I, 4, VECTORS>(isa, rows, fetch),
-                            5 => self.tile::<I, 5, VECTORS>(isa, rows, fetch),
-                            _ => self.tile::<I, MR, VECTORS>(isa, rows, fetch),
+                        if const { size_of::<T>() < size_of::<f32>() } {
+                            // Reading B is most of the work here, so half as many variants do.
+                            match rows.len() {
+                                1 | 2 => self.tile::<I, T, 2, VECTORS>(isa, rows, fetch),
+                                3 | 4 => self.tile::<I, T, 4, VECTORS>(isa, rows, fetch),
+                                _ => self.tile::<I, T, MR, VECTORS>(isa, rows, fetch),
+                            }
+                        } else {
+                            match rows.len() {
+                                1 => self.tile::<I, T, 1, VECTORS>(isa, rows, fetch),
+                                2 => self.tile::<I, T, 2, VECTORS>(isa, rows, fetch),
+                                3 => self.tile::<I, T, 3, VECTORS>(isa, rows, fetch),
+                                4 => self.tile::<I, T, 4, VECTORS>(isa, rows, fetch),
+                                5 => self.tile::<I, T, 5, VECTORS>(isa, rows, fetch),
+                                _ => self.tile::<I, T, MR, VECTORS>(isa, rows, fetch),
+                            }
                         }
                     }
                 }
@@ -141,19 +169,23 @@ impl Strip<'_> {
     }
 
     /// # Safety
-    /// As for [`run`](Self::run), with `ROWS` rows.
+    /// As for [`run`](Self::run), with `ROWS` rows. For a narrow B there may be one fewer, and the
+    /// last row is then computed twice.
     #[inline(always)]
-    unsafe fn tile<I: Isa, const ROWS: usize, const VECTORS: usize>(
+    unsafe fn tile<I: Isa, T: Weight, const ROWS: usize, const VECTORS: usize>(
         &self,
         isa: I,
         rows: &[RowOffsets],
         fetch: Prefetch,
     ) {
-        let (block, rows) = (self.block, &rows[..ROWS]);
+        let is_narrow = size_of::<T>() < size_of::<f32>();
+        let (block, rows) = (self.block, if is_narrow { rows } else { &rows[..ROWS] });
+        let stride = self.b.stride * (size_of::<f32>() / size_of::<T>());
+        let b = Panels { start: self.b.start.cast::<T>(), stride };
         let starts = |base: *const f32, which: usize| -> [*const f32; ROWS] {
             std::array::from_fn(
                 #[inline(always)]
-                |row| base.wrapping_add(rows[row][which]),
+                |row| base.wrapping_add(rows[row.min(rows.len() - 1)][which]),
             )
         };
         let output = block.output.wrapping_add(self.column);
@@ -171,7 +203,7 @@ impl Strip<'_> {
         let mut tile = Tile::<I, ROWS, VECTORS>::zeros(isa, self.width);
         // SAFETY: the caller vouches for the operands.
         unsafe {
-            tile.accumulate((&starts(block.a, IN_A), block.strides), (self.b, block.ldb), fetch);
+            tile.accumulate((&starts(block.a, IN_A), block.strides), (b, block.ldb), fetch);
             if block.accumulates {
                 tile.combine(
                     starts(output, IN_OUTPUT),

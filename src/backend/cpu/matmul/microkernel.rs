@@ -125,21 +125,21 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     /// # Safety
     /// As for `rank1_update`, at every step.
     #[inline(always)]
-    pub(super) unsafe fn accumulate(
+    pub(super) unsafe fn accumulate<T: Weight>(
         &mut self,
         (rows, strides): (&[*const f32; ROWS], &[isize]),
-        (mut b, ldb): (Panels, isize),
+        (mut b, ldb): (Panels<T>, isize),
         fetch: Prefetch,
     ) {
         #[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
-        let mut state = LoopState { at: 0, strides, b: b.start, fetch };
+        let mut state = LoopState { at: 0, strides, b: b.start.cast(), fetch };
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: passed on from the caller.
-        unsafe {
-            try_unrolled_loop(self.isa, &mut self.sums, (rows, ldb), &mut state);
+        if const { size_of::<T>() == size_of::<f32>() } {
+            // SAFETY: passed on from the caller.
+            unsafe { try_unrolled_loop(self.isa, &mut self.sums, (rows, ldb), &mut state) };
         }
         let LoopState { mut at, strides, b: start, mut fetch } = state;
-        b.start = start;
+        b.start = start.cast();
         for &stride in strides {
             prefetch(fetch.start);
             fetch.start = fetch.start.wrapping_add(fetch.step);
