@@ -142,7 +142,21 @@ struct Square {
   }
 };
 
-KERNEL(install, THREADS, 4)(const InstallParams p) {
+struct PatchParams {
+  // Each has a new 16-bit word in its low bits, and the index of its place in the bank above them.
+  const u64* patches;
+  u16* bank;
+  u32 count;
+};
+
+// Writes a delta's changes, which the host has checked and converted.
+KERNEL(patch, THREADS, 4)(const PatchParams p) {
+  if (thread_in_grid() >= p.count) return;
+  u64 patch = p.patches[thread_in_grid()];
+  p.bank[patch >> 16] = (u16)patch;
+}
+
+KERNEL(install, THREADS, 3)(const InstallParams p) {
   const InstallTask task = task_of_block(p);
   // A warp is 16 squares wide. To transpose, it is 4 wide and 8 high, so that both sides coalesce.
   u32 across = threadIdx.x % 16, down = threadIdx.x / 16;

@@ -12,6 +12,7 @@ pub(crate) struct Format {
 }
 
 pub(crate) const CHECKPOINT: Format = Format { name: "checkpoint", version: 1 };
+pub(crate) const DELTA: Format = Format { name: "delta", version: 1 };
 pub(crate) const HOLD: Format = Format { name: "hold", version: 1 };
 pub(crate) const TRAINER: Format = Format { name: "trainer state", version: 1 };
 pub(crate) const MANIFEST: Format = Format { name: "model manifest", version: 1 };

@@ -48,6 +48,20 @@ fn checkpoint_in(folder: &Path) -> PathBuf {
 }
 
 #[test]
+fn deltas_restore_on_their_base_and_on_each_other() {
+    for release in releases() {
+        let path = |name| release.path().join(name);
+        let wanted = read_plainly(path("deltas-at-step-3.safetensors"));
+        let [warm, plain] = [(); 2].map(|()| load(path("deltas.onnx")));
+        files_in(&path("deltas")).iter().for_each(|file| _ = warm.restore(file).unwrap());
+        plain.assign(&wanted).unwrap();
+        assert!(
+            warm.weights().unwrap() == plain.weights().unwrap() && read(path("deltas")) == wanted
+        );
+    }
+}
+
+#[test]
 fn a_published_checkpoint_restores_into_an_export() {
     for release in releases() {
         let path = |name| release.path().join(name);

@@ -11,6 +11,7 @@ mod models;
 use craft::{member, tensorflow as tf};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
+use steadygraph::{Model, Options};
 
 /// libFuzzer's `-malloc_limit_mb` needs a sanitizer's hooks, which stable Rust lacks. This is what
 /// the limits allow an input of 32 KiB, with room for vectors that double.
@@ -21,10 +22,9 @@ const SEPARATOR: &[u8] = b"<file>";
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = std::env::temp_dir().join(format!("steadygraph-fuzz-{}", std::process::id()));
     std::fs::create_dir_all(&folder).unwrap();
-    let shards = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/formats");
-    for entry in
-        ["sharded", "sharded_bin"].iter().flat_map(|name| shards.join(name).read_dir()).flatten()
-    {
+    let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests");
+    let sources = ["fixtures/formats/sharded", "fixtures/formats/sharded_bin", "golden/1/deltas"];
+    for entry in sources.iter().flat_map(|name| tests.join(name).read_dir()).flatten() {
         let entry = entry.unwrap();
         std::fs::copy(entry.path(), folder.join(entry.file_name())).unwrap();
     }
@@ -139,4 +139,38 @@ pub fn indexes(bytes: &[u8]) {
     read("index.json", bytes);
     let (header, data) = split(bytes);
     read("weights.safetensors", &craft::safetensors(header, data));
+}
+
+/// A delta on the golden base; and then a header and its data, which get the right checksums. Each is
+/// read whole, and patched into a model that holds the base.
+pub fn delta(bytes: &[u8]) {
+    static BASE: LazyLock<(PathBuf, Model)> = LazyLock::new(|| {
+        let mut files = FOLDER.read_dir().unwrap().map(|entry| entry.unwrap().path());
+        let is_base = |name: &str| name.starts_with("gen") && name.ends_with(".safetensors");
+        let base = files.find(|path| is_base(path.file_name().unwrap().to_str().unwrap())).unwrap();
+        let golden = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/golden/1/deltas.onnx");
+        (base, Model::load(golden, Options::default().threads(1)).unwrap())
+    });
+    let ((base, model), (header, data)) = (&*BASE, split(bytes));
+    for file in [bytes, &craft::delta(&with_sums_of_changes(header, data), data)] {
+        read("weights.delta", file);
+        model.restore(base).unwrap();
+        check_heap(|| model.restore(FOLDER.join("weights.delta")));
+    }
+}
+
+fn with_sums_of_changes(header: &[u8], mut data: &[u8]) -> Vec<u8> {
+    let Ok(mut json) = serde_json::from_slice::<serde_json::Value>(header) else {
+        return header.into();
+    };
+    for tensor in json.get_mut("tensors").and_then(|list| list.as_array_mut()).into_iter().flatten()
+    {
+        let width = if tensor["dtype"] == "F32" { 6 } else { 4 };
+        let length = tensor["changes"]["count"].as_u64().map(|count| count.saturating_mul(width));
+        let Some(records) = length.and_then(|length| data.split_off(..length as usize)) else {
+            break;
+        };
+        tensor["changes"]["crc32"] = crc32fast::hash(records).into();
+    }
+    json.to_string().into()
 }

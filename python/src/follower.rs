@@ -5,6 +5,7 @@
 use crate::failure::{Failure, Outcome};
 use crate::{graph, records};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use std::time::Duration;
 use steadygraph::{FollowUpdate, Version};
 
@@ -46,6 +47,8 @@ impl Follower {
             seconds(status.age),
             seconds(status.restore_time),
             status.held_step,
+            status.restorer,
+            PyTuple::new(py, status.stragglers)?,
         );
         records::make(py, "FollowStatus", fields)
     }

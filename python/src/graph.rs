@@ -153,6 +153,7 @@ impl Estimate {
             ("optimizer_bytes", of.optimizer_bytes),
             ("buffers_bytes", of.buffers_bytes),
             ("total_bytes", of.total_bytes),
+            ("shareable_bytes", of.shareable_bytes),
             ("resume_bytes", of.resume_bytes),
             ("least_limit_bytes", of.least_limit_bytes),
         ])

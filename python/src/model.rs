@@ -92,17 +92,19 @@ impl Core {
         Ok(records::report(py, &report)?)
     }
 
-    /// `start` says whether the user has asked, and gives the follower of a parent that has forked.
+    /// `what` has the rules, and whether the banks are shared. `start` says whether the user has asked,
+    /// and gives the follower of a parent that has forked.
     fn follow(
         &self,
         py: Python<'_>,
         #[pyo3(from_py_with = protected)] location: PathBuf,
-        rules: Rules,
+        what: (Rules, bool),
         on_restore: Option<Py<PyAny>>,
         wait: Option<f64>,
         start: (bool, Option<Bound<'_, Follower>>),
     ) -> Outcome<Follower> {
-        let mut options = FollowOptions::new().binding(&binding(&rules)?);
+        let (rules, shared) = what;
+        let mut options = FollowOptions::new().binding(&binding(&rules)?).shared(shared);
         if let Some(seconds) = wait {
             options = options.wait(duration("wait", seconds)?);
         }
@@ -125,7 +127,8 @@ impl Core {
             let work = || self.model.start_following(&location, options, start);
             __python::between_forks(|| interrupt.during(work).0)
         };
-        let starting = match is_remote(&location) {
+        // Another process may take long over the first restore, as a remote store may.
+        let starting = match shared || is_remote(&location) {
             true => until_signal(py, |cancelled| first_round(Some(cancelled)))?,
             false => py.detach(|| first_round(None))?,
         };

@@ -59,9 +59,13 @@ impl Publisher {
         #[pyo3(from_py_with = protected)] location: PathBuf,
         keep: usize,
         background: bool,
+        deltas: bool,
         allow_infinite: Vec<String>,
     ) -> Outcome<Self> {
-        let inner = without_gil(py, || steadygraph::Publisher::new(location))?.keep(keep);
+        let inner = without_gil(py, || {
+            Ok::<_, Failure>(steadygraph::Publisher::new(location)?.deltas(deltas))
+        })?;
+        let inner = inner.keep(keep);
         let inner = allow_infinite.iter().fold(inner, |inner, name| inner.allow_infinite(name));
         let inner = if background { inner.in_background() } else { inner };
         Ok(Self {

@@ -81,6 +81,14 @@ pub fn usage<'py>(py: Python<'py>, usage: &Usage) -> Record<'py> {
     make(
         py,
         "Usage",
-        (usage.committed_bytes, usage.peak_bytes, usage.growths, blocks, gpu, usage.to_string()),
+        (
+            usage.committed_bytes,
+            usage.peak_bytes,
+            usage.growths,
+            blocks,
+            gpu,
+            usage.shared_bytes,
+            usage.to_string(),
+        ),
     )
 }

@@ -40,13 +40,15 @@ class Follower:
         on_restore: OnRestore | None,
         *,
         wait: float | None = None,
+        shared: bool,
         is_new: bool,
     ) -> None:
         self._location, self._rules, self._on_restore = os.fspath(location), rules, on_restore
+        self._shared = shared
         self._core: _native.Core | None = core
         self._last = FollowStatus(core.version())
         started = time.monotonic()
-        thread = core.follow(self._location, rules, self._callback(), wait, (is_new, None))
+        thread = core.follow(self._location, (rules, shared), self._callback(), wait, (is_new, None))
         self._thread: _native.Follower | None = thread
         self._process = os.getpid()
         if wait is not None:
@@ -116,7 +118,7 @@ class Follower:
         if self._core is not None and self._process != os.getpid() and not self.closed:
             self._process, start, self._thread = os.getpid(), (False, self._thread), None
             self._thread = self._core.follow(
-                self._location, self._rules, self._callback(), None, start
+                self._location, (self._rules, self._shared), self._callback(), None, start
             )
         return self._thread if self._process == os.getpid() else None
 

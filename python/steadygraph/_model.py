@@ -283,6 +283,7 @@ class Model(_native.Runner):
         *,
         wait: float | None = None,
         on_restore: OnRestore | None = None,
+        shared: bool = False,
         **rules: Unpack[Rules],
     ) -> Follower:
         """Restores the newest checkpoint of a location, and keeps doing so in the background.
@@ -296,6 +297,9 @@ class Model(_native.Runner):
                 weights. By default it does not wait.
             on_restore: Called with the `RestoreReport` of each restore, on the follower's thread.
                 For a restore that this call makes itself, it is called before this returns.
+            shared: Holds the weights once for all of this user's processes that follow the location
+                so, with the same model and rules. One restores, and all switch. Any may be killed
+                or stopped at any time. It needs Linux.
             rules: Those of `restore`.
 
         Raises:
@@ -308,7 +312,7 @@ class Model(_native.Runner):
             raise TypeError(f"`on_restore` must be a function, not a {type(on_restore).__name__}")
         declared = listed(rules)
         try:
-            follower = Follower(self._core, location, declared, on_restore, wait=wait, is_new=True)
+            follower = Follower(self._core, location, declared, on_restore, wait=wait, shared=bool(shared), is_new=True)
         except Error as cause:
             raise of_restore(cause) from None
         return self._keep(follower)
@@ -351,8 +355,8 @@ class Model(_native.Runner):
         # other pickle may be a saved opponent, which must stay as it is.
         context = sys.modules.get("multiprocessing.context")
         is_for_child = context is not None and context.get_spawning_popen() is not None
-        followers = self._followers if is_for_child else []
-        followed = [(one._location, one._rules) for one in followers if not one.closed]
+        followers = [one for one in self._followers if is_for_child and not one.closed]
+        followed = [(one._location, one._rules, one._shared) for one in followers]
         weights, version = self._core.weights()
         # Plain data, so that the classes here may change under a stored pickle.
         parts = asdict(self._source)
@@ -377,6 +381,6 @@ def unpickle(found: int, parts: dict[str, Any]) -> Model:
     settings = Settings(**parts["settings"], **optional)
     source = Source(parts["outline"], settings, parts["why_not_restorable"])
     model = source.start(source.graph(parts["weights"]), Version(**parts["version"]))
-    for location, rules in parts["followed"]:
-        model._keep(Follower(model._core, location, rules, None, is_new=False))
+    for location, rules, shared in parts["followed"]:
+        model._keep(Follower(model._core, location, rules, None, shared=shared, is_new=False))
     return model

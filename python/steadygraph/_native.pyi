@@ -24,6 +24,7 @@ __all__ = [
     "Core",
     "Estimate",
     "Follower",
+    "GpuArray",
     "Graph",
     "LocalCaptureMode",
     "Options",
@@ -138,7 +139,7 @@ class Graph:
     @staticmethod
     def load(path: Location) -> tuple[Graph, bytes]: ...
     @staticmethod
-    def fill(outline: bytes, weights: _Named) -> Graph: ...
+    def fill(stripped: bytes, weights: _Named) -> Graph: ...
     def with_state(self, carried: Sequence[tuple[str, str]], capacities: _Sizes) -> Graph: ...
     def why_not_restorable(self) -> str | None: ...
     def estimate(self, options: Options, sizes: _Sizes) -> Estimate: ...
@@ -162,7 +163,7 @@ class Core:
     def follow(
         self,
         location: Location,
-        rules: Sequence[Rule],
+        what: tuple[Sequence[Rule], bool],
         on_restore: Callable[[RestoreReport], None] | None,
         wait: float | None,
         start: tuple[bool, Follower | None],
@@ -185,7 +186,7 @@ class Follower:
 @final
 class Publisher:
     def __new__(
-        cls, location: Location, keep: int, background: bool, allow_infinite: Sequence[str]
+        cls, location: Location, keep: int, background: bool, deltas: bool, allow_infinite: Sequence[str]
     ) -> Self: ...
     @property
     def generation(self) -> int: ...

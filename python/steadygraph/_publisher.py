@@ -23,6 +23,9 @@ class Publisher:
             a finished run, unless this publisher's first step continues it.
         in_background: `publish` returns once it has checked and copied the tensors. A step whose
             writing has not begun when the next one comes is skipped.
+        deltas: A step is written as the elements that have changed since the last full checkpoint,
+            whenever that pays, as it does for a fine-tuned model in bfloat16. Whatever restores
+            checkpoints reads them. The publisher then holds one copy of the tensors.
         allow_infinite: Tensors that may hold infinities, as masks do. NaN is always refused.
     """
 
@@ -32,11 +35,12 @@ class Publisher:
         keep: int = 3,
         *,
         in_background: bool = False,
+        deltas: bool = False,
         allow_infinite: Names = None,
     ) -> None:
         keep = whole_number("keep", keep, 1)
         _native.prepare_for_forks()
-        self._inner = _native.Publisher(location, keep, in_background, names(allow_infinite))
+        self._inner = _native.Publisher(location, keep, in_background, deltas, names(allow_infinite))
         if in_background:
             weakref.finalize(self, close_in, os.getpid(), self._inner).atexit = False
             # The interpreter need not free its objects as it ends, and the last step would be lost.
@@ -54,6 +58,9 @@ class Publisher:
 
     def publish(self, state_dict: Mapping[str, Any], step: int) -> str:
         """Publishes arrays or tensors as `step`, which must rise, and gives the file's path.
+
+        In the background it is that of a full checkpoint. If the step becomes a delta, its file has
+        the extension `.delta` instead.
 
         Raises:
             NonFiniteError: A weight is not finite. It pushes out no healthy checkpoint.

@@ -129,6 +129,11 @@ class FollowStatus:
     """How long the last restore took."""
     held_step: int | None = None
     """The step at which `hold` keeps the location, if it does."""
+    restorer: int | None = None
+    """With `shared=True`, the id of the process that restores for all."""
+    stragglers: tuple[int, ...] = ()
+    """The ids of the processes that have kept a shared bank for over a second after it was
+    replaced, because they are stopped or have a session pinned."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,6 +178,8 @@ class Usage(Printed):
     """How often a block has grown. Warm runs and restores leave it unchanged."""
     blocks: tuple[Block, ...]
     gpu: GpuUsage | None
+    shared_bytes: int
+    """The shared banks that the model maps. They are blocks only in the restoring process."""
     _text: str = field(repr=False, compare=False)
 
 

@@ -89,6 +89,8 @@ class Estimate:
     buffers_bytes: int
     total_bytes: int
     """The sum of those."""
+    shareable_bytes: int
+    """The part of the sum that processes which follow with `shared=True` take once between them."""
     resume_bytes: int
     """The peak while a trainer resumes. It is no part of the sum."""
     least_limit_bytes: int

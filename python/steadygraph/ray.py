@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from pathlib import Path
+from typing import Any, NamedTuple, Self, Unpack
 
 import numpy as np
 import ray
 from gymnasium.vector import VectorEnv
 
 import steadygraph as sg
+from steadygraph._rules import Location, Rules, listed
 from steadygraph.rollout import Batch, Worker
 from steadygraph.rollout._worker import check_arguments
 
@@ -34,6 +38,11 @@ class Workers:
         act: As for `rollout.Worker`.
         seed: From which each actor's own is derived. By default a random one.
         options: Ray's actor options, over one CPU, unlimited restarts and five retries of a batch.
+        follow: A location that every node can reach. The actors then follow it themselves, and on
+            Linux those of one node share one copy of the weights. `model`'s own are not passed on.
+            Compare the batches' versions by their `step`.
+        wait: With `follow`, the seconds that an actor waits for its first checkpoint.
+        rules: With `follow`, those of `Model.follow`.
     """
 
     def __init__(
@@ -46,8 +55,13 @@ class Workers:
         act: Callable[[sg.Outputs], object] | None = None,
         seed: int | None = None,
         options: Mapping[str, Any] | None = None,
+        follow: Location | None = None,
+        wait: float = 60,
+        **rules: Unpack[Rules],
     ) -> None:
         check_arguments(model, steps, act)
+        if listed(rules) and follow is None:
+            raise sg.ArgumentError("rules are for `follow`; pass a location too")
         if not callable(make_envs):
             raise TypeError(f"`make_envs` must be a function, not a {type(make_envs).__name__}")
         if count < 1:
@@ -55,10 +69,11 @@ class Workers:
         # Ray would start a cluster on this machine unasked.
         if not ray.is_initialized():
             raise RuntimeError("call `ray.init` before making workers")
-        self._model = model
+        following = None if follow is None else _Following(_absolute(follow), wait, rules)
+        self._model = None if following else model
         self._seeds = np.random.default_rng(seed)
         self._version = model.version
-        self._setup: Any = ray.put(_Setup(model, make_envs, steps, act))
+        self._setup: Any = ray.put(_Setup(model, make_envs, steps, act, following))
         self._weights: Any = None
         self._pending: dict[Any, int] = {}
         remote = ray.remote(_Actor).options(**{**_OPTIONS, **(options or {})})
@@ -79,7 +94,7 @@ class Workers:
         count = len(self.actors) if count is None else count
         if not 1 <= count <= len(self.actors):
             raise sg.ArgumentError(f"`count` must be from 1 to {len(self.actors)}, not {count}")
-        self._share()
+        self._pass_on_weights()
         self._start_idle()
         ready, _ = ray.wait(list(self._pending), num_returns=count, timeout=timeout)
         if len(ready) < count:
@@ -110,9 +125,9 @@ class Workers:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _share(self) -> None:
+    def _pass_on_weights(self) -> None:
         """Puts a new version in the store. Ray frees the old one when its last batch is done."""
-        while (version := self._model.version) != self._version:
+        while self._model is not None and (version := self._model.version) != self._version:
             weights = self._model.weights()
             # A follower may have swapped in between.
             if self._model.version == version:
@@ -136,11 +151,24 @@ class Workers:
             raise
 
 
+def _absolute(location: Location) -> str:
+    """An actor has another working directory."""
+    text = os.fspath(location)
+    return text if "://" in text else str(Path(text).absolute())
+
+
+class _Following(NamedTuple):
+    location: str
+    wait: float
+    rules: Rules
+
+
 class _Setup(NamedTuple):
     model: sg.Model
     make_envs: Callable[[], VectorEnv[Any, Any, Any]]
     steps: int
     act: Callable[[sg.Outputs], object] | None
+    following: _Following | None
 
 
 class _Order(NamedTuple):
@@ -157,6 +185,7 @@ class _Actor:
         self._envs: VectorEnv[Any, Any, Any] | None = None
         self._worker: Worker | None = None
         self._version: sg.Version | None = None
+        self._follower: sg.Follower | None = None
 
     def collect(self, order: _Order) -> Batch:
         try:
@@ -168,9 +197,15 @@ class _Actor:
 
     def _collect(self, order: _Order) -> Batch:
         if self._worker is None:
-            self._model, make_envs, steps, act = ray.get(order.setup)
+            self._model, make_envs, steps, act, following = ray.get(order.setup)
+            if following:
+                location, wait, rules = following
+                shared = sys.platform == "linux"
+                self._follower = self._model.follow(location, wait=wait, shared=shared, **rules)
             self._envs, self._version = make_envs(), self._model.version
             self._worker = Worker(self._model, self._envs, steps, act=act, seed=order.seed)
+        if self._follower:
+            return self._worker.collect()
         if order.version != self._version:
             # The driver's model has judged them, by rules that are not known here.
             self._model.restore(ray.get(order.weights), allow_infinite="*")
@@ -180,5 +215,7 @@ class _Actor:
 
     def close(self) -> None:
         envs, self._envs, self._worker = self._envs, None, None
+        if self._follower:
+            self._follower.close()
         if envs is not None:
             envs.close()

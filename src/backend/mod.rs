@@ -32,6 +32,10 @@ pub(crate) trait Backend: Send + Sync {
 
     fn pages(&self) -> Arc<dyn PageSource>;
 
+    /// What tells this device from others, for processes that want to share banks on it. It fails if
+    /// the device cannot share any.
+    fn sharing_identity(&self) -> Result<String>;
+
     fn usage(&self) -> Option<GpuUsage> {
         None
     }
@@ -138,6 +142,15 @@ pub(crate) trait Editor {
     fn write_from_gpu(&mut self, _tensors: &[(Piece, u64)], _options: PieceOptions) -> Result<()> {
         Err(error!(Unsupported, "the CPU cannot read a GPU's memory"))
     }
+
+    /// Replaces a variable's elements at these rising positions, which it may overwrite. The values
+    /// have the type that the variable is stored in.
+    fn scatter(
+        &mut self,
+        location: &WeightLocation,
+        positions: &mut [usize],
+        values: &[u8],
+    ) -> Result<()>;
 
     /// Waits for the checks of this edit's pieces, and gives the lowest id of any that was refused.
     fn first_refused(&mut self) -> Result<Option<usize>>;

@@ -4,7 +4,8 @@ use super::variables::{Checked, VarLoader};
 use crate::checkpoint::{Binding, FilesRead, FoundFile, Variables};
 use crate::error::Result;
 use crate::runtime::{FollowOptions, FollowStatus, FollowUpdate, Follower, RestoreReport, Version};
-use crate::runtime::{FollowTarget, Followers, ServedWeights, StartReason, StartingFollower};
+use crate::runtime::{FollowTarget, Followers, RestoreTarget, ServedWeights};
+use crate::runtime::{StartReason, StartingFollower};
 use crate::sync::lock;
 use candle_nn::VarMap;
 use std::fmt;
@@ -86,16 +87,18 @@ impl VarFollower {
 }
 
 impl FollowTarget for BackgroundLoader {
+    fn followers(&self) -> &Followers {
+        &self.followers
+    }
+}
+
+impl RestoreTarget for BackgroundLoader {
     fn variables(&self) -> &Variables {
         &self.variables
     }
 
     fn served(&self) -> ServedWeights {
         *lock(&self.served)
-    }
-
-    fn followers(&self) -> &Followers {
-        &self.followers
     }
 
     fn restore(

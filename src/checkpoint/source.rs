@@ -61,15 +61,16 @@ impl<'a> WeightSource<'a> {
     }
 
     /// Reads a file's tensors into `memory`, so that a second pass sees the same values whatever
-    /// becomes of the file. Tensors in memory stay where they are.
-    pub(crate) fn detach_from_file(&mut self, memory: Region) -> Result<()> {
+    /// becomes of the file. Tensors in memory stay where they are. `is_patched` says for each feed
+    /// whether only its changes will be read.
+    pub(crate) fn detach_from_file(&mut self, memory: Region, is_patched: &[bool]) -> Result<()> {
         if self.bound.path.is_none() {
             return Ok(());
         }
         let bound = &self.bound;
-        let used = bound.feeds.iter().flat_map(|feed| {
-            let compared = feed.tied.iter().filter(|&&other| !bound.share_data(feed.tensor, other));
-            [&feed.tensor].into_iter().chain(compared).copied()
+        let used = bound.feeds.iter().zip(is_patched).flat_map(|(feed, &is_patched)| {
+            let compared = bound.ties_to_compare(feed).map(|other| (other, false));
+            [(feed.tensor, is_patched)].into_iter().chain(compared)
         });
         let mut copies = HostCopies::new(memory);
         let copied = copies.fill(&bound.tensors, used, &mut *self.data);

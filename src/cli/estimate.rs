@@ -1,4 +1,4 @@
-use super::arguments::ModelArgs;
+use super::arguments::{ModelArgs, count};
 use super::regression::regression;
 use super::report::Report;
 use crate::memory::{self, human_bytes};
@@ -16,6 +16,9 @@ pub(super) struct EstimateCommand {
     /// For a step of Adam on the mean squared error of the first float output
     #[arg(long)]
     train: bool,
+    /// Also give the sum for this many processes that follow with --shared
+    #[arg(long, value_name = "N", value_parser = count(1 << 20), conflicts_with = "train")]
+    shared_by: Option<usize>,
 }
 
 impl EstimateCommand {
@@ -39,6 +42,14 @@ impl EstimateCommand {
         let mut text =
             if shown.is_empty() { String::new() } else { format!("with {}:\n", shown.join(", ")) };
         text += &estimate.to_string();
+        let (once, each) =
+            (estimate.shareable_bytes, estimate.total_bytes - estimate.shareable_bytes);
+        let fleet_bytes =
+            self.shared_by.map(|count| each.saturating_mul(count).saturating_add(once));
+        if let Some((count, bytes)) = self.shared_by.zip(fleet_bytes) {
+            text +=
+                &format!("\n{:>10}  for {count} processes with shared banks", human_bytes(bytes));
+        }
         let limit = compute
             .memory_limit
             .or_else(|| (compute.device == Device::Cpu).then(memory::available));
@@ -70,6 +81,7 @@ impl EstimateCommand {
         }
         let mut json = json!({
             "total_bytes": estimate.total_bytes, "resume_bytes": estimate.resume_bytes,
+            "shareable_bytes": estimate.shareable_bytes, "fleet_bytes": fleet_bytes,
             "least_limit_bytes": estimate.least_limit_bytes, "dims": sizes,
             "limit_bytes": limit, "fits": fits, "recomputes": recomputes, "largest_batch": largest,
         });

@@ -131,13 +131,26 @@ fn checkpoint(path: &Path) -> Result<Report> {
     text += &format!("{}, {count} tensors, {size}, {with} checksums", file.format);
     text.extend(stamp.generation.map(|generation| format!(", generation {generation}")));
     text.extend(stamp.step.map(|step| format!(", step {step}")));
+    let base = file.base_name().map(String::from);
+    text.extend(base.iter().map(|base| {
+        let listed = keys().map(|(_, tensor)| match tensor.changes {
+            Some(list) => list.count,
+            None => tensor.shape.iter().product(),
+        });
+        format!(
+            "\nit lists {} elements, and takes the rest from {base}",
+            listed.fold(0, usize::saturating_add)
+        )
+    }));
     let mut readable = keys().filter(|(_, tensor)| tensor.dtype.width().is_some());
     let checked =
         readable.try_for_each(|(index, tensor)| tensor.check_values(index, &mut file, false));
+    let checked = checked.map_err(|cause| file.diagnose(cause));
     let fault = checked.and_then(|()| file.check_unchanged()).err();
     let json = json!({
         "kind": "checkpoint", "path": file.path().to_string_lossy(), "format": file.format, "tensors": listed,
         "ties": ties, "checksums": checksums, "generation": stamp.generation, "step": stamp.step,
+        "base": base,
     });
     Ok(with_verdict(Report::new(text + "\n", json), fault.map(|fault| fault.to_string())))
 }

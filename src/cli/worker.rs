@@ -22,6 +22,9 @@ pub(super) struct WorkerCommand {
     /// Wait this long for the first checkpoint, and fail if none is restored
     #[arg(long, value_name = "S", value_parser = seconds)]
     wait: Option<Duration>,
+    /// Hold the weights once for all workers on this machine that follow the location so
+    #[arg(long)]
+    shared: bool,
     /// The most threads that a restore uses [default: 1 on the CPU, and --threads on a GPU]
     #[arg(long, value_name = "N", value_parser = count(1024))]
     follower_threads: Option<usize>,
@@ -61,7 +64,7 @@ impl WorkerCommand {
         let (interrupted, options) = (rollout::stop_on_signals()?, self.model.options()?);
         let options = self.follower_threads.into_iter().fold(options, Options::follower_threads);
         let model = self.model.model(self.names.adapt(options, self.wait.is_some()))?;
-        let following = FollowOptions::new().binding(&self.names.binding());
+        let following = FollowOptions::new().binding(&self.names.binding()).shared(self.shared);
         let following = self.wait.into_iter().fold(following, FollowOptions::wait);
         let follower = model.follow_with_options(&self.follow, following)?;
         let seed = self.seed.unwrap_or_else(crate::seed::entropy);
@@ -112,7 +115,7 @@ impl WorkerCommand {
             "stale_seconds": status.stale_for.as_secs_f64(),
             "age_seconds": status.age.map(|age| age.as_secs_f64()),
             "restore_seconds": status.restore_time.map(|time| time.as_secs_f64()),
-            "held_step": status.held_step,
+            "held_step": status.held_step, "restorer": status.restorer, "stragglers": status.stragglers,
             "finished": status.finished, "seconds": started.elapsed().as_secs_f64(),
             "nodes": model.node_count(),
             "private_bytes": usage.map(|usage| usage.private_bytes),

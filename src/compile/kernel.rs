@@ -26,6 +26,30 @@ pub(crate) struct Packing {
     pub(crate) taps: usize,
 }
 
+impl Packing {
+    /// Turns rising positions in the dense tensor into positions among panels of this width.
+    pub(crate) fn place(self, panel_width: usize, positions: &mut [usize]) {
+        let Self { k, n, by_columns, taps } = self;
+        let of_column =
+            |column: usize| column / panel_width * k * panel_width + column % panel_width;
+        let of_row = |row: usize| match taps {
+            1 => row * panel_width,
+            _ => (row % taps * (k / taps) + row / taps) * panel_width,
+        };
+        // Most positions lie in the same row of the tensor as the one before, and need no division.
+        let (length, mut line, mut start) = (if by_columns { k } else { n }, 0..0, 0);
+        for position in positions {
+            if *position >= line.end {
+                let index = *position / length;
+                line = index * length..(index + 1) * length;
+                start = if by_columns { of_column(index) } else { of_row(index) };
+            }
+            let within = *position - line.start;
+            *position = start + if by_columns { of_row(within) } else { of_column(within) };
+        }
+    }
+}
+
 /// An index into the table of sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SizeId(pub(super) usize);

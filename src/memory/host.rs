@@ -5,6 +5,8 @@ use super::region::{PageSource, Span};
 use super::{human_bytes, rlimit};
 use crate::device::Device;
 use crate::error::{Error, Result, ensure, error};
+#[cfg(target_os = "linux")]
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::{io, ptr};
 
 /// Addresses are cheap unless `ulimit` bounds them, so a reservation leaves room to grow in place.
@@ -40,7 +42,7 @@ fn refusal() -> Error {
     error!(OutOfMemory, "{}", io::Error::last_os_error())
 }
 
-fn reserve(bytes: usize) -> Result<Span> {
+pub(super) fn reserve(bytes: usize) -> Result<Span> {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANON;
     // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
     match unsafe { libc::mmap(ptr::null_mut(), bytes, libc::PROT_NONE, flags, -1, 0) } {
@@ -77,6 +79,16 @@ impl PageSource for HostPages {
         Ok(())
     }
 
+    #[cfg(target_os = "linux")]
+    fn allocate_shared(&self, bytes: usize) -> Result<(Span, OwnedFd)> {
+        super::shared_pages::create(whole_pages(bytes)?)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn map_shared(&self, memory: BorrowedFd<'_>, bytes: usize) -> Result<Span> {
+        super::shared_pages::map_for_reading(memory, whole_pages(bytes)?)
+    }
+
     unsafe fn release(&self, span: Span) {
         // SAFETY: the caller gives up the whole mapping.
         unsafe { libc::munmap(ptr::with_exposed_provenance_mut(span.start), span.reserved) };
@@ -87,7 +99,7 @@ impl PageSource for HostPages {
 ///
 /// # Safety
 /// The pages are writable, and hold nothing.
-unsafe fn populate(start: *mut u8, bytes: usize) {
+pub(super) unsafe fn populate(start: *mut u8, bytes: usize) {
     #[cfg(target_os = "linux")]
     // SAFETY: neither advice changes the contents; old kernels refuse the second.
     unsafe {

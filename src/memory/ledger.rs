@@ -135,6 +135,9 @@ impl fmt::Display for GpuUsage {
 pub struct Usage {
     /// The sum over all blocks, on whichever device.
     pub committed_bytes: usize,
+    /// The [shared banks](crate::FollowOptions::shared) that the model maps. They are blocks only in
+    /// the process that restores them, so a sum of `committed_bytes` over processes counts them once.
+    pub shared_bytes: usize,
     /// The highest that the sum has been.
     pub peak_bytes: usize,
     /// How often a block has grown. Warm runs and restores leave it unchanged.
@@ -150,6 +153,9 @@ impl fmt::Display for Usage {
         self.blocks.iter().try_for_each(|block| writeln!(f, "{block}"))?;
         let (total, peak) = (human_bytes(self.committed_bytes), human_bytes(self.peak_bytes));
         write!(f, "{total:>10}  in all, {peak} at the peak")?;
+        if self.shared_bytes > 0 {
+            write!(f, "\n{:>10}  of shared banks mapped", human_bytes(self.shared_bytes))?;
+        }
         self.gpu.iter().try_for_each(|gpu| write!(f, "\nthe GPU: {gpu}"))
     }
 }
@@ -167,6 +173,7 @@ struct Ledger {
 struct Totals {
     blocks: BTreeMap<u64, Block>,
     committed_bytes: usize,
+    shared_bytes: usize,
     peak_bytes: usize,
     growths: u64,
 }
@@ -195,6 +202,7 @@ impl Ledger {
         let totals = lock(&self.totals);
         Usage {
             committed_bytes: totals.committed_bytes,
+            shared_bytes: totals.shared_bytes,
             peak_bytes: totals.peak_bytes,
             growths: totals.growths,
             blocks: totals
@@ -267,6 +275,11 @@ pub(super) struct Account {
 }
 
 impl Account {
+    pub(super) fn record_borrowed(&self, before: usize, now: usize) {
+        let mut totals = lock(&self.ledger.totals);
+        totals.shared_bytes = totals.shared_bytes - before + now;
+    }
+
     pub(super) fn record(&self, bytes: usize) {
         let mut totals = lock(&self.ledger.totals);
         let Some(block) = totals.blocks.get_mut(&self.id) else { return };

@@ -20,9 +20,13 @@ pub(crate) mod exhaustion;
 mod growth;
 pub(crate) mod host;
 mod ledger;
+mod loans;
+mod mapped_sides;
 mod process;
 mod region;
 mod rlimit;
+#[cfg(target_os = "linux")]
+mod shared_pages;
 mod snapshot;
 mod swap;
 mod units;
@@ -40,11 +44,13 @@ pub(crate) use budget::check_room;
 pub(crate) use host::{HostPages, host_bytes, page_bytes, return_free_heap};
 pub(crate) use ledger::Owner;
 pub(crate) use ledger::SCRIPT_LINE;
+pub(crate) use loans::{BankId, Borrower, Loans, Standby};
+pub(crate) use mapped_sides::MappedSides;
 pub(crate) use process::rss_bytes_of;
 pub(crate) use region::Span;
 pub(crate) use region::{PageSource, Region};
 pub(crate) use rlimit::has_room_for_stack;
-pub(crate) use swap::{SwapCell, SwapReader};
+pub(crate) use swap::{OWN_SIDES, SIDES, SwapCell, SwapReader};
 pub(crate) use units::human_bytes;
 #[doc(hidden)]
 pub use units::parse_size;

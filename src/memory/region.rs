@@ -5,7 +5,8 @@ use super::budget::Reservation;
 use super::ledger::Account;
 use super::{ALIGNMENT, alarm, human_bytes, page_bytes};
 use crate::device::Device;
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Result, error};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{ptr, slice};
@@ -37,6 +38,16 @@ pub(crate) trait PageSource: Send + Sync {
     /// has reserved.
     unsafe fn extend(&self, span: &mut Span, bytes: usize) -> Result<()>;
 
+    /// As [`allocate`](Self::allocate), with a descriptor by which other processes can map it.
+    fn allocate_shared(&self, _bytes: usize) -> Result<(Span, OwnedFd)> {
+        Err(error!(Unsupported, "this memory cannot be shared"))
+    }
+
+    /// Maps, for reading only, what [`allocate_shared`](Self::allocate_shared) made of this size.
+    fn map_shared(&self, _memory: BorrowedFd<'_>, _bytes: usize) -> Result<Span> {
+        Err(error!(Unsupported, "this memory cannot be shared"))
+    }
+
     /// # Safety
     /// The span is from this source, and nothing refers to it any more.
     unsafe fn release(&self, span: Span);
@@ -48,13 +59,15 @@ pub(crate) struct Region {
     span: Span,
     /// The committed bytes that the host can touch, which on a GPU are none.
     host_bytes: usize,
+    /// It maps another region's memory, which it may not write and does not count as its own.
+    is_borrowed: bool,
     epoch: u64,
     account: Account,
 }
 
 impl Region {
     pub(super) fn new(source: Arc<dyn PageSource>, account: Account) -> Self {
-        Self { source, span: Span::NOWHERE, host_bytes: 0, epoch: 0, account }
+        Self { source, span: Span::NOWHERE, host_bytes: 0, is_borrowed: false, epoch: 0, account }
     }
 
     /// Makes at least `bytes` usable. Growth may lose the contents. A failure leaves the region as
@@ -105,11 +118,41 @@ impl Region {
         Ok(())
     }
 
+    /// Replaces the memory with some that other processes can map, and gives its descriptor.
+    pub(crate) fn make_shared(&mut self, bytes: usize) -> Result<OwnedFd> {
+        self.trim();
+        let context = |cause: crate::Error| {
+            cause.context(format_args!("no shared bank of {}", human_bytes(bytes)))
+        };
+        let is_on_host = self.source.device() == Device::Cpu;
+        let reservation =
+            is_on_host.then(|| Reservation::new(bytes)).transpose().map_err(context)?;
+        let (span, descriptor) = self.source.allocate_shared(bytes).map_err(context)?;
+        self.set(span);
+        drop(reservation);
+        alarm::ring();
+        Ok(descriptor)
+    }
+
+    /// Replaces the memory with a read-only mapping of what [`make_shared`](Self::make_shared) made.
+    pub(crate) fn borrow(&mut self, memory: BorrowedFd<'_>, bytes: usize) -> Result<()> {
+        self.trim();
+        let span = self.source.map_shared(memory, bytes)?;
+        self.is_borrowed = true;
+        self.set(span);
+        Ok(())
+    }
+
+    pub(crate) fn is_borrowed(&self) -> bool {
+        self.is_borrowed
+    }
+
     /// Gives everything back to the source.
     pub(crate) fn trim(&mut self) {
         if self.span.reserved > 0 {
             self.release();
             self.set(Span::NOWHERE);
+            self.is_borrowed = false;
         }
     }
 
@@ -124,8 +167,11 @@ impl Region {
     fn set(&mut self, span: Span) {
         static EPOCHS: AtomicU64 = AtomicU64::new(1);
         self.host_bytes = if self.source.device() == Device::Cpu { span.committed } else { 0 };
+        match self.is_borrowed {
+            true => self.account.record_borrowed(self.span.committed, span.committed),
+            false => self.account.record(span.committed),
+        }
         (self.span, self.epoch) = (span, EPOCHS.fetch_add(1, Relaxed));
-        self.account.record(span.committed);
     }
 
     #[inline]
@@ -159,6 +205,7 @@ impl Region {
     #[inline]
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         let start = ptr::with_exposed_provenance_mut(self.span.start);
+        assert!(!self.is_borrowed);
         // SAFETY: as in `bytes`, and the borrow is exclusive.
         unsafe { slice::from_raw_parts_mut(start, self.host_bytes) }
     }

@@ -1,8 +1,8 @@
-//! Two copies of a value: readers use the live one and never wait, while one writer fills the
-//! other and then swaps them.
+//! Copies of a value: readers use the live one and never wait, while one writer fills another and
+//! then swaps it in. A model uses two sides for its own banks, and the rest to map shared ones.
 //!
 //! Each reader has a mark of its own, on its own cache line, that says which side it is using. To
-//! enter, it marks *both* sides, looks which is live, and narrows the mark to that. The writer
+//! enter, it marks *all* sides, looks which is live, and narrows the mark to that. The writer
 //! touches the standby side only after it has seen every mark clear of it. A reader whose mark the
 //! writer saw clear looks at `live` later than the last swap (all three accesses are sequentially
 //! consistent), so it finds the side that the writer leaves alone.
@@ -26,16 +26,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
+pub(crate) const SIDES: usize = 6;
+/// A set of sides has a bit for each.
+pub(crate) const OWN_SIDES: u8 = 0b11;
 const NO_SIDE: u8 = 0;
-const BOTH_SIDES: u8 = 0b11;
+const ALL_SIDES: u8 = (1 << SIDES) - 1;
 /// This bit says that a mark lasts beyond one read.
-const PINNED: u8 = 0b100;
+const PINNED: u8 = 1 << SIDES;
 /// This bit says that a pinned reader is reading.
-const READING: u8 = 0b1000;
+const READING: u8 = PINNED << 1;
 
-/// These bits of `live` say which readers have to wait.
-const PINS_WAIT: usize = 0b10;
-const ALL_WAIT: usize = 0b100;
+/// These bits of `live` hold the side's number, and the next ones say which readers have to wait.
+const NUMBER: usize = 0b111;
+const PINS_WAIT: usize = 0b1000;
+const ALL_WAIT: usize = 0b1_0000;
 
 #[repr(align(128))]
 struct Mark {
@@ -51,7 +55,7 @@ impl Mark {
     fn holds(&self, bits: u8) -> bool {
         let sides = self.sides.load(SeqCst);
         let is_inherited =
-            || [0b01, 0b10].contains(&(sides ^ PINNED)) && self.depth.load(Relaxed) != fork_depth();
+            || (sides ^ PINNED).is_power_of_two() && self.depth.load(Relaxed) != fork_depth();
         sides & bits != 0
             && !(is_inherited()
                 && self.sides.compare_exchange(sides, NO_SIDE, SeqCst, SeqCst).is_ok())
@@ -59,7 +63,7 @@ impl Mark {
 }
 
 pub(crate) struct SwapCell<T> {
-    sides: [UnsafeCell<T>; 2],
+    sides: [UnsafeCell<T>; SIDES],
     live: AtomicUsize,
     marks: Mutex<Vec<Arc<Mark>>>,
     writer: Mutex<()>,
@@ -69,9 +73,10 @@ pub(crate) struct SwapCell<T> {
 unsafe impl<T: Send + Sync> Sync for SwapCell<T> {}
 
 impl<T> SwapCell<T> {
-    pub(crate) fn new(live: T, standby: T) -> Self {
+    /// The first side is live.
+    pub(crate) fn new(sides: [T; SIDES]) -> Self {
         Self {
-            sides: [UnsafeCell::new(live), UnsafeCell::new(standby)],
+            sides: sides.map(UnsafeCell::new),
             live: AtomicUsize::new(0),
             marks: Mutex::default(),
             writer: Mutex::default(),
@@ -79,8 +84,12 @@ impl<T> SwapCell<T> {
     }
 
     pub(crate) fn into_live(self) -> T {
-        let [first, second] = self.sides.map(UnsafeCell::into_inner);
-        if self.live.load(SeqCst) & 1 == 0 { first } else { second }
+        let live = self.live_side();
+        self.sides.into_iter().nth(live).expect("a side is live").into_inner()
+    }
+
+    pub(crate) fn live_side(&self) -> usize {
+        self.live.load(SeqCst) & NUMBER
     }
 
     /// Registers a reader. `holder` is what a blocked writer reports.
@@ -91,40 +100,59 @@ impl<T> SwapCell<T> {
         SwapReader { cell: Arc::clone(self), mark, pinned: None }
     }
 
-    /// Each pinned side, with the holder of the pin. Side 0 is the one that was live at first.
+    /// Each pinned side, with the holder of the pin.
     pub(crate) fn pins(&self) -> Vec<(usize, Holder)> {
         let pin = |mark: &Arc<Mark>| {
             let side =
-                (0..2).find(|side| mark.sides.load(SeqCst) & !READING == 1 << side | PINNED)?;
+                (0..SIDES).find(|side| mark.sides.load(SeqCst) & !READING == 1 << side | PINNED)?;
             Some((side, mark.holder))
         };
         lock(&self.marks).iter().filter_map(pin).collect()
     }
 
-    /// Takes the standby side once its readers have left. After `timeout`, names those that stay.
-    pub(crate) fn writer(&self, timeout: Duration) -> Result<StandbyGuard<'_, T>, Vec<String>> {
+    /// Takes one of these sides that is not live, once its readers have left. After `timeout`, names
+    /// those that stay.
+    pub(crate) fn writer(
+        &self,
+        among: u8,
+        timeout: Duration,
+    ) -> Result<StandbyGuard<'_, T>, Vec<String>> {
         let turn = lock(&self.writer);
-        let standby = 1 - self.live.load(SeqCst);
-        self.wait_for_marks(1 << standby, timeout)?;
-        Ok(StandbyGuard { cell: self, standby, _turn: turn })
+        let live = self.live_side();
+        let among = among & ALL_SIDES & !(1 << live);
+        if among == NO_SIDE {
+            return Err(Vec::new());
+        }
+        let sides = (0..SIDES).map(|side| 1 << side).filter(|side| among & side != 0);
+        let standby = self.wait_for_marks(sides, timeout)?.trailing_zeros() as usize;
+        Ok(StandbyGuard { cell: self, live, standby, _turn: turn })
     }
 
     /// Takes the live side from its readers. Plain reads go on for as long as a pin holds this up.
     pub(crate) fn pause(&self, timeout: Duration) -> Result<PauseGuard<'_, T>, Vec<String>> {
         let paused = PauseGuard { _turn: lock(&self.writer), cell: self };
         self.live.fetch_or(PINS_WAIT, SeqCst);
-        self.wait_for_marks(PINNED, timeout)?;
+        self.wait_for_marks([PINNED].into_iter(), timeout)?;
         self.live.fetch_or(ALL_WAIT, SeqCst);
-        self.wait_for_marks(BOTH_SIDES, timeout)?;
+        self.wait_for_marks([ALL_SIDES].into_iter(), timeout)?;
         Ok(paused)
     }
 
-    /// Waits until no mark has any of these bits.
-    fn wait_for_marks(&self, bits: u8, timeout: Duration) -> Result<(), Vec<String>> {
+    /// Waits until there is a choice of bits that no mark has any of, and gives that.
+    fn wait_for_marks(
+        &self,
+        choices: impl Iterator<Item = u8> + Clone,
+        timeout: Duration,
+    ) -> Result<u8, Vec<String>> {
+        let bits = choices.clone().fold(0, |all, choice| all | choice);
+        let is_clear = |&choice: &u8| !lock(&self.marks).iter().any(|mark| mark.holds(choice));
         let holds = |mark: &&Arc<Mark>| mark.holds(bits);
         let is_pin = |mark: &Arc<Mark>| mark.holds(bits) && mark.holds(PINNED);
         let (mut tries, mut since) = (0u32, None);
-        while lock(&self.marks).iter().any(|mark| holds(&mark)) {
+        loop {
+            if let Some(choice) = choices.clone().find(is_clear) {
+                return Ok(choice);
+            }
             tries = tries.saturating_add(1);
             if tries < SPINS {
                 spin_loop();
@@ -144,7 +172,6 @@ impl<T> SwapCell<T> {
             // The reader may have lost its core; sleeping gives it one.
             sleep((waited / 8).clamp(Duration::from_micros(10), Duration::from_millis(1)));
         }
-        Ok(())
     }
 }
 
@@ -160,11 +187,11 @@ impl<T> SwapReader<T> {
     fn enter(&self, kind: u8) -> usize {
         let barred_by = if kind & PINNED != 0 { PINS_WAIT } else { ALL_WAIT };
         loop {
-            self.mark.sides.store(BOTH_SIDES | kind, SeqCst);
+            self.mark.sides.store(ALL_SIDES | kind, SeqCst);
             let live = self.cell.live.load(SeqCst);
             if live & barred_by == 0 {
-                self.mark.sides.store(1 << (live & 1) | kind, Release);
-                return live & 1;
+                self.mark.sides.store(1 << (live & NUMBER) | kind, Release);
+                return live & NUMBER;
             }
             self.step_back();
         }
@@ -249,17 +276,22 @@ impl<T> Drop for ReadGuard<'_, T> {
 /// The right to change the standby side. Dropping it without a swap changes nothing for readers.
 pub(crate) struct StandbyGuard<'a, T> {
     cell: &'a SwapCell<T>,
+    live: usize,
     standby: usize,
     _turn: MutexGuard<'a, ()>,
 }
 
 impl<T> StandbyGuard<'_, T> {
+    pub(crate) fn side(&self) -> usize {
+        self.standby
+    }
+
     /// The live side and the standby side.
     pub(crate) fn sides(&mut self) -> (&T, &mut T) {
         let sides = &self.cell.sides;
         // SAFETY: no reader is on the standby side and none can enter it before the swap; the live
         // side is only read; `_turn` keeps other writers out.
-        unsafe { (&*sides[1 - self.standby].get(), &mut *sides[self.standby].get()) }
+        unsafe { (&*sides[self.live].get(), &mut *sides[self.standby].get()) }
     }
 
     pub(crate) fn swap(self) {
@@ -276,12 +308,12 @@ pub(crate) struct PauseGuard<'a, T> {
 impl<T> PauseGuard<'_, T> {
     pub(crate) fn live(&mut self) -> &mut T {
         // SAFETY: every mark was seen clear after the flag was set, and no reader passes the flag.
-        unsafe { &mut *self.cell.sides[self.cell.live.load(SeqCst) & 1].get() }
+        unsafe { &mut *self.cell.sides[self.cell.live_side()].get() }
     }
 }
 
 impl<T> Drop for PauseGuard<'_, T> {
     fn drop(&mut self) {
-        self.cell.live.fetch_and(1, SeqCst);
+        self.cell.live.fetch_and(NUMBER, SeqCst);
     }
 }

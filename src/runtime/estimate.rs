@@ -57,6 +57,9 @@ pub struct Estimate {
     pub buffers_bytes: usize,
     /// The sum of the fields above.
     pub total_bytes: usize,
+    /// The part of the sum that processes with [shared banks](crate::FollowOptions::shared) take once
+    /// between them: the two banks, and the buffers for restores. It is 0 for a trainer.
+    pub shareable_bytes: usize,
     /// The peak while a trainer resumes or restores, for which it gives its arenas up. It is no part
     /// of the sum, and is 0 for a model.
     pub resume_bytes: usize,
@@ -305,6 +308,10 @@ impl Estimator {
             optimizer_bytes,
             buffers_bytes: others.into_iter().fold(total_bytes, usize::saturating_sub),
             total_bytes,
+            shareable_bytes: match self.trains {
+                true => 0,
+                false => Blocks::new(&[], &[bank_bytes]).and(&second_copy).and(&staging).bytes(),
+            },
             resume_bytes: if self.trains { restoring.bytes() } else { 0 },
             least_limit_bytes: counted(&running).max(counted(&restoring)),
             sizes: sizes.iter().map(|&(name, value)| (name.into(), value)).collect(),

@@ -33,6 +33,6 @@ pub use session::{OnSwap, Session};
 pub use trainer::Trainer;
 pub use version::Version;
 
-pub(crate) use follow::{FollowTarget, Followers, ServedWeights};
+pub(crate) use follow::{FollowTarget, Followers, RestoreTarget, ServedWeights};
 pub use follow::{StartReason, StartingFollower};
 pub(crate) use profile::TimedKernel;

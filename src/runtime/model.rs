@@ -1,9 +1,12 @@
 //! A compiled graph with its weights.
 
 use super::engine::Engine;
-use super::follow::{FollowTarget, Followers, ServedWeights, StartReason, StartingFollower};
+use super::follow::{FollowTarget, Followers, RestoreTarget, ServedWeights};
+use super::follow::{StartReason, StartingFollower};
 use super::weights::{Bank, Banks, Installer};
-use super::{Estimate, FollowOptions, Follower, Options, RestoreReport, Session, Version};
+use super::{
+    Estimate, FollowOptions, Follower, Options, RestorePolicy, RestoreReport, Session, Version,
+};
 use crate::backend::Backend;
 use crate::backend::cpu::InstructionSet;
 use crate::checkpoint::discover::{self, Query};
@@ -54,7 +57,7 @@ pub(super) struct ModelInner {
     pub(super) engine: Arc<Engine>,
     pub(super) options: Options,
     pub(super) owner: Owner,
-    banks: Banks,
+    pub(super) banks: Banks,
     staging: Mutex<Staging>,
     followers: Followers,
 }
@@ -123,10 +126,8 @@ impl Model {
         live: Bank,
     ) -> Self {
         let staging = Mutex::new(Staging { buffers: ReadBuffers::new(&owner), installer });
-        let standby = Bank::empty(&engine, &owner);
-        let blocks = [live.memory.id(), standby.memory.id()];
-        let banks = Banks::new(live, standby, options.restore_timeout);
-        banks.show_pins(&owner, blocks);
+        let banks = Banks::new(&engine, &owner, live, options.restore_timeout);
+        banks.show_pins(&owner);
         let followers = Followers::default();
         Self(Arc::new(ModelInner { engine, options, owner, banks, staging, followers }))
     }
@@ -183,6 +184,40 @@ impl Model {
         let source = WeightSource::file(file, &self.0.engine.variables, binding)?;
         let files_read = source.files_read.clone();
         Ok((self.install(installer, source)?, files_read))
+    }
+
+    /// Restores into a shared bank, and leaves the model as it is. What the checkpoint does not give
+    /// comes from the shared bank before, or else from the model.
+    pub(super) fn fill_shared(
+        &self,
+        (standby, before): (&mut Bank, Option<&Bank>),
+        found: FoundFile<'_>,
+        binding: &Binding,
+    ) -> Result<(RestoreReport, FilesRead)> {
+        let Staging { buffers, installer } = &mut *self.staging()?;
+        installer.threads = self.0.options.threads_of_follower();
+        let file = checkpoint::Reader::open(found, buffers)?;
+        let mut source = WeightSource::file(file, &self.0.engine.variables, binding)?;
+        match before {
+            Some(before) => installer.fill((standby, before), &mut source)?,
+            None => installer.fill((standby, &self.reader(&self.0.owner).read()), &mut source)?,
+        }
+        Ok((
+            RestoreReport::of_model(&self.0.engine, standby.version, source.bound),
+            source.files_read,
+        ))
+    }
+
+    /// Passes the value of each variable that is not among the `feeds` to `take`, between restores.
+    pub(super) fn each_kept_value(
+        &self,
+        feeds: &[bool],
+        mut take: impl FnMut(Tensor),
+    ) -> Result<()> {
+        let (staging, mut reader) = (self.turn_to_restore()?, self.reader(&self.0.owner));
+        let (live, mut kept) =
+            (reader.read(), (0..feeds.len()).filter(|&variable| !feeds[variable]));
+        kept.try_for_each(|variable| staging.installer.kept_value(&live, variable).map(&mut take))
     }
 
     /// Replaces all weights from named tensors in memory, with the checks of a restore. They may be
@@ -349,23 +384,27 @@ impl Model {
         self.0.banks.reader(owner.holder)
     }
 
+    fn staging(&self) -> Result<MutexGuard<'_, Staging>> {
+        let mut staging = self.turn_to_restore()?;
+        // An `assign` takes the window too, so that a later restore from a file needs no more.
+        staging.buffers.widen_window(self.0.engine.largest_piece).map(|()| staging)
+    }
+
     /// Waits for any other restore. That one may be waiting for a pin, so whatever ends a wait for
     /// a pin ends this wait too.
-    fn staging(&self) -> Result<MutexGuard<'_, Staging>> {
+    fn turn_to_restore(&self) -> Result<MutexGuard<'_, Staging>> {
         let mut since = None;
-        let mut staging = loop {
+        loop {
             let waited = match self.0.staging.try_lock() {
-                Ok(staging) => break staging,
-                Err(TryLockError::Poisoned(staging)) => break staging.into_inner(),
+                Ok(staging) => return Ok(staging),
+                Err(TryLockError::Poisoned(staging)) => return Ok(staging.into_inner()),
                 Err(TryLockError::WouldBlock) => since.get_or_insert_with(Instant::now).elapsed(),
             };
             ensure!(!gives_up_on_pin(waited), Busy, "another restore is under way");
             std::thread::sleep(
                 (waited / 8).clamp(Duration::from_micros(10), Duration::from_millis(1)),
             );
-        };
-        // An `assign` takes the window too, so that a later restore from a file needs no more.
-        staging.buffers.widen_window(self.0.engine.largest_piece).map(|()| staging)
+        }
     }
 
     fn install(
@@ -373,23 +412,34 @@ impl Model {
         installer: &mut Installer,
         source: WeightSource<'_>,
     ) -> Result<RestoreReport> {
-        let report = installer.install(&self.0.banks, source, self.0.options.restore_policy)?;
+        let fed = source.bound.feeds.iter().map(|feed| feed.variable);
+        let policy = match self.0.followers.check_sharing_allows(fed)? {
+            true => RestorePolicy::Swap,
+            false => self.0.options.restore_policy,
+        };
+        let report = installer.install(&self.0.banks, source, policy)?;
         WatchCounters::update(|counters| counters.restores += 1);
         Ok(report)
     }
 }
 
 impl FollowTarget for Model {
+    fn followers(&self) -> &Followers {
+        &self.0.followers
+    }
+
+    fn as_model(&self) -> Option<&Model> {
+        Some(self)
+    }
+}
+
+impl RestoreTarget for Model {
     fn variables(&self) -> &Variables {
         &self.0.engine.variables
     }
 
     fn served(&self) -> ServedWeights {
         self.0.banks.served()
-    }
-
-    fn followers(&self) -> &Followers {
-        &self.0.followers
     }
 
     fn restore(

@@ -1,6 +1,7 @@
 //! What a restore did with each of a checkpoint's tensors.
 
 use super::Version;
+use super::engine::Engine;
 use crate::checkpoint::{BoundTensors, StoredType, Variables};
 use crate::error::quoted;
 use crate::tensor::DType;
@@ -16,7 +17,7 @@ pub struct RestoreReport {
     variables: Arc<Variables>,
     bound: Arc<BoundTensors>,
     /// Without it, each variable is stored in its own type.
-    pub(super) storage: Option<Arc<Storage>>,
+    storage: Option<Arc<Storage>>,
 }
 
 /// The types in which a model stores its weights.
@@ -29,6 +30,15 @@ pub(super) struct Storage {
 impl RestoreReport {
     pub(crate) fn new(version: Version, variables: &Arc<Variables>, bound: BoundTensors) -> Self {
         Self { version, variables: Arc::clone(variables), bound: Arc::new(bound), storage: None }
+    }
+
+    pub(super) fn of_model(engine: &Engine, version: Version, bound: BoundTensors) -> Self {
+        let storage = Some(Arc::clone(&engine.storage));
+        Self { storage, ..Self::new(version, &engine.variables, bound) }
+    }
+
+    pub(super) fn bound_tensors(&self) -> &BoundTensors {
+        &self.bound
     }
 
     /// The version that the restore made.

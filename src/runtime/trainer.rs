@@ -329,7 +329,7 @@ impl Trainer {
 
         // A trainer has a standby bank only for the length of a restore.
         let live = std::mem::replace(&mut self.bank, Bank::empty(engine, owner));
-        let banks = Banks::new(live, Bank::empty(engine, owner), Duration::ZERO);
+        let banks = Banks::new(engine, owner, live, Duration::ZERO);
         let installed = installer.install(&banks, source, self.restore_policy);
         self.bank = banks.into_live().expect("no session reads a trainer's banks");
         let mut report = installed?;

@@ -19,6 +19,10 @@ impl Version {
         Self::new(self.sequence + 1, stamp)
     }
 
+    pub(super) fn stamp(self) -> Stamp {
+        self.stamp
+    }
+
     /// The version of a trainer's weights after this many steps.
     pub(super) fn of_step(step: u64) -> Self {
         Self { sequence: step, stamp: Stamp { generation: None, step: Some(step) } }

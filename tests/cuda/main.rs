@@ -7,6 +7,8 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod controls;
+#[path = "../common/deltas.rs"]
+mod deltas;
 mod embedder;
 #[path = "../common/failing_reads.rs"]
 mod failing_reads;
@@ -21,6 +23,7 @@ static ALLOCATOR: steadygraph::memory::CountingAllocator =
 #[path = "."]
 mod any_driver {
     mod commands;
+    mod fleet;
     mod limits;
     mod memory;
     mod models;
@@ -38,6 +41,7 @@ mod standin {
     mod counters;
     mod devices;
     mod failures;
+    mod fleet_counters;
     mod graphs;
     mod lifetime;
     mod restores;

@@ -150,3 +150,9 @@ pub(crate) mod onnx {
         field(12, field(1, name))
     }
 }
+
+/// A delta whose header has the right length and checksum.
+pub(crate) fn delta(header: &[u8], data: &[u8]) -> Vec<u8> {
+    let (length, sum) = (header.len() as u64, crc32fast::hash(header));
+    [b"\x89SGDELTA", &length.to_le_bytes()[..], &sum.to_le_bytes(), header, data].concat()
+}

@@ -5,6 +5,7 @@ mod archives;
 #[path = "../common/mod.rs"]
 mod common;
 mod craft;
+mod deltas;
 mod heap;
 mod indexes;
 mod models;

@@ -1,6 +1,11 @@
 //! The bank swap itself, under every schedule with up to three preemptions and every stale value
 //! that the memory model allows. `LOOM_MAX_PREEMPTIONS` asks for more.
 
+#[path = "../../src/memory/loans.rs"]
+mod loans;
+#[path = "../../src/memory/mapped_sides.rs"]
+mod mapped_sides;
+mod sharing;
 #[path = "../../src/memory/swap.rs"]
 mod swap;
 mod sync;
@@ -8,7 +13,7 @@ mod sync;
 use loom::thread::{JoinHandle, spawn};
 use std::sync::Arc;
 use std::time::Duration;
-use swap::{SwapCell, SwapReader};
+use swap::{OWN_SIDES, SwapCell, SwapReader};
 use sync::{FENCES, FORK_DEPTH, Fences};
 
 type Holder = &'static str;
@@ -34,16 +39,20 @@ impl Bank {
     }
 }
 
-fn model(scenario: fn(Banks)) {
+fn check(scenario: impl Fn() + Copy + Send + Sync + 'static) {
     for fences in [Fences::AfterStores, Fences::BeforeLoads] {
         FENCES.set(fences);
         let mut checker = loom::model::Builder::new();
         checker.preemption_bound.get_or_insert(3);
-        checker.check(move || {
-            let [live, standby] = [0, u32::MAX].map(|version| Bank(version.into()));
-            scenario(Arc::new(SwapCell::new(live, standby)));
-        });
+        checker.check(scenario);
     }
+}
+
+fn model(scenario: fn(Banks)) {
+    check(move || {
+        let bank = |side| Bank(if side == 0 { 0 } else { u32::MAX }.into());
+        scenario(Arc::new(SwapCell::new(std::array::from_fn(bank))));
+    });
 }
 
 fn reading(banks: &Banks, work: fn(&mut SwapReader<Bank>)) -> JoinHandle<()> {
@@ -65,7 +74,7 @@ fn pinned_and_then_not(reader: &mut SwapReader<Bank>) {
 }
 
 fn restore(banks: &Banks, patience: Duration) -> Result<(), Vec<String>> {
-    let mut writer = banks.writer(patience)?;
+    let mut writer = banks.writer(OWN_SIDES, patience)?;
     let (live, standby) = writer.sides();
     standby.set(live.get() + 1);
     writer.swap();
@@ -138,7 +147,7 @@ fn a_refused_restore_shows_to_nobody() {
     model(|banks| {
         let session = reading(&banks, twice_and_never_back);
         restore(&banks, FOR_EVER).unwrap();
-        banks.writer(FOR_EVER).unwrap().sides().1.set(u32::MAX);
+        banks.writer(OWN_SIDES, FOR_EVER).unwrap().sides().1.set(u32::MAX);
         assert_ends_at(&banks, session, 1);
     });
 }
@@ -173,7 +182,7 @@ fn a_pin_that_stays_is_named_and_runs_go_on() {
 fn the_value_that_is_left_at_the_end_is_the_last_that_was_swapped_in() {
     model(|banks| {
         let reader = reading(&banks, twice_and_never_back);
-        let mut writer = banks.writer(std::time::Duration::MAX).unwrap();
+        let mut writer = banks.writer(OWN_SIDES, FOR_EVER).unwrap();
         writer.sides().1.set(1);
         writer.swap();
         reader.join().unwrap();

@@ -47,6 +47,10 @@ impl Backend for Cpu {
         Arc::new(HostPages)
     }
 
+    fn sharing_identity(&self) -> Result<String> {
+        Ok(self.instruction_set().to_string())
+    }
+
     fn queue(self: Arc<Self>, owner: &Owner) -> Result<Box<dyn Queue>> {
         let scratch = owner.host_region(Purpose::Staging);
         Ok(Box::new(HostQueue { cpu: self, scratch, largest_piece: 0 }))
@@ -154,6 +158,23 @@ impl Editor for HostEditor<'_> {
         let (scratch, bank) = ((scratch.bytes_mut(), *largest_piece), self.region.bytes_mut());
         let refused = cpu.write_pieces(pieces, reader, options, scratch, bank)?;
         self.refused = self.refused.into_iter().chain(refused).min();
+        Ok(())
+    }
+
+    fn scatter(
+        &mut self,
+        location: &WeightLocation,
+        positions: &mut [usize],
+        values: &[u8],
+    ) -> Result<()> {
+        if let Some(packing) = location.packing {
+            packing.place(self.queue.cpu.target().panel_width, positions);
+        }
+        let variable = &mut self.region.bytes_mut()[location.range.range()];
+        match location.dtype.size() {
+            2 => restore::scatter::<2>(values, positions, variable),
+            _ => restore::scatter::<4>(values, positions, variable),
+        }
         Ok(())
     }
 

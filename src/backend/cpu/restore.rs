@@ -5,6 +5,7 @@
 use super::Cpu;
 use super::isa::{Isa, with_isa};
 use super::matmul::pack;
+use super::simd::prefetch;
 use super::threads::{SharedOutput, Team};
 use crate::backend::{Piece, PieceOptions, PieceReader, RestoreSizes};
 use crate::error::{Error, Result};
@@ -77,6 +78,17 @@ impl Cpu {
         });
         let refused = Some(refused.into_inner()).filter(|&id| id != NONE);
         lock(&failure).take().map_or(Ok(refused), |(_, cause)| Err(cause))
+    }
+}
+
+/// Writes single values, each of which misses the cache. Prefetching lets many of them wait at once.
+pub(super) fn scatter<const WIDTH: usize>(values: &[u8], positions: &[usize], variable: &mut [u8]) {
+    const AHEAD: usize = 32;
+    let (values, elements) = (values.as_chunks::<WIDTH>().0, variable.as_chunks_mut::<WIDTH>().0);
+    for (index, (&position, &value)) in positions.iter().zip(values).enumerate() {
+        let coming = positions.get(index + AHEAD).unwrap_or(&position);
+        prefetch(elements.as_ptr().wrapping_add(*coming).cast());
+        elements[position] = value;
     }
 }
 

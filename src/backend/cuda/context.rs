@@ -50,6 +50,18 @@ impl Card {
         Ok(self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)? != 0)
     }
 
+    pub(super) fn exports_descriptors(self) -> Result<bool> {
+        let attribute = Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
+        Ok(self.has_virtual_memory()? && self.attribute(attribute)? != 0)
+    }
+
+    /// Unlike the index, it is the same in every process, and differs between the parts of a split GPU.
+    pub(super) fn uuid(self) -> Result<[std::ffi::c_char; 16]> {
+        // SAFETY: the handle is the driver's.
+        let uuid: sys::CUuuid = unsafe { get!(cuDeviceGetUuid_v2(self.handle)) }?;
+        Ok(uuid.bytes)
+    }
+
     fn attribute(self, attribute: Attribute) -> Result<u32> {
         // SAFETY: the handle is the driver's.
         Ok(unsafe { get!(cuDeviceGetAttribute(attribute, self.handle)) }? as u32)

@@ -24,7 +24,8 @@ const FUNCTIONS: &str = "\
     cuEventCreate cuEventRecord cuEventSynchronize cuEventDestroy_v2 cuMemGetAllocationGranularity \
     cuMemAddressReserve cuMemAddressFree cuMemCreate cuMemRelease cuMemMap cuMemUnmap \
     cuMemSetAccess cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuMemcpyHtoDAsync_v2 \
-    cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemsetD8Async cuThreadExchangeStreamCaptureMode";
+    cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemsetD8Async cuThreadExchangeStreamCaptureMode \
+    cuDeviceGetUuid_v2 cuMemExportToShareableHandle cuMemImportFromShareableHandle";
 
 static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
 

@@ -3,7 +3,7 @@
 //! Weights go in batches. The host's threads read pieces into a half of the [staging](super::staging)
 //! buffer as the checkpoint has them, and a table that describes them follows. One upload and one
 //! launch then check, convert and pack them all, while the threads fill the other half. A tensor that
-//! is on the GPU already takes only a row of the table.
+//! is on the GPU already takes only a row of the table. A delta's changes go in batches too.
 #![forbid(unsafe_code)]
 
 use super::launch::{self, ArenaTail, Launcher, Status};
@@ -11,9 +11,10 @@ use super::memory::address_in;
 use super::params::InstallTask;
 use super::staging::Staging;
 use super::stream::Stream;
+use super::target::VEC4;
 use crate::backend::cpu::Cpu;
 use crate::backend::{BankAccess, Editor, Piece, PieceOptions, PieceReader, RunMemory};
-use crate::compile::{Layout, Program};
+use crate::compile::{Layout, Program, WeightLocation};
 use crate::error::Result;
 use crate::memory::{ALIGNMENT, Region};
 use crate::tensor::Elements;
@@ -28,6 +29,8 @@ pub(super) struct GpuEditor<'a> {
     batch: Vec<launch::Install>,
     /// Where in the current half the batch's bytes start, if it has any.
     batch_start: Option<usize>,
+    /// The part of the current half that holds patches still to be launched. With any, the batch is empty.
+    patches: Range<usize>,
     has_verdict: bool,
     has_pending_work: bool,
 }
@@ -47,6 +50,7 @@ impl<'a> GpuEditor<'a> {
             region,
             batch: Vec::new(),
             batch_start: None,
+            patches: 0..0,
             has_verdict: false,
             has_pending_work: false,
         }
@@ -72,6 +76,7 @@ impl<'a> GpuEditor<'a> {
     }
 
     fn make_room(&mut self, bytes: usize) -> Result<()> {
+        self.launch_patches()?;
         if !self.fits(bytes) {
             let stream = self.stream()?;
             self.staging.turn(stream)?;
@@ -100,9 +105,21 @@ impl<'a> GpuEditor<'a> {
         place
     }
 
+    fn launch_patches(&mut self) -> Result<()> {
+        let patches = std::mem::take(&mut self.patches);
+        if patches.is_empty() {
+            return Ok(());
+        }
+        self.has_pending_work = true;
+        let (list, count) =
+            (self.staging.landing_of(patches.clone()), patches.len() / size_of::<u64>());
+        self.staging.upload(self.stream, patches, list)?;
+        launch::patch(self.stream, (list, count), self.region.address())
+    }
+
     fn launch_batch(&mut self) -> Result<()> {
         if self.batch.is_empty() {
-            return Ok(());
+            return self.launch_patches();
         }
         self.has_pending_work = true;
         let Self { stream, staging, batch, .. } = self;
@@ -180,6 +197,36 @@ impl Editor for GpuEditor<'_> {
         tensors.iter().try_for_each(|&(piece, address)| {
             self.make_room(0).map(|()| self.add(piece, address, options))
         })
+    }
+
+    fn scatter(
+        &mut self,
+        location: &WeightLocation,
+        positions: &mut [usize],
+        values: &[u8],
+    ) -> Result<()> {
+        if let Some(packing) = location.packing {
+            packing.place(packing.n.next_multiple_of(VEC4), positions);
+        }
+        let (words, words_each) = (values.as_chunks::<2>().0, location.dtype.size() / 2);
+        let bytes = words.len() * size_of::<u64>();
+        if !self.batch.is_empty() || !self.fits(bytes) {
+            self.launch_batch()?;
+            self.make_room(bytes)?;
+        }
+        if self.patches.is_empty() {
+            self.patches = self.staging.take(0);
+        }
+        let place = self.staging.extend(bytes);
+        self.patches.end = place.end;
+        let patches: &mut [u64] = bytemuck::cast_slice_mut(&mut self.staging.current_half()[place]);
+        let places = positions.iter().flat_map(|position| {
+            (location.range.start / 2 + position * words_each..).take(words_each)
+        });
+        for ((patch, place), &word) in patches.iter_mut().zip(places).zip(words) {
+            *patch = (place as u64) << 16 | u64::from(u16::from_le_bytes(word));
+        }
+        Ok(())
     }
 
     fn first_refused(&mut self) -> Result<Option<usize>> {

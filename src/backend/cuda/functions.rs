@@ -7,7 +7,7 @@ use super::launch::TILES;
 use super::library::Handle;
 use super::params::{
     AttentionParams, CopyParams, GemmParams, GuardParams, IndexParams, InstallParams, MapParams,
-    PackParams, PoolParams, ReduceParams, RowWiseParams, UnpoolParams,
+    PackParams, PatchParams, PoolParams, ReduceParams, RowWiseParams, UnpoolParams,
 };
 use crate::error::{Result, error};
 use crate::sync::lock;
@@ -96,7 +96,7 @@ functions! {
     gemm { finish_gemm: GemmParams }
     attention { attend_one: AttentionParams, attend_64: AttentionParams, attend_128: AttentionParams, attend_256: AttentionParams }
     layout { pack: PackParams, copy_each: CopyParams }
-    install { install: InstallParams }
+    install { patch: PatchParams, install: InstallParams }
     rowwise { rowwise: RowWiseParams }
     map { map: MapParams, map_wide: MapParams, guard: GuardParams }
     gather { gather: IndexParams, scatter: IndexParams }

@@ -109,6 +109,11 @@ impl Backend for Cuda {
         self.gpu.clone()
     }
 
+    fn sharing_identity(&self) -> Result<String> {
+        self.gpu.pool.check_shareable()?;
+        Ok(format!("{:?}", self.gpu.context.card.uuid()?))
+    }
+
     fn usage(&self) -> Option<GpuUsage> {
         Some(self.gpu.pool.usage())
     }

@@ -206,6 +206,13 @@ pub(super) struct InstallTask {
 }
 
 #[repr(C)]
+pub(super) struct PatchParams {
+    pub(super) patches: u64,
+    pub(super) bank: u64,
+    pub(super) count: u32,
+}
+
+#[repr(C)]
 pub(super) struct InstallParams {
     pub(super) tasks: u64,
     pub(super) verdict: u64,

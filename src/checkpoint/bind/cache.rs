@@ -116,7 +116,9 @@ fn spell(binding: &Binding, variables: &Variables, catalog: &Catalog, take: impl
 
     let (to, Catalog { tensors, branches, main_branch }) = (&mut Speller(take), catalog);
     (variables.id, binding.rules(), branches, main_branch, tensors.len()).hash(to);
-    for StoredTensor { name, dtype, shape, checksum: _, same_data_as, is_alias } in tensors {
+    for StoredTensor { name, dtype, shape, checksum: _, changes: _, same_data_as, is_alias } in
+        tensors
+    {
         (name, shape, same_data_as, is_alias, discriminant(dtype)).hash(to);
         match dtype {
             StoredType::Ours(dtype) => discriminant(dtype).hash(to),

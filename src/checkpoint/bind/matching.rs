@@ -43,6 +43,7 @@ pub(crate) struct BoundTensors {
 }
 
 /// What one variable's slot is fed.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Feed {
     pub(crate) variable: usize,
     pub(crate) tensor: usize,
@@ -159,16 +160,27 @@ impl BoundTensors {
             .collect()
     }
 
-    /// Whether the file gives two keys the same data, so that they need no comparing.
-    pub(crate) fn share_data(&self, a: usize, b: usize) -> bool {
-        data_owner(&self.tensors, a) == data_owner(&self.tensors, b)
-            && self.transposed.contains(&a) == self.transposed.contains(&b)
+    /// The tensors that are tied to a feed's, and that the file's header does not show to be equal.
+    pub(crate) fn ties_to_compare<'a>(
+        &'a self,
+        feed: &'a Feed,
+    ) -> impl Iterator<Item = usize> + Clone {
+        let identity =
+            |tensor: usize| (data_owner(&self.tensors, tensor), self.transposed.contains(&tensor));
+        let content = |tensor: usize| {
+            let stored = &self.tensors[tensor];
+            stored.stored_crc32().map(|sum| (sum, &stored.dtype))
+        };
+        feed.tied.iter().copied().filter(move |&other| {
+            identity(other) != identity(feed.tensor)
+                && (content(other).is_none() || content(other) != content(feed.tensor))
+        })
     }
 
     /// Compares the tensors that are declared to be one weight, by their CRC-32 if they are in a
     /// file, so that it is read in order.
     pub(crate) fn check_ties(&self, feed: &Feed, source: &mut dyn TensorData) -> Result<()> {
-        for &other in feed.tied.iter().filter(|&&other| !self.share_data(feed.tensor, other)) {
+        for other in self.ties_to_compare(feed) {
             let (a, b) = (&self.tensors[feed.tensor], &self.tensors[other]);
             let is_equal = match source.view(feed.tensor).zip(source.view(other)) {
                 _ if a.dtype != b.dtype => false,

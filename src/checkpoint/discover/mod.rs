@@ -13,7 +13,7 @@ mod listing;
 mod location;
 pub(crate) mod markers;
 mod name_table;
-pub(super) mod names;
+pub(crate) mod names;
 mod nested;
 mod numbers;
 mod order;

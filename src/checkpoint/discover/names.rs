@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-pub(crate) const EXTENSION: &str = ".safetensors";
+const EXTENSION: &str = ".safetensors";
 const READABLE: [&str; 8] =
     ["safetensors", "pt", "pth", "bin", "ckpt", "zip", "npz", "cleanrl_model"];
 const UNSUPPORTED: [&str; 7] = ["h5", "hdf5", "keras", "gguf", "msgpack", "distcp", "ocdbt"];
@@ -29,15 +29,32 @@ const NO_WEIGHTS: [&str; 20] = [
     "lock",
 ];
 
-pub(crate) fn published_name(generation: u64, step: u64) -> String {
-    format!("gen{generation}-step{step:09}{EXTENSION}")
+/// How a publisher has written a step. Of two files of one step, the full one counts as later.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum FileKind {
+    Delta,
+    Full,
 }
 
-pub(crate) fn parse_published(name: &str) -> Option<(u64, u64)> {
-    let (generation, step) =
-        name.strip_prefix("gen")?.strip_suffix(EXTENSION)?.split_once("-step")?;
+pub(crate) fn published_stem(generation: u64, step: u64) -> String {
+    format!("gen{generation}-step{step:09}")
+}
+
+pub(crate) fn published_name(generation: u64, step: u64, kind: FileKind) -> String {
+    published_stem(generation, step) + if kind == FileKind::Full { EXTENSION } else { ".delta" }
+}
+
+/// Gives the generation and the step.
+pub(crate) fn parse_published_stem(stem: &str) -> Option<(u64, u64)> {
+    let (generation, step) = stem.strip_prefix("gen")?.split_once("-step")?;
     let parsed = (generation.parse().ok()?, step.parse().ok()?);
-    (published_name(parsed.0, parsed.1) == name).then_some(parsed)
+    (published_stem(parsed.0, parsed.1) == stem).then_some(parsed)
+}
+
+pub(crate) fn parse_published(name: &str) -> Option<(u64, u64, FileKind)> {
+    let (generation, step) = parse_published_stem(name.split_once('.')?.0)?;
+    let is_its_kind = |&kind: &FileKind| published_name(generation, step, kind) == name;
+    Some((generation, step, [FileKind::Full, FileKind::Delta].into_iter().find(is_its_kind)?))
 }
 
 /// What a file in a trainer's folder is, by its name. The role decides only whether the file is
@@ -63,6 +80,7 @@ pub(super) fn role(name: &str) -> FileRole {
     let is_index = stem_of_index(&name).is_some();
     match () {
         _ if name.starts_with('.') || name.contains("tfevents") => FileRole::Other,
+        _ if parse_published(&name).is_some() => FileRole::Checkpoint,
         _ if NO_WEIGHTS.contains(&extension) && !is_index => FileRole::Other,
         _ if is_temporary(&name) => FileRole::Temporary,
         _ if is_companion(&name) => FileRole::Companion,

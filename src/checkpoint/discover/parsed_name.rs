@@ -33,7 +33,7 @@ pub(super) struct ParsedName {
     /// A key for each possible reading of two: `1_500` as one number or two, `01-02-2027` with the
     /// month or the day first, and unlabelled numbers from the left or the right.
     pub(super) sort_keys: [Option<SortKey>; 2],
-    /// The number of the `-v1` that Lightning adds where a name is taken.
+    /// Orders names of one step: the `-v1` that Lightning adds, or the kind of a publisher's file.
     pub(super) version_suffix: u64,
     /// The training step, if the name gives it unambiguously.
     pub(super) step: Option<u64>,
@@ -50,10 +50,11 @@ pub(super) struct ParsedName {
 
 impl ParsedName {
     pub(super) fn new(name: &str) -> Self {
-        if let Some((generation, step)) = names::parse_published(name) {
+        if let Some((generation, step, kind)) = names::parse_published(name) {
             let sort_keys = [Some([generation, step].into()), None];
             return Self {
                 sort_keys,
+                version_suffix: kind as u64,
                 step: Some(step),
                 hold_step: Some(step),
                 series: PUBLISHED.into(),

@@ -75,7 +75,7 @@ impl BackgroundWriter {
         drop(state);
         let mut data =
             reused.unwrap_or_else(|| HostCopies::new(self.owner.host_region(Purpose::Staging)));
-        data.fill(&tensors, 0..tensors.len(), source)?;
+        data.fill(&tensors, (0..tensors.len()).map(|index| (index, false)), source)?;
         lock(&self.queue.state).waiting.push_back(QueuedWrite { writer, step, tensors, data });
         self.queue.changed.notify_all();
         Ok(())
@@ -134,7 +134,7 @@ impl WriteQueue {
                 state.has_lost_resumable = outcome.is_err();
             }
             match outcome {
-                Ok(()) => state.last_written = Some(step),
+                Ok(_) => state.last_written = Some(step),
                 Err(cause) => {
                     state.failure =
                         Some(cause.context(format_args!("step {step} was not published")))

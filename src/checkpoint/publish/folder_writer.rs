@@ -1,9 +1,11 @@
 //! Writes a publisher's checkpoints into its folder, and prunes the old ones.
 
+use super::delta_writer::DeltaWriter;
 use super::resumable::{is_file_resumable, is_resumable};
-use super::retention::{self, CheckpointId};
+use super::retention::{self, CheckpointId, PublishedFile};
 use super::write::write_tensors;
-use crate::checkpoint::{Stamp, StoredTensor, TensorData};
+use crate::checkpoint::discover::names::FileKind;
+use crate::checkpoint::{StoredTensor, TensorData};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sync::lock;
 use std::collections::BTreeMap;
@@ -19,7 +21,8 @@ pub(super) struct FolderWriter {
     pub(super) continued: Option<CheckpointId>,
     pub(super) prune_failures: Arc<Mutex<PruneFailures>>,
     /// Whether each checkpoint is resumable. It is set once a trainer has published weights alone.
-    pub(super) resumable: Option<Arc<Mutex<BTreeMap<CheckpointId, bool>>>>,
+    pub(super) resumable: Option<Arc<Mutex<BTreeMap<PublishedFile, bool>>>>,
+    pub(super) deltas: Option<Arc<Mutex<DeltaWriter>>>,
 }
 
 #[derive(Default)]
@@ -30,8 +33,8 @@ pub(super) struct PruneFailures {
 
 impl FolderWriter {
     pub(super) fn new(folder: PathBuf, generation: u64) -> Self {
-        let prune_failures = Arc::default();
-        Self { folder, generation, keep: 3, continued: None, prune_failures, resumable: None }
+        let (continued, prune_failures, resumable, deltas) = Default::default();
+        Self { folder, generation, keep: 3, continued, prune_failures, resumable, deltas }
     }
 
     pub(super) fn id(&self, step: u64) -> CheckpointId {
@@ -44,11 +47,17 @@ impl FolderWriter {
         tensors: &[StoredTensor],
         sums: Option<&[u32]>,
         data: &mut dyn TensorData,
-    ) -> Result<()> {
-        let stamp = Stamp { generation: Some(self.generation), step: Some(step) };
-        write_tensors(&self.id(step).path(&self.folder), stamp, tensors, sums, data)?;
+    ) -> Result<PublishedFile> {
+        let (folder, id) = (&self.folder, self.id(step));
+        let file = match &self.deltas {
+            Some(deltas) => lock(deltas).write((folder, id), tensors, data)?,
+            None => {
+                let file = PublishedFile { id, kind: FileKind::Full };
+                write_tensors(&file.path(folder), id.stamp(), tensors, sums, data).map(|()| file)?
+            }
+        };
         // The checkpoint is published by now, so a failure to prune is only retried with the next.
-        let failure = self.prune(self.id(step), is_resumable(tensors)).err();
+        let failure = self.prune(file, is_resumable(tensors)).err();
         let mut prune_failures = lock(&self.prune_failures);
         let count = if failure.is_some() { prune_failures.in_a_row + 1 } else { 0 };
         *prune_failures = PruneFailures { in_a_row: count, last: failure.clone() };
@@ -62,26 +71,26 @@ impl FolderWriter {
                  in a row: {cause}"
             );
         }
-        Ok(())
+        Ok(file)
     }
 
-    fn prune(&self, newest: CheckpointId, is_resumable: bool) -> Result<()> {
+    fn prune(&self, newest: PublishedFile, is_resumable: bool) -> Result<()> {
         let Self { folder, keep, continued, .. } = self;
         let Some(resumable) = &self.resumable else {
-            return retention::prune(folder, newest, *keep, *continued, |_| Ok(false));
+            return retention::prune(folder, newest.id, *keep, *continued, |_| Ok(false));
         };
         // Each header is read once, and only what is asked for again is remembered.
         let mut resumable = lock(resumable);
         let mut known = std::mem::take(&mut *resumable);
         known.insert(newest, is_resumable);
-        retention::prune(folder, newest, *keep, *continued, |id| {
-            let found =
-                known.get(&id).map_or_else(|| is_file_resumable(&id.path(folder)), |&it| Ok(it));
+        retention::prune(folder, newest.id, *keep, *continued, |file| {
+            let found = known.get(&file);
+            let found = found.map_or_else(|| is_file_resumable(&file.path(folder)), |&it| Ok(it));
             let found = found.or_else(|cause| match cause.kind() {
                 ErrorKind::Corrupt | ErrorKind::Incomplete => Ok(false),
                 _ => Err(cause),
             })?;
-            resumable.insert(id, found);
+            resumable.insert(file, found);
             Ok(found)
         })
     }

@@ -2,6 +2,8 @@
 
 mod background;
 mod check;
+mod delta_writer;
+mod diff;
 mod folder_writer;
 pub(crate) mod hold;
 mod previous_run;

@@ -1,6 +1,8 @@
 //! Takes over a folder that holds the checkpoints of an earlier run.
 
-use super::retention::{CheckpointId, PublishedFiles, mark_finished, remove_if_there};
+use super::retention::{
+    CheckpointId, PublishedFile, PublishedFiles, mark_finished, remove_if_there,
+};
 use crate::checkpoint::bind::binding::unwrapped;
 use crate::checkpoint::discover::markers::FINISHED;
 use crate::checkpoint::{Reader, StoredTensor, store};
@@ -28,7 +30,7 @@ pub(super) struct PreviousRun {
 pub(super) fn take_over(folder: &Path) -> Result<Option<PreviousRun>> {
     let (contents, store) = (PublishedFiles::list(folder)?, store::of(folder)?);
     let mut previous = None;
-    if let Some(&newest) = contents.published.last() {
+    if let Some(&PublishedFile { id: newest, .. }) = contents.published.last() {
         let has_finished = contents.hidden.iter().any(|name| name == FINISHED);
         let is_kept = has_finished || contents.kept.contains(&newest);
         previous = Some(PreviousRun {
@@ -56,7 +58,7 @@ pub(super) fn take_over(folder: &Path) -> Result<Option<PreviousRun>> {
     }
     // A marker is obsolete once no checkpoint that it keeps is left.
     for last in &contents.kept {
-        if contents.published.first().is_none_or(|oldest| oldest > last) {
+        if contents.published.first().is_none_or(|oldest| oldest.id > *last) {
             store.remove(&last.kept_marker(folder))?;
         }
     }
@@ -64,9 +66,12 @@ pub(super) fn take_over(folder: &Path) -> Result<Option<PreviousRun>> {
 }
 
 /// A continued run keeps about its pace of saving. A first step far beyond that is another run's.
-fn max_continuing_step(published: &[CheckpointId], newest: CheckpointId) -> u64 {
+fn max_continuing_step(published: &[PublishedFile], newest: CheckpointId) -> u64 {
     let CheckpointId { generation, step: last } = newest;
-    let earlier = published.iter().filter(|id| id.generation == generation && id.step < last);
+    let earlier = published
+        .iter()
+        .map(|file| file.id)
+        .filter(|id| id.generation == generation && id.step < last);
     let stride = last - earlier.map(|id| id.step).max().unwrap_or(0);
     last.saturating_add(last.max(stride.max(1).saturating_mul(4)))
 }

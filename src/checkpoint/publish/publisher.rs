@@ -2,22 +2,26 @@
 
 use super::background::BackgroundWriter;
 use super::check::check_and_sum;
+use super::delta_writer::DeltaWriter;
 use super::folder_writer::FolderWriter;
 use super::previous_run::{self, PreviousRun};
 use super::resumable::is_resumable;
-use super::retention::{CheckpointId, PublishedFiles, mark_finished};
+use super::retention::{CheckpointId, PublishedFile, PublishedFiles, mark_finished};
 use super::write::check_names;
 use crate::checkpoint::InMemory;
+use crate::checkpoint::discover::names::FileKind;
 use crate::checkpoint::store::{self, FolderLock};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::memory::Owner;
 use crate::sync::lock;
 use crate::tensor::TensorView;
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 /// Writes checkpoints into a folder, or under an `s3://` prefix: atomically, with checksums, keeping
-/// the last few. They are plain safetensors files.
+/// the last few. They are plain safetensors files, unless it writes [deltas](Self::deltas).
 ///
 /// Each new publisher takes a higher *generation*, and followers order checkpoints by generation
 /// and then step. So a trainer that resumes from an earlier step strands no worker.
@@ -98,9 +102,39 @@ impl Publisher {
     /// Training never waits for the store: a step whose writing has not begun when the next one
     /// comes is skipped, and its path never exists. The last is always written. If a write fails, the next call of `publish`
     /// or [`flush`](Self::flush) returns that error and does nothing else.
+    ///
+    /// The thread also makes any [delta](Self::deltas). `publish` gives the path of a full checkpoint,
+    /// and if the step becomes a delta, that has the extension `.delta`.
     #[must_use]
     pub fn in_background(mut self) -> Self {
         self.writes_in_background = true;
+        self
+    }
+
+    /// Writes a step as a *delta*, which holds only the elements that have changed since the last full
+    /// checkpoint, its *base*. Whatever restores checkpoints reads deltas too. It pays where few
+    /// elements change, as when a fine-tuned model is published in bf16.
+    ///
+    /// The first step is written in full, and so is any for which a delta would not pay. The base of
+    /// each delta that is kept stays too. The publisher holds one copy of the tensors to compare with,
+    /// and one bit for each element.
+    ///
+    /// ```
+    /// # use steadygraph::{Publisher, Tensor, checkpoint};
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// let (mut publisher, mut values) = (Publisher::new(&folder)?.deltas(true), [0f32; 10_000]);
+    /// publisher.publish([("weight", &Tensor::new(&values, &[10_000])?)], 1)?;
+    /// values[7] = 1.0;
+    /// let delta = publisher.publish([("weight", &Tensor::new(&values, &[10_000])?)], 2)?;
+    /// assert!(delta.metadata().unwrap().len() < 400);
+    /// assert_eq!(checkpoint::read(delta)?["weight"].as_slice::<f32>()?, values);
+    /// # Ok::<(), steadygraph::Error>(())
+    /// ```
+    #[must_use]
+    #[track_caller]
+    pub fn deltas(mut self, writes_deltas: bool) -> Self {
+        let owner = Owner::new("publisher", std::panic::Location::caller());
+        self.writer.deltas = writes_deltas.then(|| Arc::new(Mutex::new(DeltaWriter::new(&owner))));
         self
     }
 
@@ -161,13 +195,16 @@ impl Publisher {
         if self.writes_in_background && self.background.is_none() {
             self.background = Some(BackgroundWriter::start()?);
         }
-        match &self.background {
+        let file = match &self.background {
             // The thread sums its own copy, which is right even if the caller's tensors have changed.
-            Some(background) => background.submit(self.writer.clone(), step, stored, &mut data)?,
+            Some(background) => {
+                background.submit(self.writer.clone(), step, stored, &mut data)?;
+                PublishedFile { id: self.writer.id(step), kind: FileKind::Full }
+            }
             None => self.writer.write_and_prune(step, &stored, Some(&sums), &mut data)?,
-        }
+        };
         (self.last_step, self.is_last_resumable) = (Some(step), is_resumable);
-        Ok(self.writer.id(step).path(&self.writer.folder))
+        Ok(file.path(&self.writer.folder))
     }
 
     /// Waits until the last step that was given to `publish` is in the store.
@@ -199,10 +236,8 @@ impl Publisher {
     #[doc(hidden)]
     pub fn finish_closed(folder: &Path, generation: u64) -> Result<()> {
         let newest = || -> Result<Option<CheckpointId>> {
-            Ok(PublishedFiles::list(folder)?
-                .published
-                .pop()
-                .filter(|last| last.generation == generation))
+            let last = PublishedFiles::list(folder)?.published.pop();
+            Ok(last.map(|file| file.id).filter(|id| id.generation == generation))
         };
         // Locking a folder that has been removed would create it again.
         if newest()?.is_none() {

@@ -1,6 +1,6 @@
 //! Tells the checkpoints that a trainer can resume from, in a folder that also has weights alone.
 
-use super::retention::{CheckpointId, PublishedFiles};
+use super::retention::{PublishedFile, PublishedFiles};
 use crate::checkpoint::{Reader, StoredTensor, store};
 use crate::error::{ErrorKind, Result};
 use std::path::{Path, PathBuf};
@@ -24,14 +24,14 @@ pub(super) fn is_file_resumable(path: &Path) -> Result<bool> {
 /// If `newest` was published with weights alone, gives the last checkpoint before it that holds a
 /// trainer's state. A damaged one on the way is an error, since it may be the one that is wanted.
 pub(crate) fn resumable_before(newest: &Path) -> Result<Option<PathBuf>> {
-    let id = newest.file_name().and_then(|name| CheckpointId::parse(name.to_str()?));
-    let Some(id) = id else { return Ok(None) };
+    let file = newest.file_name().and_then(|name| PublishedFile::parse(name.to_str()?));
+    let Some(file) = file else { return Ok(None) };
     if is_file_resumable(newest)? {
         return Ok(None);
     }
     let folder = store::folder_of(newest);
     let published = PublishedFiles::list(folder)?.published;
-    for path in published.iter().rev().filter(|&&other| other < id).map(|id| id.path(folder)) {
+    for path in published.iter().rev().filter(|&&other| other < file).map(|it| it.path(folder)) {
         if is_file_resumable(&path)? {
             return Ok(Some(path));
         }

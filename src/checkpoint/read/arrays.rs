@@ -27,7 +27,7 @@ pub(crate) fn locate(path: &Path) -> Result<Vec<Array>> {
         &mut window,
     );
     let length = files.length(0);
-    let contents = if length > 8 && files.fetch(0, 0, 6)? == b"\x93NUMPY" {
+    let mut contents = if length > 8 && files.fetch(0, 0, 6)? == b"\x93NUMPY" {
         let array = formats::numpy::single(files, NAMELESS)?;
         let (stored, placement) =
             array.ok_or_else(|| error!(Unsupported, "it holds text or objects, not numbers"))?;

@@ -13,6 +13,8 @@ pub(crate) struct ReadBuffers {
     /// The data of one tensor that is strided, sliced or compressed.
     pub(super) unpacked: Region,
     pub(crate) transposed: Region,
+    /// The data of a delta, for as long as it is laid over its base.
+    pub(super) delta: Region,
     pub(crate) caches: Caches,
 }
 
@@ -25,8 +27,9 @@ pub(crate) struct Caches {
 
 impl ReadBuffers {
     pub(crate) fn new(owner: &Owner) -> Self {
-        let [window, unpacked, transposed] = [(); 3].map(|()| owner.host_region(Purpose::Staging));
-        Self { window, unpacked, transposed, caches: Caches::default() }
+        let [window, unpacked, transposed, delta] =
+            [(); 4].map(|()| owner.host_region(Purpose::Staging));
+        Self { window, unpacked, transposed, delta, caches: Caches::default() }
     }
 
     /// Buffers for reading that belongs to no model.

@@ -1,5 +1,6 @@
 //! What a restore sees of a checkpoint, whether that is a file or tensors in memory.
 
+use super::changes::{ChangeList, no_changes};
 use super::checksum::{Checksum, Verifier, crc32_append};
 use crate::checkpoint::StoredType;
 use crate::error::{Error, Result, error};
@@ -8,7 +9,19 @@ use std::ops::Range;
 use std::path::Path;
 
 /// The publisher's generation and step, where they are known.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub(crate) struct Stamp {
     pub(crate) generation: Option<u64>,
     pub(crate) step: Option<u64>,
@@ -36,6 +49,8 @@ pub(crate) struct StoredTensor {
     pub(crate) same_data_as: Option<usize>,
     /// An alias is no key of the file, only another name that the file records for a tensor.
     pub(crate) is_alias: bool,
+    /// A delta can give the tensor as changes to its base, as well as whole.
+    pub(crate) changes: Option<ChangeList>,
 }
 
 /// The data of a checkpoint's tensors, a piece at a time: dense, row-major and little-endian.
@@ -47,6 +62,11 @@ pub(crate) trait TensorData {
 
     /// Whole elements of tensor number `tensor`. The bytes need not be aligned.
     fn read(&mut self, tensor: usize, range: Range<usize>) -> Result<&[u8]>;
+
+    /// Bytes of the records of a tensor that has [`changes`](StoredTensor::changes).
+    fn read_changes(&mut self, _tensor: usize, _range: Range<usize>) -> Result<&[u8]> {
+        Err(no_changes())
+    }
 
     /// The whole tensor, if it is in memory already. Only this reaches one on a GPU.
     fn view(&self, _tensor: usize) -> Option<TensorView<'_>> {
@@ -113,7 +133,15 @@ impl dyn TensorData + '_ {
 
 impl StoredTensor {
     pub(crate) fn new(name: String, dtype: StoredType, shape: Extents) -> Self {
-        Self { name, dtype, shape, checksum: None, same_data_as: None, is_alias: false }
+        Self {
+            name,
+            dtype,
+            shape,
+            checksum: None,
+            same_data_as: None,
+            is_alias: false,
+            changes: None,
+        }
     }
 
     pub(crate) fn usable_dtype(&self) -> Result<DType> {

@@ -1,6 +1,7 @@
 //! What a format's parser finds: the tensors, and where the data of each lies.
 
 use super::checksum::Checksum;
+use super::delta::DeltaData;
 use crate::checkpoint::{Catalog, Stamp, StoredTensor};
 use crate::error::{Result, ensure, error};
 use crate::tensor::Extents;
@@ -20,6 +21,8 @@ pub(super) struct Contents {
     pub(super) main_branch: &'static str,
     /// Only our own files have a stamp, and their checksums cover every byte that matters.
     pub(super) stamp: Option<Stamp>,
+    /// A delta has its tensors here, since most of their data lies in another file.
+    pub(super) delta: Option<DeltaData>,
 }
 
 /// A run of bytes in one of a checkpoint's files.
@@ -95,9 +98,12 @@ impl Contents {
     }
 
     /// Checks that each tensor lies in its extent, orders them, and finds those that share data.
-    pub(super) fn finish(mut self) -> Result<(Catalog, Vec<Placement>)> {
+    pub(super) fn finish(&mut self) -> Result<(Catalog, Vec<Placement>)> {
+        if let Some(delta) = &self.delta {
+            return Ok((delta.catalog(), Vec::new()));
+        }
         self.tensors.sort_by(|a, b| a.1.cmp(&b.1));
-        let (mut tensors, mut placements): (Vec<_>, Vec<_>) = self.tensors.into_iter().unzip();
+        let (mut tensors, mut placements): (Vec<_>, Vec<_>) = self.tensors.drain(..).unzip();
         for index in 0..tensors.len() {
             let (stored, placement) = (&tensors[index], &placements[index]);
             let Some(width) = stored.dtype.width() else { continue };
@@ -123,7 +129,7 @@ impl Contents {
         }
         let aliases = match self.has_distinct_names && self.ties.is_empty() {
             true => Vec::new(),
-            false => resolve(self.ties, &mut tensors)?,
+            false => resolve(std::mem::take(&mut self.ties), &mut tensors)?,
         };
         for (alias, twin) in aliases {
             let same_data_as = Some(tensors[twin].same_data_as.unwrap_or(twin));
@@ -135,7 +141,8 @@ impl Contents {
             });
             placements.push(placements[twin].clone());
         }
-        let catalog = Catalog { tensors, branches: self.branches, main_branch: self.main_branch };
+        let branches = std::mem::take(&mut self.branches);
+        let catalog = Catalog { tensors, branches, main_branch: self.main_branch };
         Ok((catalog, placements))
     }
 }

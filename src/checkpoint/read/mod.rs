@@ -4,9 +4,11 @@
 pub(crate) mod arrays;
 pub(super) mod buffers;
 pub(super) mod catalog;
+pub(super) mod changes;
 pub(super) mod checksum;
 mod contents;
 pub(super) mod copies;
+mod delta;
 pub(super) mod element;
 pub(super) mod formats;
 mod header_cache;

@@ -1,8 +1,10 @@
 //! Reading a checkpoint of any format, from any store, a piece at a time.
 
 use super::buffers::{Caches, ReadBuffers};
+use super::changes::no_changes;
 use super::checksum::Verifier;
 use super::contents::{Contents, FileRange, Placement};
+use super::delta::{DeltaData, LoadedDelta};
 use super::formats;
 use super::header_cache::HeaderCache;
 use super::rearrange::{dense_strides, gather, offset_of};
@@ -60,6 +62,9 @@ pub(crate) struct Reader<'a> {
     held: Option<(usize, usize)>,
     transposed: Option<&'a mut Region>,
     caches: &'a mut Caches,
+    /// If the file is a delta, this serves all its tensors.
+    delta: Option<DeltaData>,
+    loaded_delta: LoadedDelta<'a>,
 }
 
 impl<'a> Reader<'a> {
@@ -82,6 +87,8 @@ impl<'a> Reader<'a> {
             held: None,
             transposed: Some(&mut buffers.transposed),
             caches: &mut buffers.caches,
+            delta: None,
+            loaded_delta: LoadedDelta(&mut buffers.delta),
         };
         let catalog = reader.parse(history).or_else(|cause| reader.conclude(Err(cause)))?;
         Ok((reader, catalog))
@@ -93,10 +100,11 @@ impl<'a> Reader<'a> {
         let blob = blob.ok_or_else(|| error!(NotFound, "{} is not a file", path.display()))?;
         let mut window = vec![0; READ_AHEAD];
         let mut files = Files::new(path.into(), blob, &mut window);
-        let parsed = formats::parse(&mut files, &mut HeaderCache::default()).and_then(|contents| {
-            let stamp = contents.stamp.unwrap_or_default();
-            Ok((contents.finish()?.0, stamp))
-        });
+        let parsed =
+            formats::parse(&mut files, &mut HeaderCache::default()).and_then(|mut contents| {
+                let stamp = contents.stamp.unwrap_or_default();
+                Ok((contents.finish()?.0, stamp))
+            });
         files.check_unchanged().and(parsed).map_err(|cause| cause.context(path.display()))
     }
 
@@ -133,7 +141,7 @@ impl<'a> Reader<'a> {
     }
 
     fn parse(&mut self, history: ShardHistory<'_>) -> Result<Catalog> {
-        let contents = self.parse_settled(history)?;
+        let mut contents = self.parse_settled(history)?;
         (self.format, self.is_ours) = (contents.format, contents.stamp.is_some());
         self.stamp = contents.stamp.unwrap_or(self.stamp);
         let (catalog, placements) = contents.finish()?;
@@ -143,7 +151,7 @@ impl<'a> Reader<'a> {
         if !catalog.tensors.iter().zip(&placements).all(streams) {
             self.tensors = catalog.tensors.clone();
         }
-        self.placements = placements;
+        (self.placements, self.delta) = (placements, contents.delta);
         Ok(catalog)
     }
 
@@ -168,7 +176,12 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn has_checksums(&self) -> bool {
-        self.placements.iter().any(|placement| placement.extent.checksum.is_some())
+        self.is_ours || self.placements.iter().any(|placement| placement.extent.checksum.is_some())
+    }
+
+    /// The name of the file that a delta rests on.
+    pub(crate) fn base_name(&self) -> Option<&str> {
+        self.delta.as_ref().map(DeltaData::base_name)
     }
 
     pub(crate) fn take_scratch(&mut self) -> Result<&'a mut Region> {
@@ -260,6 +273,9 @@ impl TensorData for Reader<'_> {
     }
 
     fn read(&mut self, tensor: usize, range: Range<usize>) -> Result<&[u8]> {
+        if let Some(delta) = &mut self.delta {
+            return delta.read((&mut self.files, &mut self.loaded_delta), tensor, range);
+        }
         if self.placements[tensor].is_plain() {
             if self.tensors.get(tensor).is_some_and(|stored| stored.checksum.is_none()) {
                 self.verify(tensor)?;
@@ -284,15 +300,22 @@ impl TensorData for Reader<'_> {
         Ok(piece)
     }
 
+    fn read_changes(&mut self, tensor: usize, range: Range<usize>) -> Result<&[u8]> {
+        let delta = self.delta.as_ref().ok_or_else(no_changes)?;
+        delta.read_own((&mut self.files, &self.loaded_delta), tensor, range)
+    }
+
     fn share(&mut self, tensors: &[usize]) -> Result<Option<Box<dyn SharedData + '_>>> {
-        if !self.files.can_share(0) {
-            return Ok(None);
-        }
         for &tensor in tensors {
-            let placement = &self.placements[tensor];
-            if placement.is_plain() && self.files.can_share(placement.extent.file) {
+            let is_shared = |it: &Placement| it.is_plain() && self.files.can_share(it.extent.file);
+            if self.placements.get(tensor).is_some_and(is_shared) {
                 self.resolved(tensor)?;
             }
+        }
+        if let Some(delta) = &mut self.delta {
+            return delta.share((&mut self.files, &mut self.loaded_delta), tensors).map(Some);
+        } else if !self.files.can_share(0) {
+            return Ok(None);
         }
         let (placements, tensors) = (&self.placements[..], &self.tensors[..]);
         Ok(Some(Box::new(SharedReader { files: self.files.share(), placements, tensors })))
@@ -303,6 +326,9 @@ impl TensorData for Reader<'_> {
     }
 
     fn diagnose(&mut self, mut failure: Error) -> Error {
+        if let Some(delta) = &self.delta {
+            failure = delta.diagnose(failure);
+        }
         if failure.kind() == ErrorKind::Corrupt && self.files.has_writer() {
             failure =
                 error!(Corrupt, "{failure}; it is open for writing, so it may be half written");

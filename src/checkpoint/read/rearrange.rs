@@ -90,7 +90,8 @@ impl<'a> Transposing<'a> {
         }
         let describe = |&index: &usize| {
             let (original, stored) = (tensors[index].clone(), &mut tensors[index]);
-            (stored.shape, stored.checksum) = (transposed(&stored.shape), None);
+            (stored.shape, stored.checksum, stored.changes) =
+                (transposed(&stored.shape), None, None);
             (index, original)
         };
         let originals = chosen.iter().map(describe).collect();
@@ -119,6 +120,10 @@ impl TensorData for Transposing<'_> {
         let piece = &mut rest[..range.len()];
         gather(whole, (&shape, &strides), width, range.start / width, piece);
         Ok(piece)
+    }
+
+    fn read_changes(&mut self, tensor: usize, range: Range<usize>) -> Result<&[u8]> {
+        self.source.read_changes(tensor, range)
     }
 
     fn view(&self, tensor: usize) -> Option<TensorView<'_>> {

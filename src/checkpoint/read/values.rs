@@ -1,7 +1,7 @@
 //! Converting and checking values on their way to a variable.
 
 use crate::checkpoint::{StoredTensor, TensorData};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::tensor::DType;
 use crate::tensor::floats::{self, Allowed, Refused};
 
@@ -28,24 +28,28 @@ impl StoredTensor {
         self.stream(index, source, 32 << 10, |first, bytes| {
             let is_fine = |&from: &DType| to == DType::F32 && floats::all_finite(from, bytes);
             let from = self.dtype.as_float().filter(|from| !is_fine(from));
-            let Some(Refused { position, given, stored }) =
-                from.and_then(|from| floats::first_refused(from, bytes, to, allowed))
-            else {
-                return Ok(());
-            };
-            let (name, position) = (&self.name, first + position);
-            ensure!(
-                !given.is_finite(),
+            match from.and_then(|from| floats::first_refused(from, bytes, to, allowed)) {
+                Some(refused) => Err(self.refusal(first + refused.position, &refused, to)),
+                None => Ok(()),
+            }
+        })
+    }
+
+    /// Says why the value at this position may not be stored as `to`.
+    pub(crate) fn refusal(&self, position: usize, refused: &Refused, to: DType) -> Error {
+        let (name, Refused { given, stored, .. }) = (&self.name, refused);
+        if given.is_finite() {
+            return error!(
                 NonFinite,
                 "`{name}` is {given:e} at position {position}, which overflows to {stored} as {to}{}",
                 if to == DType::F16 { "; use the dtype bf16 or f32" } else { "" }
             );
-            let cure = match given.is_nan() {
-                true => "the training that made it has diverged",
-                false => "if it is a mask, declare that with `allow_infinite` (--allow-infinite)",
-            };
-            Err(error!(NonFinite, "`{name}` is {stored} as {to} at position {position}: {cure}"))
-        })
+        }
+        let cure = match given.is_nan() {
+            true => "the training that made it has diverged",
+            false => "if it is a mask, declare that with `allow_infinite` (--allow-infinite)",
+        };
+        error!(NonFinite, "`{name}` is {stored} as {to} at position {position}: {cure}")
     }
 }
 

@@ -36,13 +36,13 @@ impl<'a> Files<'a> {
         self.paths.truncate(1);
     }
 
-    /// Opens a file that the first one refers to, and gives its number.
-    pub(super) fn add_shard(&mut self, path: &Path) -> Result<usize> {
+    /// Opens a file that the first one refers to, such as a shard, and gives its number.
+    pub(super) fn add_part(&mut self, path: &Path, what: &str) -> Result<usize> {
         let name = path.file_name().unwrap_or_default().display();
         match store::of(path)?.open(path) {
             Ok(Some(blob)) => Ok(self.add(path.into(), blob)),
             Err(cause) if cause.kind() != ErrorKind::NotFound => Err(cause),
-            _ => Err(error!(Incomplete, "its shard `{name}` is missing: gone, or still to come")),
+            _ => Err(error!(Incomplete, "its {what} `{name}` is missing: gone, or still to come")),
         }
     }
 
@@ -127,6 +127,19 @@ impl<'a> Files<'a> {
         Ok(&self.window[(start - self.held.1.start) as usize..][..length])
     }
 
+    /// As [`fetch`](Self::fetch), for bytes that the caller then changes.
+    pub(super) fn fetch_to_change(
+        &mut self,
+        file: usize,
+        start: u64,
+        length: usize,
+    ) -> Result<&mut [u8]> {
+        end_within(self.length(file), start, length)?;
+        self.turn_to(file);
+        self.blobs[file].read_at(&mut self.window[..length], start)?;
+        Ok(&mut self.window[..length])
+    }
+
     pub(super) fn read_into(&mut self, file: usize, start: u64, to: &mut [u8]) -> Result<()> {
         if to.len() <= READ_AHEAD {
             to.copy_from_slice(self.fetch(file, start, to.len())?);
@@ -187,12 +200,17 @@ impl SharedFiles<'_> {
         start: u64,
         to: &'a mut [u8],
     ) -> Result<&'a [u8]> {
-        let (blob, length) = self.blobs[file].expect("the file is shared");
-        let end = end_within(length, start, to.len())?;
+        let end = start.saturating_add(to.len() as u64);
         if file == self.held.0 && start >= self.held.1.start && end <= self.held.1.end {
             return Ok(&self.window[(start - self.held.1.start) as usize..][..to.len()]);
         }
-        blob.read_at(to, start).map(|()| &*to)
+        self.read_into(file, start, to).map(|()| &*to)
+    }
+
+    pub(super) fn read_into(&self, file: usize, start: u64, to: &mut [u8]) -> Result<()> {
+        let (blob, length) = self.blobs[file].expect("the file is shared");
+        end_within(length, start, to.len())?;
+        blob.read_at(to, start)
     }
 }
 

@@ -130,6 +130,12 @@ impl PartialEq for Fingerprint {
     }
 }
 
+impl Hash for Fingerprint {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.identity.hash(state);
+    }
+}
+
 /// The part of a URL before `://`.
 fn scheme(path: &Path) -> Option<&str> {
     let bytes = path.as_os_str().as_encoded_bytes();

@@ -13,7 +13,7 @@ use super::{Agent, Batch, Env};
 use crate::checkpoint::discover::recovery::Resumed;
 use crate::device::Device;
 use crate::error::{ErrorKind, Result, ensure, error};
-use crate::onnx::{self, metadata::ModelTemplate};
+use crate::onnx::metadata::ModelTemplate;
 use crate::rundir::RunFolder;
 use crate::runtime::{Model, Options, Trainer};
 use progress::ProgressTracker;
@@ -292,7 +292,9 @@ fn resume(trainer: &mut Trainer, folder: &RunFolder) -> Result<Option<Resumed>> 
 
 /// The model gets one thread, which leaves the cores to the trainer and the other workers.
 fn load_policy(folder: &Path, device: Device) -> Result<Model> {
-    Model::new(&onnx::load(folder.join(POLICY_FILE))?, Options::default().threads(1).device(device))
+    // Workers ask for each poll that matters.
+    let options = Options::default().threads(1).poll_interval(Duration::from_secs(1));
+    Model::load(folder.join(POLICY_FILE), options.device(device))
 }
 
 /// A flag that Ctrl-C or SIGTERM sets, for an orderly end. A second signal ends the process at once.

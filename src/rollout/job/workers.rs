@@ -1,7 +1,8 @@
 //! A job's workers: starting them, asking them for experience, and replacing those that fail.
 //!
-//! A worker restores the newest good checkpoint for each request. A request is answered at most
-//! `staleness` rounds after it was sent, which is what bounds the age of the experience.
+//! A worker takes the newest good checkpoint for each request, from banks that all workers on its
+//! device share. A request is answered at most `staleness` rounds after it was sent, which is what
+//! bounds the age of the experience.
 
 use super::channel::{Channel, READ_TIMEOUT, Reply, RolloutRequest};
 use super::{Job, load_policy};
@@ -9,7 +10,7 @@ use crate::checkpoint::discover::recovery;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::mix;
 use crate::rollout::{Batch, Env, Request, Worker};
-use crate::runtime::Model;
+use crate::runtime::{FollowOptions, Follower, Model};
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -224,6 +225,8 @@ impl WorkerProcess {
 struct Collector<E: Env> {
     folder: PathBuf,
     model: Model,
+    /// A worker that has nobody to share with, or no way to, restores for itself.
+    follower: Option<Follower>,
     worker: Worker<E>,
 }
 
@@ -231,11 +234,29 @@ impl<E: Env> Collector<E> {
     fn new(job: &Job<E>, index: usize, folder: &Path, envs: usize, seed: u64) -> Result<Self> {
         let model = load_policy(folder, job.device_of(index))?;
         let envs = (0..envs.max(1)).map(|_| (job.make_env)()).collect();
-        Ok(Self { folder: folder.into(), worker: Worker::new(&model, envs, seed)?, model })
+        let mut options = FollowOptions::new().shared(true);
+        options.ignores_hold = true;
+        let shares = job.workers > 1 && model.can_share();
+        let follower = shares.then(|| model.follow_with_options(folder, options)).transpose()?;
+        Ok(Self {
+            folder: folder.into(),
+            worker: Worker::new(&model, envs, seed)?,
+            model,
+            follower,
+        })
     }
 
-    /// Restores the newest checkpoint and collects a batch. Returns the model's count of restores.
+    /// Takes the newest checkpoint and collects a batch. Returns the model's count of restores.
     fn fill(&mut self, request: RolloutRequest, batch: &mut Batch<E>) -> Result<u64> {
+        // If the group cannot give the newest, a restore of its own gets that or says why not.
+        let status = self.follower.as_ref().map(Follower::catch_up);
+        if status.is_none_or(|status| status.last_error.is_some()) {
+            self.restore_newest()?;
+        }
+        Ok(self.worker.collect(request.steps, request.exploration, batch)?.sequence())
+    }
+
+    fn restore_newest(&self) -> Result<()> {
         const TRIES: usize = 100;
         let restore = || {
             recovery::resume_newest(&self.folder, |path| {
@@ -247,8 +268,7 @@ impl<E: Env> Collector<E> {
         let is_final = |outcome: &Result<_>| {
             !outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::NotFound)
         };
-        (1..TRIES).map(|_| restore()).find(is_final).unwrap_or_else(restore)?;
-        Ok(self.worker.collect(request.steps, request.exploration, batch)?.sequence())
+        (1..TRIES).map(|_| restore()).find(is_final).unwrap_or_else(restore).map(drop)
     }
 }
 

@@ -2,10 +2,9 @@
 
 use super::logging::FollowerLog;
 use super::options::OnRestore;
-use super::poller::{LastRestored, Poller};
-use super::status::{SharedStatus, ThreadState};
-use super::{FollowOptions, FollowStatus, FollowTarget, FollowUpdate};
-use crate::checkpoint::discover::Location;
+use super::poller::{PollSettings, Poller};
+use super::status::{StatusBoard, ThreadState};
+use super::{FollowOptions, FollowStatus, FollowTarget, FollowUpdate, Polling, group};
 use crate::checkpoint::store;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::fork::ForkGuard;
@@ -47,16 +46,16 @@ use std::time::{Duration, Instant};
 /// ```
 #[must_use = "following stops when the follower is dropped"]
 pub struct Follower {
-    shared: Arc<SharedStatus>,
+    board: Arc<StatusBoard>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 /// A follower that has polled once, on the caller's thread, and has no thread of its own yet.
 pub struct StartingFollower {
-    shared: Arc<SharedStatus>,
-    poller: Poller,
+    board: Arc<StatusBoard>,
+    poller: Box<dyn Polling>,
     logger: FollowerLog,
-    interval: Duration,
+    began: Instant,
     on_restore: Option<OnRestore>,
     wait: Option<Duration>,
     /// A follower with a `wait` may fail, so it replaces earlier ones only at its first restore.
@@ -82,31 +81,42 @@ impl StartingFollower {
         interval: Option<Duration>,
         start: StartReason<'_>,
     ) -> Result<Self> {
-        let FollowOptions { binding, wait, on_restore } = options;
+        let FollowOptions { binding, wait, on_restore, is_shared, ignores_hold } = options;
+        let no_model = || error!(Unsupported, "only a model can share its weights");
+        let sharer =
+            is_shared.then(|| target.as_model().cloned().ok_or_else(no_model)).transpose()?;
+        sharer.iter().try_for_each(group::check_shareable)?;
         let default_millis = if store::is_remote(location) { 1000 } else { 20 };
         let interval = interval.unwrap_or(Duration::from_millis(default_millis));
         // Absolute, so that a later change of directory does not move it.
         let (location, feeds) = (store::absolute(location)?, binding.feeds(target.variables())?);
-        let mut poller = Poller::new(Arc::clone(&target), Location::new(&location), binding);
+        let settings = PollSettings { location, binding, interval, obeys_hold: !ignores_hold };
+        let (mut own, began) = (Poller::new(target.clone(), settings.clone()), Instant::now());
         // Even with no `wait` to speak of, a checkpoint that is there gets time to prove complete.
         let deadline =
             wait.and_then(|wait| Instant::now().checked_add(wait.max(Duration::from_secs(3))));
         let interrupt = Interrupt { deadline, is_brief: true, ..Interrupt::current() };
-        match start {
-            StartReason::New => interrupt.clone().during(|| poller.check_compatible()).0?,
-            StartReason::Spawned => {}
-            StartReason::Forked(parents) => {
-                poller.last_restored = lock(&parents.shared.last_restored).clone()
-            }
+        if let StartReason::New = start {
+            interrupt.clone().during(|| own.check_compatible()).0?;
         }
-        let shared = Arc::new(SharedStatus::new(target, location, feeds));
-        lock(&shared.last_restored).clone_from(&poller.last_restored);
+        let board = Arc::new(StatusBoard::new(target, settings.location.clone(), feeds));
         if wait.is_none() {
-            shared.target.followers().register(&shared);
+            board.target.followers().register(&board);
+        }
+        let mut poller = match sharer {
+            Some(model) => {
+                board.target.followers().begin_sharing(&board)?;
+                group::join(&model, &board, settings)?
+            }
+            None => Box::new(own),
+        };
+        if let StartReason::Forked(Follower { board: parents, .. }) = start {
+            parents.group.get().into_iter().for_each(|group| group.free_inherited());
+            poller.progress().last_restored = lock(&parents.last_restored).clone();
+            lock(&board.last_restored).clone_from(&poller.progress().last_restored);
         }
         let (logger, is_registered) = (FollowerLog::default(), wait.is_none());
-        let mut starting =
-            Self { shared, poller, logger, interval, on_restore, wait, is_registered };
+        let mut starting = Self { board, poller, logger, began, on_restore, wait, is_registered };
         starting.poll(interrupt);
         Ok(starting)
     }
@@ -114,17 +124,17 @@ impl StartingFollower {
     /// Reports the first poll, and starts the thread.
     pub fn spawn(mut self) -> Result<Follower> {
         self.report();
-        let shared = Arc::clone(&self.shared);
+        let board = Arc::clone(&self.board);
         let thread =
             thread::Builder::new().name("steadygraph-follow".into()).spawn(move || self.follow());
-        let thread = thread.map_err(|cause| Error::io("follow", &shared.location, &cause))?;
-        Ok(Follower { shared, thread: Mutex::new(Some(thread)) })
+        let thread = thread.map_err(|cause| Error::io("follow", &board.location, &cause))?;
+        Ok(Follower { board, thread: Mutex::new(Some(thread)) })
     }
 
     /// Calls [`spawn`](Self::spawn), and waits for the first restore if the options ask for that.
     pub(crate) fn spawn_and_wait(self) -> Result<Follower> {
-        let (wait, began) = (self.wait, self.poller.began);
-        let (follower, spent) = (self.spawn()?, began.elapsed().unwrap_or_default());
+        let (wait, began) = (self.wait, self.began);
+        let (follower, spent) = (self.spawn()?, began.elapsed());
         match wait {
             Some(timeout) if !follower.wait_for_first(timeout.saturating_sub(spent)) => {
                 Err(follower.timeout_error(timeout))
@@ -134,12 +144,18 @@ impl StartingFollower {
     }
 
     fn follow(mut self) {
-        let cancelled = Some(Arc::clone(&self.shared.is_cancelled));
+        let cancelled = Some(Arc::clone(&self.board.is_cancelled));
         let interrupt = Interrupt { cancelled, is_repeated: true, ..Interrupt::default() };
-        let is_closed = |state: &ThreadState| state.is_closed;
-        while !self.shared.wait(self.poller.next_delay(self.interval), is_closed).is_closed {
+        loop {
+            self.poller.wait(&self.board);
+            if self.board.wait(Duration::ZERO, |_| true).is_closed {
+                return;
+            }
             // Waiting for a fork could deadlock: its thread may be about to close this follower.
-            let Some(guard) = ForkGuard::try_take() else { continue };
+            let Some(guard) = ForkGuard::try_take() else {
+                thread::sleep(Duration::from_millis(1));
+                continue;
+            };
             self.poll(interrupt.clone());
             drop(guard);
             self.report();
@@ -147,20 +163,22 @@ impl StartingFollower {
     }
 
     fn poll(&mut self, interrupt: Interrupt) {
-        let Self { shared, poller, is_registered, .. } = self;
-        shared.run_poll(|| {
+        let Self { board, poller, is_registered, .. } = self;
+        board.run_poll(|| {
             let mut result = interrupt.clone().during(|| poller.poll()).0;
-            if let Some((report, _)) = poller.unreported.as_ref().filter(|_| !*is_registered) {
-                shared.target.followers().register(shared);
+            let restored =
+                poller.progress().unreported.as_ref().map(|(report, _)| report.version());
+            if let Some(version) = restored.filter(|_| !*is_registered) {
+                board.target.followers().register(board);
                 *is_registered = true;
                 // A follower that has just been replaced may have got one more restore in.
-                if shared.target.served().version != report.version() {
-                    poller.last_restored = LastRestored::default();
+                if board.target.served().version != version {
+                    poller.start_over();
                     result = interrupt.during(|| poller.poll()).0;
                 }
             }
-            if poller.unreported.is_some() {
-                lock(&shared.last_restored).clone_from(&poller.last_restored);
+            if poller.progress().unreported.is_some() {
+                lock(&board.last_restored).clone_from(&poller.progress().last_restored);
             }
             result
         });
@@ -168,9 +186,10 @@ impl StartingFollower {
 
     /// Loggers and callbacks are the user's code, so they run with no lock held and delay no fork.
     fn report(&mut self) {
-        let Self { shared, poller, logger, on_restore, is_registered, .. } = self;
-        shared.run_user_code(|version| {
-            if let Some((report, served)) = poller.unreported.take() {
+        let Self { board, poller, logger, on_restore, is_registered, .. } = self;
+        let progress = poller.progress();
+        board.run_user_code(|version| {
+            if let Some((report, served)) = progress.unreported.take() {
                 logger.restored(&report, served.restore_time);
                 if let Some(callback) = on_restore
                     && catch_unwind(AssertUnwindSafe(|| callback(&report))).is_err()
@@ -181,8 +200,8 @@ impl StartingFollower {
             }
             // A caller that waits for the first checkpoint expects that there is none yet.
             let is_missing = |cause: &Error| cause.kind() == ErrorKind::NotFound;
-            if *is_registered || !poller.result.last_error.as_ref().is_some_and(is_missing) {
-                logger.warn_if_stale(&poller.result, version);
+            if *is_registered || !progress.result.last_error.as_ref().is_some_and(is_missing) {
+                logger.warn_if_stale(&progress.result, version);
             }
         });
     }
@@ -191,7 +210,7 @@ impl StartingFollower {
 impl Follower {
     /// What the follower serves now, and why it is behind if it is.
     pub fn status(&self) -> FollowStatus {
-        self.shared.status()
+        self.board.status()
     }
 
     /// Says whether a version newer than `than` is being served, without waiting.
@@ -223,20 +242,31 @@ impl Follower {
             false if state.result.finished || state.is_closed => FollowUpdate::Finished,
             false => FollowUpdate::Pending,
         };
-        update(&self.shared.wait(timeout, |state| update(state) != FollowUpdate::Pending))
+        update(&self.board.wait(timeout, |state| update(state) != FollowUpdate::Pending))
     }
 
     /// Waits until a first checkpoint has been restored, and says whether one has.
     #[doc(hidden)]
     pub fn wait_for_first(&self, timeout: Duration) -> bool {
         let has_restored = |state: &ThreadState| state.result.restores > 0;
-        has_restored(&self.shared.wait(timeout, |state| has_restored(state) || state.is_closed))
+        has_restored(&self.board.wait(timeout, |state| has_restored(state) || state.is_closed))
+    }
+
+    /// Waits until a follower that shares its banks has the checkpoint that is the newest now, or has
+    /// been told why not.
+    pub(crate) fn catch_up(&self) -> FollowStatus {
+        if let Some(number) = self.board.group.get().map(|group| group.catch_up()) {
+            drop(
+                self.board.wait(Duration::MAX, |it| it.result.catch_ups >= number || it.is_closed),
+            );
+        }
+        self.status()
     }
 
     /// The error that says why nothing was restored within `timeout`.
     #[doc(hidden)]
     pub fn timeout_error(&self, timeout: Duration) -> Error {
-        let location = self.shared.location.display();
+        let location = self.board.location.display();
         let cause = self.status().last_error;
         let cause = cause.unwrap_or_else(|| error!(Busy, "{location} is still being read"));
         cause.context(format_args!("no checkpoint was restored within {timeout:?}"))
@@ -245,20 +275,20 @@ impl Follower {
     /// Whether the follower has been closed, or replaced by a later one.
     #[doc(hidden)]
     pub fn is_closed(&self) -> bool {
-        self.shared.is_cancelled.load(std::sync::atomic::Ordering::Relaxed)
+        self.board.is_cancelled.load(std::sync::atomic::Ordering::Relaxed)
     }
 
     /// Stops the following. A running callback is not waited for, since it may be waiting for us.
     #[doc(hidden)]
     pub fn close(&self) {
-        if self.shared.is_inherited() {
+        if self.board.is_inherited() {
             // A forked child has the handle and not the thread.
             if let Ok(mut thread) = self.thread.try_lock() {
                 std::mem::forget(thread.take());
             }
             return;
         }
-        let (is_ending, thread) = (self.shared.close(), lock(&self.thread).take());
+        let (is_ending, thread) = (self.board.close(), lock(&self.thread).take());
         if let Some(thread) = thread.filter(|_| is_ending) {
             thread.join().ok();
         }

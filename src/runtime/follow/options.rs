@@ -23,6 +23,9 @@ pub struct FollowOptions {
     pub(super) binding: Binding,
     pub(super) wait: Option<Duration>,
     pub(super) on_restore: Option<OnRestore>,
+    pub(super) is_shared: bool,
+    /// A job's workers go on with its training, which no hold affects.
+    pub(crate) ignores_hold: bool,
 }
 
 impl FollowOptions {
@@ -43,6 +46,16 @@ impl FollowOptions {
         Self { wait: Some(timeout), ..self }
     }
 
+    /// Holds the weights once for all of this user's processes that follow the location so, with the
+    /// same model and binding. One of them restores, and the others map its banks and only switch.
+    /// They find each other by themselves, and any of them may be killed or stopped at any time.
+    ///
+    /// It needs Linux. While the follower is open, the variables that it does not feed cannot be
+    /// restored in any other way, since the other processes have them too.
+    pub fn shared(self, is_shared: bool) -> Self {
+        Self { is_shared, ..self }
+    }
+
     /// Calls this after each restore, on the follower's thread, and looks for no further checkpoint
     /// until it returns. For one that is there at the start, it is called on the caller's thread.
     pub fn on_restore(self, callback: impl FnMut(&RestoreReport) + Send + 'static) -> Self {
@@ -53,6 +66,7 @@ impl FollowOptions {
 impl fmt::Debug for FollowOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("FollowOptions");
-        fields.field("binding", &self.binding).field("wait", &self.wait).finish_non_exhaustive()
+        fields.field("binding", &self.binding).field("wait", &self.wait);
+        fields.field("shared", &self.is_shared).finish_non_exhaustive()
     }
 }

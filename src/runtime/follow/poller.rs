@@ -1,10 +1,10 @@
 //! One poll of a follower: lists the location, and restores the newest checkpoint that is good.
 
-use super::{FollowTarget, ServedWeights};
+use super::status::StatusBoard;
+use super::{Polling, Progress, RestoreTarget, Taken};
 use crate::checkpoint::discover::{self, Candidate, Listing, Location, Query};
 use crate::checkpoint::{Binding, Fingerprint, ShardHistory};
 use crate::error::{Error, ErrorKind, Result};
-use crate::runtime::RestoreReport;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -49,6 +49,25 @@ pub(super) struct PollResult {
     pub(super) last_error: Option<Error>,
     pub(super) finished: bool,
     pub(super) held_step: Option<u64>,
+    pub(super) restorer: Option<u32>,
+    pub(super) stragglers: Vec<u32>,
+    /// How many calls of [`catch_up`](super::Follower::catch_up) it answers.
+    pub(super) catch_ups: u64,
+}
+
+impl PollResult {
+    /// `started` is when the poll began.
+    pub(super) fn note_staleness(&mut self, started: Instant) {
+        self.stale_since = self.last_error.as_ref().map(|_| self.stale_since.unwrap_or(started));
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct PollSettings {
+    pub(super) location: PathBuf,
+    pub(super) binding: Binding,
+    pub(super) interval: Duration,
+    pub(super) obeys_hold: bool,
 }
 
 #[derive(Clone, Default)]
@@ -56,51 +75,72 @@ pub(super) struct LastRestored {
     served: Option<Candidate>,
     /// The fingerprints that the checkpoint's shards had when they were read.
     shards: Vec<Fingerprint>,
+    /// A member of a group has only this.
+    pub(super) taken: Option<Taken>,
 }
 
 pub(super) struct Poller {
-    target: Arc<dyn FollowTarget>,
+    target: Arc<dyn RestoreTarget>,
     location: Location,
-    binding: Binding,
-    pub(super) last_restored: LastRestored,
-    pub(super) began: SystemTime,
+    settings: PollSettings,
+    pub(super) progress: Progress,
+    began: SystemTime,
     /// The failures of files that are still there, unchanged, and newer than the served one.
     failures: HashMap<PathBuf, FailedRestore>,
-    pub(super) result: PollResult,
-    /// The last restore, until the log and the callback have been told of it.
-    pub(super) unreported: Option<(RestoreReport, ServedWeights)>,
     /// How long the last two listings took. The shorter counts, since one may have been delayed.
     listing_times: [Duration; 2],
     /// How many polls in a row the store has failed.
     failed_polls: u32,
 }
 
+impl Polling for Poller {
+    fn poll(&mut self) -> PollResult {
+        let (started, failed_before) = (Instant::now(), std::mem::take(&mut self.failed_polls));
+        self.list_and_restore();
+        if self.failed_polls > 0 {
+            self.failed_polls = failed_before.saturating_add(1);
+        }
+        self.progress.result.note_staleness(started);
+        self.progress.result.clone()
+    }
+
+    fn wait(&mut self, board: &StatusBoard) {
+        drop(board.wait(self.next_delay(), |state| state.is_closed));
+    }
+
+    fn start_over(&mut self) {
+        self.progress.last_restored = LastRestored::default();
+    }
+
+    fn progress(&mut self) -> &mut Progress {
+        &mut self.progress
+    }
+}
+
 impl Poller {
-    pub(super) fn new(target: Arc<dyn FollowTarget>, location: Location, binding: Binding) -> Self {
+    pub(super) fn new(target: Arc<dyn RestoreTarget>, settings: PollSettings) -> Self {
         Self {
             target,
-            location,
-            binding,
-            last_restored: LastRestored::default(),
+            location: Location::new(&settings.location),
+            settings,
+            progress: Progress::default(),
             failures: HashMap::new(),
             began: SystemTime::now(),
-            result: PollResult::default(),
-            unreported: None,
             listing_times: [Duration::ZERO; 2],
             failed_polls: 0,
         }
     }
 
     fn list(&mut self, limit: usize) -> Result<Listing> {
-        let wanted = Some((self.target.variables(), &self.binding));
-        let served = self.last_restored.served.as_ref();
-        self.location.list(&Query { served, limit, obeys_hold: true, wanted })
+        let wanted = Some((self.target.variables(), &self.settings.binding));
+        let served = self.progress.last_restored.served.as_ref();
+        self.location.list(&Query { served, limit, obeys_hold: self.settings.obeys_hold, wanted })
     }
 
     /// Fails if the checkpoints that are there have other names or shapes than the model. Any other
     /// problem may pass with time, but that one does not.
     pub(super) fn check_compatible(&mut self) -> Result<()> {
-        let (target, binding) = (Arc::clone(&self.target), self.binding.clone());
+        let (target, binding) = (Arc::clone(&self.target), self.settings.binding.clone());
         let wanted = Some((target.variables(), &binding));
         let mismatch = |file: &Candidate| discover::incompatibility(&file.path, wanted);
         let listing = match self.list(1) {
@@ -117,11 +157,14 @@ impl Poller {
         if all.iter().all(|file| mismatch(file).is_some()) { Err(cause) } else { Ok(()) }
     }
 
-    pub(super) fn next_delay(&self, interval: Duration) -> Duration {
+    pub(super) fn next_delay(&self) -> Duration {
         /// Waiting this many times as long as a listing takes bounds its share of a core.
         const DELAY_PER_LISTING: u32 = 20;
         let listing_time = self.listing_times[0].min(self.listing_times[1]);
-        let delay = interval.max((listing_time * DELAY_PER_LISTING).min(Duration::from_secs(2)));
+        let delay = self
+            .settings
+            .interval
+            .max((listing_time * DELAY_PER_LISTING).min(Duration::from_secs(2)));
         if self.failed_polls == 0 {
             return delay;
         }
@@ -130,18 +173,6 @@ impl Poller {
         // Jitter keeps the workers from all coming back to a store at the same moment.
         let jitter = 0.5 + fastrand::Rng::with_seed(crate::seed::entropy()).f64() / 2.0;
         delay.max(doubled.min(MAX_BACKOFF).mul_f64(jitter))
-    }
-
-    pub(super) fn poll(&mut self) -> PollResult {
-        let (started, failed_before) = (Instant::now(), std::mem::take(&mut self.failed_polls));
-        self.list_and_restore();
-        if self.failed_polls > 0 {
-            self.failed_polls = failed_before.saturating_add(1);
-        }
-        let result = &mut self.result;
-        result.stale_since =
-            result.last_error.as_ref().map(|_| result.stale_since.unwrap_or(started));
-        result.clone()
     }
 
     fn list_and_restore(&mut self) {
@@ -153,7 +184,7 @@ impl Poller {
             Ok(listing) => listing,
             Err(cause) => {
                 self.failed_polls = u32::from(cause.kind() != ErrorKind::NotFound);
-                self.result.last_error = Some(cause);
+                self.progress.result.last_error = Some(cause);
                 return;
             }
         };
@@ -164,8 +195,9 @@ impl Poller {
         self.failures = unchanged.collect();
 
         let (refusal, is_done) = self.restore_newest(&listing.newer);
-        self.result.last_error = listing.refusal.clone().or(refusal).or_else(|| listing.problem());
-        (self.result.finished, self.result.held_step) =
+        self.progress.result.last_error =
+            listing.refusal.clone().or(refusal).or_else(|| listing.problem());
+        (self.progress.result.finished, self.progress.result.held_step) =
             (listing.is_finished && is_done, listing.held_step);
         if !was_refused && !self.failures.is_empty() && self.failed_polls == 0 {
             self.list_and_restore();
@@ -208,19 +240,20 @@ impl Poller {
     }
 
     fn restore(&mut self, candidate: &Candidate) -> Result<()> {
-        let LastRestored { served, shards } = &self.last_restored;
+        let LastRestored { served, shards, .. } = &self.progress.last_restored;
         let is_rewritten = served.as_ref().is_some_and(|served| served.path == candidate.path);
         let served = if is_rewritten { &shards[..] } else { &[] };
         let found = candidate.open(ShardHistory { served, watched_since: Some(self.began) })?;
-        let (report, mut files_read) = self.target.restore(found, &self.binding)?;
+        let (report, mut files_read) = self.target.restore(found, &self.settings.binding)?;
         let (mut served, read) = (candidate.clone(), files_read.files.remove(0));
         // An equal fingerprint is kept, since its times have the other candidates' precision.
         if read != served.fingerprint {
             served.fingerprint = read;
         }
-        self.last_restored = LastRestored { served: Some(served), shards: files_read.files };
-        self.unreported = Some((report, self.target.served()));
-        self.result.restores += 1;
+        self.progress.last_restored =
+            LastRestored { served: Some(served), shards: files_read.files, taken: None };
+        self.progress.unreported = Some((report, self.target.served()));
+        self.progress.result.restores += 1;
         Ok(())
     }
 
@@ -236,7 +269,7 @@ impl Poller {
         // An outage, however long, is not the file's fault.
         let is_counted =
             was_counted || !is_transient || (earlier.is_some() && cause.kind() != ErrorKind::Io);
-        self.result.refused += u64::from(is_counted && !was_counted);
+        self.progress.result.refused += u64::from(is_counted && !was_counted);
         let grace = if is_transient { GIVE_UP_AFTER } else { Duration::ZERO };
         let give_up_at =
             earlier.as_ref().map_or(Instant::now() + grace, |earlier| earlier.give_up_at);

@@ -1,14 +1,13 @@
 //! What a follower's thread shares with those who watch it, wait for it or stop it.
 
-use super::FollowTarget;
 use super::poller::{LastRestored, PollResult};
-use crate::error::{Error, error};
+use super::{FollowTarget, poll_without_panic};
+use crate::error::{Error, Result, ensure, error};
 use crate::runtime::Version;
 use crate::sync::lock;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 /// How a [`Follower`](crate::Follower) is doing.
@@ -34,6 +33,11 @@ pub struct FollowStatus {
     pub restore_time: Option<Duration>,
     /// The step at which the location is [held](crate::hold), if it is.
     pub held_step: Option<u64>,
+    /// The id of the process that restores the [shared](crate::FollowOptions::shared) banks.
+    pub restorer: Option<u32>,
+    /// The ids of the processes that have kept a shared bank for over a second after it was replaced,
+    /// because they are stopped or have a session pinned.
+    pub stragglers: Vec<u32>,
 }
 
 /// The answer to a wait for newer weights.
@@ -48,11 +52,24 @@ pub enum FollowUpdate {
     Pending,
 }
 
-pub(super) struct SharedStatus {
+/// What other threads can do to a follower that shares its banks.
+pub(super) trait GroupHandle: Send + Sync {
+    /// Ends its wait for the next poll.
+    fn wake(&self);
+
+    /// Has the restorer look at the location now. Gives the number that the result will reach.
+    fn catch_up(&self) -> u64;
+
+    /// In a forked child, frees the banks that the parent restores into.
+    fn free_inherited(&self);
+}
+
+pub(super) struct StatusBoard {
     pub(super) target: Arc<dyn FollowTarget>,
     pub(super) location: PathBuf,
     /// For each variable, whether this follower restores it.
-    feeds: Vec<bool>,
+    pub(super) feeds: Vec<bool>,
+    pub(super) group: OnceLock<Arc<dyn GroupHandle>>,
     /// The process that runs the thread. A forked child has no such thread, and must not lock.
     process: u32,
     state: Mutex<ThreadState>,
@@ -76,13 +93,23 @@ pub(super) struct ThreadState {
     replaced: Option<(Instant, Error)>,
 }
 
-impl SharedStatus {
+impl StatusBoard {
     pub(super) fn new(target: Arc<dyn FollowTarget>, location: PathBuf, feeds: Vec<bool>) -> Self {
         let state =
             Mutex::new(ThreadState { version: target.served().version, ..ThreadState::default() });
-        let (changed, last_restored, is_cancelled) = Default::default();
+        let (group, changed, last_restored, is_cancelled) = Default::default();
         let process = std::process::id();
-        Self { target, location, feeds, process, state, changed, last_restored, is_cancelled }
+        Self {
+            target,
+            location,
+            feeds,
+            group,
+            process,
+            state,
+            changed,
+            last_restored,
+            is_cancelled,
+        }
     }
 
     pub(super) fn is_inherited(&self) -> bool {
@@ -91,8 +118,8 @@ impl SharedStatus {
 
     pub(super) fn status(&self) -> FollowStatus {
         let (served, state) = (self.target.served(), lock(&self.state));
-        let PollResult { restores, refused, stale_since, last_error, finished, held_step } =
-            state.result.clone();
+        let PollResult { restores, refused, stale_since, finished, held_step, restorer, .. } =
+            state.result;
         // A store or a callback that hangs gives no error, so only the time shows it.
         let is_overdue = |since: &Instant| since.elapsed() > Duration::from_secs(1);
         let overdue = state.poll_started.filter(is_overdue);
@@ -108,11 +135,13 @@ impl SharedStatus {
                 .or(stale_since)
                 .or(overdue)
                 .map_or(Duration::ZERO, |since| since.elapsed()),
-            last_error: stopped.or(last_error),
+            last_error: stopped.or_else(|| state.result.last_error.clone()),
             finished,
             age: served.written.map(|written| written.elapsed().unwrap_or_default()),
             restore_time: served.restore_time,
             held_step,
+            restorer,
+            stragglers: state.result.stragglers.clone(),
         }
     }
 
@@ -134,13 +163,7 @@ impl SharedStatus {
         }
         state.poll_started = Some(Instant::now());
         drop(state);
-        let result = catch_unwind(AssertUnwindSafe(poll)).unwrap_or_else(|_| {
-            let former = lock(&self.state).result.clone();
-            let last_error =
-                Some(error!(Unsupported, "following has panicked; please report this"));
-            let stale_since = former.stale_since.or(Some(Instant::now()));
-            PollResult { last_error, stale_since, ..former }
-        });
+        let result = poll_without_panic(poll, || lock(&self.state).result.clone());
         let version = self.target.served().version;
         let mut state = lock(&self.state);
         let has_restored = result.restores > state.result.restores;
@@ -175,46 +198,90 @@ impl SharedStatus {
         lock(&self.state).is_closed = true;
         self.is_cancelled.store(true, Relaxed);
         self.changed.notify_all();
+        self.group.get().into_iter().for_each(|group| group.wake());
         self.wait(Duration::MAX, |state| state.poll_started.is_none()).in_user_code_since.is_none()
     }
 }
 
 #[derive(Default)]
-pub(crate) struct Followers(Mutex<Vec<Weak<SharedStatus>>>);
+pub(crate) struct Followers {
+    registered: Mutex<Vec<Weak<StatusBoard>>>,
+    /// Those that share their banks, from their start on.
+    sharing: Mutex<Vec<Weak<StatusBoard>>>,
+}
 
 impl Followers {
     /// Adds a follower, and closes any that share a variable with it and would undo its restores.
-    pub(super) fn register(&self, new: &Arc<SharedStatus>) {
-        let mut all = lock(&self.0);
+    pub(super) fn register(&self, new: &Arc<StatusBoard>) {
+        let mut all = lock(&self.registered);
         let overlaps =
-            |shared: &Arc<SharedStatus>| shared.feeds.iter().zip(&new.feeds).any(|(a, b)| *a && *b);
+            |board: &Arc<StatusBoard>| board.feeds.iter().zip(&new.feeds).any(|(a, b)| *a && *b);
         let (replaced, kept): (Vec<_>, Vec<_>) = still_open(&all).into_iter().partition(overlaps);
         *all = kept.iter().chain([new]).map(Arc::downgrade).collect();
         drop(all);
-        for shared in replaced {
+        for board in replaced {
             let cause = error!(
                 InvalidArgument,
                 "it has stopped, since the model now follows {}",
                 new.location.display()
             );
-            lock(&shared.state).replaced = Some((Instant::now(), cause));
-            shared.close();
+            lock(&board.state).replaced = Some((Instant::now(), cause));
+            board.close();
         }
+    }
+
+    /// Notes that a follower is about to share its banks. From then on, nothing may change the
+    /// variables that it does not feed.
+    pub(super) fn begin_sharing(&self, new: &Arc<StatusBoard>) -> Result<()> {
+        for other in still_open(&lock(&self.registered)) {
+            ensure!(
+                other.feeds.iter().zip(&new.feeds).all(|(&theirs, &own)| own || !theirs),
+                InvalidArgument,
+                "the follower of {} feeds variables that the new one would share unchanged; close it first",
+                other.location.display()
+            );
+        }
+        self.check_sharing_allows((0..new.feeds.len()).filter(|&variable| new.feeds[variable]))?;
+        let mut sharing = lock(&self.sharing);
+        *sharing = still_open(&sharing).iter().chain([new]).map(Arc::downgrade).collect();
+        Ok(())
+    }
+
+    /// Fails if the next switch to a shared bank would undo a write to any of these variables. Says
+    /// whether a follower shares its banks at all.
+    pub(crate) fn check_sharing_allows(
+        &self,
+        variables: impl Iterator<Item = usize> + Clone,
+    ) -> Result<bool> {
+        let sharing = still_open(&lock(&self.sharing));
+        for board in &sharing {
+            let Some(kept) = variables.clone().find(|&variable| !board.feeds[variable]) else {
+                continue;
+            };
+            return Err(error!(
+                InvalidArgument,
+                "`{}` is shared with the processes that follow {}, and is no part of what they \
+                 restore; close that follower first",
+                board.target.variables().list[kept].name,
+                board.location.display()
+            ));
+        }
+        Ok(!sharing.is_empty())
     }
 
     /// Tells all who wait on any of the followers that this version is now served.
     pub(crate) fn announce(&self, version: Version) {
-        let followers = still_open(&lock(&self.0));
-        for shared in followers {
-            let mut state = lock(&shared.state);
+        let followers = still_open(&lock(&self.registered));
+        for board in followers {
+            let mut state = lock(&board.state);
             state.version = state.version.max(version);
-            shared.changed.notify_all();
+            board.changed.notify_all();
         }
     }
 }
 
-fn still_open(followers: &[Weak<SharedStatus>]) -> Vec<Arc<SharedStatus>> {
+fn still_open(followers: &[Weak<StatusBoard>]) -> Vec<Arc<StatusBoard>> {
     let is_open =
-        |shared: &Arc<SharedStatus>| !shared.is_inherited() && !shared.is_cancelled.load(Relaxed);
+        |board: &Arc<StatusBoard>| !board.is_inherited() && !board.is_cancelled.load(Relaxed);
     followers.iter().filter_map(Weak::upgrade).filter(is_open).collect()
 }

@@ -3,18 +3,19 @@
 
 use super::bank::{Bank, Banks, served_from};
 use super::initial::initial_source;
+use super::lineage::Lineage;
 use super::slots::{Pass, Slots};
 use crate::backend::{Editor, Queue};
 use crate::checkpoint::WeightSource;
 use crate::error::{ErrorKind, Result, ensure, quoted};
 use crate::graph::{Graph, InitialValue};
-use crate::memory::{Owner, Purpose, Region};
+use crate::memory::{OWN_SIDES, Owner, Purpose, Region};
 use crate::runtime::engine::Engine;
 use crate::runtime::options::RestorePolicy;
 use crate::runtime::report::RestoreReport;
 use crate::runtime::version::Version;
 use crate::sync::lock;
-use crate::tensor::Elements;
+use crate::tensor::{Elements, Tensor};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -27,7 +28,7 @@ pub(in crate::runtime) struct Installer {
     assign_arena: Region,
     /// Until the first restore of a model without initial weights: the values of its frozen
     /// variables, which no checkpoint holds, by their indices.
-    frozen: Option<BTreeMap<usize, InitialValue>>,
+    frozen: BTreeMap<usize, InitialValue>,
     /// The most threads that the next restore may use. The model's own number bounds it too.
     pub(in crate::runtime) threads: usize,
 }
@@ -39,7 +40,7 @@ impl Installer {
             owner: owner.clone(),
             queue: engine.queue(owner)?,
             assign_arena: engine.region(owner, Purpose::Staging),
-            frozen: None,
+            frozen: BTreeMap::new(),
             threads: usize::MAX,
         })
     }
@@ -49,22 +50,20 @@ impl Installer {
         let mut source = initial_source(graph.variables(), graph.initial.0.iter().enumerate());
         let mut bank = Bank::empty(&self.engine, &self.owner);
         self.reserve()?;
-        let written = self.write(&mut bank.memory, None, &mut source, Pass::Write);
+        let written = self.write(&mut bank, None, &mut source, Pass::Write);
         source.data.check_unchanged().and(written).map(|()| bank)
     }
 
     /// A bank with no weights and no memory, which the first restore through this installer replaces.
     pub(in crate::runtime) fn unfilled_bank(&mut self, graph: &Graph) -> Result<Bank> {
         self.engine.check_restorable()?;
-        let mut frozen = BTreeMap::new();
         for (index, (variable, value)) in
             graph.variables().iter().zip(graph.initial.0.iter()).enumerate()
         {
             if graph.structure.naming.frozen.contains(variable.name()) {
-                frozen.insert(index, InitialValue::InMemory(value.clone().into_tensor()?));
+                self.frozen.insert(index, InitialValue::InMemory(value.clone().into_tensor()?));
             }
         }
-        self.frozen = Some(frozen);
         Ok(Bank { is_unfilled: true, ..Bank::empty(&self.engine, &self.owner) })
     }
 
@@ -75,17 +74,38 @@ impl Installer {
         mut source: WeightSource<'_>,
         policy: RestorePolicy,
     ) -> Result<RestoreReport> {
-        self.reserve()?;
-        let version = match policy {
-            // An unfilled bank has no memory, so swapping it out never holds the weights twice.
-            RestorePolicy::InPlace if self.frozen.is_none() => {
-                self.write_in_place(banks, &mut source)?
-            }
-            _ => self.swap_in(banks, &mut source)?,
+        let patches =
+            (policy == RestorePolicy::InPlace).then(|| self.patches_in_place(banks, &source));
+        let version = match patches.flatten() {
+            Some(is_patched) => self.write_in_place(banks, &mut source, &is_patched)?,
+            None => self.swap_in(banks, &mut source)?,
         };
-        let mut report = RestoreReport::new(version, &self.engine.variables, source.bound);
-        report.storage = Some(Arc::clone(&self.engine.storage));
-        Ok(report)
+        Ok(RestoreReport::of_model(&self.engine, version, source.bound))
+    }
+
+    /// Fills a bank that no run reads, taking from `live` what the source does not give.
+    pub(in crate::runtime) fn fill(
+        &mut self,
+        (standby, live): (&mut Bank, &Bank),
+        source: &mut WeightSource<'_>,
+    ) -> Result<()> {
+        self.reserve()?;
+        let written = match live.is_unfilled {
+            true => (self.prepare_first_restore(&mut standby.memory, source))
+                .and_then(|()| self.write(standby, None, source, Pass::CheckAndWrite)),
+            false => self.write(standby, Some(live), source, Pass::CheckAndWrite),
+        };
+        source.conclude(written)?;
+        (standby.version, standby.is_unfilled) = (live.version.next(source.stamp), false);
+        Ok(())
+    }
+
+    /// The value that a variable will have unless a restore feeds it.
+    pub(in crate::runtime) fn kept_value(&self, live: &Bank, variable: usize) -> Result<Tensor> {
+        match self.frozen.get(&variable).filter(|_| live.is_unfilled) {
+            Some(value) => value.clone().into_tensor()?.widened(),
+            None => self.engine.read_back(live.intact()?, variable),
+        }
     }
 
     pub(in crate::runtime) fn trim(&mut self) {
@@ -104,14 +124,10 @@ impl Installer {
 
     fn swap_in(&mut self, banks: &Banks, source: &mut WeightSource<'_>) -> Result<Version> {
         let busy = |holders: Vec<_>| banks.busy("the previous version", &holders);
-        let mut writer = banks.cell.writer(banks.time_left()).map_err(busy)?;
+        let mut writer = banks.cell.writer(OWN_SIDES, banks.time_left()).map_err(busy)?;
         let (live, standby) = writer.sides();
-        let kept = Some(live).filter(|live| !live.is_unfilled);
-        let written = (self.prepare_first_restore(&mut standby.memory, source))
-            .and_then(|()| self.write(&mut standby.memory, kept, source, Pass::CheckAndWrite));
-        source.conclude(written)?;
-        (self.frozen, standby.is_unfilled) = (None, false);
-        standby.version = live.version.next(source.stamp);
+        self.fill((standby, live), source)?;
+        self.frozen.clear();
         // The lock spans the swap, so that `Model::version` is never behind a run's.
         let mut served = lock(&banks.served);
         *served = served_from(source, standby.version);
@@ -126,7 +142,7 @@ impl Installer {
         bank: &mut Region,
         source: &WeightSource<'_>,
     ) -> Result<()> {
-        let Self { engine, queue, frozen: Some(frozen), threads, .. } = self else { return Ok(()) };
+        let Self { engine, queue, frozen, threads, .. } = self;
         let variables = &engine.graph.variables;
         let is_fed = source.bound.fed(variables.len());
         let unfed =
@@ -141,7 +157,7 @@ impl Installer {
         );
         let mut frozen =
             initial_source(variables, frozen.iter().map(|(&index, value)| (index, value)));
-        let slots = Slots { engine, pass: Pass::Write, threads: *threads };
+        let slots = Slots { engine, pass: Pass::Write, threads: *threads, is_patched: &[] };
         bank.grow_to(engine.compiled.bank_bytes)?;
         queue.edit(bank, 0, &mut |editor| {
             slots.feed_all(editor, &mut frozen)?;
@@ -149,9 +165,26 @@ impl Installer {
         })
     }
 
-    fn write_in_place(&mut self, banks: &Banks, source: &mut WeightSource<'_>) -> Result<Version> {
-        source.detach_from_file(self.owner.host_region(Purpose::Staging))?;
-        let slots = Slots { engine: &self.engine, pass: Pass::Check, threads: self.threads };
+    /// Says which feeds can be patched into the live bank, if that can be written at all. A shared one
+    /// cannot, and an unfilled one has no memory, so that swapping it out holds nothing twice.
+    fn patches_in_place(&self, banks: &Banks, source: &WeightSource<'_>) -> Option<Vec<bool>> {
+        let mut reader = banks.reader(self.owner.holder);
+        let live = reader.read();
+        let is_patched =
+            source.bound.feeds.iter().map(|feed| Lineage::can_patch(source, feed, &live));
+        (!live.is_unfilled && !live.memory.is_borrowed()).then(|| is_patched.collect())
+    }
+
+    fn write_in_place(
+        &mut self,
+        banks: &Banks,
+        source: &mut WeightSource<'_>,
+        is_patched: &[bool],
+    ) -> Result<Version> {
+        self.reserve()?;
+        source.detach_from_file(self.owner.host_region(Purpose::Staging), is_patched)?;
+        let slots =
+            Slots { engine: &self.engine, pass: Pass::Check, threads: self.threads, is_patched };
         let checked = self.queue.edit(&mut self.assign_arena, 0, &mut |editor| {
             slots.feed_all(editor, source)?;
             slots.check_refusals(editor, source)
@@ -161,6 +194,7 @@ impl Installer {
         let busy = |holders: Vec<_>| banks.busy("the live version", &holders);
         let mut paused = banks.cell.pause(banks.time_left()).map_err(busy)?;
         let live = paused.live();
+        ensure!(!live.memory.is_borrowed(), Busy, "a follower has just switched to a shared bank");
         self.overwrite(live, source)?;
         live.version = live.version.next(source.stamp);
         *lock(&banks.served) = served_from(source, live.version);
@@ -181,7 +215,7 @@ impl Installer {
         let backup = &mut backup.bytes_mut()[..backup_bytes];
         self.engine.backend.read(&bank.memory, 0, backup)?;
 
-        let Err(cause) = self.write(&mut bank.memory, None, source, Pass::Write) else {
+        let Err(cause) = self.write(bank, None, source, Pass::Write) else {
             bank.damaged.clear();
             return Ok(());
         };
@@ -194,27 +228,41 @@ impl Installer {
         Err(cause)
     }
 
-    /// Fills a bank from the source, and from `live` for the variables that the source lacks.
+    /// Fills a bank from the source. `live` gives the variables that the source lacks, and those that a
+    /// delta's changes apply to if the bank itself has none such.
     fn write(
         &mut self,
-        bank: &mut Region,
+        bank: &mut Bank,
         live: Option<&Bank>,
         source: &mut WeightSource<'_>,
         pass: Pass,
     ) -> Result<()> {
         let Self { engine, queue, assign_arena, threads, .. } = self;
-        let (compiled, slots) = (&engine.compiled, Slots { engine, pass, threads: *threads });
-        let is_fed = source.bound.fed(compiled.weights.len());
-        bank.grow_to(compiled.bank_bytes)?;
-        queue.edit(bank, 0, &mut |editor| {
-            slots.feed_all(editor, source)?;
+        let compiled = &engine.compiled;
+        let (mut is_copied, mut is_patched) = (vec![true; compiled.weights.len()], Vec::new());
+        for (id, feed) in source.bound.feeds.iter().enumerate() {
+            let is_ready = Lineage::can_patch(source, feed, bank);
+            is_copied[feed.variable] =
+                !is_ready && live.is_some_and(|it| Lineage::can_patch(source, feed, it));
+            if is_ready || is_copied[feed.variable] {
+                is_patched.resize(source.bound.feeds.len(), false);
+                is_patched[id] = true;
+            }
+        }
+        source.bound.feeds.iter().for_each(|feed| bank.lineages[feed.variable] = None);
+        let slots = Slots { engine, pass, threads: *threads, is_patched: &is_patched };
+        bank.memory.grow_to(compiled.bank_bytes)?;
+        let Bank { memory, lineages, .. } = bank;
+        queue.edit(memory, 0, &mut |editor| {
             for (variable, location) in compiled.weights.iter().enumerate() {
-                if let Some(live) = live.filter(|_| !is_fed[variable]) {
+                if let Some(live) = live.filter(|_| is_copied[variable]) {
                     let is_damaged = live.damaged.contains(&variable);
                     let from = if is_damaged { live.intact()? } else { &live.memory };
+                    lineages[variable] = None;
                     editor.copy_from(from, location.range.range())?;
                 }
             }
+            slots.feed_all(editor, source)?;
             let (assign, layout) = (&compiled.assign, &engine.assign_layout);
             let assigned = match assign.kernels.is_empty() {
                 true => Ok(()),
@@ -222,6 +270,13 @@ impl Installer {
             };
             // The checks are awaited last, so that a GPU is waited for once. Their error comes first.
             slots.check_refusals(editor, source).and(assigned)
-        })
+        })?;
+        for (variable, lineage) in live.iter().flat_map(|live| live.lineages.iter().enumerate()) {
+            lineages[variable] = *lineage;
+        }
+        for feed in &source.bound.feeds {
+            lineages[feed.variable] = Lineage::of(source, feed);
+        }
+        Ok(())
     }
 }

@@ -3,13 +3,13 @@
 
 use crate::backend::{Editor, Piece, PieceOptions, PieceReader};
 use crate::checkpoint::{
-    BoundTensors, Feed, InMemory, SharedData, StoredTensor, TensorData, WeightSource,
-    convert_integers,
+    BoundTensors, CHANGES_AT_ONCE, Feed, InMemory, SharedData, StoredTensor, TensorData,
+    WeightSource, convert_integers,
 };
 use crate::device::Device;
 use crate::error::{Error, Result, ensure, error};
 use crate::runtime::engine::{Engine, piece_length};
-use crate::tensor::floats::Allowed;
+use crate::tensor::floats::{self, Allowed};
 use crate::tensor::{Elements, TensorView};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -26,6 +26,8 @@ pub(super) struct Slots<'a> {
     pub(super) engine: &'a Engine,
     pub(super) pass: Pass,
     pub(super) threads: usize,
+    /// The feeds of which only the changes are written. Those beyond its end are written whole.
+    pub(super) is_patched: &'a [bool],
 }
 
 /// Reads pieces of tensors that any thread can reach, and keeps the checksum of each piece.
@@ -68,7 +70,9 @@ impl Slots<'_> {
         let mut on_gpu = Vec::new();
         for (id, feed) in bound.feeds.iter().enumerate() {
             let stored = &bound.tensors[feed.tensor];
-            if !is_fed.get(id).is_some_and(|&is_fed| is_fed) {
+            if self.is_patched(id) {
+                self.patch(editor, feed, stored, data)?;
+            } else if !is_fed.get(id).is_some_and(|&is_fed| is_fed) {
                 match data.view(feed.tensor).filter(|view| view.device() != Device::Cpu) {
                     Some(view) => on_gpu.extend(self.plan_on_gpu(editor, id, feed, stored, &view)?),
                     None => self.feed_in_order(editor, id, feed, stored, data)?,
@@ -110,11 +114,13 @@ impl Slots<'_> {
         bound: &BoundTensors,
         data: &mut dyn TensorData,
     ) -> Result<Vec<bool>> {
-        let tensors: Vec<usize> = bound.feeds.iter().map(|feed| feed.tensor).collect();
+        let feeds = || bound.feeds.iter().enumerate().filter(|&(id, _)| !self.is_patched(id));
+        let mut tensors = Vec::with_capacity(bound.feeds.len());
+        tensors.extend(feeds().map(|(_, feed)| feed.tensor));
         let Some(data) = data.share(&tensors)? else { return Ok(Vec::new()) };
         let (mut pieces, mut is_fed) =
-            (Vec::with_capacity(tensors.len()), vec![false; tensors.len()]);
-        for (id, feed) in bound.feeds.iter().enumerate() {
+            (Vec::with_capacity(tensors.len()), vec![false; bound.feeds.len()]);
+        for (id, feed) in feeds() {
             let whole = self.whole(id, feed, &bound.tensors[feed.tensor]);
             let Some(whole) = whole.filter(|it| it.count > 0 && data.has(feed.tensor)) else {
                 continue;
@@ -154,6 +160,38 @@ impl Slots<'_> {
             let start = location.range.start + first * location.dtype.size();
             if self.options().writes { editor.write(start, Elements::Host(bytes)) } else { Ok(()) }
         })
+    }
+
+    /// Checks, converts and writes the elements that a delta lists.
+    fn patch(
+        &self,
+        editor: &mut dyn Editor,
+        feed: &Feed,
+        stored: &StoredTensor,
+        data: &mut dyn TensorData,
+    ) -> Result<()> {
+        let location = &self.engine.compiled.weights[feed.variable];
+        let (from, to) = (stored.usable_dtype()?, location.dtype);
+        let mut converted = [0f32; CHANGES_AT_ONCE];
+        stored.stream_changes(feed.tensor, data, |positions, values| {
+            let converted =
+                &mut bytemuck::cast_slice_mut(&mut converted)[..positions.len() * to.size()];
+            floats::convert(from, values, to, converted);
+            if !floats::all_finite(to, converted)
+                && let Some(refused) = floats::first_refused(from, values, to, self.allowed(feed))
+            {
+                return Err(stored.refusal(positions[refused.position], &refused, to));
+            }
+            if self.options().writes {
+                editor.scatter(location, positions, converted)
+            } else {
+                Ok(())
+            }
+        })
+    }
+
+    fn is_patched(&self, id: usize) -> bool {
+        self.is_patched.get(id).is_some_and(|&is_patched| is_patched)
     }
 
     /// A tensor that is on the GPU already never passes through the host. Integers are copied at once,

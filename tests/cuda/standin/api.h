@@ -28,6 +28,7 @@ constexpr int ATTRIBUTE_MULTIPROCESSORS = 16;
 constexpr int ATTRIBUTE_CAPABILITY_MAJOR = 75;
 constexpr int ATTRIBUTE_CAPABILITY_MINOR = 76;
 constexpr int ATTRIBUTE_VIRTUAL_MEMORY = 102;
+constexpr int ATTRIBUTE_EXPORTS_DESCRIPTORS = 103;
 constexpr unsigned STREAM_NON_BLOCKING = 1;
 constexpr int CAPTURE_GLOBAL = 0;
 constexpr int CAPTURE_THREAD_LOCAL = 1;
@@ -35,6 +36,8 @@ constexpr int MEMORY_HOST = 1;
 constexpr int MEMORY_DEVICE = 2;
 constexpr int LOCATION_DEVICE = 1;
 constexpr int ALLOCATION_PINNED = 1;
+constexpr int HANDLE_DESCRIPTOR = 1;
+constexpr int ACCESS_READ = 1;
 constexpr int ACCESS_READ_WRITE = 3;
 constexpr size_t GRANULE = size_t{2} << 20;
 
@@ -87,6 +90,7 @@ Status cuGetErrorName(int error, const char** name);
 Status cuDeviceGetCount(int* count);
 Status cuDeviceGet(int* device, int ordinal);
 Status cuDeviceGetName(char* name, int length, int device);
+Status cuDeviceGetUuid_v2(char* uuid, int device);
 Status cuDeviceTotalMem_v2(size_t* bytes, int device);
 Status cuDeviceGetAttribute(int* value, int attribute, int device);
 
@@ -139,6 +143,8 @@ Status cuMemAddressReserve(Address* address, size_t size, size_t alignment, Addr
 Status cuMemAddressFree(Address address, size_t size);
 Status cuMemCreate(Handle* memory, size_t size, const AllocationProperties* properties,
                    uint64_t flags);
+Status cuMemExportToShareableHandle(int* descriptor, Handle memory, int type, uint64_t flags);
+Status cuMemImportFromShareableHandle(Handle* memory, void* descriptor, int type);
 Status cuMemRelease(Handle memory);
 Status cuMemMap(Address address, size_t size, size_t offset, Handle memory, uint64_t flags);
 Status cuMemUnmap(Address address, size_t size);

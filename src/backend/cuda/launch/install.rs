@@ -2,7 +2,9 @@
 
 use super::{checked_size, grid};
 use crate::backend::Piece;
-use crate::backend::cuda::params::{Divisor, InstallParams, InstallTask, Taps, dtype_code};
+use crate::backend::cuda::params::{
+    Divisor, InstallParams, InstallTask, PatchParams, THREADS, Taps, dtype_code,
+};
 use crate::backend::cuda::stream::Sink;
 use crate::backend::cuda::target::VEC4;
 use crate::compile::Packing;
@@ -73,4 +75,10 @@ pub(crate) fn install(
 ) -> Result<()> {
     let params = InstallParams { tasks, verdict, task_count: count as u32 };
     sink.launch(&sink.gpu().functions.install, grid([blocks, 1]), &params)
+}
+
+/// Applies a list of patches that is on the GPU, given as its address and its length.
+pub(crate) fn patch(sink: &dyn Sink, (patches, count): (u64, usize), bank: u64) -> Result<()> {
+    let params = PatchParams { patches, bank, count: count as u32 };
+    sink.launch(&sink.gpu().functions.patch, grid([count.div_ceil(THREADS), 1]), &params)
 }

@@ -12,7 +12,7 @@ mod pool;
 mod reduce;
 mod status;
 
-pub(super) use install::{Install, install, plan_installs};
+pub(super) use install::{Install, install, patch, plan_installs};
 pub(super) use matmul::{TILES, suits_blas};
 pub(super) use status::Status;
 

@@ -28,11 +28,11 @@ pub(super) struct Mapped {
     spare: Option<Vec<PhysicalMemory>>,
 }
 
-fn location(device: sys::CUdevice) -> sys::CUmemLocation {
+pub(super) fn location(device: sys::CUdevice) -> sys::CUmemLocation {
     sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device }
 }
 
-fn properties(device: sys::CUdevice) -> sys::CUmemAllocationProp {
+pub(super) fn properties(device: sys::CUdevice) -> sys::CUmemAllocationProp {
     sys::CUmemAllocationProp {
         type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         location: location(device),
@@ -41,24 +41,27 @@ fn properties(device: sys::CUdevice) -> sys::CUmemAllocationProp {
     }
 }
 
-fn reserve(bytes: usize) -> Result<Range<usize>> {
+pub(super) fn reserve(bytes: usize) -> Result<Range<usize>> {
     // SAFETY: the call only reserves addresses.
     let start = unsafe { get!(cuMemAddressReserve(bytes, 0, 0, 0)) }? as usize;
     Ok(start..start + bytes)
 }
 
 /// Nothing may be mapped at the addresses.
-fn unreserve(addresses: Range<usize>) {
+pub(super) fn unreserve(addresses: Range<usize>) {
     // SAFETY: the driver refuses anything but a whole, empty reservation.
     unsafe { retry!(cuMemAddressFree(addresses.start as u64, addresses.len())) }.ok();
 }
 
+pub(super) fn granule_of(card: Card) -> Result<usize> {
+    let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+    // SAFETY: the properties outlive the call.
+    Ok(unsafe { get!(cuMemGetAllocationGranularity(&properties(card.handle), least)) }?)
+}
+
 impl Mapped {
     pub(super) fn new(card: Card) -> Result<Self> {
-        let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        // SAFETY: the properties outlive the call.
-        let granule =
-            unsafe { get!(cuMemGetAllocationGranularity(&properties(card.handle), least)) }?;
+        let granule = granule_of(card)?;
         let capacity = card.total_bytes()?.next_multiple_of(granule);
         Ok(Self {
             device: card.handle,

@@ -4,6 +4,7 @@
 mod free_list;
 mod mapped;
 mod segments;
+mod shared;
 
 use super::context::{Context, Current};
 use super::driver::{get, retry};
@@ -12,7 +13,9 @@ use crate::device::Device;
 use crate::error::{ErrorKind, Result, ensure};
 use crate::memory::{GpuUsage, PageSource, Region, Span, human_bytes};
 use crate::sync::lock;
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
 /// How all the models of this process take one GPU's memory. The driver's context and cuBLAS's own
@@ -73,6 +76,9 @@ fn check_granules(usage: &GpuUsage, count: usize, granule: usize) -> Result<()> 
 /// All that this process holds on one GPU.
 pub(super) struct MemoryPool {
     state: Mutex<(Box<dyn Backing>, GpuUsage)>,
+    /// The shared blocks by their addresses, each with whether it was made here and counts in the usage.
+    shared: Mutex<BTreeMap<usize, bool>>,
+    is_fixed: bool,
     context: Arc<Context>,
 }
 
@@ -98,8 +104,10 @@ impl MemoryPool {
             false => Box::new(segments::Segments::default()),
         };
         let usage = GpuUsage { limit_bytes, ..GpuUsage::default() };
-        let pool = Self { state: Mutex::new((backing, usage)), context: Arc::clone(context) };
-        if matches!(policy, MemoryPolicy::Fixed(_)) {
+        let (state, is_fixed) =
+            (Mutex::new((backing, usage)), matches!(policy, MemoryPolicy::Fixed(_)));
+        let pool = Self { state, shared: Mutex::default(), is_fixed, context: Arc::clone(context) };
+        if is_fixed {
             pool.take(limit_bytes, |backing, current, usage| backing.take_all(current, usage))?;
         }
         Ok(pool)
@@ -107,6 +115,21 @@ impl MemoryPool {
 
     pub(super) fn usage(&self) -> GpuUsage {
         lock(&self.state).1
+    }
+
+    pub(super) fn check_shareable(&self) -> Result<()> {
+        let (card, index) = (self.context.card, self.context.card.index);
+        ensure!(
+            !self.is_fixed,
+            Unsupported,
+            "cuda:{index} has a fixed pool, which cannot be shared; use a limit, or follow without `shared`"
+        );
+        ensure!(
+            card.exports_descriptors()?,
+            Unsupported,
+            "the driver cannot share the memory of cuda:{index}; follow without `shared`"
+        );
+        Ok(())
     }
 
     /// Runs an allocation, tracks the peak, and adds the usage to an out-of-memory error.
@@ -163,10 +186,40 @@ impl PageSource for Gpu {
         })
     }
 
+    fn allocate_shared(&self, bytes: usize) -> Result<(Span, OwnedFd)> {
+        let (card, committed) = (self.context.card, whole_pages(bytes));
+        let reserved = shared::whole_granules(card, committed)?;
+        self.pool.take(committed, |_, current, usage| {
+            check_room(usage, reserved)?;
+            let (addresses, descriptor) = shared::create(current, card, reserved)?;
+            usage.live_bytes += committed;
+            usage.reserved_bytes += reserved;
+            lock(&self.pool.shared).insert(addresses.start, true);
+            Ok((Span { start: addresses.start, committed, reserved }, descriptor))
+        })
+    }
+
+    fn map_shared(&self, memory: BorrowedFd<'_>, bytes: usize) -> Result<Span> {
+        let (card, committed) = (self.context.card, whole_pages(bytes));
+        let reserved = shared::whole_granules(card, committed)?;
+        let addresses = shared::map_for_reading(&self.context.enter()?, card, memory, reserved)?;
+        lock(&self.pool.shared).insert(addresses.start, false);
+        Ok(Span { start: addresses.start, committed, reserved })
+    }
+
     unsafe fn release(&self, span: Span) {
         self.context.clean_up(|current| {
             let (backing, usage) = &mut *lock(&self.pool.state);
-            backing.release(current, usage, span);
+            match lock(&self.pool.shared).remove(&span.start) {
+                None => backing.release(current, usage, span),
+                Some(is_own) => {
+                    shared::unmap(span.start..span.start + span.reserved);
+                    if !is_own {
+                        return;
+                    }
+                    usage.reserved_bytes -= span.reserved;
+                }
+            }
             usage.live_bytes -= span.committed;
         });
     }

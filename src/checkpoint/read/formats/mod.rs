@@ -3,6 +3,7 @@
 
 #[cfg(feature = "formats")]
 mod archive;
+pub(in crate::checkpoint) mod delta;
 mod foreign;
 pub(crate) mod integrity;
 mod limits;
@@ -35,6 +36,7 @@ pub(crate) const SIGNATURE: usize = 64;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum FileFormat {
     Safetensors,
+    Delta,
     Index,
     Zip,
     TensorFlow,
@@ -46,6 +48,7 @@ fn recognise(start: &[u8]) -> FileFormat {
         [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => FileFormat::Zip,
         // The table's first entry has no key, and a value that starts with the number of shards.
         [0, 0, 2..=127, 8, ..] => FileFormat::TensorFlow,
+        _ if start.starts_with(delta::MAGIC) => FileFormat::Delta,
         _ if safetensors::header_length(start).is_some() => FileFormat::Safetensors,
         _ if text(start).trim_start().starts_with('{') => FileFormat::Index,
         _ => FileFormat::Other,
@@ -56,7 +59,7 @@ fn recognise(start: &[u8]) -> FileFormat {
 pub(crate) fn looks_like_checkpoint(start: &[u8]) -> bool {
     match recognise(start) {
         FileFormat::Safetensors => start.get(8) == Some(&b'{'),
-        FileFormat::Zip | FileFormat::TensorFlow => true,
+        FileFormat::Delta | FileFormat::Zip | FileFormat::TensorFlow => true,
         FileFormat::Index | FileFormat::Other => false,
     }
 }
@@ -64,6 +67,7 @@ pub(crate) fn looks_like_checkpoint(start: &[u8]) -> bool {
 pub(super) fn parse(files: &mut Files<'_>, cache: &mut HeaderCache) -> Result<Contents> {
     match format_of(files, 0)? {
         FileFormat::Index => sharded::parse(files),
+        FileFormat::Delta => delta::parse(files),
         #[cfg(feature = "formats")]
         FileFormat::TensorFlow => tensorflow::parse(files),
         _ => parse_single(files, 0, cache),

@@ -41,7 +41,8 @@ pub(super) fn parse(files: &mut Files<'_>) -> Result<Contents> {
 
     let mut contents = Contents::new(FORMAT);
     for (shard, mut keys) in shards {
-        let (file, shard) = (files.add_shard(&path.with_file_name(&shard))?, shard.display());
+        let (file, shard) =
+            (files.add_part(&path.with_file_name(&shard), "shard")?, shard.display());
         let found = parse_single(files, file, &mut HeaderCache::default())
             .map_err(|cause| cause.context(format_args!("its shard `{shard}`")))?;
         let placed =

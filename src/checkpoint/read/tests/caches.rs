@@ -40,7 +40,7 @@ impl Restore<'_> {
         let found = discover::find(self.0, &Query::default()).unwrap();
         let mut window = vec![0; READ_AHEAD];
         let files = &mut Files::new(found.path, found.blob, &mut window);
-        let contents = formats::parse(files, &mut buffers.caches.header).unwrap();
+        let mut contents = formats::parse(files, &mut buffers.caches.header).unwrap();
         let (is_recalled, (catalog, _)) = (contents.has_distinct_names, contents.finish().unwrap());
         [is_recalled, buffers.caches.binding.recall(self.2, self.1, &catalog).is_some()]
     }

@@ -136,7 +136,7 @@ fn memory_is_shared_except_where_it_is_transposed() {
     assert_eq!(compare(&tensors, &mut *transposing), (1, 1));
 
     let mut copies = HostCopies::new(owner.host_region(Purpose::Staging));
-    copies.fill(&tensors, 0..2, &mut *transposing).unwrap();
+    copies.fill(&tensors, (0..2).map(|index| (index, false)), &mut *transposing).unwrap();
     assert_eq!(compare(&tensors, &mut copies), (2, 0));
 }
 

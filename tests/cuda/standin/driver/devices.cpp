@@ -78,6 +78,13 @@ Status cuDeviceGetName(char* name, int length, int device) {
     return CUDA_SUCCESS;
 }
 
+Status cuDeviceGetUuid_v2(char* uuid, int device) {
+    ENTER_DEVICE(device);
+    if (!device_exists(device)) return CUDA_ERROR_INVALID_DEVICE;
+    std::snprintf(uuid, 16, "stand-in %06d", device % 1000);
+    return CUDA_SUCCESS;
+}
+
 Status cuDeviceTotalMem_v2(size_t* bytes, int device) {
     ENTER_DEVICE(device);
     if (!device_exists(device)) return CUDA_ERROR_INVALID_DEVICE;
@@ -99,6 +106,7 @@ Status cuDeviceGetAttribute(int* value, int attribute, int device) {
             *value = settings().compute_capability % 10;
             break;
         case ATTRIBUTE_VIRTUAL_MEMORY:
+        case ATTRIBUTE_EXPORTS_DESCRIPTORS:
             *value = settings().virtual_memory;
             break;
         default:

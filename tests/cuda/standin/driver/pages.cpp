@@ -90,6 +90,24 @@ void back_pages(Span pages, int device) {
             "pkey_mprotect: %m");
 }
 
+int make_shared_file(size_t size) {
+    const int file = memfd_create("standin-shared", MFD_CLOEXEC);
+    const std::vector<unsigned char> poison(GRANULE, POISON);
+    for (size_t done = 0; done < size; done += GRANULE) {
+        REQUIRE(write(file, poison.data(), GRANULE) == ssize_t(GRANULE), "memfd: %m");
+    }
+    return file;
+}
+
+void back_pages_with(int file, Span pages, int device, bool writable) {
+    const int access = writable ? PROT_READ | PROT_WRITE : PROT_READ;
+    void* mapped = mmap(pages.data(), pages.size, access, MAP_SHARED | MAP_FIXED, file, 0);
+    REQUIRE(mapped != MAP_FAILED, "the host refuses a mapping: %m");
+    if (keys[device] == NO_KEY) return;
+    REQUIRE(pkey_mprotect(pages.data(), pages.size, access, keys[device]) == 0,
+            "pkey_mprotect: %m");
+}
+
 void drop_pages(Span pages) {
     void* mapped = mmap(pages.data(), pages.size, PROT_NONE, UNBACKED | MAP_FIXED, -1, 0);
     REQUIRE(mapped != MAP_FAILED, "the host refuses a mapping: %m");

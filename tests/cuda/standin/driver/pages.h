@@ -36,6 +36,9 @@ void release_addresses(Address begin);
 
 // Backs whole pages with poison, for one device or, with NO_DEVICE, for the host and all devices.
 void back_pages(Span pages, int device);
+// A file of poison, which stands for memory that processes can share.
+int make_shared_file(size_t size);
+void back_pages_with(int file, Span pages, int device, bool writable);
 void drop_pages(Span pages);
 
 // Lets this thread touch one device's pages. Without protection keys, every thread always can.

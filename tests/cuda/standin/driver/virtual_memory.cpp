@@ -1,4 +1,8 @@
 // Reserved addresses, physical memory, and the mappings between them.
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include "driver/settings.h"
 #include "driver/stream.h"
 
@@ -14,10 +18,17 @@ struct Reservation : Object {
 // Its handle and its mapping each keep it, and the bytes go back with the last of them.
 struct Physical : Object {
     static constexpr const char* KIND = "physical handle";
-    explicit Physical(size_t size) : Object(KIND), size(size) {}
-    ~Physical() override { tally("device_bytes", device, -int64_t(size)); }
+    explicit Physical(size_t size, int file = -1, bool imported = false)
+        : Object(KIND), size(size), file(file), imported(imported) {}
+    ~Physical() override {
+        if (!imported) tally("device_bytes", device, -int64_t(size));
+        if (file >= 0) close(file);
+    }
 
     const size_t size;
+    // Only memory that may be exported has one.
+    const int file;
+    const bool imported;
     bool mapped = false;
 };
 
@@ -125,7 +136,27 @@ Status cuMemCreate(Handle* memory, size_t size, const AllocationProperties* prop
     REQUIRE(device == current_device(), "wrong context: the memory is for device %d", device);
     if (!take_device_bytes(device, size)) return CUDA_ERROR_OUT_OF_MEMORY;
     tally("allocations", device);
-    *memory = add_object(std::make_shared<Physical>(size));
+    const int file = properties->handle_types == HANDLE_DESCRIPTOR ? make_shared_file(size) : -1;
+    *memory = add_object(std::make_shared<Physical>(size, file));
+    return CUDA_SUCCESS;
+}
+
+Status cuMemExportToShareableHandle(int* descriptor, Handle memory, int type, uint64_t flags) {
+    ENTER();
+    REQUIRE(type == HANDLE_DESCRIPTOR && flags == 0, "only descriptors are modelled");
+    const auto physical = get_object<Physical>(memory);
+    REQUIRE(physical->file >= 0, "the memory was not created to be exported");
+    *descriptor = dup(physical->file);
+    return CUDA_SUCCESS;
+}
+
+Status cuMemImportFromShareableHandle(Handle* memory, void* descriptor, int type) {
+    ENTER();
+    REQUIRE(type == HANDLE_DESCRIPTOR, "only descriptors are modelled");
+    const int file = fcntl(int(reinterpret_cast<intptr_t>(descriptor)), F_DUPFD_CLOEXEC, 0);
+    struct stat status;
+    REQUIRE(file >= 0 && fstat(file, &status) == 0, "the descriptor is not open");
+    *memory = add_object(std::make_shared<Physical>(status.st_size, file, true));
     return CUDA_SUCCESS;
 }
 
@@ -169,11 +200,16 @@ Status cuMemUnmap(Address address, size_t size) {
 Status cuMemSetAccess(Address address, size_t size, const AccessDescription* access, size_t count) {
     ENTER();
     require_not_capturing();
-    REQUIRE(count == 1 && access->flags == ACCESS_READ_WRITE &&
-                access->location.type == LOCATION_DEVICE && access->location.id == current_device(),
-            "only reading and writing by the current device is modelled");
+    REQUIRE(count == 1 && access->location.type == LOCATION_DEVICE &&
+                access->location.id == current_device(),
+            "only access by the current device is modelled");
+    const bool writable = access->flags == ACCESS_READ_WRITE;
     for (const auto& mapping : whole_mappings({address, size})) {
-        if (!mapping->accessible) back_pages(mapping->span, mapping->device);
+        const int file = mapping->physical->file;
+        REQUIRE(writable || (access->flags == ACCESS_READ && file >= 0),
+                "read-only access is modelled only for shared memory");
+        if (file >= 0) back_pages_with(file, mapping->span, mapping->device, writable);
+        if (file < 0 && !mapping->accessible) back_pages(mapping->span, mapping->device);
         mapping->accessible = true;
     }
     return CUDA_SUCCESS;

@@ -59,8 +59,8 @@ pub(super) fn parse(files: &mut Files<'_>) -> Result<Contents> {
     check_count(count.max(0) as usize, MOST_SHARDS, "shards")?;
     let mut shards = Vec::new();
     for shard in 0..count {
-        let file =
-            files.add_shard(&path.with_extension(format!("data-{shard:05}-of-{count:05}")))?;
+        let file = files
+            .add_part(&path.with_extension(format!("data-{shard:05}-of-{count:05}")), "shard")?;
         shards.push((file, files.length(file)));
     }
     let mut unclaimed = shards.iter().fold(0u64, |sum, shard| sum.saturating_add(shard.1));

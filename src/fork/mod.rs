@@ -4,6 +4,9 @@
 //! ever. Threads therefore work under a [`ForkGuard`], and a fork waits until none exists. The gate is
 //! made of atomics, which a child can reset.
 
+#[cfg(target_os = "linux")]
+pub(crate) mod descriptor;
+
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::sync::atomic::AtomicUsize;
