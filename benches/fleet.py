@@ -171,7 +171,7 @@ def measure_deltas(folder: Path) -> None:
                 figures += [time.perf_counter() - began, path.stat().st_size]
                 figures.append(seconds_of(lambda: model.restore(path)))  # noqa: B023
             rounds.append(figures)
-        np.testing.assert_equal(*(model.weights() for model in models))
+        np.testing.assert_equal(models[0].weights(), models[1].weights())
         # The first two restores fill the two banks.
         wrote, size, restored, full_wrote, full_size, full_restored = np.median(rounds[2:], axis=0)
         details = f"{restored * 1e3:.1f} ms for {full_restored * 1e3:.1f}"

@@ -221,8 +221,9 @@ fn estimate_agrees_with_bench_and_with_the_limit() {
         let (input, name) =
             (folder.path().join("in"), read(POLICY_INPUT).into_keys().next().unwrap());
         steadygraph::checkpoint::write(&input, [(name, &filled(0.0, &[batch, 4]))]).unwrap();
+        // Only the second restore needs the standby bank.
         format!(
-            "run {POLICY} --input {} --output /dev/null --weights {FIRST} {limit}",
+            "run {POLICY} --input {} --output /dev/null --weights {FIRST} --weights {FIRST} {limit}",
             input.display()
         )
     };

@@ -155,7 +155,7 @@ fn the_first_bad_value_is_named_whichever_thread_finds_one() {
     let (mut edge, binding) = (good, steadygraph::Binding::new().allow_infinite("mix"));
     edge[1].2[..2].copy_from_slice(&[65519.0, f32::INFINITY]);
     model.assign_with(&tensors(&edge, DType::F32), &binding).unwrap();
-    edge[1].2[5] = -1e5;
+    (edge[1].2[0], edge[1].2[5]) = (65280.0, -1e5);
     let refusal = model.assign_with(&tensors(&edge, DType::BF16), &binding);
     assert_refused(refusal, ErrorKind::NonFinite, &["position 5", "overflows to -inf as f16"]);
 }

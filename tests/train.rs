@@ -58,6 +58,13 @@ fn signal(name: &str, id: i64) {
     );
 }
 
+/// The inodes of the shared banks that a process maps.
+fn shared_banks(id: i64) -> Vec<String> {
+    let maps = std::fs::read_to_string(format!("/proc/{id}/maps")).unwrap();
+    let banks = maps.lines().filter(|line| line.contains("steadygraph-bank"));
+    banks.map(|line| line.split_whitespace().nth(4).unwrap().into()).collect()
+}
+
 fn is_running(id: i64) -> bool {
     std::fs::read_to_string(format!("/proc/{id}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
 }
@@ -123,6 +130,11 @@ fn a_killed_worker_is_replaced_a_killed_trainer_resumes_and_ctrl_c_leaves_nothin
         next["replaced"] == 1 && next["step"].as_u64() > line["step"].as_u64()
     });
     assert_eq!(workers(&line).into_iter().filter(|&id| is_running(id)).count(), 2);
+    // The new worker has joined the other's group.
+    eventually(|| {
+        let [one, other] = [0, 1].map(|index| shared_banks(workers(&line)[index]));
+        one.iter().any(|bank| other.contains(bank))
+    });
 
     first.kill().unwrap();
     first.wait().unwrap();

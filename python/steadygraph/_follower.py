@@ -48,7 +48,9 @@ class Follower:
         self._core: _native.Core | None = core
         self._last = FollowStatus(core.version())
         started = time.monotonic()
-        thread = core.follow(self._location, (rules, shared), self._callback(), wait, (is_new, None))
+        thread = core.follow(
+            self._location, (rules, shared), self._callback(), wait, (is_new, None)
+        )
         self._thread: _native.Follower | None = thread
         self._process = os.getpid()
         if wait is not None:

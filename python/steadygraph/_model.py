@@ -312,7 +312,15 @@ class Model(_native.Runner):
             raise TypeError(f"`on_restore` must be a function, not a {type(on_restore).__name__}")
         declared = listed(rules)
         try:
-            follower = Follower(self._core, location, declared, on_restore, wait=wait, shared=bool(shared), is_new=True)
+            follower = Follower(
+                self._core,
+                location,
+                declared,
+                on_restore,
+                wait=wait,
+                shared=bool(shared),
+                is_new=True,
+            )
         except Error as cause:
             raise of_restore(cause) from None
         return self._keep(follower)

@@ -186,7 +186,12 @@ class Follower:
 @final
 class Publisher:
     def __new__(
-        cls, location: Location, keep: int, background: bool, deltas: bool, allow_infinite: Sequence[str]
+        cls,
+        location: Location,
+        keep: int,
+        background: bool,
+        deltas: bool,
+        allow_infinite: Sequence[str],
     ) -> Self: ...
     @property
     def generation(self) -> int: ...

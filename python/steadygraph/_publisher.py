@@ -40,7 +40,9 @@ class Publisher:
     ) -> None:
         keep = whole_number("keep", keep, 1)
         _native.prepare_for_forks()
-        self._inner = _native.Publisher(location, keep, in_background, deltas, names(allow_infinite))
+        self._inner = _native.Publisher(
+            location, keep, in_background, deltas, names(allow_infinite)
+        )
         if in_background:
             weakref.finalize(self, close_in, os.getpid(), self._inner).atexit = False
             # The interpreter need not free its objects as it ends, and the last step would be lost.

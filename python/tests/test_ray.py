@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
+import steadygraph as sg
 import toys
 from ray._private import internal_api, state
 from steadygraph.ray import Workers
@@ -147,6 +148,27 @@ def test_actors_take_whatever_the_drivers_model_has_taken(cluster, path):
         mask = {"head.mask": np.float64([-np.inf]), "critic": np.zeros(1)}
         model.restore(mask, rename={"head.mask": "w"}, ignore="critic", allow_infinite="w")
         assert set(workers.collect(timeout=PATIENCE)[0].actions.flat) == {-np.inf}
+
+
+def test_actors_that_follow_a_location_share_their_banks(cluster, path, monkeypatch):
+    def banks():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return {line.split()[4] for line in lines if "steadygraph-bank" in line}
+
+    def steps():
+        batches = workers.collect(timeout=PATIENCE)
+        assert all(set(batch.actions.flat) == {batch.version.step} for batch in batches)
+        return {batch.version.step for batch in batches}
+
+    monkeypatch.chdir(path.parent)
+    model, publisher = toys.echo(path), sg.Publisher("run")
+    publisher.publish({"head.w": np.float32([1])}, 1)
+    with Workers(model, counters(), 2, count=2, follow="run", rename={"head.": ""}) as workers:
+        assert steps() == {1}
+        publisher.publish({"head.w": np.float32([2])}, 2)
+        until(lambda: steps() == {2})
+        first, second = in_each(workers, banks)
+        assert first & second or sys.platform != "linux"
 
 
 def test_an_actor_that_dies_in_a_batch_catches_up(cluster, path):

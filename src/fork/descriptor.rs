@@ -87,6 +87,19 @@ impl Descriptor {
         let Ok(adopted) = Self::open(|| Ok::<_, std::convert::Infallible>(descriptor));
         adopted
     }
+
+    /// Who is at the other end of a socket. rustix's type for this cannot hold the process id 0, which
+    /// a peer in another PID namespace has.
+    pub(crate) fn peer(&self) -> Option<libc::ucred> {
+        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let mut length = size_of::<libc::ucred>() as libc::socklen_t;
+        let (socket, to) = (self.as_fd().as_raw_fd(), (&raw mut peer).cast());
+        // SAFETY: the call writes at most `length` bytes to `peer`.
+        let status = unsafe {
+            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, to, &raw mut length)
+        };
+        (status == 0).then_some(peer)
+    }
 }
 
 impl AsFd for Descriptor {

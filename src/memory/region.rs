@@ -5,7 +5,7 @@ use super::budget::Reservation;
 use super::ledger::Account;
 use super::{ALIGNMENT, alarm, human_bytes, page_bytes};
 use crate::device::Device;
-use crate::error::{ErrorKind, Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -121,7 +121,7 @@ impl Region {
     /// Replaces the memory with some that other processes can map, and gives its descriptor.
     pub(crate) fn make_shared(&mut self, bytes: usize) -> Result<OwnedFd> {
         self.trim();
-        let context = |cause: crate::Error| {
+        let context = |cause: Error| {
             cause.context(format_args!("no shared bank of {}", human_bytes(bytes)))
         };
         let is_on_host = self.source.device() == Device::Cpu;

@@ -63,7 +63,7 @@ impl SlowTrainer {
         let tensor = |(name, shape, values): &(String, Vec<usize>, Vec<f32>)| {
             let values = values.iter().copied();
             let tensor = match self.dtype {
-                _ if name == "picks" => {
+                _ if name == "picks" || name.ends_with("tracked") => {
                     Tensor::new(&Vec::from_iter(values.map(|x| (x * 4e3) as i64)), shape)
                 }
                 DType::BF16 => Tensor::new(&Vec::from_iter(values.map(bf16::from_f32)), shape),

@@ -3,6 +3,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../common/deltas.rs"]
+mod deltas;
 mod environment;
 mod faults;
 mod mock;
@@ -17,7 +19,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 use std::time::Duration;
 use steadygraph::memory::{CountingAllocator, HeapUsage};
-use steadygraph::{ErrorKind, FollowUpdate, Options, Publisher, checkpoint};
+use steadygraph::{DType, ErrorKind, FollowUpdate, Model, Options, Publisher, checkpoint};
 
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator::SYSTEM;
@@ -78,6 +80,26 @@ impl Server {
 
 fn url(key: &str) -> String {
     format!("s3://{BUCKET}/{key}")
+}
+
+#[test]
+#[ignore = "needs the server of scripts/with-s3"]
+fn deltas_are_followed_and_their_base_is_kept() {
+    let (server, location, graph) = (server(), url("deltas"), deltas::every_kind_of_weight());
+    let [warm, late, cold] = [(); 3].map(|()| Model::new(&graph, Options::default()).unwrap());
+    let mut trainer = deltas::SlowTrainer::new(&graph, DType::BF16, 0);
+    let mut publisher = Publisher::new(&location).unwrap().keep(1).deltas(true);
+    let follower = warm.follow(&location).unwrap();
+    for step in 0..4 {
+        let tensors = trainer.step(0.002);
+        assert_eq!(deltas::is_delta(&publisher.publish(&tensors, step).unwrap()), step > 0);
+        follower.wait_for(step, PATIENCE);
+        deltas::assert_holds(&warm, &cold, &tensors);
+        late.assign(&deltas::SlowTrainer::new(&graph, DType::F32, 1).step(0.0)).unwrap();
+        late.restore(&location).unwrap();
+        deltas::assert_holds(&late, &cold, &tensors);
+    }
+    assert_eq!(server.names("deltas").len(), 2);
 }
 
 #[test]

@@ -49,7 +49,10 @@ def test_a_pytorch_trainer_in_bf16_is_followed_through_deltas(tmp_path):
     trained, rounded, ids = make(), make(), torch.randint(2000, (4, 3))
     sg.export(trained, ids, tmp_path / "model.onnx")
     model = sg.load(tmp_path / "model.onnx", dtype="bf16", initial_weights=False)
-    optimizer, follower = torch.optim.AdamW(trained.parameters(), 1e-5), model.follow(tmp_path / "a")
+    optimizer, follower = (
+        torch.optim.AdamW(trained.parameters(), 1e-5),
+        model.follow(tmp_path / "a"),
+    )
     with sg.Publisher(tmp_path / "a", deltas=True) as publisher:
         for step in range(6):
             optimizer.zero_grad()
@@ -61,7 +64,9 @@ def test_a_pytorch_trainer_in_bf16_is_followed_through_deltas(tmp_path):
             rounded.load_state_dict(state)
             wanted = rounded(ids).detach()
             np.testing.assert_allclose(model.run(ids)["output"], wanted, atol=1e-4)
-            torch.testing.assert_close(decode(path) if step else load_file(path), state, rtol=0, atol=0)
+            torch.testing.assert_close(
+                decode(path) if step else load_file(path), state, rtol=0, atol=0
+            )
     assert path.stat().st_size * 20 < next((tmp_path / "a").glob("*.safetensors")).stat().st_size
 
 
@@ -85,7 +90,8 @@ def test_children_go_on_sharing_and_outlive_the_restorer(script, method):
             while logit(model) != step:
                 pass
             usage = model.memory()
-            pipe.send((model.version.step, usage.shared_bytes > 0, [it.purpose for it in usage.blocks]))
+            purposes = [it.purpose for it in usage.blocks]
+            pipe.send((model.version.step, usage.shared_bytes > 0, purposes))
 
     if __name__ == "__main__":
         model, publisher = sg.load(POLICY, threads=1), sg.Publisher("run")
@@ -101,7 +107,8 @@ def test_children_go_on_sharing_and_outlive_the_restorer(script, method):
 
         pipes = []
         publish(1)
-        follower, context = model.follow("run", shared=True), multiprocessing.get_context("{method}")
+        follower = model.follow("run", shared=True)
+        context = multiprocessing.get_context("{method}")
         assert (follower.status.restorer, follower.status.stragglers) == (os.getpid(), ())
         pipes = [context.Pipe() for _ in range(3)]
         for _, theirs in pipes:
@@ -115,11 +122,56 @@ def test_children_go_on_sharing_and_outlive_the_restorer(script, method):
 
 
 @ON_LINUX
+def test_watch_counts_shared_banks_once(tmp_path, parsed):
+    import onnx
+
+    # The weights take 64 MiB.
+    parsed("(float[n, 4096] x) => (float[n, 4096] y) <float[1] w = {0}> { y = Add(x, w) }")
+    proto, weights = onnx.load(tmp_path / "parsed.onnx"), np.ones((4096, 4096), np.float32)
+    proto.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(weights, "w"))
+    proto.graph.node[0].op_type = "MatMul"
+    onnx.save(proto, tmp_path / "large.onnx")
+    sg.Publisher(tmp_path / "run").publish({"w": weights}, 1)
+    worker = """
+import sys, time, steadygraph as sg
+model = sg.load("large.onnx", initial_weights=False)
+model.follow("run", shared=sys.argv[1] == "True", wait=60)
+open(f"ready-{sys.argv[1]}", "a").write("x")
+while open(f"ready-{sys.argv[1]}").read() != "xxxx":
+    time.sleep(0.05)
+time.sleep(2)
+"""
+
+    def held_mib(is_shared):
+        four = ["sh", "-c", 'for _ in 1 2 3 4; do "$@" & done; wait', "sh", sys.executable]
+        watch = [sys.executable, "-m", "steadygraph", "--json", "watch", "--"]
+        printed = subprocess.check_output([*watch, *four, "-c", worker, is_shared], cwd=tmp_path)
+        return json.loads(printed)["peak_held_bytes"] / 2**20
+
+    assert held_mib("False") - held_mib("True") == pytest.approx(3 * 64, abs=32)
+
+
+@ON_LINUX
 def test_the_command_line_shares_banks_and_estimates_a_fleet(tmp_path, policy, model):
-    save_file({name: torch.from_numpy(it) for name, it in model.weights().items()}, tmp_path / "w.safetensors")
+    save_file(
+        {name: torch.from_numpy(it) for name, it in model.weights().items()},
+        tmp_path / "w.safetensors",
+    )
     follower = model.follow(tmp_path, shared=True)
-    words = ["worker", policy, "--env", "cartpole", "--follow", tmp_path, "--shared", "--seconds", "0.2"]
-    done = subprocess.run([sys.executable, "-m", "steadygraph", "--json", *words], capture_output=True)
+    words = [
+        "worker",
+        policy,
+        "--env",
+        "cartpole",
+        "--follow",
+        tmp_path,
+        "--shared",
+        "--seconds",
+        "0.2",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "steadygraph", "--json", *words], capture_output=True
+    )
     report = json.loads(done.stdout)
     assert (report["restores"], report["restorer"]) == (1, follower.status.restorer)
 

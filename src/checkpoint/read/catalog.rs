@@ -218,6 +218,10 @@ impl StoredTensor {
     }
 
     pub(crate) fn read_whole(&self, index: usize, source: &mut dyn TensorData) -> Result<Tensor> {
+        // Only its base backs a delta's claim of a shape, so that is opened before memory is taken.
+        if self.changes.is_some() {
+            source.read(index, 0..0)?;
+        }
         Tensor::filled(self.usable_dtype()?, &self.shape, |to| self.read_into(index, source, to))
     }
 

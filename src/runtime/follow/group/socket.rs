@@ -39,7 +39,7 @@ impl Listener {
 
 pub(super) struct Connection {
     pub(super) socket: Descriptor,
-    /// The id of the process at the other end.
+    /// The id of the process at the other end. It is 0 for one in another PID namespace.
     pub(super) process: u32,
 }
 
@@ -51,11 +51,8 @@ impl Connection {
 
     /// Any user may use an abstract name, so both ends check the other before a byte passes.
     fn new(socket: Descriptor) -> Result<Self> {
-        let peer = net::sockopt::socket_peercred(&socket)?;
-        match peer.uid == rustix::process::geteuid() {
-            true => Ok(Self { socket, process: peer.pid.as_raw_pid() as u32 }),
-            false => Err(Errno::ACCESS),
-        }
+        let peer = socket.peer().filter(|peer| peer.uid == rustix::process::geteuid().as_raw());
+        peer.map(|peer| Self { socket, process: peer.pid as u32 }).ok_or(Errno::ACCESS)
     }
 
     /// Takes up to two descriptors.
