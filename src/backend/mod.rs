@@ -16,7 +16,7 @@ use crate::compile::{ByteRange, Layout, Packing, Program, Target, WeightLocation
 use crate::device::Device;
 use crate::error::{Result, error};
 use crate::memory::{GpuUsage, Owner, PageSource, Region};
-use crate::tensor::{Elements, Tensor, TensorView};
+use crate::tensor::{DType, Elements, Tensor, TensorView};
 use cpu::Cpu;
 pub(crate) use pieces::{Piece, PieceOptions, PieceReader, RestoreSizes};
 use std::ops::Range;
@@ -58,8 +58,8 @@ pub(crate) trait Backend: Send + Sync {
 pub(crate) trait Sizing: Send + Sync {
     fn target(&self) -> Target;
 
-    /// How many elements of a weight are best read, checked and packed at a time.
-    fn piece_length(&self) -> usize;
+    /// How many elements of a weight of this type are best read, checked and packed at a time.
+    fn piece_length(&self, dtype: DType) -> usize;
 
     /// The layout's buffers and the kernels' working memory. Smaller sizes never need more.
     fn arena_bytes(&self, program: &Program, layout: &Layout) -> usize;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 
 /// Write-back starts each time that the file has grown by this much.
-const STRIDE: u64 = 8 << 20;
+const STRIDE: u64 = 2 << 20;
 
 pub(super) struct EarlyWriteBack {
     file: File,

@@ -121,9 +121,8 @@ impl Region {
     /// Replaces the memory with some that other processes can map, and gives its descriptor.
     pub(crate) fn make_shared(&mut self, bytes: usize) -> Result<OwnedFd> {
         self.trim();
-        let context = |cause: Error| {
-            cause.context(format_args!("no shared bank of {}", human_bytes(bytes)))
-        };
+        let context =
+            |cause: Error| cause.context(format_args!("no shared bank of {}", human_bytes(bytes)));
         let is_on_host = self.source.device() == Device::Cpu;
         let reservation =
             is_on_host.then(|| Reservation::new(bytes)).transpose().map_err(context)?;

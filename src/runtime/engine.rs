@@ -72,7 +72,7 @@ impl Engine {
         self.constants.grow_to(bytes)?;
         self.queue(owner)?.edit(
             &mut self.constants,
-            bytes.min(self.backend.sizing().piece_length()),
+            bytes.min(self.backend.sizing().piece_length(DType::F32)),
             &mut |editor| {
                 let mut each = constants.iter();
                 each.try_for_each(|(tensor, extent)| {
@@ -152,7 +152,8 @@ pub(super) fn piece_length(location: &WeightLocation, sizing: &dyn Sizing) -> us
         Some(Packing { n, by_columns: false, .. }) => n,
         Some(Packing { k, by_columns: true, .. }) => k * sizing.target().panel_width,
     };
-    (sizing.piece_length().min(location.range.bytes / location.dtype.size()) / unit).max(1) * unit
+    let elements = location.range.bytes / location.dtype.size();
+    (sizing.piece_length(location.dtype).min(elements) / unit).max(1) * unit
 }
 
 pub(super) fn largest_piece(compiled: &Compiled, sizing: &dyn Sizing) -> usize {

@@ -7,7 +7,7 @@ use crate::compile::{ByteRange, Layout, Packing, Program, Target, WeightLocation
 use crate::device::Device;
 use crate::error::{Result, error};
 use crate::memory::{HostPages, Owner, PageSource, Purpose, Region};
-use crate::tensor::Elements;
+use crate::tensor::{DType, Elements};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -17,8 +17,8 @@ impl Sizing for Cpu {
     }
 
     /// It stays in the second-level cache.
-    fn piece_length(&self) -> usize {
-        32 << 10
+    fn piece_length(&self, dtype: DType) -> usize {
+        (128 << 10) / dtype.size()
     }
 
     fn arena_bytes(&self, program: &Program, layout: &Layout) -> usize {
@@ -53,7 +53,7 @@ impl Backend for Cpu {
 
     fn queue(self: Arc<Self>, owner: &Owner) -> Result<Box<dyn Queue>> {
         let scratch = owner.host_region(Purpose::Staging);
-        Ok(Box::new(HostQueue { cpu: self, scratch, largest_piece: 0 }))
+        Ok(Box::new(HostQueue { cpu: self, scratch }))
     }
 
     fn read(&self, from: &Region, start: usize, to: &mut [u8]) -> Result<()> {
@@ -78,7 +78,6 @@ struct HostQueue {
     cpu: Arc<Cpu>,
     /// The threads of a restore each have a part of this.
     scratch: Region,
-    largest_piece: usize,
 }
 
 impl Queue for HostQueue {
@@ -106,7 +105,6 @@ impl Queue for HostQueue {
     }
 
     fn reserve_for_restores(&mut self, sizes: RestoreSizes) -> Result<()> {
-        self.largest_piece = sizes.largest_piece;
         self.scratch.grow_to(restore::scratch_bytes(sizes))
     }
 
@@ -154,8 +152,8 @@ impl Editor for HostEditor<'_> {
         reader: &dyn PieceReader,
         options: PieceOptions,
     ) -> Result<()> {
-        let HostQueue { cpu, scratch, largest_piece } = self.queue;
-        let (scratch, bank) = ((scratch.bytes_mut(), *largest_piece), self.region.bytes_mut());
+        let HostQueue { cpu, scratch } = self.queue;
+        let (scratch, bank) = (scratch.bytes_mut(), self.region.bytes_mut());
         let refused = cpu.write_pieces(pieces, reader, options, scratch, bank)?;
         self.refused = self.refused.into_iter().chain(refused).min();
         Ok(())

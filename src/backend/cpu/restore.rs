@@ -9,6 +9,7 @@ use super::simd::prefetch;
 use super::threads::{SharedOutput, Team};
 use crate::backend::{Piece, PieceOptions, PieceReader, RestoreSizes};
 use crate::error::{Error, Result};
+use crate::memory::ALIGNMENT;
 use crate::sync::lock;
 use crate::tensor::floats::{self, Allowed};
 use std::sync::Mutex;
@@ -18,16 +19,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 const ELEMENTS_PER_THREAD: usize = 128 << 10;
 const COST_OF_AN_ELEMENT: usize = 16;
 const NONE: usize = usize::MAX;
+/// A larger bank would not stay in the cache, so it is written without being read into it first.
+const MOST_CACHED_BYTES: usize = 16 << 20;
 
-/// A thread's scratch memory holds a piece as it is given, at worst as `f64`, and once converted.
-fn bytes_per_thread(largest_piece: usize) -> usize {
-    largest_piece * (size_of::<f64>() + size_of::<f32>())
-}
-
-/// There is scratch memory for as many threads as keep it within an eighth of the bank.
+/// A thread's scratch memory holds a piece as it is given, and once converted. There is enough for as
+/// many threads as keep it within an eighth of the bank, and for one if the piece is `f64`.
 pub(super) fn scratch_bytes(sizes: RestoreSizes) -> usize {
-    let each = bytes_per_thread(sizes.largest_piece);
-    each * (sizes.bank_bytes / 8 / each.max(1)).clamp(1, sizes.threads)
+    let usual = sizes.largest_piece * 2 * size_of::<f32>();
+    let threads = (sizes.bank_bytes / 8 / usual.max(1)).min(sizes.threads);
+    (threads * usual).max(sizes.largest_piece * (size_of::<f64>() + size_of::<f32>()))
 }
 
 impl Cpu {
@@ -37,11 +37,16 @@ impl Cpu {
         pieces: &[Piece],
         reader: &dyn PieceReader,
         options: PieceOptions,
-        (scratch, largest_piece): (&mut [u8], usize),
+        scratch: &mut [u8],
         bank: &mut [u8],
     ) -> Result<Option<usize>> {
         let elements: usize = pieces.iter().map(|piece| piece.count).sum();
-        let each = bytes_per_thread(largest_piece);
+        let most = |bytes: fn(&Piece) -> usize| {
+            pieces.iter().map(bytes).max().unwrap_or(0).next_multiple_of(ALIGNMENT)
+        };
+        let given_bytes = most(Piece::bytes);
+        let each = given_bytes + most(|piece| piece.count * piece.location.dtype.size());
+        let streams = bank.len() > MOST_CACHED_BYTES;
         let threads = (elements / ELEMENTS_PER_THREAD).min(options.threads);
         let threads = threads.min(scratch.len() / each.max(1)).max(1);
         let cost = if threads > 1 { elements.saturating_mul(COST_OF_AN_ELEMENT) } else { 0 };
@@ -53,7 +58,7 @@ impl Cpu {
         Team::new(&self.pool, &mut []).for_each(cost, threads, |thread, _| {
             // SAFETY: each task has its own part.
             let scratch = unsafe { scratch.part(thread * each, each) };
-            let (given, converted) = scratch.split_at_mut(largest_piece * size_of::<f64>());
+            let (given, converted) = scratch.split_at_mut(given_bytes);
             loop {
                 let index = next.fetch_add(1, Relaxed);
                 let Some(piece) = pieces.get(index) else { return };
@@ -70,7 +75,7 @@ impl Cpu {
                 };
                 let bank = options.writes.then_some(&bank);
                 // SAFETY: no two pieces have the same element of a variable.
-                if !with_isa!(self.isa, isa => unsafe { write(isa, piece, bytes, converted, bank) })
+                if !with_isa!(self.isa, isa => unsafe { write(isa, piece, bytes, converted, bank, streams) })
                 {
                     refused.fetch_min(piece.id, Relaxed);
                 }
@@ -103,6 +108,7 @@ unsafe fn write<I: Isa>(
     bytes: &[u8],
     converted: &mut [u8],
     bank: Option<&SharedOutput<u8>>,
+    streams: bool,
 ) -> bool {
     let Piece { location, first, count, dtype, allowed, .. } = *piece;
     let width = location.dtype.size();
@@ -124,7 +130,7 @@ unsafe fn write<I: Isa>(
         unsafe {
             match location.packing {
                 Some(packing) => {
-                    pack::pack_piece(isa, packing, first, (values, width), (bank, start))
+                    pack::pack_piece(isa, packing, first, (values, width), (bank, start), streams)
                 }
                 None => bank.part(start + first * width, values.len()).copy_from_slice(values),
             }

@@ -127,7 +127,9 @@ proptest! {
 
     #[test]
     fn packing_a_weight_stays_within_it(
-        k in 1..40usize, n in 1..70usize, taps in 0..4usize, width in prop::sample::select(&[2usize, 4]),
+        k in 1..70usize, n in 1..70usize, taps in prop::sample::select(&[0usize, 1, 1, 1, 2, 3, 4, 8, 9, 25]),
+        width in prop::sample::select(&[2usize, 4]),
+        streams in any::<bool>(),
     ) {
         let packing = Packing { k: k * taps.max(1), n, by_columns: taps > 0, taps: taps.max(1) };
         let weight = random(&[packing.k, n]);
@@ -140,7 +142,7 @@ proptest! {
             let bank = SharedOutput::new(&mut *panels);
             #[allow(unsafe_code)]
             // SAFETY: there is no other thread.
-            unsafe { with_isa!(isa, isa => pack::pack_piece(isa, packing, 0, (values, width), (&bank, 0))) };
+            unsafe { with_isa!(isa, isa => pack::pack_piece(isa, packing, 0, (values, width), (&bank, 0), streams)) };
             values.fill(0);
             pack::unpack(panel_width, packing, (panels, width), values);
             assert!(values == weight);

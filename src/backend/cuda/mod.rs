@@ -32,7 +32,7 @@ use crate::compile::{Layout, Packing, Program, Target, WeightLocation};
 use crate::device::Device;
 use crate::error::Result;
 use crate::memory::{GpuUsage, Owner, PageSource, Region};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 use context::Context;
 pub use context::LocalCaptureMode;
 use gpu::Gpu;
@@ -60,7 +60,7 @@ impl Sizing for AnyGpu {
 
     /// A piece stays in the cache for its checksum, and a half of the staging buffer holds several for
     /// each thread, so that they finish together.
-    fn piece_length(&self) -> usize {
+    fn piece_length(&self, _: DType) -> usize {
         64 << 10
     }
 

@@ -18,6 +18,8 @@ mod outliers;
 pub(super) mod pack;
 mod pack_block;
 mod transpose;
+#[cfg(target_arch = "x86_64")]
+mod transpose_panel;
 mod winograd;
 
 pub(super) use gemm::cost;

@@ -3,6 +3,8 @@
 #![allow(unsafe_code)]
 
 use super::transpose::transpose;
+#[cfg(target_arch = "x86_64")]
+use super::transpose_panel::transpose_panel;
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::narrow::Packable;
@@ -90,6 +92,7 @@ fn run_on<I: Isa, T: Packable>(
 
 /// Packs a variable's elements from `first` on, which are `width` bytes each, into its panels, which
 /// begin at `start` in the bank. If the variable is stored by columns, `first` must begin a panel.
+/// `streams` says that the bank is too large to stay in the cache.
 ///
 /// # Safety
 /// Nothing else touches those elements in the bank.
@@ -99,12 +102,13 @@ pub(crate) unsafe fn pack_piece<I: Isa>(
     first: usize,
     (elements, width): (&[u8], usize),
     to: (&SharedOutput<u8>, usize),
+    streams: bool,
 ) {
     // SAFETY: passed on from the caller.
     unsafe {
         match width {
-            2 => pack_piece_of::<I, bf16>(isa, packing, first, cast_slice(elements), to),
-            _ => pack_piece_of::<I, f32>(isa, packing, first, cast_slice(elements), to),
+            2 => pack_piece_of::<I, bf16>(isa, packing, first, cast_slice(elements), to, streams),
+            _ => pack_piece_of::<I, f32>(isa, packing, first, cast_slice(elements), to, streams),
         }
     }
 }
@@ -117,19 +121,35 @@ unsafe fn pack_piece_of<I: Isa, T: Packable>(
     first: usize,
     elements: &[T],
     (bank, start): (&SharedOutput<u8>, usize),
+    streams: bool,
 ) {
-    let given = |row_length: usize| first / row_length..(first + elements.len()) / row_length;
+    let part = |range: Range<usize>| {
+        let [offset, length] = [range.start, range.len()].map(|count| count * size_of::<T>());
+        // SAFETY: a piece's rows of a panel hold only its elements, and their padding.
+        cast_slice_mut(unsafe { bank.part(start + offset, length) })
+    };
+    let mut done = 0;
+    if by_columns {
+        for columns in elements.chunks_exact(k * I::PANEL) {
+            let panel = part(first + done..first + done + columns.len());
+            if !transpose_panel(isa, columns, panel, taps, streams) {
+                break;
+            }
+            done += columns.len();
+        }
+    }
+    let given = |length: usize| (first + done) / length..(first + elements.len()) / length;
     let (rows, columns, row_stride, column_stride) = match by_columns {
         true => (0..k, given(k), 1, k as isize),
         false => (given(n), 0..n, n as isize, 1),
     };
-    let block =
-        MatrixBlock { elements, start: 0, row_stride, column_stride, rows, columns, k, taps };
-    block.for_each_panel(isa, |range| {
-        let [offset, length] = [range.start, range.len()].map(|count| count * size_of::<T>());
-        // SAFETY: the block's rows of a panel hold only these elements, and their padding.
-        cast_slice_mut(unsafe { bank.part(start + offset, length) })
-    });
+    MatrixBlock { elements, start: done, row_stride, column_stride, rows, columns, k, taps }
+        .for_each_panel(isa, part);
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn transpose_panel<I: Isa, T>(_: I, _: &[T], _: &mut [T], _: usize, _: bool) -> bool {
+    false
 }
 
 /// The inverse of packing all rows, for elements of `width` bytes.

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 use peers::{Job, Task, Training, Values, serve};
@@ -88,7 +88,10 @@ fn follow(task: &Task, graph: Graph, inputs: &[TensorView<'_>]) -> Result<()> {
     let (follower, mut step) = (model.follow(&task.scratch)?, 0);
     let link = |step: u64| task.scratch.join(format!("step_{step}.safetensors"));
     serve(|probe| {
-        symlink(&task.weights()[step as usize % 2], link(step))?;
+        let file = &task.weights()[step as usize % 2];
+        // A higher step with an earlier time would look like the remains of an abandoned run.
+        fs::File::open(file)?.set_modified(SystemTime::now())?;
+        symlink(file, link(step))?;
         follower.wait_for(step, Duration::from_secs(60));
         ensure!(model.version().step() == Some(step), "{:?}", follower.status());
         step.checked_sub(1).map_or(Ok(()), |old| fs::remove_file(link(old)))?;
