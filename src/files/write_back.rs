@@ -2,19 +2,23 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::ops::RangeInclusive;
 
-/// Write-back starts each time that the file has grown by this much.
-const STRIDE: u64 = 2 << 20;
+/// Write-back starts each time that the file has grown by an eighth, within these bounds. The disk
+/// should start soon on a small file, and is faster with long requests on a large one.
+const STRIDES: RangeInclusive<u64> = 512 << 10..=8 << 20;
 
 pub(super) struct EarlyWriteBack {
     file: File,
     length: u64,
+    /// Where the bytes begin whose write-back has not been started.
+    started: u64,
 }
 
 impl EarlyWriteBack {
     /// The file is empty.
     pub(super) fn new(file: File) -> Self {
-        Self { file, length: 0 }
+        Self { file, length: 0, started: 0 }
     }
 
     pub(super) fn sync(self) -> io::Result<()> {
@@ -22,23 +26,25 @@ impl EarlyWriteBack {
     }
 
     /// It is only a hint, and does not wait, so any failure of the disk is left for the sync to report.
-    fn start_last_stride(&self) {
+    fn start_last_stride(&mut self) {
         #[cfg(target_os = "linux")]
         {
             let descriptor = std::os::fd::AsRawFd::as_raw_fd(&self.file);
-            let start = (self.length - STRIDE) as _;
+            let (start, length) = (self.started as _, (self.length - self.started) as _);
             #[expect(unsafe_code)]
             // SAFETY: The call takes an open descriptor and no address.
             unsafe {
-                libc::sync_file_range(descriptor, start, STRIDE as _, libc::SYNC_FILE_RANGE_WRITE)
+                libc::sync_file_range(descriptor, start, length, libc::SYNC_FILE_RANGE_WRITE)
             };
         }
+        self.started = self.length;
     }
 }
 
 impl Write for EarlyWriteBack {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let room = (STRIDE - self.length % STRIDE) as usize;
+        let stride = (self.started / 8).next_power_of_two().clamp(*STRIDES.start(), *STRIDES.end());
+        let room = (self.started + stride - self.length) as usize;
         let written = self.file.write(&bytes[..bytes.len().min(room)])?;
         self.length += written as u64;
         if written == room {

@@ -41,7 +41,9 @@ pub fn serve(mut call: impl FnMut(&mut Probe) -> Result<()>) -> Result<()> {
     for _ in 0..CHECKED_CALLS {
         call(&mut probe)?;
     }
-    println!("{}", serde_json::to_string(&probe.0.take())?);
+    // As one string, megabytes of outputs would count towards the contestant's memory.
+    serde_json::to_writer(io::stdout().lock(), &probe.0.take())?;
+    println!();
 
     for line in io::stdin().lines() {
         let slice = Duration::try_from_secs_f64(line?.parse()?)?;

@@ -20,17 +20,16 @@ fn main() -> Result<()> {
         Values::Float32(values) => TensorView::new(values.as_slice(), &case.shape)?,
         Values::Int64(values) => TensorView::new(values.as_slice(), &case.shape)?,
     };
-    let graph = steadygraph::onnx::load(task.reloadable())?;
     let more = case.more.iter().map(|(values, shape)| TensorView::new(values.as_slice(), shape));
     let more = more.collect::<steadygraph::Result<Vec<_>>>()?;
     let inputs = [vec![input.clone()], more].concat();
     match task.job {
-        Job::Run => run(&task, graph, &inputs),
-        Job::Restore => restore(&task, graph, &inputs),
-        Job::Follow => follow(&task, graph, &inputs),
-        Job::Publish => publish(&task, graph, &inputs),
-        Job::Train => train(&task, &graph, input),
-        Job::Rollout => rollout(&task, &graph, input),
+        Job::Run => run(&task, &inputs),
+        Job::Restore => restore(&task, &inputs),
+        Job::Follow => follow(&task, &inputs),
+        Job::Publish => publish(&task, &inputs),
+        Job::Train => train(&task, &steadygraph::onnx::load(task.reloadable())?, input),
+        Job::Rollout => rollout(&task, input),
     }
 }
 
@@ -40,9 +39,8 @@ fn options(task: &Task) -> Options {
     if task.avx2 { options.instruction_set(InstructionSet::Avx2) } else { options }
 }
 
-/// Drops the graph, with its own copy of the weights.
-fn compile(task: &Task, graph: Graph) -> Result<(Model, Session)> {
-    let model = Model::new(&graph, options(task))?;
+fn load(task: &Task) -> Result<(Model, Session)> {
+    let model = Model::load(task.reloadable(), options(task))?;
     let session = model.session()?;
     Ok((model, session))
 }
@@ -51,8 +49,8 @@ fn output(session: &mut Session, inputs: &[TensorView<'_>]) -> Result<Vec<f32>> 
     Ok(session.run(inputs)?.get(0)?.as_slice::<f32>()?.to_vec())
 }
 
-fn run(task: &Task, graph: Graph, inputs: &[TensorView<'_>]) -> Result<()> {
-    let (model, mut session) = compile(task, graph)?;
+fn run(task: &Task, inputs: &[TensorView<'_>]) -> Result<()> {
+    let (model, mut session) = load(task)?;
     model.restore(&task.weights()[0])?;
     serve(|probe| {
         let outputs = session.run(inputs)?;
@@ -60,9 +58,9 @@ fn run(task: &Task, graph: Graph, inputs: &[TensorView<'_>]) -> Result<()> {
     })
 }
 
-fn rollout(task: &Task, graph: &Graph, input: TensorView<'_>) -> Result<()> {
+fn rollout(task: &Task, input: TensorView<'_>) -> Result<()> {
     const STEPS: usize = 64;
-    let model = Model::new(graph, options(task))?;
+    let model = Model::load(task.reloadable(), options(task))?;
     model.restore(&task.weights()[0])?;
     let mut worker = Worker::new(&model, vec![CartPole::default(); input.shape()[0]], 0)?;
     let (mut session, mut batch) = (model.session()?, Batch::new(&CartPole::default()));
@@ -73,8 +71,8 @@ fn rollout(task: &Task, graph: &Graph, input: TensorView<'_>) -> Result<()> {
     })
 }
 
-fn restore(task: &Task, graph: Graph, inputs: &[TensorView<'_>]) -> Result<()> {
-    let (model, mut session) = compile(task, graph)?;
+fn restore(task: &Task, inputs: &[TensorView<'_>]) -> Result<()> {
+    let (model, mut session) = load(task)?;
     let (weights, mut next) = (task.weights(), 0);
     serve(|probe| {
         model.restore(&weights[next])?;
@@ -83,8 +81,8 @@ fn restore(task: &Task, graph: Graph, inputs: &[TensorView<'_>]) -> Result<()> {
     })
 }
 
-fn follow(task: &Task, graph: Graph, inputs: &[TensorView<'_>]) -> Result<()> {
-    let (model, mut session) = compile(task, graph)?;
+fn follow(task: &Task, inputs: &[TensorView<'_>]) -> Result<()> {
+    let (model, mut session) = load(task)?;
     let (follower, mut step) = (model.follow(&task.scratch)?, 0);
     let link = |step: u64| task.scratch.join(format!("step_{step}.safetensors"));
     serve(|probe| {
@@ -101,8 +99,8 @@ fn follow(task: &Task, graph: Graph, inputs: &[TensorView<'_>]) -> Result<()> {
     })
 }
 
-fn publish(task: &Task, graph: Graph, inputs: &[TensorView<'_>]) -> Result<()> {
-    let (model, mut session) = compile(task, graph)?;
+fn publish(task: &Task, inputs: &[TensorView<'_>]) -> Result<()> {
+    let (model, mut session) = load(task)?;
     let [first, second] = task.weights().map(checkpoint::read);
     let (weights, mut step) = ([first?, second?], 0);
     let mut publisher = Publisher::new(&task.scratch)?;
