@@ -120,6 +120,10 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
+def seconds_per_run(model: sg.Model, x: NDArray[Any]) -> float:
+    return median(seconds_of(lambda: model.run(x)) for _ in range(30))
+
+
 def show(name: str, ratio: float, target: float, details: str) -> None:
     verdict = "met" if ratio <= target else "MISSED"
     print(f"{name:<34}{ratio:6.3f}  at most {target:.3f}  {verdict:<7}{details}", flush=True)
@@ -146,7 +150,8 @@ def measure_sharing(folder: Path) -> None:
             for model, is_shared in zip(models, (True, False), strict=True):
                 model.follow(folder / "run", shared=is_shared, wait=60)
             x = np.ones((batch, 2048), np.float32)
-            times = [[seconds_of(lambda: it.run(x)) for it in models] for _ in range(200)]  # noqa: B023
+            # Each model has its own threads, which would get in the way if single runs took turns.
+            times = [[seconds_per_run(it, x) for it in models] for _ in range(15)]
             on_shared, on_private = map(median, zip(*times, strict=True))
             name = f"run, batch {batch}, {threads} thread(s)"
             show(name, on_shared / on_private, 1.05, f"{on_private * 1e3:.2f} ms on private banks")

@@ -28,7 +28,8 @@
 //! pages serve the command and the Python package, and may change.
 
 // The lower layers do not know who calls them. The build with all callers finds what is unused.
-#![cfg_attr(not(feature = "cli"), allow(dead_code, unreachable_pub, unused_imports))]
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unreachable_pub))]
+#![cfg_attr(not(all(feature = "candle", feature = "cli")), allow(unused_imports))]
 
 #[cfg(not(all(unix, target_endian = "little", target_pointer_width = "64")))]
 compile_error!("steadygraph needs a 64-bit little-endian Unix");

@@ -18,7 +18,9 @@ use crate::error::{Result, error};
 use crate::memory::{GpuUsage, Owner, PageSource, Region};
 use crate::tensor::{DType, Elements, Tensor, TensorView};
 use cpu::Cpu;
-pub(crate) use pieces::{Piece, PieceOptions, PieceReader, RestoreSizes};
+pub(crate) use pieces::{
+    Patch, PatchReader, Piece, PieceOptions, PieceReader, RestoreSizes, Scatter,
+};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -151,6 +153,13 @@ pub(crate) trait Editor {
         positions: &mut [usize],
         values: &[u8],
     ) -> Result<()>;
+
+    /// Scatters into several variables, which all differ, on at most this many threads.
+    fn patch(&mut self, patches: &[Patch], reader: PatchReader<'_>, _threads: usize) -> Result<()> {
+        patches.iter().try_for_each(|patch| {
+            reader(patch, &mut |positions, values| self.scatter(&patch.location, positions, values))
+        })
+    }
 
     /// Waits for the checks of this edit's pieces, and gives the lowest id of any that was refused.
     fn first_refused(&mut self) -> Result<Option<usize>>;

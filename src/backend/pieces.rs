@@ -40,6 +40,21 @@ impl PieceReader for &[u8] {
     }
 }
 
+/// A variable of which only some elements are replaced.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Patch {
+    /// What the caller calls the variable.
+    pub(crate) id: usize,
+    pub(crate) location: WeightLocation,
+    pub(crate) count: usize,
+}
+
+/// Does what [`Editor::scatter`](super::Editor::scatter) does, for one variable.
+pub(crate) type Scatter<'a> = &'a mut dyn FnMut(&mut [usize], &[u8]) -> Result<()>;
+
+/// Passes all of a patch's changes to its `Scatter`, on any thread.
+pub(crate) type PatchReader<'a> = &'a (dyn Fn(&Patch, Scatter<'_>) -> Result<()> + Sync);
+
 /// How a list of pieces is handled.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PieceOptions {

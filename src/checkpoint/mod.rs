@@ -20,7 +20,7 @@ pub(crate) use publish::publisher::Publisher;
 pub(crate) use publish::write::write_stamped;
 pub(crate) use read::buffers::ReadBuffers;
 pub(crate) use read::catalog::{Catalog, InMemory, SharedData, Stamp, StoredTensor, TensorData};
-pub(crate) use read::changes::CHANGES_AT_ONCE;
+pub(crate) use read::changes::{CHANGES_AT_ONCE, ChangesReader};
 pub(crate) use read::copies::HostCopies;
 pub(crate) use read::element::StoredType;
 pub(crate) use read::reader::{FilesRead, FoundFile, Reader};

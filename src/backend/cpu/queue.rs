@@ -2,7 +2,7 @@
 
 use super::{Cpu, restore, scratch_bytes, target, unpack};
 use crate::backend::{Backend, BankAccess, Editor, Queue, RunMemory, Sizing, Transfers};
-use crate::backend::{Piece, PieceOptions, PieceReader, RestoreSizes};
+use crate::backend::{Patch, PatchReader, Piece, PieceOptions, PieceReader, RestoreSizes};
 use crate::compile::{ByteRange, Layout, Packing, Program, Target, WeightLocation};
 use crate::device::Device;
 use crate::error::{Result, error};
@@ -165,15 +165,13 @@ impl Editor for HostEditor<'_> {
         positions: &mut [usize],
         values: &[u8],
     ) -> Result<()> {
-        if let Some(packing) = location.packing {
-            packing.place(self.queue.cpu.target().panel_width, positions);
-        }
         let variable = &mut self.region.bytes_mut()[location.range.range()];
-        match location.dtype.size() {
-            2 => restore::scatter::<2>(values, positions, variable),
-            _ => restore::scatter::<4>(values, positions, variable),
-        }
+        self.queue.cpu.scatter(location, positions, values, variable);
         Ok(())
+    }
+
+    fn patch(&mut self, patches: &[Patch], reader: PatchReader<'_>, threads: usize) -> Result<()> {
+        self.queue.cpu.patch(patches, reader, threads, self.region.bytes_mut())
     }
 
     fn first_refused(&mut self) -> Result<Option<usize>> {

@@ -7,7 +7,8 @@ use super::isa::{Isa, with_isa};
 use super::matmul::pack;
 use super::simd::prefetch;
 use super::threads::{SharedOutput, Team};
-use crate::backend::{Piece, PieceOptions, PieceReader, RestoreSizes};
+use crate::backend::{Patch, PatchReader, Piece, PieceOptions, PieceReader, RestoreSizes, Sizing};
+use crate::compile::WeightLocation;
 use crate::error::{Error, Result};
 use crate::memory::ALIGNMENT;
 use crate::sync::lock;
@@ -17,6 +18,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Waking a thread pays once it gets about this many elements.
 const ELEMENTS_PER_THREAD: usize = 128 << 10;
+/// A single change takes as long as writing this many elements in order.
+const ELEMENTS_PER_CHANGE: usize = 16;
 const COST_OF_AN_ELEMENT: usize = 16;
 const NONE: usize = usize::MAX;
 /// A larger bank would not stay in the cache, so it is written without being read into it first.
@@ -47,47 +50,100 @@ impl Cpu {
         let given_bytes = most(Piece::bytes);
         let each = given_bytes + most(|piece| piece.count * piece.location.dtype.size());
         let streams = bank.len() > MOST_CACHED_BYTES;
-        let threads = (elements / ELEMENTS_PER_THREAD).min(options.threads);
-        let threads = threads.min(scratch.len() / each.max(1)).max(1);
-        let cost = if threads > 1 { elements.saturating_mul(COST_OF_AN_ELEMENT) } else { 0 };
-        self.pool.start_if_worthwhile(|| cost);
-
+        let threads = options.threads.min(scratch.len() / each.max(1));
         let (scratch, bank) = (SharedOutput::new(scratch), SharedOutput::new(bank));
-        let (next, refused) = (AtomicUsize::new(0), AtomicUsize::new(NONE));
-        let failure: Mutex<Option<(usize, Error)>> = Mutex::new(None);
-        Team::new(&self.pool, &mut []).for_each(cost, threads, |thread, _| {
-            // SAFETY: each task has its own part.
+        let refused = AtomicUsize::new(NONE);
+        self.try_on_threads(shares(elements, threads), pieces.len(), |thread, index| {
+            // SAFETY: each thread has its own part.
             let scratch = unsafe { scratch.part(thread * each, each) };
             let (given, converted) = scratch.split_at_mut(given_bytes);
-            loop {
-                let index = next.fetch_add(1, Relaxed);
-                let Some(piece) = pieces.get(index) else { return };
-                let bytes = match reader.read(index, given) {
-                    Ok(bytes) => bytes,
-                    Err(cause) => {
-                        // Earlier pieces are all under way, so the first failure is always found.
-                        next.store(pieces.len(), Relaxed);
-                        let mut failure = lock(&failure);
-                        failure.take_if(|(other, _)| *other > index);
-                        failure.get_or_insert((index, cause));
-                        return;
-                    }
-                };
-                let bank = options.writes.then_some(&bank);
-                // SAFETY: no two pieces have the same element of a variable.
-                if !with_isa!(self.isa, isa => unsafe { write(isa, piece, bytes, converted, bank, streams) })
-                {
-                    refused.fetch_min(piece.id, Relaxed);
+            let (piece, bytes) = (&pieces[index], reader.read(index, given)?);
+            let bank = options.writes.then_some(&bank);
+            // SAFETY: no two pieces have the same element of a variable.
+            if !with_isa!(self.isa, isa => unsafe { write(isa, piece, bytes, converted, bank, streams) })
+            {
+                refused.fetch_min(piece.id, Relaxed);
+            }
+            Ok(())
+        })?;
+        Ok(Some(refused.into_inner()).filter(|&id| id != NONE))
+    }
+
+    pub(super) fn patch(
+        &self,
+        patches: &[Patch],
+        reader: PatchReader<'_>,
+        threads: usize,
+        bank: &mut [u8],
+    ) -> Result<()> {
+        let changes: usize = patches.iter().map(|patch| patch.count).sum();
+        let (shares, bank) =
+            (shares(changes * ELEMENTS_PER_CHANGE, threads), SharedOutput::new(bank));
+        self.try_on_threads(shares, patches.len(), |_, index| {
+            let location = &patches[index].location;
+            // SAFETY: each patch has its own variable.
+            let variable = unsafe { bank.part(location.range.start, location.range.bytes) };
+            reader(&patches[index], &mut |positions, values| {
+                self.scatter(location, positions, values, variable);
+                Ok(())
+            })
+        })
+    }
+
+    pub(super) fn scatter(
+        &self,
+        location: &WeightLocation,
+        positions: &mut [usize],
+        values: &[u8],
+        variable: &mut [u8],
+    ) {
+        if let Some(packing) = location.packing {
+            packing.place(self.target().panel_width, positions);
+        }
+        match location.dtype.size() {
+            2 => scatter::<2>(values, positions, variable),
+            _ => scatter::<4>(values, positions, variable),
+        }
+    }
+
+    /// Calls `task` with a thread's number and each index below `count`, until one fails. Of several
+    /// failures it gives that of the lowest index.
+    pub(super) fn try_on_threads(
+        &self,
+        (threads, cost): (usize, usize),
+        count: usize,
+        task: impl Fn(usize, usize) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let cost = if threads > 1 { cost } else { 0 };
+        self.pool.start_if_worthwhile(|| cost);
+        let (next, failure) = (AtomicUsize::new(0), Mutex::new(None::<(usize, Error)>));
+        let mut team = Team::new(&self.pool, &mut []);
+        team.for_each(cost, team.threads_for(cost).min(threads).max(1), |thread, _| {
+            let claims = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
+            for index in claims.take_while(|&index| index < count) {
+                if let Err(cause) = task(thread, index) {
+                    // Lower indices are all under way, so the first failure is always found.
+                    next.store(count, Relaxed);
+                    let mut failure = lock(&failure);
+                    failure.take_if(|(other, _)| *other > index);
+                    failure.get_or_insert((index, cause));
                 }
             }
         });
-        let refused = Some(refused.into_inner()).filter(|&id| id != NONE);
-        lock(&failure).take().map_or(Ok(refused), |(_, cause)| Err(cause))
+        lock(&failure).take().map_or(Ok(()), |(_, cause)| Err(cause))
     }
 }
 
+/// The threads that writing this many elements is worth, and its cost.
+fn shares(elements: usize, most_threads: usize) -> (usize, usize) {
+    (
+        (elements / ELEMENTS_PER_THREAD).min(most_threads),
+        elements.saturating_mul(COST_OF_AN_ELEMENT),
+    )
+}
+
 /// Writes single values, each of which misses the cache. Prefetching lets many of them wait at once.
-pub(super) fn scatter<const WIDTH: usize>(values: &[u8], positions: &[usize], variable: &mut [u8]) {
+fn scatter<const WIDTH: usize>(values: &[u8], positions: &[usize], variable: &mut [u8]) {
     const AHEAD: usize = 32;
     let (values, elements) = (values.as_chunks::<WIDTH>().0, variable.as_chunks_mut::<WIDTH>().0);
     for (index, (&position, &value)) in positions.iter().zip(values).enumerate() {

@@ -68,6 +68,11 @@ pub(crate) trait TensorData {
         Err(no_changes())
     }
 
+    /// What `read_changes` gives, for many threads at once.
+    fn share_changes(&self) -> Option<Box<dyn SharedData + '_>> {
+        None
+    }
+
     /// The whole tensor, if it is in memory already. Only this reaches one on a GPU.
     fn view(&self, _tensor: usize) -> Option<TensorView<'_>> {
         None

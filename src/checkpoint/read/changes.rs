@@ -2,8 +2,9 @@
 //! between it and the one before, as a `u16`, and then its value.
 
 use super::checksum::{Checksum, Verifier};
-use crate::checkpoint::{StoredTensor, TensorData};
+use crate::checkpoint::{SharedData, StoredTensor, TensorData};
 use crate::error::{Result, ensure, error};
+use std::ops::Range;
 
 pub(in crate::checkpoint) const GAP_BYTES: usize = size_of::<u16>();
 /// This many records of any type fit the smallest window.
@@ -80,6 +81,28 @@ impl StoredTensor {
             });
         }
         verifier.finish(&self.name).and(outcome)
+    }
+}
+
+/// One thread's reader of what [`TensorData::share_changes`] gives.
+pub(crate) struct ChangesReader<'a> {
+    shared: &'a dyn SharedData,
+    batch: [u8; CHANGES_AT_ONCE * (GAP_BYTES + size_of::<f64>())],
+}
+
+impl<'a> ChangesReader<'a> {
+    pub(crate) fn new(shared: &'a dyn SharedData) -> Self {
+        Self { shared, batch: [0; _] }
+    }
+}
+
+impl TensorData for ChangesReader<'_> {
+    fn read(&mut self, _: usize, _: Range<usize>) -> Result<&[u8]> {
+        Err(error!(InvalidArgument, "only changes can be read here"))
+    }
+
+    fn read_changes(&mut self, tensor: usize, range: Range<usize>) -> Result<&[u8]> {
+        self.shared.read(tensor, range, &mut self.batch)
     }
 }
 

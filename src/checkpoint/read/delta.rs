@@ -100,6 +100,14 @@ impl DeltaData {
         Ok(Box::new(SharedDelta { delta: self, files: files.share(), loaded: loaded.0.bytes() }))
     }
 
+    pub(super) fn share_changes<'a>(
+        &'a self,
+        files: &'a Files<'_>,
+    ) -> Option<Box<dyn SharedData + 'a>> {
+        let shared = || Box::new(SharedChanges { starts: &self.starts, files: files.share() }) as _;
+        files.can_share(DELTA).then(shared)
+    }
+
     /// The delta's own data has been verified by the time that its base is read.
     pub(super) fn diagnose(&self, failure: Error) -> Error {
         match self.overlay.is_some() && failure.kind() == ErrorKind::Corrupt {
@@ -190,6 +198,27 @@ impl DeltaData {
             }
         }
         Ok(())
+    }
+}
+
+struct SharedChanges<'a> {
+    starts: &'a [u64],
+    files: SharedFiles<'a>,
+}
+
+impl SharedData for SharedChanges<'_> {
+    fn has(&self, _: usize) -> bool {
+        true
+    }
+
+    fn read<'a>(
+        &'a self,
+        tensor: usize,
+        range: Range<usize>,
+        scratch: &'a mut [u8],
+    ) -> Result<&'a [u8]> {
+        let start = self.starts[tensor] + range.start as u64;
+        self.files.read(DELTA, start, &mut scratch[..range.len()])
     }
 }
 

@@ -305,6 +305,10 @@ impl TensorData for Reader<'_> {
         delta.read_own((&mut self.files, &self.loaded_delta), tensor, range)
     }
 
+    fn share_changes(&self) -> Option<Box<dyn SharedData + '_>> {
+        self.delta.as_ref()?.share_changes(&self.files)
+    }
+
     fn share(&mut self, tensors: &[usize]) -> Result<Option<Box<dyn SharedData + '_>>> {
         for &tensor in tensors {
             let is_shared = |it: &Placement| it.is_plain() && self.files.can_share(it.extent.file);

@@ -126,6 +126,10 @@ impl TensorData for Transposing<'_> {
         self.source.read_changes(tensor, range)
     }
 
+    fn share_changes(&self) -> Option<Box<dyn SharedData + '_>> {
+        self.source.share_changes()
+    }
+
     fn view(&self, tensor: usize) -> Option<TensorView<'_>> {
         self.source.view(tensor).filter(|_| !self.originals.contains_key(&tensor))
     }

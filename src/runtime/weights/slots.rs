@@ -1,10 +1,10 @@
 //! Feeding each variable's slot. Floats are cut into pieces, which the back end reads, converts, checks
 //! and packs on several threads.
 
-use crate::backend::{Editor, Piece, PieceOptions, PieceReader};
+use crate::backend::{Editor, Patch, Piece, PieceOptions, PieceReader, Scatter};
 use crate::checkpoint::{
-    BoundTensors, CHANGES_AT_ONCE, Feed, InMemory, SharedData, StoredTensor, TensorData,
-    WeightSource, convert_integers,
+    BoundTensors, CHANGES_AT_ONCE, ChangesReader, Feed, InMemory, SharedData, StoredTensor,
+    TensorData, WeightSource, convert_integers,
 };
 use crate::device::Device;
 use crate::error::{Error, Result, ensure, error};
@@ -67,12 +67,11 @@ impl Slots<'_> {
     ) -> Result<()> {
         let (bound, data) = (&source.bound, &mut *source.data);
         let is_fed = self.feed_shared(editor, bound, data)?;
+        self.patch_all(editor, bound, data)?;
         let mut on_gpu = Vec::new();
         for (id, feed) in bound.feeds.iter().enumerate() {
             let stored = &bound.tensors[feed.tensor];
-            if self.is_patched(id) {
-                self.patch(editor, feed, stored, data)?;
-            } else if !is_fed.get(id).is_some_and(|&is_fed| is_fed) {
+            if !self.is_patched(id) && !is_fed.get(id).is_some_and(|&is_fed| is_fed) {
                 match data.view(feed.tensor).filter(|view| view.device() != Device::Cpu) {
                     Some(view) => on_gpu.extend(self.plan_on_gpu(editor, id, feed, stored, &view)?),
                     None => self.feed_in_order(editor, id, feed, stored, data)?,
@@ -162,16 +161,43 @@ impl Slots<'_> {
         })
     }
 
-    /// Checks, converts and writes the elements that a delta lists.
-    fn patch(
+    /// Writes the elements that a delta lists, on several threads if they can all read it.
+    fn patch_all(
         &self,
         editor: &mut dyn Editor,
-        feed: &Feed,
-        stored: &StoredTensor,
+        bound: &BoundTensors,
         data: &mut dyn TensorData,
     ) -> Result<()> {
-        let location = &self.engine.compiled.weights[feed.variable];
-        let (from, to) = (stored.usable_dtype()?, location.dtype);
+        let feeds = bound.feeds.iter().enumerate().filter(|&(id, _)| self.is_patched(id));
+        let patches = Vec::from_iter(feeds.map(|(id, feed)| {
+            let count = bound.tensors[feed.tensor].changes.map_or(0, |list| list.count);
+            Patch { id, location: self.engine.compiled.weights[feed.variable], count }
+        }));
+        if let Some(shared) = data.share_changes().filter(|_| self.options().writes) {
+            let read = |patch: &Patch, scatter: Scatter<'_>| {
+                self.patch(patch, bound, &mut ChangesReader::new(&*shared), scatter)
+            };
+            return editor.patch(&patches, &read, self.threads);
+        }
+        patches.iter().try_for_each(|patch| {
+            self.patch(patch, bound, data, &mut |positions, values| match self.options().writes {
+                true => editor.scatter(&patch.location, positions, values),
+                false => Ok(()),
+            })
+        })
+    }
+
+    /// Checks and converts one variable's changes.
+    fn patch(
+        &self,
+        patch: &Patch,
+        bound: &BoundTensors,
+        data: &mut dyn TensorData,
+        scatter: Scatter<'_>,
+    ) -> Result<()> {
+        let feed = &bound.feeds[patch.id];
+        let stored = &bound.tensors[feed.tensor];
+        let (from, to) = (stored.usable_dtype()?, patch.location.dtype);
         let mut converted = [0f32; CHANGES_AT_ONCE];
         stored.stream_changes(feed.tensor, data, |positions, values| {
             let converted =
@@ -182,11 +208,7 @@ impl Slots<'_> {
             {
                 return Err(stored.refusal(positions[refused.position], &refused, to));
             }
-            if self.options().writes {
-                editor.scatter(location, positions, converted)
-            } else {
-                Ok(())
-            }
+            scatter(positions, converted)
         })
     }
 
