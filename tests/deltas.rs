@@ -303,6 +303,60 @@ fn a_trainer_resumes_from_a_delta_and_may_complete_one() {
 }
 
 #[test]
+fn no_delta_is_applied_to_weights_that_have_been_trained_since() {
+    let (folder, graph) = (tempfile::tempdir().unwrap(), deep_trainable(1, 8));
+    let x = filled(0.5, &[2, 3, 8, 8]);
+    for policy in [RestorePolicy::Swap, RestorePolicy::InPlace] {
+        let mut trainer = Trainer::new(&graph, Options::default().restore_policy(policy)).unwrap();
+        let (file, start) = (folder.path().join("own"), trainer.weights().unwrap());
+        trainer.save(&file).unwrap();
+        let mut publisher = Publisher::new(folder.path().join("run")).unwrap().deltas(true);
+        let [base, delta] = [0, 1].map(|step| publisher.publish(&read(&file), step).unwrap());
+        assert!(is_delta(&delta));
+        trainer.resume(base).unwrap();
+        for resumes in [true, false, true] {
+            trainer.run("train", &[x.view()]).unwrap();
+            assert!(trainer.weights().unwrap() != start);
+            if resumes { trainer.resume(&delta) } else { trainer.restore(&delta).map(drop) }
+                .unwrap();
+            assert!(trainer.weights().unwrap() == start);
+        }
+    }
+}
+
+#[test]
+fn the_deltas_of_two_runs_from_one_start_are_not_mixed() {
+    // A generation follows the last one of its folder, so these two get the same.
+    let mut runs = [(); 2].map(|()| {
+        let Run { folder, publisher, trainer, published } = Run::new(3);
+        drop(publisher);
+        let earlier = folder.path().join("gen9000000000000-step000000000.safetensors");
+        checkpoint::write(earlier, &worker().weights().unwrap()).unwrap();
+        let publisher = Publisher::new(&folder).unwrap().deltas(true);
+        Run { folder, publisher, trainer, published }
+    });
+    assert_eq!(runs[0].publisher.generation(), runs[1].publisher.generation());
+    for (run, share) in runs.iter_mut().zip([0.004, 0.001]) {
+        run.publish(0.0);
+        assert!(is_delta(&run.publish(share)) && is_delta(&run.publish(share)));
+    }
+    let model = worker();
+    for (run, step) in [(0, 0), (1, 1), (0, 1), (1, 2), (0, 2), (1, 2)] {
+        model.restore(&runs[run].published[step].0).unwrap();
+        runs[run].assert_served(&model, step);
+    }
+}
+
+#[test]
+fn a_delta_without_its_base_is_not_held() {
+    let mut run = Run::new(3);
+    let (base, _) = (run.publish(0.0), run.publish(0.001));
+    std::fs::remove_file(base).unwrap();
+    assert_refused(steadygraph::hold(&run.folder, 1), ErrorKind::NotFound, &["its base"]);
+    assert_eq!(steadygraph::release(&run.folder).unwrap(), None);
+}
+
+#[test]
 #[cfg(feature = "cli")]
 fn inspect_and_convert_take_a_delta() {
     let mut run = Run::new(3);

@@ -222,6 +222,29 @@ fn a_new_restorer_makes_no_new_version_and_never_goes_back() {
 }
 
 #[test]
+fn a_restorer_that_is_held_up_shows_in_every_status() {
+    let mut run = Run::new();
+    let (restorer, member) = (run.join(), run.join());
+    restorer.0.assign(&weights(7.0)).unwrap();
+    let mut pinned = restorer.0.session().unwrap();
+    pinned.pin();
+    restorer.0.assign(&weights(8.0)).unwrap();
+    std::thread::scope(|scope| {
+        // This waits for the pin, and keeps the restorer from its turn.
+        scope.spawn(|| restorer.0.assign(&weights(9.0)));
+        let mut step = 1;
+        eventually(|| {
+            step += 1;
+            run.publish(step, &[]);
+            member.1.status().stale_for > Duration::from_secs(1)
+        });
+        drop(pinned);
+    });
+    run.publish(1 << 30, &[&member]);
+    eventually(|| member.1.status().stale_for.is_zero());
+}
+
+#[test]
 fn a_closed_follower_leaves_its_model_on_its_version_and_holds_up_nobody() {
     let mut run = Run::new();
     let restorer = run.join();
@@ -235,6 +258,7 @@ fn a_closed_follower_leaves_its_model_on_its_version_and_holds_up_nobody() {
     assert!(left.iter().map(served).eq((2..10).map(|step| step as f32)));
     left[0].assign(&weights(77.0)).unwrap();
     assert_eq!((served(&left[0]), served(&left[1])), (77.0, 3.0));
+    assert_eq!(left[0].memory().shared_bytes, 0);
 }
 
 #[test]

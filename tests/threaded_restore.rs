@@ -11,7 +11,7 @@ use half::{bf16, f16};
 use std::sync::atomic::Ordering::SeqCst;
 use steadygraph::memory::{CountingAllocator, HeapUsage, ProcessUsage};
 use steadygraph::{DType, ErrorKind, Graph, GraphBuilder, Model, Options, RestorePolicy, Tensor};
-use steadygraph::{checkpoint, shape};
+use steadygraph::{Publisher, checkpoint, shape};
 
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator::SYSTEM;
@@ -158,6 +158,34 @@ fn the_first_bad_value_is_named_whichever_thread_finds_one() {
     (edge[1].2[0], edge[1].2[5]) = (65280.0, -1e5);
     let refusal = model.assign_with(&tensors(&edge, DType::BF16), &binding);
     assert_refused(refusal, ErrorKind::NonFinite, &["position 5", "overflows to -inf as f16"]);
+}
+
+#[test]
+fn a_delta_on_threads_gives_its_version_or_leaves_the_old_one() {
+    let (folder, mut values) = (tempfile::tempdir().unwrap(), values(1));
+    let mut publisher = Publisher::new(folder.path()).unwrap().deltas(true);
+    let options = Options::default().dtype(DType::BF16).threads(4);
+    let [model, cold] = [(); 2].map(|()| Model::new(&layers(), options.clone()).unwrap());
+    for step in 0..4 {
+        for (_, _, values) in &mut values {
+            values.iter_mut().skip(step).step_by(101).for_each(|value| *value += 1.0);
+        }
+        let weights = tensors(&values, DType::BF16);
+        let path = publisher.publish(&weights, step as u64).unwrap();
+        assert_eq!(path.extension().unwrap() == "delta", step > 0);
+        let (whole, served) = (std::fs::read(&path).unwrap(), logits(&model));
+        let copy = folder.path().join("damaged");
+        for tenth in 1..10 {
+            let mut damaged = whole.clone();
+            damaged[whole.len() * tenth / 10] ^= 1;
+            std::fs::write(&copy, damaged).unwrap();
+            assert_eq!(model.restore(&copy).unwrap_err().kind(), ErrorKind::Corrupt);
+        }
+        assert!(logits(&model) == served);
+        model.restore(&path).unwrap();
+        cold.assign(&weights).unwrap();
+        assert!(model.weights().unwrap() == cold.weights().unwrap());
+    }
 }
 
 #[test]

@@ -1,4 +1,4 @@
-use super::arguments::BindingArgs;
+use super::arguments::{BindingArgs, StorageArgs};
 use super::report::Report;
 use crate::checkpoint::discover::{self, Query};
 use crate::checkpoint::{ReadBuffers, Reader, TensorData};
@@ -27,6 +27,8 @@ pub(super) struct InspectCommand {
     weights: Option<PathBuf>,
     #[command(flatten)]
     names: BindingArgs,
+    #[command(flatten)]
+    storage: StorageArgs,
 }
 
 impl InspectCommand {
@@ -66,7 +68,8 @@ impl InspectCommand {
         }
         let mut reason = graph.why_not_restorable().map(String::from);
         if let Some(weights) = &self.weights {
-            let model = Model::new(&graph, self.names.adapt(Options::default(), reason.is_none()))?;
+            let options = Options::default().dtype(self.storage.dtype);
+            let model = Model::new(&graph, self.names.adapt(options, reason.is_none()))?;
             match model.restore_with(weights, &self.names.binding()) {
                 Ok(restored) => {
                     report.text += &format!("{restored}\n");

@@ -413,11 +413,13 @@ impl Model {
         source: WeightSource<'_>,
     ) -> Result<RestoreReport> {
         let fed = source.bound.feeds.iter().map(|feed| feed.variable);
-        let policy = match self.0.followers.check_sharing_allows(fed)? {
-            true => RestorePolicy::Swap,
-            false => self.0.options.restore_policy,
-        };
+        let is_sharing = self.0.followers.check_sharing_allows(fed)?;
+        let policy = if is_sharing { RestorePolicy::Swap } else { self.0.options.restore_policy };
         let report = installer.install(&self.0.banks, source, policy)?;
+        if !is_sharing {
+            // A follower that has been closed leaves its last shared bank mapped.
+            self.0.banks.keep_only(&[]);
+        }
         WatchCounters::update(|counters| counters.restores += 1);
         Ok(report)
     }

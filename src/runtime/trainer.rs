@@ -305,6 +305,8 @@ impl Trainer {
     fn load(&mut self, path: &Path, binding: &Binding, what: Parts) -> Result<RestoreReport> {
         // The arenas make room for the second copy of the weights.
         self.trim();
+        // Training has changed what the last checkpoint gave, so no delta applies to it.
+        self.bank.lineages.fill(None);
         let Self { engine, owner, .. } = self;
         let (mut installer, mut buffers) =
             (Installer::new(engine, owner)?, ReadBuffers::new(owner));

@@ -6,7 +6,8 @@ use steadygraph::{Options, Publisher};
 
 fn delta(tensors: Value, data: &[u8]) -> Vec<u8> {
     let header = json!({
-        "version": 1, "generation": 1, "step": 2, "base_step": 1, "sequence": 1, "tensors": tensors,
+        "version": 1, "generation": 1, "step": 2, "base_step": 1, "series": 7, "sequence": 1,
+        "tensors": tensors,
     });
     craft::delta(header.to_string().as_bytes(), data)
 }
@@ -59,7 +60,7 @@ fn a_change_beyond_its_tensor_is_refused_with_right_checksums_too() {
     entry["changes"] = json!({"count": 1, "crc32": crc32fast::hash(&record), "base_crc32": zeros});
     let header = json!({
         "version": 1, "generation": publisher.generation(), "step": 2, "base_step": 1,
-        "sequence": 1, "tensors": [entry],
+        "series": 7, "sequence": 1, "tensors": [entry],
     });
     let path = folder.file("beyond", craft::delta(header.to_string().as_bytes(), &record));
     assert_refused(model.restore(&path), Corrupt, &["`w` has a change beyond its end"]);

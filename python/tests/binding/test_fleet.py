@@ -121,6 +121,99 @@ def test_children_go_on_sharing_and_outlive_the_restorer(script, method):
     """)
 
 
+# The first process to follow is the restorer.
+WITH_A_RESTORER = """
+    import os, signal, subprocess, sys, time
+
+    def until(condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline, follower.status
+            time.sleep(0.01)
+
+    def start_restorer(first=""):
+        program = f'''
+    import steadygraph as sg
+    model = sg.load({POLICY!r})
+    follower = model.follow("run", shared=True, wait=60)
+    {first}
+    print(flush=True)
+    open(0).read()'''
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        restorer = subprocess.Popen([sys.executable, "-c", program], **pipes)
+        restorer.stdout.readline()
+        return restorer
+
+    model, publisher, steps = sg.load(POLICY), sg.Publisher("run"), []
+
+    def follow():
+        note = lambda report: steps.append(report.version.step)
+        return model.follow("run", shared=True, on_restore=note, wait=60)
+"""
+
+
+@ON_LINUX
+@pytest.mark.parametrize(
+    ("before", "meanwhile", "wanted"),
+    [("", "sg.hold('run', 1)", [2, 1]), ("sg.hold('run', 1)", "sg.release('run')", [1, 2])],
+)
+def test_a_continued_restorer_offers_nothing_stale(script, before, meanwhile, wanted):
+    script(f"""{WITH_A_RESTORER}
+    for step in (1, 2):
+        os.utime(publisher.publish(model.weights(), step), (1e9, 1e9))
+    {before}
+    restorer = start_restorer()
+    follower = follow()
+    restorer.send_signal(signal.SIGSTOP)
+    try:
+        {meanwhile}
+        until(lambda: steps == {wanted})
+    finally:
+        restorer.send_signal(signal.SIGCONT)
+    until(lambda: follower.status.restorer == restorer.pid)
+    time.sleep(1)
+    assert steps == {wanted}, steps
+    """)
+
+
+@ON_LINUX
+def test_a_restorer_without_memory_steps_down(script):
+    script(f"""{WITH_A_RESTORER}
+    publisher.publish(model.weights(), 1)
+    restorer = start_restorer("sg.memory.set_limit(model.memory().committed_bytes)")
+    follower = follow()
+    assert follower.status.restorer == restorer.pid
+    for step in range(2, 6):
+        publisher.publish(model.weights(), step)
+        assert follower.wait_for(step, 60), follower.status
+    assert follower.status.restorer == os.getpid()
+    """)
+
+
+@ON_LINUX
+@pytest.mark.parametrize("parent_stays", [True, False])
+def test_a_forked_child_follows_a_file_back(script, parent_stays):
+    script(f"""{WITH_A_RESTORER}
+    from safetensors.numpy import save_file
+
+    for bias, name in enumerate(["good", "latest"]):
+        weights = model.weights() | {{"4.bias": np.full(2, bias, "f")}}
+        save_file(weights, name)
+        time.sleep(0.05)
+    follower, (wait, go) = model.follow("latest", shared=True, wait=60), os.pipe()
+    if (child := os.fork()) == 0:
+        os.read(wait, 1)
+        until(lambda: model.weights()["4.bias"][0] == 0)
+        os._exit(0)
+    os.replace("good", "latest")
+    until(lambda: model.weights()["4.bias"][0] == 0)
+    if not {parent_stays}:
+        follower.close()
+    os.write(go, b"!")
+    assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
 @ON_LINUX
 def test_watch_counts_shared_banks_once(tmp_path, parsed):
     import onnx

@@ -35,6 +35,7 @@ pub(super) struct DeltaWriter {
 struct Base {
     id: CheckpointId,
     fingerprint: Fingerprint,
+    series: u64,
     sums: Vec<u32>,
     /// For each tensor, whether so much of it has changed that deltas hold all of it.
     is_whole: Vec<bool>,
@@ -160,8 +161,14 @@ impl DeltaWriter {
             });
         }
         let (CheckpointId { generation, step }, sequence) = (id, base.deltas + 1);
-        let header =
-            Header { generation, step, base_step: base.id.step, sequence, tensors: entries };
+        let header = Header {
+            generation,
+            step,
+            base_step: base.id.step,
+            series: base.series,
+            sequence,
+            tensors: entries,
+        };
         let header = header.encode();
         parts.insert(0, &header);
         let bytes: usize = parts.iter().map(|part| part.len()).sum();
@@ -184,6 +191,8 @@ impl DeltaWriter {
         self.base = fingerprint(&path).map(|fingerprint| Base {
             id,
             fingerprint,
+            // Any reader of JSON keeps 53 bits.
+            series: crate::seed::entropy() >> 11,
             sums: self.sums.clone(),
             is_whole: vec![false; self.tensors.len()],
             deltas: 0,

@@ -1,8 +1,9 @@
 //! Rolling all of a location's followers back to one step.
 
 use crate::checkpoint::discover::markers::{self, HOLD, Hold};
+use crate::checkpoint::discover::names::{FileKind, published_name};
 use crate::checkpoint::discover::{Location, Query};
-use crate::checkpoint::store;
+use crate::checkpoint::{Reader, store};
 use crate::error::{ErrorKind, Result, error, quoted};
 use crate::stored;
 use std::path::{Path, PathBuf};
@@ -50,7 +51,7 @@ pub fn hold(location: impl AsRef<Path>, step: u64) -> Result<PathBuf> {
     store.replace(&marker, &mut |file| writeln!(file, "{json}"))?;
     // Retention may have looked for the marker just before, and be about to remove the checkpoint.
     std::thread::sleep(Duration::from_millis(if store::is_remote(folder) { 1000 } else { 100 }));
-    if let Err(cause) = store.open(&held.path) {
+    if let Err(cause) = store.open(&held.path).and_then(|_| check_base(&held.path)) {
         match earlier {
             Some(text) => store.replace(&marker, &mut |file| file.write_all(text.as_bytes()))?,
             None => store.remove(&marker)?,
@@ -62,6 +63,18 @@ pub fn hold(location: impl AsRef<Path>, step: u64) -> Result<PathBuf> {
         .filter(|other| *other != folder)
         .try_for_each(|other| release_in(other).map(drop))?;
     Ok(held.path.clone())
+}
+
+/// Going back to a delta needs its base.
+fn check_base(path: &Path) -> Result<()> {
+    if path.extension().is_none_or(|extension| extension != "delta") {
+        return Ok(());
+    }
+    let (catalog, stamp) = Reader::peek(path)?;
+    let changes = catalog.tensors.iter().find_map(|stored| stored.changes);
+    let Some((generation, changes)) = stamp.generation.zip(changes) else { return Ok(()) };
+    let base = path.with_file_name(published_name(generation, changes.base_step, FileKind::Full));
+    store::of(&base)?.open(&base).map(drop).map_err(|cause| cause.context("its base"))
 }
 
 /// Ends a [`hold`], so that followers take the newest checkpoint again. Gives the step that was held.

@@ -19,6 +19,8 @@ pub(crate) struct ChangeList {
     pub(crate) base_step: u64,
     /// That of the tensor in the base.
     pub(crate) base_crc32: u32,
+    /// A random number that all deltas of one publisher on one base have in common.
+    pub(crate) series: u64,
     /// The delta's number among those of its base, from 1 on.
     pub(crate) sequence: u64,
 }

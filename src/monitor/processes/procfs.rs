@@ -1,6 +1,7 @@
 //! What `/proc` says of a process. Any process may end at any moment, so every answer is optional.
 
 use crate::error::{Result, ensure};
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::PathBuf;
@@ -137,6 +138,19 @@ impl Procfs {
             shared_memory: bytes("\nRssShmem:").unwrap_or(0),
             files: bytes("\nRssFile:").unwrap_or(0),
         })
+    }
+
+    /// The size of a process's shared mappings, of which those that are alike count once.
+    pub(crate) fn distinct_shared_bytes(&self, process: u32) -> Option<usize> {
+        let (text, mut seen) = (self.read(process, "maps")?, HashSet::new());
+        let size = |line| {
+            let mut fields = str::split_whitespace(line);
+            let ((start, end), access) = (fields.next()?.split_once('-')?, fields.next()?);
+            let [start, end] = [start, end].map(|it| usize::from_str_radix(it, 16).ok());
+            let (bytes, place) = (end? - start?, [(); 3].map(|()| fields.next()));
+            (access.ends_with('s') && seen.insert((place, bytes))).then_some(bytes)
+        };
+        Some(text.lines().filter_map(size).sum())
     }
 
     /// The PSS, which divides a shared page among its users. The kernel visits every page for it.

@@ -32,6 +32,8 @@ pub(crate) struct Member {
 pub(crate) struct ProcessTree {
     procfs: Procfs,
     pub(crate) members: BTreeMap<u32, Member>,
+    /// For each process, its shared memory when its mappings were last read, and their distinct size.
+    shared_mappings: BTreeMap<u32, (usize, usize)>,
     /// Whether some process's PSS could not be read, so that its RSS stands in.
     pub(crate) is_approximate: bool,
     /// When the PSS was last read, and the seconds that it took for each byte.
@@ -49,6 +51,7 @@ impl ProcessTree {
         Self {
             procfs,
             members: BTreeMap::new(),
+            shared_mappings: BTreeMap::new(),
             is_approximate: false,
             last_pss_read: None,
             spent: cpu_time(),
@@ -101,7 +104,7 @@ impl ProcessTree {
         self.next_sample = Instant::now() + Duration::from_secs_f64(interval);
     }
 
-    fn find(&self, roots: &[u32]) -> LiveProcesses {
+    fn find(&mut self, roots: &[u32]) -> LiveProcesses {
         let known = self.members.iter().map(|(&id, member)| (id, Some(member.stat.start_tick)));
         let mut waiting: Vec<_> = roots.iter().map(|&id| (id, None)).chain(known).collect();
         let mut found = BTreeMap::new();
@@ -121,7 +124,22 @@ impl ProcessTree {
         for id in Vec::from_iter(vfork_children.map(|(&id, _)| id)) {
             found.remove(&id);
         }
+        self.shared_mappings.retain(|id, _| found.contains_key(id));
+        for (&id, (_, resident)) in &mut found {
+            resident.shared_memory = self.without_doubles(id, resident.shared_memory);
+        }
         found
+    }
+
+    /// The RSS counts a page for each mapping of it, and a restorer maps its banks twice. Mappings are
+    /// slow to read, so in a process without doubles they are read only after much growth.
+    fn without_doubles(&mut self, id: u32, shared: usize) -> usize {
+        const NEGLIGIBLE: usize = 1 << 20;
+        let (then, distinct) = self.shared_mappings.entry(id).or_insert((NEGLIGIBLE, usize::MAX));
+        if shared > *then + *then / 4 || (*distinct < *then && shared != *then) {
+            (*then, *distinct) = (shared, self.procfs.distinct_shared_bytes(id).unwrap_or(shared));
+        }
+        if *distinct < *then { shared.min(*distinct) } else { shared }
     }
 
     fn extrapolate_pss(&mut self, roots: &[u32]) {

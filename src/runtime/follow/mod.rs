@@ -85,6 +85,10 @@ struct Progress {
 struct Taken {
     /// A digest of its path and of the state of its files.
     checkpoint: u64,
+    /// A digest of its path alone.
+    path: u64,
+    /// The id of the last restorer that has offered it.
+    restorer: u64,
     written: Option<SystemTime>,
     version: Version,
 }

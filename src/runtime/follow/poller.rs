@@ -51,6 +51,8 @@ pub(super) struct PollResult {
     pub(super) held_step: Option<u64>,
     pub(super) restorer: Option<u32>,
     pub(super) stragglers: Vec<u32>,
+    /// When the restorer's present poll began, if it is in one.
+    pub(super) restorer_polls_since: Option<Instant>,
     /// How many calls of [`catch_up`](super::Follower::catch_up) it answers.
     pub(super) catch_ups: u64,
 }

@@ -122,7 +122,8 @@ impl StatusBoard {
             state.result;
         // A store or a callback that hangs gives no error, so only the time shows it.
         let is_overdue = |since: &Instant| since.elapsed() > Duration::from_secs(1);
-        let overdue = state.poll_started.filter(is_overdue);
+        let polls = [state.result.restorer_polls_since, state.poll_started];
+        let overdue = polls.into_iter().flatten().find(is_overdue);
         let blocked = state.in_user_code_since.filter(is_overdue).map(|since| {
             (since, error!(Busy, "it looks for no checkpoint until `on_restore` has returned"))
         });

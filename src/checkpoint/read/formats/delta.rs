@@ -24,7 +24,8 @@ pub(in crate::checkpoint) struct Header {
     pub(in crate::checkpoint) generation: u64,
     pub(in crate::checkpoint) step: u64,
     pub(in crate::checkpoint) base_step: u64,
-    /// A delta lists all that the base's deltas with lower numbers list.
+    pub(in crate::checkpoint) series: u64,
+    /// A delta lists all that those of its series with lower numbers list.
     pub(in crate::checkpoint) sequence: u64,
     pub(in crate::checkpoint) tensors: Vec<HeaderEntry>,
 }
@@ -81,7 +82,7 @@ impl Header {
 }
 
 pub(super) fn parse(files: &mut Files<'_>) -> Result<Contents> {
-    let (Header { generation, step, base_step, sequence, tensors: entries }, data_start) =
+    let (Header { generation, step, base_step, series, sequence, tensors: entries }, data_start) =
         Header::read(files)?;
     check_count(entries.len(), MOST_TENSORS, "tensors")?;
     let mut names = HashSet::with_capacity(entries.len());
@@ -96,6 +97,7 @@ pub(super) fn parse(files: &mut Files<'_>) -> Result<Contents> {
             crc32,
             base_step,
             base_crc32,
+            series,
             sequence,
         });
         let stored = StoredTensor {

@@ -5,7 +5,7 @@ use super::restorer::{OwnBanks, Restorer};
 use super::seats::{Link, Seats};
 use super::socket::Waker;
 use super::{HEARTBEAT, name};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::interrupt::check_wait;
 use crate::memory::BankId;
 use crate::memory::watch_counters::WatchCounters;
@@ -21,6 +21,8 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 const RETRY: Duration = Duration::from_millis(500);
+/// A process that has stepped down as the restorer leaves the seat to others for this long.
+const ABSTENTION: Duration = Duration::from_secs(1);
 
 struct Member {
     model: Model,
@@ -29,6 +31,7 @@ struct Member {
     seats: Seats,
     /// This process's restorer, with its seat.
     restorer: Option<(usize, Restorer)>,
+    stepped_down_at: Option<Instant>,
     progress: Progress,
     /// The next poll waits until a restorer has looked at the location.
     must_catch_up: bool,
@@ -87,6 +90,7 @@ pub(in crate::runtime::follow) fn join(
         handle,
         seats: Seats::new(&group),
         restorer: None,
+        stepped_down_at: None,
         progress: Progress::default(),
         must_catch_up: true,
         catch_ups: 0,
@@ -147,6 +151,11 @@ impl Member {
         self.seats.listen();
         let followed = self.seats.followed().map(|(seat, _)| seat);
         drop(self.restorer.take_if(|(own, _)| followed.is_some_and(|seat| seat < *own)));
+        if self.restorer.take_if(|(_, restorer)| restorer.should_step_down()).is_some() {
+            self.stepped_down_at = Some(Instant::now());
+        }
+        let may_restore = self.restorer.is_none()
+            && self.stepped_down_at.is_none_or(|at| at.elapsed() >= ABSTENTION);
         if let Some((_, at)) = self.failure.as_mut().filter(|(_, at)| at.elapsed() >= RETRY) {
             *at = Instant::now();
             self.seats.links().for_each(|link| link.wishes.offers += 1);
@@ -154,7 +163,7 @@ impl Member {
         let offer = self.seats.followed().and_then(|(_, link)| link.offer.take());
         let outcome = match offer {
             Some((bank, files)) => Some(self.consider(bank, files)),
-            None => (self.seats.scan() && self.restorer.is_none()).then(|| self.become_restorer()),
+            None => (self.seats.scan() && may_restore).then(|| self.become_restorer()),
         };
         if let Some(outcome) = outcome {
             self.failure = outcome.err().map(|cause| (cause, Instant::now()));
@@ -180,15 +189,30 @@ impl Member {
         let [memory, description] = <[OwnedFd; 2]>::try_from(files).map_err(|_| {
             error!(Io, "cannot take a shared bank: the process has too many open files")
         })?;
-        let Description { checkpoint, stamp, written, restore_time, lineages, bound } =
-            Description::from_file(description).map_err(unreadable)?;
+        let Description {
+            checkpoint,
+            path,
+            restorer,
+            stamp,
+            written,
+            restore_time,
+            lineages,
+            bound,
+        } = Description::from_file(description).map_err(unreadable)?;
         let Some((_, link)) = self.seats.followed() else { return Ok(()) };
         let taken = self.progress.last_restored.taken;
         let is_new = taken.is_none_or(|taken| taken.checkpoint != checkpoint);
         // A new restorer does not know what was served before, and the newest checkpoint may have gone.
-        let is_behind = |taken: Taken| written < taken.written && stamp <= taken.version.stamp();
+        let is_behind = |taken: Taken| {
+            let served = taken.version.stamp();
+            let is_older = match stamp.generation.and(served.generation) {
+                Some(_) => stamp < served,
+                None => written < taken.written && stamp <= served,
+            };
+            is_older && restorer != taken.restorer && path != taken.path
+        };
         let is_held = link.answer.as_ref().is_some_and(|answer| answer.status.held_step.is_some());
-        if is_new && !link.is_source && !is_held && taken.is_some_and(is_behind) {
+        if is_new && !is_held && taken.is_some_and(is_behind) {
             return Ok(());
         }
 
@@ -198,13 +222,13 @@ impl Member {
         let borrowed =
             Borrowed { id: bank, memory: memory.as_fd(), lineages, stamp, served, same_as };
         let version = self.model.0.banks.switch(&self.model.0.engine, borrowed)?;
-        self.seats.links().for_each(|link| link.is_source = false);
-        self.seats.followed().into_iter().for_each(|(_, link)| link.is_source = true);
+        let version = same_as.unwrap_or(version);
+        self.progress.last_restored.taken =
+            Some(Taken { checkpoint, path, restorer, written, version });
         self.lingering_since = Some(Instant::now());
         if is_new {
             WatchCounters::update(|counters| counters.restores += 1);
             let report = RestoreReport::of_model(&self.model.0.engine, version, bound.into());
-            self.progress.last_restored.taken = Some(Taken { checkpoint, written, version });
             self.progress.unreported = Some((report, self.model.served()));
             self.progress.result.restores += 1;
         }
@@ -228,6 +252,8 @@ impl Member {
         let (result, failure) = (&mut self.progress.result, self.failure.as_ref());
         let link = self.seats.followed().map(|(_, link)| &*link);
         result.restorer = link.map(Link::process);
+        let polling_for = link.and_then(|link| link.answer.as_ref()?.polling_for);
+        result.restorer_polls_since = polling_for.and_then(|time| started.checked_sub(time));
         if let Some((link, answer)) = link.and_then(|link| Some((link, link.answer.as_ref()?))) {
             result.stragglers.clone_from(&answer.stragglers);
             if answer.met.is_some() {
@@ -235,7 +261,8 @@ impl Member {
                 let counted = if process == link.process() { counted } else { 0 };
                 result.refused += status.refused.saturating_sub(counted);
                 self.refused_by = (link.process(), status.refused);
-                (result.last_error, result.held_step) = (status.last_error(), status.held_step);
+                result.last_error = status.last_error().map(|cause| relayed(cause, link.process()));
+                result.held_step = status.held_step;
                 result.finished = status.finished && failure.is_none();
             }
             if link.is_current() {
@@ -246,6 +273,16 @@ impl Member {
             (result.last_error, result.catch_ups) = (Some(cause.clone()), self.catch_ups);
         }
         result.note_staleness(started);
+    }
+}
+
+/// Names the restorer in an error that may be its own, such as a lack of memory or descriptors.
+fn relayed(cause: Error, restorer: u32) -> Error {
+    let may_be_own =
+        matches!(cause.kind(), ErrorKind::OutOfMemory | ErrorKind::Io | ErrorKind::Device);
+    match may_be_own && restorer != std::process::id() {
+        true => cause.context(format_args!("in the restorer, process {restorer}")),
+        false => cause,
     }
 }
 

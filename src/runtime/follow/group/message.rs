@@ -40,6 +40,8 @@ pub(super) struct Answer {
     pub(super) met: Option<Wishes>,
     pub(super) status: Status,
     pub(super) stragglers: Vec<u32>,
+    /// For how long the restorer has been in its present poll, if it is in one.
+    pub(super) polling_for: Option<Duration>,
     /// A member may unmap any bank that is not among these.
     pub(super) banks: Vec<BankId>,
     /// This bank is now on loan. Two descriptors come along: its memory and its [`Description`].
@@ -74,6 +76,10 @@ impl Status {
 pub(super) struct Description {
     /// A digest of the checkpoint's path and of the state of its files.
     pub(super) checkpoint: u64,
+    /// A digest of its path alone.
+    pub(super) path: u64,
+    /// A random number that tells one restorer from another.
+    pub(super) restorer: u64,
     pub(super) stamp: Stamp,
     pub(super) written: Option<SystemTime>,
     pub(super) restore_time: Duration,

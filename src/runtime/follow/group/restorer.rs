@@ -4,7 +4,7 @@ use super::message::{Description, Status};
 use super::server::{Desk, DeskState, serve};
 use super::socket::{Listener, Waker};
 use crate::checkpoint::{Binding, FilesRead, FoundFile, Variables};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::fork::ForkGuard;
 use crate::fork::descriptor::Descriptor;
 use crate::interrupt::{Interrupt, gives_up_on_pin};
@@ -45,6 +45,7 @@ pub(super) struct Restorer {
 }
 
 struct SharedBanks {
+    id: u64,
     model: Model,
     desk: Desk,
     own: OwnBanks,
@@ -64,7 +65,8 @@ impl Restorer {
             Desk { state: Mutex::default(), changed: Default::default(), waker: Waker::new()? };
         let (model, own, extra_needed_at) =
             (model.clone(), Arc::clone(own), Mutex::new(Instant::now()));
-        let banks = Arc::new(SharedBanks { model, desk, own, extra_needed_at });
+        let banks =
+            Arc::new(SharedBanks { id: crate::seed::entropy(), model, desk, own, extra_needed_at });
         let mut poller = Poller::new(banks.clone(), settings.clone());
         let mut restorer = Self { banks, is_cancelled: Arc::default(), threads: Vec::new() };
         restorer.spawn("steadygraph-lend", move |banks| serve(&listener, &banks.desk))?;
@@ -83,6 +85,13 @@ impl Restorer {
             }
         })?;
         Ok(restorer)
+    }
+
+    /// Whether it lacks the memory for a restore, which another process may have.
+    pub(super) fn should_step_down(&self) -> bool {
+        let state = lock(&self.banks.desk.state);
+        let is_short = |cause: Error| cause.kind() == ErrorKind::OutOfMemory;
+        state.has_successor && state.status.last_error().is_some_and(is_short)
     }
 
     fn spawn(
@@ -128,6 +137,7 @@ impl SharedBanks {
     fn poll(&self, poller: &mut Poller) {
         let mut state = lock(&self.desk.state);
         (state.polls_started, state.is_poll_wanted) = (state.polls_started + 1, false);
+        state.polling_since = Some(Instant::now());
         drop(state);
         let former = poller.progress.result.clone();
         let status = Status::new(&poll_without_panic(|| poller.poll(), || former));
@@ -137,7 +147,7 @@ impl SharedBanks {
             state.loans.drop_surplus();
         }
         (state.status, state.reported_restores) = (status, state.restores);
-        state.polls_finished = state.polls_started;
+        (state.polls_finished, state.polling_since) = (state.polls_started, None);
         self.free_forgotten(state);
     }
 
@@ -178,7 +188,7 @@ impl SharedBanks {
                 return Err(error!(
                     Busy,
                     "all shared banks are still held, by the processes {processes}; continue those \
-                     that are stopped, and unpin their sessions"
+                     that are stopped, unpin their sessions, and let their `on_restore` return"
                 ));
             }
         }
@@ -217,9 +227,11 @@ impl RestoreTarget for SharedBanks {
         let (report, files_read) =
             self.model.fill_shared((&mut standby.bank, current), found, binding)?;
 
+        let digest = BuildHasherDefault::<DefaultHasher>::default();
         let description = Description {
-            checkpoint: BuildHasherDefault::<DefaultHasher>::default()
-                .hash_one((&path, &files_read.files)),
+            checkpoint: digest.hash_one((&path, &files_read.files)),
+            path: digest.hash_one(&path),
+            restorer: self.id,
             stamp: report.version().stamp(),
             written: files_read.written(),
             restore_time: started.elapsed(),

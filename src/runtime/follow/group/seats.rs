@@ -36,15 +36,15 @@ pub(super) struct Link {
     pub(super) offer: Option<(BankId, Vec<OwnedFd>)>,
     /// Each bank on loan, with the number of forks before that.
     loans: Vec<(BankId, u64)>,
-    /// The model has taken an offer from this restorer, and none from another since.
-    pub(super) is_source: bool,
+    /// Until it has met this wish for a poll, it knows only what was there before it was stopped.
+    first_fresh_poll: u64,
 }
 
 impl Link {
     fn new(connection: Connection, polls: u64) -> Self {
-        let (asked, silence, answer, offer, loans, is_source) = Default::default();
+        let (asked, silence, answer, offer, loans, first_fresh_poll) = Default::default();
         let wishes = Wishes { polls, offers: 0 };
-        Self { connection, wishes, asked, silence, answer, offer, loans, is_source }
+        Self { connection, wishes, asked, silence, answer, offer, loans, first_fresh_poll }
     }
 
     pub(super) fn process(&self) -> u32 {
@@ -60,14 +60,24 @@ impl Link {
         self.silence >= LONGEST_SILENCE
     }
 
+    fn add_silence(&mut self, time: Duration) {
+        let was_silent = self.is_silent();
+        self.silence += time;
+        if self.is_silent() && !was_silent {
+            self.wishes = Wishes { polls: self.wishes.polls + 1, offers: self.wishes.offers + 1 };
+            self.first_fresh_poll = self.wishes.polls;
+        }
+    }
+
     /// Says whether the restorer is still there.
     fn listen(&mut self) -> bool {
         loop {
             match self.connection.receive::<Answer>() {
-                Ok(Some((answer, files))) => {
+                Ok(Some((mut answer, files))) => {
+                    answer.met.take_if(|met| met.polls < self.first_fresh_poll);
                     if let Some(bank) = answer.offer {
                         self.loans.push((bank, descriptor::forks()));
-                        self.offer = Some((bank, files));
+                        self.offer = answer.met.map(|_| (bank, files));
                     }
                     (self.answer, self.asked, self.silence) = (Some(answer), None, Duration::ZERO);
                 }
@@ -98,15 +108,9 @@ impl Seats {
         self.links.iter_mut().for_each(|link| drop(link.take_if(|link| !link.listen())));
         let answers = |link: &Link| link.answer.is_some() && !link.is_silent();
         let lowest = self.links.iter().position(|link| link.as_ref().is_some_and(answers));
-        let former = std::mem::replace(&mut self.followed, lowest);
-        let Some(seat) = lowest else { return };
-        self.links[seat + 1..].fill_with(|| None);
-        // What it offered before it fell silent has been given back.
-        if let Some(link) =
-            self.links[seat].as_mut().filter(|link| former != lowest && link.offer.is_none())
-        {
-            link.wishes.offers +=
-                u64::from(link.answer.as_ref().is_some_and(|it| it.met.is_some()));
+        self.followed = lowest;
+        if let Some(seat) = lowest {
+            self.links[seat + 1..].fill_with(|| None);
         }
     }
 
@@ -178,6 +182,6 @@ impl Seats {
         let started = Instant::now();
         waker.wait(self.links.iter().flatten().map(|link| &link.connection.socket), timeout);
         let waited = started.elapsed().min(2 * HEARTBEAT);
-        self.links().for_each(|link| link.silence += waited);
+        self.links().for_each(|link| link.add_silence(waited));
     }
 }

@@ -36,6 +36,9 @@ pub(super) struct DeskState {
     pub(super) reported_restores: u64,
     pub(super) polls_started: u64,
     pub(super) polls_finished: u64,
+    pub(super) polling_since: Option<Instant>,
+    /// A member of another process could take over.
+    pub(super) has_successor: bool,
     pub(super) is_poll_wanted: bool,
     pub(super) is_closed: bool,
 }
@@ -56,6 +59,7 @@ struct Client {
 
 pub(super) fn serve(listener: &Listener, desk: &Desk) {
     let (mut clients, mut connections) = (Vec::<Client>::new(), 0..);
+    let own_process = std::process::id();
     loop {
         let waits = clients.iter().filter_map(|client| client.asked_at);
         let timeout =
@@ -76,6 +80,7 @@ pub(super) fn serve(listener: &Listener, desk: &Desk) {
             }
             stays
         });
+        state.has_successor = clients.iter().any(|it| it.borrower.process != own_process);
         drop(state);
         match (is_ready.next() == Some(true)).then(|| listener.accept()) {
             Some(Ok(connection)) => {
@@ -141,7 +146,9 @@ impl Client {
         stragglers.truncate(MOST_NAMED);
         let offer = has_offer.then(|| state.loans.lend(self.borrower)).flatten();
         let (status, banks) = (state.status.clone(), state.loans.ids().collect());
-        let answer = self.last_answer.insert(Answer { met, status, stragglers, banks, offer });
+        let polling_for = state.polling_since.map(|since| since.elapsed());
+        let answer =
+            self.last_answer.insert(Answer { met, status, stragglers, polling_for, banks, offer });
         let files = state.offer.iter().filter(|_| has_offer);
         let files =
             Vec::from_iter(files.flat_map(|(memory, about)| [memory.as_fd(), about.as_fd()]));

@@ -33,7 +33,8 @@ constexpr std::string_view FUNCTIONS[] = {
     "cuMemsetD8Async", "cublasCreate_v2", "cublasDestroy_v2", "cublasSetStream_v2",
     "cublasSetWorkspace_v2", "cublasSgemmStridedBatched", "cublasGetVersion_v2",
     "cuThreadExchangeStreamCaptureMode", "cuGraphCreate", "cuGraphAddKernelNode_v2",
-    "cuGraphAddMemcpyNode",
+    "cuGraphAddMemcpyNode", "cuDeviceGetUuid_v2", "cuMemExportToShareableHandle",
+    "cuMemImportFromShareableHandle",
 };
 // clang-format on
 
