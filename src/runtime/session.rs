@@ -114,6 +114,7 @@ impl Session {
     /// Refuses the run, before it changes anything, unless the outputs at these positions will have
     /// these shapes.
     #[doc(hidden)]
+    #[inline(always)]
     pub fn run_into(
         &mut self,
         inputs: &[TensorView<'_>],

@@ -16,11 +16,9 @@ use std::ptr::NonNull;
 pub(super) struct Frame<'a> {
     layout: &'a Layout,
     spaces: &'a [Space],
-    arena: NonNull<[u8]>,
-    bank: NonNull<[u8]>,
+    /// The arena, the bank, the constants and the state. In an array, choosing one takes no jump.
+    memories: [NonNull<[u8]>; 4],
     bank_is_writable: bool,
-    constants: NonNull<[u8]>,
-    state: NonNull<[u8]>,
     pub(super) key: u64,
     /// The addresses that the running kernel writes. A read of them is a bug in the compiler.
     written: Range<usize>,
@@ -36,7 +34,7 @@ pub(super) struct Frame<'a> {
 unsafe impl Sync for Frame<'_> {}
 
 impl<'a> Frame<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(
         program: &'a Program,
         layout: &'a Layout,
@@ -47,14 +45,12 @@ impl<'a> Frame<'a> {
             BankAccess::ReadOnly(bank) => (bank.bytes().into(), false),
             BankAccess::Writable(bank) => (bank.bytes_mut().into(), true),
         };
+        let state = memory.state.map_or(&mut [][..], Region::bytes_mut);
         let frame = Self {
             layout,
             spaces: &program.spaces,
-            arena: arena.into(),
-            bank,
+            memories: [arena.into(), bank, memory.constants.bytes().into(), state.into()],
             bank_is_writable,
-            constants: memory.constants.bytes().into(),
-            state: memory.state.map_or(&mut [][..], Region::bytes_mut).into(),
             key: memory.key,
             written: 0..0,
             also_written: SmallVec::new(),
@@ -136,15 +132,15 @@ impl<'a> Frame<'a> {
         if let Some(&place) = self.relocated.get(buffer) {
             return place;
         }
-        let space = match self.spaces[buffer] {
-            Space::Arena => self.arena,
-            Space::Bank => self.bank,
-            Space::Constants => self.constants,
-            Space::State => self.state,
+        let space = self.memories[match self.spaces[buffer] {
+            Space::Arena => 0,
+            Space::Bank => 1,
+            Space::Constants => 2,
+            Space::State => 3,
             Space::Input(position) => {
                 return self.inputs[position].as_bytes().unwrap_or_default().into();
             }
-        };
+        }];
         let extent = self.layout.byte_range(buffer);
         let end = extent.padded_end();
         assert!(end <= space.len());

@@ -13,8 +13,11 @@ pub(super) const CACHE_LINE: usize = 16;
 /// `LANES` floats are readable at `from`.
 #[inline(always)]
 pub(super) unsafe fn load<I: Isa>(isa: I, from: *const f32) -> I::Vector {
+    // Loading from a slice can leave a check for a null pointer in a kernel's innermost loop.
+    let mut vector = isa.splat(0.0);
     // SAFETY: passed on from the caller.
-    isa.load(unsafe { std::slice::from_raw_parts(from, I::LANES) })
+    unsafe { vector.as_mut_slice().as_mut_ptr().copy_from_nonoverlapping(from, I::LANES) };
+    vector
 }
 
 /// # Safety
