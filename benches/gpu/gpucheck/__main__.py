@@ -20,6 +20,14 @@ stages:
              match PyTorch's in f64. PyTorch has cuDNN's autotuning and fused Adam. Its
              faster way counts: eager with or without pinned buffers, and graphs with the
              copies inside or outside.
+  batches    Runs and steps at large batches, each in f32, tf32 and bf16: locomotion (an MLP
+             of 235-512-256-128-12 with ELU), nature and resnet50. They need the same
+             packages, and tf32 and bf16 are skipped below compute capability 8.0. Inputs
+             and outputs stay on the GPU, and each call waits once. Our side is called from
+             Rust, as in timings. PyTorch replays a CUDA graph, with channels-last for tf32
+             and bf16, and autocast for bf16. Both must first match PyTorch's f64 on the GPU,
+             as closely as the precision allows. The goal is 1.2 times PyTorch's speed at the
+             same precision. If resnet50 runs out of time, use `--stage batches`.
   sanitizer  compute-sanitizer's four tools on the tables of cases, in the time that is
              left. Blocks share granules, so memcheck sees only overruns that leave those.
 

@@ -7,7 +7,7 @@ from typing import Self
 from . import CheckError, OutOfTimeError
 from .machine import Machine, guest, installed
 from .process import Child, Deadline
-from .workloads import WORKLOADS, Workload
+from .workloads import Workload
 
 NEEDED = ["torch", "onnx", "onnxscript", "safetensors"]
 MOST_PROCESSES = 4
@@ -40,15 +40,15 @@ class Exports:
     def __exit__(self, *_: object) -> None:
         self.finish(Deadline.after(0))
 
-    def start(self) -> None:
+    def start(self, workloads: list[Workload]) -> None:
         """Set them going."""
         machine = self._machine
-        wanted = [] if lacking() else [w for w in WORKLOADS if not why_left_out(w, machine)]
+        wanted = [] if lacking() else [w for w in workloads if not why_left_out(w, machine)]
         count = min(max(len(os.sched_getaffinity(0)) // 2, 1), MOST_PROCESSES)
-        # It takes as long as all the others, so it has a process to itself.
-        slow = [each for each in wanted if each.network == "resnet50"]
-        quick = [each for each in wanted if each not in slow]
-        for lot in filter(None, [slow, *(quick[index::count] for index in range(count))]):
+        # An export of resnet50 takes as long as all the others, so each has a process to itself.
+        slow = [[each] for each in wanted if each.network == "resnet50"]
+        quick = [each for each in wanted if each.network != "resnet50"]
+        for lot in filter(None, [*slow, *(quick[index::count] for index in range(count))]):
             command = [*guest("export"), machine.scratch, *(each.name for each in lot)]
             child = Child(command, machine.guest_environment(False), machine.log("setup"))
             self._children |= dict.fromkeys(lot, child)

@@ -23,6 +23,7 @@ class Machine:
     scratch: Path
     stand_in: Path | None
     libraries: list[Path] = field(default_factory=list)
+    compute_capability: tuple[int, ...] = ()
 
     @property
     def rehearses(self) -> bool:
@@ -38,21 +39,22 @@ class Machine:
         """The file for a stage's output."""
         return self.out / f"{name}.log"
 
-    def environment(self) -> dict[str, str]:
+    def environment(self, allows_tf32: bool = False) -> dict[str, str]:
         """For the bundle's own programs."""
         folders = [self.stand_in, os.environ.get("LD_LIBRARY_PATH"), *self.libraries]
-        return self._common() | {
+        return self._common(allows_tf32) | {
             "LD_LIBRARY_PATH": ":".join(str(folder) for folder in folders if folder),
             "STEADYGRAPH_BINARY": str(paths.COMMAND_LINE),
         }
 
-    def guest_environment(self, uses_gpu: bool) -> dict[str, str]:
+    def guest_environment(self, uses_gpu: bool, allows_tf32: bool = False) -> dict[str, str]:
         """For PyTorch, which brings its own libraries."""
         on_the_cpu = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "2"}
-        return self._common() | ({} if uses_gpu else on_the_cpu)
+        return self._common(allows_tf32) | ({} if uses_gpu else on_the_cpu)
 
-    def _common(self) -> dict[str, str]:
-        return os.environ | {
+    def _common(self, allows_tf32: bool) -> dict[str, str]:
+        environment = os.environ | {
+            # With this, cuBLAS and cuDNN ignore a program that asks for TF32.
             "NVIDIA_TF32_OVERRIDE": "0",
             # The driver compiles the PTX for each new context unless it can write its cache.
             "CUDA_CACHE_PATH": str(self.scratch / "compiled"),
@@ -60,6 +62,9 @@ class Machine:
             # So that what a killed process leaves is removed too.
             "TMPDIR": str(self.scratch),
         }
+        if allows_tf32:
+            del environment["NVIDIA_TF32_OVERRIDE"]
+        return environment
 
     def measure(self, job: list[str | Path], log: str, deadline: Deadline) -> dict[str, Any]:
         """The figures of one of the measuring program's jobs."""
@@ -76,6 +81,7 @@ class Machine:
             raise CheckError(f"`{gpu['name']}` is not a GPU; only --rehearse takes it")
         if self.rehearses and not is_stand_in:
             raise CheckError(f"`{gpu['name']}` is not the stand-in; leave out --rehearse")
+        self.compute_capability = tuple(map(int, gpu["compute_capability"].split(".")))
         if not gpu["cublas"]:
             self.libraries = _cublas_folders()
             gpu = self.measure(["describe"], "setup", deadline)

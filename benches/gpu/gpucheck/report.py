@@ -11,7 +11,8 @@ COLUMNS = ["check", "steadygraph", "PyTorch eager", "PyTorch, CUDA graphs", "goa
 WIDEST_CELL = 160
 METHOD = (
     "Times are medians of interleaved rounds, with the 10th to the 90th percentile, from the"
-    " host's input to the host's output, in f32 without TF32."
+    " host's input to the host's output, in f32 without TF32. Runs and steps that name a precision"
+    " have their inputs and outputs on the GPU, and one wait in each call."
 )
 REHEARSAL = (
     "**REHEARSAL: THIS IS NO GPU.** The stand-in driver and PyTorch both ran on the CPU. It shows"

@@ -15,8 +15,8 @@ FAMILIES = {"eager": ["eager", "eager, pinned"], "graphs": ["graph", "graph with
 class Rival:
     """A failed capture can spoil a whole process, so after any failure a new one starts."""
 
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+    def __init__(self, machine: Machine, log: str, allows_tf32: bool = False) -> None:
+        self._machine, self._log, self._allows_tf32 = machine, machine.log(log), allows_tf32
         self._contestant: Contestant | None = None
         # By job and way, why it is not tried again.
         self.broken: dict[str, dict[str, str]] = {"run": {}, "train": {}}
@@ -25,17 +25,21 @@ class Rival:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.end()
+
+    def end(self) -> None:
+        """End its process, which is the only way to free the memory of its graphs."""
         if self._contestant:
             self._contestant.end(Deadline.after(0))
 
     def running(self, deadline: Deadline) -> Contestant:
         """Its process, once that is ready."""
         if self._contestant is None or self._contestant.process.poll() is not None:
-            self.__exit__()
+            self.end()
             machine, uses_gpu = self._machine, not self._machine.rehearses
             command = [*guest("pytorch"), "cuda" if uses_gpu else "cpu"]
-            environment, log = machine.guest_environment(uses_gpu), machine.log("timings")
-            self._contestant = Contestant("PyTorch", command, environment, log)
+            environment = machine.guest_environment(uses_gpu, self._allows_tf32)
+            self._contestant = Contestant("PyTorch", command, environment, self._log)
             self._contestant.listen(deadline)
         return self._contestant
 

@@ -5,15 +5,16 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from . import CheckError, memory, report, restores, sanitizer, suites, timings
+from . import CheckError, batches, memory, report, restores, sanitizer, suites, timings
 from .exports import Exports
 from .machine import Machine
 from .process import Deadline
 from .rows import Row
+from .workloads import WORKLOADS, large_batches
 
 # In order, each with its claim on the time that is left. What one does not use goes to the rest.
-WEIGHTS = {"tests": 50, "memory": 10, "restores": 14, "timings": 24, "sanitizer": 10}
-LOGS = ["setup", "tests", "memory", "timings", "sanitizer"]
+WEIGHTS = {"tests": 85, "memory": 16, "restores": 22, "timings": 36, "batches": 32, "sanitizer": 8}
+LOGS = ["setup", "tests", "memory", "timings", "batches", "sanitizer"]
 
 
 def run(chosen: list[str], out: Path, stand_in: Path | None, seconds: float) -> bool:
@@ -36,8 +37,8 @@ def run(chosen: list[str], out: Path, stand_in: Path | None, seconds: float) -> 
         setting["stages_not_run"] = list(WEIGHTS)
         rows: list[Row] = []
         with Exports(machine) as exports:
-            if "timings" in pending:
-                exports.start()
+            workloads = {"timings": WORKLOADS, "batches": large_batches(machine.rehearses)}
+            exports.start([each for name in pending for each in workloads.get(name, [])])
             for index, name in enumerate(pending):
                 share = WEIGHTS[name] / sum(WEIGHTS[later] for later in pending[index:])
                 if name == "restores":
@@ -58,6 +59,7 @@ def _stage(name: str, machine: Machine, exports: Exports, deadline: Deadline) ->
         "memory": lambda: memory.check(machine, deadline),
         "restores": lambda: restores.check(machine, deadline),
         "timings": lambda: timings.check(machine, exports, deadline),
+        "batches": lambda: batches.check(machine, exports, deadline),
         "sanitizer": lambda: sanitizer.check(machine, deadline),
     }
     print(f"Stage {name}, for at most {deadline.left:.0f} s", file=sys.stderr)

@@ -2,11 +2,10 @@
 
 import json
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from . import CheckError, exports, paths, race
+from . import CheckError, accuracy, exports, paths, race
 from .contestant import Contestant
 from .exports import Exports
 from .machine import Machine
@@ -26,7 +25,7 @@ def check(machine: Machine, exported: Exports, deadline: Deadline) -> list[Row]:
     """Race each workload."""
     exported.finish(deadline.share(0.5))
     rows, lacking = [], exports.lacking()
-    with Rival(machine) as rival:
+    with Rival(machine, "timings") as rival:
         for workload in WORKLOADS:
             goal = "≤ 0.5 x eager, ≤ 1 x graphs" if workload.is_small_policy else ""
             rows.append(row := Row(workload.title, goal))
@@ -54,7 +53,7 @@ def _measure(
         outputs = {OURS: ours.listen(deadline)} | rival.prepare(workload.job, folder, deadline)
         if workload.job == "run":
             expected = expected[:1] * len(outputs[OURS])
-        errors = {way: _error(calls, expected) for way, calls in outputs.items()}
+        errors = {way: accuracy.error(calls, expected) for way, calls in outputs.items()}
         wrong = {
             way: f"the output of {way} is off by {error:.1e} of its largest value"
             for way, error in errors.items()
@@ -68,18 +67,6 @@ def _measure(
             raise CheckError(wrong[OURS])
         theirs = {way: rival.running(deadline) for way in outputs if way not in wrong}
         return race.race(theirs | {OURS: ours}, machine.rehearses, deadline)
-
-
-def _error(calls: Sequence[Sequence[float | None]], expected: list[list[float]]) -> float:
-    worst = 0.0
-    for got, wanted in zip(calls, expected, strict=True):
-        # JSON has no NaN or infinity, so Rust writes them as null.
-        finite = [x for x in got if x is not None and math.isfinite(x)]
-        if not len(finite) == len(got) == len(wanted):
-            return math.inf
-        gap = max(abs(x - y) for x, y in zip(finite, wanted, strict=True))
-        worst = max(worst, gap / max(map(abs, wanted)))
-    return worst
 
 
 def _report(row: Row, workload: Workload, samples: dict[str, list[float]], rehearses: bool) -> None:

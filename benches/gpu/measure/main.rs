@@ -13,6 +13,7 @@ mod steps;
 use std::path::Path;
 use std::process::ExitCode;
 use steadygraph::{Device, Options};
+use steps::Placement;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
 
 fn execute(arguments: &[&str]) -> Result {
     let large = |folder, width: &str| large::Large::write(Path::new(folder), width.parse()?);
+    let resident = |precision: &str| Placement::resident(precision.parse()?);
     let figures = match *arguments {
         ["describe"] => driver::describe()?,
         ["taxi", folder] => memory::taxi(Path::new(folder))?,
@@ -45,8 +47,14 @@ fn execute(arguments: &[&str]) -> Result {
         ["restore-bf16", folder, divisor] => {
             return restores::time(&language::write(Path::new(folder), divisor.parse()?)?);
         }
-        ["run", folder] => return steps::time_runs(Path::new(folder)),
-        ["train", folder] => return steps::time_training(Path::new(folder)),
+        ["run", folder] => return steps::time_runs(Path::new(folder), &Placement::Host),
+        ["train", folder] => return steps::time_training(Path::new(folder), &Placement::Host),
+        ["run-resident", folder, precision] => {
+            return steps::time_runs(Path::new(folder), &resident(precision)?);
+        }
+        ["train-resident", folder, precision] => {
+            return steps::time_training(Path::new(folder), &resident(precision)?);
+        }
         _ => return Err(format!("there is no job {arguments:?}").into()),
     };
     println!("{figures}");

@@ -1,7 +1,8 @@
-//! Timed runs and training steps, from the host's input to the host's output.
+//! Timed runs and training steps.
 //!
 //! A folder holds what `benches/peers/peerbench/guests/fixtures.py` writes.
 
+use crate::driver::Context;
 use crate::serve::serve;
 use crate::{Result, on_gpu};
 use serde_json::{Value, from_value, json};
@@ -9,7 +10,7 @@ use std::fs;
 use std::path::Path;
 use steadygraph::nn::{self, Mode, Network, Optimizer};
 use steadygraph::{
-    DType, Graph, GraphBuilder, Model, Outputs, Tensor, TensorView, Trainer, onnx, shape,
+    DType, Graph, GraphBuilder, Model, Outputs, Precision, Tensor, TensorView, Trainer, onnx, shape,
 };
 
 /// Enough for a launch, the building of a graph, and a replay.
@@ -17,28 +18,75 @@ const CHECKED_CALLS: usize = 3;
 const NETWORK: &str = "reloadable.onnx";
 const WEIGHTS: &str = "weights-0.safetensors";
 
-pub(crate) fn time_runs(folder: &Path) -> Result {
-    let model = Model::new(&onnx::load(folder.join(NETWORK))?, on_gpu())?;
+/// Where a call's inputs and outputs are.
+pub(crate) enum Placement {
+    /// In pageable memory. The products are in `f32`.
+    Host,
+    /// On the GPU, whose products have this precision.
+    Resident(Context, Precision),
+}
+
+impl Placement {
+    pub(crate) fn resident(precision: Precision) -> Result<Self> {
+        Ok(Self::Resident(Context::open()?, precision))
+    }
+
+    fn is_resident(&self) -> bool {
+        matches!(self, Self::Resident(..))
+    }
+
+    fn precision(&self) -> Precision {
+        match self {
+            Self::Host => Precision::F32,
+            Self::Resident(_, precision) => *precision,
+        }
+    }
+
+    /// The library falls back to `f32`, whose time must not pass for that of another precision.
+    fn check_precision(&self, used: Precision) -> Result {
+        match self.precision() {
+            wanted if wanted == used => Ok(()),
+            wanted => Err(format!("the products are in {used}, not {wanted}").into()),
+        }
+    }
+
+    fn place<'a>(&self, input: &'a Tensor) -> Result<TensorView<'a>> {
+        match self {
+            Self::Host => Ok(input.view()),
+            Self::Resident(context, _) => context.upload(input),
+        }
+    }
+}
+
+pub(crate) fn time_runs(folder: &Path, placement: &Placement) -> Result {
+    let options = on_gpu().precision(placement.precision());
+    let model = Model::new(&onnx::load(folder.join(NETWORK))?, options)?;
+    placement.check_precision(model.precision())?;
     model.restore(folder.join(WEIGHTS))?;
     let (mut session, input) = (model.session()?, read_input(folder)?);
-    let inputs = [input.view()];
+    session.keep_outputs_on_device(placement.is_resident());
+    let inputs = [placement.place(&input)?];
     let checked = (0..CHECKED_CALLS).map(|_| first_output(session.run(&inputs)?));
     serve(&checked.collect::<Result<_>>()?, |_| Ok(session.run(&inputs).map(drop)?))
 }
 
-pub(crate) fn time_training(folder: &Path) -> Result {
+pub(crate) fn time_training(folder: &Path, placement: &Placement) -> Result {
     let mut training = read_json(&folder.join("training.json"))?;
     let rows: Vec<Vec<f32>> = from_value(training["target"].take())?;
     let target = Tensor::new(&rows.concat(), &[rows.len(), rows[0].len()])?;
-    let (input, rate) = (read_input(folder)?, [from_value::<f32>(training["rate"].take())?]);
+    let rate = Tensor::new(&[from_value::<f32>(training["rate"].take())?], &[])?;
+    let (input, zero) = (read_input(folder)?, Tensor::new(&[0f32], &[])?);
 
-    let mut trainer = Trainer::new(&with_adam(&onnx::load(folder.join(NETWORK))?)?, on_gpu())?;
+    let options = on_gpu().precision(placement.precision());
+    let mut trainer = Trainer::new(&with_adam(&onnx::load(folder.join(NETWORK))?)?, options)?;
+    placement.check_precision(trainer.precision())?;
     trainer.restore(folder.join(WEIGHTS))?;
-    let mut inputs = [input.view(), target.view(), TensorView::new(&rate, &[])?];
+    trainer.keep_outputs_on_device(placement.is_resident());
+    let mut inputs = [placement.place(&input)?, placement.place(&target)?, placement.place(&rate)?];
     let checked = (0..CHECKED_CALLS).map(|_| first_output(trainer.run("train", &inputs)?));
     let checked = checked.collect::<Result<_>>()?;
     // The same work, but the gradients never vanish.
-    inputs[2] = TensorView::new(&[0f32], &[])?;
+    inputs[2] = placement.place(&zero)?;
     serve(&checked, |_| Ok(trainer.run("train", &inputs).map(drop)?))
 }
 
@@ -55,7 +103,7 @@ fn with_adam(network: &Graph) -> Result<Graph> {
 }
 
 fn first_output(outputs: Outputs<'_>) -> Result<Value> {
-    Ok(json!(outputs.get(0)?.as_slice::<f32>()?))
+    Ok(json!(outputs.get(0)?.to_tensor()?.as_slice::<f32>()?))
 }
 
 fn read_input(folder: &Path) -> Result<Tensor> {

@@ -10,19 +10,23 @@ WARM_UP_CALLS = 3
 
 
 class Gpu:
-    """The first GPU, in full f32."""
+    """The first GPU."""
 
     name = "cuda"
 
     def __init__(self) -> None:
-        torch.backends.cuda.matmul.allow_tf32 = False
-        torch.backends.cudnn.allow_tf32 = False
-        torch.backends.cudnn.benchmark = True
         # Looked up once, since that costs microseconds.
         self.wait: Callable[[], None] = torch.cuda.current_stream().synchronize
         # A graph has only the addresses of what its work uses. And destroying one can spoil a
         # capture that is under way, or free a cuBLAS workspace that another graph shares.
         self._kept: list[tuple[torch.cuda.CUDAGraph, Work]] = []
+
+    def choose_kernels(self, precision: str) -> None:
+        """Set the precision of later eager calls and captures. A graph keeps its own."""
+        torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+        torch.backends.cudnn.allow_tf32 = precision == "tf32"
+        # The reference is not timed, and autotuning in f64 is slow.
+        torch.backends.cudnn.benchmark = precision != "f64"
 
     def pinned(self, like: torch.Tensor) -> torch.Tensor:
         """A copy in pinned memory."""
@@ -53,6 +57,9 @@ class Cpu:
     """Goes through the same motions."""
 
     name = "cpu"
+
+    def choose_kernels(self, precision: str) -> None:
+        """The CPU has no TF32, and no autotuning."""
 
     def wait(self) -> None:
         """Nothing is ever pending."""

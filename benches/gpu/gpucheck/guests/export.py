@@ -1,4 +1,7 @@
-"""Writes the peer benchmark's files for some workloads. Usage: FOLDER JOB-NETWORK-BATCH..."""
+"""Writes the peer benchmark's files for some workloads.
+
+Usage: FOLDER JOB-NETWORK-BATCH[-resident]...
+"""
 
 import sys
 import traceback
@@ -9,10 +12,11 @@ from peerbench.guests import fixtures
 
 def export(name: str, parent: Path) -> bool:
     """The workload's folder appears whole, or not at all."""
-    job, network, batch = name.split("-")
+    job, network, batch, *resident = name.split("-")
+    write = fixtures.write_without_running if resident else fixtures.write
     unfinished = parent / f"{name}.part"
     try:
-        fixtures.write(job, network, int(batch), unfinished)
+        write(job, network, int(batch), unfinished)
     except Exception:
         traceback.print_exc()
         return False

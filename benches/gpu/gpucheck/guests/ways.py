@@ -1,4 +1,7 @@
-"""PyTorch's ways from inputs in pageable memory to an output on the host."""
+"""PyTorch's ways from inputs in pageable memory to an output on the host.
+
+The exception is `resident graph`, whose inputs and output stay on the device.
+"""
 
 from collections.abc import Callable
 
@@ -18,6 +21,8 @@ def arrange(way: str, step: Step, inputs: list[torch.Tensor], device: Device) ->
 
     if way == "eager":
         return plain
+    if way == "resident graph":
+        return _resident(step, [x.to(device.name) for x in inputs], device)
 
     # Nothing may be pinned during a capture.
     staged, output = [device.pinned(x) for x in inputs], device.pinned(plain())
@@ -44,6 +49,17 @@ def arrange(way: str, step: Step, inputs: list[torch.Tensor], device: Device) ->
         for to, x in fills:
             np.copyto(to, x)
         queue()
+        device.wait()
+        return output
+
+    return call
+
+
+def _resident(step: Step, inputs: list[torch.Tensor], device: Device) -> Work:
+    replay = device.capture(lambda: step(*inputs))
+
+    def call() -> torch.Tensor:
+        output = replay()
         device.wait()
         return output
 

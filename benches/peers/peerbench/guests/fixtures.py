@@ -23,6 +23,7 @@ import shutil
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import onnx
 import torch
@@ -42,6 +43,40 @@ RATE = 1e-3
 
 def write(job: str, name: str, batch: int, folder: Path, dtype: str = "f32") -> None:
     """Fill the folder."""
+    network = NETWORKS[name]
+    module, inputs, case = _write_network(name, batch, folder)
+    case["operations"] = _operations(module, inputs, trains=job == "train")
+    (folder / "case.json").write_text(json.dumps(case))
+
+    if job == "train":
+        expected = _write_training(network, inputs[0], folder)
+    elif dtype != "f32":
+        expected = _write_narrow(network, inputs, folder, dtype)
+    else:
+        checkpoints = 2 if batch == 1 and name in RESTORED else 1
+        expected = _write_inference(network, inputs, folder, checkpoints)
+    (folder / "expected.json").write_text(json.dumps(expected))
+
+
+def write_without_running(job: str, name: str, batch: int, folder: Path) -> None:
+    """Fill the folder for a batch that is too large for the CPU.
+
+    There is one checkpoint, and no frozen model, count of operations or expected.json.
+    """
+    _, (x, *_), case = _write_network(name, batch, folder)
+    (folder / "case.json").write_text(json.dumps(case))
+    module = _instance(NETWORKS[name])
+    save_file(module.state_dict(), folder / "weights-0.safetensors")
+    if job == "train":
+        # Noise alone averages out over a large batch, so that no step would move the loss.
+        mean = torch.randn_like(module(x[:1]))
+        _write_target(mean + torch.randn(batch, *mean.shape[1:]), folder)
+
+
+def _write_network(
+    name: str, batch: int, folder: Path
+) -> tuple[nn.Module, tuple[torch.Tensor, ...], dict[str, Any]]:
+    """Write reloadable.onnx and the inputs. Give the module, the inputs and their description."""
     folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
     network = NETWORKS[name]
@@ -68,21 +103,11 @@ def write(job: str, name: str, batch: int, folder: Path, dtype: str = "f32") -> 
         "shape": x.shape,
         "dtype": str(x.numpy().dtype),
         "more": [each.shape for each in more],
-        "operations": _operations(module, (x, *more), trains=job == "train"),
     }
     for index, each in enumerate(more, 1):
         each.numpy().tofile(folder / f"input-{index}.bin")
     x.numpy().tofile(folder / "input.bin")
-    (folder / "case.json").write_text(json.dumps(case))
-
-    if job == "train":
-        expected = _write_training(network, x, folder)
-    elif dtype != "f32":
-        expected = _write_narrow(network, (x, *more), folder, dtype)
-    else:
-        checkpoints = 2 if batch == 1 and name in RESTORED else 1
-        expected = _write_inference(network, (x, *more), folder, checkpoints)
-    (folder / "expected.json").write_text(json.dumps(expected))
+    return module, (x, *more), case
 
 
 def _operations(module: nn.Module, inputs: tuple[torch.Tensor, ...], trains: bool) -> int:
@@ -154,7 +179,7 @@ def _write_training(network: Network, x: torch.Tensor, folder: Path) -> list[lis
     module = _instance(network)
     save_file(module.state_dict(), folder / "weights-0.safetensors")
     target = torch.randn_like(module(x))
-    (folder / "training.json").write_text(json.dumps({"rate": RATE, "target": target.tolist()}))
+    _write_target(target, folder)
 
     optimizer = torch.optim.Adam(module.double().train().parameters(), RATE)
     expected = []
@@ -165,6 +190,10 @@ def _write_training(network: Network, x: torch.Tensor, folder: Path) -> list[lis
         optimizer.step()
         expected.append([loss.item()])
     return expected
+
+
+def _write_target(target: torch.Tensor, folder: Path) -> None:
+    (folder / "training.json").write_text(json.dumps({"rate": RATE, "target": target.tolist()}))
 
 
 def _instance(network: Network) -> nn.Module:

@@ -99,6 +99,10 @@ NETWORKS = {
         lambda: nn.Sequential(*_mlp([376, 256, 256, 17], nn.ReLU)),
         lambda batch: torch.randn(batch, 376),
     ),
+    "locomotion": Network(
+        lambda: nn.Sequential(*_mlp([235, 512, 256, 128, 12], nn.ELU)),
+        lambda batch: torch.randn(batch, 235),
+    ),
     "nature": Network(_nature, lambda batch: torch.rand(batch, 4, 84, 84)),
     "resnet50": Network(torchvision.models.resnet50, lambda batch: torch.randn(batch, 3, 224, 224)),
     "minilm": Network(_MiniLm, lambda batch: torch.randint(30522, (batch, 128))),
