@@ -119,6 +119,7 @@ struct Tiled {
   }
 
   static INLINE void attend(const AttentionParams& p) {
+    start_after_inputs();
     __shared__ Shared shared;
     const ThreadGroup warp = {0, WARP_BITS};
     u32 index = blockIdx.x, lane = threadIdx.x % WARP, own = threadIdx.x / WARP * QUERIES;
@@ -171,6 +172,7 @@ KERNEL(attend_256, THREADS, 2)(const AttentionParams p) { Tiled<4, 2>::attend(p)
 
 // A block for each query, as in decoding, so that all its threads read keys and values.
 KERNEL(attend_one, THREADS, 3)(const AttentionParams p) {
+  start_after_inputs();
   __shared__ float weights[THREADS];
   const ThreadGroup block = {0, THREAD_BITS}, per_key = {0, 3};
   ThreadGroup per_column = {0, THREAD_BITS};

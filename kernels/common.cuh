@@ -21,6 +21,21 @@ __device__ __forceinline__ unsigned short to_f16(float x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
 }
+
+// In a graph, a kernel may start while those before it still run. Until its wait it may read only
+// what no kernel of the run writes. These instructions are comments in the PTX, which the host
+// turns on for a GPU that has them: see src/backend/cuda/ptx.rs.
+__device__ __forceinline__ void let_next_start() {
+  asm volatile("// early: griddepcontrol.launch_dependents;");
+}
+
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("// early: prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+__device__ __forceinline__ void wait_for_inputs() {
+  asm volatile("// early: griddepcontrol.wait;" ::: "memory");
+}
 #endif
 
 #define INLINE __device__ __forceinline__
@@ -37,6 +52,12 @@ constexpr u32 THREADS = 1 << THREAD_BITS;
 constexpr u32 WARP_BITS = 5;
 constexpr u32 WARP = 1 << WARP_BITS;
 constexpr u32 ALL_LANES = 0xffffffff;
+
+// Every thread of a kernel has to wait, since the next kernel waits only for this one.
+INLINE void start_after_inputs() {
+  let_next_start();
+  wait_for_inputs();
+}
 
 INLINE float infinity() { return __uint_as_float(0x7f800000); }
 // A "vec4" is four neighbouring elements, which move as one float4 where they are aligned.

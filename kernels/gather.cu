@@ -37,6 +37,7 @@ INLINE void take(const IndexParams& p, u32 element, u32 place) {
 }
 
 KERNEL(gather, THREADS, 4)(const IndexParams p) {
+  start_after_inputs();
   u32 element = thread_in_grid(), slab = element, index;
   u32 column = divmod(slab, p.inner);
   u32 nth = divmod(slab, p.index_count);
@@ -58,6 +59,7 @@ KERNEL(gather, THREADS, 4)(const IndexParams p) {
 // One thread owns each element and applies its updates in order, so no sum needs an atomic. The
 // grid's second dimension, a power of two, divides the indices.
 KERNEL(scatter, THREADS, 4)(const IndexParams p) {
+  start_after_inputs();
   u32 slab = thread_in_grid();
   u32 column = divmod(slab, p.inner);
   if (slab >= p.outer) return;

@@ -1,146 +1,37 @@
-// Matrix products, and convolutions as implicit GEMMs, whose rows of A are windows read in place.
-//
-// B is [k, pitch], with a pitch that is a multiple of four. It is widened to f32 in registers, and its
-// type changes no sum's order. With split-K, the grid's second dimension counts the splits, which
-// `finish_gemm` adds up in order.
+// Matrix products in full f32. B is widened in registers, and its type changes no sum's order.
 //
 // A thread waits at the first use of a load, so loads are issued in batches before any is used or
 // widened.
 #pragma once
-#include "epilogue.cuh"
-#include "group.cuh"
-#include "stored.cuh"
-
-// The axis along which four neighbours in A are always an aligned float4.
-enum Vec4Axis { NO_VEC4, ALONG_K, ALONG_M };
-
-struct GemmParams {
-  // The start of each row, and from there the offsets of its elements.
-  DeviceView a, k_offsets;
-  const void* b;
-  // The start of each row.
-  DeviceView output;
-  EpilogueParams epilogue;
-  // [splits, batch * m, pitch], or null if the sums go straight to the output.
-  float* partial_sums;
-  Divisor m, vec4s_per_row, row_tiles, column_tiles;
-  // In `finish_gemm`, a group adds up the splits of one vec4.
-  ThreadGroup group;
-  u32 batch, k, n, epilogue_stride, splits, k_per_split;
-  u32 a_vec4_axis;
-  // Whether four neighbours in the output and in the epilogue are always an aligned vector.
-  u32 stores_vec4;
-};
-
-INLINE u32 pitch_of(const GemmParams& p) { return p.vec4s_per_row.value * 4; }
+#include "product.cuh"
 
 INLINE void add_scaled(float4& sums, float factor, float4 x) {
   sums = make_float4(fmaf(factor, x.x, sums.x), fmaf(factor, x.y, sums.y),
                      fmaf(factor, x.z, sums.z), fmaf(factor, x.w, sums.w));
 }
 
-// Four columns of the output, and their epilogue. Those past the end repeat the last one.
-struct Columns {
-  const GemmParams& p;
-  u32 first, last;
-  float4 bias, scale, shift;
-
-  INLINE float4 read(const float* row) const {
-    const float* from = row + first;
-    if (p.stores_vec4) return *(const float4*)from;
-    return make_float4(from[0], from[min(last, 1u)], from[min(last, 2u)], from[min(last, 3u)]);
-  }
-
-  INLINE void write(float* row, float4 x) const {
-    float* to = row + first;
-    if (p.stores_vec4) {
-      *(float4*)to = x;
-      return;
-    }
-    to[0] = x.x;
-    if (last > 0) to[1] = x.y;
-    if (last > 1) to[2] = x.z;
-    if (last > 2) to[3] = x.w;
-  }
-
-  // Adding -0 changes nothing, not even the sign of a zero.
-  INLINE Columns(const GemmParams& params, u32 matrix, u32 column)
-      : p(params), first(column), last(params.n - 1 - column) {
-    u32 start = matrix * p.epilogue_stride;
-    bias = p.epilogue.bias ? read(p.epilogue.bias + start) : splat(-0.f);
-    scale = p.epilogue.scale ? read(p.epilogue.scale + start) : splat(1);
-    shift = p.epilogue.shift ? read(p.epilogue.shift + start) : splat(-0.f);
-  }
-
-  INLINE float4 residual(u32 row) const {
-    return p.epilogue.residual.start ? read(address_of(p.epilogue.residual, row)) : splat(-0.f);
-  }
-
-  INLINE void finish(u32 row, float4 x, float4 residual) const {
-    x = Sum()(x, bias);
-    x = make_float4(fmaf(x.x, scale.x, shift.x), fmaf(x.y, scale.y, shift.y),
-                    fmaf(x.z, scale.z, shift.z), fmaf(x.w, scale.w, shift.w));
-    x = Sum()(x, residual);
-    if (p.epilogue.activation != NO_OP) x = activate(p.epilogue.activation, x);
-    write(address_of(p.output, row), x);
-  }
-};
-
-INLINE float4* partial_vec4(const GemmParams& p, u32 split, u32 row, u32 column) {
-  return (float4*)(p.partial_sums + (split * p.batch * p.m.value + row) * pitch_of(p) + column);
-}
-
-// The tile of the output, and the range of k, that a block computes.
+// A tile whose B has a type that is known when it is compiled.
 template <class B>
-struct Tile {
-  typedef typename B::Element Element;
-  typedef typename B::Vec4 Vec4;
+struct TypedTile : Tile {
+  const typename B::Element* b;
 
-  u32 matrix, row, column, first_k, end_k;
-  const Element* b;
-
-  INLINE Tile(const GemmParams& p, u32 rows, u32 columns) {
-    matrix = blockIdx.x;
-    column = divmod(matrix, p.column_tiles) * columns;
-    row = divmod(matrix, p.row_tiles) * rows;
-    first_k = blockIdx.y * p.k_per_split;
-    end_k = min(first_k + p.k_per_split, p.k);
-    b = (const Element*)p.b + matrix * p.k * pitch_of(p) + column;
-  }
-
-  // Rows past the end repeat the last `count`, and are never stored.
-  INLINE i32 row_offset(const GemmParams& p, u32 own_row, u32 count = 1) const {
-    return offset_of(p.a, matrix * p.m.value + min(row + own_row, p.m.value - count));
-  }
-
-  INLINE Vec4 load_b(const GemmParams& p, u32 k, u32 own_column) const {
-    bool exists = k < end_k && column + own_column < p.n;
-    return exists ? __ldg((const Vec4*)(b + k * pitch_of(p) + own_column)) : B::zeros();
-  }
-
-  // Stores one vec4 in each of COUNT rows, which `sums` gives.
-  template <u32 COUNT, class Sums>
-  INLINE void store(const GemmParams& p, u32 own_row, u32 own_column, Sums sums) const {
-    if (row + own_row >= p.m.value || column + own_column >= p.n) return;
-    u32 at = matrix * p.m.value + row + own_row, count = p.m.value - row - own_row;
-    if (p.partial_sums) {
+  // The blocks of the first rows bring the start of their B into L2 while the kernel before ends.
+  INLINE TypedTile(const GemmParams& p, u32 rows, u32 columns) : Tile(p, rows, columns) {
+    constexpr u32 LINE = 128 / sizeof(typename B::Element), PASSES = 4;
+    b = (const typename B::Element*)p.b + b_offset(p);
+    let_next_start();
+    const u32 lines = (columns + LINE - 1) / LINE, own_column = threadIdx.x % lines * LINE;
 #pragma unroll
-      for (u32 i = 0; i < COUNT; i++) {
-        if (i < count) *partial_vec4(p, blockIdx.y, at + i, column + own_column) = sums(i);
-      }
-      return;
+    for (u32 pass = 0; pass < PASSES; pass++) {
+      u32 k = first_k + (pass * THREADS + threadIdx.x) / lines;
+      if (row == 0 && has_b(p, k, own_column)) prefetch(b + k * pitch_of(p) + own_column);
     }
-    Columns columns(p, matrix, column + own_column);
-    float4 residuals[COUNT];
-#pragma unroll
-    for (u32 i = 0; i < COUNT; i++) residuals[i] = columns.residual(at + min(i, count - 1));
-    // A loop cannot index registers, so their values shift down. Unrolled, it would spill.
-#pragma unroll 1
-    for (u32 i = 0; i < min(count, COUNT); i++) {
-      columns.finish(at + i, sums(i), residuals[0]);
-#pragma unroll
-      for (u32 later = 1; later < COUNT; later++) residuals[later - 1] = residuals[later];
-    }
+    wait_for_inputs();
+  }
+
+  INLINE typename B::Vec4 load_b(const GemmParams& p, u32 k, u32 own_column) const {
+    auto vec4 = (const typename B::Vec4*)(b + k * pitch_of(p) + own_column);
+    return has_b(p, k, own_column) ? __ldg(vec4) : B::zeros();
   }
 };
 
@@ -149,7 +40,7 @@ struct Tile {
 template <class B, u32 ROWS, u32 BATCH>
 INLINE void multiply_rows(const GemmParams& p) {
   const ThreadGroup group = {3, THREAD_BITS};
-  Tile<B> tile(p, ROWS, 32);
+  TypedTile<B> tile(p, ROWS, 32);
   u32 own_column = threadIdx.x % 8 * 4;
   i32 rows[ROWS];
   float4 sums[ROWS];
@@ -210,7 +101,7 @@ struct Tiled {
   };
 
   const GemmParams& p;
-  Tile<B> tile;
+  TypedTile<B> tile;
   i32 row_offsets[A_VEC4S];
   float4 left[A_VEC4S];
   typename B::Vec4 right[B_VEC4S];

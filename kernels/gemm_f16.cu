@@ -1,5 +1,4 @@
-// Matrix products whose B is f16. They are a module of their own, so that only a model with such
-// weights waits for the driver to compile them.
+// Matrix products in full f32, whose B is f16.
 #include "gemm.cuh"
 
 GEMM_KERNELS(gemm_f16, StoredF16)

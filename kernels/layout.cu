@@ -40,6 +40,7 @@ INLINE void pack_as(const PackParams& p, u32 (*tile)[SIDE + 1]) {
 }
 
 KERNEL(pack, THREADS, 4)(const PackParams p) {
+  start_after_inputs();
   __shared__ u32 tile[SIDE][SIDE + 1];
   if (p.element_bytes == 2) return pack_as<u16>(p, tile);
   pack_as<u32>(p, tile);
@@ -68,6 +69,7 @@ INLINE void copy_as(Copy copy) {
 
 // The grid's second dimension counts the copies. Either end may be page-locked host memory.
 KERNEL(copy_each, THREADS, 4)(const CopyParams p) {
+  start_after_inputs();
   Copy copy = p.each[blockIdx.y];
   u64 bits = (u64)copy.from | (u64)copy.to;
   if (bits % 16 == 0) return copy_as<float4>(copy);

@@ -236,6 +236,7 @@ struct ThreadWork {
 template <u32 VEC4S>
 INLINE void interpret(const MapParams& p) {
   DYNAMIC_SHARED(float4, shared);
+  start_after_inputs();
   if (p.writes_variables && p.status->refused_by) return;
 #pragma unroll 1
   for (u32 index = 0; index < p.task_count; index++) {
@@ -270,6 +271,7 @@ struct GuardParams {
 
 // The guards run concurrently, and the status names the first of those that refuse.
 KERNEL(guard, THREADS, 4)(const GuardParams p) {
+  start_after_inputs();
   constexpr u32 BATCH = 16;
   u32 index = 0;
   for (u32 step = 32; step > 0; step /= 2) {

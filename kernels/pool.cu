@@ -30,6 +30,7 @@ struct Taps {
 };
 
 KERNEL(pool, THREADS, 4)(const PoolParams p) {
+  start_after_inputs();
   u32 pixel = thread_in_grid();
   if (pixel >= p.count) return;
   u32 channel = divmod(pixel, p.channels), image = pixel;

@@ -42,6 +42,7 @@ struct FoldFloats {
 };
 
 KERNEL(reduce_floats, THREADS, 4)(const ReduceParams p) {
+  start_after_inputs();
   ThreadWork work(p);
   FoldFloats fold = {p.op};
   float total = float_of(p.start);
@@ -61,6 +62,7 @@ struct FoldInts {
 };
 
 KERNEL(reduce_ints, THREADS, 4)(const ReduceParams p) {
+  start_after_inputs();
   ThreadWork work(p);
   FoldInts fold = {p.op};
   i64 total = p.start;
@@ -82,6 +84,7 @@ INLINE i64 sort_key(const ReduceParams& p, i64 word) {
 
 // The first position of the largest or smallest element. The axis is never split.
 KERNEL(arg_reduce, THREADS, 4)(const ReduceParams p) {
+  start_after_inputs();
   ThreadWork work(p);
   i64 best = LOWEST_WORD, position = HIGHEST_WORD;
 #pragma unroll 2

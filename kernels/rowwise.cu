@@ -27,6 +27,7 @@ struct RowPart {
 };
 
 KERNEL(rowwise, THREADS, 4)(const RowWiseParams p) {
+  start_after_inputs();
   u32 row = min(index_of(p.group), p.count - 1);
   RowPart part = {p.input + row * p.length, rank_in(p.group),
                   row == index_of(p.group) ? p.length : 0, size_of(p.group)};

@@ -7,7 +7,7 @@
 enum DType { BOOL, U8, I32, I64, F16, BF16, F32, F64, DTYPE_COUNT };
 static_assert(DTYPE_COUNT == 8, "`is_float` and the switches here would take a new type for a float");
 enum Unary {
-  NEG, ABS, RELU, FLOOR, ROUND, SQRT, EXP, LOG, LOG1P, TANH, SIGMOID, ERF, GELU, SIN, COS
+  NEG, ABS, RELU, FLOOR, ROUND, SQRT, EXP, LOG, LOG1P, TANH, SIGMOID, ERF, GELU, SIN, COS, ELU
 };
 enum Binary { ADD, SUB, MUL, DIV, REM, POW, MAX, MIN, EQUAL, LESS, LESS_EQUAL };
 constexpr u32 NO_OP = 255;
@@ -72,6 +72,8 @@ INLINE i64 cast_word(i64 word, u32 from, u32 to) {
 INLINE float larger(float a, float b) { return a > b || a != a ? a : b; }
 INLINE float smaller(float a, float b) { return a < b || a != a ? a : b; }
 
+INLINE float elu(float x) { return x <= 0 ? expf(x) - 1 : x; }
+
 // One copy for all its callers, which keeps their loops in the instruction cache.
 static __device__ __noinline__ float on_float(u32 op, float x) {
   switch (op) {
@@ -88,6 +90,7 @@ static __device__ __noinline__ float on_float(u32 op, float x) {
     case SIGMOID: return 1 / (1 + expf(-x));
     case ERF: return erff(x);
     case GELU: return 0.5f * x * erfcf(x * -0.70710678f);
+    case ELU: return elu(x);
     case SIN: return sinf(x);
     default: return cosf(x);
   }
@@ -97,6 +100,7 @@ INLINE float activate(u32 op, float x) { return op == RELU ? larger(0, x) : on_f
 
 INLINE float4 activate(u32 op, float4 x) {
   if (op == RELU) return make_float4(larger(0, x.x), larger(0, x.y), larger(0, x.z), larger(0, x.w));
+  if (op == ELU) return make_float4(elu(x.x), elu(x.y), elu(x.z), elu(x.w));
   return make_float4(on_float(op, x.x), on_float(op, x.y), on_float(op, x.z), on_float(op, x.w));
 }
 

@@ -34,6 +34,7 @@ struct Spanned {
 };
 
 KERNEL(unpool, THREADS, 4)(const UnpoolParams p) {
+  start_after_inputs();
   const u32 own = thread_in_grid();
   if (own >= p.count) return;
   u32 image = own;

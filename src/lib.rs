@@ -82,7 +82,7 @@ pub use backend::cpu::InstructionSet;
 pub use backend::cuda::api as cuda;
 pub use checkpoint::publish::hold::{hold, release};
 pub use checkpoint::{bind::binding::Binding, publish::publisher::Publisher};
-pub use device::Device;
+pub use device::{Device, Precision};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Entry, Expr, Graph, GraphBuilder, State, TensorInfo, Updates, Value, Window};
 pub use runtime::{

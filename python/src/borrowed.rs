@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCapsule, PyDict};
 use smallvec::SmallVec;
+use steadygraph::__python::ProducerStreams;
 use steadygraph::{DType, Device, TensorView};
 
 /// Tensors with their names, as `_arrays.flatten` lists them.
@@ -26,7 +27,9 @@ pub struct BorrowedTensors<'py> {
     /// They live as long as the owners, whatever their type says.
     views: SmallVec<[TensorView<'py>; 4]>,
     owners: SmallVec<[Bound<'py, PyAny>; 4]>,
-    /// The streams to wait for once all tensors are borrowed. Without it, each tensor waits for its own.
+    /// Whether the streams that write tensors on the GPU are noted, and not waited for one by one.
+    notes_streams: bool,
+    /// As `_arrays.Streams`, from the first tensor that needs Python.
     streams: Option<Bound<'py, PyDict>>,
 }
 
@@ -34,13 +37,33 @@ impl<'py> BorrowedTensors<'py> {
     #[inline]
     pub fn new(device: Device) -> Self {
         crate::daemon::protect();
-        Self { device, views: SmallVec::new(), owners: SmallVec::new(), streams: None }
+        let (views, owners) = (SmallVec::new(), SmallVec::new());
+        Self { device, views, owners, notes_streams: false, streams: None }
+    }
+
+    /// The views may be used only by a run that comes after [their streams](Self::with_streams).
+    #[inline]
+    pub fn for_run(device: Device) -> Self {
+        Self { notes_streams: device != Device::Cpu, ..Self::new(device) }
+    }
+
+    /// Gives `work` the streams that have been noted, if any.
+    #[inline]
+    pub fn with_streams(
+        &self,
+        work: impl FnOnce(&ProducerStreams<'_>) -> steadygraph::Result<()>,
+    ) -> Outcome<()> {
+        let Some(streams) = &self.streams else { return Ok(()) };
+        let handles = streams.iter().map(|(_, stream)| Ok(stream.extract::<(u32, usize)>()?.1));
+        let handles: SmallVec<[usize; 2]> = handles.collect::<PyResult<_>>()?;
+        // SAFETY: only `_arrays` notes streams, and only those of the model's GPU.
+        Ok(work(&unsafe { ProducerStreams::new(&handles) })?)
     }
 
     /// Borrows each in its own type.
     pub fn of_all(tensors: &Named<'py>, device: Device) -> Outcome<Self> {
         let mut borrowed = Self::new(device);
-        borrowed.streams = tensors.first().map(|(_, value)| PyDict::new(value.py()));
+        borrowed.notes_streams = true;
         tensors.iter().try_for_each(|(name, value)| borrowed.add(name, value, None))?;
         for stream in borrowed.streams.take().iter().flat_map(PyDictMethods::values) {
             let (gpu, handle) = stream.extract()?;
@@ -86,6 +109,9 @@ impl<'py> BorrowedTensors<'py> {
     ) -> Outcome<()> {
         let adapt = adapter(value.py())?;
         let (wanted, device) = (wanted.map(arrays::type_name), self.device.to_string());
+        if self.notes_streams {
+            self.streams.get_or_insert_with(|| PyDict::new(value.py()));
+        }
         let adapted = adapt.call1((name, value, wanted, device, &self.streams))?;
         if let Ok(capsule) = adapted.cast::<PyCapsule>() {
             // SAFETY: the capsule is kept beside its view.

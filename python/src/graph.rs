@@ -55,6 +55,7 @@ pub struct Options {
 struct Settings {
     device: String,
     dtype: String,
+    precision: String,
     threads: Option<usize>,
     follower_threads: Option<usize>,
     in_place: bool,
@@ -80,6 +81,7 @@ impl Options {
         let inner = steadygraph::Options::default()
             .device(device)
             .dtype(__python::parse_dtype(&settings.dtype)?)
+            .precision(settings.precision.parse()?)
             .initial_weights(initial_weights)
             .restore_policy(if in_place { RestorePolicy::InPlace } else { RestorePolicy::Swap })
             .restore_timeout(duration("restore_timeout", restore_timeout)?);

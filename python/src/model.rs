@@ -51,6 +51,14 @@ impl Core {
         self.model.device().to_string()
     }
 
+    fn precision(&self) -> String {
+        self.model.precision().to_string()
+    }
+
+    fn describe_precision(&self) -> String {
+        self.model.describe_precision()
+    }
+
     fn node_count(&self) -> usize {
         self.model.node_count()
     }

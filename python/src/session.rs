@@ -72,8 +72,9 @@ impl Runner {
             (inputs.py(), slot);
         fork::resume_following(py)?;
         let targets = self.outputs.targets(out)?;
-        let mut borrowed = BorrowedTensors::new(self.core.model.device());
+        let mut borrowed = BorrowedTensors::for_run(self.core.model.device());
         self.inputs.borrow(inputs, &mut borrowed)?;
+        borrowed.with_streams(|streams| session.run_after(streams))?;
         let views = borrowed.views();
         let (delivered, [used, oldest]) = if let Some(gpu) = *output_gpu {
             if !targets.is_empty() {
@@ -81,10 +82,8 @@ impl Runner {
                     "`out` takes arrays on the host, and this session keeps its outputs on the GPU";
                 return Err(refusal(ErrorKind::InvalidArgument, cause));
             }
-            let (versions, copies) = fork::without_gil(py, || {
-                let versions = session.run(views).map(|it| [it.version(), it.state_version()])?;
-                session.copy_device_outputs().map(|copies| (versions, copies))
-            })?;
+            let (copies, versions) =
+                fork::without_gil(py, || session.run_to_device_outputs(views))?;
             let arrays = copies.into_iter().map(|copy| GpuArray::new(copy, gpu));
             (self.outputs.deliver_on_gpu(arrays, version.of(py, versions[0])?)?, versions)
         } else {

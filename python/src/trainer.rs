@@ -120,19 +120,21 @@ impl Trainer {
         target: &Bound<'py, PyAny>,
         rate: f32,
     ) -> Outcome<f32> {
-        let (mut borrowed, rate) = (BorrowedTensors::new(self.device), [rate]);
+        let (mut borrowed, rate) = (BorrowedTensors::for_run(self.device), [rate]);
         self.inputs.borrow(inputs, &mut borrowed)?;
         borrowed.add("target", target, Some(self.target))?;
         let mut views = smallvec::SmallVec::<[_; 6]>::from(borrowed.views());
         views.push(steadygraph::TensorView::new(&rate, &[])?);
         let (trainer, [_, gil]) = &mut *claim(&self.inner, "trainer")?;
+        borrowed.with_streams(|streams| trainer.run_after(TRAIN, streams))?;
         gil.run(inputs.py(), &views, || Ok(trainer.run(TRAIN, &views)?.get(0)?.as_slice()?[0]))
     }
 
     fn run<'py>(&self, inputs: &Bound<'py, PyAny>) -> Outcome<Bound<'py, PyAny>> {
-        let (py, mut borrowed) = (inputs.py(), BorrowedTensors::new(self.device));
+        let (py, mut borrowed) = (inputs.py(), BorrowedTensors::for_run(self.device));
         self.inputs.borrow(inputs, &mut borrowed)?;
         let (trainer, [gil, _]) = &mut *claim(&self.inner, "trainer")?;
+        borrowed.with_streams(|streams| trainer.run_after(PREDICT, streams))?;
         let views = borrowed.views();
         let mut outputs = Results::new();
         let [version, _] =
@@ -142,6 +144,10 @@ impl Trainer {
 
     fn steps(&self) -> Outcome<u64> {
         Ok(claim(&self.inner, "trainer")?.0.steps())
+    }
+
+    fn precision(&self) -> Outcome<String> {
+        Ok(claim(&self.inner, "trainer")?.0.precision().to_string())
     }
 
     fn seed(&self, seed: u64) -> Outcome<()> {

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 PICKLE_FORMAT = 1
 # The format fixes the keys of `settings`, and lets the parts gain optional ones.
-OPTIONAL_PARTS = ("seed", "dtype", "follower_threads")
+OPTIONAL_PARTS = ("seed", "dtype", "follower_threads", "precision")
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Settings:
     seed: int | None = None
     dtype: str = "f32"
     follower_threads: int | None = None
+    precision: str = "f32"
 
     def options(self, initial_weights: bool = True) -> _native.Options:
         least = {"threads": 1, "follower_threads": 1, "seed": 0}
@@ -104,6 +105,7 @@ def load(
     poll_interval: float | None = None,
     seed: int | None = None,
     dtype: object = "f32",
+    precision: object = "f32",
     initial_weights: bool = True,
     follower_threads: int | None = None,
 ) -> Model:
@@ -121,6 +123,8 @@ def load(
         seed: Makes the random draws repeat. By default they differ in each process.
         dtype: The type that large weights are stored in: "f32", "bf16" or "f16", or the like of
             `torch.bfloat16`. Inputs, outputs and sums stay as they are.
+        precision: With "tf32" or "bf16", a GPU rounds the operands of products and convolutions so,
+            and uses its tensor cores. A device that has none for it computes in "f32".
         initial_weights: If false, the file's weights are not read. Runs are then refused until the
             first restore, which must feed all variables.
         follower_threads: The most for a follower's restore. The default is 1 on the CPU, which
@@ -137,6 +141,7 @@ def load(
         seed,
         name_of(dtype),
         follower_threads,
+        name_of(precision),
     )
     settings.options()
     graph, outline = _native.Graph.load(path)
@@ -228,6 +233,11 @@ class Model(_native.Runner):
     def device(self) -> str:
         """Where the weights live and the graph runs."""
         return self._core.device()
+
+    @property
+    def precision(self) -> str:
+        """That of its products, which is "f32" on a device that lacks the one asked for."""
+        return self._core.precision()
 
     @property
     def node_count(self) -> int:
@@ -374,7 +384,9 @@ class Model(_native.Runner):
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(one.name for one in side) for side in self._tensors[:2])
-        return f"<steadygraph.Model ({inputs}) -> ({outputs}), version {self.version}>"
+        text = f"steadygraph.Model ({inputs}) -> ({outputs}), version {self.version}"
+        precision = self._core.describe_precision()
+        return f"<{text}>" if precision == "f32" else f"<{text}, precision {precision}>"
 
 
 def unpickle(found: int, parts: dict[str, Any]) -> Model:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, Unpack, get_args
 
 from steadygraph import _native
 from steadygraph._errors import ArgumentError, Error, ModelError, of_restore, quoted
+from steadygraph._model import name_of
 from steadygraph._records import Outputs, RestoreReport, Usage
 from steadygraph._rules import Location, Names, Rules, listed, names, whole_number
 
@@ -49,7 +50,7 @@ class Trainer:
     `torch.optim` does, with the same defaults.
 
     Args:
-        model: It gives the graph, the device, the threads and the seed too.
+        model: It gives the graph, the device, the precision, the threads and the seed too.
         loss: The mean over all terms. "cross_entropy" takes logits with the classes last, and
             integer labels; "huber" has a delta of 1.
         output: The output that the loss is of. The default is the first of floats.
@@ -58,6 +59,7 @@ class Trainer:
         square_decay: Adam's second beta, and RMSprop's alpha.
         clip_norm: Scales the gradients down together to at most this norm.
         only: Trains just the variables under these names.
+        precision: Replaces the model's. The weights and the optimizer's state stay in float32.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class Trainer:
         weight_decay: float | None = None,
         clip_norm: float | None = None,
         only: Names = None,
+        precision: object = None,
     ) -> None:
         position("loss", loss, get_args(Loss))
         position("optimizer", optimizer, get_args(Optimizer))
@@ -94,14 +97,23 @@ class Trainer:
             clip_norm=clip_norm,
             only=names(only),
         )
+        settings = model._source.settings
+        if precision is not None:
+            settings = replace(settings, precision=name_of(precision))
+        options = settings.options()
         graph = _native.Trainer.graph(model._source.graph(model.weights()), recipe)
-        self._inner = _native.Trainer(graph, model._source.settings.options())
+        self._inner = _native.Trainer(graph, options)
         self.lr = lr
 
     @property
     def steps(self) -> int:
         """The number of steps so far, those before a resume included."""
         return self._inner.steps()
+
+    @property
+    def precision(self) -> str:
+        """That of its products, which is "f32" on a device that lacks the one asked for."""
+        return self._inner.precision()
 
     def step(self, inputs: object, target: object) -> float:
         """Takes one step on inputs as `Model.run` takes them, and gives the loss before it.

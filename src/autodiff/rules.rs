@@ -110,6 +110,7 @@ fn unary(op: UnaryOp, x: Value, y: Value, dy: Value) -> Expr {
             let pdf = gaussian(x, 0.5) * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0);
             dy * (cdf + x * pdf)
         }
+        UnaryOp::Elu => y.less_equal(0.0).select(dy * (y + 1.0), dy),
         UnaryOp::Sin => dy * x.cos(),
         UnaryOp::Cos => dy * -x.sin(),
     }

@@ -13,7 +13,7 @@ mod refusal;
 mod cases;
 
 use crate::compile::{ByteRange, Layout, Packing, Program, Target, WeightLocation};
-use crate::device::Device;
+use crate::device::{Device, Precision};
 use crate::error::{Result, error};
 use crate::memory::{GpuUsage, Owner, PageSource, Region};
 use crate::tensor::{DType, Elements, Tensor, TensorView};
@@ -27,6 +27,11 @@ use std::sync::Arc;
 /// A device, as one model and its snapshots use it.
 pub(crate) trait Backend: Send + Sync {
     fn device(&self) -> Device;
+
+    /// The precision in which it really computes products.
+    fn precision(&self) -> Precision {
+        Precision::F32
+    }
 
     fn host(&self) -> &Cpu;
 
@@ -92,6 +97,15 @@ pub(crate) trait Queue: Send + Sync {
 
     /// Runs the program that was prepared last. It allocates only to report why it refuses.
     fn run(&mut self, program: &Program, layout: &Layout, memory: RunMemory<'_>) -> Result<()>;
+
+    /// Makes the next run wait, on the GPU, for the work that these streams have been given so far.
+    #[cfg(feature = "cuda")]
+    fn run_after(&mut self, _: &cuda::ProducerStreams<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes the next run copy each output to its address on the GPU, which has room for it.
+    fn copy_outputs_to(&mut self, _addresses: &[u64]) {}
 
     /// Repeats the last run one kernel at a time, and calls `lap` at the start and after each.
     fn run_one_by_one(
@@ -209,11 +223,12 @@ pub(crate) fn sizing(device: Device, host: Cpu) -> Result<Box<dyn Sizing>> {
     }
 }
 
-pub(crate) fn open(device: Device, host: Cpu) -> Result<Arc<dyn Backend>> {
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub(crate) fn open(device: Device, host: Cpu, precision: Precision) -> Result<Arc<dyn Backend>> {
     match device {
         Device::Cpu => Ok(Arc::new(host)),
         #[cfg(feature = "cuda")]
-        Device::Cuda(index) => Ok(Arc::new(cuda::Cuda::open(index, host)?)),
+        Device::Cuda(index) => Ok(Arc::new(cuda::Cuda::open(index, host, precision)?)),
         #[cfg(not(feature = "cuda"))]
         _ => Err(error!(Unsupported, "{device} needs steadygraph's feature `cuda`")),
     }

@@ -5,8 +5,8 @@ use crate::error::{Result, ensure, error, quoted};
 use crate::memory::parse_size;
 use crate::runtime::parse_dtype;
 use crate::{
-    Binding, DType, Device, Entry, Graph, InstructionSet, Model, Options, RestorePolicy, Tensor,
-    TensorInfo,
+    Binding, DType, Device, Entry, Graph, InstructionSet, Model, Options, Precision, RestorePolicy,
+    Tensor, TensorInfo,
 };
 use clap::builder::RangedU64ValueParser;
 use clap::{Arg, Args};
@@ -39,6 +39,9 @@ pub(super) struct ComputeArgs {
     /// Where to compute: cpu, cuda or cuda:N
     #[arg(long, default_value = "cpu")]
     pub(super) device: Device,
+    /// What a GPU rounds the operands of products to, for its tensor cores: f32, tf32 or bf16
+    #[arg(long, value_name = "NAME", default_value = "f32")]
+    pub(super) precision: Precision,
     /// The most that this process takes for tensors on its device, such as 512MiB or 2g [default:
     /// what the cgroup, the machine or the GPU has left]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
@@ -107,7 +110,8 @@ impl ComputeArgs {
     /// Unlike `options`, this leaves the process's memory limit alone.
     pub(super) fn options_without_limit(&self) -> Options {
         let policy = if self.in_place { RestorePolicy::InPlace } else { RestorePolicy::Swap };
-        let options = Options::default().device(self.device).restore_policy(policy);
+        let options =
+            Options::default().device(self.device).precision(self.precision).restore_policy(policy);
         let options = self.threads.into_iter().fold(options, Options::threads);
         self.instruction_set.into_iter().fold(options, Options::instruction_set)
     }

@@ -77,6 +77,7 @@ impl TrainCommand {
         let job = Job::new(&folder, E::default)
             .workers(self.workers.into())
             .worker_devices(self.worker_devices)
+            .worker_precision(self.compute.precision)
             .staleness(self.staleness.into());
         let job = job.seed(self.seed).goal(goal).patience(WORKER_TIMEOUT).stop_on(interrupted);
         let job = self

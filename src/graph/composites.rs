@@ -1,7 +1,7 @@
 //! Composites: ops that are written in primitives. That is their definition even where a back end
 //! has one fused kernel for them.
 
-use super::{Composite, FloatBits, GraphBuilder, NodeId, Op, ReduceOp, Value};
+use super::{Composite, FloatBits, GraphBuilder, NodeId, Op, ReduceOp, UnaryOp, Value};
 use crate::error::Result;
 use crate::tensor::{DType, Dim, element_count};
 use std::collections::HashSet;
@@ -208,7 +208,8 @@ impl GraphBuilder {
     /// `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
     #[track_caller]
     pub fn elu(&mut self, x: Value, alpha: f32) -> Result<Value> {
-        self.elu_with_exponent(x, x, alpha)
+        // As one op, the usual ELU fits in the epilogue of a product.
+        if alpha == 1.0 { self.unary(UnaryOp::Elu, x) } else { self.elu_with_exponent(x, x, alpha) }
     }
 
     /// `x` where it is positive, and `alpha * (exp(exponent) - 1)` elsewhere.

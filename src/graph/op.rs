@@ -207,6 +207,8 @@ pub(crate) enum UnaryOp {
     Gelu,
     Sin,
     Cos,
+    /// With an alpha of 1.
+    Elu,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

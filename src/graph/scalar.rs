@@ -120,6 +120,8 @@ impl UnaryOp {
             Self::Gelu => (f64::from(x) / 2.0 * libm::erfc(-f64::from(x) * FRAC_1_SQRT_2)) as f32,
             Self::Sin => libm::sinf(x),
             Self::Cos => libm::cosf(x),
+            Self::Elu if x <= 0.0 => libm::expf(x) - 1.0,
+            Self::Elu => x,
         }
     }
 }

@@ -5,6 +5,7 @@ use crate::error::Result;
 use crate::memory::{Owner, Purpose, Region};
 use crate::sync::lock;
 use crate::tensor::{DType, Elements, Extents, TensorView};
+use smallvec::SmallVec;
 use std::sync::{Arc, Mutex, Weak};
 
 /// The memory of a dropped copy, which the next copy of that output takes over.
@@ -47,24 +48,30 @@ impl DeviceOutputs {
         Self { owner, spares: Vec::new() }
     }
 
-    /// Copies each output that the last run has left on the GPU.
-    pub(super) fn copy(&mut self, workspace: &mut Workspace) -> Result<Vec<DeviceOutput>> {
+    /// Gives a copy for each output that stays on the GPU. The next run, of these inputs, fills them.
+    pub(super) fn ask_for_copies(
+        &mut self,
+        workspace: &mut Workspace,
+        inputs: &[TensorView<'_>],
+    ) -> Result<Vec<DeviceOutput>> {
+        workspace.bind(inputs)?;
+        let mut addresses = SmallVec::<[u64; 8]>::new();
         self.spares.resize_with(workspace.output_shapes.len(), Arc::default);
         let mut copies = Vec::with_capacity(self.spares.len());
         for (position, spare) in self.spares.iter().enumerate() {
             let view = workspace.output(position);
-            let Elements::Gpu { index, address, length } = view.elements() else { continue };
+            let Elements::Gpu { index, length, .. } = view.elements() else { continue };
             let (dtype, shape) = (view.dtype(), view.shape().into());
             let reused = lock(spare).take();
             let mut memory =
                 reused.unwrap_or_else(|| workspace.engine.region(&self.owner, Purpose::Arena));
             memory.regrow_to(length)?;
-            let original = Elements::Gpu { index, address, length };
-            workspace.queue.edit(&mut memory, 0, &mut |editor| editor.write(0, original))?;
+            addresses.push(memory.address());
             let elements = Elements::Gpu { index, address: memory.address(), length };
             let (memory, spare) = (Some(memory), Arc::downgrade(spare));
             copies.push(DeviceOutput { dtype, shape, elements, memory, spare });
         }
+        workspace.queue.copy_outputs_to(&addresses);
         Ok(copies)
     }
 

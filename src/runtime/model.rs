@@ -13,7 +13,7 @@ use crate::checkpoint::discover::{self, Query};
 use crate::checkpoint::{
     self, Binding, FilesRead, FoundFile, InMemory, ReadBuffers, Stamp, Variables, WeightSource,
 };
-use crate::device::Device;
+use crate::device::{Device, Precision, describe_precision};
 use crate::error::{Result, ensure};
 use crate::graph::{Entry, Graph, TensorInfo};
 use crate::interrupt::gives_up_on_pin;
@@ -375,6 +375,17 @@ impl Model {
         self.0.engine.backend.device()
     }
 
+    /// The precision of its products, which is `F32` on a device that lacks the one asked for.
+    pub fn precision(&self) -> Precision {
+        self.0.engine.backend.precision()
+    }
+
+    /// The precision, and why it is not the one asked for, if it is not.
+    #[doc(hidden)]
+    pub fn describe_precision(&self) -> String {
+        describe_precision(self.device(), self.precision(), self.0.options.precision)
+    }
+
     /// The kernels in use on the CPU.
     pub fn instruction_set(&self) -> InstructionSet {
         self.0.engine.backend.host().instruction_set()
@@ -457,6 +468,7 @@ impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Model");
         fields.field("entries", &self.entries()).field("version", &self.version());
+        fields.field("precision", &format_args!("{}", self.describe_precision()));
         fields.finish_non_exhaustive()
     }
 }

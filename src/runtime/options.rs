@@ -2,7 +2,7 @@
 
 use crate::backend::cpu::{Cpu, InstructionSet};
 use crate::backend::{self, Backend, Sizing};
-use crate::device::Device;
+use crate::device::{Device, Precision};
 use crate::error::{Result, ensure, error};
 use crate::tensor::DType;
 use std::sync::Arc;
@@ -35,6 +35,7 @@ pub struct Options {
     pub(super) seed: Option<u64>,
     pub(super) has_initial_weights: bool,
     dtype: DType,
+    pub(super) precision: Precision,
     follower_threads: Option<usize>,
 }
 
@@ -64,6 +65,7 @@ impl Default for Options {
             seed: None,
             has_initial_weights: true,
             dtype: DType::F32,
+            precision: Precision::F32,
             follower_threads: None,
         }
     }
@@ -95,6 +97,16 @@ impl Options {
     /// nearest even, and refuses one that overflows.
     pub fn dtype(mut self, dtype: DType) -> Self {
         self.dtype = dtype;
+        self
+    }
+
+    /// Lets a GPU round the operands of matrix products and convolutions, forward and backward, and
+    /// multiply them on its tensor cores. The default is full `f32`.
+    ///
+    /// The CPU, and a GPU older than Ampere, compute in `f32` whatever is asked for.
+    /// [`Model::precision`](crate::Model::precision) tells which is in use.
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.precision = precision;
         self
     }
 
@@ -144,7 +156,8 @@ impl Options {
     }
 
     pub(crate) fn backend(&self) -> Result<Arc<dyn Backend>> {
-        backend::open(self.device, Cpu::new(self.instruction_set, self.thread_count()?)?)
+        let host = Cpu::new(self.instruction_set, self.thread_count()?)?;
+        backend::open(self.device, host, self.precision)
     }
 
     pub(super) fn sizing(&self) -> Result<Box<dyn Sizing>> {

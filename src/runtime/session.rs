@@ -6,6 +6,8 @@ use super::weights::Bank;
 use super::workspace::Workspace;
 use super::{Model, Outputs, Version};
 use crate::backend::BankAccess;
+#[cfg(feature = "cuda")]
+use crate::backend::cuda::ProducerStreams;
 use crate::error::{Result, ensure};
 use crate::graph::{Entry, mix};
 use crate::memory::SwapReader;
@@ -105,10 +107,25 @@ impl Session {
         self.run(&ordered)
     }
 
-    /// Copies the outputs that the last run has left on the GPU, so that they outlast the next.
+    /// Makes the next run wait, on the GPU, for the work that writes its inputs.
     #[doc(hidden)]
-    pub fn copy_device_outputs(&mut self) -> Result<Vec<DeviceOutput>> {
-        self.device_outputs.copy(&mut self.workspace)
+    #[cfg(feature = "cuda")]
+    pub fn run_after(&mut self, streams: &ProducerStreams<'_>) -> Result<()> {
+        self.workspace.queue.run_after(streams)
+    }
+
+    /// A run on a GPU, whose outputs stay there and outlast the next run. It also gives their version
+    /// and that of the state.
+    #[doc(hidden)]
+    pub fn run_to_device_outputs(
+        &mut self,
+        inputs: &[TensorView<'_>],
+    ) -> Result<(Vec<DeviceOutput>, [Version; 2])> {
+        let mut copies = Vec::new();
+        let outputs = self.run_with(inputs, |workspace, device_outputs| {
+            device_outputs.ask_for_copies(workspace, inputs).map(|made| copies = made)
+        })?;
+        Ok((copies, [outputs.version, outputs.state_version]))
     }
 
     /// Refuses the run, before it changes anything, unless the outputs at these positions will have
@@ -119,6 +136,20 @@ impl Session {
         &mut self,
         inputs: &[TensorView<'_>],
         shapes: &[(usize, Extents)],
+    ) -> Result<Outputs<'_>> {
+        self.run_with(inputs, |workspace, _| {
+            let mut shapes = shapes.iter();
+            shapes
+                .try_for_each(|(position, shape)| workspace.check_output(inputs, *position, shape))
+        })
+    }
+
+    /// `before` sees the state that the run will start from, and may refuse it.
+    #[inline(always)]
+    fn run_with(
+        &mut self,
+        inputs: &[TensorView<'_>],
+        before: impl FnOnce(&mut Workspace, &mut DeviceOutputs) -> Result<()>,
     ) -> Result<Outputs<'_>> {
         let pin = match self.on_swap {
             OnSwap::Pin(runs @ 1..) if !self.weights.is_pinned() => Some(runs),
@@ -137,9 +168,7 @@ impl Session {
         }
         let (key, version) = (mix(self.seed.get(), self.runs_since_seed), bank.version);
         let outcome = bank.intact().and_then(|weights| {
-            for (position, shape) in shapes {
-                self.workspace.check_output(inputs, *position, shape)?;
-            }
+            before(&mut self.workspace, &mut self.device_outputs)?;
             self.workspace.run(BankAccess::ReadOnly(weights), inputs, key)
         });
         drop(bank);

@@ -7,9 +7,12 @@ use super::weights::{Bank, Banks, Installer};
 use super::workspace::Workspace;
 use super::{Estimate, Options, Outputs, RestorePolicy, RestoreReport, Version};
 use crate::backend::BankAccess;
+#[cfg(feature = "cuda")]
+use crate::backend::cuda::ProducerStreams;
 use crate::checkpoint::discover::{self, Query};
 use crate::checkpoint::publish::resumable::{COUNTERS_KEY, resumable_before};
 use crate::checkpoint::{self, Binding, Publisher, ReadBuffers, Reader, Stamp, WeightSource};
+use crate::device::{Precision, describe_precision};
 use crate::error::{ErrorKind, Result};
 use crate::graph::{Entry, Graph, InitialValue, InitialWeights, RESERVED, mix};
 use crate::memory::{Owner, Usage};
@@ -63,6 +66,7 @@ pub struct Trainer {
     workspaces: Vec<Workspace>,
     state: TrainerState,
     restore_policy: RestorePolicy,
+    wanted_precision: Precision,
 }
 
 impl Trainer {
@@ -82,6 +86,7 @@ impl Trainer {
             bank,
             state: TrainerState::new(Seed::Given(seed)),
             restore_policy: options.restore_policy,
+            wanted_precision: options.precision,
         })
     }
 
@@ -147,6 +152,18 @@ impl Trainer {
     /// As [`Session::keep_outputs_on_device`](crate::Session::keep_outputs_on_device).
     pub fn keep_outputs_on_device(&mut self, keep: bool) {
         self.workspaces.iter_mut().for_each(|workspace| workspace.keep_outputs_on_device(keep));
+    }
+
+    /// Makes the next run of an entry wait, on the GPU, for the work that writes its inputs.
+    #[doc(hidden)]
+    #[cfg(feature = "cuda")]
+    pub fn run_after(&mut self, entry: &str, streams: &ProducerStreams<'_>) -> Result<()> {
+        self.workspaces[self.engine.entry_named(entry)?].queue.run_after(streams)
+    }
+
+    /// The precision of its products, which is `F32` on a device that lacks the one asked for.
+    pub fn precision(&self) -> Precision {
+        self.engine.backend.precision()
     }
 
     /// The number of optimizer steps so far, those before a resume included.
@@ -354,6 +371,8 @@ impl fmt::Debug for Trainer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Trainer");
         fields.field("entries", &self.entries()).field("steps", &self.steps());
-        fields.finish_non_exhaustive()
+        let device = self.engine.backend.device();
+        let precision = describe_precision(device, self.precision(), self.wanted_precision);
+        fields.field("precision", &format_args!("{precision}")).finish_non_exhaustive()
     }
 }

@@ -68,9 +68,7 @@ impl Workspace {
         inputs: &[TensorView<'_>],
         key: u64,
     ) -> Result<()> {
-        if !self.is_bound_to(inputs) {
-            self.bind_to(inputs)?;
-        }
+        self.bind(inputs)?;
         let engine = &*self.engine;
         let program = self.recomputing.as_deref().unwrap_or(&engine.compiled.steps[self.entry]);
         let memory = RunMemory {
@@ -115,9 +113,7 @@ impl Workspace {
         position: usize,
         given: &[usize],
     ) -> Result<()> {
-        if !self.is_bound_to(inputs) {
-            self.bind_to(inputs)?;
-        }
+        self.bind(inputs)?;
         let (name, shape) =
             (self.entry().outputs()[position].name(), &self.output_shapes[position][..]);
         ensure!(
@@ -145,6 +141,12 @@ impl Workspace {
         self.queue.trim();
         self.arena.trim();
         self.state.trim();
+    }
+
+    /// Lays the memory out for these inputs, unless it is already.
+    #[inline(always)]
+    pub(super) fn bind(&mut self, inputs: &[TensorView<'_>]) -> Result<()> {
+        if self.is_bound_to(inputs) { Ok(()) } else { self.bind_to(inputs) }
     }
 
     #[inline]

@@ -105,7 +105,12 @@ impl Embedder {
     /// The copy is aligned for its type and no more, as a slice of a larger tensor would be.
     pub(crate) fn upload(&self, tensor: &Tensor) -> TensorView<'_> {
         let bytes = tensor.view().as_bytes().unwrap();
-        let offset = bytes.len() / tensor.shape().iter().product::<usize>();
+        self.upload_at(tensor, bytes.len() / tensor.shape().iter().product::<usize>())
+    }
+
+    /// The copy starts this many bytes into an allocation, and ends where that does.
+    pub(crate) fn upload_at(&self, tensor: &Tensor, offset: usize) -> TensorView<'_> {
+        let bytes = tensor.view().as_bytes().unwrap();
         // SAFETY: the copy fits the buffer, is waited for, and stays until `self` is dropped.
         self.within(|| unsafe {
             let mut buffer = 0;

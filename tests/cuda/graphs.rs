@@ -1,24 +1,29 @@
 //! When runs get graphs and are replayed, and when their graphs go.
 
 use crate::controls::{self, INVALID_VALUE, OUT_OF_MEMORY, count, rise};
+use crate::embedder::Embedder;
 use crate::{common::*, harness::*, networks::*};
-use steadygraph::{Binding, DType, Model, TensorView, Trainer, shape};
+use steadygraph::{Binding, DType, Model, Precision, TensorView, Trainer, shape};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Way {
     Launched,
     Built,
+    Updated,
     Replayed,
 }
-use Way::{Built, Launched, Replayed};
+use Way::{Built, Launched, Replayed, Updated};
+
+const UPDATE: &str = "cuGraphExecKernelNodeSetParams_v2";
 
 #[track_caller]
 fn way_of(run: impl FnOnce()) -> Way {
-    match rise(["cuLaunchKernel", "cuGraphInstantiateWithFlags", "cuGraphLaunch"], run) {
-        [(1..), _, 0] => Launched,
-        [0, 1, 1] => Built,
-        [0, 0, 1] => Replayed,
-        counts => panic!("one run made {counts:?} launches, graphs and replays"),
+    match rise(["cuLaunchKernel", "cuGraphInstantiateWithFlags", UPDATE, "cuGraphLaunch"], run) {
+        [(1..), _, _, 0] => Launched,
+        [0, 1, 0, 1] => Built,
+        [0, 0, (1..), 1] => Updated,
+        [0, 0, 0, 1] => Replayed,
+        counts => panic!("one run made {counts:?} launches, graphs, updates and replays"),
     }
 }
 
@@ -94,14 +99,23 @@ fn ten_thousand_shapes_keep_a_bounded_number_of_graphs() {
     };
     assert_starts_afresh(|| run(0));
     let held = controls::levels()[..3].to_vec();
-    for shape in 1..10_000 {
-        assert_eq!(rise(["allocations"], || assert_eq!(way_of(|| run(shape)), Launched)), [0]);
-        assert_eq!(way_of(|| run(shape)), Built);
-        assert!(count("graph_execs") <= 32);
-        if shape % 20 == 0 {
-            assert_eq!(way_of(|| run(0)), Replayed, "a shape in use was evicted");
+    let sweep = || {
+        for shape in 1..10_000 {
+            assert_eq!(rise(["allocations"], || assert_eq!(way_of(|| run(shape)), Updated)), [0]);
+            if shape % 20 == 0 {
+                let wanted = if shape == 20 { Built } else { Replayed };
+                assert_eq!(way_of(|| run(0)), wanted, "a shape in use lost its graph");
+            }
         }
-    }
+    };
+    assert_eq!(rise(["cuGraphInstantiateWithFlags"], sweep), [1]);
+    // Shapes that come back get graphs of their own, until there is no room.
+    let mut rng = fastrand::Rng::with_seed(0);
+    let mut draw =
+        || (0..2000).for_each(|_| assert_ne!(way_of(|| run(rng.usize(..100))), Launched));
+    draw();
+    assert_eq!(rise(["allocations"], draw), [0]);
+    assert_eq!(count("graph_execs"), 32);
     assert_eq!(controls::levels()[..3], held);
 }
 
@@ -123,7 +137,9 @@ fn graphs_go_when_the_arena_or_a_bank_moves() {
     for k in [1.0, 2.0, 3.0, 4.0] {
         model.trim();
         model.assign(&weights(k)).unwrap();
-        assert_starts_afresh(|| assert_eq!(served_by(&mut session).0, k));
+        let ways = [(); 3].map(|()| way_of(|| assert_eq!(served_by(&mut session).0, k)));
+        let first = if k == 1.0 { [Launched, Built] } else { [Updated, Replayed] };
+        assert_eq!(ways, [first[0], first[1], Replayed]);
         assert!(count("graph_execs") <= 2);
     }
 }
@@ -141,7 +157,7 @@ fn graphs_go_when_only_the_state_moves() {
         let ways =
             [(); 6].map(|()| way_of(|| outputs.push(step(&mut session, &[index.view()]).unwrap())));
         // Runs use the state's two places in turn.
-        assert_eq!(ways, [Launched, Launched, Built, Built, Replayed, Replayed]);
+        assert_eq!(ways, [Launched, Built, Built, Replayed, Replayed, Replayed]);
         session.set_state(&[random(0, &[5000, 3]).view()]).unwrap();
         outputs
     });
@@ -163,6 +179,7 @@ fn a_run_whose_graph_cannot_be_built_is_launched() {
         c"cuGraphCreate",
         c"cuGraphAddMemcpyNode",
         c"cuGraphAddKernelNode_v2",
+        c"cuGraphAddDependencies_v2",
         c"cuGraphInstantiateWithFlags",
     ] {
         // Only memory may be there the next time.
@@ -192,4 +209,76 @@ fn a_small_policy_is_one_graph_of_kernels_alone() {
             assert_starts_afresh(|| _ = session.run(&[obs.view()]).unwrap());
         });
     assert_eq!((nodes, copies), (launches, 0));
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in driver"]
+fn an_updated_graph_gives_the_bits_of_launched_kernels_at_each_precision() {
+    if !is_alone() {
+        return;
+    }
+    // The larger inputs and outputs go through the copy engine, and the sizes take several tiles.
+    let (graph, mut rng) = (mlp(&[300, 40, 260]), fastrand::Rng::with_seed(0));
+    for precision in [Precision::F32, Precision::TF32, Precision::BF16] {
+        let model = Model::new(&graph, on_gpu().precision(precision)).unwrap();
+        let (mut session, mut ways) = (model.session().unwrap(), Vec::new());
+        session.reserve(&[("batch", 150)]).unwrap();
+        for seed in 0..60 {
+            if seed % 7 == 0 {
+                model.assign(&random_weights(seed, &graph)).unwrap();
+            }
+            let x = random(seed, &[rng.usize(1..=150), 300]);
+            let wanted = step(&mut model.session().unwrap(), &[x.view()]).unwrap();
+            ways.push(way_of(|| assert!(step(&mut session, &[x.view()]).unwrap() == wanted)));
+        }
+        assert!(ways.iter().filter(|&&way| way == Updated).count() >= 40, "{ways:?}");
+    }
+    assert!(count("cuGraphExecMemcpyNodeSetParams") > 0);
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in driver"]
+fn a_graph_whose_update_fails_is_never_replayed() {
+    if !is_alone() {
+        return;
+    }
+    let (model, inputs) = (gpu_model(&mlp(&[3, 4, 2])), [20, 21].map(|n| random(n, &[n as _, 3])));
+    let wanted =
+        inputs.each_ref().map(|x| step(&mut model.session().unwrap(), &[x.view()]).unwrap());
+    for node in 0..4 {
+        let mut session = model.session().unwrap();
+        session.reserve(&[("batch", 21)]).unwrap();
+        let mut run =
+            |at: usize| assert!(step(&mut session, &[inputs[at].view()]).unwrap() == wanted[at]);
+        assert_starts_afresh(|| run(0));
+        controls::fail(Some(c"cuGraphExecKernelNodeSetParams_v2"), node, 1, INVALID_VALUE);
+        assert_eq!([1, 0, 1].map(|at| way_of(|| run(at))), [Launched, Built, Launched]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in driver"]
+fn with_tensors_on_the_gpu_a_run_is_one_graph_and_one_wait() {
+    if !is_alone() {
+        return;
+    }
+    let graph = sealed(|g| {
+        let x = g.input("x", DType::F32, shape!["batch", 7])?;
+        let y = steadygraph::nn::Linear::new(g, "fc", 7, 7)?.forward(g, x)?;
+        let y = g.elu(y, 1.0)?;
+        g.entry("main", &[x], &[("y", y)])
+    });
+    let (embedder, model) = (Embedder::on(0), gpu_model(&graph));
+    let [mut session, mut beside] = [(); 2].map(|()| model.session().unwrap());
+    session.keep_outputs_on_device(true);
+    for seed in 0..5 {
+        let x = random(seed, &[9, 7]);
+        let (resident, mut kept) = ([embedder.upload_at(&x, 0)], Vec::new());
+        let run = || kept = session.run_to_device_outputs(&resident).unwrap().0;
+        let calls =
+            ["cuStreamSynchronize", "cuMemcpyDtoDAsync_v2", "cuLaunchKernel", "cuGraphLaunch"];
+        // The kernels are the status's upload, the layer with its ELU, and the output's copy.
+        assert_eq!(rise(calls, run), if seed == 0 { [1, 0, 3, 0] } else { [1, 0, 0, 1] });
+        assert!(kept[0].view().to_tensor().unwrap() == step(&mut beside, &[x.view()]).unwrap());
+    }
 }

@@ -28,6 +28,7 @@ mod any_driver {
     mod memory;
     mod models;
     mod narrow;
+    mod precision;
     mod processes;
     mod resident;
     mod state;
@@ -42,6 +43,7 @@ mod standin {
     mod devices;
     mod failures;
     mod fleet_counters;
+    mod generations;
     mod graphs;
     mod lifetime;
     mod restores;

@@ -27,7 +27,8 @@ fn every_mixture_of_host_and_device_inputs_gives_the_same_outputs() {
         let inputs = [random(rng.u64(..), &[7, 3]), flags, random(rng.u64(..), &[7, 3])];
         let placed = [0, 1, 2].map(|position| match kind >> position & 1 {
             0 => inputs[position].view(),
-            _ => embedder.upload(&inputs[position]),
+            // Only an aligned input is read in place.
+            _ => embedder.upload_at(&inputs[position], 4 * rng.usize(..2)),
         });
         gpu.keep_outputs_on_device(kind >= 8);
         let wanted = cpu.run(&inputs.each_ref().map(Tensor::view)).unwrap();
@@ -36,6 +37,27 @@ fn every_mixture_of_host_and_device_inputs_gives_the_same_outputs() {
             let wanted = wanted.named(name).unwrap().to_tensor().unwrap();
             assert!(output.to_tensor().unwrap() == wanted, "`{name}` in kind {kind:04b}");
         }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in driver"]
+#[allow(unsafe_code)]
+fn a_sessions_own_output_can_be_its_next_input() {
+    if !is_alone() {
+        return;
+    }
+    let (model, x) = (gpu_model(&mlp(&[200, 200])), random(0, &[70, 200]));
+    let [mut kept, mut copied] = [(); 2].map(|()| model.session().unwrap());
+    kept.keep_outputs_on_device(true);
+    let (mut given, mut wanted) = (x.view(), x.clone());
+    for _ in 0..4 {
+        let output = kept.run(&[given]).unwrap().get(0).unwrap();
+        wanted = step(&mut copied, &[wanted.view()]).unwrap();
+        assert!(output.to_tensor().unwrap() == wanted);
+        let address = output.cuda_address().unwrap();
+        // SAFETY: the run reads it before it writes anything there.
+        given = unsafe { TensorView::on_cuda(0, address, DType::F32, &[70, 200]) }.unwrap();
     }
 }
 

@@ -176,6 +176,65 @@ def test_a_model_on_the_gpu_pickles_and_trains(on_gpu):
     """)
 
 
+def test_the_precision_reaches_runs_pickles_and_trainers(on_gpu):
+    on_gpu("""
+    import pickle
+
+    obs = np.linspace(-1, 1, 8).reshape(2, 4)
+    full = sg.load(POLICY, device="cuda")
+    assert full.precision == "f32" and "precision" not in repr(full)
+    for precision, step in [("tf32", 2**-11), ("bf16", 2**-8)]:
+        model = pickle.loads(pickle.dumps(sg.load(POLICY, device="cuda", precision=precision)))
+        if model.precision != precision:
+            assert "cuda:0 has no tensor cores" in repr(model)
+            continue
+        assert repr(model).endswith(f"precision {precision}>")
+        got, wanted = model.run(obs)["logits"], full.run(obs)["logits"]
+        assert 0 < abs(got - wanted).max() < 4 * step * abs(wanted).max()
+        trainers = [sg.Trainer(model), sg.Trainer(full, precision=precision), sg.Trainer(full)]
+        assert [one.precision for one in trainers] == [precision, precision, "f32"]
+        losses = [[one.step(obs, obs[:, :2]) for _ in range(3)] for one in trainers]
+        assert losses[0] == losses[1] != losses[2]
+    """)
+
+
+def test_the_processor_computes_in_f32_and_says_so(script):
+    script("""
+    model = sg.load(POLICY, precision="bf16")
+    assert model.precision == sg.Trainer(model).precision == "f32"
+    assert "precision f32 (cpu has no tensor cores for bf16)" in repr(model)
+    for make in (lambda **it: sg.load(POLICY, **it), lambda **it: sg.Trainer(model, **it)):
+        np.testing.assert_raises_regex(sg.ArgumentError, "tf32 or bf16", make, precision="f16")
+    """)
+
+
+def test_the_gpu_waits_for_a_producers_stream_and_the_host_waits_once(on_gpu):
+    on_gpu(f"""{PRODUCER}
+    from steadygraph import _arrays
+
+    model, obs = sg.load(POLICY, device="cuda"), np.ones((8, 4), np.float32)
+    session, trainer = model.session(keep_outputs_on_device=True), sg.Trainer(model, lr=0)
+    given, stream, target = OnGpu(obs), c.c_void_p(), obs[:, :2]
+    assert not driver.cuCtxPushCurrent_v2(context)
+    assert not driver.cuStreamSynchronize(None)
+    assert not driver.cuStreamCreate(c.byref(stream), 1)
+    # This is the stream that a run then takes for the producer's.
+    _arrays.DLPACK_LEGACY_STREAM = stream.value
+
+    def waits():
+        count = getattr(driver, "standin_count", None)
+        return count and count(b"cuStreamSynchronize", -1)
+
+    calls = [session.run, model.run, trainer.run, lambda x: dict(logits=trainer.step(x, target))]
+    for byte, call in enumerate(calls * 3, start=55):
+        wanted = np.asarray(call(np.full(obs.nbytes, byte, np.uint8).view("f").reshape(8, 4))["logits"])
+        assert not driver.cuMemsetD8Async(given.address, byte, c.c_size_t(obs.nbytes), stream)
+        before, got = waits(), call(given)["logits"]
+        assert before is None or waits() == before + 1
+        np.testing.assert_array_equal(np.asarray(got), wanted)
+    """)
+
+
 MODULE = """
     import torch
     from torch import nn

@@ -44,6 +44,7 @@ fn unary() -> Vec<GradientCase> {
         on(any, "gelu_tanh", G::gelu_tanh, Candle::gelu),
         on(any, "silu", G::silu, Candle::silu),
         on(any, "softplus", G::softplus, |x| (x.exp()? + 1.0)?.log()),
+        on(any, "elu of 1", |g, x| g.elu(x, 1.0), |x| x.elu(1.0)),
         on(any, "elu", |g, x| g.elu(x, 0.7), |x| x.elu(0.7)),
         on(any, "leaky_relu", |g, x| g.leaky_relu(x, 0.2), |x| ops::leaky_relu(x, 0.2)),
         on(any, "cube", |g, x| g.expr(x.pow(3.0)), |x| x.powf(3.0)),

@@ -6,17 +6,21 @@ use crate::graph::ReduceOp;
 use crate::{DType, Dim, Result, Tensor, Value, Window, shape};
 
 pub(super) fn add_all(cases: &mut Cases) {
-    products(cases);
-    convolutions(cases);
+    add_products(cases);
     reductions(cases);
     attention(cases);
     elementwise(cases);
 }
 
-/// `x` scaled so that sums over `depth` stay near 1.
+pub(super) fn add_products(cases: &mut Cases) {
+    products(cases);
+    convolutions(cases);
+}
+
+/// `x` scaled so that sums over `depth` stay near 1, by a power of two so that it gains no bits.
 fn damped(s: &mut CaseBuilder, shape: &[Dim], depth: usize) -> Result<Value> {
     let x = s.floats(shape);
-    s.with_number(Mul, x, 1.0 / (depth as f64).sqrt())
+    s.with_number(Mul, x, 1.0 / f64::from(1 << (depth.ilog2() / 2)))
 }
 
 fn products(cases: &mut Cases) {
@@ -35,7 +39,7 @@ fn products(cases: &mut Cases) {
             Ok(vec![plain, s.expr((affine + plain).tanh())?])
         });
     }
-    let small_tiles = [(4, 300, 20), (12, 132, 36), (100, 132, 50)];
+    let small_tiles = [(4, 300, 20), (12, 132, 36), (100, 132, 50), (20, 36, 8898)];
     let tiles = [(300, 20, 1018), (16_772, 20, 20), (1412, 20, 1400), (8196, 20, 508)];
     for (m, k, n) in small_tiles.into_iter().chain(tiles) {
         cases.add(format!("{m} x {k} x {n}, with vectors along k, m and neither"), |s| {

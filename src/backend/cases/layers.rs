@@ -105,7 +105,7 @@ fn epilogues(cases: &mut Cases) {
             let (x, turned) = (s.floats(shape![depth, &rows]), s.floats(shape![columns, &rows]));
             let (residual, mut outputs) = (s.transpose(turned, &[1, 0])?, Vec::new());
             let x = s.transpose(x, &[1, 0])?;
-            for activation in [UnaryOp::Relu, UnaryOp::Gelu] {
+            for activation in [UnaryOp::Relu, UnaryOp::Gelu, UnaryOp::Elu] {
                 let [weight, bias] =
                     [&[columns, depth][..], &[columns]].map(|shape| s.weight(shape));
                 let product = s.linear(x, weight, Some(bias))?;

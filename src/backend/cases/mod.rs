@@ -8,12 +8,14 @@ mod large;
 mod layers;
 mod random;
 mod reference;
+#[cfg(feature = "cuda")]
+mod rounded;
 mod table;
 
 pub(super) use fast_paths::THREE_BY_THREE;
 pub(super) use generated::recipes;
 
-use crate::graph::Scalar;
+use crate::graph::{NodeId, Scalar};
 use crate::{Binding, DType, Dim, Graph, GraphBuilder, Model, Options, Result, Tensor, Value};
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
@@ -22,6 +24,9 @@ pub(super) struct Case {
     pub(super) name: String,
     pub(super) graph: Graph,
     pub(super) inputs: Vec<Tensor>,
+    input_nodes: Vec<NodeId>,
+    output_nodes: Vec<NodeId>,
+    sizes: HashMap<String, i64>,
     /// These come from the graph as it was built, before any pass.
     pub(super) expected: Vec<Tensor>,
     /// The largest finite magnitude among the intermediate values.
@@ -36,6 +41,9 @@ enum Oracle {
     Reference,
     /// The CPU back end stands in where the reference evaluator would take too long.
     Cpu,
+    /// The same, on multiples of 1/8, which no precision rounds.
+    #[cfg(feature = "cuda")]
+    CpuOnCoarseData,
 }
 
 pub(super) fn all() -> Vec<Case> {
@@ -67,6 +75,14 @@ pub(super) fn large() -> Vec<Case> {
     cases.all
 }
 
+/// The products among [`large`], whose results are the same at any precision.
+#[cfg(feature = "cuda")]
+pub(super) fn large_products() -> Vec<Case> {
+    let mut cases = Cases { all: Vec::new(), oracle: Oracle::CpuOnCoarseData };
+    large::add_products(&mut cases);
+    cases.all
+}
+
 struct Cases {
     all: Vec<Case>,
     oracle: Oracle,
@@ -80,7 +96,9 @@ impl Cases {
     ) {
         let name = name.into();
         let (builder, rng) = (GraphBuilder::new(), fastrand::Rng::with_seed(self.all.len() as u64));
-        let mut sketch = CaseBuilder { builder, rng, inputs: Vec::new(), sizes: HashMap::new() };
+        let is_coarse = !matches!(self.oracle, Oracle::Reference | Oracle::Cpu);
+        let mut sketch =
+            CaseBuilder { builder, rng, is_coarse, inputs: Vec::new(), sizes: HashMap::new() };
         let outputs = build(&mut sketch).unwrap_or_else(|cause| panic!("{name}: {cause}"));
         let CaseBuilder { mut builder, inputs, sizes, .. } = sketch;
         let names: Vec<String> = (0..outputs.len()).map(|index| format!("y{index}")).collect();
@@ -89,15 +107,28 @@ impl Cases {
         builder.entry("main", &values, &named).unwrap();
         let graph = builder.seal().unwrap();
 
-        let mut case =
-            Case { name, graph, inputs, expected: Vec::new(), largest_value: 1.0, min_scale: 1.0 };
-        case.expected = if self.oracle == Oracle::Cpu {
+        let mut case = Case {
+            name,
+            graph,
+            inputs,
+            input_nodes: values.iter().map(|value| value.node).collect(),
+            output_nodes: outputs.iter().map(|value| value.node).collect(),
+            sizes,
+            expected: Vec::new(),
+            largest_value: 1.0,
+            min_scale: 1.0,
+        };
+        case.expected = if self.oracle != Oracle::Reference {
             case.run(&Model::new(&case.graph, Options::default()).unwrap(), 1)
         } else {
-            let given = values.iter().map(|value| value.node).zip(case.inputs.iter().cloned());
-            let mut reference =
-                reference::Reference { graph: &case.graph, sizes: &sizes, values: given.collect() };
-            let expected = outputs.iter().map(|output| reference.value(output.node)).collect();
+            let given = case.input_nodes.iter().copied().zip(case.inputs.iter().cloned());
+            let mut reference = reference::Reference {
+                graph: &case.graph,
+                sizes: &case.sizes,
+                values: given.collect(),
+                operand_of: &|_, operand| operand,
+            };
+            let expected = case.output_nodes.iter().map(|&node| reference.value(node)).collect();
             case.largest_value = reference.values.values().map(magnitude).fold(1.0, f32::max);
             expected
         };
@@ -115,6 +146,7 @@ fn magnitude(tensor: &Tensor) -> f32 {
 struct CaseBuilder {
     builder: GraphBuilder,
     rng: fastrand::Rng,
+    is_coarse: bool,
     inputs: Vec<(Value, Tensor)>,
     sizes: HashMap<String, i64>,
 }
@@ -138,6 +170,7 @@ impl CaseBuilder {
             for element in bytes.chunks_exact_mut(dtype.size()) {
                 let scalar = match dtype {
                     DType::Bool => Scalar::Int(self.rng.i64(0..2)),
+                    DType::F32 if self.is_coarse => Scalar::Float(self.rng.i32(-8..8) as f32 / 8.0),
                     _ if dtype.is_float() => Scalar::Float(self.rng.f32() * 2.0 - 1.0),
                     _ => Scalar::Int(self.rng.i64(-bound..bound)),
                 };
@@ -237,25 +270,33 @@ impl Case {
     pub(super) fn check(&self, outputs: &[Tensor], context: &str) {
         assert_eq!(outputs.len(), self.expected.len());
         for (index, (got, wanted)) in outputs.iter().zip(&self.expected).enumerate() {
-            let context = format!("{context}: {}, output {index}", self.name);
-            assert_eq!((got.dtype(), got.shape()), (wanted.dtype(), wanted.shape()), "{context}");
-            let read = |tensor: &Tensor, at| Scalar::read(tensor.dtype(), tensor.bytes(), at);
-            let scale = magnitude(wanted).max(self.min_scale);
-            for at in 0..wanted.len() {
-                let agree = match (read(got, at), read(wanted, at)) {
-                    (Scalar::Float(a), Scalar::Float(b)) if a != b => {
-                        (a - b).abs() <= 2e-5 * scale || (a.is_nan() && b.is_nan())
-                    }
-                    (a, b) => a == b,
-                };
-                assert!(
-                    agree,
-                    "{context}: {:?} for {:?} at {at}\n{}",
-                    read(got, at),
-                    read(wanted, at),
-                    self.graph
-                );
-            }
+            self.check_output(
+                got,
+                wanted,
+                0.0,
+                &format!("{context}: {}, output {index}", self.name),
+            );
+        }
+    }
+
+    fn check_output(&self, got: &Tensor, wanted: &Tensor, slack: f32, context: &str) {
+        assert_eq!((got.dtype(), got.shape()), (wanted.dtype(), wanted.shape()), "{context}");
+        let read = |tensor: &Tensor, at| Scalar::read(tensor.dtype(), tensor.bytes(), at);
+        let scale = magnitude(wanted).max(self.min_scale);
+        for at in 0..wanted.len() {
+            let agree = match (read(got, at), read(wanted, at)) {
+                (Scalar::Float(a), Scalar::Float(b)) if a != b => {
+                    (a - b).abs() <= 2e-5 * scale + slack || (a.is_nan() && b.is_nan())
+                }
+                (a, b) => a == b,
+            };
+            assert!(
+                agree,
+                "{context}: {:?} for {:?} at {at}\n{}",
+                read(got, at),
+                read(wanted, at),
+                self.graph
+            );
         }
     }
 }

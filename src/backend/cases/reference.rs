@@ -10,6 +10,8 @@ pub(super) struct Reference<'a> {
     pub(super) sizes: &'a HashMap<String, i64>,
     /// This starts with the inputs.
     pub(super) values: HashMap<NodeId, Tensor>,
+    /// What a node is given in place of an operand's value.
+    pub(super) operand_of: &'a dyn Fn(NodeId, Tensor) -> Tensor,
 }
 
 impl Reference<'_> {
@@ -23,7 +25,7 @@ impl Reference<'_> {
             Op::Scan(_) => self.result_of_scan(id),
             _ => {
                 let operands: Vec<Tensor> =
-                    node.operands.iter().map(|&id| self.value(id)).collect();
+                    node.operands.iter().map(|&it| (self.operand_of)(id, self.value(it))).collect();
                 let size = |name: &str| self.sizes.get(name).copied();
                 evaluate(node, &operands.iter().collect::<Vec<_>>(), &size).unwrap()
             }

@@ -26,7 +26,7 @@ fn elementwise(cases: &mut Cases) {
             let operands = [s.floats(&[length]), s.given(Tensor::new(&odd, &[10])?, shape![10])];
             let ops = [
                 Neg, Abs, Relu, Floor, Round, Sqrt, Exp, Log, Log1p, Tanh, Sigmoid, Erf, Gelu, Sin,
-                Cos,
+                Cos, Elu,
             ];
             let pairs = ops.into_iter().flat_map(|op| operands.map(|x| (op, x)));
             pairs.map(|(op, x)| s.unary(op, x)).collect()

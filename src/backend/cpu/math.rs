@@ -166,6 +166,9 @@ pub(super) fn apply_in_place<I: Isa>(isa: I, op: UnaryOp, values: &mut [f32]) {
             UnaryOp::Sigmoid => by_vector!(x => sigmoid(isa, x)),
             UnaryOp::Erf => by_vector!(x => erf(isa, x)),
             UnaryOp::Gelu => by_vector!(x => gelu(isa, x)),
+            UnaryOp::Elu => {
+                by_vector!(x => x.simd_le(isa.splat(0.0)).select(exp(isa, x) - isa.splat(1.0), x));
+            }
             UnaryOp::Log | UnaryOp::Log1p | UnaryOp::Sin | UnaryOp::Cos => {
                 values.iter_mut().for_each(|value| *value = op.on_float(*value));
             }

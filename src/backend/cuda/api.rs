@@ -36,7 +36,8 @@ pub struct GpuInfo {
     pub name: String,
     /// All its memory, in use or not.
     pub total_bytes: usize,
-    /// Major and minor. The kernels need 6.1 or more.
+    /// Major and minor. The kernels need 6.1 or more, and a [`Precision`](crate::Precision) other than
+    /// `f32` needs 8.0.
     pub compute_capability: (u32, u32),
     /// Without it, memory is taken in segments that cannot grow in place.
     pub has_virtual_memory: bool,

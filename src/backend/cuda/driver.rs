@@ -25,7 +25,12 @@ const FUNCTIONS: &str = "\
     cuMemAddressReserve cuMemAddressFree cuMemCreate cuMemRelease cuMemMap cuMemUnmap \
     cuMemSetAccess cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuMemcpyHtoDAsync_v2 \
     cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemsetD8Async cuThreadExchangeStreamCaptureMode \
-    cuDeviceGetUuid_v2 cuMemExportToShareableHandle cuMemImportFromShareableHandle";
+    cuDeviceGetUuid_v2 cuMemExportToShareableHandle cuMemImportFromShareableHandle \
+    cuFuncSetAttribute cuStreamQuery cuStreamWaitEvent cuGraphExecKernelNodeSetParams_v2 \
+    cuGraphExecMemcpyNodeSetParams";
+
+/// The function for programmatic edges in a graph, and the CUDA version that brought it.
+const EDGES: (&str, i32) = ("cuGraphAddDependencies_v2", 12_030);
 
 static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
 
@@ -159,6 +164,11 @@ pub(super) fn start() -> Result<u32> {
     }
 }
 
+/// Whether a graph can have programmatic edges. The driver must have been [started](start).
+pub(super) fn has_programmatic_edges() -> Result<bool> {
+    Ok(version()? >= EDGES.1 && library().is_some_and(|it| it.first_missing(EDGES.0).is_none()))
+}
+
 /// `None` until the driver has been [started](start).
 pub(super) fn library() -> Option<&'static Library> {
     LIBRARY.get()?.as_ref().ok()
@@ -210,6 +220,7 @@ mod tests {
     fn every_function_that_is_called_is_looked_for_first() {
         let mut called = BTreeSet::new();
         called_in(Path::new("src/backend/cuda"), &mut called);
-        assert_eq!(called, super::FUNCTIONS.split(' ').map(String::from).collect());
+        let known = super::FUNCTIONS.split(' ').chain([super::EDGES.0]);
+        assert_eq!(called, known.map(String::from).collect());
     }
 }

@@ -9,6 +9,7 @@
 use super::launch::{self, ArenaTail, Launcher, Status};
 use super::memory::address_in;
 use super::params::InstallTask;
+use super::products::Cores;
 use super::staging::Staging;
 use super::stream::Stream;
 use super::target::VEC4;
@@ -249,7 +250,9 @@ impl Editor for GpuEditor<'_> {
         let bank = BankAccess::Writable(self.region);
         let memory = RunMemory { arena, bank, constants, inputs: &[], state: None, key: 0 };
         let tail = ArenaTail::new(program, layout);
-        let launcher = Launcher::new((stream, None), (program, layout, tail), &memory);
+        // What a bank holds must not depend on the precision, since processes may share it.
+        let launcher =
+            Launcher::new((stream, Cores::Plain, None), (program, layout, tail), &memory);
         stream.zero(launcher.status, Status::BYTES)?;
         launcher.launch_all()?;
         if !program.may_refuse() {

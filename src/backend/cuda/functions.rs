@@ -1,19 +1,20 @@
-//! The kernels, embedded as PTX, which the driver compiles for its GPU and caches.
+//! The kernels on a GPU. Compiling a file's PTX takes long, so it is loaded only when it is needed.
 #![allow(unsafe_code)]
 
 use super::context::Context;
-use super::driver::{get, retry, sys};
-use super::launch::TILES;
+use super::driver::{call, get, retry, sys};
 use super::library::Handle;
 use super::params::{
     AttentionParams, CopyParams, GemmParams, GuardParams, IndexParams, InstallParams, MapParams,
     PackParams, PatchParams, PoolParams, ReduceParams, RowWiseParams, UnpoolParams,
 };
-use crate::error::{Result, error};
+use super::products::FAMILIES;
+use super::ptx::{self, ptx};
+use crate::error::Result;
 use crate::sync::lock;
-use crate::tensor::DType;
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, OnceLock};
+use sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
 
 /// A kernel that takes a `P`.
 pub(super) struct Function<P> {
@@ -21,127 +22,126 @@ pub(super) struct Function<P> {
     params: PhantomData<fn(P)>,
 }
 
-/// The loaded PTX, which has to outlive its functions.
-struct Modules {
-    handles: Vec<Handle<sys::CUmodule>>,
+/// A file's loaded PTX, which has to outlive its functions.
+struct Module {
+    handle: Handle<sys::CUmodule>,
     context: Arc<Context>,
 }
 
-impl Modules {
-    fn new(context: &Arc<Context>) -> Self {
-        Self { handles: Vec::new(), context: Arc::clone(context) }
-    }
-
-    /// `ptx` is NUL-terminated.
-    fn load(&mut self, ptx: &str) -> Result<sys::CUmodule> {
-        // SAFETY: the context is current.
-        let module = unsafe { get!(cuModuleLoadData(ptx.as_ptr().cast())) }?;
-        self.handles.push(Handle(module));
-        Ok(module)
+impl Module {
+    fn function<P>(&self, name: &str) -> Result<Function<P>> {
+        let name = format!("{name}\0");
+        // SAFETY: the module is loaded, and the name is NUL-terminated.
+        let handle = unsafe { get!(cuModuleGetFunction(self.handle.0, name.as_ptr().cast())) }?;
+        Ok(Function { handle: Handle(handle), params: PhantomData })
     }
 }
 
-impl Drop for Modules {
+impl Drop for Module {
     fn drop(&mut self) {
-        self.context.clean_up(|_| {
-            for module in &self.handles {
-                // SAFETY: every stream that could use it has gone.
-                unsafe { retry!(cuModuleUnload(module.0)) }.ok();
-            }
-        });
+        // SAFETY: every stream that could use it has gone.
+        self.context.clean_up(|_| _ = unsafe { retry!(cuModuleUnload(self.handle.0)) });
     }
-}
-
-macro_rules! ptx {
-    ($file:ident) => {
-        concat!(include_str!(concat!("../../../kernels/ptx/", stringify!($file), ".ptx")), "\0")
-    };
 }
 
 macro_rules! functions {
-    ($($file:ident { $($name:ident: $params:ty),+ })+) => {
+    ($($file:ident: $group:ident { $($name:ident: $params:ty),+ })+) => {
+        $(pub(super) struct $group {
+            $(pub(super) $name: Function<$params>,)+
+        })+
+
         pub(super) struct Functions {
-            $($(pub(super) $name: Function<$params>,)+)+
-            gemms: Gemms,
-            /// For each of [`NARROW_GEMMS`], once a model has needed it.
-            narrow_gemms: [OnceLock<(Gemms, Modules)>; 2],
-            /// Its lock also keeps two threads from compiling the same module.
-            modules: Mutex<Modules>,
+            $($file: OnceLock<($group, Module)>,)+
+            /// For each of [`FAMILIES`].
+            products: [OnceLock<(Vec<Function<GemmParams>>, Module)>; 7],
+            /// Whether a kernel may start while the one before it ends.
+            pub(super) starts_early: bool,
+            /// Its lock keeps two threads from compiling the same file.
+            context: Mutex<Arc<Context>>,
         }
 
-        /// Each file's PTX, and its kernels with the size of their argument. The products' tiles are
-        /// left out.
+        /// Each file's PTX, and its kernels with the size of their argument. The products are left out.
         #[cfg(test)]
         pub(super) const CATALOGUE: &[(&str, &[(&str, usize)])] =
             &[$((ptx!($file), &[$((stringify!($name), size_of::<$params>())),+])),+];
 
         impl Functions {
-            pub(super) fn load(context: &Arc<Context>) -> Result<Self> {
-                let (_current, mut modules) = (context.enter()?, Modules::new(context));
-                $(let $file = modules.load(ptx!($file))?;)+
-                Ok(Self {
-                    $($($name: function($file, stringify!($name))?,)+)+
-                    gemms: gemms(functions!(@first $($file)+), "gemm")?,
-                    narrow_gemms: Default::default(),
-                    modules: Mutex::new(modules),
-                })
+            pub(super) fn new(context: &Arc<Context>, starts_early: bool) -> Self {
+                Self {
+                    $($file: OnceLock::new(),)+
+                    products: Default::default(),
+                    starts_early,
+                    context: Mutex::new(Arc::clone(context)),
+                }
             }
+
+            $(pub(super) fn $file(&self) -> Result<&$group> {
+                self.load_once(&self.$file, ptx!($file), |module| {
+                    Ok($group { $($name: module.function(stringify!($name))?,)+ })
+                })
+            })+
         }
     };
-    (@first $first:ident $($rest:ident)*) => { $first };
 }
 
-// The first file also has the tiles for `f32`.
 functions! {
-    gemm { finish_gemm: GemmParams }
-    attention { attend_one: AttentionParams, attend_64: AttentionParams, attend_128: AttentionParams, attend_256: AttentionParams }
-    layout { pack: PackParams, copy_each: CopyParams }
-    install { patch: PatchParams, install: InstallParams }
-    rowwise { rowwise: RowWiseParams }
-    map { map: MapParams, map_wide: MapParams, guard: GuardParams }
-    gather { gather: IndexParams, scatter: IndexParams }
-    pool { pool: PoolParams }
-    reduce { reduce_floats: ReduceParams, reduce_ints: ReduceParams, arg_reduce: ReduceParams }
-    unpool { unpool: UnpoolParams }
+    attention: AttentionKernels {
+        attend_one: AttentionParams,
+        attend_64: AttentionParams,
+        attend_128: AttentionParams,
+        attend_256: AttentionParams
+    }
+    finish_gemm: FinishGemmKernels { finish_gemm: GemmParams }
+    gather: GatherKernels { gather: IndexParams, scatter: IndexParams }
+    install: InstallKernels { patch: PatchParams, install: InstallParams }
+    layout: LayoutKernels { pack: PackParams, copy_each: CopyParams }
+    map: MapKernels { map: MapParams, map_wide: MapParams, guard: GuardParams }
+    pool: PoolKernels { pool: PoolParams }
+    reduce: ReduceKernels {
+        reduce_floats: ReduceParams,
+        reduce_ints: ReduceParams,
+        arg_reduce: ReduceParams
+    }
+    rowwise: RowWiseKernels { rowwise: RowWiseParams }
+    unpool: UnpoolKernels { unpool: UnpoolParams }
 }
-
-/// The type of B, the PTX, and the prefix of its kernels' names.
-pub(super) const NARROW_GEMMS: [(DType, &str, &str); 2] =
-    [(DType::BF16, ptx!(gemm_bf16), "gemm_bf16"), (DType::F16, ptx!(gemm_f16), "gemm_f16")];
-
-/// The products' kernels for one type of B, in the order of [`TILES`].
-type Gemms = Vec<Function<GemmParams>>;
 
 impl Functions {
-    /// The kernels for a narrow B are loaded at their first use, since compiling them takes long.
-    pub(super) fn gemms(&self, b_dtype: DType) -> Result<&[Function<GemmParams>]> {
-        if b_dtype == DType::F32 {
-            return Ok(&self.gemms);
-        }
-        let mut all = NARROW_GEMMS.iter().zip(&self.narrow_gemms);
-        let found = all.find(|((dtype, ..), _)| *dtype == b_dtype);
-        let ((_, ptx, prefix), slot) =
-            found.ok_or_else(|| error!(Unsupported, "a GPU cannot multiply by {b_dtype}"))?;
-        if let Some((loaded, _)) = slot.get() {
-            return Ok(loaded);
-        }
-        let context = &lock(&self.modules).context;
-        if let Some((loaded, _)) = slot.get() {
-            return Ok(loaded);
-        }
-        let (_current, mut own) = (context.enter()?, Modules::new(context));
-        let loaded = gemms(own.load(ptx)?, prefix)?;
-        Ok(&slot.get_or_init(|| (loaded, own)).0)
+    /// The kernels of one of [`FAMILIES`], in the order of its tiles.
+    pub(super) fn products(&self, index: usize) -> Result<&[Function<GemmParams>]> {
+        let family = &FAMILIES[index];
+        let function = |module: &Module, name: String| {
+            let function = module.function(&name)?;
+            if family.shared_bytes > 0 {
+                let attribute = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                let bytes = family.shared_bytes as i32;
+                // SAFETY: the function's module is loaded.
+                unsafe { call!(cuFuncSetAttribute(function.handle.0, attribute, bytes)) }?;
+            }
+            Ok(function)
+        };
+        let all = |module: &Module| family.kernel_names().map(|it| function(module, it)).collect();
+        self.load_once(&self.products[index], family.ptx, all).map(Vec::as_slice)
     }
-}
 
-fn gemms(module: sys::CUmodule, prefix: &str) -> Result<Gemms> {
-    TILES.iter().map(|tile| function(module, &tile.kernel_name(prefix))).collect()
-}
-
-fn function<P>(module: sys::CUmodule, name: &str) -> Result<Function<P>> {
-    let name = format!("{name}\0");
-    // SAFETY: the module is loaded, and the name is NUL-terminated.
-    let handle = unsafe { get!(cuModuleGetFunction(module, name.as_ptr().cast())) }?;
-    Ok(Function { handle: Handle(handle), params: PhantomData })
+    fn load_once<'a, T>(
+        &self,
+        slot: &'a OnceLock<(T, Module)>,
+        ptx: &'static str,
+        functions: impl FnOnce(&Module) -> Result<T>,
+    ) -> Result<&'a T> {
+        if let Some((loaded, _)) = slot.get() {
+            return Ok(loaded);
+        }
+        let context = lock(&self.context);
+        if let Some((loaded, _)) = slot.get() {
+            return Ok(loaded);
+        }
+        let (_current, ptx) = (context.enter()?, ptx::for_gpu(ptx, self.starts_early));
+        // SAFETY: the context is current, and the PTX is NUL-terminated.
+        let handle = unsafe { get!(cuModuleLoadData(ptx.as_ptr().cast())) }?;
+        let module = Module { handle: Handle(handle), context: Arc::clone(&context) };
+        let loaded = functions(&module)?;
+        Ok(&slot.get_or_init(|| (loaded, module)).0)
+    }
 }

@@ -46,8 +46,9 @@ impl Gpu {
             Device,
             "cuda:{index} has compute capability {major}.{minor}, and the kernels need 6.1 or more"
         );
+        let starts_early = capability >= (9, 0) && super::driver::has_programmatic_edges()?;
         Ok(Self {
-            functions: Functions::load(&context)?,
+            functions: Functions::new(&context, starts_early),
             pool: MemoryPool::new(&context, policy)?,
             capability,
             context,

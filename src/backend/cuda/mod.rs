@@ -4,8 +4,8 @@
 //! |---|---|
 //! | `library`, `driver`, `context`, `stream`, `graph`, `blas` | the driver's and cuBLAS's calls, and the objects that they make |
 //! | `gpu`, `memory` | an open device, and its page sources |
-//! | `target`, `params`, `functions`, `launch` | the kernels of `kernels/`, and which of them runs how |
-//! | `queue`, `replay` | runs, and which of them are replayed |
+//! | `target`, `params`, `ptx`, `functions`, `products`, `launch` | the kernels of `kernels/`, and which of them runs how |
+//! | `queue`, `replay`, `producers` | runs, which of them are replayed, and what they wait for |
 //! | `editor`, `staging` | restores, and the buffers that their bytes pass through |
 
 pub mod api;
@@ -20,6 +20,9 @@ mod launch;
 mod library;
 mod memory;
 mod params;
+mod producers;
+mod products;
+mod ptx;
 mod queue;
 mod replay;
 mod staging;
@@ -29,25 +32,30 @@ mod target;
 use super::cpu::{self, Cpu};
 use super::{Backend, Queue, RestoreSizes, Sizing, Transfers};
 use crate::compile::{Layout, Packing, Program, Target, WeightLocation};
-use crate::device::Device;
+use crate::device::{Device, Precision};
 use crate::error::Result;
 use crate::memory::{GpuUsage, Owner, PageSource, Region};
 use crate::tensor::{DType, Tensor};
 use context::Context;
 pub use context::LocalCaptureMode;
 use gpu::Gpu;
+pub use producers::ProducerStreams;
+use products::Cores;
 use std::sync::Arc;
 use target::VEC4;
 
 pub(super) struct Cuda {
     gpu: Arc<Gpu>,
     host: Arc<Cpu>,
+    cores: Cores,
     uses_blas: bool,
 }
 
 impl Cuda {
-    pub(super) fn open(index: u32, host: Cpu) -> Result<Self> {
-        Ok(Self { gpu: Gpu::open(index)?, host: Arc::new(host), uses_blas: true })
+    pub(super) fn open(index: u32, host: Cpu, precision: Precision) -> Result<Self> {
+        let gpu = Gpu::open(index)?;
+        let cores = Cores::best(gpu.capability, precision);
+        Ok(Self { gpu, host: Arc::new(host), cores, uses_blas: cores == Cores::Plain })
     }
 }
 
@@ -95,6 +103,10 @@ impl Sizing for AnyGpu {
 impl Backend for Cuda {
     fn device(&self) -> Device {
         self.gpu.device()
+    }
+
+    fn precision(&self) -> Precision {
+        self.cores.precision()
     }
 
     fn host(&self) -> &Cpu {

@@ -248,6 +248,8 @@ pub(super) struct GemmParams {
     pub(super) k_per_split: u32,
     pub(super) a_vec4_axis: Vec4Axis,
     pub(super) stores_vec4: u32,
+    pub(super) b_dtype: u32,
+    pub(super) b_is_constant: u32,
 }
 
 #[repr(C)]

@@ -4,27 +4,25 @@
 use super::Cuda;
 use super::blas::Blas;
 use super::editor::GpuEditor;
-use super::graph::GraphExec;
 use super::launch::{
-    ArenaTail, Launcher, Status, aligned_ranges, bank_of, max_launches, suits_blas,
+    ArenaTail, Launcher, Status, address_in_place, aligned_ranges, bank_of, load_kernels,
+    max_launches, suits_blas,
 };
 use super::memory::{PageLockedPages, address_in};
-use super::replay::{GraphCache, RunMode};
+use super::producers::{ProducerStreams, Producers};
+use super::products::Cores;
+use super::replay::GraphCache;
 use super::staging::{Staging, half_for_restores, half_for_writes};
-use super::stream::Stream;
+use super::stream::{Sink, Stream};
 use crate::backend::cpu::Cpu;
 use crate::backend::{Editor, Queue, RestoreSizes, RunMemory, Transfers};
 use crate::compile::kernel::Kernel;
 use crate::compile::{ByteRange, Layout, Program};
-use crate::device::Device;
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::memory::{Owner, Purpose, Region};
 use crate::tensor::Elements;
 use std::ops::Range;
 use std::sync::Arc;
-
-/// A graph takes the driver's memory for each launch, so a long loop gets none.
-const MOST_NODES: usize = 8192;
 
 /// Up to this size a kernel copies from or to page-locked memory, since handing over to the copy engine
 /// and back takes longer.
@@ -33,6 +31,10 @@ const MOST_BYTES_BY_KERNEL: usize = 64 << 10;
 /// The fields drop in this order, with the stream last.
 pub(super) struct GpuQueue {
     graphs: GraphCache,
+    producers: Producers,
+    /// Where on the GPU the next run copies its outputs, if anywhere.
+    destinations: Vec<u64>,
+    cores: Cores,
     blas: Option<Blas>,
     /// Until a product is large enough to try it.
     may_start_blas: bool,
@@ -55,11 +57,14 @@ struct Prepared {
 }
 
 impl GpuQueue {
-    pub(super) fn new(Cuda { gpu, host, uses_blas }: &Cuda, owner: &Owner) -> Result<Self> {
+    pub(super) fn new(Cuda { gpu, host, cores, uses_blas }: &Cuda, owner: &Owner) -> Result<Self> {
         let page_locked =
             || owner.region(Purpose::Transfer, Arc::new(PageLockedPages(Arc::clone(gpu))));
         Ok(Self {
             graphs: GraphCache::default(),
+            producers: Producers::default(),
+            destinations: Vec::new(),
+            cores: *cores,
             blas: None,
             may_start_blas: *uses_blas,
             page_locked: page_locked(),
@@ -76,92 +81,97 @@ impl GpuQueue {
         layout: &Layout,
         memory: &RunMemory<'_>,
     ) -> Result<()> {
-        let Self { graphs, blas, page_locked, prepared, stream, .. } = self;
-        let launcher =
-            Launcher::new((stream, blas.as_ref()), (program, layout, prepared.tail), memory);
-        let inputs = || memory.inputs.iter().zip(ArenaTail::inputs(program, layout));
+        let Self { graphs, destinations, cores, blas, page_locked, prepared, stream, .. } = self;
+        self.producers.put_before(stream)?;
         Status::write_fresh(memory.key, page_locked.bytes_mut());
-        for (input, place) in inputs() {
-            match input.elements() {
-                Elements::Host(bytes) => page_locked.bytes_mut()[place].copy_from_slice(bytes),
-                // Its address may be another each time, so this copy is no part of a graph.
-                Elements::Gpu { address, .. } => {
-                    stream.copy(address, launcher.status + place.start as u64, place.len())?
+        let status = memory.arena.address() + prepared.tail.status as u64;
+        for (input, place) in memory.inputs.iter().zip(ArenaTail::inputs(program, layout)) {
+            match (input.elements(), address_in_place(input, memory.arena)) {
+                (Elements::Host(bytes), _) => page_locked.bytes_mut()[place].copy_from_slice(bytes),
+                (Elements::Gpu { address, .. }, None) => {
+                    stream.copy(address, status + place.start as u64, place.len())?
                 }
+                (Elements::Gpu { .. }, Some(_)) => {}
             }
         }
-        let launch = |launcher: &Launcher<'_>| {
-            let is_small = |place: &Range<usize>| place.len() <= MOST_BYTES_BY_KERNEL;
-            let on_host = |place: &Range<usize>| address_in(page_locked, place.clone());
-            let upload = |span: Range<usize>| {
-                let to = launcher.status + span.start as u64;
-                match is_small(&span) {
-                    true => {
-                        launcher.copy_each([[on_host(&span), to, span.len() as u64]].into_iter())
-                    }
-                    false => launcher.sink.upload(page_locked, span, to),
-                }
-            };
-            let mut span = 0..Status::BYTES;
-            for (input, place) in inputs() {
-                match input.device() {
-                    Device::Cpu if span.is_empty() => span = place,
-                    Device::Cpu => span.end = place.end,
-                    _ => upload(std::mem::take(&mut span))?,
-                }
-            }
-            upload(span)?;
+        let work = |sink: &dyn Sink| {
+            let parts = (program, layout, prepared.tail);
+            let launcher = Launcher::new((sink, *cores, blas.as_ref()), parts, memory);
+            let inputs = memory.inputs.iter().zip(ArenaTail::inputs(program, layout));
+            let on_host =
+                inputs.map(|(input, place)| input.cuda_address().is_none().then_some(place));
+            upload(&launcher, page_locked, on_host)?;
             launcher.launch_all()?;
-            let outputs = program.outputs.iter().map(|output| launcher.buffer(output.buffer));
-            let downloads = [(launcher.status, &prepared.status)]
-                .into_iter()
-                .chain(outputs.zip(&prepared.outputs));
-            let small = downloads.clone().filter(|(_, place)| is_small(place));
-            launcher
-                .copy_each(small.map(|(from, place)| [from, on_host(place), place.len() as u64]))?;
-            let mut large = downloads.filter(|(_, place)| !is_small(place));
-            large.try_for_each(|(from, place)| {
-                launcher.sink.download(from, page_locked, place.clone())
-            })
+            let outputs = program.outputs.iter().map(|output| output.buffer);
+            let on_gpu = outputs.clone().zip(destinations.iter()).map(|(buffer, &to)| {
+                [launcher.buffer(buffer), to, layout.byte_range(buffer).bytes as u64]
+            });
+            let outputs = outputs.map(|buffer| launcher.buffer(buffer)).zip(&prepared.outputs);
+            let to_host = [(launcher.status, &prepared.status)].into_iter().chain(outputs);
+            download(&launcher, page_locked, to_host, on_gpu)
         };
 
         let states =
             program.state.iter().map(|state| layout.byte_range(state.current).start as i64);
-        let on_host = memory.inputs.iter().map(|input| i64::from(input.device() == Device::Cpu));
+        // No address is 0 or 1.
+        let inputs = memory.inputs.iter().map(|input| {
+            address_in_place(input, memory.arena).unwrap_or(input.cuda_address().is_some().into())
+        });
+        let addresses = inputs.chain(destinations.iter().copied()).map(u64::cast_signed);
         let ends = [prepared.status.start, prepared.outputs.len()].map(|number| number as i64);
-        let key = layout.sizes().iter().copied().chain(states).chain(on_host).chain(ends);
-        let epochs = [
-            memory.arena.epoch(),
-            page_locked.epoch(),
-            memory.state.as_deref().map_or(0, Region::epoch),
-        ];
-        let mode = graphs.lookup(key, bank_of(memory).epoch(), epochs);
-        if matches!(mode, RunMode::Build) {
-            let parts = (program, layout, prepared.tail);
-            match GraphExec::build(&stream.gpu, |sink| {
-                launch(&Launcher::new((sink, None), parts, memory))
-            }) {
-                Ok(graph) => *mode = RunMode::Replay(graph),
-                // Launches need no memory, and the next run tries again.
-                Err(cause) if cause.kind() == ErrorKind::OutOfMemory => {}
-                // If the fault is the device's, the launches meet it too.
-                Err(cause) => {
-                    log::warn!(target: "steadygraph", "a run goes without a CUDA graph: {cause}");
-                    *mode = RunMode::Launch;
-                }
-            }
+        let key = layout.sizes().iter().copied().chain(states).chain(ends).chain(addresses);
+        let state = memory.state.as_deref().map_or(0, Region::epoch);
+        let epochs = [memory.arena.epoch(), page_locked.epoch(), state];
+        graphs.follow_memory(bank_of(memory).epoch(), epochs);
+        match graphs.graph_for(key, &stream.gpu, &work) {
+            Some(graph) => graph.replay(stream),
+            None => work(stream),
         }
-        if let RunMode::Replay(graph) = mode {
-            return graph.replay(stream);
-        }
-        launch(&launcher)?;
-        if matches!(mode, RunMode::First) {
-            // Only a capture could put cuBLAS's kernels in a graph.
-            let fits = !launcher.has_used_blas.get() && max_launches(program, layout) <= MOST_NODES;
-            *mode = if fits { RunMode::Build } else { RunMode::Launch };
-        }
-        Ok(())
     }
+}
+
+fn is_small(place: &Range<usize>) -> bool {
+    place.len() <= MOST_BYTES_BY_KERNEL
+}
+
+/// Uploads the status and each input that has a place on the host. Neighbours go in one copy.
+fn upload(
+    launcher: &Launcher<'_>,
+    page_locked: &Region,
+    inputs: impl Iterator<Item = Option<Range<usize>>>,
+) -> Result<()> {
+    let copy = |span: Range<usize>| {
+        let (from, to) =
+            (address_in(page_locked, span.clone()), launcher.status + span.start as u64);
+        match is_small(&span) {
+            true => launcher.copy_each([[from, to, span.len() as u64]].into_iter()),
+            false => launcher.sink.upload(page_locked, span, to),
+        }
+    };
+    let mut span = 0..Status::BYTES;
+    for input in inputs {
+        match input {
+            Some(place) if span.is_empty() => span = place,
+            Some(place) => span.end = place.end,
+            None => copy(std::mem::take(&mut span))?,
+        }
+    }
+    copy(span)
+}
+
+/// Copies from each address to its place on the host. The copies `on_gpu` share a launch with those.
+fn download<'a>(
+    launcher: &Launcher<'_>,
+    page_locked: &Region,
+    to_host: impl Iterator<Item = (u64, &'a Range<usize>)> + Clone,
+    on_gpu: impl Iterator<Item = [u64; 3]>,
+) -> Result<()> {
+    let small = to_host.clone().filter(|(_, place)| is_small(place));
+    let small = small
+        .map(|(from, place)| [from, address_in(page_locked, place.clone()), place.len() as u64]);
+    launcher.copy_each(small.chain(on_gpu))?;
+    let mut large = to_host.filter(|(_, place)| !is_small(place));
+    large.try_for_each(|(from, place)| launcher.sink.download(from, page_locked, place.clone()))
 }
 
 /// In page-locked memory, after the inputs: the status on its way back, and then each output.
@@ -189,13 +199,10 @@ impl Queue for GpuQueue {
         prepared.outputs.clear();
         prepared.outputs.extend(places);
         self.page_locked.regrow_to(prepared.outputs.last().unwrap_or(&prepared.status).end)?;
-        self.graphs.reserve(layout.sizes().len() + program.state.len() + program.inputs.len() + 2);
+        let tensors = program.state.len() + program.inputs.len() + program.outputs.len();
+        self.graphs.reserve(layout.sizes().len() + tensors + 2, max_launches(program, layout));
 
-        for kernel in program.all_kernels() {
-            if let Kernel::MatMul(product) = kernel {
-                self.stream.gpu.functions.gemms(product.b_dtype)?;
-            }
-        }
+        load_kernels(&self.stream.gpu.functions, program, self.cores)?;
         let is_large = |kernel: &Kernel| matches!(kernel, Kernel::MatMul(product) if suits_blas(product, layout));
         if self.may_start_blas && program.all_kernels().any(is_large) {
             let _current = self.stream.gpu.context.enter()?;
@@ -205,8 +212,10 @@ impl Queue for GpuQueue {
     }
 
     fn run(&mut self, program: &Program, layout: &Layout, memory: RunMemory<'_>) -> Result<()> {
-        let _current = self.stream.gpu.context.enter()?;
+        let _current =
+            self.stream.gpu.context.enter().inspect_err(|_| self.destinations.clear())?;
         let queued = self.enqueue(program, layout, &memory);
+        self.destinations.clear();
         let finished = self.stream.finish();
         if self.blas.as_ref().is_some_and(Blas::take_failure) {
             // Our kernels took over, so the runs that it served can now have graphs.
@@ -220,6 +229,15 @@ impl Queue for GpuQueue {
         }
     }
 
+    fn run_after(&mut self, streams: &ProducerStreams<'_>) -> Result<()> {
+        let _current = self.stream.gpu.context.enter()?;
+        self.producers.record(streams, &self.stream)
+    }
+
+    fn copy_outputs_to(&mut self, addresses: &[u64]) {
+        addresses.clone_into(&mut self.destinations);
+    }
+
     /// The inputs are still on the GPU.
     fn run_one_by_one(
         &mut self,
@@ -230,7 +248,7 @@ impl Queue for GpuQueue {
     ) -> Result<()> {
         let (stream, _current) = (&self.stream, self.stream.gpu.context.enter()?);
         let launcher = Launcher::new(
-            (stream, self.blas.as_ref()),
+            (stream, self.cores, self.blas.as_ref()),
             (program, layout, self.prepared.tail),
             &memory,
         );

@@ -1,10 +1,15 @@
 //! A queue's cache of CUDA graphs, each of which replays one kind of run with a single call.
 //!
-//! A kind gets its graph the second time that it is seen, so shapes that never come back, as in
-//! decoding, cost none. The least recently used kind makes room for a new one.
+//! A new kind, such as a new size, takes over a graph with the same [`Outline`], whose arguments are
+//! updated. A kind that comes back gets a graph of its own while there is room. Kernels are launched
+//! one by one only the first time that an outline is seen, so a single run builds nothing.
 #![forbid(unsafe_code)]
 
-use super::graph::GraphExec;
+use super::gpu::Gpu;
+use super::graph::{GraphExec, MOST_NODES, Nodes, Outline, Work};
+use crate::error::{ErrorKind, Result};
+use crate::graph::mix;
+use std::sync::Arc;
 
 /// Two banks and a state's two buffers make four kinds of run for each shape.
 const CAPACITY: usize = 32;
@@ -12,6 +17,9 @@ const CAPACITY: usize = 32;
 #[derive(Default)]
 pub(super) struct GraphCache {
     entries: Vec<CachedRun>,
+    /// The last kinds of run that had no graph of their own, and their outlines.
+    kinds: Sightings,
+    outlines: Sightings,
     /// The epochs of all memory but the bank. Every graph holds addresses in that memory.
     epochs: [u64; 3],
     /// The epochs of the last two banks. A model has no more, so any other has gone.
@@ -19,55 +27,74 @@ pub(super) struct GraphCache {
     clock: u64,
 }
 
+/// Hashes, the latest first.
+#[derive(Default)]
+struct Sightings([u64; CAPACITY]);
+
+impl Sightings {
+    /// Says whether the hash was there already.
+    fn note(&mut self, hash: u64) -> bool {
+        let position = self.0.iter().position(|&seen| seen == hash);
+        self.0[..=position.unwrap_or(CAPACITY - 1)].rotate_right(1);
+        self.0[0] = hash;
+        position.is_some()
+    }
+}
+
+#[derive(Default)]
 struct CachedRun {
     /// The sizes, and all else that decides the launches.
     key: Vec<i64>,
     bank: u64,
     /// This is 0 in an empty entry.
     last_used: u64,
-    mode: RunMode,
-}
-
-/// How the next run of a kind is made.
-pub(super) enum RunMode {
-    /// Launch the kernels, which shows whether a graph can hold them.
-    First,
-    /// Build a graph, and replay it.
-    Build,
-    Replay(GraphExec),
-    /// Launch the kernels, and never try a graph.
-    Launch,
+    /// A kind that has run only once is the first to lose its graph.
+    has_come_back: bool,
+    /// A kind that has none is launched kernel by kernel.
+    graph: Option<(Outline, GraphExec)>,
+    nodes: Nodes,
 }
 
 impl CachedRun {
     fn forget(&mut self) {
-        (self.last_used, self.mode) = (0, RunMode::First);
+        (self.last_used, self.graph) = (0, None);
+    }
+
+    fn has(&self, outline: Outline) -> bool {
+        self.graph.as_ref().is_some_and(|(own, _)| *own == outline)
+    }
+
+    /// Updates the graph if there is one, and else builds it.
+    fn take_on(&mut self, outline: Outline, gpu: &Arc<Gpu>, work: Work<'_>) -> Result<()> {
+        match &mut self.graph {
+            Some((_, graph)) => graph.update(work, &self.nodes)?,
+            none => *none = Some((outline, GraphExec::build(gpu, work, &mut self.nodes)?)),
+        }
+        Ok(())
     }
 }
 
+fn hash_of(key: impl Iterator<Item = i64>, bank: u64) -> u64 {
+    key.fold(mix(0, bank), |hash, number| mix(hash, number.cast_unsigned()))
+}
+
 impl GraphCache {
-    /// Allocates the keys once, so that runs allocate nothing.
-    pub(super) fn reserve(&mut self, key_length: usize) {
-        let empty = || CachedRun {
-            key: Vec::with_capacity(key_length),
-            bank: 0,
-            last_used: 0,
-            mode: RunMode::First,
-        };
+    /// Takes the room for keys and nodes, so that runs allocate nothing.
+    pub(super) fn reserve(&mut self, key_length: usize, launches: usize) {
+        let empty = || CachedRun { key: Vec::with_capacity(key_length), ..CachedRun::default() };
         self.entries.resize_with(CAPACITY, empty);
+        for CachedRun { nodes, .. } in &mut self.entries {
+            nodes.reserve(launches.min(MOST_NODES).saturating_sub(nodes.len()));
+        }
     }
 
     pub(super) fn clear(&mut self) {
         self.entries.iter_mut().for_each(CachedRun::forget);
+        (self.kinds, self.outlines) = Default::default();
     }
 
-    /// Finds or makes the entry of a run. [`reserve`](Self::reserve) must have been called.
-    pub(super) fn lookup(
-        &mut self,
-        key: impl Iterator<Item = i64> + Clone,
-        bank: u64,
-        epochs: [u64; 3],
-    ) -> &mut RunMode {
+    /// Drops the graphs that hold addresses in memory which has moved or gone.
+    pub(super) fn follow_memory(&mut self, bank: u64, epochs: [u64; 3]) {
         if std::mem::replace(&mut self.epochs, epochs) != epochs {
             self.clear();
         }
@@ -78,19 +105,66 @@ impl GraphCache {
                 .filter(|entry| !self.banks.contains(&entry.bank))
                 .for_each(CachedRun::forget);
         }
-        self.clock += 1;
+    }
+
+    /// The graph that does `work`, unless it is to be launched. [`reserve`](Self::reserve) and
+    /// [`follow_memory`](Self::follow_memory) must have been called.
+    pub(super) fn graph_for(
+        &mut self,
+        key: impl Iterator<Item = i64> + Clone,
+        gpu: &Arc<Gpu>,
+        work: Work<'_>,
+    ) -> Option<&GraphExec> {
+        let bank = self.banks[0];
         let is_same = |entry: &CachedRun| {
             entry.last_used > 0 && entry.bank == bank && key.clone().eq(entry.key.iter().copied())
         };
-        if let Some(known) = self.entries.iter().position(is_same) {
-            self.entries[known].last_used = self.clock;
-            return &mut self.entries[known].mode;
+        let known = self.entries.iter().position(is_same);
+        let index = known.or_else(|| self.make_entry(hash_of(key.clone(), bank), gpu, work))?;
+        self.clock += 1;
+        let entry = &mut self.entries[index];
+        (entry.bank, entry.last_used) = (bank, self.clock);
+        entry.has_come_back |= known.is_some();
+        if known.is_none() {
+            entry.key.clear();
+            entry.key.extend(key);
         }
-        let oldest =
-            self.entries.iter_mut().min_by_key(|entry| entry.last_used).expect("there are slots");
-        (oldest.bank, oldest.last_used, oldest.mode) = (bank, self.clock, RunMode::First);
-        oldest.key.clear();
-        oldest.key.extend(key);
-        &mut oldest.mode
+        entry.graph.as_ref().map(|(_, graph)| graph)
+    }
+
+    /// Gives an entry whose graph suits the work, or none if the next such run is to try again.
+    fn make_entry(&mut self, kind: u64, gpu: &Arc<Gpu>, work: Work<'_>) -> Option<usize> {
+        let oldest = (0..CAPACITY).min_by_key(|&index| self.entries[index].last_used)?;
+        // The launches report what is wrong with the work.
+        let Some(outline) = Outline::of(gpu, work).ok()? else {
+            self.entries[oldest].forget();
+            return Some(oldest);
+        };
+        let entries = self.entries.iter().enumerate().filter(|(_, entry)| entry.has(outline));
+        let donor = entries.min_by_key(|(_, entry)| (entry.has_come_back, entry.last_used));
+        let (has_come_back, knows_outline) =
+            (self.kinds.note(kind), self.outlines.note(outline.hash));
+        let gets_its_own = has_come_back && self.entries[oldest].last_used == 0;
+        let index = match donor {
+            Some((index, donor)) if !gets_its_own => {
+                self.kinds.note(hash_of(donor.key.iter().copied(), donor.bank));
+                index
+            }
+            None if !knows_outline => return None,
+            _ => {
+                self.entries[oldest].forget();
+                oldest
+            }
+        };
+        self.entries[index].has_come_back = has_come_back;
+        let Err(cause) = self.entries[index].take_on(outline, gpu, work) else {
+            return Some(index);
+        };
+        self.entries[index].forget();
+        // Launches need no memory. If the fault is the device's, they meet it too.
+        (cause.kind() != ErrorKind::OutOfMemory).then(|| {
+            log::warn!(target: "steadygraph", "a run goes without a CUDA graph: {cause}");
+            index
+        })
     }
 }

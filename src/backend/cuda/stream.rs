@@ -1,6 +1,7 @@
 //! Streams and their events. Their methods need the context to be current.
 #![allow(unsafe_code)]
 
+use super::blas::{Blas, BlasGemm};
 use super::driver::{DriverError, call, get, retry, sys};
 use super::functions::Function;
 use super::gpu::Gpu;
@@ -36,7 +37,7 @@ pub(super) struct Transfer {
     pub(super) is_upload: bool,
 }
 
-/// Where work goes, to be done in order: a [`Stream`], or a graph that is being built.
+/// Where work goes, to be done in order: a [`Stream`], or a graph.
 pub(super) trait Sink {
     fn gpu(&self) -> &Gpu;
 
@@ -47,6 +48,11 @@ pub(super) trait Sink {
     /// # Safety
     /// The host has that many page-locked bytes there.
     unsafe fn transfer(&self, transfer: Transfer) -> Result<()>;
+
+    /// Gives a product to cuBLAS, and says whether that took it.
+    fn multiply(&self, _: &Blas, _: &BlasGemm, _workspace: u64) -> bool {
+        false
+    }
 
     fn upload(&self, page_locked: &Region, range: Range<usize>, to: u64) -> Result<()> {
         self.copy_page_locked(page_locked, range, to, true)
@@ -80,8 +86,6 @@ impl dyn Sink + '_ {
             return Ok(());
         }
         ensure!(across <= i32::MAX as usize, Unsupported, "{across} blocks are too many for a GPU");
-        #[cfg(test)]
-        super::tests::note(|queued| queued.launches += 1);
         let mut arguments = [ptr::from_ref(params).cast_mut().cast()];
         let kernel = sys::CUDA_KERNEL_NODE_PARAMS {
             func: function.handle.0,
@@ -136,6 +140,10 @@ impl Sink for Stream {
             }
         }?)
     }
+
+    fn multiply(&self, blas: &Blas, gemm: &BlasGemm, workspace: u64) -> bool {
+        blas.multiply(gemm, workspace)
+    }
 }
 
 impl Stream {
@@ -146,6 +154,12 @@ impl Stream {
     pub(super) fn finish(&self) -> Result<()> {
         // SAFETY: the stream is alive.
         Ok(unsafe { retry!(cuStreamSynchronize(self.handle.0)) }?)
+    }
+
+    /// Makes later work wait for the event, which the host does not.
+    pub(super) fn follow(&self, event: &Event) -> Result<()> {
+        // SAFETY: both are alive.
+        Ok(unsafe { call!(cuStreamWaitEvent(self.handle.0, event.handle.0, 0)) }?)
     }
 
     pub(super) fn copy(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
@@ -189,6 +203,22 @@ impl Event {
     pub(super) fn record(&self, stream: &Stream) -> Result<()> {
         // SAFETY: both are alive.
         Ok(unsafe { call!(cuEventRecord(self.handle.0, stream.handle.0)) }?)
+    }
+
+    /// Records the event in another library's stream if that has work pending, and says whether it did.
+    ///
+    /// # Safety
+    /// The stream is one of this context's, or names a default stream.
+    pub(super) unsafe fn record_if_busy(&self, stream: sys::CUstream) -> Result<bool> {
+        // SAFETY: passed on from the caller. Asking fails while the stream is being captured, where an
+        // event would draw our own stream into the capture.
+        match unsafe { call!(cuStreamQuery(stream)) } {
+            Err(DriverError { code: sys::CUresult::CUDA_ERROR_NOT_READY, .. }) => {
+                // SAFETY: as above.
+                Ok(unsafe { call!(cuEventRecord(self.handle.0, stream)) }.map(|()| true)?)
+            }
+            outcome => Ok(outcome.map(|()| false)?),
+        }
     }
 
     /// Returns at once if the event was never recorded.

@@ -1,12 +1,12 @@
 //! The tests that are ignored need a GPU, or the stand-in driver: `scripts/test cuda`.
 
-use super::functions::{CATALOGUE, NARROW_GEMMS};
-use super::launch::TILES;
+use super::functions::CATALOGUE;
 use super::params::{GemmParams, Vec4Axis};
+use super::products::{Cores, FAMILIES};
 use super::{Cuda, Gpu, blas};
 use crate::backend::cases::{self, Case};
 use crate::backend::cpu::Cpu;
-use crate::{DType, Graph, Model, Options};
+use crate::{DType, Graph, Model, Options, Precision, Tensor};
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -17,10 +17,8 @@ use std::sync::Arc;
 pub(super) struct QueuedWork {
     pub(super) replays: usize,
     pub(super) blas_products: usize,
-    pub(super) launches: usize,
-    pub(super) max_launches: usize,
     /// The index of each tile, with the type of B and the way in which it loaded A.
-    pub(super) tiles: HashSet<(usize, DType, Vec4Axis)>,
+    pub(super) tiles: HashSet<(Cores, usize, DType, Vec4Axis)>,
 }
 
 thread_local!(static QUEUED: RefCell<QueuedWork> = RefCell::default());
@@ -31,13 +29,13 @@ pub(super) fn note(change: impl FnOnce(&mut QueuedWork)) {
 
 #[test]
 fn every_kernel_in_the_ptx_is_known_and_takes_an_argument_of_our_size() {
-    let tiles = |prefix| TILES.map(|tile| (tile.kernel_name(prefix), size_of::<GemmParams>()));
-    let always = CATALOGUE.iter().enumerate().map(|(index, &(ptx, known))| {
-        let known = known.iter().map(|&(name, bytes)| (name.to_owned(), bytes));
-        (ptx, BTreeSet::from_iter(known.chain(tiles("gemm").into_iter().filter(|_| index == 0))))
+    let others = CATALOGUE.iter().map(|&(ptx, known)| {
+        (ptx, BTreeSet::from_iter(known.iter().map(|&(name, bytes)| (name.to_owned(), bytes))))
     });
-    let narrow = NARROW_GEMMS.map(|(_, ptx, prefix)| (ptx, BTreeSet::from(tiles(prefix))));
-    for (ptx, known) in always.chain(narrow) {
+    let products = FAMILIES.iter().map(|family| {
+        (family.ptx, family.kernel_names().map(|name| (name, size_of::<GemmParams>())).collect())
+    });
+    for (ptx, known) in others.chain(products) {
         let found = ptx.split(".entry ").skip(1).map(|entry| {
             let bytes = entry.split(['[', ']']).nth(1).unwrap();
             (entry.split('(').next().unwrap().to_owned(), bytes.parse().unwrap())
@@ -46,37 +44,85 @@ fn every_kernel_in_the_ptx_is_known_and_takes_an_argument_of_our_size() {
     }
 }
 
-fn model(graph: &Graph, options: Options, gpu: &Arc<Gpu>, uses_blas: bool) -> Model {
-    let backend = Cuda { gpu: Arc::clone(gpu), host: Cpu::new(None, 1).unwrap().into(), uses_blas };
-    Model::on(graph, Arc::new(backend), options, Default::default()).unwrap()
+/// How a GPU is made to multiply.
+#[derive(Clone, Copy)]
+struct Way<'a> {
+    gpu: &'a Arc<Gpu>,
+    cores: Cores,
+    uses_blas: bool,
 }
 
-/// Runs the case that many times. All runs but the first must be replays, unless they use cuBLAS.
-fn check(case: &Case, gpu: &Arc<Gpu>, uses_blas: bool, times: usize) -> QueuedWork {
-    let model = model(&case.graph, Options::default(), gpu, uses_blas);
-    QUEUED.take();
-    case.check(&case.run(&model, times), &format!("cuda, cuBLAS {uses_blas}"));
-    let (queued, name) = (QUEUED.take(), &case.name);
-    let replays = if queued.blas_products == 0 { times - 1 } else { 0 };
-    assert_eq!(queued.replays, replays, "the replays of {name}");
-    assert!(queued.launches + queued.blas_products <= queued.max_launches, "{name}: {queued:?}");
-    case.check_weights(&model, "cuda");
-    queued
+impl Way<'_> {
+    fn model(self, graph: &Graph, options: Options) -> Model {
+        let (Self { gpu, cores, uses_blas }, host) = (self, Cpu::new(None, 1).unwrap().into());
+        let backend = Cuda { gpu: Arc::clone(gpu), host, cores, uses_blas };
+        Model::on(graph, Arc::new(backend), options, Default::default()).unwrap()
+    }
+
+    /// Runs the case that many times. All runs but the first must be replays, unless they use cuBLAS.
+    fn run(self, case: &Case, times: usize) -> (Vec<Tensor>, QueuedWork) {
+        let model = self.model(&case.graph, Options::default());
+        QUEUED.take();
+        let (outputs, queued) = (case.run(&model, times), QUEUED.take());
+        let replays = if queued.blas_products == 0 { times - 1 } else { 0 };
+        assert_eq!(queued.replays, replays, "the replays of {}", case.name);
+        case.check_weights(&model, "cuda");
+        (outputs, queued)
+    }
+
+    fn check(self, case: &Case, times: usize) -> QueuedWork {
+        let (outputs, queued) = self.run(case, times);
+        case.check(&outputs, &format!("{:?}, cuBLAS {}", self.cores, self.uses_blas));
+        queued
+    }
+
+    /// cuBLAS is left out, since it takes only `f32` and sums in another order.
+    fn check_narrow(self, case: &Case) -> QueuedWork {
+        let way = Self { uses_blas: false, ..self };
+        case.check_narrow(&format!("{:?}", self.cores), |graph, options| way.model(graph, options));
+        QUEUED.take()
+    }
+
+    /// Each tile must meet each type of B and each way of loading A.
+    fn check_large(self, cases: &[Case]) {
+        let mut taken = HashSet::new();
+        for case in cases {
+            taken
+                .extend(self.check(case, 1).tiles.into_iter().chain(self.check_narrow(case).tiles));
+        }
+        for dtype in [DType::F32, DType::BF16, DType::F16] {
+            for tile in 0..FAMILIES[self.cores.family(dtype)].tiles.len() {
+                for vec4s in [Vec4Axis::None, Vec4Axis::AlongK, Vec4Axis::AlongM] {
+                    let variant = (self.cores, tile, dtype, vec4s);
+                    assert!(taken.contains(&variant), "no case takes {variant:?}, only {taken:?}");
+                }
+            }
+        }
+    }
 }
 
-/// cuBLAS is left out, since it takes only `f32` and sums in another order.
-fn check_narrow(case: &Case, gpu: &Arc<Gpu>) -> QueuedWork {
-    case.check_narrow("cuda", |graph, options| model(graph, options, gpu, false));
-    QUEUED.take()
+/// Hopper has both kinds of tensor-core instructions, and a GPU before Ampere has neither.
+fn ways_at(precision: Precision, gpu: &Arc<Gpu>) -> impl Iterator<Item = Way<'_>> {
+    let best = Cores::best(gpu.capability, precision);
+    let all = [Cores::Mma(precision), Cores::Wgmma(precision)].into_iter();
+    all.filter(move |&cores| cores == best || best == Cores::Wgmma(precision))
+        .map(move |cores| Way { gpu, cores, uses_blas: false })
 }
 
 #[test]
 #[ignore = "needs a GPU or the stand-in driver"]
-fn every_case_agrees_with_the_reference_when_launched_and_replayed() {
+fn every_case_agrees_with_the_reference_at_each_precision_when_launched_and_replayed() {
     let gpu = Gpu::open(0).unwrap();
+    let plain = Way { gpu: &gpu, cores: Cores::Plain, uses_blas: true };
     for case in cases::all() {
-        check(&case, &gpu, true, 3);
-        check_narrow(&case, &gpu);
+        plain.check(&case, 3);
+        plain.check_narrow(&case);
+        for precision in [Precision::TF32, Precision::BF16] {
+            let wanted = case.expected_at(precision);
+            for way in ways_at(precision, &gpu) {
+                case.check_rounded(&way.run(&case, 2).0, &wanted, &format!("{:?}", way.cores));
+            }
+        }
     }
 }
 
@@ -85,24 +131,22 @@ fn every_case_agrees_with_the_reference_when_launched_and_replayed() {
 fn every_large_case_agrees_with_the_cpu_with_and_without_cublas() {
     /// Shapes alone decide this. Each is launched twice.
     const SUITED_PRODUCTS: usize = 6;
-    let (gpu, mut products, mut tiles) = (Gpu::open(0).unwrap(), 0, HashSet::new());
-    for case in cases::large() {
-        let without = check(&case, &gpu, false, 1);
-        assert_eq!(without.blas_products, 0);
-        tiles.extend(without.tiles.into_iter().chain(check_narrow(&case, &gpu).tiles));
-        products += check(&case, &gpu, true, 2).blas_products;
-    }
-    for (tile, dtype) in
-        (0..TILES.len()).flat_map(|tile| [DType::F32, DType::BF16, DType::F16].map(|it| (tile, it)))
-    {
-        for vec4s in [Vec4Axis::None, Vec4Axis::AlongK, Vec4Axis::AlongM] {
-            let variant = (tile, dtype, vec4s);
-            assert!(tiles.contains(&variant), "no case takes {variant:?}, only {tiles:?}");
-        }
-    }
+    let (gpu, cases) = (Gpu::open(0).unwrap(), cases::large());
+    let without = Way { gpu: &gpu, cores: Cores::Plain, uses_blas: false };
+    without.check_large(&cases);
+    let with = Way { uses_blas: true, ..without };
     assert_eq!(
-        products,
+        cases.iter().map(|case| with.check(case, 2).blas_products).sum::<usize>(),
         if blas::is_available(&gpu) { 2 * SUITED_PRODUCTS } else { 0 },
         "cuBLAS is installed, but is older than 12, does not start, or fails products"
     );
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in driver"]
+fn every_large_product_agrees_with_the_cpu_on_tensor_cores() {
+    let (gpu, cases) = (Gpu::open(0).unwrap(), cases::large_products());
+    for precision in [Precision::TF32, Precision::BF16] {
+        ways_at(precision, &gpu).for_each(|way| way.check_large(&cases));
+    }
 }

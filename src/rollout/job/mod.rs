@@ -11,7 +11,7 @@ pub(crate) use workers::start_workers_with;
 use super::worker::evaluate_while;
 use super::{Agent, Batch, Env};
 use crate::checkpoint::discover::recovery::Resumed;
-use crate::device::Device;
+use crate::device::{Device, Precision};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::onnx::metadata::ModelTemplate;
 use crate::rundir::RunFolder;
@@ -59,6 +59,7 @@ pub struct Job<E> {
     make_env: Box<dyn Fn() -> E>,
     workers: usize,
     devices: Vec<Device>,
+    precision: Precision,
     envs: usize,
     staleness: usize,
     seed: u64,
@@ -100,6 +101,7 @@ impl<E: Env> Job<E> {
             make_env: Box::new(make_env),
             workers: 1,
             devices: Vec::new(),
+            precision: Precision::F32,
             envs: 8,
             staleness: 0,
             seed: 0,
@@ -121,6 +123,11 @@ impl<E: Env> Job<E> {
     /// the trainer is.
     pub fn worker_devices(self, devices: impl IntoIterator<Item = Device>) -> Self {
         Self { devices: devices.into_iter().collect(), ..self }
+    }
+
+    /// The [precision](Options::precision) of workers that act on a GPU.
+    pub fn worker_precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     /// The total number of environments, which are divided among the workers. It is rounded up to a
@@ -206,7 +213,8 @@ impl<E: Env> Job<E> {
 
         let mut tracker = ProgressTracker::new(trainer.steps(), resumed.is_some(), self.staleness);
         tracker.progress.note = resumed.and_then(|resumed| resumed.note);
-        let (mut goal, eval_model) = (self.goal.take(), load_policy(&self.folder, Device::Cpu)?);
+        let (mut goal, eval_model) =
+            (self.goal.take(), load_policy(&self.folder, Options::default())?);
         let (mut pool, mut next_evaluation) = (WorkerPool::new(&self, agent.trainer().steps())?, 0);
         let (mut request, mut next_policy_save) = (None, Instant::now());
         let is_finished = loop {
@@ -255,8 +263,9 @@ impl<E: Env> Job<E> {
         Ok(tracker.progress)
     }
 
-    fn device_of(&self, worker: usize) -> Device {
-        self.devices.iter().cycle().nth(worker).copied().unwrap_or_default()
+    fn options_of(&self, worker: usize) -> Options {
+        let device = self.devices.iter().cycle().nth(worker).copied().unwrap_or_default();
+        Options::default().device(device).precision(self.precision)
     }
 
     fn empty_batch(&self) -> Batch<E> {
@@ -291,10 +300,10 @@ fn resume(trainer: &mut Trainer, folder: &RunFolder) -> Result<Option<Resumed>> 
 }
 
 /// The model gets one thread, which leaves the cores to the trainer and the other workers.
-fn load_policy(folder: &Path, device: Device) -> Result<Model> {
+fn load_policy(folder: &Path, options: Options) -> Result<Model> {
     // Workers ask for each poll that matters.
-    let options = Options::default().threads(1).poll_interval(Duration::from_secs(1));
-    Model::load(folder.join(POLICY_FILE), options.device(device))
+    let options = options.threads(1).poll_interval(Duration::from_secs(1));
+    Model::load(folder.join(POLICY_FILE), options)
 }
 
 /// A flag that Ctrl-C or SIGTERM sets, for an orderly end. A second signal ends the process at once.

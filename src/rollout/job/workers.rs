@@ -232,7 +232,7 @@ struct Collector<E: Env> {
 
 impl<E: Env> Collector<E> {
     fn new(job: &Job<E>, index: usize, folder: &Path, envs: usize, seed: u64) -> Result<Self> {
-        let model = load_policy(folder, job.device_of(index))?;
+        let model = load_policy(folder, job.options_of(index))?;
         let envs = (0..envs.max(1)).map(|_| (job.make_env)()).collect();
         let mut options = FollowOptions::new().shared(true);
         options.ignores_hold = true;

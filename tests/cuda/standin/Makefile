@@ -26,7 +26,7 @@ libcuda.so.1: $(KERNELS) $(DRIVER) sources
 faults: $(FAULTS) libcublas.so.13
 	$(CXX) -Wl,-rpath,'$$ORIGIN' -o $@ $^ libcuda.so.1 -pthread
 
-objects/cublas.o: HOST += -O3
+objects/cublas.o objects/device/tensor_cores.o: HOST += -O3 -fno-trapping-math
 objects/faults/%.o: HOST += -O0
 
 objects/%.o: standin/%.cpp standin/Makefile settings

@@ -17,6 +17,7 @@ enum Status : int {
     CUDA_ERROR_INVALID_DEVICE = 101,
     CUDA_ERROR_INVALID_PTX = 218,
     CUDA_ERROR_UNSUPPORTED_PTX_VERSION = 222,
+    CUDA_ERROR_NOT_READY = 600,
     CUDA_ERROR_NOT_SUPPORTED = 801,
     CUDA_ERROR_STREAM_CAPTURE_INVALIDATED = 901,
     CUBLAS_STATUS_SUCCESS = 0,
@@ -29,6 +30,8 @@ constexpr int ATTRIBUTE_CAPABILITY_MAJOR = 75;
 constexpr int ATTRIBUTE_CAPABILITY_MINOR = 76;
 constexpr int ATTRIBUTE_VIRTUAL_MEMORY = 102;
 constexpr int ATTRIBUTE_EXPORTS_DESCRIPTORS = 103;
+constexpr int FUNCTION_MOST_DYNAMIC_BYTES = 8;
+constexpr unsigned char PORT_PROGRAMMATIC = 1, EDGE_PROGRAMMATIC = 1;
 constexpr unsigned STREAM_NON_BLOCKING = 1;
 constexpr int CAPTURE_GLOBAL = 0;
 constexpr int CAPTURE_THREAD_LOCAL = 1;
@@ -83,6 +86,11 @@ struct CopyNode {
     size_t width, height, depth;
 };
 
+// CUgraphEdgeData
+struct Edge {
+    unsigned char from_port, to_port, type, reserved[5];
+};
+
 extern "C" {
 Status cuInit(unsigned flags);
 Status cuDriverGetVersion(int* version);
@@ -104,6 +112,7 @@ Status cuCtxSynchronize();
 
 Status cuModuleLoadData(Handle* module, const void* image);
 Status cuModuleGetFunction(Handle* function, Handle module, const char* name);
+Status cuFuncSetAttribute(Handle function, int attribute, int value);
 Status cuModuleUnload(Handle module);
 Status cuLaunchKernel(Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                       unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
@@ -112,6 +121,8 @@ Status cuLaunchKernel(Handle function, unsigned grid_x, unsigned grid_y, unsigne
 Status cuStreamCreate(Handle* stream, unsigned flags);
 Status cuStreamDestroy_v2(Handle stream);
 Status cuStreamSynchronize(Handle stream);
+Status cuStreamQuery(Handle stream);
+Status cuStreamWaitEvent(Handle stream, Handle event, unsigned flags);
 Status cuEventCreate(Handle* event, unsigned flags);
 Status cuEventRecord(Handle event, Handle stream);
 Status cuEventSynchronize(Handle event);
@@ -125,7 +136,12 @@ Status cuGraphAddKernelNode_v2(Handle* node, Handle graph, const Handle* depende
                                const KernelNode* kernel);
 Status cuGraphAddMemcpyNode(Handle* node, Handle graph, const Handle* dependencies, size_t count,
                             const CopyNode* copy, Handle context);
+Status cuGraphAddDependencies_v2(Handle graph, const Handle* from, const Handle* to,
+                                 const Edge* edges, size_t count);
 Status cuGraphInstantiateWithFlags(Handle* exec, Handle graph, uint64_t flags);
+Status cuGraphExecKernelNodeSetParams_v2(Handle exec, Handle node, const KernelNode* kernel);
+Status cuGraphExecMemcpyNodeSetParams(Handle exec, Handle node, const CopyNode* copy,
+                                      Handle context);
 Status cuGraphLaunch(Handle exec, Handle stream);
 Status cuGraphDestroy(Handle graph);
 Status cuGraphExecDestroy(Handle exec);

@@ -10,7 +10,7 @@ const MIN_TILED_QUERIES: usize = 8;
 impl Launcher<'_> {
     pub(super) fn attention(&self, attention: &Attention) -> Result<()> {
         let Attention { batch, queries, keys, values, mask, scale, zeroes_nan, output } = attention;
-        let (query_count, all) = (self.count(queries.rows.length)?, self.functions());
+        let (query_count, all) = (self.count(queries.rows.length)?, self.functions().attention()?);
         let (key_width, value_width) = (self.count(keys.width)?, self.count(values.width)?);
         let (function, queries_per_tile) = match key_width.max(value_width) {
             _ if query_count < MIN_TILED_QUERIES => (&all.attend_one, 1),

@@ -55,7 +55,7 @@ impl Launcher<'_> {
             params.inner = Divisor::new(params.index_stride as usize);
             (params.unit_bytes, units) = (VECTOR_BYTES, units / per_vector as usize);
         }
-        self.launch(&self.functions().gather, [units.div_ceil(THREADS), 1], &params)
+        self.launch(&self.functions().gather()?.gather, [units.div_ceil(THREADS), 1], &params)
     }
 
     pub(super) fn scatter(&self, Scatter { indexing, updates, combine }: &Scatter) -> Result<()> {
@@ -68,6 +68,10 @@ impl Launcher<'_> {
         let splits = (4 * MANY_BLOCKS / blocks.max(1))
             .min(params.index_count.value as usize / UPDATES_PER_SPLIT)
             .min(params.length as usize);
-        self.launch(&self.functions().scatter, [blocks, 1 << splits.max(1).ilog2()], &params)
+        self.launch(
+            &self.functions().gather()?.scatter,
+            [blocks, 1 << splits.max(1).ilog2()],
+            &params,
+        )
     }
 }

@@ -74,11 +74,11 @@ pub(crate) fn install(
     verdict: u64,
 ) -> Result<()> {
     let params = InstallParams { tasks, verdict, task_count: count as u32 };
-    sink.launch(&sink.gpu().functions.install, grid([blocks, 1]), &params)
+    sink.launch(&sink.gpu().functions.install()?.install, grid([blocks, 1]), &params)
 }
 
 /// Applies a list of patches that is on the GPU, given as its address and its length.
 pub(crate) fn patch(sink: &dyn Sink, (patches, count): (u64, usize), bank: u64) -> Result<()> {
     let params = PatchParams { patches, bank, count: count as u32 };
-    sink.launch(&sink.gpu().functions.patch, grid([count.div_ceil(THREADS), 1]), &params)
+    sink.launch(&sink.gpu().functions.install()?.patch, grid([count.div_ceil(THREADS), 1]), &params)
 }

@@ -26,7 +26,11 @@ impl Launcher<'_> {
             row_stride: self.stride(pack.k.stride)?,
             column_stride: self.stride(pack.n.stride)?,
         };
-        self.launch(&self.functions().pack, [batch * row_tiles * column_tiles, 1], &params)
+        self.launch(
+            &self.functions().layout()?.pack,
+            [batch * row_tiles * column_tiles, 1],
+            &params,
+        )
     }
 
     pub(super) fn run_loop(&self, scan: &Loop) -> Result<()> {
@@ -77,7 +81,7 @@ impl Launcher<'_> {
                 params.0.iter_mut().zip(&mut copies).map(|(slot, copy)| *slot = copy).count();
             let longest = params.0.iter().map(|&[_, _, bytes]| bytes as usize).max().unwrap_or(0);
             let blocks = longest.div_ceil(16 * THREADS).min(8 * MANY_BLOCKS);
-            self.launch(&self.functions().copy_each, [blocks, count], &params)?;
+            self.launch(&self.functions().layout()?.copy_each, [blocks, count], &params)?;
         }
         Ok(())
     }

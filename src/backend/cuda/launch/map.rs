@@ -126,7 +126,7 @@ impl MapBuilder {
     }
 
     fn launch(&mut self, sink: &dyn Sink) -> Result<()> {
-        let (all, params) = (&sink.gpu().functions, &mut self.params);
+        let (all, params) = (sink.gpu().functions.map()?, &mut self.params);
         let halves = params.register_count as usize * (1 + usize::from(self.has_wide_words));
         let threads_for = |vec4s: usize| SHARED_BYTES / (halves * vec4s * VEC4 * size_of::<u32>());
         let tasks = &mut params.tasks[..params.task_count as usize];
@@ -257,7 +257,7 @@ impl Launcher<'_> {
                 blocks += count.div_ceil(GUARDED_PER_BLOCK);
                 params.count += 1;
             }
-            self.launch(&self.functions().guard, [blocks, 1], &params)?;
+            self.launch(&self.functions().map()?.guard, [blocks, 1], &params)?;
         }
         Ok(())
     }

@@ -1,9 +1,11 @@
 //! Matrix products and convolutions: chooses a tile and a split-K factor, or else cuBLAS.
 
 use super::reduce::{blocks_for, group_for};
-use super::{Launcher, checked_size};
+use super::{Launcher, checked_size, grid};
 use crate::backend::cuda::blas::{BlasGemm, StridedBatch, WORKSPACE_BYTES};
-use crate::backend::cuda::params::{DeviceView, Divisor, GemmParams, NO_OP, Vec4Axis};
+use crate::backend::cuda::params::{DeviceView, Divisor, GemmParams, NO_OP, Vec4Axis, dtype_code};
+use crate::backend::cuda::products::{FAMILIES, TileConfig};
+use crate::backend::cuda::stream::Grid;
 use crate::backend::cuda::target::VEC4;
 use crate::compile::Layout;
 use crate::compile::kernel::MatMul;
@@ -17,35 +19,7 @@ const MAX_PARTIAL_SUMS: usize = 1 << 22;
 /// An H100 has this many. Work is split alike on every GPU, so that results repeat.
 const MULTIPROCESSORS: usize = 132;
 
-/// A kernel, and estimates of what its blocks cost.
-pub(crate) struct TileConfig {
-    rows: usize,
-    columns: usize,
-    /// The part of `k` that a block takes at a time.
-    k_step: usize,
-    /// The nanoseconds of such a step on a full multiprocessor, and for a block that runs alone.
-    busy_ns: usize,
-    alone_ns: usize,
-    /// The nanoseconds of a block's prologue and epilogue, on a full multiprocessor.
-    fixed_ns: usize,
-}
-
-#[rustfmt::skip]
-pub(crate) const TILES: [TileConfig; 7] = [
-    TileConfig { rows: 1, columns: 32, k_step: 256, busy_ns: 700, alone_ns: 900, fixed_ns: 300 },
-    TileConfig { rows: 4, columns: 32, k_step: 128, busy_ns: 400, alone_ns: 700, fixed_ns: 500 },
-    TileConfig { rows: 32, columns: 32, k_step: 64, busy_ns: 800, alone_ns: 1000, fixed_ns: 400 },
-    TileConfig { rows: 128, columns: 32, k_step: 16, busy_ns: 640, alone_ns: 900, fixed_ns: 700 },
-    TileConfig { rows: 64, columns: 64, k_step: 16, busy_ns: 600, alone_ns: 850, fixed_ns: 700 },
-    TileConfig { rows: 128, columns: 64, k_step: 16, busy_ns: 940, alone_ns: 1200, fixed_ns: 1400 },
-    TileConfig { rows: 128, columns: 128, k_step: 16, busy_ns: 1620, alone_ns: 1950, fixed_ns: 2800 },
-];
-
 impl TileConfig {
-    pub(crate) fn kernel_name(&self, prefix: &str) -> String {
-        format!("{prefix}_{}x{}", self.rows, self.columns)
-    }
-
     fn count(&self, [batch, m, _, n]: [usize; 4]) -> usize {
         batch * m.div_ceil(self.rows) * n.div_ceil(self.columns)
     }
@@ -68,16 +42,16 @@ impl TileConfig {
 
 /// The index of the tile, and the number of splits, that should be the fastest. B's type has no say,
 /// so that it changes no sum's order.
-fn choose(sizes @ [_, m, k, _]: [usize; 4], sums: usize) -> (usize, usize) {
+fn choose(tiles: &[TileConfig], sizes @ [_, m, k, _]: [usize; 4], sums: usize) -> (usize, usize) {
     let max_splits = max_splits(k).min(MAX_PARTIAL_SUMS / sums).max(1);
     // Tiles of few rows read B again for each tile, so they suit only a small `m`.
     let suits = |(_, tile): &(_, &TileConfig)| tile.rows > VEC4 || m <= VEC4 * tile.rows;
-    let choices = TILES.iter().enumerate().filter(suits).flat_map(|(index, tile)| {
+    let choices = tiles.iter().enumerate().filter(suits).flat_map(|(index, tile)| {
         let filling =
             move |waves: usize| (waves * MULTIPROCESSORS / tile.count(sizes)).clamp(1, max_splits);
         [0, 1, 2, 3, 4, 6].map(|waves| (index, filling(waves)))
     });
-    choices.min_by_key(|&(index, splits)| TILES[index].nanoseconds(sizes, splits)).unwrap_or((0, 1))
+    choices.min_by_key(|&(index, splits)| tiles[index].nanoseconds(sizes, splits)).unwrap_or((0, 1))
 }
 
 fn max_splits(k: usize) -> usize {
@@ -115,8 +89,9 @@ impl Launcher<'_> {
             return Ok(());
         }
         checked_size([batch, k, pitch])?;
-        let (index, splits) = choose(sizes, sums);
-        let tile = &TILES[index];
+        let family = self.cores.family(matmul.b_dtype);
+        let (index, splits) = choose(FAMILIES[family].tiles, sizes, sums);
+        let tile = &FAMILIES[family].tiles[index];
         let k_per_split = tile.k_per_split(k, splits).max(1);
         let splits = k.div_ceil(k_per_split).max(1);
         let (a, k_offsets, output) =
@@ -152,11 +127,12 @@ impl Launcher<'_> {
             k_per_split: k_per_split as u32,
             a_vec4_axis,
             stores_vec4: stores_vec4.into(),
+            b_dtype: dtype_code(matmul.b_dtype).into(),
+            b_is_constant: self.is_constant(matmul.b).into(),
         };
         let blas = self.blas.filter(|_| suits_blas(matmul, self.layout));
         let needs_finish = match blas.zip(as_gemm(&params)) {
-            Some((blas, gemm)) if blas.multiply(&gemm, self.scratch) => {
-                self.has_used_blas.set(true);
+            Some((blas, gemm)) if self.sink.multiply(blas, &gemm, self.scratch) => {
                 let epilogue = &params.epilogue;
                 [epilogue.bias, epilogue.scale, epilogue.shift, epilogue.residual.start] != [0; 4]
                     || epilogue.activation != NO_OP
@@ -165,16 +141,17 @@ impl Launcher<'_> {
                 params.partial_sums = if splits > 1 { self.scratch } else { 0 };
                 #[cfg(test)]
                 crate::backend::cuda::tests::note(|queued| {
-                    queued.tiles.insert((index, matmul.b_dtype, a_vec4_axis));
+                    queued.tiles.insert((self.cores, index, matmul.b_dtype, a_vec4_axis));
                 });
                 params.group = group_for(splits, sums / VEC4);
-                let function = &self.functions().gemms(matmul.b_dtype)?[index];
-                self.launch(function, [tile.count(sizes), splits], &params)?;
+                let shared_bytes = FAMILIES[family].shared_bytes;
+                let grid = Grid { shared_bytes, ..grid([tile.count(sizes), splits]) };
+                self.sink.launch(&self.functions().products(family)?[index], grid, &params)?;
                 splits > 1
             }
         };
         let blocks = if needs_finish { blocks_for(sums / VEC4, params.group) } else { 0 };
-        self.launch(&self.functions().finish_gemm, [blocks, 1], &params)
+        self.launch(&self.functions().finish_gemm()?.finish_gemm, [blocks, 1], &params)
     }
 }
 

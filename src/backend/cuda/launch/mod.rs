@@ -13,26 +13,27 @@ mod reduce;
 mod status;
 
 pub(super) use install::{Install, install, patch, plan_installs};
-pub(super) use matmul::{TILES, suits_blas};
+pub(super) use matmul::suits_blas;
 pub(super) use status::Status;
 
 use super::blas::Blas;
 use super::functions::{Function, Functions};
 use super::params::{DeviceAxis, DeviceView, Divisor, EpilogueParams, MAX_COPIES, NO_OP, THREADS};
+use super::products::Cores;
 use super::stream::{Grid, Sink};
 use crate::backend::{BankAccess, RunMemory};
 use crate::compile::kernel::{BufferId, Epilogue, Kernel, Loop, SizeId, View};
 use crate::compile::{Layout, Program, Space};
 use crate::error::{Result, ensure};
 use crate::memory::{ALIGNMENT, Region};
-use std::cell::Cell;
+use crate::tensor::{Elements, TensorView};
 use std::ops::Range;
 
 /// Enough blocks to fill the largest GPUs.
 const MANY_BLOCKS: usize = 256;
 
 /// What an arena holds after the layout's buffers: the status, a copy of the inputs, and scratch.
-/// The inputs are copied so that a graph finds them where it did before.
+/// An input on the GPU is copied only if it cannot be [read in place](address_in_place).
 #[derive(Clone, Copy, Default)]
 pub(super) struct ArenaTail {
     pub(super) status: usize,
@@ -69,9 +70,9 @@ fn scratch_bytes(kernel: &Kernel, layout: &Layout) -> usize {
     }
 }
 
-/// An upper bound on a run's launches, with its copies. A call to cuBLAS counts as one.
+/// An upper bound on a run's launches, with its copies.
 pub(super) fn max_launches(program: &Program, layout: &Layout) -> usize {
-    let copies = 1 + program.inputs.len() + (1 + program.outputs.len()).div_ceil(MAX_COPIES);
+    let copies = 1 + program.inputs.len() + 1 + program.outputs.len();
     max_launches_of(&program.kernels, layout).saturating_add(copies)
 }
 
@@ -89,6 +90,36 @@ fn max_launches_of(kernels: &[Kernel], layout: &Layout) -> usize {
     kernels.iter().map(count).fold(0, usize::saturating_add)
 }
 
+/// The address of an input on the GPU, unless it is not aligned for the kernels' vector loads, or is
+/// an earlier output, which this run overwrites.
+pub(super) fn address_in_place(input: &TensorView<'_>, arena: &Region) -> Option<u64> {
+    let Elements::Gpu { address, length, .. } = input.elements() else { return None };
+    let overlaps = address < arena.address() + arena.len() as u64
+        && arena.address() < address.saturating_add(length as u64);
+    (length > 0 && address.is_multiple_of(16) && !overlaps).then_some(address)
+}
+
+/// Loads the kernels of a program, so that no run has to.
+pub(super) fn load_kernels(functions: &Functions, program: &Program, cores: Cores) -> Result<()> {
+    functions.layout()?;
+    program.all_kernels().try_for_each(|kernel| match kernel {
+        Kernel::Map(_) | Kernel::MapSum(_) | Kernel::Update(_) | Kernel::Guard(_) => {
+            functions.map().map(drop)
+        }
+        Kernel::Pack(_) | Kernel::Loop(_) => Ok(()),
+        Kernel::MatMul(kernel) => {
+            functions.products(cores.family(kernel.b_dtype))?;
+            functions.finish_gemm().map(drop)
+        }
+        Kernel::Pool(_) => functions.pool().map(drop),
+        Kernel::Unpool(_) => functions.unpool().map(drop),
+        Kernel::Attention(_) => functions.attention().map(drop),
+        Kernel::RowWise(_) => functions.rowwise().map(drop),
+        Kernel::Reduce(_) => functions.reduce().map(drop),
+        Kernel::Gather(_) | Kernel::Scatter(_) => functions.gather().map(drop),
+    })
+}
+
 pub(super) fn aligned_ranges(
     start: usize,
     lengths: impl Iterator<Item = usize>,
@@ -104,7 +135,8 @@ pub(super) fn aligned_ranges(
 pub(super) struct Launcher<'a> {
     pub(super) sink: &'a dyn Sink,
     blas: Option<&'a Blas>,
-    pub(super) has_used_blas: Cell<bool>,
+    cores: Cores,
+    memory: &'a RunMemory<'a>,
     program: &'a Program,
     layout: &'a Layout,
     arena: u64,
@@ -117,16 +149,17 @@ pub(super) struct Launcher<'a> {
 
 impl<'a> Launcher<'a> {
     pub(super) fn new(
-        (sink, blas): (&'a dyn Sink, Option<&'a Blas>),
+        (sink, cores, blas): (&'a dyn Sink, Cores, Option<&'a Blas>),
         (program, layout, tail): (&'a Program, &'a Layout, ArenaTail),
-        memory: &RunMemory<'_>,
+        memory: &'a RunMemory<'a>,
     ) -> Self {
         assert!(tail.end <= memory.arena.len());
         let arena = memory.arena.address();
         Self {
             sink,
             blas,
-            has_used_blas: Cell::new(false),
+            cores,
+            memory,
             program,
             layout,
             arena,
@@ -139,8 +172,6 @@ impl<'a> Launcher<'a> {
     }
 
     pub(super) fn launch_all(&self) -> Result<()> {
-        #[cfg(test)]
-        super::tests::note(|queued| queued.max_launches += max_launches(self.program, self.layout));
         self.launch_each(&self.program.kernels)
     }
 
@@ -195,11 +226,24 @@ impl<'a> Launcher<'a> {
             Space::Constants => self.constants,
             Space::State => self.state,
             Space::Input(position) => {
-                let input = ArenaTail::inputs(self.program, self.layout).nth(position);
-                return self.status + input.map_or(0, |input| input.start as u64);
+                let copy = || {
+                    let input = ArenaTail::inputs(self.program, self.layout).nth(position);
+                    self.status + input.map_or(0, |input| input.start as u64)
+                };
+                let RunMemory { inputs, arena, .. } = self.memory;
+                return address_in_place(&inputs[position], arena).unwrap_or_else(copy);
             }
         };
         space + self.layout.byte_range(buffer).start as u64
+    }
+
+    /// Whether no kernel of this run writes the buffer.
+    fn is_constant(&self, buffer: BufferId) -> bool {
+        match self.program.spaces[buffer] {
+            Space::Constants => true,
+            Space::Bank => matches!(self.memory.bank, BankAccess::ReadOnly(_)),
+            Space::Arena | Space::State | Space::Input(_) => false,
+        }
     }
 
     fn count(&self, size: SizeId) -> Result<usize> {

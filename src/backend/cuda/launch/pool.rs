@@ -42,7 +42,7 @@ impl Launcher<'_> {
             count: count as u32,
             takes_maximum: matches!(pool.op, PoolOp::Max).into(),
         };
-        self.launch(&self.functions().pool, [count.div_ceil(THREADS), 1], &params)
+        self.launch(&self.functions().pool()?.pool, [count.div_ceil(THREADS), 1], &params)
     }
 
     pub(super) fn unpool(&self, unpool: &Unpool) -> Result<()> {
@@ -58,6 +58,6 @@ impl Launcher<'_> {
             channels: Divisor::new(self.count(unpool.channels)?),
             count: count as u32,
         };
-        self.launch(&self.functions().unpool, [count.div_ceil(THREADS), 1], &params)
+        self.launch(&self.functions().unpool()?.unpool, [count.div_ceil(THREADS), 1], &params)
     }
 }

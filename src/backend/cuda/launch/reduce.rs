@@ -54,7 +54,8 @@ impl Launcher<'_> {
     }
 
     pub(super) fn reduce(&self, reduce: &Reduce) -> Result<()> {
-        let ([outer, length, inner], all) = (self.lengths(&reduce.input)?, self.functions());
+        let ([outer, length, inner], all) =
+            (self.lengths(&reduce.input)?, self.functions().reduce()?);
         let (dtype, output) = (reduce.input.view.dtype, self.buffer(reduce.output));
         let fold = reduce.op.as_fold(dtype);
         let (function, op, start): (&Function<_>, _, _) = match fold {
@@ -111,6 +112,10 @@ impl Launcher<'_> {
             length: length as u32,
             epsilon,
         };
-        self.launch(&self.functions().rowwise, [blocks_for(count, params.group), 1], &params)
+        self.launch(
+            &self.functions().rowwise()?.rowwise,
+            [blocks_for(count, params.group), 1],
+            &params,
+        )
     }
 }

@@ -10,6 +10,7 @@
 #include <cstring>
 
 #include "device/fiber.h"
+#include "device/instructions.h"
 #include "driver/pages.h"
 #include "driver/report.h"
 
@@ -18,7 +19,8 @@ namespace standin {
 constexpr unsigned RED_ZONE = 1024;
 
 Dim3 thread_index, block_index, block_size, grid_size;
-alignas(16) unsigned char dynamic_shared[MOST_SHARED_BYTES + RED_ZONE];
+alignas(1024) unsigned char dynamic_shared[MOST_SHARED_BYTES + RED_ZONE];
+unsigned long long barriers_passed = 1;
 
 namespace {
 
@@ -81,7 +83,8 @@ bool start_block() {
 }
 
 [[noreturn]] void diverged(Stop mine, Stop theirs) {
-    static const char* const NAMES[] = {"exit", "__syncthreads", "__syncwarp", "shuffle"};
+    static const char* const NAMES[] = {"exit", "__syncthreads", "__syncwarp", "shuffle",
+                                        "matrix instruction"};
     if (mine.kind == Stop::EXIT) std::swap(mine, theirs);
     if (theirs.kind == Stop::EXIT) {
         violation("not all threads reach the %s at %s:%u: some exit", NAMES[mine.kind], mine.file,
@@ -101,7 +104,7 @@ inline void agree(bool is_first, Stop& agreed, Stop stop) {
 
 // The last lane has stopped, so the whole warp is at `stop`.
 bool pass_from_warp(Stop stop) {
-    if (stop.kind == Stop::SHUFFLE || stop.kind == Stop::WARP_BARRIER) {
+    if (stop.kind != Stop::BARRIER && stop.kind != Stop::EXIT) {
         offering ^= 1;
         thread_index.x = first_in_warp;
         return true;
@@ -110,6 +113,7 @@ bool pass_from_warp(Stop stop) {
     if (last_in_warp != last_in_block()) {
         enter_warp(following(last_in_warp));
     } else if (stop.kind == Stop::BARRIER) {
+        barriers_passed++;
         enter_warp(first_in_block());
     } else {
         return start_block();
@@ -141,6 +145,10 @@ Fiber* take_suspended() {
 [[noreturn]] void run_threads() {
     for (;;) {
         launch.kernel->run_thread(argument);
+        if (launch.shared_bytes) {
+            require_no_copies_pending();
+            require_no_wgmmas_pending();
+        }
         if (Fiber* next = pass_turn({Stop::EXIT, 0, nullptr}) ? take_suspended() : &host) {
             idle[idle_count++] = running;
             switch_to(next);
@@ -152,7 +160,10 @@ Fiber* take_idle() { return idle_count ? idle[--idle_count] : new_fiber(run_thre
 
 }  // namespace
 
+unsigned dynamic_shared_bytes() { return launch.shared_bytes; }
+
 void wait_at(Stop stop) {
+    REQUIRE(!is_rehearsing, "%s:%u comes before the wait for inputs", stop.file, stop.line);
     block_has_waited = true;
     suspended[thread_index.x] = running;
     pass_turn(stop);
@@ -172,6 +183,14 @@ unsigned long long shuffle(unsigned mask, unsigned long long value, unsigned lan
     offers[offering][thread_index.x % WARP] = value;
     sync_warp(mask, stop);
     return offers[offering ^ 1][lane];
+}
+
+void* const* offer_to_warp(void* own, Stop stop) {
+    static void* lanes[WARP];
+    REQUIRE(launch.threads % WARP == 0, "a matrix instruction needs whole warps");
+    agree(thread_index.x == first_in_warp, warp_stop, stop);
+    lanes[thread_index.x % WARP] = own;
+    return thread_index.x == last_in_warp ? lanes : nullptr;
 }
 
 void run_grid(const Launch& new_launch, const void* new_argument, bool run_backward) {

@@ -27,18 +27,24 @@ struct Launch {
 
 // A place at which threads wait for each other.
 struct Stop {
-    enum Kind : unsigned { EXIT, BARRIER, WARP_BARRIER, SHUFFLE } kind;
+    enum Kind : unsigned { EXIT, BARRIER, WARP_BARRIER, SHUFFLE, MATRIX } kind;
     unsigned line;
     const char* file;
 };
 
 constexpr unsigned WARP = 32;
 constexpr unsigned MOST_THREADS = 1024;
-constexpr unsigned MOST_SHARED_BYTES = 48 << 10;
+// A kernel has to ask for more than the first. The second is the least that any GPU since Ampere grants.
+constexpr unsigned DEFAULT_SHARED_BYTES = 48 << 10, MOST_SHARED_BYTES = 99 << 10;
 
 // Plain globals will do, since the driver's lock lets one kernel run at a time.
 extern Dim3 thread_index, block_index, block_size, grid_size;
 extern unsigned char dynamic_shared[];
+// It counts those of all blocks so far.
+extern unsigned long long barriers_passed;
+extern bool is_rehearsing;
+
+unsigned dynamic_shared_bytes();
 
 // A kernel's name and its type reach KERNEL in two steps, so it registers in two.
 bool declare_kernel(const char* name, unsigned most_threads, char* shared_begin, char* shared_end);
@@ -52,6 +58,14 @@ const Kernel* running_kernel();
 void wait_at(Stop stop);
 void sync_warp(unsigned mask, Stop stop);
 unsigned long long shuffle(unsigned mask, unsigned long long value, unsigned lane, Stop stop);
+// Gives the warp's last lane what all have offered, and the others null. Each must then wait.
+void* const* offer_to_warp(void* own, Stop stop);
+
+// Gives a digest of what the kernel reads before its wait.
+unsigned long long rehearse(const Launch& launch, const void* argument);
+// True in a rehearsal, where a read has no other effect.
+bool rehearses_read(const void* from, unsigned bytes);
+void wait_for_inputs();
 
 }  // namespace standin
 #pragma GCC visibility pop

@@ -1,7 +1,7 @@
 // CUDA C++ as plain C++, included ahead of each kernel file. As under NVRTC, there is no libc.
 #pragma once
 
-#include "grid.h"
+#include "instructions.h"
 
 #define __device__
 #define __forceinline__ inline __attribute__((always_inline))
@@ -48,11 +48,16 @@ struct alignas(16) float4 {
     float x, y, z, w;
 };
 
+struct alignas(8) float2 {
+    float x, y;
+};
+
 struct alignas(8) uint2 {
     unsigned x, y;
 };
 
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+inline float2 make_float2(float x, float y) { return {x, y}; }
 inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 
 inline void __syncthreads(STANDIN_CALLER) {
@@ -168,5 +173,56 @@ inline float from_f16(unsigned short bits) {
                                           : 0x7f800000;
     return __uint_as_float(wide | (bits & 0x8000u) << 16);
 }
+
+using standin::wait_for_inputs;
+inline void let_next_start() {}
+// A prefetch never faults.
+inline void prefetch(const void*) {}
+
+using standin::OperandType, standin::TF32_OPERANDS, standin::BF16_OPERANDS;
+using standin::shared_address, standin::commit_copies;
+using standin::fence_shared_for_wgmma, standin::begin_wgmmas;
+
+inline unsigned to_bf16_pair(float low, float high) {
+    auto rounded = [](float x) {
+        const unsigned bits = __float_as_uint(x);
+        return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    return rounded(low) | rounded(high) << 16;
+}
+
+template <unsigned BYTES>
+void copy_async(unsigned to, const void* from, bool exists) {
+    standin::copy_async(to, from, BYTES, exists);
+}
+
+template <unsigned PENDING>
+void wait_for_copies() {
+    standin::wait_for_copies(PENDING);
+}
+
+inline void load_matrices(unsigned (&words)[4], unsigned row, STANDIN_CALLER) {
+    standin::load_matrices(words, row, {standin::Stop::MATRIX, line, file});
+}
+
+template <OperandType TYPE>
+void mma(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1, STANDIN_CALLER) {
+    standin::mma(TYPE, sums, a, b0, b1, {standin::Stop::MATRIX, line, file});
+}
+
+template <OperandType TYPE, unsigned COUNT>
+void wgmma(float (&sums)[COUNT], unsigned long long a, unsigned long long b, STANDIN_CALLER) {
+    standin::wgmma(TYPE, 2 * COUNT, sums, a, b, {standin::Stop::MATRIX, line, file});
+}
+
+inline void commit_wgmmas(STANDIN_CALLER) {
+    standin::commit_wgmmas({standin::Stop::MATRIX, line, file});
+}
+
+inline void wait_for_wgmmas(STANDIN_CALLER) {
+    standin::wait_for_wgmmas({standin::Stop::MATRIX, line, file});
+}
+
+inline void pin_register(float&) {}
 
 }  // namespace

@@ -34,7 +34,9 @@ constexpr std::string_view FUNCTIONS[] = {
     "cublasSetWorkspace_v2", "cublasSgemmStridedBatched", "cublasGetVersion_v2",
     "cuThreadExchangeStreamCaptureMode", "cuGraphCreate", "cuGraphAddKernelNode_v2",
     "cuGraphAddMemcpyNode", "cuDeviceGetUuid_v2", "cuMemExportToShareableHandle",
-    "cuMemImportFromShareableHandle",
+    "cuMemImportFromShareableHandle", "cuFuncSetAttribute", "cuStreamQuery", "cuStreamWaitEvent",
+    "cuGraphAddDependencies_v2", "cuGraphExecKernelNodeSetParams_v2",
+    "cuGraphExecMemcpyNodeSetParams",
 };
 // clang-format on
 

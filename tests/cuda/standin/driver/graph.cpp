@@ -1,6 +1,7 @@
-// Graphs: building, capturing and replaying them.
+// Graphs: building, capturing, updating and replaying them.
 #include <utility>
 
+#include "driver/settings.h"
 #include "driver/stream.h"
 
 namespace standin {
@@ -9,30 +10,87 @@ namespace {
 // A node's handle is its graph's, followed by its position in this many bits.
 constexpr int POSITION_BITS = 24;
 
+constexpr const char* ONLY_CHAINS =
+    "only chains are modelled: a node must depend on just the one before";
+
+struct Node {
+    Work work;
+    // 0 for a copy.
+    Handle function = 0;
+    bool is_upload = false;
+    enum { NONE, FULL, PROGRAMMATIC } edge = FULL;
+};
+
 struct Graph : Object {
     static constexpr const char* KIND = "graph";
-    explicit Graph(std::vector<Work> nodes = {}) : Object(KIND), nodes(std::move(nodes)) {}
+    Graph() : Object(KIND) {}
 
     Handle last_node() const { return handle << POSITION_BITS | nodes.size(); }
 
-    // Nodes with no path between them would run at once.
-    Handle append(Work work, const Handle* dependencies, size_t count) {
-        REQUIRE(nodes.empty() ? count == 0 : count == 1 && *dependencies == last_node(),
-                "only chains are modelled: a node must depend on just the one before");
-        nodes.push_back(std::move(work));
+    Handle append(Node node, const Handle* dependencies, size_t count) {
+        REQUIRE(count == 0 || (count == 1 && !nodes.empty() && *dependencies == last_node()), "%s",
+                ONLY_CHAINS);
+        node.edge = count == 0 && !nodes.empty() ? Node::NONE : Node::FULL;
+        nodes.push_back(std::move(node));
         return last_node();
     }
 
-    std::vector<Work> nodes;
+    std::vector<Node> nodes;
 };
 
-// A whole graph is one piece of work.
+// Kernels with programmatic edges between them may all start before the first has ended.
+void run_chain(const std::vector<Node>& nodes) {
+    for (size_t first = 0, end = 0; first < nodes.size(); first = end) {
+        std::vector<uint64_t> digests;
+        for (end++; end < nodes.size() && nodes[end].edge == Node::PROGRAMMATIC; end++) {
+            digests.push_back(nodes[end].work.rehearse());
+        }
+        for (size_t index = first; index < end; index++) {
+            REQUIRE(index == first || nodes[index].work.rehearse() == digests[index - first - 1],
+                    "before its wait, node %zu reads what an earlier kernel writes", index);
+            nodes[index].work.run();
+        }
+    }
+}
+
 struct Exec : Object {
     static constexpr const char* KIND = "graph exec";
-    explicit Exec(Work work) : Object(KIND), work(std::move(work)) {}
+    explicit Exec(const Graph& graph) : Object(KIND), graph(graph.handle), nodes(graph.nodes) {}
 
-    const Work work;
+    // A whole graph is one piece of work. Launches that are pending keep the arguments that they had.
+    const Work& work() {
+        // A kernel's argument holds bare addresses, so other memory may be mapped there meanwhile.
+        for (Node& node : nodes) {
+            if (node.function && node.work.footprint.follow_remapping()) whole.reset();
+        }
+        if (whole) return *whole;
+        whole.emplace();
+        for (const Node& node : nodes) whole->footprint.add(node.work.footprint);
+        whole->run = [shared = std::make_shared<std::vector<Node>>(nodes)] { run_chain(*shared); };
+        return *whole;
+    }
+
+    void update(Handle handle, Node next) {
+        REQUIRE(handle >> POSITION_BITS == graph, "the node is of another graph");
+        REQUIRE(find_object<Graph>(graph), "the node has gone with its graph");
+        Node& node = nodes.at(handle % (1 << POSITION_BITS) - 1);
+        REQUIRE(node.function == next.function && node.is_upload == next.is_upload,
+                "only updates that keep a node's function or direction are modelled");
+        node.work = std::move(next.work);
+        whole.reset();
+    }
+
+    const Handle graph;
+    std::vector<Node> nodes;
+    std::optional<Work> whole;
 };
+
+Node node_of(const KernelNode& kernel) { return {kernel_work(kernel), kernel.function}; }
+
+Node node_of(const CopyNode& copy, Handle context) {
+    REQUIRE(context == current_context(), "wrong context: %#lx is not the current one", context);
+    return {copy_work(copy), 0, copy.from.memory == MEMORY_HOST};
+}
 
 thread_local bool capturing, may_capture;
 thread_local int thread_mode = CAPTURE_GLOBAL;
@@ -41,15 +99,6 @@ int global_captures;
 void require_modelled(int mode) {
     REQUIRE(mode == CAPTURE_GLOBAL || mode == CAPTURE_THREAD_LOCAL,
             "only the global and thread-local modes are modelled");
-}
-
-Work join(std::vector<Work> steps) {
-    Work whole;
-    for (const Work& step : steps) whole.footprint.add(step.footprint);
-    whole.run = [shared = std::make_shared<std::vector<Work>>(std::move(steps))] {
-        for (const Work& step : *shared) step.run();
-    };
-    return whole;
 }
 
 void require_alive(const Work& work) {
@@ -113,7 +162,9 @@ Status cuStreamEndCapture(Handle handle, Handle* graph) {
     if (call.refusal) return call.refusal;
     if (capture.invalidated) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
     tally("allocations", stream->device);
-    *graph = add_object(std::make_shared<Graph>(std::move(capture.steps)));
+    const auto captured = std::make_shared<Graph>();
+    for (Work& step : capture.steps) captured->nodes.push_back({std::move(step)});
+    *graph = add_object(captured);
     return CUDA_SUCCESS;
 }
 
@@ -128,15 +179,33 @@ Status cuGraphCreate(Handle* graph, unsigned flags) {
 Status cuGraphAddKernelNode_v2(Handle* node, Handle graph, const Handle* dependencies, size_t count,
                                const KernelNode* kernel) {
     ENTER();
-    *node = get_object<Graph>(graph)->append(kernel_work(*kernel), dependencies, count);
+    *node = get_object<Graph>(graph)->append(node_of(*kernel), dependencies, count);
     return CUDA_SUCCESS;
 }
 
 Status cuGraphAddMemcpyNode(Handle* node, Handle graph, const Handle* dependencies, size_t count,
                             const CopyNode* copy, Handle context) {
     ENTER();
-    REQUIRE(context == current_context(), "wrong context: %#lx is not the current one", context);
-    *node = get_object<Graph>(graph)->append(copy_work(*copy), dependencies, count);
+    *node = get_object<Graph>(graph)->append(node_of(*copy, context), dependencies, count);
+    return CUDA_SUCCESS;
+}
+
+Status cuGraphAddDependencies_v2(Handle handle, const Handle* from, const Handle* to,
+                                 const Edge* edge, size_t count) {
+    ENTER();
+    REQUIRE(settings().driver_version >= 12030, "a driver before 12.3 lacks this function");
+    REQUIRE(count == 1 && edge->type == EDGE_PROGRAMMATIC && edge->from_port == PORT_PROGRAMMATIC &&
+                edge->to_port == 0,
+            "only single programmatic edges are modelled");
+    if (settings().compute_capability < 90) return CUDA_ERROR_NOT_SUPPORTED;
+    const auto graph = get_object<Graph>(handle);
+    auto& nodes = graph->nodes;
+    REQUIRE(*to == graph->last_node() && *from + 1 == *to && nodes.back().edge == Node::NONE, "%s",
+            ONLY_CHAINS);
+    REQUIRE(nodes.end()[-2].function && nodes.back().function, "a programmatic edge joins kernels");
+    REQUIRE(nodes.back().work.rehearse,
+            "a kernel that starts early needs griddepcontrol.wait, and no ld.global.nc");
+    nodes.back().edge = Node::PROGRAMMATIC;
     return CUDA_SUCCESS;
 }
 
@@ -144,11 +213,26 @@ Status cuGraphInstantiateWithFlags(Handle* exec, Handle handle, uint64_t) {
     ENTER();
     require_not_capturing();
     const auto graph = get_object<Graph>(handle);
-    Work whole = join(graph->nodes);
-    require_alive(whole);
+    // Nodes with no path between them would run at once.
+    for (const Node& node : graph->nodes) REQUIRE(node.edge != Node::NONE, "%s", ONLY_CHAINS);
+    const auto made = std::make_shared<Exec>(*graph);
+    require_alive(made->work());
     tally("allocations", graph->device);
     tally("graph_execs", graph->device);
-    *exec = add_object(std::make_shared<Exec>(std::move(whole)));
+    *exec = add_object(made);
+    return CUDA_SUCCESS;
+}
+
+Status cuGraphExecKernelNodeSetParams_v2(Handle exec, Handle node, const KernelNode* kernel) {
+    ENTER();
+    get_object<Exec>(exec)->update(node, node_of(*kernel));
+    return CUDA_SUCCESS;
+}
+
+Status cuGraphExecMemcpyNodeSetParams(Handle exec, Handle node, const CopyNode* copy,
+                                      Handle context) {
+    ENTER();
+    get_object<Exec>(exec)->update(node, node_of(*copy, context));
     return CUDA_SUCCESS;
 }
 
@@ -157,8 +241,8 @@ Status cuGraphLaunch(Handle handle, Handle stream_handle) {
     const auto exec = get_object<Exec>(handle);
     const auto stream = get_stream(stream_handle);
     REQUIRE(!stream->capture, "a graph cannot be launched into a capture");
-    require_alive(exec->work);
-    return stream->submit(exec->work);
+    require_alive(exec->work());
+    return stream->submit(exec->work());
 }
 
 Status cuGraphDestroy(Handle graph) {

@@ -80,6 +80,20 @@ void Footprint::add_pointers_in(const void* argument, size_t size) {
     }
 }
 
+bool Footprint::follow_remapping() {
+    bool has_changed = false;
+    for (size_t index = 0; index < objects.size(); index++) {
+        const auto gone = objects[index]->handle ? nullptr : dynamic_cast<Region*>(&*objects[index]);
+        if (!gone) continue;
+        const auto is_lost = [&](Span span) { return !region_at(span.begin); };
+        if (std::any_of(spans.begin(), spans.end(), is_lost)) break;
+        objects.erase(objects.begin() + index--);
+        for (Span span : spans) add(region_at(span.begin));
+        has_changed = true;
+    }
+    return has_changed;
+}
+
 void Footprint::add(std::shared_ptr<Object> object) {
     if (!std::count(objects.begin(), objects.end(), object)) objects.push_back(std::move(object));
 }

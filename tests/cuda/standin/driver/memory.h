@@ -35,6 +35,8 @@ struct Footprint {
     void add_pointers_in(const void* argument, size_t size);
     void add(std::shared_ptr<Object> object);
     void add(const Footprint& other);
+    // Takes what is now mapped at each pointer in place of memory that has gone. Says whether any had.
+    bool follow_remapping();
 
     std::vector<std::shared_ptr<Object>> objects;
     std::vector<Span> spans;

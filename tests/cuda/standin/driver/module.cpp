@@ -18,7 +18,9 @@ constexpr int INDEX_BITS = 16;
 
 struct Function {
     const Kernel* kernel;
-    size_t shared_bytes;
+    const Entry* entry;
+    // What the kernel has asked for, if anything.
+    std::optional<size_t> most_dynamic_bytes;
 };
 
 struct Module : Object {
@@ -44,7 +46,8 @@ void require_same(const Kernel& kernel, const Entry& entry) {
             entry.most_threads, kernel.most_threads);
 }
 
-void require_within_limits(const Launch& launch, size_t static_shared) {
+void require_within_limits(const Launch& launch, const Function& function) {
+    const size_t static_shared = function.entry->shared_bytes;
     const Kernel& kernel = *launch.kernel;
     const auto [x, y, z] = launch.grid;
     REQUIRE(x && y && z && launch.threads, "%s is launched with a dimension of zero", kernel.name);
@@ -52,11 +55,23 @@ void require_within_limits(const Launch& launch, size_t static_shared) {
             "the grid of %s, (%u, %u, %u), is too large", kernel.name, x, y, z);
     REQUIRE(launch.threads <= kernel.most_threads && launch.threads <= MOST_THREADS,
             "%u threads are over the bound of %s", launch.threads, kernel.name);
-    REQUIRE(static_shared + launch.shared_bytes <= MOST_SHARED_BYTES,
-            "%s takes over 48 KiB of shared memory: %zu static and %u dynamic bytes", kernel.name,
-            static_shared, launch.shared_bytes);
+    if (const auto most = function.most_dynamic_bytes) {
+        REQUIRE(launch.shared_bytes <= *most, "%s takes over the %zu shared bytes that it asked for",
+                kernel.name, *most);
+    } else {
+        REQUIRE(static_shared + launch.shared_bytes <= DEFAULT_SHARED_BYTES,
+                "%s takes over 48 KiB of shared memory: %zu static and %u dynamic bytes",
+                kernel.name, static_shared, launch.shared_bytes);
+    }
     REQUIRE(kernel.argument_size <= MOST_ARGUMENT_BYTES, "the argument of %s is over 4096 bytes",
             kernel.name);
+}
+
+Function& get_function(Handle function) {
+    auto& functions = get_object<Module>(function >> INDEX_BITS)->functions;
+    const size_t index = function % (1 << INDEX_BITS);
+    REQUIRE(index < functions.size(), "%#lx is not a function", function);
+    return functions[index];
 }
 
 // `copy_each` may have the host's pinned memory at either end, and counts as the copies do.
@@ -79,20 +94,21 @@ Work kernel_work(const KernelNode& node) {
     const auto& [function, grid, block, shared_bytes, parameters, extra, library_kernel, context] =
         node;
     REQUIRE(!library_kernel && !context, "only a module's functions are modelled");
-    const auto module = get_object<Module>(function >> INDEX_BITS);
-    const size_t index = function % (1 << INDEX_BITS);
-    REQUIRE(index < module->functions.size(), "%#lx is not a function", function);
-    const auto [kernel, static_shared] = module->functions[index];
+    const Function& known = get_function(function);
+    const Kernel* kernel = known.kernel;
     const Launch launch = {kernel, {grid[0], grid[1], grid[2]}, block[0], shared_bytes};
-    require_within_limits(launch, static_shared);
+    require_within_limits(launch, known);
     REQUIRE(block[1] == 1 && block[2] == 1, "only one-dimensional blocks are modelled");
     REQUIRE(parameters && !extra, "only arguments in kernelParams are modelled");
 
     std::vector<ArgumentChunk> argument(kernel->argument_size / sizeof(ArgumentChunk) + 1);
     std::memcpy(argument.data(), parameters[0], kernel->argument_size);
     Work work;
-    work.footprint.add(module);
+    work.footprint.add(get_object<Module>(function >> INDEX_BITS));
     work.footprint.add_pointers_in(argument.data(), kernel->argument_size);
+    if (known.entry->may_start_early) {
+        work.rehearse = [launch, argument] { return rehearse(launch, argument.data()); };
+    }
     work.run = [launch, argument = std::move(argument), device = current_device()] {
         run_grid(launch, argument.data(), settings().backward);
         count_transfers(launch, argument.data(), device);
@@ -111,7 +127,13 @@ Status cuModuleLoadData(Handle* module, const void* image) {
     if (ptx.major_version + CUDA_MINUS_PTX_VERSION > size_t(settings().driver_version / 1000)) {
         return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
     }
-    if (ptx.target > size_t(settings().compute_capability)) return CUDA_ERROR_INVALID_PTX;
+    const size_t capability = settings().compute_capability;
+    if (ptx.is_specific ? ptx.target != capability : ptx.target > capability) {
+        return CUDA_ERROR_INVALID_PTX;
+    }
+    for (const auto& [name, entry] : ptx.entries) {
+        if (entry.may_start_early && ptx.target < 90) return CUDA_ERROR_INVALID_PTX;
+    }
     tally("allocations", device);
     *module = add_object(std::make_shared<Module>(std::move(ptx)));
     return CUDA_SUCCESS;
@@ -127,8 +149,19 @@ Status cuModuleGetFunction(Handle* function, Handle handle, const char* name) {
     auto& functions = module->functions;
     size_t index = 0;
     while (index < functions.size() && functions[index].kernel != &kernel) index++;
-    if (index == functions.size()) functions.push_back({&kernel, entry->second.shared_bytes});
+    if (index == functions.size()) functions.push_back({&kernel, &entry->second, {}});
     *function = handle << INDEX_BITS | index;
+    return CUDA_SUCCESS;
+}
+
+Status cuFuncSetAttribute(Handle handle, int attribute, int value) {
+    ENTER();
+    REQUIRE(attribute == FUNCTION_MOST_DYNAMIC_BYTES, "attribute %d is not modelled", attribute);
+    Function& function = get_function(handle);
+    const size_t most =
+        settings().compute_capability >= 80 ? MOST_SHARED_BYTES : DEFAULT_SHARED_BYTES;
+    if (function.entry->shared_bytes + value > most) return CUDA_ERROR_INVALID_VALUE;
+    function.most_dynamic_bytes = value;
     return CUDA_SUCCESS;
 }
 

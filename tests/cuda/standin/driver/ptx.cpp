@@ -44,7 +44,8 @@ std::vector<Variable> variables(Text text, Text space) {
 }  // namespace
 
 Ptx parse_ptx(Text text) {
-    Ptx ptx = {number_after(text, ".version "), number_after(text, ".target sm_"), {}};
+    Ptx ptx = {number_after(text, ".version "), number_after(text, ".target sm_"),
+               before(after(text, ".target sm_"), "\n").find('a') != Text::npos, {}};
     // Shared variables that several kernels use are declared ahead of all of them.
     const std::vector<Variable> common = variables(before(text, ".entry "), "\n.shared ");
     while (!(text = after(text, ".entry ")).empty()) {
@@ -54,6 +55,8 @@ Ptx parse_ptx(Text text) {
             entry.parameter_sizes.push_back(parameter.size);
         }
         entry.most_threads = number_after(head, ".maxntid ");
+        entry.may_start_early = whole.find("\tgriddepcontrol.wait;") != Text::npos &&
+                                whole.find("ld.global.nc") == Text::npos;
         for (const Variable& own : variables(whole, "\t.shared ")) entry.shared_bytes += own.size;
         for (const Variable& variable : common) {
             if (whole.find(variable.name) != Text::npos) entry.shared_bytes += variable.size;

@@ -34,8 +34,8 @@ Status Stream::submit(Work work) {
 }
 
 void Stream::run_until(uint64_t count) {
-    const DeviceAccess access(device);
     for (; finished < count; finished++) {
+        const DeviceAccess access(device);
         queue.front().run();
         for (const auto& object : queue.front().footprint.objects) object->pending_uses--;
         queue.pop_front();
@@ -88,6 +88,28 @@ Status cuStreamSynchronize(Handle handle) {
     linger();
     stream->run_until(count);
     return CUDA_SUCCESS;
+}
+
+Status cuStreamQuery(Handle handle) {
+    ENTER();
+    require_not_capturing();
+    if (is_null_stream(handle)) {
+        land_uploads();
+        return CUDA_SUCCESS;
+    }
+    const auto stream = get_stream(handle);
+    REQUIRE(!stream->capture, "another thread is capturing this stream");
+    return stream->queue.empty() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+Status cuStreamWaitEvent(Handle stream, Handle handle, unsigned flags) {
+    ENTER_STREAM(stream);
+    REQUIRE(flags == 0, "the flags must be 0");
+    Work work;
+    work.run = [event = *get_object<Event>(handle)] {
+        if (event.stream) event.stream->run_until(event.count);
+    };
+    return get_stream(stream)->submit(std::move(work));
 }
 
 Status cuCtxSynchronize() {

@@ -13,6 +13,8 @@ namespace standin {
 struct Work {
     Footprint footprint;
     std::function<void()> run;
+    // Only a kernel that may start early has it.
+    std::function<uint64_t()> rehearse;
 };
 
 struct Capture {

@@ -33,7 +33,8 @@ void set_up() {
     std::string entries = entry("huge", 4100) + entry("sum", sizeof(Toy), 1024) +
                           entry("race", sizeof(Toy), 256, "\t.shared .align 4 .b8 values[1024];\n");
     for (const char* name : {"increment", "touch", "follow", "last_block", "vector_load", "rotate",
-                             "stale_shared", "partial_barrier", "split_barrier"}) {
+                             "stale_shared", "partial_barrier", "split_barrier", "copy_late",
+                             "recorded_mma", "recorded_ldmatrix", "ones_by_wgmma"}) {
         entries += entry(name);
     }
     module = load(entries);
@@ -91,9 +92,9 @@ Handle new_stream() {
     return made;
 }
 
-Handle load(const std::string& entries) {
+Handle load(const std::string& entries, const std::string& target) {
     Handle loaded;
-    OK(cuModuleLoadData(&loaded, (".version 8.0\n.target sm_61\n" + entries).c_str()));
+    OK(cuModuleLoadData(&loaded, (".version 8.0\n.target " + target + "\n" + entries).c_str()));
     return loaded;
 }
 

@@ -44,7 +44,7 @@ inline int64_t count(const char* what) { return standin_count(what, -1); }
 
 void push_device(int device);
 Handle new_stream();
-Handle load(const std::string& entries);
+Handle load(const std::string& entries, const std::string& target = "sm_61");
 std::string entry(const std::string& name, int parameter_bytes = sizeof(Toy), int threads = 256,
                   const std::string& body = "");
 

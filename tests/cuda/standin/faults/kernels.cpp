@@ -75,6 +75,17 @@ CASE(empty_grid, "dimension of zero") { launch("increment", {}, {1, 0}); }
 CASE(empty_block, "dimension of zero") { launch("increment", {}, {0}); }
 SOUND(all_shared_memory) { OK(launch("race", {}, {1, 1, 1, 1, 47 << 10})); }
 CASE(too_much_shared, "over 48 KiB") { launch("race", {}, {1, 1, 1, 1, (47 << 10) + 1}); }
+
+static void launch_after_asking_for(int bytes, unsigned taken) {
+    Handle function;
+    OK(cuModuleGetFunction(&function, module, "increment"));
+    OK(cuFuncSetAttribute(function, FUNCTION_MOST_DYNAMIC_BYTES, bytes));
+    OK(launch("increment", {}, {1, 1, 1, 1, taken}));
+}
+
+SOUND(shared_memory_that_was_asked_for) { launch_after_asking_for(99 << 10, 99 << 10); }
+CASE(more_shared_than_was_asked_for, "that it asked for") { launch_after_asking_for(64, 65); }
+
 CASE(huge_argument, "over 4096 bytes") { launch("huge", {}); }
 
 CASE(not_an_entry, "not an .entry") {

@@ -218,3 +218,16 @@ CASE(free_under_a_replay, "pending work refers") {
     OK(cuGraphLaunch(capture([&] { OK(launch("touch", {data, 0})); }), stream));
     cuMemFree_v2(data);
 }
+
+SOUND(a_stream_that_waits_for_an_event_runs_the_work_before_it) {
+    const Address data = zeros(1);
+    Handle event, other = new_stream();
+    OK(cuEventCreate(&event, 0));
+    OK(launch("increment", {data, 1}));
+    EXPECT(cuStreamQuery(stream) == CUDA_ERROR_NOT_READY);
+    OK(cuEventRecord(event, stream));
+    OK(cuStreamWaitEvent(other, event, 0));
+    OK(cuStreamSynchronize(other));
+    OK(cuStreamQuery(stream));
+    EXPECT(peek(data, 1)[0] == 1);
+}
