@@ -227,7 +227,7 @@ def test_the_gpu_waits_for_a_producers_stream_and_the_host_waits_once(on_gpu):
 
     calls = [session.run, model.run, trainer.run, lambda x: dict(logits=trainer.step(x, target))]
     for byte, call in enumerate(calls * 3, start=55):
-        wanted = np.asarray(call(np.full(obs.nbytes, byte, np.uint8).view("f").reshape(8, 4))["logits"])
+        wanted = np.asarray(call(np.full((8, 16), byte, np.uint8).view("f"))["logits"])
         assert not driver.cuMemsetD8Async(given.address, byte, c.c_size_t(obs.nbytes), stream)
         before, got = waits(), call(given)["logits"]
         assert before is None or waits() == before + 1

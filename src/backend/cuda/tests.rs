@@ -83,13 +83,9 @@ impl Way<'_> {
         QUEUED.take()
     }
 
-    /// Each tile must meet each type of B and each way of loading A.
-    fn check_large(self, cases: &[Case]) {
-        let mut taken = HashSet::new();
-        for case in cases {
-            taken
-                .extend(self.check(case, 1).tiles.into_iter().chain(self.check_narrow(case).tiles));
-        }
+    /// Each tile must have met each type of B and each way of loading A.
+    fn assert_covered(self, work: impl Iterator<Item = QueuedWork>) {
+        let taken: HashSet<_> = work.flat_map(|queued| queued.tiles).collect();
         for dtype in [DType::F32, DType::BF16, DType::F16] {
             for tile in 0..FAMILIES[self.cores.family(dtype)].tiles.len() {
                 for vec4s in [Vec4Axis::None, Vec4Axis::AlongK, Vec4Axis::AlongM] {
@@ -133,7 +129,9 @@ fn every_large_case_agrees_with_the_cpu_with_and_without_cublas() {
     const SUITED_PRODUCTS: usize = 6;
     let (gpu, cases) = (Gpu::open(0).unwrap(), cases::large());
     let without = Way { gpu: &gpu, cores: Cores::Plain, uses_blas: false };
-    without.check_large(&cases);
+    without.assert_covered(
+        cases.iter().flat_map(|it| [without.check(it, 1), without.check_narrow(it)]),
+    );
     let with = Way { uses_blas: true, ..without };
     assert_eq!(
         cases.iter().map(|case| with.check(case, 2).blas_products).sum::<usize>(),
@@ -147,6 +145,16 @@ fn every_large_case_agrees_with_the_cpu_with_and_without_cublas() {
 fn every_large_product_agrees_with_the_cpu_on_tensor_cores() {
     let (gpu, cases) = (Gpu::open(0).unwrap(), cases::large_products());
     for precision in [Precision::TF32, Precision::BF16] {
-        ways_at(precision, &gpu).for_each(|way| way.check_large(&cases));
+        for way in ways_at(precision, &gpu) {
+            // No type rounds these weights. The cases with vectors take every tile.
+            let narrow = cases.iter().filter(|case| case.name.contains("with vectors"));
+            let narrow = narrow.flat_map(|case| [(case, DType::BF16), (case, DType::F16)]);
+            let all = cases.iter().map(|case| (case, DType::F32)).chain(narrow);
+            way.assert_covered(all.map(|(case, dtype)| {
+                let model = way.model(&case.graph, Options::default().dtype(dtype));
+                case.check(&case.run(&model, 1), &format!("{:?} with {dtype} weights", way.cores));
+                QUEUED.take()
+            }));
+        }
     }
 }
