@@ -252,7 +252,8 @@ fn a_graph_whose_update_fails_is_never_replayed() {
             |at: usize| assert!(step(&mut session, &[inputs[at].view()]).unwrap() == wanted[at]);
         assert_starts_afresh(|| run(0));
         controls::fail(Some(c"cuGraphExecKernelNodeSetParams_v2"), node, 1, INVALID_VALUE);
-        assert_eq!([1, 0, 1].map(|at| way_of(|| run(at))), [Launched, Built, Launched]);
+        assert_eq!([1, 0, 1].map(|at| way_of(|| run(at))), [Launched, Built, Built]);
+        assert_eq!([0, 1].map(|at| way_of(|| run(at))), [Replayed; 2]);
     }
 }
 

@@ -20,6 +20,8 @@ pub(super) struct GraphCache {
     /// The last kinds of run that had no graph of their own, and their outlines.
     kinds: Sightings,
     outlines: Sightings,
+    /// Once the driver has refused an update, only a kind that comes back gets a graph.
+    refuses_updates: bool,
     /// The epochs of all memory but the bank. Every graph holds addresses in that memory.
     epochs: [u64; 3],
     /// The epochs of the last two banks. A model has no more, so any other has gone.
@@ -145,26 +147,28 @@ impl GraphCache {
         let (has_come_back, knows_outline) =
             (self.kinds.note(kind), self.outlines.note(outline.hash));
         let gets_its_own = has_come_back && self.entries[oldest].last_used == 0;
-        let index = match donor {
+        let index = match donor.filter(|_| !self.refuses_updates) {
             Some((index, donor)) if !gets_its_own => {
                 self.kinds.note(hash_of(donor.key.iter().copied(), donor.bank));
                 index
             }
-            None if !knows_outline => return None,
+            None if !knows_outline || (self.refuses_updates && !has_come_back) => return None,
             _ => {
                 self.entries[oldest].forget();
                 oldest
             }
         };
-        self.entries[index].has_come_back = has_come_back;
-        let Err(cause) = self.entries[index].take_on(outline, gpu, work) else {
-            return Some(index);
-        };
-        self.entries[index].forget();
+        let entry = &mut self.entries[index];
+        let is_update = entry.graph.is_some();
+        entry.has_come_back = has_come_back;
+        let Err(cause) = entry.take_on(outline, gpu, work) else { return Some(index) };
+        entry.forget();
         // Launches need no memory. If the fault is the device's, they meet it too.
-        (cause.kind() != ErrorKind::OutOfMemory).then(|| {
-            log::warn!(target: "steadygraph", "a run goes without a CUDA graph: {cause}");
-            index
-        })
+        if cause.kind() == ErrorKind::OutOfMemory {
+            return None;
+        }
+        log::warn!(target: "steadygraph", "a run goes without a CUDA graph: {cause}");
+        self.refuses_updates |= is_update;
+        (!is_update).then_some(index)
     }
 }
