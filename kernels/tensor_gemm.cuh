@@ -43,12 +43,12 @@ struct Square {
   // Which four lines, and which four k of a step.
   u32 quad, k_quad;
 
-  // Eight neighbouring threads read 128 neighbouring bytes, whichever way the vec4s lie.
-  INLINE Square(u8* rings, u32 index, bool vec4s_lie_along_k)
+  // Eight neighbouring threads read 128 neighbouring bytes, whichever way the operand lies.
+  INLINE Square(u8* rings, u32 index, bool lies_along_k)
       : ring((float4*)rings + index), exists(index < COUNT) {
     const u32 low = index % 8, high = index / 8 % 8;
-    quad = index / 64 * 8 + (vec4s_lie_along_k ? high % 2 * 4 + high / 2 : low);
-    k_quad = vec4s_lie_along_k ? low : high;
+    quad = index / 64 * 8 + (lies_along_k ? high % 2 * 4 + high / 2 : low);
+    k_quad = lies_along_k ? low : high;
   }
 
   INLINE float4* slot(u32 step, u32 i) const { return ring + (step % AHEAD * 4 + i) * COUNT; }
@@ -94,7 +94,7 @@ struct TensorTiled {
         tile(params, ROWS, COLUMNS),
         b(memory + SLABS * SLAB_BYTES, (threadIdx.x + decltype(b)::COUNT) % THREADS, false),
         a(memory + SLABS * SLAB_BYTES + decltype(b)::RING_BYTES, threadIdx.x,
-          params.a_vec4_axis != ALONG_M) {
+          params.a_vec4_axis != ALONG_M && params.k_offsets.axes[0].stride == 1) {
 #pragma unroll
     for (u32 i = 0; i < 4; i++) {
       row_offsets[i] = tile.row_offset(p, a.quad * 4 + i, p.a_vec4_axis == ALONG_M ? 4 : 1);
