@@ -19,6 +19,8 @@ INLINE u32 chunk_offset(u32 line, u32 chunk) {
 
 template <OperandType TYPE, u32 ROWS, u32 COLUMNS>
 struct MmaCore {
+  // The blocks for which a multiprocessor has shared memory, on most GPUs that use this core.
+  static constexpr u32 BLOCKS = 1;
   static constexpr u32 DOWN = 2, WARPS_DOWN = COLUMNS / (16 * DOWN);
   static constexpr u32 ACROSS = ROWS / 8 / (THREADS / WARP / WARPS_DOWN);
   float sums[DOWN * ACROSS * 4] = {};
@@ -29,9 +31,10 @@ struct MmaCore {
   INLINE void before_barrier() {}
   INLINE void finish() {}
 
-  // Adds the products over CHUNKS chunks of each line.
-  template <u32 CHUNKS>
-  INLINE void multiply(u32 slab, u32 first_chunk) {
+  // Adds the products over CHUNKS chunks of each line. `fetch` starts copies that go on meanwhile.
+  template <u32 CHUNKS, class Fetch>
+  INLINE void multiply(u32 slab, u32 first_chunk, Fetch fetch) {
+    fetch();
     const u32 lane = threadIdx.x % WARP;
     const u32 column = first_column() + lane % 16;
     const u32 row = COLUMNS + first_row() + lane / 16 * 8 + lane % 8;
@@ -58,6 +61,7 @@ struct MmaCore {
 // Each four warps take 64 columns. Their products run on while the threads fill the next slab.
 template <OperandType TYPE, u32 ROWS, u32 COLUMNS>
 struct WgmmaCore {
+  static constexpr u32 BLOCKS = 2;
   static constexpr u32 DOWN = 1, WARPS_DOWN = COLUMNS / 16;
   static constexpr u32 ACROSS = ROWS / 8 / (THREADS / WARP / WARPS_DOWN);
   float sums[ACROSS * 4] = {};
@@ -82,8 +86,8 @@ struct WgmmaCore {
     for (u32 i = 0; i < ACROSS * 4; i++) pin_register(sums[i]);
   }
 
-  template <u32 CHUNKS>
-  INLINE void multiply(u32 slab, u32 first_chunk) {
+  template <u32 CHUNKS, class Fetch>
+  INLINE void multiply(u32 slab, u32 first_chunk, Fetch fetch) {
     const u32 start = slab + first_chunk * CHUNK_BYTES;
     const u32 columns = start + first_column() / 64 * 64 * LINE_BYTES;
     const u32 rows = start + (COLUMNS + first_row()) * LINE_BYTES;
@@ -93,5 +97,6 @@ struct WgmmaCore {
       wgmma<TYPE>(sums, descriptor(columns + offset), descriptor(rows + offset));
     }
     commit_wgmmas();
+    fetch();
   }
 };

@@ -2,8 +2,8 @@
 //
 // A and B lie as they do for the products in full f32, so the precision changes nothing in a bank.
 // For each step along k, a thread copies a square of 4 x 4 elements of each operand into a ring of
-// its own in shared memory, asynchronously and several steps ahead. When they have landed it rounds
-// them, and writes them into the slab that the tensor cores read.
+// its own in shared memory, asynchronously and as many steps ahead as there is room for. When they
+// have landed it rounds them, and writes them into the slab that the tensor cores read.
 #pragma once
 #include "product.cuh"
 #include "tensor_cores.cuh"
@@ -16,9 +16,9 @@ struct __align__(1024) TensorShared {
   u8 bytes[TENSOR_SHARED_BYTES];
 };
 
-// Rounds to the nearest, and a tie away from zero, given that the tensor cores drop the low 13 bits.
+// Rounds to the nearest, and a tie away from zero.
 INLINE float to_tf32(float x) {
-  return __uint_as_float(x != x ? 0x7fc00000 : __float_as_uint(x) + 0x1000);
+  return __uint_as_float(x != x ? 0x7fc00000 : (__float_as_uint(x) + 0x1000) & 0xffffe000);
 }
 
 INLINE void transpose(float4 (&x)[4]) {
@@ -199,12 +199,13 @@ struct TensorTiled {
       const u32 first_chunk = step * CHUNKS % 8;
       wait_for_copies<AHEAD - 1>();
       round_into(slab, first_chunk, step);
-      fetch_b(step + AHEAD);
-      fetch_a(step + AHEAD);
-      commit_copies();
       core.before_barrier();
       __syncthreads();
-      core.template multiply<CHUNKS>(shared_address(slab), first_chunk);
+      core.template multiply<CHUNKS>(shared_address(slab), first_chunk, [&] {
+        fetch_b(step + AHEAD);
+        fetch_a(step + AHEAD);
+        commit_copies();
+      });
     } while (k_of(++step) < tile.end_k);
     core.finish();
   }
@@ -225,10 +226,11 @@ struct TensorTiled {
   }
 };
 
-#define TENSOR_GEMM_KERNEL(prefix, Core, TYPE, ROWS, COLUMNS)         \
-  KERNEL(prefix##_##ROWS##x##COLUMNS, THREADS, 2)(const GemmParams p) { \
-    DYNAMIC_SHARED(TensorShared, shared);                             \
-    TensorTiled<Core, TYPE, ROWS, COLUMNS>(p, shared->bytes).run();   \
+#define TENSOR_GEMM_KERNEL(prefix, Core, TYPE, ROWS, COLUMNS)                       \
+  KERNEL(prefix##_##ROWS##x##COLUMNS, THREADS, (Core<TYPE, ROWS, COLUMNS>::BLOCKS)) \
+  (const GemmParams p) {                                                            \
+    DYNAMIC_SHARED(TensorShared, shared);                                           \
+    TensorTiled<Core, TYPE, ROWS, COLUMNS>(p, shared->bytes).run();                 \
   }
 
 // The kernels for one kind of core and one type of operands.

@@ -1,6 +1,6 @@
 //! What the Python binding needs beyond the public interface. It is public only for that to call.
 
-pub use crate::backend::cuda::{LocalCaptureMode, ProducerStreams, wait_for_stream};
+pub use crate::backend::cuda::{ForeignStreams, LocalCaptureMode, wait_for_stream};
 pub use crate::fork::hooks::{
     after_fork_in_child, after_fork_in_parent, before_fork, between_forks,
 };

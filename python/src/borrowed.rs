@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCapsule, PyDict};
 use smallvec::SmallVec;
-use steadygraph::__python::ProducerStreams;
+use steadygraph::__python::ForeignStreams;
 use steadygraph::{DType, Device, TensorView};
 
 /// Tensors with their names, as `_arrays.flatten` lists them.
@@ -51,13 +51,13 @@ impl<'py> BorrowedTensors<'py> {
     #[inline]
     pub fn with_streams(
         &self,
-        work: impl FnOnce(&ProducerStreams<'_>) -> steadygraph::Result<()>,
+        work: impl FnOnce(&ForeignStreams<'_>) -> steadygraph::Result<()>,
     ) -> Outcome<()> {
         let Some(streams) = &self.streams else { return Ok(()) };
         let handles = streams.iter().map(|(_, stream)| Ok(stream.extract::<(u32, usize)>()?.1));
         let handles: SmallVec<[usize; 2]> = handles.collect::<PyResult<_>>()?;
         // SAFETY: only `_arrays` notes streams, and only those of the model's GPU.
-        Ok(work(&unsafe { ProducerStreams::new(&handles) })?)
+        Ok(work(&unsafe { ForeignStreams::new(&handles) })?)
     }
 
     /// Borrows each in its own type.

@@ -7,7 +7,7 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
 use std::sync::{Arc, Mutex};
-use steadygraph::__python::{DeviceOutput, wait_for_stream};
+use steadygraph::__python::{DeviceOutput, ForeignStreams};
 
 /// The output, for as long as the array or any tensor that was made from it lives.
 struct OutputOwner {
@@ -21,10 +21,9 @@ impl Drop for OutputOwner {
     /// A library drops a tensor while its kernels are still queued, and a run may reuse the memory.
     #[expect(unsafe_code)]
     fn drop(&mut self) {
-        for &stream in lock(&self.streams).iter() {
-            // SAFETY: the consumer gave this handle as the stream on which it uses the tensor.
-            unsafe { wait_for_stream(self.gpu, stream) }.ok();
-        }
+        let streams = lock(&self.streams);
+        // SAFETY: the consumers gave these handles as the streams on which they use the tensor.
+        self.output.keep_for(&unsafe { ForeignStreams::new(&streams) }).ok();
     }
 }
 

@@ -150,6 +150,10 @@ impl Trainer {
         Ok(claim(&self.inner, "trainer")?.0.precision().to_string())
     }
 
+    fn describe_precision(&self) -> Outcome<String> {
+        Ok(claim(&self.inner, "trainer")?.0.describe_precision())
+    }
+
     fn seed(&self, seed: u64) -> Outcome<()> {
         claim(&self.inner, "trainer").map(|mut inner| inner.0.seed(seed))
     }

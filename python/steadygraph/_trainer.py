@@ -175,3 +175,7 @@ class Trainer:
     def trim(self) -> None:
         """Gives the arenas back. The next step takes what it needs."""
         self._inner.trim()
+
+    def __repr__(self) -> str:
+        precision = self._inner.describe_precision()
+        return f"<steadygraph.Trainer at step {self.steps}, precision {precision}>"

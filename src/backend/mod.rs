@@ -33,6 +33,11 @@ pub(crate) trait Backend: Send + Sync {
         Precision::F32
     }
 
+    /// Loads what a program needs, which may take seconds, so that no run has to.
+    fn load_kernels(&self, _: &Program) -> Result<()> {
+        Ok(())
+    }
+
     fn host(&self) -> &Cpu;
 
     fn sizing(&self) -> &dyn Sizing;
@@ -100,12 +105,16 @@ pub(crate) trait Queue: Send + Sync {
 
     /// Makes the next run wait, on the GPU, for the work that these streams have been given so far.
     #[cfg(feature = "cuda")]
-    fn run_after(&mut self, _: &cuda::ProducerStreams<'_>) -> Result<()> {
+    fn run_after(&mut self, _: &cuda::ForeignStreams<'_>) -> Result<()> {
         Ok(())
     }
 
-    /// Makes the next run copy each output to its address on the GPU, which has room for it.
-    fn copy_outputs_to(&mut self, _addresses: &[u64]) {}
+    /// Makes the next run copy each output to its address on the GPU, which has room for it, once the
+    /// work that still reads there is done.
+    #[cfg(feature = "cuda")]
+    fn copy_outputs_to(&mut self, _targets: &[(u64, &cuda::ForeignWork)]) -> Result<()> {
+        Ok(())
+    }
 
     /// Repeats the last run one kernel at a time, and calls `lap` at the start and after each.
     fn run_one_by_one(

@@ -1,5 +1,6 @@
 //! Arguments that several commands share.
 
+use crate::backend::cuda::precision_on;
 use crate::cuda::{self, MemoryPolicy};
 use crate::error::{Result, ensure, error, quoted};
 use crate::memory::parse_size;
@@ -104,7 +105,21 @@ impl ComputeArgs {
                 crate::memory::set_limit(Some(bytes));
             }
         }
+        self.warn_of_missing_precision();
         Ok(self.options_without_limit())
+    }
+
+    fn warn_of_missing_precision(&self) {
+        let (device, wanted) = (self.device, self.precision);
+        // A missing GPU is reported when it is opened.
+        let lacks_it = match device {
+            _ if wanted == Precision::F32 => false,
+            Device::Cpu => true,
+            Device::Cuda(index) => precision_on(index, wanted).is_ok_and(|used| used != wanted),
+        };
+        if lacks_it {
+            eprintln!("warning: {device} has no tensor cores for {wanted}, so it computes in f32");
+        }
     }
 
     /// Unlike `options`, this leaves the process's memory limit alone.

@@ -52,7 +52,7 @@ impl BenchCommand {
         let run_us = median_micros(self.seconds, || session.run(&inputs).map(drop))?;
 
         let (device, kernels) = (model.device(), model.instruction_set().to_string());
-        let (precision, described) = (model.precision(), model.describe_precision());
+        let precision = model.precision();
         let (peak_bytes, mut step_us, mut step_peak_bytes) =
             (model.memory().peak_bytes, None, None);
         let timed;
@@ -80,8 +80,8 @@ impl BenchCommand {
         }
 
         let place = if device == Device::Cpu { kernels.clone() } else { device.to_string() };
-        let is_default = self.model.compute.precision == crate::Precision::F32;
-        let place = if is_default { place } else { format!("{place}, {described}") };
+        let is_rounded = precision != crate::Precision::F32;
+        let place = if is_rounded { format!("{place}, {precision}") } else { place };
         let mut text = format!("run      {run_us:>12.3} µs  ({place})");
         text.extend(restore_us.map(|restore_us| format!("\nrestore  {restore_us:>12.3} µs")));
         text.extend(step_us.map(|step_us| format!("\nstep     {step_us:>12.3} µs")));

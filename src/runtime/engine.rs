@@ -44,6 +44,7 @@ impl Engine {
         owner: &Owner,
     ) -> Result<Arc<Self>> {
         let compiled = compile(&graph.structure, backend.sizing().target(), dtype)?;
+        compiled.steps.iter().try_for_each(|step| backend.load_kernels(step))?;
         let mut engine = Self {
             graph: Arc::clone(&graph.structure),
             variables: Arc::new(Variables::of_graph(

@@ -1,6 +1,7 @@
 //! Models, their banks of weights, the sessions that run them, and followers that keep them fresh.
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "cuda")]
 mod device_output;
 mod engine;
 mod estimate;
@@ -22,6 +23,7 @@ mod version;
 mod weights;
 mod workspace;
 
+#[cfg(feature = "cuda")]
 pub use device_output::DeviceOutput;
 pub use estimate::Estimate;
 pub use follow::{FollowOptions, FollowStatus, FollowUpdate, Follower};

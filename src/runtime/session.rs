@@ -1,13 +1,14 @@
 //! A session: what one thread needs to run a model.
 
-use super::device_output::{DeviceOutput, DeviceOutputs};
+#[cfg(feature = "cuda")]
+use super::device_output::DeviceOutput;
 use super::inputs::in_order;
 use super::weights::Bank;
 use super::workspace::Workspace;
 use super::{Model, Outputs, Version};
 use crate::backend::BankAccess;
 #[cfg(feature = "cuda")]
-use crate::backend::cuda::ProducerStreams;
+use crate::backend::cuda::ForeignStreams;
 use crate::error::{Result, ensure};
 use crate::graph::{Entry, mix};
 use crate::memory::SwapReader;
@@ -43,7 +44,6 @@ use std::sync::atomic::Ordering::Relaxed;
 pub struct Session {
     weights: SwapReader<Bank>,
     workspace: Workspace,
-    device_outputs: DeviceOutputs,
     on_swap: OnSwap,
     /// The version of the last run.
     version: Version,
@@ -83,7 +83,6 @@ impl Session {
         Ok(Self {
             weights: model.reader(&owner),
             workspace: Workspace::new(&model.0.engine, entry, &owner)?,
-            device_outputs: DeviceOutputs::new(owner),
             on_swap: OnSwap::default(),
             version: Version::default(),
             pinned_for: 0,
@@ -110,20 +109,21 @@ impl Session {
     /// Makes the next run wait, on the GPU, for the work that writes its inputs.
     #[doc(hidden)]
     #[cfg(feature = "cuda")]
-    pub fn run_after(&mut self, streams: &ProducerStreams<'_>) -> Result<()> {
+    pub fn run_after(&mut self, streams: &ForeignStreams<'_>) -> Result<()> {
         self.workspace.queue.run_after(streams)
     }
 
     /// A run on a GPU, whose outputs stay there and outlast the next run. It also gives their version
     /// and that of the state.
     #[doc(hidden)]
+    #[cfg(feature = "cuda")]
     pub fn run_to_device_outputs(
         &mut self,
         inputs: &[TensorView<'_>],
     ) -> Result<(Vec<DeviceOutput>, [Version; 2])> {
         let mut copies = Vec::new();
-        let outputs = self.run_with(inputs, |workspace, device_outputs| {
-            device_outputs.ask_for_copies(workspace, inputs).map(|made| copies = made)
+        let outputs = self.run_with(inputs, |workspace| {
+            workspace.ask_for_copies(inputs).map(|made| copies = made)
         })?;
         Ok((copies, [outputs.version, outputs.state_version]))
     }
@@ -137,7 +137,7 @@ impl Session {
         inputs: &[TensorView<'_>],
         shapes: &[(usize, Extents)],
     ) -> Result<Outputs<'_>> {
-        self.run_with(inputs, |workspace, _| {
+        self.run_with(inputs, |workspace| {
             let mut shapes = shapes.iter();
             shapes
                 .try_for_each(|(position, shape)| workspace.check_output(inputs, *position, shape))
@@ -149,7 +149,7 @@ impl Session {
     fn run_with(
         &mut self,
         inputs: &[TensorView<'_>],
-        before: impl FnOnce(&mut Workspace, &mut DeviceOutputs) -> Result<()>,
+        before: impl FnOnce(&mut Workspace) -> Result<()>,
     ) -> Result<Outputs<'_>> {
         let pin = match self.on_swap {
             OnSwap::Pin(runs @ 1..) if !self.weights.is_pinned() => Some(runs),
@@ -168,7 +168,7 @@ impl Session {
         }
         let (key, version) = (mix(self.seed.get(), self.runs_since_seed), bank.version);
         let outcome = bank.intact().and_then(|weights| {
-            before(&mut self.workspace, &mut self.device_outputs)?;
+            before(&mut self.workspace)?;
             self.workspace.run(BankAccess::ReadOnly(weights), inputs, key)
         });
         drop(bank);
@@ -208,7 +208,6 @@ impl Session {
     /// it needs.
     pub fn trim(&mut self) {
         self.workspace.trim();
-        self.device_outputs.trim();
     }
 
     /// Restarts the random draws: they depend on the seed and on the runs since.

@@ -8,7 +8,7 @@ use super::workspace::Workspace;
 use super::{Estimate, Options, Outputs, RestorePolicy, RestoreReport, Version};
 use crate::backend::BankAccess;
 #[cfg(feature = "cuda")]
-use crate::backend::cuda::ProducerStreams;
+use crate::backend::cuda::ForeignStreams;
 use crate::checkpoint::discover::{self, Query};
 use crate::checkpoint::publish::resumable::{COUNTERS_KEY, resumable_before};
 use crate::checkpoint::{self, Binding, Publisher, ReadBuffers, Reader, Stamp, WeightSource};
@@ -157,13 +157,19 @@ impl Trainer {
     /// Makes the next run of an entry wait, on the GPU, for the work that writes its inputs.
     #[doc(hidden)]
     #[cfg(feature = "cuda")]
-    pub fn run_after(&mut self, entry: &str, streams: &ProducerStreams<'_>) -> Result<()> {
+    pub fn run_after(&mut self, entry: &str, streams: &ForeignStreams<'_>) -> Result<()> {
         self.workspaces[self.engine.entry_named(entry)?].queue.run_after(streams)
     }
 
     /// The precision of its products, which is `F32` on a device that lacks the one asked for.
     pub fn precision(&self) -> Precision {
         self.engine.backend.precision()
+    }
+
+    /// The precision, and why it is not the one asked for, if it is not.
+    #[doc(hidden)]
+    pub fn describe_precision(&self) -> String {
+        describe_precision(self.engine.backend.device(), self.precision(), self.wanted_precision)
     }
 
     /// The number of optimizer steps so far, those before a resume included.
@@ -371,8 +377,7 @@ impl fmt::Debug for Trainer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Trainer");
         fields.field("entries", &self.entries()).field("steps", &self.steps());
-        let device = self.engine.backend.device();
-        let precision = describe_precision(device, self.precision(), self.wanted_precision);
+        let precision = self.describe_precision();
         fields.field("precision", &format_args!("{precision}")).finish_non_exhaustive()
     }
 }

@@ -1,5 +1,7 @@
 //! The memory for running one entry, laid out for the sizes of the last inputs.
 
+#[cfg(feature = "cuda")]
+use super::device_output::Spares;
 use super::engine::Engine;
 use super::recompute::recompute_to_fit;
 use super::sizes::NamedSizes;
@@ -28,6 +30,8 @@ pub(super) struct Workspace {
     pub(super) is_bound: bool,
     pub(super) output_shapes: Vec<Extents>,
     pub(super) state: SessionState,
+    #[cfg(feature = "cuda")]
+    pub(super) spares: Spares,
 }
 
 impl Workspace {
@@ -50,6 +54,8 @@ impl Workspace {
             is_bound: false,
             output_shapes: vec![Extents::new(); info.outputs().len()],
             state: SessionState::new(engine, entry, owner),
+            #[cfg(feature = "cuda")]
+            spares: Spares::new(owner.clone()),
         })
     }
 
@@ -141,6 +147,8 @@ impl Workspace {
         self.queue.trim();
         self.arena.trim();
         self.state.trim();
+        #[cfg(feature = "cuda")]
+        self.spares.trim();
     }
 
     /// Lays the memory out for these inputs, unless it is already.

@@ -47,21 +47,16 @@ fn each_gpu_and_driver_gets_what_it_has_and_the_same_results() {
 
 #[test]
 #[ignore = "needs a GPU or the stand-in driver"]
-fn only_the_kernels_that_a_model_needs_are_loaded_and_none_in_a_warm_run() {
+fn only_the_kernels_that_a_model_needs_are_loaded_and_none_in_a_run() {
     if !is_alone() {
         return;
     }
     let (graph, mut models) = (mlp(&[300, 8, 2]), Vec::new());
     // The first needs the kernels for new weights, for copies and for the end of a product too.
     for (precision, files) in [(Precision::BF16, 4), (Precision::BF16, 0), (Precision::F32, 1)] {
-        let mut session = None;
-        let load = || {
-            models.push(Model::new(&graph, on_gpu().precision(precision)).unwrap());
-            let session = session.insert(models.last().unwrap().session().unwrap());
-            session.reserve(&[("batch", 300)]).unwrap();
-        };
+        let load = || models.push(Model::new(&graph, on_gpu().precision(precision)).unwrap());
         assert_eq!(rise(["cuModuleLoadData"], load), [files], "{precision}");
-        let mut session = session.unwrap();
+        let mut session = models.last().unwrap().session().unwrap();
         let run = || {
             [1, 40, 300]
                 .into_iter()

@@ -104,6 +104,19 @@ fn cartpole_trains_to_its_goal_at_each_precision() {
 }
 
 #[test]
+fn a_command_warns_if_its_device_lacks_the_precision() {
+    let line = format!(
+        "worker {POLICY} --env cartpole --follow examples/cartpole/checkpoints --seconds 0.01"
+    );
+    for (precision, warns) in [("f32", false), ("bf16", true)] {
+        let output = command(&line).args(["--precision", precision]).output().unwrap();
+        let errors = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{errors}");
+        assert_eq!(errors.contains("cpu has no tensor cores for bf16"), warns, "{errors}");
+    }
+}
+
+#[test]
 fn the_cpu_computes_in_f32_and_says_so() {
     let (graph, x) = (mlp(&[4, 9, 2]), random(0, &[3, 4]));
     let full = step(&mut cpu_model(&graph).session().unwrap(), &[x.view()]).unwrap();

@@ -89,8 +89,7 @@ fn narrow_kernels_are_loaded_once_and_only_for_a_model_that_needs_them() {
             run(&Model::new(&graph, on_gpu().dtype(dtype)).unwrap(), &inputs);
         })
     });
-    // The first run also needs the kernels for copies and for the end of a product.
-    assert_eq!(loads, [[3, 1], [1, 0], [0, 0], [1, 0]]);
+    assert_eq!(loads, [[0, 1], [1, 0], [0, 0], [1, 0]]);
     drop(first);
     assert_eq!(levels(), nothing);
 

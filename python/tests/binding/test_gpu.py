@@ -202,7 +202,8 @@ def test_the_processor_computes_in_f32_and_says_so(script):
     script("""
     model = sg.load(POLICY, precision="bf16")
     assert model.precision == sg.Trainer(model).precision == "f32"
-    assert "precision f32 (cpu has no tensor cores for bf16)" in repr(model)
+    for either in (model, sg.Trainer(model)):
+        assert "precision f32 (cpu has no tensor cores for bf16)" in repr(either)
     for make in (lambda **it: sg.load(POLICY, **it), lambda **it: sg.Trainer(model, **it)):
         np.testing.assert_raises_regex(sg.ArgumentError, "tf32 or bf16", make, precision="f16")
     """)
@@ -232,6 +233,37 @@ def test_the_gpu_waits_for_a_producers_stream_and_the_host_waits_once(on_gpu):
         before, got = waits(), call(given)["logits"]
         assert before is None or waits() == before + 1
         np.testing.assert_array_equal(np.asarray(got), wanted)
+    """)
+
+
+def test_an_output_outlasts_its_consumers_pending_work_with_no_wait_on_the_host(on_gpu):
+    on_gpu(f"""{PRODUCER}
+    model, batches = sg.load(POLICY, device="cuda"), np.random.rand(7, 5, 4)
+    wanted = [model.run(obs)["logits"] for obs in batches]
+    session, stream = model.session(keep_outputs_on_device=True), c.c_void_p()
+    copies = [OnGpu(np.zeros((5, 2), "f")) for _ in batches]
+    assert not driver.cuCtxPushCurrent_v2(context)
+    assert not driver.cuStreamSynchronize(None)
+    assert not driver.cuStreamCreate(c.byref(stream), 1)
+    count = getattr(driver, "standin_count", None)
+
+    def waits():
+        return count and count(b"cuStreamSynchronize", -1) + count(b"cuEventSynchronize", -1)
+
+    before = waits()
+    for obs, copy in zip(batches, copies):
+        capsule = session.run(obs)["logits"].__dlpack__(stream=stream.value)
+        output = c.c_uint64.from_address(pointer_in(capsule, b"dltensor"))
+        assert not driver.cuMemcpyDtoDAsync_v2(copy.address, output, c.c_size_t(40), stream)
+        del capsule
+    assert before is None or waits() == before + len(batches)
+    # The last copy is still pending, so freeing its source has to wait.
+    del session, model
+    assert not driver.cuStreamSynchronize(stream)
+    for copy, logits in zip(copies, wanted):
+        to = c.c_void_p(copy.array.ctypes.data)
+        assert not driver.cuMemcpyDtoH_v2(to, copy.address, c.c_size_t(40))
+        np.testing.assert_array_equal(copy.array, logits)
     """)
 
 

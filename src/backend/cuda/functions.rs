@@ -53,7 +53,7 @@ macro_rules! functions {
         pub(super) struct Functions {
             $($file: OnceLock<($group, Module)>,)+
             /// For each of [`FAMILIES`].
-            products: [OnceLock<(Vec<Function<GemmParams>>, Module)>; 7],
+            products: [OnceLock<(Vec<Function<GemmParams>>, Module)>; FAMILIES.len()],
             /// Whether a kernel may start while the one before it ends.
             pub(super) starts_early: bool,
             /// Its lock keeps two threads from compiling the same file.

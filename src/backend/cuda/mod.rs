@@ -5,7 +5,7 @@
 //! | `library`, `driver`, `context`, `stream`, `graph`, `blas` | the driver's and cuBLAS's calls, and the objects that they make |
 //! | `gpu`, `memory` | an open device, and its page sources |
 //! | `target`, `params`, `ptx`, `functions`, `products`, `launch` | the kernels of `kernels/`, and which of them runs how |
-//! | `queue`, `replay`, `producers` | runs, which of them are replayed, and what they wait for |
+//! | `queue`, `replay`, `foreign` | runs, which of them are replayed, and what they wait for |
 //! | `editor`, `staging` | restores, and the buffers that their bytes pass through |
 
 pub mod api;
@@ -13,6 +13,7 @@ mod blas;
 mod context;
 mod driver;
 mod editor;
+mod foreign;
 mod functions;
 mod gpu;
 mod graph;
@@ -20,7 +21,6 @@ mod launch;
 mod library;
 mod memory;
 mod params;
-mod producers;
 mod products;
 mod ptx;
 mod queue;
@@ -38,8 +38,9 @@ use crate::memory::{GpuUsage, Owner, PageSource, Region};
 use crate::tensor::{DType, Tensor};
 use context::Context;
 pub use context::LocalCaptureMode;
+pub use foreign::ForeignStreams;
+pub(crate) use foreign::ForeignWork;
 use gpu::Gpu;
-pub use producers::ProducerStreams;
 use products::Cores;
 use std::sync::Arc;
 use target::VEC4;
@@ -57,6 +58,12 @@ impl Cuda {
         let cores = Cores::best(gpu.capability, precision);
         Ok(Self { gpu, host: Arc::new(host), cores, uses_blas: cores == Cores::Plain })
     }
+}
+
+/// The precision in which a GPU would compute. It opens no context.
+#[cfg(feature = "cli")]
+pub(crate) fn precision_on(index: u32, wanted: Precision) -> Result<Precision> {
+    Ok(Cores::best(context::Card::numbered(index)?.compute_capability()?, wanted).precision())
 }
 
 pub(super) struct AnyGpu;
@@ -107,6 +114,10 @@ impl Backend for Cuda {
 
     fn precision(&self) -> Precision {
         self.cores.precision()
+    }
+
+    fn load_kernels(&self, program: &Program) -> Result<()> {
+        launch::load_kernels(&self.gpu.functions, program, self.cores)
     }
 
     fn host(&self) -> &Cpu {

@@ -32,23 +32,22 @@ impl Cores {
         }
     }
 
-    /// The index in [`FAMILIES`]. The kernels for tensor cores read a B of any type.
+    /// The index in [`FAMILIES`] of the kernels for a B of this type.
     pub(super) fn family(self, b_dtype: DType) -> usize {
-        match (self, b_dtype) {
-            (Self::Plain, DType::BF16) => 1,
-            (Self::Plain, DType::F16) => 2,
-            (Self::Plain, _) => 0,
-            (Self::Mma(Precision::TF32), _) => 3,
-            (Self::Mma(_), _) => 4,
-            (Self::Wgmma(Precision::TF32), _) => 5,
-            (Self::Wgmma(_), _) => 6,
-        }
+        let suits = |it: &Family| it.cores == self && it.b_dtype.is_none_or(|only| only == b_dtype);
+        FAMILIES
+            .iter()
+            .position(suits)
+            .expect("each precision and each type of weights has kernels")
     }
 }
 
 /// A file of `kernels/` that has one kernel for each tile.
 pub(super) struct Family {
     name: &'static str,
+    cores: Cores,
+    /// The only type of B that it reads, if there is one.
+    b_dtype: Option<DType>,
     pub(super) ptx: &'static str,
     pub(super) tiles: &'static [TileConfig],
     /// The dynamic shared memory of a block.
@@ -62,12 +61,14 @@ impl Family {
 }
 
 macro_rules! family {
-    ($file:ident, $tiles:ident, $shared_bytes:expr) => {
+    ($file:ident, $cores:expr, $b_dtype:expr) => {
         Family {
             name: stringify!($file),
+            cores: $cores,
+            b_dtype: $b_dtype,
             ptx: ptx!($file),
-            tiles: &$tiles,
-            shared_bytes: $shared_bytes,
+            tiles: if matches!($cores, Cores::Plain) { &PLAIN_TILES } else { &TENSOR_TILES },
+            shared_bytes: if matches!($cores, Cores::Plain) { 0 } else { TENSOR_SHARED_BYTES },
         }
     };
 }
@@ -76,13 +77,13 @@ macro_rules! family {
 const TENSOR_SHARED_BYTES: usize = 96 << 10;
 
 pub(super) static FAMILIES: [Family; 7] = [
-    family!(gemm, PLAIN_TILES, 0),
-    family!(gemm_bf16, PLAIN_TILES, 0),
-    family!(gemm_f16, PLAIN_TILES, 0),
-    family!(mma_tf32, TENSOR_TILES, TENSOR_SHARED_BYTES),
-    family!(mma_bf16, TENSOR_TILES, TENSOR_SHARED_BYTES),
-    family!(wgmma_tf32, TENSOR_TILES, TENSOR_SHARED_BYTES),
-    family!(wgmma_bf16, TENSOR_TILES, TENSOR_SHARED_BYTES),
+    family!(gemm, Cores::Plain, Some(DType::F32)),
+    family!(gemm_bf16, Cores::Plain, Some(DType::BF16)),
+    family!(gemm_f16, Cores::Plain, Some(DType::F16)),
+    family!(mma_tf32, Cores::Mma(Precision::TF32), None),
+    family!(mma_bf16, Cores::Mma(Precision::BF16), None),
+    family!(wgmma_tf32, Cores::Wgmma(Precision::TF32), None),
+    family!(wgmma_bf16, Cores::Wgmma(Precision::BF16), None),
 ];
 
 /// A kernel, and estimates of what its blocks cost.

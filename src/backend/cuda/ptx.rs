@@ -13,7 +13,8 @@ macro_rules! ptx {
 pub(super) use ptx;
 
 /// The instructions for an early start need `sm_90`, so the PTX has them as comments, and one file
-/// serves every GPU. `scripts/build-ptx --check` assembles both forms.
+/// serves every GPU. `scripts/build-ptx --check` reads the changes from here, and assembles both
+/// forms.
 pub(super) fn for_gpu(ptx: &'static str, starts_early: bool) -> Cow<'static, str> {
     const CHANGES: [(&str, &str); 4] = [
         (".target sm_61\n", ".target sm_90\n"),

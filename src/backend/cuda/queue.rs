@@ -4,12 +4,12 @@
 use super::Cuda;
 use super::blas::Blas;
 use super::editor::GpuEditor;
+use super::foreign::{ForeignStreams, ForeignWork};
 use super::launch::{
-    ArenaTail, Launcher, Status, address_in_place, aligned_ranges, bank_of, load_kernels,
-    max_launches, suits_blas,
+    ArenaTail, Launcher, Status, address_in_place, aligned_ranges, bank_of, max_launches,
+    suits_blas,
 };
 use super::memory::{PageLockedPages, address_in};
-use super::producers::{ProducerStreams, Producers};
 use super::products::Cores;
 use super::replay::GraphCache;
 use super::staging::{Staging, half_for_restores, half_for_writes};
@@ -31,7 +31,8 @@ const MOST_BYTES_BY_KERNEL: usize = 64 << 10;
 /// The fields drop in this order, with the stream last.
 pub(super) struct GpuQueue {
     graphs: GraphCache,
-    producers: Producers,
+    /// What writes the next run's inputs.
+    producers: ForeignWork,
     /// Where on the GPU the next run copies its outputs, if anywhere.
     destinations: Vec<u64>,
     cores: Cores,
@@ -62,7 +63,7 @@ impl GpuQueue {
             || owner.region(Purpose::Transfer, Arc::new(PageLockedPages(Arc::clone(gpu))));
         Ok(Self {
             graphs: GraphCache::default(),
-            producers: Producers::default(),
+            producers: ForeignWork::default(),
             destinations: Vec::new(),
             cores: *cores,
             blas: None,
@@ -83,6 +84,7 @@ impl GpuQueue {
     ) -> Result<()> {
         let Self { graphs, destinations, cores, blas, page_locked, prepared, stream, .. } = self;
         self.producers.put_before(stream)?;
+        self.producers.forget();
         Status::write_fresh(memory.key, page_locked.bytes_mut());
         let status = memory.arena.address() + prepared.tail.status as u64;
         for (input, place) in memory.inputs.iter().zip(ArenaTail::inputs(program, layout)) {
@@ -202,7 +204,6 @@ impl Queue for GpuQueue {
         let tensors = program.state.len() + program.inputs.len() + program.outputs.len();
         self.graphs.reserve(layout.sizes().len() + tensors + 2, max_launches(program, layout));
 
-        load_kernels(&self.stream.gpu.functions, program, self.cores)?;
         let is_large = |kernel: &Kernel| matches!(kernel, Kernel::MatMul(product) if suits_blas(product, layout));
         if self.may_start_blas && program.all_kernels().any(is_large) {
             let _current = self.stream.gpu.context.enter()?;
@@ -229,13 +230,13 @@ impl Queue for GpuQueue {
         }
     }
 
-    fn run_after(&mut self, streams: &ProducerStreams<'_>) -> Result<()> {
-        let _current = self.stream.gpu.context.enter()?;
-        self.producers.record(streams, &self.stream)
+    fn run_after(&mut self, streams: &ForeignStreams<'_>) -> Result<()> {
+        self.producers.record_on(&self.stream.gpu, streams)
     }
 
-    fn copy_outputs_to(&mut self, addresses: &[u64]) {
-        addresses.clone_into(&mut self.destinations);
+    fn copy_outputs_to(&mut self, targets: &[(u64, &ForeignWork)]) -> Result<()> {
+        let queued = targets.iter().try_for_each(|(_, readers)| readers.put_before(&self.stream));
+        queued.map(|()| self.destinations.extend(targets.iter().map(|target| target.0)))
     }
 
     /// The inputs are still on the GPU.

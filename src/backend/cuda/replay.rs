@@ -134,7 +134,8 @@ impl GraphCache {
         entry.graph.as_ref().map(|(_, graph)| graph)
     }
 
-    /// Gives an entry whose graph suits the work, or none if the next such run is to try again.
+    /// Gives the entry for a kind that has none: with a graph that does the work, or with no graph if
+    /// the kind is always to be launched. `None` means that only this run is.
     fn make_entry(&mut self, kind: u64, gpu: &Arc<Gpu>, work: Work<'_>) -> Option<usize> {
         let oldest = (0..CAPACITY).min_by_key(|&index| self.entries[index].last_used)?;
         // The launches report what is wrong with the work.
@@ -147,12 +148,13 @@ impl GraphCache {
         let (has_come_back, knows_outline) =
             (self.kinds.note(kind), self.outlines.note(outline.hash));
         let gets_its_own = has_come_back && self.entries[oldest].last_used == 0;
+        let may_build = if self.refuses_updates { has_come_back } else { knows_outline };
         let index = match donor.filter(|_| !self.refuses_updates) {
             Some((index, donor)) if !gets_its_own => {
                 self.kinds.note(hash_of(donor.key.iter().copied(), donor.bank));
                 index
             }
-            None if !knows_outline || (self.refuses_updates && !has_come_back) => return None,
+            None if !may_build => return None,
             _ => {
                 self.entries[oldest].forget();
                 oldest

@@ -189,7 +189,7 @@ impl Drop for Stream {
 /// A point in a stream to wait for.
 pub(super) struct Event {
     handle: Handle<sys::CUevent>,
-    gpu: Arc<Gpu>,
+    pub(super) gpu: Arc<Gpu>,
 }
 
 impl Event {

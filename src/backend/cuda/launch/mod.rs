@@ -99,7 +99,6 @@ pub(super) fn address_in_place(input: &TensorView<'_>, arena: &Region) -> Option
     (length > 0 && address.is_multiple_of(16) && !overlaps).then_some(address)
 }
 
-/// Loads the kernels of a program, so that no run has to.
 pub(super) fn load_kernels(functions: &Functions, program: &Program, cores: Cores) -> Result<()> {
     functions.layout()?;
     program.all_kernels().try_for_each(|kernel| match kernel {
