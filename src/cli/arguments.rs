@@ -1,6 +1,5 @@
 //! Arguments that several commands share.
 
-use crate::backend::cuda::precision_on;
 use crate::cuda::{self, MemoryPolicy};
 use crate::error::{Result, ensure, error, quoted};
 use crate::memory::parse_size;
@@ -115,7 +114,9 @@ impl ComputeArgs {
         let lacks_it = match device {
             _ if wanted == Precision::F32 => false,
             Device::Cpu => true,
-            Device::Cuda(index) => precision_on(index, wanted).is_ok_and(|used| used != wanted),
+            Device::Cuda(index) => cuda::devices().is_ok_and(|gpus| {
+                gpus.get(index as usize).is_some_and(|gpu| !gpu.supports(wanted))
+            }),
         };
         if lacks_it {
             eprintln!("warning: {device} has no tensor cores for {wanted}, so it computes in f32");

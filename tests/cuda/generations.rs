@@ -35,6 +35,10 @@ fn each_gpu_and_driver_gets_what_it_has_and_the_same_results() {
                     3 * usize::from(starts_early)
                 );
                 assert_eq!(used, if capability >= 80 { wanted } else { Precision::F32 });
+                assert_eq!(
+                    steadygraph::cuda::devices().unwrap()[0].supports(wanted),
+                    used == wanted
+                );
                 assert_eq!(description.contains("cuda:0 has no tensor cores for"), used != wanted);
                 assert!(
                     outputs == *if capability >= 80 { &rounded } else { &full },

@@ -7,7 +7,7 @@ const ROUNDING: [Precision; 2] = [Precision::TF32, Precision::BF16];
 
 /// GPUs before Ampere compute in `f32`.
 fn has_tensor_cores() -> bool {
-    steadygraph::cuda::devices().unwrap()[0].compute_capability >= (8, 0)
+    steadygraph::cuda::devices().unwrap()[0].supports(Precision::TF32)
 }
 
 #[test]

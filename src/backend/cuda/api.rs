@@ -21,7 +21,8 @@ use super::context::Card;
 use super::driver;
 use super::gpu::Gpu;
 pub use super::memory::MemoryPolicy;
-use crate::device::Device;
+use super::products::Cores;
+use crate::device::{Device, Precision};
 use crate::error::{Result, ensure, error};
 use crate::memory::GpuUsage;
 use crate::tensor::{DType, Elements, TensorView, byte_length, describe};
@@ -36,11 +37,17 @@ pub struct GpuInfo {
     pub name: String,
     /// All its memory, in use or not.
     pub total_bytes: usize,
-    /// Major and minor. The kernels need 6.1 or more, and a [`Precision`](crate::Precision) other than
-    /// `f32` needs 8.0.
+    /// Major and minor. The kernels need 6.1 or more.
     pub compute_capability: (u32, u32),
     /// Without it, memory is taken in segments that cannot grow in place.
     pub has_virtual_memory: bool,
+}
+
+impl GpuInfo {
+    /// Whether it computes in this precision when asked to. If not, it computes in `f32`.
+    pub fn supports(&self, precision: Precision) -> bool {
+        Cores::best(self.compute_capability, precision).precision() == precision
+    }
 }
 
 /// Lists the GPUs, and opens none. It fails if there is no driver.

@@ -60,12 +60,6 @@ impl Cuda {
     }
 }
 
-/// The precision in which a GPU would compute. It opens no context.
-#[cfg(feature = "cli")]
-pub(crate) fn precision_on(index: u32, wanted: Precision) -> Result<Precision> {
-    Ok(Cores::best(context::Card::numbered(index)?.compute_capability()?, wanted).precision())
-}
-
 pub(super) struct AnyGpu;
 
 impl Sizing for AnyGpu {
