@@ -9,6 +9,7 @@ mod deltas;
 
 use common::*;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc;
 use std::time::Duration;
 use steadygraph::memory::{CountingAllocator, HeapUsage, ProcessUsage, Purpose};
@@ -229,15 +230,22 @@ fn a_restorer_that_is_held_up_shows_in_every_status() {
     let mut pinned = restorer.0.session().unwrap();
     pinned.pin();
     restorer.0.assign(&weights(8.0)).unwrap();
+    let is_done = AtomicBool::new(false);
     std::thread::scope(|scope| {
-        // This waits for the pin, and keeps the restorer from its turn.
-        scope.spawn(|| restorer.0.assign(&weights(9.0)));
+        // One of these waits for the pin, and keeps the restorer from its turn. One that comes just after
+        // a switch to a shared bank finds a bank free.
+        scope.spawn(|| {
+            while !is_done.load(SeqCst) && restorer.0.assign(&weights(9.0)).is_ok() {
+                std::thread::yield_now();
+            }
+        });
         let mut step = 1;
         eventually(|| {
             step += 1;
             run.publish(step, &[]);
             member.1.status().stale_for > Duration::from_secs(1)
         });
+        is_done.store(true, SeqCst);
         drop(pinned);
     });
     run.publish(1 << 30, &[&member]);
