@@ -93,12 +93,12 @@ fn narrow_kernels_are_loaded_once_and_only_for_a_model_that_needs_them() {
     drop(first);
     assert_eq!(levels(), nothing);
 
-    let model = Model::new(&graph, in_bf16()).unwrap();
-    let (mut session, x) = (model.session().unwrap(), [random(0, &[1, 512])]);
+    // The first model keeps the GPU open, so the second try meets what the failure has left.
+    let first = gpu_model(&graph);
     controls::fail(Some(c"cuModuleGetFunction"), 3, 1, INVALID_VALUE);
-    assert_refused(step(&mut session, &[x[0].view()]), ErrorKind::Device, &["cuModuleGetFunction"]);
-    step(&mut session, &[x[0].view()]).unwrap();
-    drop((model, session));
+    assert_refused(Model::new(&graph, in_bf16()), ErrorKind::Device, &["cuModuleGetFunction"]);
+    run(&Model::new(&graph, in_bf16()).unwrap(), &inputs);
+    drop(first);
     assert_eq!(levels(), nothing);
 }
 
