@@ -36,24 +36,42 @@ pub struct BorrowedTensors<'py> {
 impl<'py> BorrowedTensors<'py> {
     #[inline]
     pub fn new(device: Device) -> Self {
-        crate::daemon::protect();
-        let (views, owners) = (SmallVec::new(), SmallVec::new());
-        Self { device, views, owners, notes_streams: false, streams: None }
+        Self::empty(device, false)
     }
 
     /// The views may be used only by a run that comes after [their streams](Self::with_streams).
     #[inline]
     pub fn for_run(device: Device) -> Self {
-        Self { notes_streams: device != Device::Cpu, ..Self::new(device) }
+        Self::empty(device, device != Device::Cpu)
+    }
+
+    /// It is built in place, since moving it takes a twentieth of a small run.
+    #[inline(always)]
+    fn empty(device: Device, notes_streams: bool) -> Self {
+        crate::daemon::protect();
+        Self {
+            device,
+            views: SmallVec::new(),
+            owners: SmallVec::new(),
+            notes_streams,
+            streams: None,
+        }
     }
 
     /// Gives `work` the streams that have been noted, if any.
-    #[inline]
+    #[inline(always)]
     pub fn with_streams(
         &self,
         work: impl FnOnce(&ForeignStreams<'_>) -> steadygraph::Result<()>,
     ) -> Outcome<()> {
-        let Some(streams) = &self.streams else { return Ok(()) };
+        self.streams.as_ref().map_or(Ok(()), |streams| Self::lend(streams, work))
+    }
+
+    #[cold]
+    fn lend(
+        streams: &Bound<'py, PyDict>,
+        work: impl FnOnce(&ForeignStreams<'_>) -> steadygraph::Result<()>,
+    ) -> Outcome<()> {
         let handles = streams.iter().map(|(_, stream)| Ok(stream.extract::<(u32, usize)>()?.1));
         let handles: SmallVec<[usize; 2]> = handles.collect::<PyResult<_>>()?;
         // SAFETY: only `_arrays` notes streams, and only those of the model's GPU.
