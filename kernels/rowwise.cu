@@ -2,7 +2,7 @@
 #include "epilogue.cuh"
 #include "group.cuh"
 
-enum Function { SOFTMAX, LOG_SOFTMAX, NORMALIZE };
+enum Function { SOFTMAX, LOG_SOFTMAX, NORMALIZE, RMS_NORMALIZE };
 
 struct RowWiseParams {
   const float* input;
@@ -32,11 +32,12 @@ KERNEL(rowwise, THREADS, 4)(const RowWiseParams p) {
   RowPart part = {p.input + row * p.length, rank_in(p.group),
                   row == index_of(p.group) ? p.length : 0, size_of(p.group)};
   auto itself = [](float x) { return x; };
-  float centre = p.function == NORMALIZE ? part.fold(p.group, 0, itself, Sum()) / p.length
-                                         : part.fold(p.group, -infinity(), itself, Max());
+  float centre = p.function == RMS_NORMALIZE ? 0
+                 : p.function == NORMALIZE   ? part.fold(p.group, 0, itself, Sum()) / p.length
+                                             : part.fold(p.group, -infinity(), itself, Max());
   auto weight = [=](float x) { return expf(x - centre); };
   float factor = 1, logarithm = 0;
-  if (p.function == NORMALIZE) {
+  if (p.function >= NORMALIZE) {
     auto square = [=](float x) { return (x - centre) * (x - centre); };
     factor = 1 / sqrtf(part.fold(p.group, 0, square, Sum()) / p.length + p.epsilon);
   } else if (p.function == SOFTMAX) {

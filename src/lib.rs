@@ -57,6 +57,8 @@ mod files;
 #[cfg(feature = "cli")]
 mod fit;
 mod fork;
+#[cfg(feature = "generate")]
+pub mod generate;
 mod graph;
 mod interrupt;
 pub mod memory;
@@ -84,6 +86,8 @@ pub use checkpoint::publish::hold::{hold, release};
 pub use checkpoint::{bind::binding::Binding, publish::publisher::Publisher};
 pub use device::{Device, Precision};
 pub use error::{Error, ErrorKind, Result};
+#[cfg(feature = "generate")]
+pub use generate::LanguageModel;
 pub use graph::{Entry, Expr, Graph, GraphBuilder, State, TensorInfo, Updates, Value, Window};
 pub use runtime::{
     Estimate, FollowOptions, FollowStatus, FollowUpdate, Follower, Model, OnSwap, Options, Outputs,

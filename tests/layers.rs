@@ -18,7 +18,7 @@ const LAYERS: [&[&str]; 15] = [
     &["checkpoint"],
     &["runtime"],
     &["rundir"],
-    &["candle", "data", "rollout", "monitor"],
+    &["candle", "data", "generate", "rollout", "monitor"],
     &["fit"],
 ];
 

@@ -159,6 +159,11 @@ fn composite(
                 (g.reduce_mean(dy, &[-1], true)?, g.reduce_mean(weighted, &[-1], true)?);
             g.expr((dy - shift - y * slope) / std_dev)
         }
+        Composite::RmsNormalize { epsilon } => {
+            let root = g.root_mean_square(x, &[-1], epsilon.get())?;
+            let slope = g.reduce_mean(weighted, &[-1], true)?;
+            g.expr((dy - y * slope) / root)
+        }
     }
 }
 

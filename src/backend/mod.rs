@@ -15,7 +15,7 @@ mod cases;
 use crate::compile::{ByteRange, Layout, Packing, Program, Target, WeightLocation};
 use crate::device::{Device, Precision};
 use crate::error::{Result, error};
-use crate::memory::{GpuUsage, Owner, PageSource, Region};
+use crate::memory::{GpuUsage, Owner, PageSource, PagedCache, Region};
 use crate::tensor::{DType, Elements, Tensor, TensorView};
 use cpu::Cpu;
 pub(crate) use pieces::{
@@ -31,6 +31,11 @@ pub(crate) trait Backend: Send + Sync {
     /// The precision in which it really computes products.
     fn precision(&self) -> Precision {
         Precision::F32
+    }
+
+    /// The type in which a paged cache holds keys and values of this length.
+    fn cache_dtype(&self, _head_dim: usize) -> DType {
+        DType::F32
     }
 
     /// Loads what a program needs, which may take seconds, so that no run has to.
@@ -218,6 +223,7 @@ pub(crate) struct RunMemory<'a> {
     pub(crate) constants: &'a Region,
     pub(crate) inputs: &'a [TensorView<'a>],
     pub(crate) state: Option<&'a mut Region>,
+    pub(crate) cache: Option<&'a mut PagedCache>,
     /// Decides the run's random draws.
     pub(crate) key: u64,
 }

@@ -28,3 +28,8 @@ pub(super) fn out_of_range(
         }
     }
 }
+
+#[cold]
+pub(super) fn no_cache() -> Error {
+    error!(Unsupported, "a language model has no sessions; call `generate` or `score`")
+}

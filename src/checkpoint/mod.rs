@@ -4,6 +4,7 @@
 //! Wherever a path names a checkpoint or a folder of them, it may also be `s3://bucket/key`.
 #![forbid(unsafe_code)]
 
+pub(crate) mod adapter;
 pub(crate) mod bind;
 pub(crate) mod discover;
 pub(crate) mod publish;

@@ -10,6 +10,7 @@ mod devices;
 mod estimate;
 mod eval;
 mod fit;
+mod generate;
 mod hold;
 mod inspect;
 mod optimizer;
@@ -19,6 +20,7 @@ mod progress;
 mod regression;
 mod report;
 mod run;
+mod serve;
 mod soak;
 mod supervise;
 mod train;
@@ -60,6 +62,10 @@ enum Command {
     Convert(convert::ConvertCommand),
     /// Act greedily in an environment, reloading as checkpoints appear
     Worker(worker::WorkerCommand),
+    /// Continue a prompt with a language model, and print the text as it comes
+    Generate(Box<generate::GenerateCommand>),
+    /// Serve a language model by OpenAI's HTTP interface, reloading as checkpoints appear
+    Serve(Box<serve::ServeCommand>),
     /// Make all followers of a location serve one step, while the trainer goes on
     Hold(hold::HoldCommand),
     /// End a hold, so that followers take the newest checkpoint again
@@ -108,6 +114,8 @@ pub(crate) fn run(arguments: Vec<OsString>) -> ExitCode {
         Command::Inspect(command) => command.execute(),
         Command::Convert(command) => command.execute(),
         Command::Worker(command) => command.execute(),
+        Command::Generate(command) => command.execute(!cli.json),
+        Command::Serve(command) => command.execute(),
         Command::Hold(command) => command.execute(),
         Command::Release(command) => command.execute(),
         Command::Train(command) => command.execute(),

@@ -35,6 +35,9 @@ impl Kernel {
             Self::Loop(x) => {
                 product(&[x.iterations]) * x.body.iter().map(|x| x.operations(layout)).sum::<f64>()
             }
+            Self::Sample(x) => 5.0 * product(&[x.rows, x.vocabulary]),
+            // The lengths of its sequences are data.
+            Self::PagedAttention(_) => 0.0,
             Self::Pack(_) | Self::Gather(_) | Self::Scatter(_) | Self::Guard(_) => 0.0,
         }
     }
@@ -64,6 +67,8 @@ impl Kernel {
             Self::Attention(x) => {
                 titled("attention", &[x.batch, x.queries.rows.length, x.keys.rows.length])
             }
+            Self::PagedAttention(x) => titled("paged attention", &[x.span_count]),
+            Self::Sample(x) => titled("sample", &[x.rows, x.vocabulary]),
             Self::Reduce(x) => titled("reduce", &[x.input.outer, x.input.length, x.input.inner]),
             Self::Gather(x) => titled("gather", &[x.indexing.count, x.indexing.data.inner]),
             Self::Scatter(x) => titled("scatter", &[x.indexing.count, x.indexing.data.inner]),

@@ -1,6 +1,7 @@
 //! The kernels that a back end implements. All their sizes are indices into a table that is
 //! evaluated when a run's shapes change, so no kernel is ever rebuilt.
 
+use crate::graph::decoding::AttentionLayer;
 use crate::graph::{BinaryOp, Composite, ReduceOp, UnaryOp};
 use crate::tensor::DType;
 use smallvec::{SmallVec, smallvec};
@@ -85,6 +86,8 @@ pub(crate) enum Kernel {
     Unpool(Unpool),
     RowWise(RowWise),
     Attention(Attention),
+    PagedAttention(PagedAttention),
+    Sample(Sample),
     Reduce(Reduce),
     Gather(Gather),
     Scatter(Scatter),
@@ -233,6 +236,8 @@ pub(crate) struct MatMul {
     pub(crate) output: View,
     /// A's rows are contiguous, B is packed, and the output densely fills its buffer.
     pub(crate) is_dense: bool,
+    /// The order of each sum depends on `k` and `n` alone, so a row's bits do not depend on the others.
+    pub(crate) is_batch_invariant: bool,
     /// The output's height and width, if Winograd's algorithm applies: an ungrouped 3×3 convolution
     /// with stride and dilation 1, channels last and in multiples of 16, and B packed.
     pub(crate) winograd_size: Option<[SizeId; 2]>,
@@ -319,6 +324,30 @@ pub(crate) struct Attention {
     pub(crate) scale: f32,
     pub(crate) zeroes_nan: bool,
     pub(crate) output: Matrices,
+}
+
+/// See [`DecodingOp`](crate::graph::decoding::DecodingOp). All operands are dense.
+#[derive(Clone, Debug)]
+pub(crate) struct PagedAttention {
+    pub(crate) layer: AttentionLayer,
+    pub(crate) queries: View,
+    pub(crate) keys: View,
+    pub(crate) values: View,
+    pub(crate) spans: View,
+    pub(crate) pages: View,
+    pub(crate) rotations: Option<View>,
+    pub(crate) span_count: SizeId,
+    pub(crate) output: BufferId,
+}
+
+/// See [`DecodingOp`](crate::graph::decoding::DecodingOp). All operands are dense.
+#[derive(Clone, Debug)]
+pub(crate) struct Sample {
+    pub(crate) logits: View,
+    pub(crate) settings: View,
+    pub(crate) rows: SizeId,
+    pub(crate) vocabulary: SizeId,
+    pub(crate) output: BufferId,
 }
 
 /// A dense tensor seen as `[outer, length, inner]`.
@@ -445,6 +474,20 @@ impl Kernel {
             Self::Attention(Attention { queries, keys, values, mask, .. }) => {
                 [queries, keys, values].into_iter().chain(mask).map(|x| x.starts.buffer).collect()
             }
+            Self::PagedAttention(PagedAttention {
+                queries,
+                keys,
+                values,
+                spans,
+                pages,
+                rotations,
+                ..
+            }) => [queries, keys, values, spans, pages]
+                .into_iter()
+                .chain(rotations)
+                .map(|x| x.buffer)
+                .collect(),
+            Self::Sample(sample) => smallvec![sample.logits.buffer, sample.settings.buffer],
             Self::Reduce(reduce) => smallvec![reduce.input.view.buffer],
             Self::Gather(Gather { indexing, .. }) => {
                 smallvec![indexing.data.view.buffer, indexing.indices.buffer]
@@ -475,6 +518,8 @@ impl Kernel {
             | Self::Pool(Pool { output, .. })
             | Self::Unpool(Unpool { output, .. })
             | Self::RowWise(RowWise { output, .. })
+            | Self::PagedAttention(PagedAttention { output, .. })
+            | Self::Sample(Sample { output, .. })
             | Self::Reduce(Reduce { output, .. })
             | Self::Gather(Gather { output, .. }) => *output,
             Self::Loop(Loop { carries, stacks, .. }) => {

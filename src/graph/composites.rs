@@ -56,6 +56,15 @@ impl GraphBuilder {
         self.reshape(normalized, &shape)
     }
 
+    /// An RMS norm over the last axis, without its weight.
+    #[track_caller]
+    pub(crate) fn rms_normalize(&mut self, x: Value, epsilon: f32) -> Result<Value> {
+        let root = self.root_mean_square(x, &[-1], epsilon)?;
+        let definition = self.div(x, root)?;
+        let kind = Composite::RmsNormalize { epsilon: FloatBits::new(epsilon) };
+        self.mark_composite(kind, definition, x, -1)
+    }
+
     #[track_caller]
     pub(crate) fn root_mean_square(
         &mut self,

@@ -75,6 +75,7 @@ impl Evaluator<'_> {
             | Op::Random { .. }
             | Op::Scatter { .. }
             | Op::Scan(_)
+            | Op::Decoding(_)
             | Op::Fused(_) => {
                 return Err(error!(InvalidGraph, "{op} is not computed by element"));
             }

@@ -159,6 +159,7 @@ impl Op {
                 combine.map(|op| binary(op, &wanted, updates)).transpose()?;
                 Ok((*data).clone())
             }
+            (Self::Decoding(op), _) => op.infer(operands),
             (Self::Scan(op), _) => scan(op, operands),
             (Self::Composite(_), [definition, x]) => same_type(definition, x),
             _ => Err(error!(InvalidGraph, "it does not take {} operands", operands.len())),

@@ -6,6 +6,7 @@ mod composites;
 mod condition;
 mod conv_transpose;
 mod copy;
+pub(crate) mod decoding;
 mod elementwise;
 pub(crate) mod evaluate;
 mod expr;

@@ -30,6 +30,8 @@ pub(crate) struct Naming {
     pub(crate) constants: HashSet<String>,
     /// Variables that no optimizer changes.
     pub(crate) untrained: HashSet<String>,
+    /// Whether a LoRA adapter restores onto the last whole checkpoint, as for a language model.
+    pub(crate) takes_adapters: bool,
 }
 
 /// Whether the pattern is the text, with `*` for any parts of it.

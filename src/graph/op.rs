@@ -1,6 +1,7 @@
 //! The closed set of primitives, and the nodes that apply them.
 
 use super::Condition;
+use super::decoding::DecodingOp;
 use super::window::WindowAxis;
 use crate::tensor::{DType, Dim, Shape, Tensor, describe};
 use smallvec::SmallVec;
@@ -129,6 +130,7 @@ pub(crate) enum Op {
         kernel: Shape,
         strides: Vec<WindowAxis>,
     },
+    Decoding(DecodingOp),
     /// A fused kernel that the compiler puts in place of a composite, never in a sealed graph.
     Fused(Fused),
 }
@@ -153,7 +155,13 @@ pub(crate) enum ScanOp {
 pub(crate) enum Composite {
     Softmax,
     LogSoftmax,
-    Normalize { epsilon: FloatBits },
+    Normalize {
+        epsilon: FloatBits,
+    },
+    /// Divides by the root of the mean square.
+    RmsNormalize {
+        epsilon: FloatBits,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

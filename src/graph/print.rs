@@ -65,6 +65,7 @@ impl fmt::Display for Op {
                 write!(f, "is the gradient of max pool {}", describe_pool(kernel, strides))
             }
             Self::Composite(kind) => write!(f, "is {}", lower(kind)),
+            Self::Decoding(op) => f.write_str(&lower(op)),
             Self::Fused(kind) => write!(f, "fused {}", lower(kind)),
         }
     }

@@ -1,7 +1,7 @@
 //! A graph's initial weights, which a model copies and then no longer needs.
 #![cfg_attr(not(feature = "onnx"), expect(dead_code))]
 
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result, ensure, error};
 use crate::memory::return_free_heap;
 use crate::tensor::{DType, Extents, Tensor, byte_length};
 use std::fs::{File, Metadata};
@@ -24,6 +24,8 @@ pub(crate) enum InitialValue {
         dtype: DType,
         shape: Extents,
     },
+    /// Floats that only the first restore brings. No graph that a user holds has these either.
+    Absent(Extents),
 }
 
 /// A model's file, or its external data. It is kept open, so it may be removed or replaced.
@@ -68,13 +70,14 @@ impl InitialValue {
         match self {
             Self::InMemory(tensor) => tensor.dtype(),
             Self::InFile { dtype, .. } => *dtype,
+            Self::Absent(_) => DType::F32,
         }
     }
 
     pub(crate) fn shape(&self) -> &[usize] {
         match self {
             Self::InMemory(tensor) => tensor.shape(),
-            Self::InFile { shape, .. } => shape,
+            Self::InFile { shape, .. } | Self::Absent(shape) => shape,
         }
     }
 
@@ -85,14 +88,19 @@ impl InitialValue {
                 let tensor = Tensor::filled(dtype, &shape, |bytes| file.read_at(bytes, offset))?;
                 file.check_unchanged().map(|()| tensor)
             }
+            Self::Absent(_) => Err(Self::absent()),
         }
+    }
+
+    pub(crate) fn absent() -> Error {
+        error!(InvalidArgument, "the graph has no initial weights")
     }
 
     /// The value in a graph that a user holds.
     pub(crate) fn tensor(&self) -> &Tensor {
         match self {
             Self::InMemory(tensor) => tensor,
-            Self::InFile { .. } => {
+            Self::InFile { .. } | Self::Absent(_) => {
                 unreachable!("weights stay in a file only on their way to a model")
             }
         }
@@ -101,7 +109,7 @@ impl InitialValue {
     /// Fails if what has been read of it may be parts of several states of its file.
     pub(crate) fn check_unchanged(&self) -> Result<()> {
         match self {
-            Self::InMemory(_) => Ok(()),
+            Self::InMemory(_) | Self::Absent(_) => Ok(()),
             Self::InFile { file, .. } => file.check_unchanged(),
         }
     }

@@ -23,7 +23,7 @@ pub enum Purpose {
     Staging,
     /// A session's activations and outputs.
     Arena,
-    /// What a session keeps between runs.
+    /// What a session keeps between runs, and a language model's KV cache.
     State,
     /// The host's page-locked memory, through which data passes to and from a GPU.
     Transfer,

@@ -6,7 +6,9 @@ use crate::checkpoint::Variables;
 use crate::compile::{Compiled, Layout, Packing, WeightLocation, compile};
 use crate::error::{Result, error, quoted};
 use crate::graph::{Entry, Graph, Structure};
-use crate::memory::{ALIGNMENT, Owner, Purpose, Region, Usage, return_free_heap};
+use crate::memory::{
+    ALIGNMENT, GpuUsage, Owner, Purpose, Region, Usage, available, return_free_heap,
+};
 use crate::tensor::{DType, Elements, Tensor, TensorView, fixed_extents};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -98,6 +100,12 @@ impl Engine {
 
     pub(super) fn usage(&self, owner: &Owner) -> Usage {
         Usage { gpu: self.backend.usage(), ..owner.usage() }
+    }
+
+    /// How many more bytes the device's limit allows now.
+    pub(super) fn room(&self) -> usize {
+        let left = |usage: GpuUsage| usage.limit_bytes.saturating_sub(usage.reserved_bytes);
+        self.backend.usage().map_or_else(available, left)
     }
 
     pub(super) fn entry_named(&self, entry: &str) -> Result<usize> {

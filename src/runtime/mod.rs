@@ -1,6 +1,7 @@
 //! Models, their banks of weights, the sessions that run them, and followers that keep them fresh.
 #![forbid(unsafe_code)]
 
+mod decoding;
 #[cfg(feature = "cuda")]
 mod device_output;
 mod engine;

@@ -9,6 +9,7 @@ use super::{
 };
 use crate::backend::Backend;
 use crate::backend::cpu::InstructionSet;
+use crate::checkpoint::adapter::{self, Base};
 use crate::checkpoint::discover::{self, Query};
 use crate::checkpoint::{
     self, Binding, FilesRead, FoundFile, InMemory, ReadBuffers, Stamp, Variables, WeightSource,
@@ -19,6 +20,7 @@ use crate::graph::{Entry, Graph, TensorInfo};
 use crate::interrupt::gives_up_on_pin;
 use crate::memory::watch_counters::WatchCounters;
 use crate::memory::{Owner, SwapReader, Usage};
+use crate::sync::lock;
 use crate::tensor::{Tensor, TensorView};
 use std::collections::BTreeMap;
 use std::fmt;
@@ -60,6 +62,8 @@ pub(super) struct ModelInner {
     pub(super) banks: Banks,
     staging: Mutex<Staging>,
     followers: Followers,
+    /// What an adapter would be merged with, if the weights are a whole checkpoint or an adapter on one.
+    pub(super) base: Mutex<Option<Base>>,
 }
 
 /// The working memory of restores, which take turns with it.
@@ -128,8 +132,8 @@ impl Model {
         let staging = Mutex::new(Staging { buffers: ReadBuffers::new(&owner), installer });
         let banks = Banks::new(&engine, &owner, live, options.restore_timeout);
         banks.show_pins(&owner);
-        let followers = Followers::default();
-        Self(Arc::new(ModelInner { engine, options, owner, banks, staging, followers }))
+        let (followers, base) = Default::default();
+        Self(Arc::new(ModelInner { engine, options, owner, banks, staging, followers, base }))
     }
 
     /// The memory that a model of this graph would take, with one session of its first entry that
@@ -180,10 +184,30 @@ impl Model {
     ) -> Result<(RestoreReport, FilesRead)> {
         let Staging { buffers, installer } = &mut *self.staging()?;
         installer.threads = threads;
-        let file = checkpoint::Reader::open(found, buffers)?;
-        let source = WeightSource::file(file, &self.0.engine.variables, binding)?;
+        let (source, base) = self.open(found, binding, buffers)?;
         let files_read = source.files_read.clone();
-        Ok((self.install(installer, source)?, files_read))
+        Ok((self.install(installer, source, base)?, files_read))
+    }
+
+    /// Also gives the base that the model has once it has taken these weights.
+    fn open<'a>(
+        &self,
+        found: FoundFile<'_>,
+        binding: &Binding,
+        buffers: &'a mut ReadBuffers,
+    ) -> Result<(WeightSource<'a>, Option<Base>)> {
+        let variables = &*self.0.engine.variables;
+        if adapter::is_adapter(&found.path, variables) {
+            let base = lock(&self.0.base).clone();
+            return Ok((
+                adapter::source(found, (variables, binding), base.as_ref(), buffers)?,
+                base,
+            ));
+        }
+        let source =
+            WeightSource::file(checkpoint::Reader::open(found, buffers)?, variables, binding)?;
+        let base = Base::of(&source, variables, binding);
+        Ok((source, base))
     }
 
     /// Restores into a shared bank, and leaves the model as it is. What the checkpoint does not give
@@ -196,8 +220,7 @@ impl Model {
     ) -> Result<(RestoreReport, FilesRead)> {
         let Staging { buffers, installer } = &mut *self.staging()?;
         installer.threads = self.0.options.threads_of_follower();
-        let file = checkpoint::Reader::open(found, buffers)?;
-        let mut source = WeightSource::file(file, &self.0.engine.variables, binding)?;
+        let (mut source, _) = self.open(found, binding, buffers)?;
         match before {
             Some(before) => installer.fill((standby, before), &mut source)?,
             None => installer.fill((standby, &self.reader(&self.0.owner).read()), &mut source)?,
@@ -260,7 +283,7 @@ impl Model {
             let Staging { buffers, installer } = &mut *self.staging()?;
             let source = WeightSource::memory(tensors, variables, binding, buffers)?;
             installer.threads = usize::MAX;
-            self.install(installer, WeightSource { stamp, ..source })?
+            self.install(installer, WeightSource { stamp, ..source }, None)?
         };
         self.0.followers.announce(report.version());
         Ok(report)
@@ -422,11 +445,15 @@ impl Model {
         &self,
         installer: &mut Installer,
         source: WeightSource<'_>,
+        base: Option<Base>,
     ) -> Result<RestoreReport> {
         let fed = source.bound.feeds.iter().map(|feed| feed.variable);
         let is_sharing = self.0.followers.check_sharing_allows(fed)?;
         let policy = if is_sharing { RestorePolicy::Swap } else { self.0.options.restore_policy };
         let report = installer.install(&self.0.banks, source, policy)?;
+        if self.0.engine.variables.takes_adapters() {
+            *lock(&self.0.base) = base;
+        }
         if !is_sharing {
             // A follower that has been closed leaves its last shared bank mapped.
             self.0.banks.keep_only(&[]);

@@ -37,7 +37,7 @@ impl Workspace {
             };
             let (arena, constants) = (&mut self.arena, &self.engine.constants);
             let state = Some(&mut self.state.memory);
-            let memory = RunMemory { arena, bank, constants, inputs, state, key: 0 };
+            let memory = RunMemory { arena, bank, constants, inputs, state, cache: None, key: 0 };
             let mut laps = Vec::with_capacity(program.kernels.len() + 1);
             self.queue
                 .run_one_by_one(program, layout, memory, &mut || laps.push(Instant::now()))?;

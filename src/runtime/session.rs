@@ -11,7 +11,7 @@ use crate::backend::BankAccess;
 use crate::backend::cuda::ForeignStreams;
 use crate::error::{Result, ensure};
 use crate::graph::{Entry, mix};
-use crate::memory::SwapReader;
+use crate::memory::{PagedCache, SwapReader};
 use crate::seed::Seed;
 use crate::tensor::{Extents, Tensor, TensorView};
 use std::fmt;
@@ -122,7 +122,7 @@ impl Session {
         inputs: &[TensorView<'_>],
     ) -> Result<(Vec<DeviceOutput>, [Version; 2])> {
         let mut copies = Vec::new();
-        let outputs = self.run_with(inputs, |workspace| {
+        let outputs = self.run_with(inputs, None, |workspace| {
             workspace.ask_for_copies(inputs).map(|made| copies = made)
         })?;
         Ok((copies, [outputs.version, outputs.state_version]))
@@ -137,11 +137,20 @@ impl Session {
         inputs: &[TensorView<'_>],
         shapes: &[(usize, Extents)],
     ) -> Result<Outputs<'_>> {
-        self.run_with(inputs, |workspace| {
+        self.run_with(inputs, None, |workspace| {
             let mut shapes = shapes.iter();
             shapes
                 .try_for_each(|(position, shape)| workspace.check_output(inputs, *position, shape))
         })
+    }
+
+    /// Runs a decoding step, whose keys and values go to the cache.
+    pub(crate) fn run_with_cache(
+        &mut self,
+        inputs: &[TensorView<'_>],
+        cache: &mut PagedCache,
+    ) -> Result<Outputs<'_>> {
+        self.run_with(inputs, Some(cache), |_| Ok(()))
     }
 
     /// `before` sees the state that the run will start from, and may refuse it.
@@ -149,6 +158,7 @@ impl Session {
     fn run_with(
         &mut self,
         inputs: &[TensorView<'_>],
+        cache: Option<&mut PagedCache>,
         before: impl FnOnce(&mut Workspace) -> Result<()>,
     ) -> Result<Outputs<'_>> {
         let pin = match self.on_swap {
@@ -169,7 +179,7 @@ impl Session {
         let (key, version) = (mix(self.seed.get(), self.runs_since_seed), bank.version);
         let outcome = bank.intact().and_then(|weights| {
             before(&mut self.workspace)?;
-            self.workspace.run(BankAccess::ReadOnly(weights), inputs, key)
+            self.workspace.run(BankAccess::ReadOnly(weights), inputs, (cache, key))
         });
         drop(bank);
         outcome.inspect_err(|_| pin.into_iter().for_each(|_| self.unpin()))?;

@@ -104,7 +104,8 @@ impl Trainer {
         let trains = workspace.entry().trains();
         let key = if trains { key } else { mix(key, state.other_runs) };
         self.bank.intact()?;
-        let outcome = workspace.run(BankAccess::Writable(&mut self.bank.memory), inputs, key);
+        let outcome =
+            workspace.run(BankAccess::Writable(&mut self.bank.memory), inputs, (None, key));
         outcome.inspect_err(|cause| {
             // Only a run that got as far as its kernels can have written anything.
             let has_failed = matches!(

@@ -15,8 +15,13 @@ impl Version {
         Self { sequence, stamp }
     }
 
+    /// The version of a model whose first restore is to count as version 0.
+    pub(super) fn before_first() -> Self {
+        Self::new(u64::MAX, Stamp::default())
+    }
+
     pub(crate) fn next(self, stamp: Stamp) -> Self {
-        Self::new(self.sequence + 1, stamp)
+        Self::new(self.sequence.wrapping_add(1), stamp)
     }
 
     pub(super) fn stamp(self) -> Stamp {

@@ -11,7 +11,7 @@ use crate::compile::{Layout, Program};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::graph::Entry;
-use crate::memory::{self, Owner, Purpose, Region, human_bytes};
+use crate::memory::{Owner, PagedCache, Purpose, Region, human_bytes};
 use crate::tensor::{DType, Extents, TensorView};
 use std::sync::Arc;
 
@@ -72,7 +72,7 @@ impl Workspace {
         &mut self,
         bank: BankAccess<'_>,
         inputs: &[TensorView<'_>],
-        key: u64,
+        (cache, key): (Option<&mut PagedCache>, u64),
     ) -> Result<()> {
         self.bind(inputs)?;
         let engine = &*self.engine;
@@ -83,6 +83,7 @@ impl Workspace {
             constants: &engine.constants,
             inputs,
             state: Some(&mut self.state.memory),
+            cache,
             key,
         };
         self.queue.run(program, &self.layout, memory)?;
@@ -225,10 +226,7 @@ impl Workspace {
             return Err(refusal);
         }
         let backend = &self.engine.backend;
-        let free = backend.usage().map_or_else(memory::available, |usage| {
-            usage.limit_bytes.saturating_sub(usage.reserved_bytes)
-        });
-        let limit = free.saturating_add(self.arena.len());
+        let limit = self.engine.room().saturating_add(self.arena.len());
         let Some(step) = recompute_to_fit(self.program(), &self.sizes, backend.sizing(), limit)
         else {
             return Err(refusal);

@@ -2,7 +2,9 @@
 
 use crate::controls::{self, INVALID_VALUE, OUT_OF_MEMORY, count, rise};
 use crate::embedder::Embedder;
+use crate::language::Decoder;
 use crate::{common::*, harness::*, networks::*};
+use steadygraph::generate::{LanguageModel, LanguageOptions, Sampling};
 use steadygraph::{Binding, DType, Model, Precision, TensorView, Trainer, shape};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -282,4 +284,22 @@ fn with_tensors_on_the_gpu_a_run_is_one_graph_and_one_wait() {
         assert_eq!(rise(calls, run), if seed == 0 { [1, 0, 3, 0] } else { [1, 0, 0, 1] });
         assert!(kept[0].view().to_tensor().unwrap() == step(&mut beside, &[x.view()]).unwrap());
     }
+}
+
+#[test]
+#[ignore = "needs a GPU or the stand-in driver"]
+fn a_decoding_step_is_one_replay_while_its_sequences_and_its_cache_grow() {
+    if !is_alone() {
+        return;
+    }
+    let folder = Decoder { intermediate: 8, ..Decoder::ODD }.save();
+    let model = LanguageModel::load(&folder, LanguageOptions::new().runtime(on_gpu())).unwrap();
+    let [short, long] = [8, 28].map(|tokens| {
+        let (sampling, idle) = (Sampling::new().n(3).max_tokens(tokens), count("device_bytes"));
+        let calls = ["cuLaunchKernel", "cuGraphInstantiateWithFlags", UPDATE, "cuGraphLaunch"];
+        let counts = rise(calls, || drop(model.generate([vec![1; 5]], &sampling).unwrap()));
+        assert_eq!(count("device_bytes"), idle);
+        counts
+    });
+    assert_eq!(long, [short[0], short[1], short[2], short[3] + 20]);
 }

@@ -13,6 +13,8 @@ mod embedder;
 #[path = "../common/failing_reads.rs"]
 mod failing_reads;
 mod harness;
+#[path = "../common/language.rs"]
+mod language;
 mod networks;
 
 #[global_allocator]
@@ -24,6 +26,7 @@ static ALLOCATOR: steadygraph::memory::CountingAllocator =
 mod any_driver {
     mod commands;
     mod fleet;
+    mod generation;
     mod limits;
     mod memory;
     mod models;

@@ -5,7 +5,7 @@ use super::threads::{Scratch, ScratchRow};
 use crate::backend::{BankAccess, RunMemory};
 use crate::compile::kernel::{BufferId, View};
 use crate::compile::{Layout, Program, Space};
-use crate::memory::Region;
+use crate::memory::{PagedCache, Region};
 use crate::tensor::TensorView;
 use bytemuck::Pod;
 use smallvec::SmallVec;
@@ -20,6 +20,8 @@ pub(super) struct Frame<'a> {
     memories: [NonNull<[u8]>; 4],
     bank_is_writable: bool,
     pub(super) key: u64,
+    /// It is borrowed mutably for the run, so kernels may write its pages.
+    pub(super) cache: Option<&'a PagedCache>,
     /// The addresses that the running kernel writes. A read of them is a bug in the compiler.
     written: Range<usize>,
     /// The variables that a running update writes.
@@ -52,6 +54,7 @@ impl<'a> Frame<'a> {
             memories: [arena.into(), bank, memory.constants.bytes().into(), state.into()],
             bank_is_writable,
             key: memory.key,
+            cache: memory.cache.map(|cache| &*cache),
             written: 0..0,
             also_written: SmallVec::new(),
             inputs: memory.inputs,

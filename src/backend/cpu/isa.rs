@@ -75,6 +75,9 @@ pub(super) trait Isa: Copy + Send + Sync + 'static {
     }
 }
 
+/// The integers with a vector's bits. `bitcast` converts, and unlike `to_bits` is always inlined.
+pub(super) type Bits<I> = <<I as Isa>::Vector as SimdFloat<<I as Isa>::Token>>::Bits;
+
 #[derive(Clone, Copy)]
 pub(super) struct IsaToken<S, V>(S, PhantomData<V>);
 

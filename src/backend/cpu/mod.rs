@@ -12,11 +12,13 @@ mod isa;
 mod math;
 mod matmul;
 mod narrow;
+mod paged_attention;
 mod pool;
 mod queue;
 mod reduce;
 mod restore;
 mod rowwise;
+mod sample;
 mod simd;
 mod strided;
 mod target;
@@ -115,6 +117,8 @@ fn largest_cost(kernels: &[Kernel], layout: &Layout) -> usize {
         Kernel::Reduce(kernel) => reduce::cost(kernel, layout),
         Kernel::Loop(kernel) => largest_cost(&kernel.body, layout),
         Kernel::Pack(kernel) => pack::cost(kernel, layout),
+        // The products beside these cost more.
+        Kernel::PagedAttention(_) | Kernel::Sample(_) => 0,
         Kernel::Gather(_) | Kernel::Scatter(_) | Kernel::Guard(_) => 0,
     };
     kernels.iter().map(cost).max().unwrap_or(0)
@@ -138,6 +142,10 @@ fn run_kernels<I: Isa>(
             Kernel::Unpool(kernel) => unpool::run(isa, kernel, inputs, output, team),
             Kernel::RowWise(kernel) => rowwise::run(isa, kernel, inputs, output, team),
             Kernel::Attention(kernel) => attention::run(isa, kernel, inputs, output, team),
+            Kernel::PagedAttention(kernel) => {
+                paged_attention::run(isa, kernel, inputs, output, team)?
+            }
+            Kernel::Sample(kernel) => sample::run(isa, kernel, inputs, output, team),
             Kernel::Reduce(kernel) => reduce::run(isa, kernel, inputs, output, team),
             Kernel::Gather(kernel) => gather::gather(kernel, inputs, output, I::PANEL)?,
             Kernel::Scatter(kernel) => gather::scatter(kernel, inputs, output)?,

@@ -1,16 +1,39 @@
 //! The types in which weights are stored, which kernels widen to `f32` as they load them.
 #![allow(unsafe_code)]
 
-use super::isa::Isa;
+use super::isa::{Bits, Isa};
 use super::simd::{self, CACHE_LINE};
 use bytemuck::Pod;
-use fearless_simd::SimdBase;
+use fearless_simd::{Bytes, SimdBase};
 use half::{bf16, f16};
 #[cfg(target_arch = "x86_64")]
 use {fearless_simd::Simd, std::arch::x86_64 as x86};
 
+/// The mask of a word's high half, hidden from the compiler. It would turn the masking into a blend,
+/// which takes a port from the multiply-adds.
+#[derive(Clone, Copy)]
+pub(crate) struct HighHalves(u32);
+
+impl HighHalves {
+    #[inline(always)]
+    pub(super) fn new() -> Self {
+        Self(std::hint::black_box(0xffff_0000))
+    }
+}
+
 pub(crate) trait Weight: Pod + Send + Sync {
+    /// Whether [`load_pair`](Self::load_pair) gives the even and the odd elements, and not two halves.
+    const SPLITS_BY_PARITY: bool = false;
+
     fn widen(self) -> f32;
+
+    /// # Safety
+    /// Twice `LANES` elements are readable at `from`.
+    #[inline(always)]
+    unsafe fn load_pair<I: Isa>(isa: I, from: *const Self, _: HighHalves) -> [I::Vector; 2] {
+        // SAFETY: passed on from the caller.
+        unsafe { [Self::load(isa, from), Self::load(isa, from.add(I::LANES))] }
+    }
 
     /// # Safety
     /// `LANES` elements are readable at `from`.
@@ -69,6 +92,16 @@ impl Weight for f32 {
 }
 
 impl Weight for bf16 {
+    const SPLITS_BY_PARITY: bool = true;
+
+    /// A shift and a mask widen two vectors, with no shuffle to compete with the multiply-adds.
+    #[inline(always)]
+    unsafe fn load_pair<I: Isa>(isa: I, from: *const Self, mask: HighHalves) -> [I::Vector; 2] {
+        // SAFETY: passed on from the caller, and a panel's rows are aligned.
+        let pairs: Bits<I> = unsafe { simd::load(isa, from.cast()) }.bitcast();
+        [(pairs << 16u32).bitcast(), (pairs & mask.0).bitcast()]
+    }
+
     #[inline(always)]
     fn widen(self) -> f32 {
         f32::from_bits(u32::from(self.to_bits()) << 16)

@@ -189,7 +189,7 @@ impl Editor for HostEditor<'_> {
         self.queue.cpu.run(
             program,
             layout,
-            RunMemory { arena, bank, constants, inputs: &[], state: None, key: 0 },
+            RunMemory { arena, bank, constants, inputs: &[], state: None, cache: None, key: 0 },
         )
     }
 }

@@ -65,6 +65,10 @@ fn apply_to_row<I: Isa>(isa: I, function: Composite, x: &[f32], y: &mut [f32]) {
             subtract(y, fold_slice(x, 0.0, &|a, b| a + b) / count);
             scale(y, (dot(y, y) / count + epsilon.get()).sqrt().recip());
         }
+        Composite::RmsNormalize { epsilon } => {
+            let factor = (dot(x, x) / x.len() as f32 + epsilon.get()).sqrt().recip();
+            y.iter_mut().zip(x).for_each(|(y, x)| *y = x * factor);
+        }
     }
 }
 

@@ -6,7 +6,8 @@ use super::driver::{call, get, retry, sys};
 use super::library::Handle;
 use super::params::{
     AttentionParams, CopyParams, GemmParams, GuardParams, IndexParams, InstallParams, MapParams,
-    PackParams, PatchParams, PoolParams, ReduceParams, RowWiseParams, UnpoolParams,
+    PackParams, PagedAttentionParams, PatchParams, PoolParams, ReduceParams, RowWiseParams,
+    SampleParams, UnpoolParams,
 };
 use super::products::FAMILIES;
 use super::ptx::{self, ptx};
@@ -96,6 +97,15 @@ functions! {
     install: InstallKernels { patch: PatchParams, install: InstallParams }
     layout: LayoutKernels { pack: PackParams, copy_each: CopyParams }
     map: MapKernels { map: MapParams, map_wide: MapParams, guard: GuardParams }
+    paged_attention: PagedAttentionKernels {
+        store_f32: PagedAttentionParams,
+        attend_f32: PagedAttentionParams
+    }
+    paged_attention_bf16: Bf16PagedAttentionKernels {
+        store_bf16: PagedAttentionParams,
+        attend_bf16_64: PagedAttentionParams,
+        attend_bf16_128: PagedAttentionParams
+    }
     pool: PoolKernels { pool: PoolParams }
     reduce: ReduceKernels {
         reduce_floats: ReduceParams,
@@ -103,6 +113,7 @@ functions! {
         arg_reduce: ReduceParams
     }
     rowwise: RowWiseKernels { rowwise: RowWiseParams }
+    sample: SampleKernels { sample: SampleParams }
     unpool: UnpoolKernels { unpool: UnpoolParams }
 }
 

@@ -110,6 +110,10 @@ impl Backend for Cuda {
         self.cores.precision()
     }
 
+    fn cache_dtype(&self, head_dim: usize) -> DType {
+        self.cores.cache_dtype(head_dim)
+    }
+
     fn load_kernels(&self, program: &Program) -> Result<()> {
         launch::load_kernels(&self.gpu.functions, program, self.cores)
     }

@@ -372,6 +372,32 @@ pub(super) struct AttentionParams {
     pub(super) scale: f32,
 }
 
+#[repr(C)]
+pub(super) struct PagedAttentionParams {
+    pub(super) queries: u64,
+    pub(super) keys: u64,
+    pub(super) values: u64,
+    pub(super) rotations: u64,
+    pub(super) spans: u64,
+    pub(super) pages: u64,
+    pub(super) output: u64,
+    pub(super) heads: u32,
+    pub(super) kv_heads: u32,
+    pub(super) head_dim: u32,
+    pub(super) padded_dim: u32,
+    pub(super) first_head: u32,
+    pub(super) window: u32,
+    pub(super) scale: f32,
+}
+
+#[repr(C)]
+pub(super) struct SampleParams {
+    pub(super) logits: u64,
+    pub(super) settings: u64,
+    pub(super) output: u64,
+    pub(super) length: u32,
+}
+
 #[cfg(test)]
 mod tests {
     use super::Divisor;

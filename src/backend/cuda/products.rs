@@ -32,6 +32,14 @@ impl Cores {
         }
     }
 
+    /// The type of a paged cache. Attention runs on tensor cores only for the common sizes of a head.
+    pub(super) fn cache_dtype(self, head_dim: usize) -> DType {
+        match (self.precision(), head_dim) {
+            (Precision::BF16, 64 | 128) => DType::BF16,
+            _ => DType::F32,
+        }
+    }
+
     /// The index in [`FAMILIES`] of the kernels for a B of this type.
     pub(super) fn family(self, b_dtype: DType) -> usize {
         let suits = |it: &Family| it.cores == self && it.b_dtype.is_none_or(|only| only == b_dtype);
@@ -92,6 +100,8 @@ pub(super) struct TileConfig {
     pub(super) columns: usize,
     /// The part of `k` that a block takes at a time.
     pub(super) k_step: usize,
+    /// Whether one running sum takes a split's terms in order. All such tiles give the same bits.
+    pub(super) sums_in_order: bool,
     /// The nanoseconds of such a step on a full multiprocessor, and for a block that runs alone.
     pub(super) busy_ns: usize,
     pub(super) alone_ns: usize,
@@ -101,20 +111,20 @@ pub(super) struct TileConfig {
 
 #[rustfmt::skip]
 const PLAIN_TILES: [TileConfig; 7] = [
-    TileConfig { rows: 1, columns: 32, k_step: 256, busy_ns: 700, alone_ns: 900, fixed_ns: 300 },
-    TileConfig { rows: 4, columns: 32, k_step: 128, busy_ns: 400, alone_ns: 700, fixed_ns: 500 },
-    TileConfig { rows: 32, columns: 32, k_step: 64, busy_ns: 800, alone_ns: 1000, fixed_ns: 400 },
-    TileConfig { rows: 128, columns: 32, k_step: 16, busy_ns: 640, alone_ns: 900, fixed_ns: 700 },
-    TileConfig { rows: 64, columns: 64, k_step: 16, busy_ns: 600, alone_ns: 850, fixed_ns: 700 },
-    TileConfig { rows: 128, columns: 64, k_step: 16, busy_ns: 940, alone_ns: 1200, fixed_ns: 1400 },
-    TileConfig { rows: 128, columns: 128, k_step: 16, busy_ns: 1620, alone_ns: 1950, fixed_ns: 2800 },
+    TileConfig { rows: 1, columns: 32, k_step: 256, sums_in_order: false, busy_ns: 700, alone_ns: 900, fixed_ns: 300 },
+    TileConfig { rows: 4, columns: 32, k_step: 128, sums_in_order: false, busy_ns: 400, alone_ns: 700, fixed_ns: 500 },
+    TileConfig { rows: 32, columns: 32, k_step: 64, sums_in_order: false, busy_ns: 800, alone_ns: 1000, fixed_ns: 400 },
+    TileConfig { rows: 128, columns: 32, k_step: 16, sums_in_order: true, busy_ns: 640, alone_ns: 900, fixed_ns: 700 },
+    TileConfig { rows: 64, columns: 64, k_step: 16, sums_in_order: true, busy_ns: 600, alone_ns: 850, fixed_ns: 700 },
+    TileConfig { rows: 128, columns: 64, k_step: 16, sums_in_order: true, busy_ns: 940, alone_ns: 1200, fixed_ns: 1400 },
+    TileConfig { rows: 128, columns: 128, k_step: 16, sums_in_order: true, busy_ns: 1620, alone_ns: 1950, fixed_ns: 2800 },
 ];
 
 /// Reading the `f32` operands from L2 bounds these, so both precisions cost about the same.
 #[rustfmt::skip]
 const TENSOR_TILES: [TileConfig; 4] = [
-    TileConfig { rows: 32, columns: 128, k_step: 32, busy_ns: 460, alone_ns: 500, fixed_ns: 500 },
-    TileConfig { rows: 64, columns: 64, k_step: 32, busy_ns: 370, alone_ns: 400, fixed_ns: 500 },
-    TileConfig { rows: 128, columns: 64, k_step: 32, busy_ns: 540, alone_ns: 600, fixed_ns: 1000 },
-    TileConfig { rows: 128, columns: 128, k_step: 32, busy_ns: 720, alone_ns: 900, fixed_ns: 2000 },
+    TileConfig { rows: 32, columns: 128, k_step: 32, sums_in_order: true, busy_ns: 460, alone_ns: 500, fixed_ns: 500 },
+    TileConfig { rows: 64, columns: 64, k_step: 32, sums_in_order: true, busy_ns: 370, alone_ns: 400, fixed_ns: 500 },
+    TileConfig { rows: 128, columns: 64, k_step: 32, sums_in_order: true, busy_ns: 540, alone_ns: 600, fixed_ns: 1000 },
+    TileConfig { rows: 128, columns: 128, k_step: 32, sums_in_order: true, busy_ns: 720, alone_ns: 900, fixed_ns: 2000 },
 ];

@@ -20,7 +20,7 @@ use std::hash::Hash;
 /// ```
 /// let binding = steadygraph::Binding::new().rename("global/", "online/").ignore("target");
 /// ```
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Binding {
     pub(crate) selected: Option<String>,

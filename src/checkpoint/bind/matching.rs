@@ -93,6 +93,10 @@ impl Variables {
         Self { id: NEXT_ID.fetch_add(1, Relaxed), list, naming, by_name, by_plain_name, unused }
     }
 
+    pub(crate) fn takes_adapters(&self) -> bool {
+        self.naming.takes_adapters
+    }
+
     fn find(&self, name: &str) -> Option<usize> {
         self.by_name.get(name).copied().or_else(|| {
             let plain = unwrapped(name);

@@ -2,6 +2,7 @@
 //! files. Most of it costs a read of the store, so it is gathered only when the order needs it.
 
 use super::candidate::Candidate;
+use crate::checkpoint::adapter::is_adapter;
 use crate::checkpoint::read::formats::{SIGNATURE, looks_like_checkpoint};
 use crate::checkpoint::store::timeline::{COPY_GAP, WriteSpan, idle_times};
 use crate::checkpoint::store::{self, Fingerprint};
@@ -59,6 +60,7 @@ impl FolderFacts<'_> {
 /// names or shapes are not the model's.
 pub(crate) fn incompatibility(path: &Path, wanted: Option<ModelVariables<'_>>) -> Option<Error> {
     match (Reader::peek(path), wanted) {
+        (Ok(_), Some((variables, _))) if is_adapter(path, variables) => None,
         (Ok((catalog, _)), Some((variables, binding))) => {
             binding.bind(variables, catalog).err().map(|cause| cause.context(path.display()))
         }

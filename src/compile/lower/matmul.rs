@@ -95,6 +95,7 @@ impl Lowering<'_> {
             n: self.size(&n),
             output: self.view(&row_starts(output)),
             is_dense: k_offsets.is_dense() && self.spans_buffer(output) && unpacked.is_none(),
+            is_batch_invariant: self.is_batch_invariant,
             unpacked,
             winograd_size,
         };

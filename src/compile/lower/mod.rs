@@ -4,6 +4,7 @@
 mod along_axis;
 mod attention;
 mod conv;
+mod decoding;
 mod entry_io;
 mod epilogue;
 mod map;
@@ -28,6 +29,8 @@ struct Lowering<'a> {
     variables: &'a [TensorInfo],
     fusion: Fusion,
     target: Target,
+    /// Whether the graph is a decoding step, whose rows must not affect each other's bits.
+    is_batch_invariant: bool,
     values: HashMap<NodeId, Strided>,
     size_ids: HashMap<Dim, SizeId>,
     dense_copies: HashMap<(Strided, Stage), Strided>,
@@ -69,6 +72,7 @@ pub(super) fn lower(graph: &WorkingGraph, sealed: &Structure, target: Target) ->
         variables: &sealed.variables,
         fusion: fuse(graph, target),
         target,
+        is_batch_invariant: graph.nodes.iter().any(|node| matches!(node.op, Op::Decoding(_))),
         values: HashMap::new(),
         size_ids: HashMap::new(),
         dense_copies: HashMap::new(),
@@ -139,6 +143,7 @@ impl Lowering<'_> {
             Op::Fused(Fused::Attention { scale, keys_are_transposed, zeroes_nan }) => {
                 self.attention(id, scale.get(), *keys_are_transposed, *zeroes_nan)
             }
+            Op::Decoding(op) => self.decoding(id, *op),
             Op::MaxPoolGradient { kernel, strides } => self.unpool(id, kernel, strides),
             Op::Reduce { op, axis } => self.reduce(id, *op, *axis),
             Op::AssertZero(_) => self.gather(id, 0, false),

@@ -95,7 +95,9 @@ pub(super) fn export(
             let scale = filled(w, 1.0, &shape[shape.len() - 1..])?;
             w.emit("LayerNormalization", &[x[1], &scale], vec![float("epsilon", epsilon.get())])
         }
-        Op::Composite(kind) => w.emit(&format!("{kind:?}"), &x[1..], Vec::new()),
+        Op::Composite(kind @ (Composite::Softmax | Composite::LogSoftmax)) => {
+            w.emit(&format!("{kind:?}"), &x[1..], Vec::new())
+        }
         Op::BatchNorm { epsilon, momentum } => {
             let attributes =
                 vec![float("epsilon", epsilon.get()), float("momentum", 1.0 - momentum.get())];

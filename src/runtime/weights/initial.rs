@@ -34,6 +34,7 @@ fn read<'a>(value: &'a InitialValue, range: Range<usize>, to: &'a mut [u8]) -> R
             let to = &mut to[..range.len()];
             file.read_at(to, offset + range.start as u64).map(|()| &*to)
         }
+        InitialValue::Absent(_) => Err(InitialValue::absent()),
     }
 }
 

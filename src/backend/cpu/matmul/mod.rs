@@ -17,6 +17,7 @@ pub(super) mod operands;
 mod outliers;
 pub(super) mod pack;
 mod pack_block;
+mod streaming;
 mod transpose;
 #[cfg(target_arch = "x86_64")]
 mod transpose_panel;
@@ -52,6 +53,7 @@ pub(super) fn run<I: Isa>(
 ) {
     let output = bytemuck::cast_slice_mut(output);
     match frame.size(matmul.batch) * frame.size(matmul.m) {
+        _ if matmul.is_batch_invariant => streaming::run(isa, matmul, frame, output, team),
         1 if matmul.is_dense && matmul.b_dtype == DType::F32 => {
             gemv::run::<I, f32>(isa, matmul, frame, output, team)
         }

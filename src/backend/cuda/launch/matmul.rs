@@ -54,6 +54,20 @@ fn choose(tiles: &[TileConfig], sizes @ [_, m, k, _]: [usize; 4], sums: usize) -
     choices.min_by_key(|&(index, splits)| tiles[index].nanoseconds(sizes, splits)).unwrap_or((0, 1))
 }
 
+/// The choice for a batch-invariant product, in which the rows decide the tile and nothing else.
+fn choose_invariant(tiles: &[TileConfig], sizes @ [.., k, n]: [usize; 4]) -> (usize, usize) {
+    let (splits, in_order) =
+        (invariant_splits(k, n), (0..tiles.len()).filter(|&it| tiles[it].sums_in_order));
+    (in_order.min_by_key(|&index| tiles[index].nanoseconds(sizes, splits)).unwrap_or(0), splits)
+}
+
+/// Enough splits to fill the GPU when decoding, but few enough that a prompt's partial sums stay cheap.
+fn invariant_splits(k: usize, n: usize) -> usize {
+    const MOST: usize = 8;
+    const TILE_COLUMNS: usize = 64;
+    (MULTIPROCESSORS / n.div_ceil(TILE_COLUMNS).max(1)).min(max_splits(k)).clamp(1, MOST)
+}
+
 fn max_splits(k: usize) -> usize {
     if k < MIN_K_TO_SPLIT { 0 } else { k / MIN_K_PER_SPLIT }
 }
@@ -67,6 +81,7 @@ fn sizes(matmul: &MatMul, layout: &Layout) -> [usize; 4] {
 pub(crate) fn suits_blas(matmul: &MatMul, layout: &Layout) -> bool {
     let sizes = sizes(matmul, layout);
     matmul.b_dtype == DType::F32
+        && !matmul.is_batch_invariant
         && matmul.k_offsets.axes.len() == 1
         && sizes[1..].iter().all(|&size| size >= 64)
         && sizes.into_iter().fold(1, usize::saturating_mul) >= 1 << 26
@@ -74,10 +89,16 @@ pub(crate) fn suits_blas(matmul: &MatMul, layout: &Layout) -> bool {
 
 pub(super) fn scratch_bytes(matmul: &MatMul, layout: &Layout) -> usize {
     let [batch, m, k, n] = sizes(matmul, layout);
-    let splits = max_splits(k);
-    let sums = [batch, m, n.next_multiple_of(VEC4)].into_iter().fold(splits, usize::saturating_mul);
+    let bytes_for = |splits: usize| {
+        [batch, m, n.next_multiple_of(VEC4), size_of::<f32>()]
+            .into_iter()
+            .fold(splits, usize::saturating_mul)
+    };
+    if matmul.is_batch_invariant {
+        return Some(invariant_splits(k, n)).filter(|&splits| splits > 1).map_or(0, bytes_for);
+    }
     let workspace = if suits_blas(matmul, layout) { WORKSPACE_BYTES } else { 0 };
-    workspace.max(sums.min(MAX_PARTIAL_SUMS) * size_of::<f32>())
+    workspace.max(bytes_for(max_splits(k)).min(MAX_PARTIAL_SUMS * size_of::<f32>()))
 }
 
 impl Launcher<'_> {
@@ -90,7 +111,11 @@ impl Launcher<'_> {
         }
         checked_size([batch, k, pitch])?;
         let family = self.cores.family(matmul.b_dtype);
-        let (index, splits) = choose(FAMILIES[family].tiles, sizes, sums);
+        let (index, splits) = match matmul.is_batch_invariant {
+            true => choose_invariant(FAMILIES[family].tiles, sizes),
+            false => choose(FAMILIES[family].tiles, sizes, sums),
+        };
+        checked_size([sums, splits])?;
         let tile = &FAMILIES[family].tiles[index];
         let k_per_split = tile.k_per_split(k, splits).max(1);
         let splits = k.div_ceil(k_per_split).max(1);
@@ -143,7 +168,9 @@ impl Launcher<'_> {
                 crate::backend::cuda::tests::note(|queued| {
                     queued.tiles.insert((self.cores, index, matmul.b_dtype, a_vec4_axis));
                 });
-                params.group = group_for(splits, sums / VEC4);
+                if !matmul.is_batch_invariant {
+                    params.group = group_for(splits, sums / VEC4);
+                }
                 let shared_bytes = FAMILIES[family].shared_bytes;
                 let grid = Grid { shared_bytes, ..grid([tile.count(sizes), splits]) };
                 self.sink.launch(&self.functions().products(family)?[index], grid, &params)?;

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod attention;
+mod decoding;
 mod gather;
 mod install;
 mod layout;
@@ -26,7 +27,7 @@ use crate::compile::kernel::{BufferId, Epilogue, Kernel, Loop, SizeId, View};
 use crate::compile::{Layout, Program, Space};
 use crate::error::{Result, ensure};
 use crate::memory::{ALIGNMENT, Region};
-use crate::tensor::{Elements, TensorView};
+use crate::tensor::{DType, Elements, TensorView};
 use std::ops::Range;
 
 /// Enough blocks to fill the largest GPUs.
@@ -84,6 +85,7 @@ fn max_launches_of(kernels: &[Kernel], layout: &Layout) -> usize {
             let iteration = max_launches_of(body, layout) + items + carries + stacks;
             layout.size(*iterations).saturating_mul(iteration).saturating_add(2 * carries)
         }
+        Kernel::PagedAttention(_) => 2,
         // Only what has scratch can need a second launch to finish.
         _ => 1 + usize::from(scratch_bytes(kernel, layout) > 0),
     };
@@ -113,6 +115,11 @@ pub(super) fn load_kernels(functions: &Functions, program: &Program, cores: Core
         Kernel::Pool(_) => functions.pool().map(drop),
         Kernel::Unpool(_) => functions.unpool().map(drop),
         Kernel::Attention(_) => functions.attention().map(drop),
+        Kernel::PagedAttention(kernel) => match cores.cache_dtype(kernel.layer.head_dim) {
+            DType::F32 => functions.paged_attention().map(drop),
+            _ => functions.paged_attention_bf16().map(drop),
+        },
+        Kernel::Sample(_) => functions.sample().map(drop),
         Kernel::RowWise(_) => functions.rowwise().map(drop),
         Kernel::Reduce(_) => functions.reduce().map(drop),
         Kernel::Gather(_) | Kernel::Scatter(_) => functions.gather().map(drop),
@@ -203,6 +210,8 @@ impl<'a> Launcher<'a> {
             Kernel::Unpool(kernel) => self.unpool(kernel),
             Kernel::MapSum(_) => unreachable!("the target asks for none"),
             Kernel::Attention(kernel) => self.attention(kernel),
+            Kernel::PagedAttention(kernel) => self.paged_attention(kernel),
+            Kernel::Sample(kernel) => self.sample(kernel),
             Kernel::RowWise(kernel) => self.rowwise(kernel),
             Kernel::Reduce(kernel) => self.reduce(kernel),
             Kernel::Gather(kernel) => self.gather(kernel),

@@ -101,6 +101,7 @@ impl Launcher<'_> {
             Composite::Softmax => (0, 0.0),
             Composite::LogSoftmax => (1, 0.0),
             Composite::Normalize { epsilon } => (2, epsilon.get()),
+            Composite::RmsNormalize { epsilon } => (3, epsilon.get()),
         };
         let params = RowWiseParams {
             input: self.view(&rowwise.input)?.start,

@@ -5,7 +5,7 @@ use super::restorer::{OwnBanks, Restorer};
 use super::seats::{Link, Seats};
 use super::socket::Waker;
 use super::{HEARTBEAT, name};
-use crate::error::{Error, ErrorKind, Result, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::interrupt::check_wait;
 use crate::memory::BankId;
 use crate::memory::watch_counters::WatchCounters;
@@ -198,6 +198,7 @@ impl Member {
             restore_time,
             lineages,
             bound,
+            adapter_base,
         } = Description::from_file(description).map_err(unreadable)?;
         let Some((_, link)) = self.seats.followed() else { return Ok(()) };
         let taken = self.progress.last_restored.taken;
@@ -216,12 +217,20 @@ impl Member {
             return Ok(());
         }
 
+        let own_base = lock(&self.model.0.base).as_ref().map(|base| base.identity);
+        ensure!(
+            adapter_base.is_none_or(|base| own_base == Some(base)),
+            Mismatch,
+            "the workers that share this adapter have different bases; load them all from one folder"
+        );
+
         let served =
             ServedWeights { written, restore_time: Some(restore_time), ..ServedWeights::default() };
         let same_as = taken.filter(|_| !is_new).map(|taken| taken.version);
         let borrowed =
             Borrowed { id: bank, memory: memory.as_fd(), lineages, stamp, served, same_as };
         let version = self.model.0.banks.switch(&self.model.0.engine, borrowed)?;
+        lock(&self.model.0.base).take_if(|_| adapter_base.is_none());
         let version = same_as.unwrap_or(version);
         self.progress.last_restored.taken =
             Some(Taken { checkpoint, path, restorer, written, version });

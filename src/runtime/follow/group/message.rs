@@ -85,6 +85,8 @@ pub(super) struct Description {
     pub(super) restore_time: Duration,
     pub(super) lineages: Vec<Option<Lineage>>,
     pub(super) bound: BoundNames,
+    /// If the checkpoint is an adapter, the identity of the base that it was merged with.
+    pub(super) adapter_base: Option<u64>,
 }
 
 /// As much of a [`BoundTensors`] as a report shows.

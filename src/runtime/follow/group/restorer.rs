@@ -3,6 +3,7 @@
 use super::message::{Description, Status};
 use super::server::{Desk, DeskState, serve};
 use super::socket::{Listener, Waker};
+use crate::checkpoint::adapter::is_adapter;
 use crate::checkpoint::{Binding, FilesRead, FoundFile, Variables};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::fork::ForkGuard;
@@ -227,6 +228,7 @@ impl RestoreTarget for SharedBanks {
         let (report, files_read) =
             self.model.fill_shared((&mut standby.bank, current), found, binding)?;
 
+        let base = lock(&self.model.0.base).as_ref().map(|base| base.identity);
         let digest = BuildHasherDefault::<DefaultHasher>::default();
         let description = Description {
             checkpoint: digest.hash_one((&path, &files_read.files)),
@@ -237,6 +239,7 @@ impl RestoreTarget for SharedBanks {
             restore_time: started.elapsed(),
             lineages: standby.bank.lineages.clone(),
             bound: report.bound_tensors().into(),
+            adapter_base: base.filter(|_| is_adapter(&path, self.variables())),
         };
         let description =
             description.to_file().map_err(|cause| Error::io("share", &path, &cause))?;

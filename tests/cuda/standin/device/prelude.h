@@ -52,12 +52,16 @@ struct alignas(8) float2 {
     float x, y;
 };
 
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
 struct alignas(8) uint2 {
     unsigned x, y;
 };
 
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 inline float2 make_float2(float x, float y) { return {x, y}; }
+inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 
 inline void __syncthreads(STANDIN_CALLER) {
@@ -110,6 +114,11 @@ T __ldg(const T* address) {
 }
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+// The product is rounded by itself, and never joins a multiply-add.
+inline float __fmul_rn(float x, float y) {
+    volatile float product = x * y;
+    return product;
+}
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 
@@ -129,6 +138,7 @@ STANDIN_UNARY(ceilf)
 STANDIN_UNARY(cosf)
 STANDIN_UNARY(erfcf)
 STANDIN_UNARY(erff)
+STANDIN_UNARY(exp2f)
 STANDIN_UNARY(expf)
 STANDIN_UNARY(expm1f)
 STANDIN_UNARY(fabsf)

@@ -1,0 +1,265 @@
+//! The product of a decoding step. The weights stream from memory once and are widened in registers,
+//! so it suits any number of rows from 1 to a prompt's.
+//!
+//! Each element is one running sum for each block of `k`, and those blocks depend on `k` alone. So
+//! no tile, task or other row has a say in its bits.
+#![allow(unsafe_code)]
+
+use super::gemm::cost;
+use crate::backend::cpu::epilogue::BoundEpilogue;
+use crate::backend::cpu::frame::Frame;
+use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::narrow::{HighHalves, Weight, with_weight_type};
+use crate::backend::cpu::simd::{CACHE_LINE, load_masked, prefetch, store_masked};
+use crate::backend::cpu::threads::{SharedOutput, TASKS_PER_THREAD, Team};
+use crate::compile::kernel::MatMul;
+use fearless_simd::{SimdBase, SimdFloat};
+use std::ops::Range;
+
+/// Five rows of a panel leave 16 registers room for widening it.
+const TILE_ROWS: usize = 5;
+/// A block of A stays in L2, and one of a narrow panel in L1.
+const BLOCK_ROWS: usize = 26 * TILE_ROWS;
+const BLOCK_DEPTH: usize = 1024;
+/// How many bytes ahead a lone tile prefetches its own panels.
+const LOOKAHEAD: usize = 1024;
+
+struct Product<'a, T> {
+    a: &'a [f32],
+    panels: &'a [T],
+    output: SharedOutput<'a, f32>,
+    k: usize,
+    n: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Tile {
+    row: usize,
+    panel: usize,
+    first_k: usize,
+    depth: usize,
+    /// The bytes from a panel's start at which prefetching starts, and by which it advances in a round.
+    prefetch: [usize; 2],
+}
+
+/// The product [`is_dense`](MatMul::is_dense), and A is one matrix with no gaps.
+#[inline(never)]
+pub(super) fn run<I: Isa>(
+    isa: I,
+    matmul: &MatMul,
+    frame: &Frame,
+    output: &mut [f32],
+    team: &mut Team,
+) {
+    let [m, k, n] = [matmul.m, matmul.k, matmul.n].map(|size| frame.size(size));
+    if m == 0 {
+        return;
+    }
+    assert!(
+        matmul.is_dense
+            && (m == 1 || matches!(matmul.a.axes[..], [rows] if frame.size(rows.stride) == k))
+    );
+    let (cost, panels) = (cost(matmul, frame), n.div_ceil(I::PANEL));
+    let (row_blocks, threads) = (m.div_ceil(BLOCK_ROWS), team.threads_for(cost));
+    // Each task starts its streams anew, which shows when reading is all the work.
+    let each = if m > TILE_ROWS && threads > 1 { TASKS_PER_THREAD } else { 1 };
+    let (parts, epilogue) =
+        (panels.min(threads * each), BoundEpilogue::new(&matmul.epilogue, frame));
+    with_weight_type!(matmul.b_dtype, T => {
+        let product = Product::<T> {
+            a: &frame.elements(&matmul.a)[..m * k],
+            panels: &frame.buffer(matmul.b)[..panels * I::PANEL * k],
+            output: SharedOutput::new(&mut output[..m * n]),
+            k,
+            n,
+        };
+        team.for_each(cost, parts * row_blocks, |task, _| {
+            let (rows, own) = (part(0..m, row_blocks, task % row_blocks), part(0..panels, parts, task / row_blocks));
+            let columns = own.start * I::PANEL..n.min(own.end * I::PANEL);
+            // SAFETY: the ranges lie within the sizes, and no other task has this block.
+            unsafe { product.multiply(isa, rows.clone(), own) };
+            isa.vectorize(
+                #[inline(always)]
+                || {
+                    for row in rows {
+                        // SAFETY: the row is in this task's block.
+                        let sums = unsafe { product.output.part(row * n + columns.start, columns.len()) };
+                        epilogue.apply_to_row(isa, frame, row, columns.start, sums);
+                    }
+                },
+            );
+        });
+    })
+}
+
+/// One of `count` parts of a range, whose lengths differ by at most 1.
+#[inline(always)]
+fn part(whole: Range<usize>, count: usize, index: usize) -> Range<usize> {
+    whole.start + whole.len() * index / count..whole.start + whole.len() * (index + 1) / count
+}
+
+impl<T: Weight> Product<'_, T> {
+    /// The rows of a panel that fill a cache line, or 1.
+    const fn round<I: Isa>() -> usize {
+        (CACHE_LINE * size_of::<f32>()).div_ceil(I::PANEL * size_of::<T>())
+    }
+
+    /// # Safety
+    /// The ranges lie within the sizes, and nothing else touches that block of the output.
+    unsafe fn multiply<I: Isa>(&self, isa: I, rows: Range<usize>, panels: Range<usize>) {
+        let (blocks, tiles) = (self.k.div_ceil(BLOCK_DEPTH), rows.len().div_ceil(TILE_ROWS));
+        // Few rows take several panels at once, for enough independent sums and streams.
+        let groups = panels.len().div_ceil((4 / rows.len()).max(1));
+        let row_bytes = I::PANEL * size_of::<T>();
+        let round_bytes = Self::round::<I>() * row_bytes;
+        for block in (0..blocks).map(|block| part(0..self.k, blocks, block)) {
+            for group in (0..groups).map(|group| part(panels.clone(), groups, group)) {
+                for index in 0..tiles {
+                    // Several tiles each fetch a part of the next panel, so that it arrives evenly.
+                    let prefetch = match tiles {
+                        1 => [LOOKAHEAD, round_bytes],
+                        _ => [
+                            (self.k + block.len() * index / tiles) * row_bytes,
+                            round_bytes.div_ceil(tiles),
+                        ],
+                    };
+                    let rows = part(rows.clone(), tiles, index);
+                    let tile = Tile {
+                        row: rows.start,
+                        panel: group.start,
+                        first_k: block.start,
+                        depth: block.len(),
+                        prefetch,
+                    };
+                    // SAFETY: passed on from the caller.
+                    unsafe {
+                        match (rows.len(), group.len()) {
+                            (1, 4) => self.tile::<I, 1, 4>(isa, tile),
+                            (1, 3) => self.tile::<I, 1, 3>(isa, tile),
+                            (1, 2) => self.tile::<I, 1, 2>(isa, tile),
+                            (1, _) => self.tile::<I, 1, 1>(isa, tile),
+                            (2, 2) => self.tile::<I, 2, 2>(isa, tile),
+                            (2, _) => self.tile::<I, 2, 1>(isa, tile),
+                            (3, _) => self.tile::<I, 3, 1>(isa, tile),
+                            (4, _) => self.tile::<I, 4, 1>(isa, tile),
+                            _ => self.tile::<I, TILE_ROWS, 1>(isa, tile),
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`multiply`](Self::multiply).
+    #[inline(never)]
+    // Indexing by constants is what lets the compiler keep the arrays in registers.
+    #[allow(clippy::needless_range_loop)]
+    unsafe fn tile<I: Isa, const ROWS: usize, const PANELS: usize>(&self, isa: I, tile: Tile) {
+        let (k, n, output) = (self.k, self.n, self.output.as_ptr());
+        let a = self.a[tile.row * k + tile.first_k..].as_ptr();
+        let b = self.panels[(tile.panel * k + tile.first_k) * I::PANEL..].as_ptr();
+        isa.vectorize(
+            #[inline(always)]
+            move || {
+                let (round, mask) = (const { Self::round::<I>() }, HighHalves::new());
+                let mut sums = [[[isa.splat(0.0); 2]; PANELS]; ROWS];
+                let mut ahead = b.wrapping_byte_add(tile.prefetch[0]);
+                // SAFETY: the tile lies within A, B and the output.
+                unsafe {
+                    for first in (0..tile.depth / round).map(|nth| nth * round) {
+                        for panel in 0..PANELS {
+                            for byte in (0..round * I::PANEL * size_of::<T>())
+                                .step_by(CACHE_LINE * size_of::<f32>())
+                            {
+                                prefetch(
+                                    ahead
+                                        .wrapping_add(panel * k * I::PANEL)
+                                        .wrapping_byte_add(byte)
+                                        .cast(),
+                                );
+                            }
+                        }
+                        ahead = ahead.wrapping_byte_add(tile.prefetch[1]);
+                        for at in 0..round {
+                            add_step(
+                                isa,
+                                &mut sums,
+                                (a.add(first + at), b.add((first + at) * I::PANEL)),
+                                (k, mask),
+                            );
+                        }
+                    }
+                    for at in tile.depth / round * round..tile.depth {
+                        add_step(isa, &mut sums, (a.add(at), b.add(at * I::PANEL)), (k, mask));
+                    }
+                    for row in 0..ROWS {
+                        for panel in 0..PANELS {
+                            let [first, second] = sums[row][panel];
+                            let halves = if T::SPLITS_BY_PARITY {
+                                first.interleave(second)
+                            } else {
+                                (first, second)
+                            };
+                            let column = (tile.panel + panel) * I::PANEL;
+                            let to = output.add((tile.row + row) * n + column);
+                            put(isa, halves.0, to, n - column, tile.first_k > 0);
+                            put(
+                                isa,
+                                halves.1,
+                                to.wrapping_add(I::LANES),
+                                (n - column).saturating_sub(I::LANES),
+                                tile.first_k > 0,
+                            );
+                        }
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// Adds the outer product of a column of A and a row of each panel.
+///
+/// # Safety
+/// There are `ROWS` rows of `k` elements at `a`, and `PANELS` panels of `k` rows at `b`.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+unsafe fn add_step<I: Isa, T: Weight, const ROWS: usize, const PANELS: usize>(
+    isa: I,
+    sums: &mut [[[I::Vector; 2]; PANELS]; ROWS],
+    (a, b): (*const f32, *const T),
+    (k, mask): (usize, HighHalves),
+) {
+    for panel in 0..PANELS {
+        // SAFETY: passed on from the caller.
+        let weights = unsafe { T::load_pair(isa, b.add(panel * k * I::PANEL), mask) };
+        for row in 0..ROWS {
+            // SAFETY: passed on from the caller.
+            let factor = isa.splat(unsafe { *a.add(row * k) });
+            for half in 0..2 {
+                sums[row][panel][half] = factor.mul_add(weights[half], sums[row][panel][half]);
+            }
+        }
+    }
+}
+
+/// Stores or adds as much of a vector as there is `room` for.
+///
+/// # Safety
+/// That much is writable at `to`.
+#[inline(always)]
+unsafe fn put<I: Isa>(isa: I, sums: I::Vector, to: *mut f32, room: usize, adds: bool) {
+    let count = room.min(I::LANES);
+    if count > 0 {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            store_masked(
+                isa,
+                if adds { sums + load_masked(isa, to, count) } else { sums },
+                to,
+                count,
+            )
+        }
+    }
+}

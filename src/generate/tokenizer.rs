@@ -1,0 +1,75 @@
+//! A model's `tokenizer.json` and chat template.
+
+use super::chat::{Chat, ChatTemplate};
+use super::folder::{self, Folder};
+use crate::error::{Result, error};
+use tokenizers::PreTokenizerWrapper;
+
+pub(super) struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// A model whose template is missing or broken still takes text and ids.
+    template: Result<ChatTemplate>,
+}
+
+impl Tokenizer {
+    /// Gives `None` for a folder that has none.
+    pub(super) fn load(folder: &Folder) -> Result<Option<Self>> {
+        let Some(json) = folder.text(folder::TOKENIZER)? else { return Ok(None) };
+        let corrupt =
+            |cause| error!(Corrupt, "{}: {cause}", folder.0.join(folder::TOKENIZER).display());
+        let mut inner: tokenizers::Tokenizer = json.parse().map_err(corrupt)?;
+        // A trainer saves the settings of its last batch, which would cut or pad prompts.
+        inner.with_padding(None).with_truncation(None).map_err(corrupt)?;
+        let settings: serde_json::Value =
+            folder.json(folder::TOKENIZER_CONFIG)?.unwrap_or_default();
+        if settings["tokenizer_class"]
+            .as_str()
+            .is_some_and(|class| class.starts_with("GPT2Tokenizer"))
+        {
+            drop_digit_splitting(&mut inner);
+        }
+        Ok(Some(Self { inner, template: ChatTemplate::load(folder) }))
+    }
+
+    pub(super) fn encode(&self, text: &str, adds_special_tokens: bool) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode_fast(text, adds_special_tokens);
+        Ok(encoding
+            .map_err(|cause| error!(InvalidInput, "cannot tokenize it: {cause}"))?
+            .get_ids()
+            .into())
+    }
+
+    pub(super) fn render(&self, chat: &Chat) -> Result<String> {
+        self.template.as_ref().map_err(Clone::clone)?.render(chat)
+    }
+
+    /// Leaves out special tokens, and ids that the tokenizer does not have.
+    pub(super) fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, true).map_err(|cause| error!(InvalidInput, "cannot decode: {cause}"))
+    }
+
+    /// The text of one token, special or not, as it reads inside a text.
+    pub(super) fn token_text(&self, id: u32) -> String {
+        // Some decoders drop a space at the start, so the token is read after a copy of itself.
+        let [once, twice] =
+            [&[id][..], &[id, id]].map(|ids| self.inner.decode(ids, false).unwrap_or_default());
+        twice.strip_prefix(&once).filter(|rest| rest.ends_with(&once)).unwrap_or(&once).into()
+    }
+
+    pub(super) fn special_token(&self, text: &str) -> Option<u32> {
+        self.inner
+            .token_to_id(text)
+            .filter(|_| self.inner.get_added_vocabulary().is_special_token(text))
+    }
+}
+
+/// transformers 5 leaves this step of SmolLM2's file out, which changes the tokens of white space before
+/// a digit. A prompt should have the ids that it has in the trainer.
+fn drop_digit_splitting(tokenizer: &mut tokenizers::Tokenizer) {
+    if let Some(PreTokenizerWrapper::Sequence(steps)) = tokenizer.get_pre_tokenizer()
+        && let [PreTokenizerWrapper::Digits(_), rest] = steps.as_ref()
+    {
+        let rest = rest.clone();
+        tokenizer.with_pre_tokenizer(Some(rest));
+    }
+}
