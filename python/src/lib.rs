@@ -14,6 +14,7 @@ mod follower;
 mod fork;
 mod gpu_array;
 mod graph;
+mod language_model;
 mod model;
 mod process;
 mod publisher;
@@ -39,6 +40,7 @@ mod _native {
         fork::{after_fork_in_child, after_fork_in_parent, before_fork, prepare_for_forks},
         gpu_array::GpuArray,
         graph::{Estimate, Graph, Options},
+        language_model::LanguageModel,
         model::Core,
         process::{Snapshot, available, cpu, gpus, parse_size, set_limit},
         publisher::{Publisher, finish_closed, hold, release},

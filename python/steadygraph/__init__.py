@@ -26,10 +26,18 @@ from steadygraph._errors import (
 )
 from steadygraph._export import export
 from steadygraph._follower import Follower, hold, release
+from steadygraph._language_model import LanguageModel
 from steadygraph._model import Model, estimate, load
 from steadygraph._native import GpuArray, Session
 from steadygraph._publisher import Publisher
-from steadygraph._records import FollowStatus, Outputs, RestoreReport, TensorInfo, Version
+from steadygraph._records import (
+    Completion,
+    FollowStatus,
+    Outputs,
+    RestoreReport,
+    TensorInfo,
+    Version,
+)
 from steadygraph._trainer import Trainer
 from steadygraph.memory import Estimate
 
@@ -37,6 +45,7 @@ __version__ = _native.VERSION
 
 __all__ = [
     "ArgumentError",
+    "Completion",
     "DeviceError",
     "DeviceInfo",
     "Error",
@@ -46,6 +55,7 @@ __all__ = [
     "Follower",
     "GpuArray",
     "InputError",
+    "LanguageModel",
     "Model",
     "ModelError",
     "NonFiniteError",

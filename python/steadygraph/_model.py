@@ -5,14 +5,15 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, astuple, dataclass, replace
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self
 
 from steadygraph import _native
 from steadygraph._devices import DeviceInfo
-from steadygraph._errors import ArgumentError, Error, of_kind, of_restore
-from steadygraph._follower import Follower, OnRestore
-from steadygraph._records import RestoreReport, TensorInfo, Usage, Version
-from steadygraph._rules import Location, Rules, listed, whole_number
+from steadygraph._errors import ArgumentError, of_kind
+from steadygraph._follower import Follower
+from steadygraph._records import TensorInfo, Version
+from steadygraph._restorable import Restorable
+from steadygraph._rules import Location, whole_number
 from steadygraph.memory import Estimate
 
 if TYPE_CHECKING:
@@ -179,7 +180,7 @@ def estimate(
     return Estimate._of(graph.estimate(settings.options(), sizes_of(sizes)))
 
 
-class Model(_native.Runner):
+class Model(_native.Runner, Restorable):
     """A graph, compiled once, whose weights can be replaced for ever at no cost in memory.
 
     `load` makes one. Runs never wait for a restore, and each output comes from exactly one version.
@@ -188,8 +189,6 @@ class Model(_native.Runner):
 
     __slots__ = ("__weakref__", "_core", "_followers", "_source", "_tensors")
 
-    _core: _native.Core
-    _followers: list[Follower]
     _source: Source
     _tensors: list[tuple[TensorInfo, ...]]
 
@@ -225,21 +224,6 @@ class Model(_native.Runner):
         return self._tensors[3]
 
     @property
-    def version(self) -> Version:
-        """The version that a run which starts now will use."""
-        return self._core.version()
-
-    @property
-    def device(self) -> str:
-        """Where the weights live and the graph runs."""
-        return self._core.device()
-
-    @property
-    def precision(self) -> str:
-        """That of its products, which is "f32" on a device that lacks the one asked for."""
-        return self._core.precision()
-
-    @property
     def node_count(self) -> int:
         """The number of nodes in the graph. No restore changes it."""
         return self._core.node_count()
@@ -249,113 +233,12 @@ class Model(_native.Runner):
         """Why restores of this file are refused, and the cure, if they are."""
         return self._source.why_not_restorable
 
-    def restore(
-        self,
-        checkpoint: Location | Mapping[str, Any],
-        *,
-        step: int | None = None,
-        **rules: Unpack[Rules],
-    ) -> RestoreReport:
-        """Replaces the weights, as one new version. They are copied, and nothing is kept.
-
-        Args:
-            checkpoint: A file, a folder (its newest) or an `s3://` URL; or a mapping of arrays or
-                tensors, such as a `state_dict()`.
-            step: The step of a mapping's version. A file tells its own.
-            rules: Every variable must be fed and every key used, except as `select`, `rename`,
-                `tie`, `only`, `ignore`, `keep`, `transpose` and `allow_infinite` declare.
-
-        Raises:
-            RestoreError: It was refused, and the old weights serve on.
-        """
-        declared = listed(rules)
-        if hasattr(checkpoint, "state_dict") and not isinstance(checkpoint, Mapping):
-            kind = type(checkpoint).__name__
-            raise TypeError(
-                f"expected a path or a mapping, and got a {kind}; pass its `state_dict()`"
-            )
-        if step is not None:
-            step = whole_number("step", step)
-            if not isinstance(checkpoint, Mapping):
-                raise ArgumentError("`step` is for a mapping; a file tells its own")
-        try:
-            if not isinstance(checkpoint, Mapping):
-                return self._core.restore(checkpoint, declared)
-            from steadygraph._arrays import flatten
-
-            return self._core.assign(list(flatten(checkpoint)), declared, step)
-        except Error as cause:
-            raise of_restore(cause) from cause.__cause__
-
-    def follow(
-        self,
-        location: Location,
-        *,
-        wait: float | None = None,
-        on_restore: OnRestore | None = None,
-        shared: bool = False,
-        **rules: Unpack[Rules],
-    ) -> Follower:
-        """Restores the newest checkpoint of a location, and keeps doing so in the background.
-
-        The model keeps the follower, so a bare call is enough. An earlier one that feeds any of
-        the same variables is closed.
-
-        Args:
-            location: A folder, one file that is rewritten, or an `s3://` URL. It need not exist.
-            wait: The seconds to wait for the first checkpoint, so that nothing runs on untrained
-                weights. By default it does not wait.
-            on_restore: Called with the `RestoreReport` of each restore, on the follower's thread.
-                For a restore that this call makes itself, it is called before this returns.
-            shared: Holds the weights once for all of this user's processes that follow the location
-                so, with the same model and rules. One restores, and all switch. Any may be killed
-                or stopped at any time. It needs Linux.
-            rules: Those of `restore`.
-
-        Raises:
-            RestoreError: The checkpoint that is there has other names or shapes than the model, or
-                none was restored within `wait`. All else shows in the follower's `status`.
-        """
-        if wait is not None and not wait >= 0:
-            raise ArgumentError(f"`wait` must be a number of seconds, and not {wait}")
-        if on_restore is not None and not callable(on_restore):
-            raise TypeError(f"`on_restore` must be a function, not a {type(on_restore).__name__}")
-        declared = listed(rules)
-        try:
-            follower = Follower(
-                self._core,
-                location,
-                declared,
-                on_restore,
-                wait=wait,
-                shared=bool(shared),
-                is_new=True,
-            )
-        except Error as cause:
-            raise of_restore(cause) from None
-        return self._keep(follower)
-
-    def _keep(self, follower: Follower) -> Follower:
-        self._followers = [*(other for other in self._followers if not other.closed), follower]
-        return follower
-
-    def weights(self) -> Weights:
-        """A copy of the live weights by name, all of one version. Floats are float32.
-
-        That is so for any `dtype`, since NumPy has no bfloat16, and widening loses nothing.
-        """
-        return self._core.weights()[0]
-
     def snapshot(self) -> Self:
         """An independent model with a copy of the live weights, such as an opponent for self-play.
 
         It follows nothing, and shares the compiled programs. `copy.deepcopy` does the same.
         """
         return self._of(self._core.snapshot(), self._source)
-
-    def memory(self) -> Usage:
-        """Every block of memory that the model and its sessions hold."""
-        return self._core.memory()
 
     def trim(self) -> None:
         """Gives back the standby weights, the buffers of restores, and the arenas of `run`."""

@@ -8,6 +8,7 @@ from steadygraph._errors import Error
 from steadygraph._model import Settings
 from steadygraph._records import (
     Block,
+    Completion,
     Difference,
     FollowStatus,
     Outputs,
@@ -26,6 +27,7 @@ __all__ = [
     "Follower",
     "GpuArray",
     "Graph",
+    "LanguageModel",
     "LocalCaptureMode",
     "Options",
     "Publisher",
@@ -53,6 +55,7 @@ __all__ = [
 
 _Arrays = dict[str, NDArray[Any]]
 _Named = Sequence[tuple[str, object]]
+_Prompt = str | list[int] | dict[str, str]
 _Sizes = Sequence[tuple[str, int]]
 
 VERSION: str
@@ -174,6 +177,22 @@ class Core:
     def snapshot(self) -> Core: ...
     def memory(self) -> Usage: ...
     def trim(self) -> None: ...
+
+@final
+class LanguageModel:
+    def __new__(
+        cls, source: Location, runtime: Options, dtype: str | None, limits: Sequence[int | None]
+    ) -> Self: ...
+    def core(self) -> Core: ...
+    def context_length(self) -> int: ...
+    def encode(self, prompt: _Prompt) -> list[int]: ...
+    def decode(self, ids: Sequence[int]) -> str: ...
+    def generate(
+        self, prompts: Sequence[_Prompt], settings: Mapping[str, object]
+    ) -> list[Completion]: ...
+    def score(
+        self, sequences: Sequence[Sequence[int]], temperature: float
+    ) -> list[list[float]]: ...
 
 @final
 class Follower:

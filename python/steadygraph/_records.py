@@ -40,6 +40,25 @@ class Version:
         return str(self.sequence) if self.step is None else f"{self.sequence} (step {self.step})"
 
 
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """What a language model wrote after a prompt."""
+
+    text: str
+    """Without special tokens and the stop that ended it. It is empty if there is no tokenizer."""
+    prompt_ids: list[int]
+    token_ids: list[int]
+    """The generated tokens, with the one that ended it."""
+    logprobs: list[float]
+    """Each token's, after the temperature and before top-k and top-p."""
+    versions: list[Version]
+    """The version of the weights that chose each token."""
+    finish_reason: str
+    """It is "stop", or "length" if it reached `max_tokens`."""
+    top_logprobs: list[list[tuple[int, float]]]
+    """For each token, the likeliest ids there and their log-probabilities, if asked for."""
+
+
 class Outputs(dict[str, "NDArray[Any]"]):
     """A run's outputs by name, in the model's order. No later run changes them."""
 

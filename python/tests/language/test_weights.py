@@ -1,0 +1,189 @@
+"""Restoring and following, with whole checkpoints, deltas and LoRA adapters."""
+
+import copy
+import json
+import shutil
+import threading
+
+import peft
+import pytest
+import steadygraph as sg
+import torch
+from safetensors.torch import save_file
+
+
+def adapted(base, seed, **settings):
+    torch.manual_seed(seed)
+    settings = {"target_modules": "all-linear", "r": 4, "init_lora_weights": False} | settings
+    return peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**settings)).eval()
+
+
+def test_a_restore_is_right_or_changes_nothing(lm, theirs, random_model, error, tmp_path):
+    other = random_model(seed=1)
+    other.save_pretrained(tmp_path / "checkpoint-7")
+    assert lm.restore(tmp_path).version == lm.version == sg.Version(1, 7)
+    assert error(lm, other) < 1e-4
+    broken = theirs.state_dict() | {"model.norm.weight": torch.full((48,), torch.nan)}
+    with pytest.raises(sg.RestoreError, match=r"model\.norm\.weight"):
+        lm.restore(broken)
+    assert error(lm, other) < 1e-4
+    lm.restore(theirs.state_dict(), step=8)
+    assert lm.generate(["a"], max_tokens=1)[0].versions == [sg.Version(2, 8)]
+    assert error(lm, theirs) < 1e-4
+
+
+def test_logits_that_overflow_fail_the_call_and_not_the_model(lm, theirs):
+    lm.restore(theirs.state_dict() | {"model.norm.weight": torch.full((48,), 3e38)})
+    with pytest.raises(sg.NonFiniteError, match="version 1"):
+        lm.generate(["a"])
+    lm.restore(theirs.state_dict())
+    assert lm.generate(["a"], max_tokens=3, ignore_eos=True)[0].finish_reason == "length"
+
+
+def test_each_token_names_the_version_that_chose_it(lm, theirs):
+    """Version n can write only the token 10 + n % 50."""
+    weights = {name: torch.zeros_like(weight) for name, weight in theirs.state_dict().items()}
+    weights["model.embed_tokens.weight"] += 1
+    weights["model.norm.weight"] += 1
+
+    def restore():
+        head = torch.zeros(300, 48)
+        head[10 + (lm.version.sequence + 1) % 50] = 1
+        lm.restore(weights | {"lm_head.weight": head})
+
+    def keep_restoring():
+        while not is_over.is_set():
+            restore()
+
+    restore()
+    is_over, thread = threading.Event(), threading.Thread(target=keep_restoring)
+    thread.start()
+    try:
+        for _ in range(100):
+            completions = lm.generate(["a"], n=8, max_tokens=400)
+            for one in completions:
+                assert one.token_ids == [10 + version.sequence % 50 for version in one.versions]
+                assert one.versions == sorted(one.versions)
+            if len(set(completions[0].versions)) > 3:
+                return
+        pytest.fail("no completion saw several versions")
+    finally:
+        is_over.set()
+        thread.join()
+
+
+def test_shared_followers_take_deltas(random_model, tmp_path):
+    model = random_model().bfloat16()
+    model.save_pretrained(tmp_path / "base")
+    workers = [sg.LanguageModel(tmp_path / "base") for _ in range(2)]
+    followers = [one.follow(tmp_path / "run", shared=True) for one in workers]
+    cold = sg.LanguageModel(tmp_path / "base")
+    with sg.Publisher(tmp_path / "run", deltas=True) as publisher:
+        for step in range(1, 4):
+            model.lm_head.weight.data[step] += 1
+            publisher.publish(model.state_dict(), step)
+            cold.restore(model.state_dict())
+            for worker, follower in zip(workers, followers, strict=True):
+                assert follower.wait_for(step, 60).step == step
+                assert worker.score([[4, 1, 2, 3]]) == cold.score([[4, 1, 2, 3]])
+                assert worker.memory().shared_bytes > 0
+    assert list((tmp_path / "run").glob("*.delta"))
+
+
+def test_a_later_adapter_replaces_the_one_before(lm, folder, theirs, random_model, error, tmp_path):
+    ways = [
+        {},
+        {"r": 7, "lora_alpha": 3, "use_rslora": True, "target_modules": ["q_proj", "lm_head"]},
+        {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"layers.1.mlp.up_proj": 20}},
+    ]
+    for seed, settings in enumerate(ways):
+        model = adapted(theirs, seed, **settings)
+        model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+        assert error(lm, model) > 0.1
+        lm.restore(tmp_path / "adapter")
+        assert error(lm, model) < 1e-4
+    lm.restore(folder)
+    assert error(lm, theirs) < 1e-4
+    random_model(seed=1).save_pretrained(tmp_path / "other")
+    lm.restore(tmp_path / "other")
+    lm.restore(tmp_path / "adapter/adapter_model.safetensors")
+    assert error(lm, adapted(random_model(seed=1), 2, **ways[2])) < 1e-4
+
+
+def test_an_adapter_on_bf16_is_rounded_once(random_model, error, tmp_path):
+    base = random_model()
+    for weight in base.parameters():
+        weight.data = weight.data.bfloat16()
+    base.save_pretrained(tmp_path / "base")
+    model = adapted(base.float(), 0)
+    model.save_pretrained(tmp_path / "adapter")
+    narrow, wide = (sg.LanguageModel(tmp_path / "base", dtype=dtype) for dtype in ("auto", "f32"))
+    for lm in (narrow, wide):
+        lm.restore(tmp_path / "adapter")
+    assert error(wide, model) < 1e-4
+    merged = wide.weights()
+    for name, weight in narrow.weights().items():
+        assert torch.tensor(merged[name]).bfloat16().float().equal(torch.tensor(weight))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_follower_takes_a_trainers_adapters(lm, theirs, error, tmp_path, shared):
+    follower = None
+    for step in (5, 10):
+        model = adapted(theirs, step)
+        model.save_pretrained(tmp_path / f"checkpoint-{step}")
+        for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth", "training_args.bin"):
+            torch.save({"state": torch.zeros(3)}, tmp_path / f"checkpoint-{step}" / name)
+        follower = follower or lm.follow(tmp_path, shared=shared)
+        assert follower.wait_for(step, 60).step == step
+        assert error(lm, model) < 1e-4
+    assert follower.status.last_error is None
+
+
+def test_workers_on_different_bases_do_not_share_an_adapter(
+    lm, theirs, random_model, load, tmp_path
+):
+    adapted(theirs, 0).save_pretrained(tmp_path / "run/checkpoint-1")
+    lm.follow(tmp_path / "run", shared=True, wait=60)
+    other = load(random_model(seed=1))
+    with pytest.raises(sg.RestoreError, match="different bases"):
+        other.follow(tmp_path / "run", shared=True, wait=2)
+    assert other.version.sequence == 0
+
+
+def test_an_adapter_that_would_be_wrong_is_refused(folder, theirs, random_model, error, tmp_path):
+    base, path = shutil.copytree(folder, tmp_path / "base"), tmp_path / "adapter"
+    lm = sg.LanguageModel(base)
+
+    def assert_refused(words):
+        version = lm.version
+        with pytest.raises(sg.RestoreError, match=words):
+            lm.restore(path)
+        assert lm.version == version
+
+    for model, settings, words in [
+        (theirs, {"use_dora": True}, "use_dora"),
+        (theirs, {"init_lora_weights": "pissa"}, "init_lora_weights"),
+        (theirs, {"modules_to_save": ["norm"]}, "norm.weight"),
+        (theirs, {"target_modules": ["embed_tokens"]}, "embed_tokens"),
+        (theirs, {"alpha_pattern": {"^.*q_proj": 2}}, "plain name"),
+        (random_model(intermediate_size=80), {}, "factors"),
+    ]:
+        adapted(model, 0, **settings).save_pretrained(path)
+        assert_refused(words)
+    model = adapted(theirs, 0)
+    model.save_pretrained(path)
+    config = (path / "adapter_config.json").read_text()
+    (path / "adapter_config.json").write_text(json.dumps(json.loads(config) | {"r": 8}))
+    assert_refused("rank 4")
+    (path / "adapter_config.json").unlink()
+    assert_refused("no adapter_config")
+    (path / "adapter_config.json").write_text(config, encoding="utf-8-sig")
+    lm.restore(path)
+    with pytest.raises(sg.Error, match="holds an adapter"):
+        sg.LanguageModel(path)
+    save_file(random_model(seed=1).state_dict(), base / "model.safetensors")
+    assert_refused("has changed")
+    assert error(lm, model) < 1e-4
+    lm.restore(theirs.state_dict())
+    assert_refused("whole checkpoint")
