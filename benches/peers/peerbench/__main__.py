@@ -40,6 +40,15 @@ weights:
   The follower's memory is the kernel's resident peak while a loaded model takes new
   versions from a folder and runs each once. Its target is twice the file plus 16 MiB.
 
+generation:
+  Both sides hold SmolLM2-135M-Instruct in bf16, and are called from Python on 2 threads. Each
+  sequence has a prompt of its own, of 128 random tokens. llama.cpp enters with and without flash
+  attention, and keeps its cache in f16 where ours is f32. Its times are those of `llama_decode`
+  and leave out sampling. Ours are whole calls of `generate` at temperature 1: decoding is a call
+  for 65 tokens less a call for 1. Before any timing, each side's log-probabilities must match
+  transformers' in f32: ours within 0.001, and the peer's, which rounds activations, within 0.5.
+  To start, a new interpreter loads the model from the page cache and reads one prompt of ids.
+
 controls:
   The first times runs of cartpole at batch 256 on one thread, for 3 s with the other core
   idle and for 3 s while that restores resnet50 each second. The second lets eight
@@ -82,7 +91,18 @@ import subprocess
 import sys
 from fnmatch import fnmatch
 
-from . import BenchmarkError, chart, controls, install, machine, memory, race, report, solve
+from . import (
+    BenchmarkError,
+    chart,
+    controls,
+    generation,
+    install,
+    machine,
+    memory,
+    race,
+    report,
+    solve,
+)
 from .results import Result
 from .rows import (
     CROWDED,
@@ -90,6 +110,7 @@ from .rows import (
     ROWS,
     ControlRow,
     FollowerMemoryRow,
+    GenerationRow,
     MemoryRow,
     PythonMemoryRow,
     Row,
@@ -129,7 +150,7 @@ def parse_arguments() -> argparse.Namespace:
         default=15,
         metavar="N",
         help=f"rounds per row (default: 15; at most {solve.MAX_ROUNDS} for solving and controls"
-        f" and {memory.MAX_ROUNDS} for memory)",
+        f", {memory.MAX_ROUNDS} for memory and {generation.MAX_ROUNDS} for generation)",
     )
     parser.add_argument(
         "--slice",
@@ -162,12 +183,15 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
             raise BenchmarkError(f"{row.name} needs {' or '.join(row.against)} among the peers")
 
     install.python_peers()
+    needs_rust = not all(isinstance(row, GenerationRow) for row in rows)
     for side in sides:
-        if side == OURS or (side.language == "rust" and any(side in s for s in entered.values())):
+        is_needed = any(side in s for s in entered.values()) or (side == OURS and needs_rust)
+        if side.language == "rust" and is_needed:
             install.rust_side(side)
     if any(isinstance(row, SolveRow | MemoryRow) or row == CROWDED for row in rows):
         install.command_line()
-    if any(isinstance(row, PythonMemoryRow) for row in rows) or any(r.from_python for r in entered):
+    in_python = [row for row in rows if isinstance(row, PythonMemoryRow | GenerationRow)]
+    if in_python or any(row.from_python for row in entered):
         install.python_package()
     followed = [row.work for row in rows if isinstance(row, FollowerMemoryRow)]
     install.fixtures([*entered, *followed, *[controls.RESTORED] * (DISTURBED in rows)])
@@ -180,6 +204,8 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
                 results.append(race.measure(each, entered[each], rounds, seconds))
             elif isinstance(each, SolveRow):
                 results.append(solve.measure(each, rounds))
+            elif isinstance(each, GenerationRow):
+                results.append(generation.measure(each, rounds))
             elif isinstance(each, ControlRow):
                 results.append(controls.measure(each, rounds))
             elif isinstance(each, FollowerMemoryRow):

@@ -10,7 +10,7 @@ import json
 import os
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,17 +80,30 @@ def start(row: SpeedRow, side: Side, threads: int, convention: str) -> Iterator[
         "dtype": "f32" if side == OURS_IN_F32 else row.dtype,
         "scratch": scratch.name,
     }
+    with (
+        scratch,
+        launch(Entry(side.title, threads, convention), side.command(), task, row.avx2) as started,
+    ):
+        yield started
+
+
+@contextmanager
+def launch(
+    entry: Entry, command: list[str | Path], task: Mapping[str, object], avx2: bool = False
+) -> Iterator[Contestant]:
+    """Start a process that speaks the protocol, and end it on leaving the block."""
+    threads = entry.threads or 1
     # Pinning holds even a side that has no setting for it to its number of cores.
     with machine.pinned(threads):
         process = subprocess.Popen(
-            [*side.command(), json.dumps(task)],
+            [*command, json.dumps(task)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=environment(threads, row.avx2),
+            env=environment(threads, avx2),
         )
-    with scratch, process:
+    with process:
         try:
-            yield Contestant(Entry(side.title, threads, convention), process)
+            yield Contestant(entry, process)
         finally:
             process.kill()
 

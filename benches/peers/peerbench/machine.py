@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from . import paths
-from .sides import PEERS, SB3
+from .sides import LLAMA_CPP, PEERS, SB3
 
 VECTOR_EXTENSIONS = ("avx2", "fma", "avx512f", "amx_tile", "asimd", "sve")
 
@@ -77,7 +77,10 @@ def versions() -> str:
     return ", ".join(
         [
             f"steadygraph {pins['rust']['steadygraph']} ({commit})",
-            *(f"{peer.title} {pins[peer.language][peer.package]}" for peer in (*PEERS, SB3)),
+            *(
+                f"{peer.title} {pins[peer.language][peer.package]}"
+                for peer in (*PEERS, SB3, LLAMA_CPP)
+            ),
             _output(str(paths.PYTHON), "--version"),
             _output("rustc", "--version"),
         ]

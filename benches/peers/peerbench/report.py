@@ -7,7 +7,7 @@ from pathlib import Path
 
 from . import paths
 from .results import Result
-from .rows import FollowerMemoryRow, MemoryRow, Row, SpeedRow
+from .rows import Row, SpeedRow, is_limit
 from .sides import OURS, PEERS, SB3
 
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -61,14 +61,13 @@ def write_json(results: list[Result], setting: dict[str, str]) -> Path:
 def _verdict(result: Result) -> list[str]:
     row, ours, peer, unit = result.row, result.ours, result.peer, result.unit
     low, high = result.spread
-    is_limit = isinstance(row, MemoryRow | FollowerMemoryRow)
     return [
         row.title,
         f"{_number(ours.median)} {unit}{ours.setup}",
         f"{peer.side} {_number(peer.median)} {unit}{peer.setup}",
         f"{_number(result.ratio)}{TIMES}",
         f"{_number(low)} to {_number(high)}",
-        f"{row.target:g} {unit}" if is_limit else f"{row.target:.3g}{TIMES}",
+        f"{row.target:g} {unit}" if is_limit(row) else f"{row.target:.3g}{TIMES}",
         "yes" if result.met else "**no**",
         f"{result.share_of_peak:.0%}" if result.share_of_peak else "",
     ]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from statistics import median, quantiles
 
-from .rows import ControlRow, FollowerMemoryRow, MemoryRow, Row, SolveRow, SpeedRow
+from .rows import ControlRow, GenerationRow, Row, SolveRow, SpeedRow, is_limit
 from .sides import OURS, PEERS, PLAIN
 
 
@@ -47,6 +47,8 @@ class Result:
     @property
     def unit(self) -> str:
         """The unit of the samples."""
+        if isinstance(self.row, GenerationRow):
+            return "s" if self.row.job == "start" else "µs"
         return {SpeedRow: "µs", ControlRow: "µs", SolveRow: "s"}.get(type(self.row), "MiB")
 
     @property
@@ -88,7 +90,7 @@ class Result:
     @property
     def met(self) -> bool:
         """Whether the row reaches its target."""
-        if isinstance(self.row, MemoryRow | FollowerMemoryRow):
+        if is_limit(self.row):
             return self.ours.median <= self.row.target
         return self.ratio >= self.row.target
 

@@ -145,7 +145,47 @@ class ControlRow:
     target: float
 
 
-Row = SpeedRow | SolveRow | MemoryRow | FollowerMemoryRow | PythonMemoryRow | ControlRow
+@dataclass(frozen=True)
+class GenerationRow:
+    """SmolLM2-135M. The target is the least ratio of the peer's time to ours.
+
+    For the job `start` it is the most seconds from a new process to its first token.
+    """
+
+    job: Literal["decode", "prompts", "start"]
+    sequences: int
+    target: float
+
+    @property
+    def name(self) -> str:
+        """What `--rows` matches."""
+        return f"generate-{self.job}-{self.sequences}"
+
+    @property
+    def title(self) -> str:
+        """What the table shows."""
+        if self.job == "start":
+            return "smollm2, from a new process to the first token"
+        work = "decoding" if self.job == "decode" else "reading prompts"
+        return f"smollm2, {work}, {self.sequences} at once, for each token"
+
+
+Row = (
+    SpeedRow
+    | SolveRow
+    | MemoryRow
+    | FollowerMemoryRow
+    | PythonMemoryRow
+    | ControlRow
+    | GenerationRow
+)
+
+
+def is_limit(row: Row) -> bool:
+    """Whether the row's target bounds our own figure, and not a ratio."""
+    starts = isinstance(row, GenerationRow) and row.job == "start"
+    return starts or isinstance(row, MemoryRow | FollowerMemoryRow)
+
 
 ORT_ALONE = ("ort",)
 PYTORCH = ("pytorch",)
@@ -217,4 +257,9 @@ ROWS: list[Row] = [
     SpeedRow("run", "cartpole", batch=1, target=5, from_python=True),
     PythonMemoryRow("cartpole", "private", target=1),
     PythonMemoryRow("cartpole", "resident", target=1),
+    GenerationRow("decode", 1, target=1.5),
+    GenerationRow("decode", 8, target=2),
+    GenerationRow("decode", 32, target=2),
+    GenerationRow("prompts", 8, target=1.6),
+    GenerationRow("start", 1, target=1),
 ]

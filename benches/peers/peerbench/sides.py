@@ -96,6 +96,8 @@ PEERS = [
 ]
 # Not a runtime, so it is in no speed row.
 SB3 = Side("sb3", "Stable-Baselines3", "python", "stable_baselines3")
+# It runs only language models.
+LLAMA_CPP = Side("llama_cpp", "llama.cpp", "python", "llama-cpp-python")
 
 
 def guest(module: str) -> list[str | Path]:
