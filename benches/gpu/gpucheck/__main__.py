@@ -14,6 +14,8 @@ stages:
   memory     The ledger, held to the goals, and what the driver counts beyond a bare
              context, which may be 32 MiB more for the kernels' code, streams and graphs.
   restores   Of a 117 MB model, with all checks, beside one copy from pinned memory.
+  generation A model of Qwen2.5-0.5B's shape in bf16, with prompts of 128 tokens. A step's time
+             is what 32 more tokens add to a call, with sampling and scheduling.
   timings    Runs, and steps of Adam on the mean squared error. They need torch, onnx,
              onnxscript and safetensors, and torchvision for resnet50. Every side starts
              from pageable memory and ends with the output on the host, and must first

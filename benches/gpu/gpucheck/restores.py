@@ -27,7 +27,7 @@ def check(machine: Machine, deadline: Deadline) -> list[Row]:
     return _in_f32(machine, deadline.share(0.3)) + _in_bf16(machine, deadline)
 
 
-def _race(
+def race_ways(
     machine: Machine, job: str, size: str, ways: list[str], deadline: Deadline
 ) -> tuple[dict[str, Any], dict[str, list[float]]]:
     """What the measuring program says of its model, and the seconds of each way."""
@@ -37,7 +37,7 @@ def _race(
         return model, race.race(dict.fromkeys(ways, ours), machine.rehearses, deadline)
 
 
-def _judged(machine: Machine, rows: list[Row]) -> list[Row]:
+def judged(machine: Machine, rows: list[Row]) -> list[Row]:
     if machine.rehearses:
         for row in rows:
             row.verdict, row.result, row.figures = Verdict.REHEARSED, "ran, no timing", {}
@@ -50,11 +50,11 @@ def _in_f32(machine: Machine, deadline: Deadline) -> list[Row]:
     titles = {way: f"restore from {source}" for way, source in SOURCES.items()}
     with pinned.attempt():
         ways = [PINNED, *SOURCES]
-        model, samples = _race(machine, "restore", machine.large_width, ways, deadline)
+        model, samples = race_ways(machine, "restore", machine.large_width, ways, deadline)
         rows = {PINNED: pinned} | {way: Row(title, goal) for way, title in titles.items()}
         for way, row in rows.items():
             _report(row, model["bytes"], samples[way], samples[PINNED])
-        return _judged(machine, list(rows.values()))
+        return judged(machine, list(rows.values()))
     return [pinned, *(replace(pinned, title=title, goal=goal) for title in titles.values())]
 
 
@@ -66,13 +66,13 @@ def _in_bf16(machine: Machine, deadline: Deadline) -> list[Row]:
     failure = Row("")
     with failure.attempt():
         divisor = "16" if machine.rehearses else "1"
-        model, samples = _race(machine, "restore-bf16", divisor, list(rows), deadline)
+        model, samples = race_ways(machine, "restore-bf16", divisor, list(rows), deadline)
         for way, row in rows.items():
             times = [seconds * 1e3 for seconds in samples[way]]
             row.figures = model | {"seconds": samples[way]}
             row.result = f"{model['bytes'] / 2**20:.0f} MiB in {race.summary(times, 'ms')}"
             row.verdict = Verdict.MET if median(times) <= MOST_MILLISECONDS[way] else Verdict.SLOWER
-        return _judged(machine, list(rows.values()))
+        return judged(machine, list(rows.values()))
     return [replace(failure, title=row.title, goal=row.goal) for row in rows.values()]
 
 

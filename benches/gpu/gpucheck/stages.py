@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from . import CheckError, batches, memory, report, restores, sanitizer, suites, timings
+from . import CheckError, batches, generation, memory, report, restores, sanitizer, suites, timings
 from .exports import Exports
 from .machine import Machine
 from .process import Deadline
@@ -13,7 +13,15 @@ from .rows import Row
 from .workloads import WORKLOADS, large_batches
 
 # In order, each with its claim on the time that is left. What one does not use goes to the rest.
-WEIGHTS = {"tests": 85, "memory": 16, "restores": 22, "timings": 36, "batches": 32, "sanitizer": 8}
+WEIGHTS = {
+    "tests": 85,
+    "memory": 16,
+    "restores": 22,
+    "generation": 12,
+    "timings": 36,
+    "batches": 32,
+    "sanitizer": 8,
+}
 LOGS = ["setup", "tests", "memory", "timings", "batches", "sanitizer"]
 
 
@@ -41,8 +49,8 @@ def run(chosen: list[str], out: Path, stand_in: Path | None, seconds: float) -> 
             exports.start([each for name in pending for each in workloads.get(name, [])])
             for index, name in enumerate(pending):
                 share = WEIGHTS[name] / sum(WEIGHTS[later] for later in pending[index:])
-                if name == "restores":
-                    # It is the first that times anything, so it needs a quiet processor.
+                if name in ("restores", "generation"):
+                    # These come before the exports' users, and need a quiet processor.
                     exports.finish(deadline.share(0.25))
                 rows += _stage(name, machine, exports, deadline.share(share))
                 setting["stages_not_run"].remove(name)
@@ -58,6 +66,7 @@ def _stage(name: str, machine: Machine, exports: Exports, deadline: Deadline) ->
         "tests": lambda: suites.check(machine, deadline),
         "memory": lambda: memory.check(machine, deadline),
         "restores": lambda: restores.check(machine, deadline),
+        "generation": lambda: generation.check(machine, deadline),
         "timings": lambda: timings.check(machine, exports, deadline),
         "batches": lambda: batches.check(machine, exports, deadline),
         "sanitizer": lambda: sanitizer.check(machine, deadline),

@@ -3,6 +3,7 @@
 //! Each job prints one line of JSON. Those that are timed then [serve](serve::serve).
 
 mod driver;
+mod generation;
 mod language;
 mod large;
 mod memory;
@@ -46,6 +47,9 @@ fn execute(arguments: &[&str]) -> Result {
         ["restore", folder, width] => return restores::time(&large(folder, width)?),
         ["restore-bf16", folder, divisor] => {
             return restores::time(&language::write(Path::new(folder), divisor.parse()?)?);
+        }
+        ["generate", folder, divisor] => {
+            return generation::time(Path::new(folder), divisor.parse()?);
         }
         ["run", folder] => return steps::time_runs(Path::new(folder), &Placement::Host),
         ["train", folder] => return steps::time_training(Path::new(folder), &Placement::Host),

@@ -183,9 +183,8 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
             raise BenchmarkError(f"{row.name} needs {' or '.join(row.against)} among the peers")
 
     install.python_peers()
-    needs_rust = not all(isinstance(row, GenerationRow) for row in rows)
     for side in sides:
-        is_needed = any(side in s for s in entered.values()) or (side == OURS and needs_rust)
+        is_needed = any(side in s for s in entered.values()) or side == OURS
         if side.language == "rust" and is_needed:
             install.rust_side(side)
     if any(isinstance(row, SolveRow | MemoryRow) or row == CROWDED for row in rows):
