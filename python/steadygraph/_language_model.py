@@ -105,6 +105,7 @@ class LanguageModel(Restorable):
             prompts: Each is a text, a list of token ids, or a list of chat messages.
             temperature: Divides the logits, for the log-probabilities too. 0 is greedy.
             top_p, top_k: Draw only from the likeliest tokens. They change no log-probability.
+                A `top_k` of 0 or -1 is off, as in TRL and vLLM.
             stop: Strings and token ids that end a completion. Its text ends before them.
             ignore_eos: Goes on past the model's end-of-sequence tokens.
             seed: One number, or one for each prompt. Equal prompts with equal seeds get equal
@@ -113,13 +114,14 @@ class LanguageModel(Restorable):
             chat_template_kwargs: Further variables for the template, such as `tools`.
         """
         given = [native_prompt(one, chat_template_kwargs) for one in each_prompt(prompts)]
-        stops = [stop] if isinstance(stop, str | int) else list(stop or ())
+        stops = [] if stop is None else plain(stop)
+        stops = [stops] if isinstance(stops, str | int) else list(stops)
         settings = {
             "n": whole_number("n", n, 1),
             "max_tokens": whole_number("max_tokens", max_tokens, 1),
             "temperature": float(temperature),
             "top_p": float(top_p),
-            "top_k": optional_number("top_k", top_k),
+            "top_k": None if top_k in (0, -1) else optional_number("top_k", top_k),
             "top_logprobs": whole_number("top_logprobs", top_logprobs),
             "stop": [one for one in stops if isinstance(one, str)],
             "stop_token_ids": token_ids(one for one in stops if not isinstance(one, str)),

@@ -5,6 +5,7 @@ trainer = GRPOTrainer(model, reward_funcs=reward, rollout_func=steadygraph.trl.r
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 import tempfile
@@ -115,8 +116,10 @@ def _weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
         return dict(model.state_dict())
     weights, base = {}, model.get_base_model()
     for name, tensor in base.state_dict().items():
-        if ".lora_" not in name:
-            weights[name.replace(".base_layer.", ".")] = tensor
+        # Of a module that is trained in full, PEFT keeps the original and a copy for each adapter.
+        plain = name.replace(f".modules_to_save.{model.active_adapter}.", ".")
+        if not any(part in plain for part in (".lora_", ".original_module.", ".modules_to_save.")):
+            weights[plain.replace(".base_layer.", ".")] = tensor
     for name, layer in base.named_modules():
         if not hasattr(layer, "base_layer") or layer.merged or layer.disable_adapters:
             continue
@@ -138,6 +141,11 @@ def _copy(
 
     device = next(iter(weights.values())).device
     saved = {name: tensor.contiguous() for name, tensor in weights.items()}
+    config, head = copy.deepcopy(config), weights.get("lm_head.weight")
+    # PEFT may have parted an output layer from the embedding, to train it.
+    config.tie_word_embeddings = (
+        head is None or head.data_ptr() == weights["model.embed_tokens.weight"].data_ptr()
+    )
     if config.tie_word_embeddings:
         saved.pop("lm_head.weight", None)
     with tempfile.TemporaryDirectory() as folder:

@@ -27,6 +27,7 @@ pub(super) struct Config {
     pub(super) eos_token_ids: Vec<u32>,
 }
 
+#[derive(PartialEq)]
 pub(super) struct Layer {
     pub(super) attention: AttentionLayer,
     pub(super) is_rotary: bool,
@@ -104,18 +105,25 @@ fn defaults_of(family: &str) -> Value {
 
 impl Config {
     pub(super) fn read(folder: &Folder) -> Result<Self> {
-        let settings = folder.json(folder::CONFIG)?;
-        let path = |name| folder.0.join(name).display().to_string();
-        let settings =
-            settings.ok_or_else(|| error!(NotFound, "{} does not exist", path(folder::CONFIG)))?;
-        let config = Self::new(settings).map_err(|cause| cause.context(path(folder::CONFIG)))?;
-        let generation: Settings = folder.json(folder::GENERATION_CONFIG)?.unwrap_or_default();
-        let eos = generation.token_ids("eos_token_id");
-        let eos = eos.map_err(|cause| cause.context(path(folder::GENERATION_CONFIG)))?;
-        Ok(Self { eos_token_ids: eos.unwrap_or(config.eos_token_ids), ..config })
+        let path = folder.0.join(folder::CONFIG);
+        let settings = folder.json(folder::CONFIG)?.ok_or_else(|| {
+            error!(
+                NotFound,
+                "{} does not exist; to use a run's folder, load its model and then follow it",
+                path.display()
+            )
+        })?;
+        let generation = folder.json(folder::GENERATION_CONFIG)?.unwrap_or_default();
+        Self::new(settings, generation).map_err(|cause| cause.context(path.display()))
     }
 
-    fn new(settings: Settings) -> Result<Self> {
+    pub(super) fn new(
+        settings: Map<String, Value>,
+        generation: Map<String, Value>,
+    ) -> Result<Self> {
+        let (settings, generation) = (Settings(settings), Settings(generation));
+        let eos = generation.token_ids("eos_token_id");
+        let eos = eos.map_err(|cause| cause.context(folder::GENERATION_CONFIG))?;
         let family: String = settings.need("model_type")?;
         let family = family.as_str();
         ensure!(
@@ -125,7 +133,9 @@ impl Config {
             quoted(FAMILIES)
         );
         for class in settings.get::<Vec<String>>("architectures")?.unwrap_or_default() {
-            let generates = class.to_lowercase() == format!("{family}forcausallm");
+            // PyTorch's FSDP2 renames the class that it shards.
+            let generates =
+                class.trim_start_matches("FSDP").to_lowercase() == format!("{family}forcausallm");
             ensure!(generates, Unsupported, "the architecture `{class}` is not supported");
         }
         settings.allow_only("hidden_act", &[json!("silu"), json!("swish")])?;
@@ -164,7 +174,7 @@ impl Config {
             has_mlp_bias: matches!(family, "llama" | "smollm3") && settings.flag("mlp_bias")?,
             has_qk_norm: family == "qwen3",
             ties_embeddings: settings.flag("tie_word_embeddings")?,
-            eos_token_ids: settings.token_ids("eos_token_id")?.unwrap_or_default(),
+            eos_token_ids: eos.or(settings.token_ids("eos_token_id")?).unwrap_or_default(),
         })
     }
 

@@ -1,6 +1,7 @@
 //! A loaded language model, which checks each call before the scheduler sees it.
 
 use super::chat::Chat;
+use super::companions;
 use super::config::Config;
 use super::decoder;
 use super::detokenizer::Detokenizer;
@@ -65,7 +66,7 @@ impl LanguageModel {
     #[track_caller]
     pub fn load(folder_or_name: impl AsRef<Path>, options: LanguageOptions) -> Result<Self> {
         let folder = Folder::find(folder_or_name.as_ref())?;
-        let (config, weights) = (Config::read(&folder)?, folder.weights()?);
+        let (config, weights) = (Arc::new(Config::read(&folder)?), folder.weights()?);
         for (name, limit) in
             [("max_step_tokens", options.max_step_tokens), ("max_sequences", options.max_sequences)]
         {
@@ -76,17 +77,19 @@ impl LanguageModel {
         // Parsing the tokenizer takes about as long as reading a small model.
         let tokenizer = std::thread::Builder::new().spawn(move || Tokenizer::load(&folder));
         let tokenizer = tokenizer.map_err(|cause| error!(Io, "cannot start a thread: {cause}"))?;
+        let loaded = Arc::clone(&config);
         let model = Model::of_checkpoint(
             &decoder::graph(&config)?,
             options.runtime.clone().dtype(dtype),
             &weights,
+            Box::new(move |weights| companions::check(&loaded, weights)),
         );
         let tokenizer = tokenizer
             .join()
             .unwrap_or_else(|_| Err(error!(Corrupt, "the tokenizer cannot be read")));
         let (model, tokenizer) = (model?, tokenizer?.map(Arc::new));
         let limits = limits(&config, &model, &options);
-        Ok(Self { engine: Engine::new(model, limits), config: Arc::new(config), tokenizer })
+        Ok(Self { engine: Engine::new(model, limits), config, tokenizer })
     }
 
     /// Generates `n` completions for each prompt in turn. Bad input is refused before any work is done.

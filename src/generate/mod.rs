@@ -19,6 +19,7 @@
 
 mod batch;
 mod chat;
+mod companions;
 mod config;
 mod decoder;
 mod detokenizer;

@@ -3,7 +3,8 @@
 use super::chat::{Chat, ChatTemplate};
 use super::folder::{self, Folder};
 use crate::error::{Result, error};
-use tokenizers::PreTokenizerWrapper;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::{NormalizerWrapper, PreTokenizerWrapper};
 
 pub(super) struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -22,11 +23,15 @@ impl Tokenizer {
         inner.with_padding(None).with_truncation(None).map_err(corrupt)?;
         let settings: serde_json::Value =
             folder.json(folder::TOKENIZER_CONFIG)?.unwrap_or_default();
-        if settings["tokenizer_class"]
-            .as_str()
-            .is_some_and(|class| class.starts_with("GPT2Tokenizer"))
-        {
-            drop_digit_splitting(&mut inner);
+        let model: serde_json::Value = folder.json(folder::CONFIG)?.unwrap_or_default();
+        // A prompt should have the ids that it has in the trainer, and transformers 5 builds some steps
+        // from the class in place of the file, except for Mistral.
+        match settings["tokenizer_class"].as_str().map(|class| class.trim_end_matches("Fast")) {
+            Some("GPT2Tokenizer") => drop_digit_splitting(&mut inner),
+            Some("LlamaTokenizer") if model["model_type"] != "mistral" => {
+                use_metaspace(&mut inner, &settings).map_err(corrupt)?
+            }
+            _ => {}
         }
         Ok(Some(Self { inner, template: ChatTemplate::load(folder) }))
     }
@@ -63,8 +68,27 @@ impl Tokenizer {
     }
 }
 
-/// transformers 5 leaves this step of SmolLM2's file out, which changes the tokens of white space before
-/// a digit. A prompt should have the ids that it has in the trainer.
+/// Llama 2's file puts a space after each special token, and a second before a text that has one.
+fn use_metaspace(
+    tokenizer: &mut tokenizers::Tokenizer,
+    settings: &serde_json::Value,
+) -> tokenizers::Result<()> {
+    let prepends = matches!(tokenizer.get_normalizer(), Some(NormalizerWrapper::Sequence(steps))
+        if matches!(steps.as_ref(), [NormalizerWrapper::Prepend(_), _]));
+    if prepends || matches!(tokenizer.get_pre_tokenizer(), Some(PreTokenizerWrapper::Metaspace(_)))
+    {
+        let scheme = match (settings["add_prefix_space"].as_bool(), settings["legacy"].as_bool()) {
+            (Some(false), _) => PrependScheme::Never,
+            (_, Some(true)) => PrependScheme::Always,
+            _ => PrependScheme::First,
+        };
+        tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+        tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
+    }
+    Ok(())
+}
+
+/// This step of SmolLM2's file changes the tokens of white space before a digit.
 fn drop_digit_splitting(tokenizer: &mut tokenizers::Tokenizer) {
     if let Some(PreTokenizerWrapper::Sequence(steps)) = tokenizer.get_pre_tokenizer()
         && let [PreTokenizerWrapper::Digits(_), rest] = steps.as_ref()

@@ -1,5 +1,6 @@
 //! What a language model needs of its [`Model`] beyond the public methods.
 
+use super::model::CheckpointCheck;
 use super::{Model, Options, RestorePolicy, Version};
 use crate::error::Result;
 use crate::graph::Graph;
@@ -11,9 +12,15 @@ use std::path::Path;
 impl Model {
     /// Makes a model whose version 0 is a checkpoint, of a graph that has no initial weights.
     #[track_caller]
-    pub(crate) fn of_checkpoint(graph: &Graph, options: Options, path: &Path) -> Result<Self> {
+    pub(crate) fn of_checkpoint(
+        graph: &Graph,
+        options: Options,
+        path: &Path,
+        check: CheckpointCheck,
+    ) -> Result<Self> {
         let options = options.initial_weights(false);
         let model = Self::on(graph, options.backend()?, options, Version::before_first())?;
+        model.0.checkpoint_check.get_or_init(|| check);
         model.restore(path)?;
         model.trim();
         Ok(model)

@@ -26,7 +26,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::Location;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::time::{Duration, Instant};
 
 /// A graph, compiled once, with weights that can be replaced for ever at no cost in memory.
@@ -64,7 +64,11 @@ pub(super) struct ModelInner {
     followers: Followers,
     /// What an adapter would be merged with, if the weights are a whole checkpoint or an adapter on one.
     pub(super) base: Mutex<Option<Base>>,
+    pub(super) checkpoint_check: OnceLock<CheckpointCheck>,
 }
+
+/// May refuse a checkpoint by its path, before any weight is read. It is not asked about adapters.
+pub(super) type CheckpointCheck = Box<dyn Fn(&Path) -> Result<()> + Send + Sync>;
 
 /// The working memory of restores, which take turns with it.
 struct Staging {
@@ -132,8 +136,17 @@ impl Model {
         let staging = Mutex::new(Staging { buffers: ReadBuffers::new(&owner), installer });
         let banks = Banks::new(&engine, &owner, live, options.restore_timeout);
         banks.show_pins(&owner);
-        let (followers, base) = Default::default();
-        Self(Arc::new(ModelInner { engine, options, owner, banks, staging, followers, base }))
+        let (followers, base, checkpoint_check) = Default::default();
+        Self(Arc::new(ModelInner {
+            engine,
+            options,
+            owner,
+            banks,
+            staging,
+            followers,
+            base,
+            checkpoint_check,
+        }))
     }
 
     /// The memory that a model of this graph would take, with one session of its first entry that
@@ -206,6 +219,9 @@ impl Model {
         }
         let source =
             WeightSource::file(checkpoint::Reader::open(found, buffers)?, variables, binding)?;
+        if let (Some(check), Some(path)) = (self.0.checkpoint_check.get(), &source.bound.path) {
+            check(path)?;
+        }
         let base = Base::of(&source, variables, binding);
         Ok((source, base))
     }

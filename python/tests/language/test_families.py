@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import steadygraph as sg
+import tokenizers
 import torch
 import transformers
 
@@ -170,6 +171,29 @@ def test_a_tokenizer_that_a_trainer_saved_neither_cuts_nor_pads(folder, lm, tmp_
     }
     (copy / "tokenizer.json").write_text(json.dumps(saved))
     assert sg.LanguageModel(copy).encode("more than four") == lm.encode("more than four")
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"legacy": True}, {"legacy": False}, {"add_prefix_space": False}]
+)
+def test_a_tokenizer_like_llama_2s(random_model, tmp_path, family, settings):
+    random_model(family).save_pretrained(tmp_path)
+    tokens = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", "▁b"]
+    merges, normalizers = [("▁", "a"), ("▁", "b")], tokenizers.normalizers
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.BPE(dict(zip(tokens, range(8), strict=True)), merges)
+    )
+    inner.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    inner.add_special_tokens(tokens[:3])
+    inner.save(str(tmp_path / "tokenizer.json"))
+    settings = settings | {"tokenizer_class": "LlamaTokenizer"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    lm, wanted = sg.LanguageModel(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in ("a</s>b", " a", "<s>a  b</s> a"):
+        assert lm.encode(text) == wanted(text)["input_ids"], text
 
 
 def test_smollm2_from_the_hub(logprobs):

@@ -130,7 +130,7 @@ def test_prompts_in_every_form(lm):
         ("a", {"n": 10**9}, "n must"),
         ("a", {"temperature": float("nan")}, "temperature"),
         ("a", {"top_p": 0}, "top_p"),
-        ("a", {"top_k": 0}, "top_k"),
+        ("a", {"top_k": -2}, "top_k"),
         ("a", {"top_logprobs": 21}, "top_logprobs"),
         ("a", {"stop": [""]}, "stop"),
         ("a", {"seed": [1, 2, 3]}, "3 seeds"),

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -65,7 +66,7 @@ def test_workers_share_one_download_which_transformers_finds_too(hub, tmp_path):
     found = huggingface_hub.snapshot_download(
         "me/small", cache_dir=tmp_path / "cache", local_files_only=True
     )
-    assert sorted(os.listdir(found)) == files
+    assert sorted(path.name for path in Path(found).iterdir()) == files
     hub.asked.clear()
     assert (generate(hub).returncode, hub.asked) == (0, [])
 

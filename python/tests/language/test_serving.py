@@ -193,6 +193,7 @@ def test_a_full_queue_refuses_and_a_disconnect_empties_it(folder, stream):
 
 def test_health_tells_when_the_weights_are_stale(folder, random_model, tmp_path):
     with serving(folder, f"--follow={tmp_path}", "--max-stale=0.2") as server:
+        assert server.until(lambda health: health["last_error"])["stale_seconds"] == 0
         random_model(seed=1).save_pretrained(tmp_path / "checkpoint-1")
         server.until(lambda health: health["version"]["step"] == 1 and health["status"] == "ok")
         random_model(hidden_size=32).save_pretrained(tmp_path / "checkpoint-2")

@@ -58,9 +58,10 @@ def test_grpo_learns_to_write_digits(trainer_of, random_model, logprobs, lora):
 
     texts = ["Count:", "A number, please:"]
     prompts = texts if lora else [[{"role": "user", "content": text}] for text in texts]
-    adapter = peft.LoraConfig(target_modules="all-linear", lora_alpha=16) if lora else None
+    adapter = peft.LoraConfig(target_modules="all-linear", modules_to_save=["lm_head"])
+    model = random_model(tie_word_embeddings=True)
     settings = {"max_steps": 40, "learning_rate": 1e-2, "temperature": 0.9}
-    trainer = trainer_of(random_model(), prompts, checked, adapter, **settings)
+    trainer = trainer_of(model, prompts, checked, adapter if lora else None, **settings)
     trainer.train()
     rewards = [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
     assert sum(rewards[-5:]) > 3 * sum(rewards[:5]), rewards

@@ -32,6 +32,42 @@ def test_a_restore_is_right_or_changes_nothing(lm, theirs, random_model, error, 
     assert error(lm, theirs) < 1e-4
 
 
+def test_weights_for_other_settings_are_refused(lm, theirs, random_model, tmp_path):
+    for model, words in [
+        (random_model(rope_parameters={"rope_type": "default", "rope_theta": 5e5}), "rotary"),
+        (random_model(rms_norm_eps=1e-3), "rms_norm_eps"),
+        (random_model("mistral", sliding_window=9), "window"),
+        (random_model(eos_token_id=[2, 7]), "end-of-sequence"),
+        (random_model(hidden_act="gelu"), "hidden_act"),
+    ]:
+        model.save_pretrained(tmp_path)
+        with pytest.raises(sg.RestoreError, match=words):
+            lm.restore(tmp_path)
+    random_model("mistral", sliding_window=None, max_position_embeddings=9).save_pretrained(
+        tmp_path
+    )
+    assert lm.restore(tmp_path).version.sequence == 1
+    (tmp_path / "config.json").write_text('{"learning_rate": 1}')
+    assert lm.restore(tmp_path).version.sequence == 2
+    theirs.save_pretrained(tmp_path)
+    adapted(theirs, 0).save_pretrained(tmp_path)
+    for take in (lm.restore, sg.LanguageModel):
+        with pytest.raises(sg.Error, match="beside an adapter"):
+            take(tmp_path)
+
+
+def test_an_adapter_for_another_model_on_the_hub_is_refused(folder, theirs, tmp_path):
+    lm = sg.LanguageModel(shutil.copytree(folder, tmp_path / "models--me--small-it/snapshots/1"))
+    model = adapted(theirs, 0)
+    for step, name in enumerate(["mirror/Small-it", "/data/base", "me/small"]):
+        model.peft_config["default"].base_model_name_or_path = name
+        model.save_pretrained(tmp_path / str(step), save_embedding_layers=False)
+    lm.restore(tmp_path / "0")
+    lm.restore(tmp_path / "1")
+    with pytest.raises(sg.RestoreError, match="trained on `me/small`"):
+        lm.restore(tmp_path / "2")
+
+
 def test_logits_that_overflow_fail_the_call_and_not_the_model(lm, theirs):
     lm.restore(theirs.state_dict() | {"model.norm.weight": torch.full((48,), 3e38)})
     with pytest.raises(sg.NonFiniteError, match="version 1"):

@@ -92,6 +92,7 @@ pub(crate) fn source<'a>(
     let config = AdapterConfig::beside(&path, &files_read.files[0]);
     let (tensors, config) = reader.conclude(config.and_then(|config| Ok((tensors?, config))))?;
     drop(reader);
+    config.check_base(&base.path).map_err(in_adapter)?;
 
     let mut source =
         base.open(variables, buffers).map_err(|cause| in_adapter(cause.context("its base")))?;
@@ -153,7 +154,11 @@ fn low_rank_updates(
         updates.push((variable, LowRank::new(a, b, config.scale(module, rank)?)?));
     }
     if let Some(key) = tensors.keys().next() {
-        return Err(error!(Unsupported, "`{key}` is not supported; only LoRA on linear layers is"));
+        return Err(error!(
+            Unsupported,
+            "`{key}` is no factor of LoRA on a linear layer; merge the adapter, or if that weight \
+             was not trained, save with `save_embedding_layers=False`"
+        ));
     }
     ensure!(!updates.is_empty(), Mismatch, "it has no tensors");
     Ok(updates)

@@ -5,7 +5,7 @@ use crate::cli::generate::version_json;
 use crate::cli::progress::StatusLine;
 use crate::memory::ProcessUsage;
 use crate::sync::lock;
-use crate::{Follower, Version};
+use crate::{ErrorKind, FollowStatus, Follower, Version};
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
@@ -13,6 +13,7 @@ use axum::response::IntoResponse;
 use serde_json::json;
 use std::fmt::Write;
 use std::sync::Arc;
+use std::time::Duration;
 
 #[derive(Default)]
 pub(super) struct FollowerLog {
@@ -34,13 +35,23 @@ impl FollowerLog {
     }
 }
 
+/// A trainer may need rollouts before it first saves, and until then the model's own weights are current.
+fn stale_for(status: &FollowStatus) -> Duration {
+    let finds_nothing =
+        status.last_error.as_ref().is_some_and(|it| it.kind() == ErrorKind::NotFound);
+    match (status.restores, status.refused, finds_nothing) {
+        (0, 0, true) => Duration::ZERO,
+        _ => status.stale_for,
+    }
+}
+
 pub(super) async fn health(
     State(server): State<Arc<Server>>,
     headers: HeaderMap,
 ) -> impl IntoResponse {
     let (status, activity) =
         (server.follower.as_ref().map(Follower::status), server.model.activity());
-    let stale_for = status.as_ref().map(|it| it.stale_for).unwrap_or_default();
+    let stale_for = status.as_ref().map(stale_for).unwrap_or_default();
     let last_error = status.as_ref().and_then(|it| it.last_error.as_ref());
     // The message names files, which are no business of a caller without the key.
     let explained = last_error.map(|cause| match server.is_authorized(&headers) {
@@ -119,7 +130,7 @@ pub(super) async fn metrics(State(server): State<Arc<Server>>) -> impl IntoRespo
         (
             "weights_stale_seconds",
             "Time for which a newer checkpoint has gone unserved.",
-            status.map(|it| it.stale_for.as_secs_f64()),
+            status.map(|it| stale_for(it).as_secs_f64()),
         ),
         ("restores_total", "Checkpoints restored.", status.map(|it| it.restores as f64)),
         ("restores_refused_total", "Checkpoints refused.", status.map(|it| it.refused as f64)),

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 const MAX_TOKENS_ASKED_FOR: usize = 1 << 20;
 
 /// These say something about the caller, and nothing about the tokens.
-const WITHOUT_EFFECT: [&str; 10] = [
+const WITHOUT_EFFECT: [&str; 11] = [
     "model",
     "user",
     "metadata",
@@ -23,6 +23,7 @@ const WITHOUT_EFFECT: [&str; 10] = [
     "parallel_tool_calls",
     "request_id",
     "cache_salt",
+    "priority",
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -132,10 +133,12 @@ impl Parameters<'_> {
                 | "use_beam_search"
                 | "include_stop_str_in_output"
                 | "continue_final_message" => json!(false),
-                "skip_special_tokens" => json!(true),
+                "skip_special_tokens" | "spaces_between_special_tokens" => json!(true),
                 "add_special_tokens" => json!(format.route == Route::Text),
                 "logit_bias" => json!({}),
                 "tools" | "bad_words" => json!([]),
+                // Tools are refused, so there is none to choose.
+                "tool_choice" if raw.get() == r#""auto""# => continue,
                 "tool_choice" => json!("none"),
                 "suffix" => json!(""),
                 "response_format" => json!({"type": "text"}),

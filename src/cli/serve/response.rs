@@ -140,7 +140,9 @@ impl Answer {
 
     fn token_name(&self, id: u32) -> String {
         let text = (!self.format.names_tokens_by_id).then(|| self.server.model.token_text(id));
-        text.flatten().unwrap_or_else(|| format!("token_id:{id}"))
+        // Parts of characters would all have one name.
+        let text = text.flatten().filter(|text| !text.contains(char::REPLACEMENT_CHARACTER));
+        text.unwrap_or_else(|| format!("token_id:{id}"))
     }
 
     fn text_logprobs(&mut self, index: usize, completion: &Completion, new: Range<usize>) -> Value {
