@@ -46,8 +46,13 @@ fn main() -> Result<()> {
         }
         worker.collect(STEPS_PER_UPDATE, Exploration::Sample, &mut batch)?;
 
-        let observations = Tensor::from_slice(&batch.observations, (batch.len(), 4), &Device::Cpu)?;
-        let actions = Tensor::from_slice(&batch.actions, (batch.len(), 1), &Device::Cpu)?;
+        let observations = Tensor::from_slice(
+            batch.observations[0].as_slice::<f32>()?,
+            (batch.len(), 4),
+            &Device::Cpu,
+        )?;
+        let actions =
+            Tensor::from_slice(batch.actions.as_slice::<i64>()?, (batch.len(), 1), &Device::Cpu)?;
         let logits = head.forward(&hidden.forward(&observations)?.tanh()?)?;
         let log_probs = ops::log_softmax(&logits, 1)?.gather(&actions, 1)?.squeeze(1)?;
         let returns = Tensor::new(discounted_returns(&batch), &Device::Cpu)?;
@@ -68,7 +73,7 @@ fn policy() -> steadygraph::Result<steadygraph::Graph> {
 }
 
 /// An episode that is cut off counts as going on for ever, so only falling is punished.
-fn discounted_returns(batch: &Batch<CartPole>) -> Vec<f32> {
+fn discounted_returns(batch: &Batch) -> Vec<f32> {
     let endless = 1.0 / (1.0 - DISCOUNT);
     let mut returns = vec![endless; batch.len() + ENVS];
     for index in (0..batch.len()).rev() {

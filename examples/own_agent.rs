@@ -48,7 +48,7 @@ impl Env for Point {
 
 struct Reinforce {
     trainer: Trainer,
-    all: Batch<Point>,
+    all: Batch,
 }
 
 impl Reinforce {
@@ -79,7 +79,7 @@ impl Reinforce {
     }
 }
 
-impl Agent<Point> for Reinforce {
+impl Agent for Reinforce {
     fn trainer(&mut self) -> &mut Trainer {
         &mut self.trainer
     }
@@ -88,11 +88,11 @@ impl Agent<Point> for Reinforce {
         Request::new(2000, Exploration::Greedy)
     }
 
-    fn learn(&mut self, batches: &[Batch<Point>]) -> Result<Option<f32>> {
+    fn learn(&mut self, batches: &[Batch]) -> Result<Option<f32>> {
         self.all.clear();
         batches.iter().try_for_each(|batch| self.all.append(batch))?;
         let ([obs, _], rows) = (self.all.observation_views()?, self.all.len());
-        let taken = TensorView::new(&self.all.actions, &[rows, 2])?;
+        let taken = self.all.actions.view();
         let (reward, rate) =
             (TensorView::new(&self.all.rewards, &[rows])?, TensorView::new(&[3e-3f32], &[])?);
         let outputs = self.trainer.run("train", &[obs, taken, reward, rate])?;

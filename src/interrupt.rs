@@ -1,4 +1,5 @@
-//! Ending a thread's wait early: for a pin, for a remote store, or for a file to rest.
+//! Ending a thread's wait early: for a pin, for a remote store, for a file to rest, or for an agent
+//! to learn.
 
 use crate::error::{Result, ensure};
 use crate::fork;
@@ -47,6 +48,12 @@ fn is_cancelled() -> bool {
         own.cancelled.as_ref().is_some_and(|flag| flag.load(Relaxed))
             || own.deadline.is_some_and(|deadline| Instant::now() >= deadline)
     })
+}
+
+/// Fails if the work has been cancelled. Long work calls it between its steps.
+pub(crate) fn check_cancelled() -> Result<()> {
+    ensure!(!is_cancelled(), Io, "it was interrupted");
+    Ok(())
 }
 
 /// Fails if a wait for a store or a writer that has lasted this long should be given up.

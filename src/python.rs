@@ -44,10 +44,21 @@ pub fn on_behalf_of<T>(line: &'static str, work: impl FnOnce() -> T) -> T {
     made
 }
 
+/// The error for one of the package's exceptions, whose `kind` is a name.
+pub fn error_of_kind(kind: &str, message: String) -> crate::Error {
+    let kind = serde_json::from_value(kind.into()).unwrap_or(crate::ErrorKind::Unsupported);
+    crate::Error::new(kind, message)
+}
+
 /// Runs the command line inside an interpreter. `restart` is the program and arguments that would
 /// do the same in a new process.
 #[cfg(feature = "cli")]
-pub fn command(arguments: Vec<std::ffi::OsString>, restart: Vec<std::ffi::OsString>) -> u8 {
+pub fn command(
+    arguments: Vec<std::ffi::OsString>,
+    restart: Vec<std::ffi::OsString>,
+    train_in_gymnasium: crate::cli::GymnasiumTrainer,
+) -> u8 {
+    crate::cli::GYMNASIUM_TRAINER.get_or_init(|| train_in_gymnasium);
     crate::rollout::start_workers_with(restart);
     let code = crate::cli::run(arguments);
     // An `ExitCode` does not tell its number.

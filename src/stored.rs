@@ -20,6 +20,7 @@ pub(crate) const MANIFEST: Format = Format { name: "model manifest", version: 1 
 pub(crate) const POSITION: Format = Format { name: "data position", version: 1 };
 pub(crate) const PACK: Format = Format { name: "pack", version: 1 };
 pub(crate) const FIT: Format = Format { name: "fit folder", version: 1 };
+pub(crate) const AGENT: Format = Format { name: "agent folder", version: 1 };
 pub(crate) const METRICS: Format = Format { name: "metrics", version: 1 };
 
 impl Format {

@@ -26,7 +26,7 @@ fn alone(test: impl FnOnce(&Path)) {
 }
 
 /// It always takes this action, and its rounds are one step long.
-fn agent<E: Env<Action = i64>>(env: &E, action: usize) -> Result<Dqn<E>> {
+fn agent<E: Env<Action = i64>>(env: &E, action: usize) -> Result<Dqn> {
     let mut g = GraphBuilder::new();
     let obs = g.input("obs", DType::F32, shape!["batch", 4])?;
     let scores = [0, 1, 2].map(|choice| f32::from(choice == action));

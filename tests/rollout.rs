@@ -4,7 +4,7 @@ mod common;
 
 use common::*;
 use steadygraph::rollout::{Agent, CartPole, Dqn, DqnSettings, Ppo, PpoSettings};
-use steadygraph::rollout::{Batch, Env, Exploration, Replay, Step, Worker, evaluate};
+use steadygraph::rollout::{Batch, Column, Env, Exploration, Replay, Step, Worker, evaluate};
 use steadygraph::{Binding, Graph, nn};
 use steadygraph::{DType, ErrorKind, GraphBuilder, Model, Options, Result, State, Tensor, shape};
 
@@ -49,7 +49,15 @@ fn policy(chances: [f32; 3]) -> Model {
     Model::new(&g.seal().unwrap(), Options::default()).unwrap()
 }
 
-fn empty() -> Batch<Counter> {
+fn floats(observations: &[Column]) -> &[f32] {
+    observations[0].as_slice().unwrap()
+}
+
+fn actions(batch: &Batch) -> Vec<i64> {
+    batch.actions.as_slice().unwrap().to_vec()
+}
+
+fn empty() -> Batch {
     Batch::new(&counters([1])[0])
 }
 
@@ -58,8 +66,8 @@ fn experience_keeps_last_observations_and_is_tagged_with_its_version() {
     let (model, mut batch) = (policy([0.2, 0.7, 0.1]), empty());
     let mut worker = Worker::new(&model, counters([2, 3]), 0).unwrap();
     worker.collect(3, Exploration::Greedy, &mut batch).unwrap();
-    assert_eq!(batch.observations, [0.0, 0.0, 1.0, 1.0, 0.0, 2.0]);
-    assert_eq!(batch.next_observations, [1.0, 1.0, 2.0, 2.0, 1.0, 3.0]);
+    assert_eq!(floats(&batch.observations), [0.0, 0.0, 1.0, 1.0, 0.0, 2.0]);
+    assert_eq!(floats(&batch.next_observations), [1.0, 1.0, 2.0, 2.0, 1.0, 3.0]);
     assert_eq!(batch.terminated, [false, false, true, false, false, false]);
     assert_eq!(batch.truncated, [false, false, false, false, false, true]);
     assert_eq!(
@@ -71,7 +79,7 @@ fn experience_keeps_last_observations_and_is_tagged_with_its_version() {
     assert_eq!(worker.collect(0, Exploration::Greedy, &mut batch).unwrap(), model.version());
     worker.collect(1, Exploration::Greedy, &mut batch).unwrap();
     assert_eq!(
-        (batch.actions, batch.versions, batch.episode_returns),
+        (actions(&batch), batch.versions, batch.episode_returns),
         (vec![2, 2], vec![1, 1], vec![3.0])
     );
     assert_eq!(evaluate(&model, &mut counters([1, 5, 2, 4]), 0).unwrap(), 6.0);
@@ -91,7 +99,8 @@ fn exploring_takes_each_action_with_its_chance() {
             (Worker::new(&policy([0.2, 0.7, 0.1]), counters([9; 10]), 1).unwrap(), empty());
         worker.collect(4000, exploration, &mut batch).unwrap();
         for (action, chance) in (0..).zip(chances) {
-            let taken = batch.actions.iter().zip(&batch.log_probs).filter(|pair| *pair.0 == action);
+            let taken =
+                actions(&batch).into_iter().zip(&batch.log_probs).filter(|pair| pair.0 == action);
             assert!((taken.clone().count() as f32 / 40_000.0 - chance).abs() < 0.01);
             let wanted = if exploration == Exploration::Sample { f32::ln(chance) } else { 0.0 };
             assert!({ taken }.all(|(_, log_chance)| (log_chance - wanted).abs() < 1e-6));
@@ -113,7 +122,7 @@ fn a_recurrent_policy_forgets_each_episode() {
         .unwrap()
         .collect(4, Exploration::Greedy, &mut batch)
         .unwrap();
-    assert_eq!(batch.actions, [1, 1, 2, 2, 1, 3, 2, 1]);
+    assert_eq!(actions(&batch), [1, 1, 2, 2, 1, 3, 2, 1]);
     assert_eq!(evaluate(&model, &mut counters([2, 3]), 0).unwrap(), 4.5);
 }
 
@@ -129,12 +138,12 @@ fn a_replay_buffer_keeps_the_newest_transitions_whole() {
         replay.add(&batch).unwrap();
         replay.sample(200, &mut sample).unwrap();
         let seen: std::collections::BTreeSet<u32> =
-            sample.observations.iter().map(|&x| x as u32).collect();
+            floats(&sample.observations).iter().map(|&x| x as u32).collect();
         assert!(seen.into_iter().eq(held));
         for at in 0..200 {
             assert_eq!(
-                (sample.next_observations[at] - 1.0, sample.rewards[at]),
-                (sample.observations[at], sample.actions[at] as f32)
+                (floats(&sample.next_observations)[at] - 1.0, sample.rewards[at]),
+                (floats(&sample.observations)[at], actions(&sample)[at] as f32)
             );
         }
     }
@@ -156,7 +165,7 @@ fn scores_that_rank_no_action_are_refused_and_masks_are_not() {
         g.entry("act", &[obs], &[("scores", scores)])?;
         let model = Model::new(&g.seal()?, Options::default().threads(1))?;
         Worker::new(&model, counters([2]), 0)?.collect(1, exploration, &mut batch)?;
-        Ok(batch.actions)
+        Ok(actions(&batch))
     };
     for exploration in [Exploration::Greedy, Exploration::Sample, Exploration::Epsilon(0.0)] {
         for bad in [&[f32::NAN; 3], &[1.0, 1.0, f32::NAN], &[1.0, f32::INFINITY, 1.0], &[0.0; 3]] {
@@ -205,13 +214,14 @@ fn a_batch_that_does_not_fit_is_refused_wherever_it_is_passed() -> Result<()> {
     let mut replay = Replay::new(&env, 9, 0)?;
     let mut dqn = Dqn::new(&env, &graph, DqnSettings::default(), options.clone())?;
     let mut ppo = Ppo::new(&env, &graph, PpoSettings::default(), options)?;
-    type Spoil = fn(&mut Batch<Wide>);
-    let faults: [(Spoil, &str); 8] = [
+    type Spoil = fn(&mut Batch);
+    let faults: [(Spoil, &str); 9] = [
         (|batch| *batch = Batch::new(&Wide([2])), "observations [2]"),
-        (|batch| batch.observations.push(0.0), "`observations`"),
-        (|batch| batch.actions.clear(), "`actions`"),
+        (|batch| batch.observations[0].extend(&[0f32; 4]).unwrap(), "`observations`"),
+        (|batch| batch.actions.extend(&[0i64]).unwrap(), "`actions`"),
         (|batch| batch.log_probs.clear(), "`log_probs`"),
-        (|batch| batch.next_observations.clear(), "`next_observations`"),
+        (|batch| batch.next_observations[0].extend(&[0f32; 4]).unwrap(), "`next_observations`"),
+        (|batch| batch.valid.clear(), "`valid`"),
         (|batch| batch.terminated.clear(), "`terminated`"),
         (|batch| batch.truncated.clear(), "`truncated`"),
         (|batch| batch.versions.clear(), "`versions`"),

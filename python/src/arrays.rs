@@ -136,6 +136,13 @@ pub fn fill(array: &Array<'_>, view: &TensorView<'_>) -> Outcome<()> {
     Ok(())
 }
 
+/// Copies the elements of a dense array, which are as many bytes as `to` has.
+pub fn copy_out(array: &Array<'_>, to: &mut [u8]) {
+    assert!(is_dense(array));
+    // SAFETY: the array is dense and alive, and the GIL is held.
+    to.copy_from_slice(unsafe { &*memory(array) });
+}
+
 /// Each tensor is freed once it is copied.
 pub fn dict_of<'py>(
     py: Python<'py>,

@@ -1,6 +1,7 @@
 //! `steadygraph._native`. A run stays in here from its inputs to its outputs. All that is not hot,
 //! such as options, records and exceptions, is left to the Python beside it.
 
+mod agents;
 mod arrays;
 mod borrowed;
 mod callback;
@@ -33,6 +34,7 @@ static ALLOCATOR: CountingAllocator = CountingAllocator::SYSTEM;
 mod _native {
     #[pymodule_export]
     use crate::{
+        agents::{Agent, EventFile, serve_agent},
         callback::before_exit,
         cuda::{LocalCaptureMode, wait_for_stream},
         exit::finish_on_success,

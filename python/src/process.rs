@@ -57,7 +57,21 @@ pub fn command(
     arguments: Vec<std::ffi::OsString>,
     restart: Vec<std::ffi::OsString>,
 ) -> u8 {
-    py.detach(|| __python::command(arguments, restart))
+    py.detach(|| __python::command(arguments, restart, train_in_gymnasium))
+}
+
+/// `_train_command.run` gives a failure's kind and message, or no kind and its report.
+#[cfg(feature = "command")]
+fn train_in_gymnasium(arguments: &str) -> steadygraph::Result<String> {
+    use steadygraph::{Error, ErrorKind};
+    let outcome: PyResult<(Option<String>, String)> = Python::attach(|py| {
+        py.import("steadygraph._train_command")?.call_method1("run", (arguments,))?.extract()
+    });
+    match outcome {
+        Ok((None, report)) => Ok(report),
+        Ok((Some(kind), message)) => Err(__python::error_of_kind(&kind, message)),
+        Err(cause) => Err(Error::new(ErrorKind::Io, cause.to_string())),
+    }
 }
 
 #[pyclass(frozen, module = "steadygraph._native")]

@@ -1,9 +1,12 @@
 """Work that has to be done before a process ends."""
 
 import atexit
+import functools
 import os
 import sys
 from collections.abc import Callable
+
+from steadygraph import _native
 
 PENDING: dict[object, tuple[int, Callable[[], object]]] = {}
 hooked_in: int | None = None
@@ -25,6 +28,23 @@ def at_exit(key: object, work: Callable[[], object]) -> None:
 
 def cancel(key: object) -> None:
     PENDING.pop(key, None)
+
+
+def finish_at_clean_exit(location: str, generation: int) -> None:
+    """Marks a run as finished when the process ends, unless its location is cancelled first."""
+    at_exit(location, functools.partial(finish_if_clean, location, generation))
+
+
+def finish_if_clean(location: str, generation: int) -> None:
+    """A trainer that has failed may be started again, so its workers should stay."""
+    if not is_exit_clean():
+        return
+    # A child of `multiprocessing` may end without the C library's handlers.
+    processes = sys.modules.get("multiprocessing.process")
+    if processes is None or processes.parent_process() is None:
+        _native.finish_on_success(location, generation)
+    else:
+        _native.finish_closed(location, generation)
 
 
 def is_exit_clean() -> bool:

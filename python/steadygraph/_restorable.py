@@ -2,17 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from steadygraph import _native
 from steadygraph._errors import ArgumentError, Error, of_restore
 from steadygraph._follower import Follower, OnRestore
 from steadygraph._records import RestoreReport, Usage, Version
-from steadygraph._rules import Location, Rules, listed, whole_number
+from steadygraph._rules import Location, Rule, Rules, listed, whole_number
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+
+def restore_into(
+    from_file: Callable[[Location, list[Rule]], RestoreReport],
+    from_memory: Callable[[list[tuple[str, Any]], list[Rule]], RestoreReport],
+    checkpoint: Location | Mapping[str, Any],
+    rules: Rules,
+) -> RestoreReport:
+    """Restores by whichever of the two functions fits the checkpoint."""
+    declared = listed(rules)
+    if hasattr(checkpoint, "state_dict") and not isinstance(checkpoint, Mapping):
+        kind = type(checkpoint).__name__
+        raise TypeError(f"expected a path or a mapping, and got a {kind}; pass its `state_dict()`")
+    try:
+        if not isinstance(checkpoint, Mapping):
+            return from_file(checkpoint, declared)
+        from steadygraph._arrays import flatten
+
+        return from_memory(list(flatten(checkpoint)), declared)
+    except Error as cause:
+        raise of_restore(cause) from cause.__cause__
 
 
 class Restorable:
@@ -57,24 +79,12 @@ class Restorable:
         Raises:
             RestoreError: It was refused, and the old weights serve on.
         """
-        declared = listed(rules)
-        if hasattr(checkpoint, "state_dict") and not isinstance(checkpoint, Mapping):
-            kind = type(checkpoint).__name__
-            raise TypeError(
-                f"expected a path or a mapping, and got a {kind}; pass its `state_dict()`"
-            )
         if step is not None:
             step = whole_number("step", step)
-            if not isinstance(checkpoint, Mapping):
+            if not (isinstance(checkpoint, Mapping) or hasattr(checkpoint, "state_dict")):
                 raise ArgumentError("`step` is for a mapping; a file tells its own")
-        try:
-            if not isinstance(checkpoint, Mapping):
-                return self._core.restore(checkpoint, declared)
-            from steadygraph._arrays import flatten
-
-            return self._core.assign(list(flatten(checkpoint)), declared, step)
-        except Error as cause:
-            raise of_restore(cause) from cause.__cause__
+        assign = functools.partial(self._core.assign, step=step)
+        return restore_into(self._core.restore, assign, checkpoint, rules)
 
     def follow(
         self,

@@ -51,13 +51,13 @@ pub(super) struct ComputeArgs {
     preallocate: bool,
     /// Restore over the live weights, for those that fit the device only once; runs then pause
     #[arg(long)]
-    in_place: bool,
+    pub(super) in_place: bool,
     /// The most threads that a run uses [default: one per core]
     #[arg(long, value_name = "N", value_parser = count(1024))]
-    threads: Option<usize>,
+    pub(super) threads: Option<usize>,
     /// Force avx512, avx2 or portable [default: the fastest available]
     #[arg(long, value_name = "NAME")]
-    instruction_set: Option<InstructionSet>,
+    pub(super) instruction_set: Option<InstructionSet>,
 }
 
 impl ModelArgs {

@@ -24,8 +24,12 @@ mod serve;
 mod soak;
 mod supervise;
 mod train;
+mod train_gymnasium;
 mod watch;
 mod worker;
+
+pub(crate) use train_gymnasium::GYMNASIUM_TRAINER;
+pub use train_gymnasium::GymnasiumTrainer;
 
 use crate::error::error;
 use crate::memory::exhaustion;
@@ -70,8 +74,8 @@ enum Command {
     Hold(hold::HoldCommand),
     /// End a hold, so that followers take the newest checkpoint again
     Release(hold::ReleaseCommand),
-    /// Train a policy on experience from worker processes
-    Train(train::TrainCommand),
+    /// Train a policy by reinforcement learning; the same command resumes
+    Train(Box<train::TrainCommand>),
     /// Train a classifier on a data set of any size; the same command resumes
     Fit(Box<fit::FitCommand>),
     /// Measure a classifier's accuracy on a data set

@@ -1,11 +1,14 @@
 use super::arguments::{ComputeArgs, EnvName, seconds};
 use super::progress::StatusLine;
 use super::report::Report;
-use crate::error::{ErrorKind, Result, error};
+use super::train_gymnasium::{self, GymnasiumArgs};
+use crate::error::{ErrorKind, Result, ensure, error};
 use crate::rollout::{
     self, Agent, CartPole, Dqn, DqnSettings, Env, Goal, Job, Ppo, PpoSettings, Taxi,
 };
 use crate::{DType, Device, Graph, GraphBuilder, Value, nn, shape};
+use clap::ValueEnum;
+use serde_json::json;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -14,14 +17,15 @@ const WORKER_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub(super) struct TrainCommand {
-    /// cartpole learns by PPO, and taxi by DQN
-    env: EnvName,
+    /// cartpole or taxi, which are built in and learn by PPO and DQN; or, from the Python package,
+    /// the id of any Gymnasium environment
+    env: String,
     /// The folder for the policy, checkpoints and metrics; it resumes from there [default: runs/ENV]
     #[arg(long)]
     dir: Option<PathBuf>,
-    /// Worker processes; with 0 all is done in one process
-    #[arg(long, value_name = "N", default_value = "2", value_parser = clap::value_parser!(u16).range(..=256))]
-    workers: u16,
+    /// Worker processes; with 0 all is done in one process [default: 2, and 0 for Gymnasium]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(..=256))]
+    workers: Option<u16>,
     /// Spread the workers over these, such as cuda:0,cuda:1; --device is the trainer's [default: cpu]
     #[arg(long, value_name = "DEVICES", value_delimiter = ',')]
     worker_devices: Vec<Device>,
@@ -42,12 +46,20 @@ pub(super) struct TrainCommand {
     steps: Option<u64>,
     #[command(flatten)]
     compute: ComputeArgs,
+    #[command(flatten)]
+    gymnasium: GymnasiumArgs,
 }
 
 impl TrainCommand {
     pub(super) fn execute(self) -> Result<Report> {
+        let Ok(env) = EnvName::from_str(&self.env, false) else { return self.in_gymnasium() };
+        ensure!(
+            !self.gymnasium.is_given(),
+            InvalidArgument,
+            "--algorithm, --timesteps and --set are for a Gymnasium environment, such as CartPole-v1"
+        );
         let (seed, options) = (self.seed, self.compute.options_with_devices(&self.worker_devices)?);
-        match self.env {
+        match env {
             // The goal is above Gymnasium's 475, so that the policy also passes on other episodes.
             EnvName::Cartpole => self.run(
                 "cartpole",
@@ -66,7 +78,37 @@ impl TrainCommand {
         }
     }
 
-    fn run<E: Env + Default + 'static, A: Agent<E>>(
+    fn in_gymnasium(self) -> Result<Report> {
+        let own_flags = [
+            ("--worker-devices", !self.worker_devices.is_empty()),
+            ("--staleness", self.staleness > 0),
+            ("--instruction-set", self.compute.instruction_set.is_some()),
+            ("--in-place", self.compute.in_place),
+        ];
+        if let Some((flag, _)) = own_flags.iter().find(|(_, is_given)| *is_given) {
+            return Err(error!(Unsupported, "{flag} is only for cartpole and taxi"));
+        }
+        // This also sets the process's memory limit.
+        drop(self.compute.options()?);
+        let folder = self.dir.as_deref().map(std::path::Path::to_str);
+        ensure!(folder != Some(None), InvalidArgument, "--dir must be valid UTF-8");
+        let arguments = json!({
+            "env": self.env,
+            "dir": folder,
+            "workers": self.workers.unwrap_or(0),
+            "seed": self.seed,
+            "keep_going": self.keep_going,
+            "seconds": self.seconds.map(|time| time.as_secs_f64()),
+            "steps": self.steps,
+            "device": self.compute.device.to_string(),
+            "precision": self.compute.precision.to_string(),
+            "threads": self.compute.threads,
+            "gymnasium": self.gymnasium,
+        });
+        train_gymnasium::train(&self.env, &arguments)
+    }
+
+    fn run<E: Env + Default + 'static, A: Agent>(
         self,
         name: &str,
         goal: Goal<E>,
@@ -75,7 +117,7 @@ impl TrainCommand {
         let (folder, interrupted) =
             (self.dir.unwrap_or(["runs", name].iter().collect()), rollout::stop_on_signals()?);
         let job = Job::new(&folder, E::default)
-            .workers(self.workers.into())
+            .workers(self.workers.unwrap_or(2).into())
             .worker_devices(self.worker_devices)
             .worker_precision(self.compute.precision)
             .staleness(self.staleness.into());

@@ -28,6 +28,11 @@ impl Updates {
     pub fn counted_as_step(self) -> Self {
         Self { is_step: true, ..self }
     }
+
+    /// For the other optimizers of an algorithm whose step runs several entries.
+    pub(crate) fn uncounted(self) -> Self {
+        Self { is_step: false, ..self }
+    }
 }
 
 /// What a trainer needs to run an entry: its [`Updates`], and the seed of its random draws.

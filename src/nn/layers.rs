@@ -32,6 +32,20 @@ impl Linear {
         Ok(Self { weight, bias: None })
     }
 
+    /// Makes an orthogonal `name.weight` with this gain and a `name.bias` of zeros, as is usual
+    /// for a policy.
+    #[track_caller]
+    pub fn orthogonal(
+        g: &mut GraphBuilder,
+        name: &str,
+        inputs: usize,
+        outputs: usize,
+        gain: f32,
+    ) -> Result<Self> {
+        let (weight, bias) = orthogonal_with_bias(g, name, &[outputs, inputs], gain)?;
+        Ok(Self { weight, bias })
+    }
+
     /// Maps `[.., inputs]` to `[.., outputs]`.
     #[track_caller]
     pub fn forward(&self, g: &mut GraphBuilder, x: Value) -> Result<Value> {
@@ -120,11 +134,35 @@ impl Conv {
         Ok(Self { weight, bias: None, window })
     }
 
+    /// Makes a convolution as [`Linear::orthogonal`] does, with a weight of this shape.
+    #[track_caller]
+    pub(crate) fn orthogonal(
+        g: &mut GraphBuilder,
+        name: &str,
+        shape: &[usize],
+        window: Window,
+        gain: f32,
+    ) -> Result<Self> {
+        let (weight, bias) = orthogonal_with_bias(g, name, shape, gain)?;
+        Ok(Self { weight, bias, window })
+    }
+
     /// Maps `[batch, channels, ..]` to `[batch, outputs, ..]`.
     #[track_caller]
     pub fn forward(&self, g: &mut GraphBuilder, x: Value) -> Result<Value> {
         g.conv(x, self.weight, self.bias, &self.window)
     }
+}
+
+#[track_caller]
+fn orthogonal_with_bias(
+    g: &mut GraphBuilder,
+    name: &str,
+    shape: &[usize],
+    gain: f32,
+) -> Result<(Value, Option<Value>)> {
+    let weight = parameter(g, name, "weight", shape, Init::Orthogonal(gain))?;
+    Ok((weight, Some(parameter(g, name, "bias", &shape[..1], Init::Constant(0.0))?)))
 }
 
 fn conv_init(inputs: usize, kernel: &[usize]) -> Init {

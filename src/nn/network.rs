@@ -89,8 +89,7 @@ impl Network {
     /// `source`.
     #[track_caller]
     pub fn move_towards(&self, g: &mut GraphBuilder, source: &Self, tau: Value) -> Result<Updates> {
-        let guard = g.require_finite(tau, "the soft update's `tau`")?;
-        Ok(self.update_towards(g, source, Some(tau))?.and(guard))
+        self.update_towards(g, source, Some(tau))
     }
 
     #[track_caller]
@@ -102,18 +101,30 @@ impl Network {
     ) -> Result<Updates> {
         let is_same_graph = Arc::ptr_eq(&self.graph.structure, &source.graph.structure);
         ensure!(is_same_graph, InvalidArgument, "the two networks are not of one graph");
-        let mut updates = Updates::default();
-        for (&own, &other) in self.variables.iter().flatten().zip(source.variables.iter().flatten())
-        {
-            let dtype = g.dtype(own)?;
-            let next = match tau {
-                Some(tau) if dtype.is_float() => g.expr(own + (other - own) * tau)?,
-                // Nothing writes masks and other narrow integers, so they are already equal.
-                _ if dtype.size() < 8 && !dtype.is_float() => continue,
-                _ => other,
-            };
-            updates = updates.and(g.assign(own, next)?);
-        }
-        Ok(updates)
+        let pairs = self.variables.iter().flatten().zip(source.variables.iter().flatten());
+        move_variables(g, pairs.map(|(&own, &other)| (own, other)), tau)
     }
+}
+
+/// Moves the first variable of each pair the fraction `tau` of the way to the second, or all of it.
+#[track_caller]
+pub(super) fn move_variables(
+    g: &mut GraphBuilder,
+    pairs: impl IntoIterator<Item = (Value, Value)>,
+    tau: Option<Value>,
+) -> Result<Updates> {
+    let guard = tau.map(|tau| g.require_finite(tau, "the soft update's `tau`")).transpose()?;
+    let mut updates = guard.unwrap_or_default();
+    for (own, other) in pairs {
+        let dtype = g.dtype(own)?;
+        let next = match tau {
+            // In this form a `tau` of 1 is an exact copy, and one of 0 changes nothing.
+            Some(tau) if dtype.is_float() => g.expr(own * (1.0 - tau) + other * tau)?,
+            // Nothing writes masks and other narrow integers, so they are already equal.
+            _ if dtype.size() < 8 && !dtype.is_float() => continue,
+            _ => other,
+        };
+        updates = updates.and(g.assign(own, next)?);
+    }
+    Ok(updates)
 }

@@ -1,11 +1,13 @@
 //! The graph that trains a whole network, as `fit`, `bench` and Python's `Trainer` need it.
 
+use super::network::move_variables;
 use super::{Mode, Network, Optimizer, cross_entropy, huber, mse};
-use crate::error::Result;
+use crate::error::{Result, ensure, error};
 use crate::graph::{Graph, GraphBuilder, Origin, TensorInfo, Value};
 use crate::tensor::DType;
 
 const TARGET: &str = "steadygraph.target";
+const TAU: &str = "steadygraph.tau";
 const LEARNING_RATE: &str = "steadygraph.rate";
 
 /// How a prediction is compared with its target.
@@ -73,11 +75,56 @@ impl TrainingGraph {
 
     /// Adds the entry that takes one step down `loss`, and seals the graph.
     pub fn minimize(mut self, entry: &str, loss: Value, optimizer: &Optimizer) -> Result<Graph> {
+        self.step_entry(entry, &[("loss", loss)], optimizer)?;
+        self.seal()
+    }
+
+    /// Adds an entry that gives `outputs`, and takes one step down the first of them.
+    pub fn step_entry(
+        &mut self,
+        entry: &str,
+        outputs: &[(&str, Value)],
+        optimizer: &Optimizer,
+    ) -> Result<()> {
         let g = labelled(&mut self.builder, "the optimizer");
-        let lr = g.input(LEARNING_RATE, DType::F32, &[])?;
+        let &(_, loss) = outputs.first().ok_or_else(|| g.invalid("there is no loss"))?;
+        let (loss, lr) = (g.reshape(loss, &[])?, g.input(LEARNING_RATE, DType::F32, &[])?);
         let step = optimizer.minimize(g, loss, lr)?;
-        self.inputs.extend(self.target.into_iter().chain([lr]));
-        g.training_entry(entry, &self.inputs, &[("loss", loss)], step)?;
+        let inputs = Vec::from_iter(self.inputs.iter().copied().chain(self.target).chain([lr]));
+        g.training_entry(entry, &inputs, outputs, step)
+    }
+
+    /// Adds an entry that takes `tau`, and moves the variables under each first name that fraction
+    /// of the way to those under the second. No optimizer that is added later trains them.
+    pub fn target_entry(&mut self, entry: &str, targets: &[(String, String)]) -> Result<()> {
+        let g = labelled(&mut self.builder, "the targets");
+        let (variables, mut pairs) = (g.variables(), Vec::new());
+        for (target, source) in targets {
+            let [own, others] = [target, source].map(|prefix| variables_under(&variables, prefix));
+            ensure!(!own.is_empty(), InvalidArgument, "there is no variable under `{target}`");
+            for &(rest, variable) in &own {
+                let name = format!("{}{rest}", source.trim_end_matches('.'));
+                let found =
+                    others.iter().find(|other| other.0 == rest).filter(|it| it.1 != variable);
+                let &(_, other) = found.ok_or_else(|| {
+                    error!(
+                        InvalidArgument,
+                        "`{target}` is no copy of `{source}`: there is no other `{name}`"
+                    )
+                })?;
+                let is_alike = g.node(variable)?.ty == g.node(other)?.ty;
+                ensure!(is_alike, InvalidArgument, "`{target}` has another shape for `{name}`");
+                pairs.push((variable, other));
+            }
+            g.freeze(target)?;
+        }
+        let tau = g.input(TAU, DType::F32, &[])?;
+        let updates = move_variables(g, pairs, Some(tau))?;
+        g.training_entry(entry, &[tau], &[], updates)
+    }
+
+    /// Ends the building.
+    pub fn seal(self) -> Result<Graph> {
         self.builder.seal()
     }
 
@@ -98,6 +145,15 @@ impl TrainingGraph {
         g.training_entry(step_entry, &[lr], &[], parts.step)?;
         self.builder.seal()
     }
+}
+
+/// The variables under a prefix, each with the rest of its name.
+fn variables_under<'a>(variables: &'a [(String, Value)], prefix: &str) -> Vec<(&'a str, Value)> {
+    let under = variables.iter().filter_map(|(name, variable)| {
+        let rest = name.strip_prefix(prefix.trim_end_matches('.'))?;
+        (rest.is_empty() || rest.starts_with(['.', '/'])).then_some((rest, *variable))
+    });
+    under.collect()
 }
 
 /// Makes later nodes and their errors name `label` as their origin.

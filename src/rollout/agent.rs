@@ -1,12 +1,22 @@
 //! The interface of a learning algorithm, and what the built-in ones share.
 
-use super::{Batch, Env, Exploration};
-use crate::error::{Result, ensure, error};
-use crate::graph::{Graph, GraphBuilder, Value};
-use crate::runtime::Trainer;
+use super::{Batch, Exploration};
+use crate::error::{Result, ensure};
+use crate::runtime::{Outputs, Trainer};
 
-/// Learns from workers' experience. [`Dqn`](super::Dqn) and [`Ppo`](super::Ppo) are two.
-pub trait Agent<E: Env> {
+/// The first entry of a built-in agent's trainer, which workers run.
+pub(super) const ACT: &str = "act";
+/// The entry that gives the greedy `actions`, ready for the environment.
+pub const PREDICT: &str = "predict";
+/// The entry that samples `actions`, ready for the environment.
+pub const SAMPLE: &str = "sample";
+
+/// Learns from workers' experience, as [`Ppo`](super::Ppo), [`Sac`](super::Sac) and
+/// [`Dqn`](super::Dqn) do.
+///
+/// The trainer of each of those also has an entry `predict`, which maps observations to the greedy
+/// `actions`. That is the one to [export](crate::onnx::save) for other runtimes.
+pub trait Agent {
     /// The agent's trainer, whose first entry is the policy that [workers](super::Worker) run. A
     /// job publishes from it and resumes into it, so schedules should follow from its step.
     fn trainer(&mut self) -> &mut Trainer;
@@ -15,7 +25,12 @@ pub trait Agent<E: Env> {
     fn request(&self) -> Request;
 
     /// Learns from one batch of each worker. Returns the last loss, if the optimizer took a step.
-    fn learn(&mut self, batches: &[Batch<E>]) -> Result<Option<f32>>;
+    fn learn(&mut self, batches: &[Batch]) -> Result<Option<f32>>;
+
+    /// Figures of the last `learn` that took a step, by name. Losses are means over its steps.
+    fn metrics(&self) -> Vec<(&'static str, f32)> {
+        Vec::new()
+    }
 }
 
 /// What workers are asked for.
@@ -35,51 +50,49 @@ impl Request {
     }
 }
 
-/// Adds an input like the network's own, for a batch of any size.
-pub(super) fn observation_input(
-    g: &mut GraphBuilder,
-    name: &str,
-    network: &Graph,
-) -> Result<Value> {
-    match network.entries()[0].inputs() {
-        [input] if !input.shape().is_empty() => {
-            g.input(name, input.dtype(), &[&["batch".into()], &input.shape()[1..]].concat())
-        }
-        inputs => Err(error!(
+/// Checks all the batches before an agent takes anything from one, so that a refusal changes nothing.
+pub(super) fn check_batches(layout: &Batch, batches: &[Batch]) -> Result<()> {
+    for batch in batches {
+        layout.check_source(batch)?;
+        batch.check_finite()?;
+        let (count, envs) = (batch.len(), batch.envs);
+        ensure!(
+            envs > 0 && count.is_multiple_of(envs),
             InvalidArgument,
-            "the network must take one batch of observations, not {inputs:?}"
-        )),
-    }
-}
-
-/// Gathers the value of each row's action from `[batch, actions]`.
-pub(super) fn pick(g: &mut GraphBuilder, values: Value, actions: Value) -> Result<Value> {
-    g.expr(values.gather_elements(actions.unsqueeze(1), 1).squeeze(1))
-}
-
-/// A linear schedule from `start` to `end` over `steps`, which then stays at `end`.
-pub(super) fn ramp([start, end]: [f32; 2], step: u64, steps: u64) -> f32 {
-    start + (end - start) * (step as f32 / steps.max(1) as f32).min(1.0)
-}
-
-pub(super) fn check_fraction(name: &str, value: f32) -> Result<()> {
-    ensure!((0.0..=1.0).contains(&value), InvalidArgument, "`{name}` must be 0 to 1, not {value}");
-    Ok(())
-}
-
-/// Checks named settings: fractions are 0 to 1, and counts are at least 1.
-pub(super) fn check_settings(
-    fractions: &[(&str, f32)],
-    non_negative: &[(&str, f32)],
-    counts: &[(&str, usize)],
-) -> Result<()> {
-    fractions.iter().try_for_each(|&(name, fraction)| check_fraction(name, fraction))?;
-    for &(name, size) in non_negative {
-        let fits = size >= 0.0 && size.is_finite();
-        ensure!(fits, InvalidArgument, "`{name}` must be finite and at least 0, not {size}");
-    }
-    for &(name, count) in counts {
-        ensure!(count > 0, InvalidArgument, "`{name}` must be at least 1");
+            "{count} transition(s) are not whole steps of the batch's {envs} `envs`"
+        );
     }
     Ok(())
+}
+
+/// The means of an entry's outputs, each one number, over the steps of a round.
+#[derive(Debug)]
+pub(super) struct Means<const N: usize> {
+    names: [&'static str; N],
+    sums: [f32; N],
+    steps: u32,
+}
+
+impl<const N: usize> Means<N> {
+    pub(super) fn new(names: [&'static str; N]) -> Self {
+        Self { names, sums: [0.0; N], steps: 0 }
+    }
+
+    pub(super) fn clear(&mut self) {
+        *self = Self::new(self.names);
+    }
+
+    /// Returns the first output.
+    pub(super) fn add(&mut self, outputs: Outputs<'_>) -> Result<f32> {
+        for (position, sum) in self.sums.iter_mut().enumerate() {
+            *sum += outputs.get(position)?.as_slice::<f32>()?[0];
+        }
+        self.steps += 1;
+        Ok(outputs.get(0)?.as_slice()?[0])
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&'static str, f32)> {
+        let means = self.sums.iter().map(|sum| sum / self.steps as f32);
+        self.names.into_iter().zip(means).filter(|_| self.steps > 0)
+    }
 }

@@ -1,13 +1,20 @@
 //! Deep Q-learning (Mnih et al., 2015).
 
-use super::agent::{check_settings, observation_input, pick, ramp};
-use super::{Agent, Batch, Env, Exploration, Replay, Request};
-use crate::error::Result;
+use super::agent::{ACT, Means, PREDICT};
+use super::normalization::Normalizer;
+use super::observing::{Observer, setting_input};
+use super::off_policy::{Experience, Transitions};
+use super::settings::{check_fraction, check_non_negative, check_settings, ramp};
+use super::{ActionSpace, Agent, Batch, Exploration, Normalization, Request, Spaces};
+use crate::error::{Result, ensure};
 use crate::graph::{Graph, GraphBuilder};
+use crate::interrupt::check_cancelled;
 use crate::nn::{self, Mode, Network, Optimizer};
 use crate::runtime::{Options, Trainer};
-use crate::shape;
-use crate::tensor::{DType, TensorView};
+use crate::tensor::TensorView;
+
+const TRAIN: &str = "train";
+const MOVE_TARGET: &str = "move_target";
 
 /// The settings of [`Dqn`]. A step is one of the optimizer, and a round is one collection of
 /// experience with the learning that follows it.
@@ -22,12 +29,25 @@ pub struct DqnSettings {
     pub batch: usize,
     /// The number of transitions that the replay buffer holds.
     pub capacity: usize,
+    /// Whether the replay buffer takes all its memory at the start, and not as it fills.
+    pub preallocate: bool,
     /// The number of transitions that the buffer must hold before learning starts, or resumes.
     pub warmup: usize,
     /// The number of transitions that each round collects.
     pub transitions: usize,
-    /// The number of steps in each round. After them the target network is replaced.
+    /// The number of steps in each round.
     pub steps: usize,
+    /// The number of transitions between two moves of the target network. Those that fall due in a
+    /// round are made before its steps. By default every round replaces the target network.
+    pub target_interval: usize,
+    /// The fraction of the way that the target network moves.
+    pub tau: f32,
+    /// Whether the loss is Huber's, and not the mean squared error.
+    pub huber: bool,
+    /// The norm to which the gradients are clipped. By default they are not.
+    pub clip_norm: Option<f32>,
+    /// What is normalised.
+    pub normalization: Normalization,
     /// The probability of a random action, at first and after `exploring_steps`.
     pub epsilon: [f32; 2],
     /// The number of steps over which `epsilon` falls linearly.
@@ -43,9 +63,15 @@ impl Default for DqnSettings {
             discount: 0.99,
             batch: 64,
             capacity: 100_000,
+            preallocate: true,
             warmup: 2000,
             transitions: 1000,
             steps: 250,
+            target_interval: 1,
+            tau: 1.0,
+            huber: false,
+            clip_norm: None,
+            normalization: Normalization::default(),
             epsilon: [1.0, 0.1],
             exploring_steps: 20_000,
             seed: 0,
@@ -55,94 +81,144 @@ impl Default for DqnSettings {
 
 /// Deep Q-learning with a replay buffer and a target network.
 #[derive(Debug)]
-pub struct Dqn<E: Env> {
-    trainer: Trainer,
-    replay: Replay<E>,
-    sample: Batch<E>,
+pub struct Dqn {
+    #[doc(hidden)]
+    pub trainer: Trainer,
     settings: DqnSettings,
+    #[doc(hidden)]
+    pub experience: Experience,
+    means: Means<1>,
 }
 
-impl<E: Env<Action = i64>> Dqn<E> {
+impl Dqn {
     /// The network maps observations to a value for each action. Its weights keep their names, and
     /// the target network's are under `target.`. Batch norms learn in [`Mode::Train`].
     ///
     /// To start from pretrained weights, have its [trainer](Agent::trainer) restore them with
     /// `Binding::new().keep("target")`, and then run the entry `sync_target`.
-    pub fn new(env: &E, network: &Graph, settings: DqnSettings, options: Options) -> Result<Self> {
-        let DqnSettings { lr, discount, batch, transitions, steps, epsilon, seed, .. } = settings;
+    pub fn new(
+        env: impl Into<Spaces>,
+        network: &Graph,
+        settings: DqnSettings,
+        options: Options,
+    ) -> Result<Self> {
+        let DqnSettings { lr, discount, batch, capacity, warmup, steps, epsilon, seed, .. } =
+            settings;
         check_settings(
-            &[("discount", discount), ("epsilon", epsilon[0]), ("epsilon", epsilon[1])],
-            &[("lr", lr)],
-            &[("batch", batch), ("transitions", transitions), ("steps", steps)],
+            &[
+                ("discount", discount),
+                ("epsilon", epsilon[0]),
+                ("epsilon", epsilon[1]),
+                ("tau", settings.tau),
+            ],
+            &[("lr", lr), ("clip_norm", settings.clip_norm.unwrap_or_default())],
+            &[
+                ("batch", batch),
+                ("transitions", settings.transitions),
+                ("steps", steps),
+                ("target_interval", settings.target_interval),
+            ],
         )?;
-        let trainer = Trainer::new(&graph(network, discount, seed)?, options)?;
-        let replay = Replay::new(env, settings.capacity, seed)?;
-        Ok(Self { trainer, replay, sample: Batch::new(env), settings })
+        let spaces = env.into();
+        let (graph, normalizer) = graph(&spaces, network, &settings)?;
+        let experience =
+            Experience::new(&spaces, [capacity, warmup], settings.preallocate, normalizer, seed)?;
+        let trainer = Trainer::new(&graph, options)?;
+        Ok(Self { trainer, settings, experience, means: Means::new(["loss"]) })
+    }
+
+    /// Sets the learning rate, for a schedule of your own.
+    pub fn set_lr(&mut self, lr: f32) -> Result<()> {
+        check_non_negative("lr", lr).map(|()| self.settings.lr = lr)
+    }
+
+    /// Sets a constant probability of a random action.
+    pub fn set_epsilon(&mut self, epsilon: f32) -> Result<()> {
+        check_fraction("epsilon", epsilon).map(|()| self.settings.epsilon = [epsilon; 2])
+    }
+
+    fn target_moves_so_far(&self) -> usize {
+        self.experience.replay.held().end / self.settings.target_interval
     }
 }
 
-fn graph(network: &Graph, discount: f32, seed: u64) -> Result<Graph> {
-    let mut builder = GraphBuilder::with_seed(seed);
+fn graph(spaces: &Spaces, network: &Graph, settings: &DqnSettings) -> Result<(Graph, Normalizer)> {
+    let space = &spaces.action;
+    ensure!(
+        *space == ActionSpace::Discrete,
+        Unsupported,
+        "DQN needs `Discrete` actions, not {space:?}"
+    );
+    let mut builder = GraphBuilder::with_seed(settings.seed);
     let g = &mut builder;
+    let observer = Observer::new(g, spaces, settings.normalization)?;
     let (online, target) = (Network::new(g, "", network)?, Network::frozen(g, "target.", network)?);
-    let obs = observation_input(g, "obs", network)?;
-    let values = online.forward(g, &[obs], Mode::Eval)?[0];
-    g.entry("act", &[obs], &[("values", values)])?;
+    let batch = Transitions::new(g, spaces, &observer)?;
+    let inputs = batch.observed.inputs_of(g, network, None)?;
+    let values = online.forward(g, &inputs, Mode::Eval)?[0];
+    let greedy = g.argmax(values, 1)?;
+    g.entry(ACT, &batch.observed.inputs, &[("values", values)])?;
+    g.entry(PREDICT, &batch.observed.inputs, &[("actions", greedy)])?;
 
-    let next = observation_input(g, "next", network)?;
-    let action = g.input("action", DType::I64, shape!["batch"])?;
-    let reward = g.input("reward", DType::F32, shape!["batch"])?;
-    let terminated = g.input("terminated", DType::Bool, shape!["batch"])?;
-    let lr = g.input("lr", DType::F32, shape![])?;
+    let next_inputs = batch.next.inputs_of(g, network, None)?;
+    let next_values = target.forward(g, &next_inputs, Mode::Eval)?[0];
+    let next_value = g.max(next_values, &[1])?;
+    let wanted = batch.target(g, next_value, settings.discount)?;
+    let values = online.forward(g, &inputs, Mode::Train)?[0];
+    let predicted = g.expr(values.gather_elements(batch.action.unsqueeze(1), 1).squeeze(1))?;
+    let loss = match settings.huber {
+        true => nn::huber(g, predicted, wanted, 1.0)?,
+        false => nn::mse(g, predicted, wanted)?,
+    };
+    let (lr, tau) = (setting_input(g, "lr")?, setting_input(g, "tau")?);
+    let adam =
+        settings.clip_norm.map(f64::from).into_iter().fold(Optimizer::adam(), Optimizer::clip_norm);
+    let step = adam.minimize(g, loss, lr)?;
+    g.training_entry(TRAIN, &batch.inputs(&[lr]), &[("loss", loss)], step)?;
 
-    let next_values = target.forward(g, &[next], Mode::Eval)?[0];
-    let td_target = g.expr(terminated.select(reward, reward + next_values.max(&[1]) * discount))?;
-    let values = online.forward(g, &[obs], Mode::Train)?[0];
-    let predicted = pick(g, values, action)?;
-    let loss = nn::mse(g, predicted, td_target)?;
-    let step = Optimizer::adam().minimize(g, loss, lr)?;
-    let inputs = [obs, next, action, reward, terminated, lr];
-    g.training_entry("train", &inputs, &[("loss", loss)], step)?;
-
-    let replacement = target.copy_from(g, &online)?;
+    let (replacement, movement) =
+        (target.copy_from(g, &online)?, target.move_towards(g, &online, tau)?);
     g.training_entry("sync_target", &[], &[], replacement)?;
-    builder.seal()
+    g.training_entry(MOVE_TARGET, &[tau], &[], movement)?;
+    let normalizer = observer.statistics.finish(g, spaces, settings.discount)?;
+    Ok((builder.seal()?, normalizer))
 }
 
-impl<E: Env<Action = i64>> Agent<E> for Dqn<E> {
+impl Agent for Dqn {
     fn trainer(&mut self) -> &mut Trainer {
         &mut self.trainer
     }
 
     fn request(&self) -> Request {
         let DqnSettings { transitions, epsilon, exploring_steps, .. } = self.settings;
-        Request {
-            transitions,
-            exploration: Exploration::Epsilon(ramp(epsilon, self.trainer.steps(), exploring_steps)),
-        }
+        let epsilon = ramp(epsilon, self.trainer.steps(), exploring_steps);
+        Request::new(transitions, Exploration::Epsilon(epsilon))
     }
 
-    fn learn(&mut self, batches: &[Batch<E>]) -> Result<Option<f32>> {
-        let DqnSettings { lr, batch, capacity, warmup, steps, .. } = self.settings;
-        batches.iter().try_for_each(|batch| self.replay.add(batch))?;
-        if self.replay.len() < warmup.min(capacity) {
+    fn learn(&mut self, batches: &[Batch]) -> Result<Option<f32>> {
+        let DqnSettings { lr, batch, steps, tau, .. } = self.settings;
+        let moved = self.target_moves_so_far();
+        self.experience.add(&mut self.trainer, batches)?;
+        if let moves @ 1.. = self.target_moves_so_far() - moved {
+            // The online network is the same for all of them, so they make one larger move.
+            let tau = [1.0 - (1.0 - f64::from(tau)).powf(moves as f64)].map(|tau| tau as f32);
+            self.trainer.run(MOVE_TARGET, &[TensorView::new(&tau, &[])?])?;
+        }
+        if !self.experience.is_warm() {
             return Ok(None);
         }
         let (lr, mut loss) = ([lr], None);
+        self.means.clear();
         for _ in 0..steps {
-            self.replay.sample(batch, &mut self.sample)?;
-            let ([obs, next], rows) = (self.sample.observation_views()?, [self.sample.len()]);
-            let inputs = [
-                obs,
-                next,
-                TensorView::new(&self.sample.actions, &rows)?,
-                TensorView::new(&self.sample.rewards, &rows)?,
-                TensorView::new(&self.sample.terminated, &rows)?,
-                TensorView::new(&lr, &[])?,
-            ];
-            loss = Some(self.trainer.run("train", &inputs)?.get(0)?.as_slice()?[0]);
+            check_cancelled()?;
+            let mut inputs = self.experience.sample(batch)?;
+            inputs.push(TensorView::new(&lr, &[])?);
+            loss = Some(self.means.add(self.trainer.run(TRAIN, &inputs)?)?);
         }
-        self.trainer.run("sync_target", &[])?;
         Ok(loss)
+    }
+
+    fn metrics(&self) -> Vec<(&'static str, f32)> {
+        self.means.iter().collect()
     }
 }

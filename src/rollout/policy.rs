@@ -1,14 +1,23 @@
-//! Running a model on observations, and choosing actions from its output.
+//! Running a policy on observations, and choosing actions from its outputs.
 
-use super::Env;
+use super::{ActionSpace, Column};
 use crate::error::{Result, ensure, error};
-use crate::graph::ReduceOp;
-use crate::runtime::{Model, Session, Version};
-use crate::tensor::{DType, Element, Extents, TensorView, fixed_extents};
+use crate::graph::{Entry, ReduceOp};
+use crate::runtime::{Outputs, Session, Trainer, Version};
+use crate::tensor::{DType, TensorView};
+use smallvec::SmallVec;
 
-/// How an action is chosen from a policy's scores: its logits or Q-values. If the model's first
-/// output is the action itself, as a continuous one is, that is taken as it is, and the graph must
-/// do any exploring.
+/// The outputs by which a policy that gives actions lets workers choose whether to sample.
+pub(super) const SAMPLED_ACTIONS: &str = "sampled_actions";
+pub(super) const LOG_PROBS: &str = "log_probs";
+
+/// The inputs of one run.
+pub(super) type Views<'a> = SmallVec<[TensorView<'a>; 8]>;
+
+/// How an action is chosen from a policy's scores: its logits or Q-values.
+///
+/// If the first output is the action itself, as a continuous one is, that is taken as it is. Under
+/// `Sample`, the outputs `sampled_actions` and `log_probs` are taken instead if the policy has them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Exploration {
@@ -18,50 +27,108 @@ pub enum Exploration {
     Epsilon(f32),
     /// An action sampled from the softmax of the scores.
     Sample,
+    /// A random action, evenly among the choices or within an [`ActionSpace::Box`]'s bounds.
+    Uniform,
 }
 
-#[derive(Debug)]
-pub(super) struct Policy {
-    session: Session,
-    /// The shape of the model's input, with the number of environments first.
-    shape: Extents,
-    rng: fastrand::Rng,
+/// What runs a policy: a model's session, or a trainer's first entry.
+#[doc(hidden)]
+pub trait Policy {
+    fn entry(&self) -> &Entry;
+
+    fn run(&mut self, inputs: &[TensorView<'_>]) -> Result<Outputs<'_>>;
+
+    /// Resets a recurrent policy's state for an environment whose episode has ended.
+    fn forget(&mut self, _env: usize) -> Result<()> {
+        Ok(())
+    }
 }
 
-impl Policy {
-    pub(super) fn new(model: &Model, env: &impl Env, seed: u64) -> Result<Self> {
-        let mut session = model.session()?;
-        session.seed(seed);
-        let own = env.observation_shape();
-        let wanted = session
-            .entry()
-            .inputs()
-            .first()
-            .and_then(|input| fixed_extents(input.shape().get(1..)?));
-        // A policy may take a single number with an axis for it or without.
-        let inner = wanted.filter(|wanted| own.iter().chain(wanted).all(|&length| length == 1));
-        let shape = [0].into_iter().chain(inner.unwrap_or(own.into())).collect();
-        Ok(Self { session, shape, rng: fastrand::Rng::with_seed(seed) })
+impl Policy for Session {
+    fn entry(&self) -> &Entry {
+        Session::entry(self)
     }
 
-    /// Acts in as many environments as there are `log_probs`.
-    pub(super) fn act<E: Env>(
+    fn run(&mut self, inputs: &[TensorView<'_>]) -> Result<Outputs<'_>> {
+        Session::run(self, inputs)
+    }
+
+    fn forget(&mut self, env: usize) -> Result<()> {
+        if Session::entry(self).state().is_empty() { Ok(()) } else { self.reset_state_of(env) }
+    }
+}
+
+impl Policy for Trainer {
+    fn entry(&self) -> &Entry {
+        &self.entries()[0]
+    }
+
+    fn run(&mut self, inputs: &[TensorView<'_>]) -> Result<Outputs<'_>> {
+        self.run_entry(0, inputs)
+    }
+}
+
+/// Turns a policy's outputs into actions.
+#[derive(Debug)]
+pub(super) struct Chooser {
+    space: ActionSpace,
+    rng: fastrand::Rng,
+    /// The positions of [`SAMPLED_ACTIONS`] and [`LOG_PROBS`] among the outputs.
+    sampled: Option<[usize; 2]>,
+}
+
+impl Chooser {
+    pub(super) fn new(space: ActionSpace, entry: &Entry, seed: u64) -> Result<Self> {
+        space.check()?;
+        let position = |name| entry.outputs().iter().position(|output| output.name() == name);
+        let sampled = position(SAMPLED_ACTIONS).zip(position(LOG_PROBS)).map(Into::into);
+        Ok(Self { space, rng: fastrand::Rng::with_seed(seed), sampled })
+    }
+
+    /// Writes an action and its log-probability for each row of the observations.
+    pub(super) fn act(
         &mut self,
-        observations: &[E::Observation],
+        policy: &mut impl Policy,
+        observations: &[Column],
         exploration: Exploration,
-        actions: &mut [E::Action],
-        log_probs: &mut [f32],
+        (actions, log_probs): (&mut Column, &mut [f32]),
     ) -> Result<Version> {
         let count = log_probs.len();
-        self.shape[0] = count;
-        let outputs = self.session.run(&[TensorView::new(observations, &self.shape)?])?;
-        let output = outputs.get(0)?;
+        let outputs = policy.run(&Views::from_iter(observations.iter().map(Column::view)))?;
+        actions.resize(count);
         log_probs.fill(0.0);
+        match (exploration, self.sampled, self.space.finite_bounds()) {
+            (Exploration::Sample, Some([sampled, own]), _) => {
+                self.take(outputs.get(sampled)?, exploration, actions, log_probs)?;
+                let own = outputs.get(own)?.as_slice()?;
+                ensure!(own.len() == count, InvalidInput, "`{LOG_PROBS}` needs one for each row");
+                log_probs.copy_from_slice(own);
+            }
+            (Exploration::Uniform, _, Some([low, high])) => {
+                let bounds = low.iter().zip(high).cycle();
+                for (action, (low, high)) in actions.as_mut_slice::<f32>()?.iter_mut().zip(bounds) {
+                    *action = low + (high - low) * self.rng.f32();
+                }
+            }
+            _ => self.take(outputs.get(0)?, exploration, actions, log_probs)?,
+        }
+        Ok(outputs.version())
+    }
+
+    /// Takes the actions from an output that has them, or their scores.
+    fn take(
+        &mut self,
+        output: TensorView<'_>,
+        exploration: Exploration,
+        actions: &mut Column,
+        log_probs: &mut [f32],
+    ) -> Result<()> {
+        let (count, is_discrete) = (log_probs.len(), self.space == ActionSpace::Discrete);
+        let length: usize = actions.row_shape().iter().product();
         match (output.dtype(), output.shape()) {
-            (DType::F32, &[rows, choices @ 1..=usize::MAX])
-                if E::Action::DTYPE == DType::I64 && rows == count && actions.len() == count =>
-            {
+            (DType::F32, &[rows, choices @ 1..=usize::MAX]) if is_discrete && rows == count => {
                 let rows = output.as_slice::<f32>()?.chunks_exact(choices);
+                let actions = actions.as_mut_slice::<i64>()?;
                 for ((scores, action), log_prob) in rows.zip(actions).zip(log_probs) {
                     // Minus infinity masks an action, and some action must be left.
                     ensure!(
@@ -73,14 +140,19 @@ impl Policy {
                     );
                     let chosen;
                     (chosen, *log_prob) = choose(scores, exploration, &mut self.rng);
-                    *action = bytemuck::checked::pod_read_unaligned(&(chosen as i64).to_le_bytes());
+                    *action = chosen as i64;
                 }
             }
             (dtype, [rows, rest @ ..])
-                if dtype == E::Action::DTYPE
+                if dtype == actions.dtype()
                     && *rows == count
-                    && count * rest.iter().product::<usize>() == actions.len() =>
+                    && rest.iter().product::<usize>() == length =>
             {
+                ensure!(
+                    exploration != Exploration::Uniform,
+                    InvalidArgument,
+                    "`Uniform` needs a policy that gives scores, or actions with finite bounds"
+                );
                 if dtype == DType::F32
                     && let Some(bad) = output.as_slice::<f32>()?.iter().find(|x| !x.is_finite())
                 {
@@ -89,14 +161,13 @@ impl Policy {
                         "the policy's actions hold {bad}; check its observations and weights"
                     ));
                 }
-                actions.copy_from_slice(output.as_slice()?);
+                actions.set_bytes(output.as_bytes()?);
             }
             _ => {
-                let (dtype, length) = (E::Action::DTYPE, actions.len() / count.max(1));
-                let scores = if dtype == DType::I64 {
-                    format!(", or scores, f32[{count}, choices]")
-                } else {
-                    String::new()
+                let dtype = actions.dtype();
+                let scores = match is_discrete {
+                    true => format!(", or scores, f32[{count}, choices]"),
+                    false => String::new(),
                 };
                 return Err(error!(
                     InvalidInput,
@@ -104,42 +175,19 @@ impl Policy {
                 ));
             }
         }
-        Ok(outputs.version())
+        Ok(())
     }
 
-    /// Gives the weight version that the next action would come from.
-    pub(super) fn live_version(&mut self) -> Version {
-        let version = self.session.pin();
-        self.session.unpin();
-        version
-    }
-
-    /// Resets a recurrent policy's state for an environment whose episode has ended.
-    pub(super) fn forget(&mut self, environment: usize) -> Result<()> {
-        match self.is_recurrent() {
-            true => self.session.reset_state_of(environment),
-            false => Ok(()),
+    /// Clips the actions to the bounds that the environment has.
+    pub(super) fn clip(&self, actions: &mut Column) -> Result<()> {
+        if let ActionSpace::Box { low, high } = &self.space {
+            let bounds = low.iter().zip(high).cycle();
+            for (action, (&low, &high)) in actions.as_mut_slice::<f32>()?.iter_mut().zip(bounds) {
+                *action = action.clamp(low, high);
+            }
         }
+        Ok(())
     }
-
-    pub(super) fn is_recurrent(&self) -> bool {
-        !self.session.entry().state().is_empty()
-    }
-}
-
-/// Checks that the environments have observations and actions of one shape, and gives the first.
-pub(super) fn first<E: Env>(envs: &[E]) -> Result<&E> {
-    ensure!(!envs.is_empty(), InvalidArgument, "it takes at least one environment");
-    let is_alike = |env: &E| {
-        env.observation_shape() == envs[0].observation_shape()
-            && env.action_length() == envs[0].action_length()
-    };
-    ensure!(
-        envs.iter().all(is_alike),
-        InvalidArgument,
-        "the environments must have observations and actions of one shape"
-    );
-    Ok(&envs[0])
 }
 
 /// Gives an action, with its log-probability if it was sampled and 0 otherwise.
@@ -150,6 +198,7 @@ fn choose(scores: &[f32], exploration: Exploration, rng: &mut fastrand::Rng) -> 
     };
     let best = (1..scores.len()).fold(0, better);
     match exploration {
+        Exploration::Uniform => (rng.usize(..scores.len()), 0.0),
         Exploration::Epsilon(epsilon) if rng.f32() < epsilon => (rng.usize(..scores.len()), 0.0),
         Exploration::Greedy | Exploration::Epsilon(_) => (best, 0.0),
         Exploration::Sample => {

@@ -5,13 +5,15 @@
 //! there, all without changing anything. Only then does it [lock](RunFolder::lock) the folder.
 #![forbid(unsafe_code)]
 
+mod events;
 mod metrics;
 
+pub use events::EventFile;
 pub(crate) use metrics::MetricsLog;
 
 use crate::checkpoint::discover::recovery::{self, Resumed};
 use crate::checkpoint::{Publisher, store};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::onnx::metadata::ModelTemplate;
 use crate::runtime::Trainer;
 use std::path::{Path, PathBuf};
@@ -79,6 +81,30 @@ impl RunFolder {
         recovery::resume_newest(&self.path, resume)
     }
 
+    /// Resumes an agent's trainer, or makes sure that a fresh start overwrites nothing. `step_of`
+    /// may refuse the checkpoint that was read, and `rule` ends a refusal's message.
+    pub(crate) fn resume_trainer(
+        &self,
+        trainer: &mut Trainer,
+        rule: &str,
+        mut step_of: impl FnMut(&Trainer, &Path) -> Result<u64>,
+    ) -> Result<Option<Resumed>> {
+        let resumed = self.resume(|path| match trainer.resume(path) {
+            Ok(()) => step_of(trainer, path),
+            // The cause would advise rules for a binding, and a resume takes none.
+            Err(cause) if cause.kind() == ErrorKind::Mismatch => Err(error!(
+                Mismatch,
+                "{} does not fit this agent, and may be another job's; {rule}",
+                path.display()
+            )),
+            Err(cause) => Err(cause),
+        })?;
+        if resumed.is_none() {
+            self.refuse_to_overwrite(rule)?;
+        }
+        Ok(resumed)
+    }
+
     /// Takes the folder for a run that goes on from `step`, and drops the metrics of later steps.
     pub(crate) fn lock(&self, step: u64, model: ModelTemplate) -> Result<RunWriter> {
         let publisher = Publisher::new(&self.path)?.resuming(self.newest_checkpoint.is_some());
@@ -100,8 +126,17 @@ pub(crate) fn newest_checkpoint_in(folder: &Path) -> Result<Option<PathBuf>> {
 impl RunWriter {
     /// Returns the checkpoint's path.
     pub(crate) fn save_checkpoint(&mut self, trainer: &Trainer) -> Result<PathBuf> {
+        self.save_checkpoint_as(trainer, trainer.steps())
+    }
+
+    /// For a run that counts other steps than its optimizer's.
+    pub(crate) fn save_checkpoint_as(&mut self, trainer: &Trainer, step: u64) -> Result<PathBuf> {
         self.metrics.sync()?;
-        trainer.publish(&mut self.publisher)
+        trainer.with_tensors(|tensors| self.publisher.publish(tensors, step))
+    }
+
+    pub(crate) fn generation(&self) -> u64 {
+        self.publisher.generation()
     }
 
     pub(crate) fn save_model(&self, trainer: &Trainer) -> Result<()> {

@@ -11,7 +11,9 @@ use crate::backend::BankAccess;
 use crate::backend::cuda::ForeignStreams;
 use crate::checkpoint::discover::{self, Query};
 use crate::checkpoint::publish::resumable::{COUNTERS_KEY, resumable_before};
-use crate::checkpoint::{self, Binding, Publisher, ReadBuffers, Reader, Stamp, WeightSource};
+use crate::checkpoint::{
+    self, Binding, InMemory, Publisher, ReadBuffers, Reader, Stamp, WeightSource,
+};
 use crate::device::{Precision, describe_precision};
 use crate::error::{ErrorKind, Result};
 use crate::graph::{Entry, Graph, InitialValue, InitialWeights, RESERVED, mix};
@@ -98,8 +100,16 @@ impl Trainer {
 
     /// Runs an entry, with the inputs in its order. The outputs are from before its updates.
     pub fn run(&mut self, entry: &str, inputs: &[TensorView<'_>]) -> Result<Outputs<'_>> {
-        let (workspace, state) =
-            (&mut self.workspaces[self.engine.entry_named(entry)?], &mut self.state);
+        self.run_entry(self.engine.entry_named(entry)?, inputs)
+    }
+
+    /// [`run`](Self::run) with the entry's position.
+    pub(crate) fn run_entry(
+        &mut self,
+        entry: usize,
+        inputs: &[TensorView<'_>],
+    ) -> Result<Outputs<'_>> {
+        let (workspace, state) = (&mut self.workspaces[entry], &mut self.state);
         let key = mix(mix(1, state.seed.get()), state.training_runs);
         let trains = workspace.entry().trains();
         let key = if trains { key } else { mix(key, state.other_runs) };
@@ -219,7 +229,7 @@ impl Trainer {
     /// same step. Weights alone never push those checkpoints out of the folder.
     pub fn publish_weights(&self, publisher: &mut Publisher) -> Result<PathBuf> {
         publisher.keep_resumable();
-        self.with_variables(Parts::Weights, |tensors| publisher.publish(tensors, self.steps()))
+        self.with_weights(|tensors| publisher.publish(tensors, self.steps()))
     }
 
     /// Goes on from a trainer's checkpoint, or from a folder's newest, passing over later files of
@@ -240,16 +250,27 @@ impl Trainer {
         checkpoint: impl AsRef<Path>,
         binding: &Binding,
     ) -> Result<RestoreReport> {
+        self.load(checkpoint.as_ref(), &self.for_weights(binding)?, Parts::Weights)
+    }
+
+    /// [`restore_with`](Self::restore_with) from tensors in memory, such as another trainer's
+    /// [`weights`](Self::weights).
+    pub fn assign_with<'a, N: AsRef<str>, T: Into<TensorView<'a>>>(
+        &mut self,
+        tensors: impl IntoIterator<Item = (N, T)>,
+        binding: &Binding,
+    ) -> Result<RestoreReport> {
+        let (binding, mut buffers) = (self.for_weights(binding)?, ReadBuffers::new(&self.owner));
+        let (tensors, variables) = (InMemory::new(tensors), &self.engine.variables);
+        self.install(WeightSource::memory(tensors, variables, &binding, &mut buffers)?)
+    }
+
+    /// The binding, with the rule that keeps the optimizer's state.
+    fn for_weights(&self, binding: &Binding) -> Result<Binding> {
         self.engine.check_restorable()?;
-        let has_optimizer = self
-            .engine
-            .graph
-            .variables
-            .iter()
-            .any(|variable| variable.name().starts_with(RESERVED));
-        let binding =
-            has_optimizer.then_some(RESERVED).into_iter().fold(binding.clone(), Binding::keep);
-        self.load(checkpoint.as_ref(), &binding, Parts::Weights)
+        let has_optimizer =
+            self.engine.graph.variables.iter().any(|it| it.name().starts_with(RESERVED));
+        Ok(has_optimizer.then_some(RESERVED).into_iter().fold(binding.clone(), Binding::keep))
     }
 
     /// A copy of the weights by name, without the optimizer's state.
@@ -306,6 +327,14 @@ impl Trainer {
         })
     }
 
+    /// As [`with_tensors`](Self::with_tensors), with the weights alone.
+    pub(crate) fn with_weights<T>(
+        &self,
+        work: impl FnOnce(Vec<(&str, TensorView<'_>)>) -> Result<T>,
+    ) -> Result<T> {
+        self.with_variables(Parts::Weights, work)
+    }
+
     fn with_variables<T>(
         &self,
         parts: Parts,
@@ -329,11 +358,7 @@ impl Trainer {
     fn load(&mut self, path: &Path, binding: &Binding, what: Parts) -> Result<RestoreReport> {
         // The arenas make room for the second copy of the weights.
         self.trim();
-        // Training has changed what the last checkpoint gave, so no delta applies to it.
-        self.bank.lineages.fill(None);
-        let Self { engine, owner, .. } = self;
-        let (mut installer, mut buffers) =
-            (Installer::new(engine, owner)?, ReadBuffers::new(owner));
+        let (engine, mut buffers) = (&self.engine, ReadBuffers::new(&self.owner));
         buffers.widen_window(engine.largest_piece)?;
         // A hold is meant for workers. A trainer resumes from where it was.
         let (obeys_hold, wanted) = (what == Parts::Weights, Some((&*engine.variables, binding)));
@@ -351,17 +376,26 @@ impl Trainer {
         let state =
             (what == Parts::Everything).then(|| TrainerState::read(&mut reader, &catalog.tensors));
         let state = state.transpose().or_else(|cause| reader.conclude(Err(cause)))?;
-        let source = WeightSource::file((reader, catalog), &engine.variables, binding)?;
+        let mut report =
+            self.install(WeightSource::file((reader, catalog), &engine.variables, binding)?)?;
+        if let Some(state) = state {
+            self.state = state;
+            report.version = Version::of_step(self.state.step);
+        }
+        Ok(report)
+    }
 
+    fn install(&mut self, source: WeightSource<'_>) -> Result<RestoreReport> {
+        // Training has changed what the last checkpoint gave, so no delta applies to it.
+        self.bank.lineages.fill(None);
+        let Self { engine, owner, .. } = self;
+        let mut installer = Installer::new(engine, owner)?;
         // A trainer has a standby bank only for the length of a restore.
         let live = std::mem::replace(&mut self.bank, Bank::empty(engine, owner));
         let banks = Banks::new(engine, owner, live, Duration::ZERO);
         let installed = installer.install(&banks, source, self.restore_policy);
         self.bank = banks.into_live().expect("no session reads a trainer's banks");
         let mut report = installed?;
-        if let Some(state) = state {
-            self.state = state;
-        }
         report.version = Version::of_step(self.state.step);
         Ok(report)
     }

@@ -1,7 +1,6 @@
 """Publishes a model's weights during `learn`."""
 
 import functools
-import multiprocessing
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -93,21 +92,10 @@ class PublishCallback(BaseCallback):
         if self._finish:
             run = self._location, self._publisher.generation
             self._mark_finished = functools.partial(_native.finish_closed, *run)
-            _exit.at_exit(self._location, functools.partial(finish_if_clean, *run))
+            _exit.finish_at_clean_exit(*run)
         self._release()
 
     def _publish(self) -> None:
         assert self._publisher is not None
         self._published = self.model.num_timesteps
         self._publisher.publish(state_dict(self.model), step=self._published)
-
-
-def finish_if_clean(location: str, generation: int) -> None:
-    """A trainer that has failed may be started again, so its workers should stay."""
-    if not _exit.is_exit_clean():
-        return
-    # A child of `multiprocessing` may end without the C library's handlers.
-    if multiprocessing.parent_process() is None:
-        _native.finish_on_success(location, generation)
-    else:
-        _native.finish_closed(location, generation)

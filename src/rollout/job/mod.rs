@@ -1,30 +1,31 @@
 //! A trainer and its workers on one machine.
 
-mod channel;
 mod progress;
-mod workers;
+mod restart;
 
 pub use progress::{Process, Progress};
 
-pub(crate) use workers::start_workers_with;
+pub(crate) use restart::start_workers_with;
 
+use super::env::EnvList;
+use super::pool::{
+    self, Assignment, POLICY_FILE, PoolSettings, RestoringWorker, WorkerPool, load_policy,
+};
 use super::worker::evaluate_while;
-use super::{Agent, Batch, Env};
-use crate::checkpoint::discover::recovery::Resumed;
+use super::{Agent, Env, Spaces};
 use crate::device::{Device, Precision};
-use crate::error::{ErrorKind, Result, ensure, error};
+use crate::error::{Result, ensure, error};
 use crate::onnx::metadata::ModelTemplate;
 use crate::rundir::RunFolder;
-use crate::runtime::{Model, Options, Trainer};
+use crate::runtime::Options;
 use progress::ProgressTracker;
 use std::fmt;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
-use workers::WorkerPool;
 
-const POLICY_FILE: &str = "policy.onnx";
 /// How long an evaluation may go on past the time limit.
 const EVALUATION_GRACE: Duration = Duration::from_secs(1);
 /// The least time between two saves of the policy's file, since rounds may be far shorter.
@@ -180,13 +181,13 @@ impl<E: Env> Job<E> {
     }
 
     /// Runs the job, and leaves no process behind. `watch` is called a few times a second.
-    pub fn run<A: Agent<E>>(
+    pub fn run<A: Agent>(
         mut self,
         make_agent: impl FnOnce() -> Result<A>,
         mut watch: impl FnMut(&Progress),
     ) -> Result<Progress> {
         static HAS_RUN: AtomicBool = AtomicBool::new(false);
-        workers::serve_if_worker(&self);
+        self.serve_if_worker();
         let is_first = !HAS_RUN.swap(true, Relaxed);
         ensure!(
             is_first || self.workers == 0,
@@ -196,16 +197,19 @@ impl<E: Env> Job<E> {
         );
         ensure!(self.envs > 0, InvalidArgument, "a job needs an environment");
         ensure!(
-            self.staleness <= workers::MAX_STALENESS,
+            self.staleness <= pool::MAX_STALENESS,
             InvalidArgument,
             "the staleness is at most {}",
-            workers::MAX_STALENESS
+            pool::MAX_STALENESS
         );
         let folder = RunFolder::inspect(&self.folder, POLICY_FILE)?;
         self.folder.clone_from(&folder.path);
         let mut agent = make_agent()?;
         let trainer = agent.trainer();
-        let resumed = resume(trainer, &folder)?;
+        let resumed =
+            folder.resume_trainer(trainer, "each job needs a folder of its own", |it, _| {
+                Ok(it.steps())
+            })?;
         let policy = ModelTemplate::of(&trainer.graph()?, trainer.entries()[0].name())?;
         let mut writer = folder.lock(trainer.steps(), policy)?;
         // The checkpoint is written first, so a policy without one is never a job's.
@@ -215,7 +219,9 @@ impl<E: Env> Job<E> {
         tracker.progress.note = resumed.and_then(|resumed| resumed.note);
         let (mut goal, eval_model) =
             (self.goal.take(), load_policy(&self.folder, Options::default())?);
-        let (mut pool, mut next_evaluation) = (WorkerPool::new(&self, agent.trainer().steps())?, 0);
+        let (mut pool, mut next_evaluation) = (self.pool(agent.trainer().steps()), 0);
+        let mut own_worker =
+            (self.workers == 0).then(|| self.worker(&pool.assignment(0))).transpose()?;
         let (mut request, mut next_policy_save) = (None, Instant::now());
         let is_finished = loop {
             let step = agent.trainer().steps();
@@ -238,7 +244,11 @@ impl<E: Env> Job<E> {
             if self.stop.load(Relaxed) {
                 break false;
             }
-            if pool.gather(*request.get_or_insert_with(|| agent.request()))? {
+            let wanted = *request.get_or_insert_with(|| agent.request());
+            if let Some(worker) = &mut own_worker {
+                pool.restores = worker.fill(pool.share_of(wanted), &mut pool.batches[0])?;
+            }
+            if own_worker.is_some() || pool.gather(wanted)? {
                 request = None;
                 let loss = agent.learn(&pool.batches)?;
                 if agent.trainer().steps() > step {
@@ -263,13 +273,38 @@ impl<E: Env> Job<E> {
         Ok(tracker.progress)
     }
 
-    fn options_of(&self, worker: usize) -> Options {
-        let device = self.devices.iter().cycle().nth(worker).copied().unwrap_or_default();
-        Options::default().device(device).precision(self.precision)
+    fn pool(&self, step: u64) -> WorkerPool {
+        let settings = PoolSettings {
+            command: Box::new(restart::worker_command),
+            folder: self.folder.clone(),
+            workers: self.workers,
+            envs: self.envs,
+            staleness: self.staleness,
+            patience: self.patience,
+            // It depends on the step, so that a resumed job does not replay its first episodes.
+            seed: crate::graph::mix(self.seed, step),
+            survives_errors: true,
+            stop: Arc::clone(&self.stop),
+        };
+        WorkerPool::new(settings, &Spaces::from(&(self.make_env)()))
     }
 
-    fn empty_batch(&self) -> Batch<E> {
-        Batch::new(&(self.make_env)())
+    fn worker(&self, assignment: &Assignment) -> Result<RestoringWorker<EnvList<Vec<E>>>> {
+        let device = self.devices.iter().cycle().nth(assignment.index).copied().unwrap_or_default();
+        let options = Options::default().device(device).precision(self.precision);
+        let envs = (0..assignment.envs.max(1)).map(|_| (self.make_env)()).collect();
+        RestoringWorker::new(assignment, EnvList(envs), options, self.workers > 1)
+    }
+
+    /// In a worker process, this serves requests until the trainer has gone, and then exits.
+    fn serve_if_worker(&self) {
+        let Some(assignment) = Assignment::of_this_process() else { return };
+        let outcome =
+            assignment.and_then(|own| pool::serve(|| self.worker(&own), &self.stop, |cause| cause));
+        if let Err(cause) = &outcome {
+            writeln!(io::stderr(), "worker {}: {cause}", std::process::id()).ok();
+        }
+        std::process::exit(outcome.is_err().into());
     }
 }
 
@@ -278,32 +313,6 @@ impl<E> fmt::Debug for Job<E> {
         let mut fields = f.debug_struct("Job");
         fields.field("folder", &self.folder).field("workers", &self.workers).finish_non_exhaustive()
     }
-}
-
-/// The result is `None` for a folder in which the job may start afresh.
-fn resume(trainer: &mut Trainer, folder: &RunFolder) -> Result<Option<Resumed>> {
-    const RULE: &str = "each job needs a folder of its own";
-    let resumed = folder.resume(|path| match trainer.resume(path) {
-        Ok(()) => Ok(trainer.steps()),
-        // The cause would advise rules for a binding, and a job takes none.
-        Err(cause) if cause.kind() == ErrorKind::Mismatch => Err(error!(
-            Mismatch,
-            "{} does not fit this agent, and may be another job's; {RULE}",
-            path.display()
-        )),
-        Err(cause) => Err(cause),
-    })?;
-    if resumed.is_none() {
-        folder.refuse_to_overwrite(RULE)?;
-    }
-    Ok(resumed)
-}
-
-/// The model gets one thread, which leaves the cores to the trainer and the other workers.
-fn load_policy(folder: &Path, options: Options) -> Result<Model> {
-    // Workers ask for each poll that matters.
-    let options = options.threads(1).poll_interval(Duration::from_secs(1));
-    Model::load(folder.join(POLICY_FILE), options)
 }
 
 /// A flag that Ctrl-C or SIGTERM sets, for an orderly end. A second signal ends the process at once.

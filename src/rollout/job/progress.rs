@@ -1,9 +1,9 @@
 //! How a job is doing.
 
-use super::workers::WorkerPool;
 use crate::error::Result;
 use crate::memory::rss_bytes_of;
-use crate::rollout::{Batch, Env, RecentReturns};
+use crate::rollout::pool::WorkerPool;
+use crate::rollout::{Batch, RecentReturns};
 use crate::rundir::MetricsLog;
 use serde::{Serialize, Serializer};
 use std::collections::VecDeque;
@@ -89,7 +89,7 @@ impl ProgressTracker {
         self.started.elapsed()
     }
 
-    pub(super) fn add_round<E: Env>(&mut self, batches: &[Batch<E>], step: u64, loss: Option<f32>) {
+    pub(super) fn add_round(&mut self, batches: &[Batch], step: u64, loss: Option<f32>) {
         let progress = &mut self.progress;
         for batch in batches {
             let oldest = batch.versions.first().map_or(step, |version| version.cast_unsigned());
@@ -106,9 +106,9 @@ impl ProgressTracker {
     }
 
     /// Logs the progress and calls `watch`, at most once in each [`INTERVAL`].
-    pub(super) fn report<E: Env>(
+    pub(super) fn report(
         &mut self,
-        pool: &WorkerPool<E>,
+        pool: &WorkerPool,
         log: &mut MetricsLog,
         watch: &mut impl FnMut(&Progress),
     ) -> Result<()> {
@@ -118,11 +118,7 @@ impl ProgressTracker {
         Ok(())
     }
 
-    pub(super) fn record<E: Env>(
-        &mut self,
-        pool: &WorkerPool<E>,
-        log: &mut MetricsLog,
-    ) -> Result<&Progress> {
+    pub(super) fn record(&mut self, pool: &WorkerPool, log: &mut MetricsLog) -> Result<&Progress> {
         let progress = &mut self.progress;
         (progress.elapsed, progress.mean_return) = (self.started.elapsed(), self.recent.mean());
         progress.replaced = pool.started - pool.process_ids().count() as u64;

@@ -1,9 +1,9 @@
-//! The socket between a trainer and one worker. Both are the same program, so lists are sent as
+//! The socket between a trainer and one worker. Both are the same build, so lists are sent as
 //! they lie in memory, each after its length. A full socket makes the sender wait. Receiving
 //! returns `None` after [`READ_TIMEOUT`], and the next call goes on from there.
 
 use crate::error::Error;
-use crate::rollout::{Batch, Env, Exploration};
+use crate::rollout::{Batch, Exploration};
 use crate::tensor::Element;
 use bytemuck::{cast_slice, cast_slice_mut};
 use std::io::{self, ErrorKind, Read, Write};
@@ -22,7 +22,7 @@ pub(super) enum Reply {
 
 /// Asks for this many steps of each of a worker's environments.
 #[derive(Clone, Copy)]
-pub(super) struct RolloutRequest {
+pub(in crate::rollout) struct RolloutRequest {
     pub(super) steps: usize,
     pub(super) exploration: Exploration,
 }
@@ -44,51 +44,58 @@ impl Channel {
         Ok(Self { socket, outgoing: Vec::new(), incoming: Vec::new(), received: 0, cursor: 0 })
     }
 
+    /// The other end then finds that no more will come.
+    pub(super) fn close(&self) {
+        self.socket.shutdown(std::net::Shutdown::Both).ok();
+    }
+
     pub(super) fn send_request(&mut self, request: RolloutRequest) -> io::Result<()> {
         let exploration = match request.exploration {
             Exploration::Greedy => [0.0, 0.0],
             Exploration::Epsilon(epsilon) => [0.0, epsilon],
             Exploration::Sample => [1.0, 0.0],
+            Exploration::Uniform => [2.0, 0.0],
         };
-        self.send(&[cast_slice(&[request.steps as i64]), cast_slice::<f32, u8>(&exploration)])
+        self.send([cast_slice(&[request.steps as i64]), cast_slice::<f32, u8>(&exploration)])
     }
 
     pub(super) fn receive_request(&mut self) -> io::Result<Option<RolloutRequest>> {
         if !self.receive()? {
             return Ok(None);
         }
-        let ([steps], [is_sampling, epsilon]): ([i64; 1], [f32; 2]) =
+        let ([steps], [kind, epsilon]): ([i64; 1], [f32; 2]) =
             (self.read_array()?, self.read_array()?);
-        let exploration =
-            if is_sampling > 0.0 { Exploration::Sample } else { Exploration::Epsilon(epsilon) };
+        let exploration = match kind {
+            0.0 => Exploration::Epsilon(epsilon),
+            1.0 => Exploration::Sample,
+            _ => Exploration::Uniform,
+        };
         Ok(Some(RolloutRequest { steps: steps as usize, exploration }))
     }
 
     /// A failure is marked by a count of 0 environments.
     pub(super) fn send_failure(&mut self, cause: &Error) -> io::Result<()> {
         let failure = serde_json::to_vec(&(cause.kind(), cause.to_string()))?;
-        self.send(&[cast_slice(&[0i64; 2]), &failure])
+        self.send([cast_slice(&[0i64; 2]), &failure[..]])
     }
 
-    pub(super) fn send_batch<E: Env>(&mut self, batch: &Batch<E>, restores: u64) -> io::Result<()> {
-        self.send(&[
-            cast_slice(&[batch.envs as i64, restores.cast_signed()]),
-            cast_slice(&batch.observations),
-            cast_slice(&batch.actions),
+    pub(super) fn send_batch(&mut self, batch: &Batch, restores: u64) -> io::Result<()> {
+        let counts = [batch.envs as i64, restores.cast_signed()];
+        let lists = [
+            cast_slice(&counts),
             cast_slice(&batch.log_probs),
             cast_slice(&batch.rewards),
-            cast_slice(&batch.next_observations),
             cast_slice(&batch.terminated),
             cast_slice(&batch.truncated),
+            cast_slice(&batch.valid),
             cast_slice(&batch.versions),
             cast_slice(&batch.episode_returns),
-        ])
+            cast_slice(&batch.episode_lengths),
+        ];
+        self.send(lists.into_iter().chain(batch.columns().map(|it| it.bytes(0..it.rows()))))
     }
 
-    pub(super) fn receive_reply<E: Env>(
-        &mut self,
-        batch: &mut Batch<E>,
-    ) -> io::Result<Option<Reply>> {
+    pub(super) fn receive_reply(&mut self, batch: &mut Batch) -> io::Result<Option<Reply>> {
         if !self.receive()? {
             return Ok(None);
         }
@@ -98,19 +105,21 @@ impl Channel {
             return Ok(Some(Reply::Failure(Error::new(kind, message))));
         }
         batch.envs = envs as usize;
-        self.read_into(&mut batch.observations)?;
-        self.read_into(&mut batch.actions)?;
         self.read_into(&mut batch.log_probs)?;
         self.read_into(&mut batch.rewards)?;
-        self.read_into(&mut batch.next_observations)?;
         self.read_into(&mut batch.terminated)?;
         self.read_into(&mut batch.truncated)?;
+        self.read_into(&mut batch.valid)?;
         self.read_into(&mut batch.versions)?;
         self.read_into(&mut batch.episode_returns)?;
+        self.read_into(&mut batch.episode_lengths)?;
+        batch
+            .columns_mut()
+            .try_for_each(|column| self.read_list().map(|it| column.set_bytes(it)))?;
         Ok(Some(Reply::Batch { restores: restores.cast_unsigned() }))
     }
 
-    fn send(&mut self, lists: &[&[u8]]) -> io::Result<()> {
+    fn send<'a>(&mut self, lists: impl IntoIterator<Item = &'a [u8]>) -> io::Result<()> {
         let words = &mut self.outgoing;
         words.clear();
         words.push(0);
