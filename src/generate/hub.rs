@@ -2,7 +2,7 @@
 
 use super::folder::{self, Folder};
 use super::progress::ProgressLine;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, ensure, error, quoted};
 use hf_hub::api::RepoInfo;
 use hf_hub::api::tokio::{Api, ApiBuilder};
 use hf_hub::{Cache, Repo, RepoType};
@@ -12,11 +12,26 @@ use std::env;
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// A download that receives nothing for so long fails.
 const LONGEST_SILENCE: Duration = Duration::from_secs(120);
+
+/// A model may go without each of these, so a copy that lacks one would load, and differ silently.
+const OPTIONAL: [&str; 5] = [
+    folder::GENERATION_CONFIG,
+    folder::TOKENIZER_CONFIG,
+    folder::SPECIAL_TOKENS,
+    folder::CHAT_TEMPLATE,
+    folder::TOKENIZER,
+];
+
+/// What `hf download` records of the files that a commit has.
+#[derive(serde::Deserialize)]
+struct Listing {
+    files: BTreeMap<String, serde::de::IgnoredAny>,
+}
 
 #[derive(serde::Deserialize)]
 struct ShardIndex {
@@ -42,15 +57,31 @@ pub(super) fn fetch(name: &str) -> Result<Folder> {
         env::var_os("HF_HUB_CACHE").map_or_else(Cache::from_env, |path| Cache::new(path.into()));
     let cached = cache.model(name.into()).get(folder::CONFIG);
     let cached = cached.and_then(|config| Some(Folder(config.parent()?.into())));
+    let Some(cached) = cached.filter(has_weights) else { return ask_hub(&cache, name, "main") };
+    let lacking = Vec::from_iter(
+        OPTIONAL.into_iter().filter(|file| !cached.has(file) && !is_known_absent(&cached, file)),
+    );
+    if lacking.is_empty() {
+        return Ok(cached);
+    }
+    // The copy is completed at its own commit, since a later one may have other weights.
+    let commit = cached.0.file_name().unwrap_or_default().to_string_lossy();
+    ask_hub(&cache, name, &commit).map_err(|cause| {
+        let (kind, lacking, path) = (cause.kind(), quoted(lacking), cached.0.display());
+        let message = format!(
+            "{cause}. Its cached copy lacks {lacking}; if the model has none of them, load {path}"
+        );
+        Error::new(kind, message)
+    })
+}
+
+fn ask_hub(cache: &Cache, name: &str, revision: &str) -> Result<Folder> {
     let is_offline = env::var("HF_HUB_OFFLINE")
         .is_ok_and(|value| ["1", "ON", "YES", "TRUE"].contains(&&*value.to_uppercase()));
-    if let Some(folder) = cached.filter(|folder| is_offline || is_complete(folder)) {
-        return Ok(folder);
-    }
     ensure!(
         !is_offline,
         NotFound,
-        "{name} is no folder and is not cached, and HF_HUB_OFFLINE is set"
+        "{name} is no folder and is not cached in full, and HF_HUB_OFFLINE is set"
     );
     let token = env::var("HF_TOKEN").ok().or_else(|| Cache::from_env().token());
     let api = ApiBuilder::from_env().with_token(token).build().map_err(failure)?;
@@ -58,17 +89,34 @@ pub(super) fn fetch(name: &str) -> Result<Folder> {
     let runtime = runtime.map_err(|cause| error!(Io, "cannot start a download: {cause}"))?;
     // A thread of its own lets a caller that is async itself wait for this runtime.
     let downloaded = std::thread::scope(|scope| {
-        scope.spawn(move || runtime.block_on(download(&api, &cache, name))).join()
+        scope.spawn(move || runtime.block_on(download(&api, cache, name, revision))).join()
     });
     let downloaded = downloaded.unwrap_or_else(|_| Err(error!(Io, "the download broke off")));
     downloaded.map_err(|cause| cause.context(format_args!("{name} is no folder, and on the Hub")))
 }
 
-fn is_complete(folder: &Folder) -> bool {
+fn has_weights(folder: &Folder) -> bool {
     let has_shards =
         |name| shards(folder, name).is_ok_and(|all| all.iter().all(|it| folder.has(it)));
-    folder.has(folder::TOKENIZER)
-        && folder::WEIGHTS.into_iter().find(|name| folder.has(name)).is_some_and(has_shards)
+    folder::WEIGHTS.into_iter().find(|name| folder.has(name)).is_some_and(has_shards)
+}
+
+/// Where huggingface_hub keeps records of one kind about a snapshot's commit.
+fn records(snapshot: &Folder, kind: &str) -> Option<PathBuf> {
+    Some(snapshot.0.parent()?.with_file_name(kind).join(snapshot.0.file_name()?))
+}
+
+fn absence_marker(snapshot: &Folder, file: &str) -> Option<PathBuf> {
+    Some(records(snapshot, ".no_exist")?.join(file))
+}
+
+fn is_known_absent(snapshot: &Folder, file: &str) -> bool {
+    let listing = || -> Option<Listing> {
+        let json = fs::read(records(snapshot, "trees")?.with_extension("json")).ok()?;
+        serde_json::from_slice(&json).ok()
+    };
+    absence_marker(snapshot, file).is_some_and(|marker| marker.exists())
+        || listing().is_some_and(|listing| !listing.files.contains_key(file))
 }
 
 /// The files that an index names. Any other file of weights has none.
@@ -78,11 +126,12 @@ fn shards(folder: &Folder, weights: &str) -> Result<BTreeSet<String>> {
     Ok(index.into_iter().flat_map(|index| index.weight_map.into_values()).collect())
 }
 
-async fn download(api: &Api, cache: &Cache, name: &str) -> Result<Folder> {
-    use folder::{
-        CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG,
+async fn download(api: &Api, cache: &Cache, name: &str, revision: &str) -> Result<Folder> {
+    use folder::CONFIG;
+    let at = |revision: &str| {
+        api.repo(Repo::with_revision(name.into(), RepoType::Model, revision.into()))
     };
-    let answer = send(api.model(name.into()).info_request()).await?;
+    let answer = send(at(revision).info_request()).await?;
     let RepoInfo { siblings, sha: commit } = in_time(answer.json()).await?;
     let is_commit = !commit.is_empty() && commit.chars().all(|c| c.is_ascii_hexdigit());
     ensure!(is_commit, Io, "`{commit}` is no commit");
@@ -96,7 +145,7 @@ async fn download(api: &Api, cache: &Cache, name: &str) -> Result<Folder> {
     let lock = lock.and_then(|()| File::open(&folder.0));
     let lock = lock.map_err(|cause| Error::io("create", &folder.0, &cause))?;
     lock.lock().ok();
-    let repository = api.repo(Repo::with_revision(name.into(), RepoType::Model, commit.clone()));
+    let repository = at(&commit);
     let get = async |file: &str| {
         if folder.has(file) {
             return Ok(());
@@ -111,17 +160,23 @@ async fn download(api: &Api, cache: &Cache, name: &str) -> Result<Folder> {
 
     get(CONFIG).await?;
     super::config::Config::read(&folder)?;
-    let small = [GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE, TOKENIZER];
+    let absent = OPTIONAL.into_iter().filter(|file| !exists(file));
+    for marker in absent.filter_map(|file| absence_marker(&folder, file)) {
+        // In a cache that is read-only, the next start only has to ask again.
+        fs::create_dir_all(marker.with_file_name("")).and_then(|()| File::create(marker)).ok();
+    }
     let weights = folder::WEIGHTS.into_iter().find(exists);
-    // The weights come last, so that a download that broke off does not look complete.
-    for file in small.into_iter().filter(exists).chain(weights) {
+    for file in OPTIONAL.into_iter().filter(exists).chain(weights) {
         get(file).await?;
     }
     for shard in weights.map(|name| shards(&folder, name)).transpose()?.unwrap_or_default() {
         ensure!(!shard.contains('/') && exists(&&*shard), NotFound, "it lacks the shard `{shard}`");
         get(&shard).await?;
     }
-    cached.create_ref(&commit).map_err(|cause| Error::io("write into", cache.path(), &cause))?;
+    if revision != commit {
+        let written = cached.create_ref(&commit);
+        written.map_err(|cause| Error::io("write into", cache.path(), &cause))?;
+    }
     Ok(folder)
 }
 

@@ -1,6 +1,7 @@
 import http.server
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -8,6 +9,9 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import steadygraph as sg
+import transformers
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 
 COMMIT = "ab" * 20
 GENERATE = [sys.executable, "-m", "steadygraph", "generate", "me/small", "Hi", "--temperature=0"]
@@ -21,7 +25,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         hub.asked.append(name)
         if self.headers["Authorization"] != "Bearer secret":
             return self.send_error(401)
-        if self.path == "/api/models/me/small/revision/main":
+        if self.path == f"/api/models/me/small/revision/{name}" and name in ("main", COMMIT):
             files = [{"rfilename": path.name} for path in hub.folder.iterdir()]
             body = json.dumps({"sha": COMMIT, "siblings": files}).encode()
         else:
@@ -77,3 +81,47 @@ def test_a_download_that_broke_off_goes_on_with_the_missing_file(hub):
     assert "cannot be downloaded" in generate(hub).stderr
     missing, hub.broken, hub.asked = hub.broken, None, []
     assert (generate(hub).stderr, hub.asked) == ("", ["main", missing])
+
+
+@pytest.fixture
+def snapshot(hub, tmp_path, monkeypatch):
+    """A copy as another tool leaves it, which has no record of the files that the model lacks."""
+    for name in ("HF_ENDPOINT", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
+        monkeypatch.setenv(name, hub.environment[name])
+    repository = tmp_path / "cache/models--me--small"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(COMMIT)
+    return shutil.copytree(hub.folder, repository / "snapshots" / COMMIT)
+
+
+@pytest.mark.parametrize(
+    "lacking",
+    ["generation_config.json", "tokenizer_config.json", "chat_template.jinja", "tokenizer.json"],
+)
+def test_a_partial_copy_is_completed_or_refused(hub, snapshot, tmp_path, monkeypatch, lacking):
+    (snapshot / lacking).unlink()
+    for name, value in [("HF_HUB_OFFLINE", "1"), ("HF_TOKEN", "wrong")]:
+        with monkeypatch.context() as patch, pytest.raises(sg.Error, match=f"lacks .*{lacking}"):
+            patch.setenv(name, value)
+            sg.LanguageModel("me/small")
+    hub.asked.clear()
+    chat = [{"role": "user", "content": "Hi"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(hub.folder)
+    wanted = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    for _ in range(2):
+        assert sg.LanguageModel("me/small").generate([chat], max_tokens=1)[0].prompt_ids == wanted
+        assert hub.asked == [COMMIT, lacking]
+    found = huggingface_hub.try_to_load_from_cache(
+        "me/small", "special_tokens_map.json", tmp_path / "cache"
+    )
+    assert found is huggingface_hub._CACHED_NO_EXIST
+
+
+def test_a_copy_with_a_listing_of_its_files_needs_no_hub(hub, snapshot):
+    files = {path.name: TreeCacheEntry(1, "") for path in hub.folder.iterdir()}
+    write_tree_cache(str(snapshot.parents[1]), COMMIT, files)
+    sg.LanguageModel("me/small")
+    assert hub.asked == []
+    (snapshot / "generation_config.json").unlink()
+    sg.LanguageModel("me/small")
+    assert hub.asked == [COMMIT, "generation_config.json"]
