@@ -7,6 +7,7 @@
 pub(crate) mod adapter;
 pub(crate) mod bind;
 pub(crate) mod discover;
+pub(crate) mod pretrained;
 pub(crate) mod publish;
 pub(crate) mod read;
 mod source;

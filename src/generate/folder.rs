@@ -2,6 +2,8 @@
 
 use super::hub;
 use crate::checkpoint::adapter::ADAPTER_CONFIG;
+pub(super) use crate::checkpoint::pretrained::WEIGHTS;
+use crate::checkpoint::pretrained::is_model_name;
 use crate::error::{Error, Result, ensure, error, quoted};
 use encoding_rs_io::DecodeReaderBytes;
 use serde::de::DeserializeOwned;
@@ -16,14 +18,6 @@ pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(super) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 
-/// Where the weights may be, in transformers' order of preference.
-pub(super) const WEIGHTS: [&str; 4] = [
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-];
-
 pub(super) struct Folder(pub(super) PathBuf);
 
 impl Folder {
@@ -31,7 +25,7 @@ impl Folder {
     pub(super) fn find(source: &Path) -> Result<Self> {
         let shown = source.display();
         if !source.exists() {
-            let name = source.to_str().filter(|name| hub::is_model_name(name));
+            let name = source.to_str().filter(|name| is_model_name(name));
             let name = name.ok_or_else(|| {
                 error!(
                     NotFound,

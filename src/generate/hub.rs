@@ -2,6 +2,7 @@
 
 use super::folder::{self, Folder};
 use super::progress::ProgressLine;
+use crate::checkpoint::pretrained::hub_cache;
 use crate::error::{Error, Result, ensure, error, quoted};
 use hf_hub::api::RepoInfo;
 use hf_hub::api::tokio::{Api, ApiBuilder};
@@ -38,14 +39,6 @@ struct ShardIndex {
     weight_map: BTreeMap<String, String>,
 }
 
-pub(super) fn is_model_name(name: &str) -> bool {
-    let is_part = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    name.split_once('/').is_some_and(|(owner, model)| is_part(owner) && is_part(model))
-}
-
 /// A complete copy in the cache is used without asking the Hub, so that a worker starts at once.
 pub(super) fn fetch(name: &str) -> Result<Folder> {
     ensure!(
@@ -53,8 +46,7 @@ pub(super) fn fetch(name: &str) -> Result<Folder> {
         NotFound,
         "{name} is no folder, and the Hub's cache needs a home directory or HF_HOME"
     );
-    let cache =
-        env::var_os("HF_HUB_CACHE").map_or_else(Cache::from_env, |path| Cache::new(path.into()));
+    let cache = Cache::new(hub_cache().unwrap_or_default());
     let cached = cache.model(name.into()).get(folder::CONFIG);
     let cached = cached.and_then(|config| Some(Folder(config.parent()?.into())));
     let Some(cached) = cached.filter(has_weights) else { return ask_hub(&cache, name, "main") };

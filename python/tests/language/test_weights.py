@@ -9,6 +9,7 @@ import peft
 import pytest
 import steadygraph as sg
 import torch
+import transformers
 from safetensors.torch import save_file
 
 
@@ -56,16 +57,68 @@ def test_weights_for_other_settings_are_refused(lm, theirs, random_model, tmp_pa
             take(tmp_path)
 
 
-def test_an_adapter_for_another_model_on_the_hub_is_refused(folder, theirs, tmp_path):
-    lm = sg.LanguageModel(shutil.copytree(folder, tmp_path / "models--me--small-it/snapshots/1"))
+@pytest.fixture
+def takes(theirs, tmp_path):
+    """Whether a model takes an adapter that names this base."""
     model = adapted(theirs, 0)
-    for step, name in enumerate(["mirror/Small-it", "/data/base", "me/small"]):
-        model.peft_config["default"].base_model_name_or_path = name
-        model.save_pretrained(tmp_path / str(step), save_embedding_layers=False)
-    lm.restore(tmp_path / "0")
-    lm.restore(tmp_path / "1")
-    with pytest.raises(sg.RestoreError, match="trained on `me/small`"):
-        lm.restore(tmp_path / "2")
+
+    def run(lm, name):
+        model.peft_config["default"].base_model_name_or_path = str(name)
+        model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+        version = lm.version
+        try:
+            lm.restore(tmp_path / "adapter")
+        except sg.RestoreError as refusal:
+            assert f"trained on `{name}`" in str(refusal) and lm.version == version
+        return lm.version != version
+
+    return run
+
+
+def test_an_adapter_for_other_weights_on_this_machine_is_refused(
+    lm, folder, theirs, random_model, takes, error, tmp_path, monkeypatch
+):
+    tuned = copy.deepcopy(theirs)
+    tuned.model.layers[1].mlp.down_proj.weight.data[-1, -1] += 1e-3
+    tuned.save_pretrained(tmp_path / "tuned")
+    model = adapted(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned"), 0)
+    model.save_pretrained(tmp_path / "for-tuned")
+    with pytest.raises(sg.RestoreError, match="other weights"):
+        lm.restore(tmp_path / "for-tuned")
+    lm.restore(shutil.copytree(tmp_path / "tuned", tmp_path / "copy"))
+    lm.restore(tmp_path / "for-tuned")
+    assert error(lm, model) < 1e-4
+    assert not takes(lm, folder)
+
+    lm.restore(folder)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    theirs.save_pretrained("sharded", max_shard_size="100KB")
+    copy.deepcopy(theirs).bfloat16().save_pretrained("rounded")
+    random_model(num_hidden_layers=3).save_pretrained("deeper")
+    theirs.config.save_pretrained("pickled")
+    torch.save(theirs.state_dict(), "pickled/pytorch_model.bin")
+    theirs.config.save_pretrained("no-weights")
+    max(shutil.copytree("sharded", tmp_path / "partial").glob("*.safetensors")).unlink()
+    for name, commit, source in [("same", 1, "tuned"), ("same", 2, folder), ("other", 1, "tuned")]:
+        shutil.copytree(source, f"cache/models--me--{name}/snapshots/{commit}")
+    unknown = ["no-weights", "partial", "/else/where", "me/uncached"]
+    for name in (*unknown, folder, "rounded", "pickled", "me/same", "sharded"):
+        assert takes(lm, name), name
+    tuned.save_pretrained("sharded", max_shard_size="100KB")
+    for name in ("sharded", "deeper", "me/other"):
+        assert not takes(lm, name), name
+
+
+def test_an_adapter_for_another_name_on_the_hub_is_refused(folder, takes, tmp_path):
+    cached = shutil.copytree(folder, tmp_path / "models--me--small-it/snapshots/1")
+    saved = shutil.copytree(folder, tmp_path / "small-dpo")
+    config = json.loads((saved / "config.json").read_text()) | {"_name_or_path": "me/small-it"}
+    (saved / "config.json").write_text(json.dumps(config))
+    for lm in map(sg.LanguageModel, (cached, saved)):
+        assert takes(lm, "mirror/Small-it") and takes(lm, "/data/base")
+        assert not takes(lm, "me/small") and not takes(lm, "/hub/models--me--small/snapshots/2")
+    assert takes(lm, "me/small-dpo")
 
 
 def test_logits_that_overflow_fail_the_call_and_not_the_model(lm, theirs):

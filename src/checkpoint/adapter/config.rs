@@ -12,7 +12,7 @@ pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 #[derive(serde::Deserialize)]
 pub(super) struct AdapterConfig {
-    base_model_name_or_path: Option<String>,
+    pub(super) base_model_name_or_path: Option<String>,
     r: usize,
     lora_alpha: f32,
     #[serde(default)]
@@ -51,23 +51,6 @@ impl AdapterConfig {
             ));
         }
         serde_json::from_slice(json).map_err(unreadable)
-    }
-
-    /// Only names on the Hub can be compared, since a folder has another path on each machine. The
-    /// owner is left out, for the sake of mirrors.
-    pub(super) fn check_base(&self, base: &Path) -> Result<()> {
-        let cached =
-            base.iter().find_map(|part| part.to_str()?.strip_prefix("models--")?.split_once("--"));
-        let named = self.base_model_name_or_path.as_deref().unwrap_or_default();
-        if let (Some((owner, model)), [_, wanted]) = (cached, &Vec::from_iter(named.split('/'))[..])
-        {
-            ensure!(
-                model.eq_ignore_ascii_case(wanted),
-                Mismatch,
-                "it was trained on `{named}`, and its base here is `{owner}/{model}`; load that model"
-            );
-        }
-        Ok(())
     }
 
     /// The factor on the product of a module's two matrices.

@@ -3,6 +3,7 @@
 
 mod config;
 mod merging;
+mod origin;
 
 pub(crate) use config::ADAPTER_CONFIG;
 
@@ -15,6 +16,7 @@ use config::AdapterConfig;
 use merging::{LowRank, Merging};
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 /// The checkpoint that last fed all of a model's variables.
 #[derive(Clone)]
@@ -23,6 +25,8 @@ pub(crate) struct Base {
     binding: Binding,
     /// A digest of the state of its files.
     pub(crate) identity: u64,
+    /// The identity of other files that have proved to hold the same weights, so that they are read once.
+    equal_copy: Arc<Mutex<Option<u64>>>,
 }
 
 impl Base {
@@ -37,7 +41,8 @@ impl Base {
         let path = source.bound.path.as_deref().filter(|_| is_whole)?;
         // The working directory may change before an adapter comes.
         let path = std::path::absolute(path).ok().filter(|it| it.exists()).unwrap_or(path.into());
-        Some(Self { path, binding: binding.clone(), identity: identity(&source.files_read) })
+        let identity = identity(&source.files_read);
+        Some(Self { path, binding: binding.clone(), identity, equal_copy: Arc::default() })
     }
 
     fn open<'a>(
@@ -45,8 +50,7 @@ impl Base {
         variables: &Variables,
         buffers: &'a mut ReadBuffers,
     ) -> Result<WeightSource<'a>> {
-        let file = Reader::open(discover::find(&self.path, &Query::default())?, buffers)?;
-        let source = WeightSource::file(file, variables, &self.binding)?;
+        let source = open(&self.path, &self.binding, variables, buffers)?;
         let (path, is_same) = (self.path.display(), identity(&source.files_read) == self.identity);
         ensure!(
             is_same,
@@ -55,6 +59,16 @@ impl Base {
         );
         Ok(source)
     }
+}
+
+fn open<'a>(
+    path: &Path,
+    binding: &Binding,
+    variables: &Variables,
+    buffers: &'a mut ReadBuffers,
+) -> Result<WeightSource<'a>> {
+    let file = Reader::open(discover::find(path, &Query::default())?, buffers)?;
+    WeightSource::file(file, variables, binding)
 }
 
 fn identity(files: &FilesRead) -> u64 {
@@ -92,10 +106,11 @@ pub(crate) fn source<'a>(
     let config = AdapterConfig::beside(&path, &files_read.files[0]);
     let (tensors, config) = reader.conclude(config.and_then(|config| Ok((tensors?, config))))?;
     drop(reader);
-    config.check_base(&base.path).map_err(in_adapter)?;
 
     let mut source =
         base.open(variables, buffers).map_err(|cause| in_adapter(cause.context("its base")))?;
+    let named = config.base_model_name_or_path.as_deref().unwrap_or_default();
+    origin::check(named, base, variables).map_err(in_adapter)?;
     let mut updates = HashMap::new();
     for (variable, update) in low_rank_updates(tensors, &config, variables).map_err(in_adapter)? {
         let feed = source.bound.feeds.iter().find(|feed| feed.variable == variable);
