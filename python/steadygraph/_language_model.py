@@ -28,7 +28,7 @@ class LanguageModel(Restorable):
         folder_or_name: What `save_pretrained` wrote, or a model's name on the Hugging Face Hub.
         device: "cpu", "cuda" or "cuda:N".
         dtype: The type that the weights are stored in: "auto" for the checkpoint's own, or "f32",
-            "bf16" or "f16". Activations and logits are f32.
+            "bf16" or "f16". Under an adapter they are f32, as activations and logits always are.
         threads: The most for a step or a restore. The default is one per core.
         precision: With "bf16" or "tf32", a GPU uses its tensor cores.
         max_step_tokens: The most tokens in a step; longer prompts are read in chunks.

@@ -73,7 +73,10 @@ class Rollouts:
             model = self._copies[trainer] = _copy(trained.config, weights, self._options)
         if model.device == "cpu":
             weights = {name: tensor.cpu() for name, tensor in weights.items()}
-        model.restore(weights, step=trainer.state.global_step)
+        report = model.restore(weights, step=trainer.state.global_step)
+        # The merged weights are f32, so only a narrower model converts them.
+        if hasattr(trained, "peft_config") and "f32" in report.converted.values():
+            raise ArgumentError('rounding would lose small updates of LoRA; use dtype="f32"')
         return model
 
 

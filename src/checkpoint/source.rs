@@ -18,6 +18,8 @@ pub(crate) struct WeightSource<'a> {
     /// It lists no files for tensors in memory.
     pub(crate) files_read: FilesRead,
     pub(crate) opened: Instant,
+    /// An adapter is merged into the values, so they must not be rounded.
+    pub(crate) has_adapter: bool,
 }
 
 impl<'a> WeightSource<'a> {
@@ -30,7 +32,7 @@ impl<'a> WeightSource<'a> {
         let (stamp, files_read, opened) = (reader.stamp, reader.files_read(), reader.started);
         let scratch = reader.take_scratch()?;
         let data = Transposing::wrap(reader, &mut bound.tensors, &bound.transposed, scratch);
-        Ok(Self { bound, data, stamp, files_read, opened })
+        Ok(Self { bound, data, stamp, files_read, opened, has_adapter: false })
     }
 
     pub(crate) fn memory(
@@ -52,7 +54,14 @@ impl<'a> WeightSource<'a> {
 
     fn new(bound: BoundTensors, data: Box<dyn TensorData + 'a>) -> Self {
         let files_read = FilesRead { files: Vec::new() };
-        Self { bound, data, stamp: Stamp::default(), files_read, opened: Instant::now() }
+        Self {
+            bound,
+            data,
+            stamp: Stamp::default(),
+            files_read,
+            opened: Instant::now(),
+            has_adapter: false,
+        }
     }
 
     /// When the checkpoint was written. Tensors in memory count as new.

@@ -26,7 +26,8 @@ impl LanguageOptions {
         Self { runtime, ..self }
     }
 
-    /// The type in which the weights are stored. The default is the checkpoint's own.
+    /// The type in which the weights are stored. The default is the checkpoint's own. Under a LoRA
+    /// adapter they are `f32`, since rounding would lose a small one.
     pub fn dtype(self, dtype: DType) -> Self {
         Self { dtype: Some(dtype), ..self }
     }

@@ -110,6 +110,11 @@ impl Loans {
         }
     }
 
+    /// Forgets a bank that [`standby`](Self::standby) has given as free.
+    pub(crate) fn forget(&mut self, id: BankId) {
+        self.banks.retain(|bank| bank.id != id);
+    }
+
     /// Forgets all free banks but the one that [`standby`](Self::standby) gives.
     pub(crate) fn drop_surplus(&mut self) {
         if let Standby::Free(kept) = self.standby() {

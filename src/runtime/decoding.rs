@@ -46,7 +46,8 @@ impl Model {
     pub(crate) fn missing_standby_bytes(&self) -> usize {
         let banks = if self.0.options.restore_policy == RestorePolicy::Swap { 2 } else { 1 };
         let held = self.bytes_for(|purpose| purpose == Purpose::Weights);
-        (banks * self.0.engine.compiled.bank_bytes).saturating_sub(held)
+        let bank_bytes = self.reader(&self.0.owner).read().engine.compiled.bank_bytes;
+        (banks * bank_bytes).saturating_sub(held)
     }
 
     fn bytes_for(&self, is_wanted: impl Fn(Purpose) -> bool) -> usize {

@@ -10,8 +10,8 @@ use crate::memory::{
     ALIGNMENT, GpuUsage, Owner, Purpose, Region, Usage, available, return_free_heap,
 };
 use crate::tensor::{DType, Elements, Tensor, TensorView, fixed_extents};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 
 pub(super) struct Engine {
     pub(super) graph: Arc<Structure>,
@@ -25,6 +25,8 @@ pub(super) struct Engine {
     /// The most elements of a weight that are fed at a time.
     pub(super) largest_piece: usize,
     pub(super) storage: Arc<Storage>,
+    /// The same graph with `f32` weights. It is compiled when the first adapter comes.
+    widened: OnceLock<Arc<Engine>>,
     /// This field comes last, so that it drops last.
     _heap: ReturnsFreeHeap,
 }
@@ -45,14 +47,34 @@ impl Engine {
         dtype: DType,
         owner: &Owner,
     ) -> Result<Arc<Self>> {
-        let compiled = compile(&graph.structure, backend.sizing().target(), dtype)?;
+        let variables = Variables::of_graph(graph.variables(), graph.structure.naming.clone());
+        Self::of_structure(&graph.structure, Arc::new(variables), backend, dtype, owner)
+    }
+
+    /// The engine for weights with an adapter merged in, which a narrow type would round away.
+    pub(super) fn for_adapter(self: &Arc<Self>, owner: &Owner) -> Result<Arc<Self>> {
+        if self.storage.dtype == DType::F32 {
+            return Ok(Arc::clone(self));
+        } else if let Some(widened) = self.widened.get() {
+            return Ok(Arc::clone(widened));
+        }
+        let (variables, backend) = (Arc::clone(&self.variables), Arc::clone(&self.backend));
+        let widened = Self::of_structure(&self.graph, variables, backend, DType::F32, owner)?;
+        Ok(Arc::clone(self.widened.get_or_init(|| widened)))
+    }
+
+    fn of_structure(
+        graph: &Arc<Structure>,
+        variables: Arc<Variables>,
+        backend: Arc<dyn Backend>,
+        dtype: DType,
+        owner: &Owner,
+    ) -> Result<Arc<Self>> {
+        let compiled = compile(graph, backend.sizing().target(), dtype)?;
         compiled.steps.iter().try_for_each(|step| backend.load_kernels(step))?;
         let mut engine = Self {
-            graph: Arc::clone(&graph.structure),
-            variables: Arc::new(Variables::of_graph(
-                graph.variables(),
-                graph.structure.naming.clone(),
-            )),
+            graph: Arc::clone(graph),
+            variables,
             assign_layout: compiled.assign.layout(),
             constants: owner.region(Purpose::Constants, backend.pages()),
             largest_piece: largest_piece(&compiled, backend.sizing()),
@@ -63,6 +85,7 @@ impl Engine {
             compiled,
             backend,
             sessions_made: AtomicU64::new(0),
+            widened: OnceLock::new(),
             _heap: ReturnsFreeHeap,
         };
         engine.load_constants(owner)?;

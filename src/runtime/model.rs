@@ -67,6 +67,18 @@ pub(super) struct ModelInner {
     pub(super) checkpoint_check: OnceLock<CheckpointCheck>,
 }
 
+impl ModelInner {
+    /// The engine whose layout a shared bank has.
+    #[cfg(target_os = "linux")]
+    pub(super) fn engine_for(&self, has_adapter: bool) -> Result<Arc<Engine>> {
+        if has_adapter {
+            self.engine.for_adapter(&self.owner)
+        } else {
+            Ok(Arc::clone(&self.engine))
+        }
+    }
+}
+
 /// May refuse a checkpoint by its path, before any weight is read. It is not asked about adapters.
 pub(super) type CheckpointCheck = Box<dyn Fn(&Path) -> Result<()> + Send + Sync>;
 
@@ -242,7 +254,7 @@ impl Model {
             None => installer.fill((standby, &self.reader(&self.0.owner).read()), &mut source)?,
         }
         Ok((
-            RestoreReport::of_model(&self.0.engine, standby.version, source.bound),
+            RestoreReport::of_model(&standby.engine, standby.version, source.bound),
             source.files_read,
         ))
     }
@@ -346,10 +358,11 @@ impl Model {
     #[track_caller]
     pub fn snapshot(&self) -> Result<Self> {
         let (engine, owner) = (&self.0.engine, Owner::new("snapshot", Location::caller()));
-        let (mut bank, length) = (Bank::empty(engine, &owner), engine.compiled.bank_bytes);
-        bank.memory.grow_to(length)?;
         let (mut queue, mut reader) = (engine.queue(&owner)?, self.reader(&owner));
         let live = reader.read();
+        let (mut bank, length) =
+            (Bank::empty(&live.engine, &owner), live.engine.compiled.bank_bytes);
+        bank.memory.grow_to(length)?;
         queue
             .edit(&mut bank.memory, 0, &mut |editor| editor.copy_from(live.intact()?, 0..length))?;
         bank.version = live.version;
@@ -369,7 +382,7 @@ impl Model {
         let mut reader = self.reader(&self.0.owner.part("copy of the weights", Location::caller()));
         let live = reader.read();
         let read = |(index, variable): (usize, &TensorInfo)| {
-            Ok((variable.name().into(), self.0.engine.read_stored(live.intact()?, index)?))
+            Ok((variable.name().into(), live.engine.read_stored(live.intact()?, index)?))
         };
         Ok((self.variables().iter().enumerate().map(read).collect::<Result<_>>()?, live.version))
     }

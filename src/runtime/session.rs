@@ -170,6 +170,9 @@ impl Session {
             self.pinned_for = runs;
         }
         let bank = self.weights.read();
+        if !bank.has_layout_of(&self.workspace.engine) {
+            self.workspace.switch_to(&bank.engine);
+        }
         if self.on_swap == OnSwap::Reset
             && bank.version != self.version
             && self.workspace.state.has_run()

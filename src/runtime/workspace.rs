@@ -59,6 +59,15 @@ impl Workspace {
         })
     }
 
+    /// Takes the same graph as it is compiled for weights of another type.
+    #[cold]
+    pub(super) fn switch_to(&mut self, engine: &Arc<Engine>) {
+        // Trimming the queue drops the CUDA graphs of the other program.
+        self.queue.trim();
+        self.layout = engine.compiled.steps[self.entry].layout();
+        (self.engine, self.is_bound) = (Arc::clone(engine), false);
+    }
+
     pub(super) fn entry(&self) -> &Entry {
         &self.engine.graph.entries[self.entry]
     }

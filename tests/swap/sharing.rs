@@ -21,6 +21,10 @@ impl Restorer {
         let (id, bank) = {
             let (loans, banks) = &mut *lock(&self.0);
             loans.drop_surplus();
+            // The third version stands for one of another layout, which needs a new bank.
+            if let (Standby::Free(id), 3) = (loans.standby(), version) {
+                loans.forget(id);
+            }
             let id = match loans.standby() {
                 Standby::Free(id) => id,
                 Standby::Blocked => return false,

@@ -6,7 +6,7 @@ import pytest
 import steadygraph as sg
 import torch
 import trl
-from steadygraph.trl import rollout_func
+from steadygraph.trl import Rollouts, rollout_func
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*experimental")
 
@@ -65,6 +65,22 @@ def test_grpo_learns_to_write_digits(trainer_of, random_model, logprobs, lora):
     trainer.train()
     rewards = [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
     assert sum(rewards[-5:]) > 3 * sum(rewards[:5]), rewards
+
+
+def test_a_small_adapter_on_bf16_is_kept_or_refused(trainer_of, random_model, logprobs):
+    adapter = peft.LoraConfig(target_modules="all-linear")
+    trainer = trainer_of(random_model().bfloat16(), ["a"], rollout_func, adapter)
+    for name, factor in trainer.model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(factor, 0, 3e-4)
+    found = rollout_func(["Count:"], trainer)
+    with pytest.raises(sg.ArgumentError, match='dtype="f32"'):
+        Rollouts(dtype="bf16")(["Count:"], trainer)
+    [prompt], [ids], [ours] = (found[key] for key in ("prompt_ids", "completion_ids", "logprobs"))
+    # The cast to bf16 has rounded the rotary frequencies too, and a loaded model has exact ones.
+    trainer.model.float().get_base_model().model.rotary_emb = random_model().model.rotary_emb
+    wanted = logprobs(trainer.model, prompt + ids)[len(prompt) - 1 :]
+    assert (wanted[range(len(ids)), ids] - torch.tensor(ours)).abs().max() < 5e-5
 
 
 def test_a_setting_that_would_be_ignored_is_refused(trainer_of, random_model):

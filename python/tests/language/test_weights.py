@@ -1,5 +1,6 @@
 """Restoring and following, with whole checkpoints, deltas and LoRA adapters."""
 
+import concurrent.futures
 import copy
 import json
 import shutil
@@ -199,20 +200,83 @@ def test_a_later_adapter_replaces_the_one_before(lm, folder, theirs, random_mode
     assert error(lm, adapted(random_model(seed=1), 2, **ways[2])) < 1e-4
 
 
-def test_an_adapter_on_bf16_is_rounded_once(random_model, error, tmp_path):
+def slightly_adapted(base, seed):
+    """As after a few steps at a learning rate of 1e-5, so that bf16 would lose most of it."""
+    model = adapted(base, seed, init_lora_weights=True)
+    for name, factor in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(factor, 0, 3e-4)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("dtype", "way"),
+    [("bfloat16", "swap"), ("bfloat16", "in place"), ("bfloat16", "shared"), ("float16", "swap")],
+)
+def test_a_small_adapter_on_narrow_weights_is_kept(random_model, error, tmp_path, dtype, way):
     base = random_model()
     for weight in base.parameters():
-        weight.data = weight.data.bfloat16()
+        weight.data = weight.data.to(getattr(torch, dtype))
     base.save_pretrained(tmp_path / "base")
-    model = adapted(base.float(), 0)
-    model.save_pretrained(tmp_path / "adapter")
-    narrow, wide = (sg.LanguageModel(tmp_path / "base", dtype=dtype) for dtype in ("auto", "f32"))
-    for lm in (narrow, wide):
-        lm.restore(tmp_path / "adapter")
-    assert error(wide, model) < 1e-4
-    merged = wide.weights()
-    for name, weight in narrow.weights().items():
-        assert torch.tensor(merged[name]).bfloat16().float().equal(torch.tensor(weight))
+    base.float()
+    workers = [sg.LanguageModel(tmp_path / "base", in_place=way == "in place") for _ in range(2)]
+    lm, ids = workers[0], list(range(40))
+    plain, narrow_bytes = lm.score([ids]), lm.memory().committed_bytes
+    followers = [one.follow(tmp_path / "run", shared=True) for one in workers if way == "shared"]
+
+    def take(step, model):
+        model.save_pretrained(tmp_path / "next")
+        (tmp_path / "run").mkdir(exist_ok=True)
+        (tmp_path / "next").rename(tmp_path / f"run/checkpoint-{step}")
+        for follower in followers:
+            follower.wait_for(step, 60)
+        for one in [] if followers else workers:
+            one.restore(tmp_path / "run")
+
+    sizes = []
+    for step in range(1, 5):
+        model = slightly_adapted(base, step)
+        assert error(lm, model) > 1e-3
+        take(step, model)
+        assert max(error(one, model) for one in workers) < 5e-5
+        sizes.append(lm.memory().committed_bytes)
+    assert followers or sizes[-1] == sizes[1]
+    assert lm.score([ids[:7], ids])[1] == lm.score([ids])[0]
+    weights = lm.weights()
+    for name, weight in model.merge_and_unload().state_dict().items():
+        assert torch.allclose(torch.tensor(weights[name]), weight, atol=1e-7), name
+    if not followers:
+        head = {"lm_head.weight": base.lm_head.weight.detach()}
+        lm.restore(head, only=list(head))
+        assert error(lm, model) < 5e-5
+    for step in (5, 6):
+        take(step, base)
+        assert [one.score([ids]) for one in workers] == [plain] * 2
+    if way == "swap":
+        lm.trim()
+        assert lm.memory().committed_bytes < 1.2 * narrow_bytes
+
+
+def test_an_adapter_on_narrow_weights_arrives_between_two_tokens(random_model, tmp_path):
+    """The adapter changes only the output layer, so a token's version decides its score alone."""
+    base = random_model().bfloat16()
+    base.save_pretrained(tmp_path / "base")
+    model = adapted(base, 0, target_modules=["lm_head"])
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    lm, *references = (sg.LanguageModel(tmp_path / "base") for _ in range(3))
+    references[1].restore(tmp_path / "adapter")
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        for _ in range(100):
+            call = pool.submit(lm.generate, [[1]], max_tokens=400, ignore_eos=True)
+            while not call.done():
+                lm.restore(tmp_path / ("base" if lm.version.sequence % 2 else "adapter"))
+            [one] = call.result()
+            scores = [it.score([[1, *one.token_ids]])[0] for it in references]
+            wanted = [scores[version.sequence % 2][i] for i, version in enumerate(one.versions)]
+            assert one.logprobs == pytest.approx(wanted, abs=1e-4)
+            if len(set(one.versions)) > 2:
+                return
+    pytest.fail("no completion saw several versions")
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -1,5 +1,5 @@
 //! PEFT's LoRA adapters. One restores as its base checkpoint, read again with the adapter merged in on
-//! the way. So a run costs no more with one, no copy of the base is kept, and a later adapter replaces it.
+//! the way. So a step has no further kernels, no copy of the base is kept, and a later adapter replaces it.
 
 mod config;
 mod merging;
@@ -129,6 +129,7 @@ pub(crate) fn source<'a>(
         stamp: Stamp { generation: None, step },
         files_read,
         opened,
+        has_adapter: true,
     })
 }
 

@@ -25,14 +25,16 @@ pub(in crate::runtime) struct Bank {
     pub(in crate::runtime) is_unfilled: bool,
     /// For each variable, which published tensor it holds, if that is known.
     pub(in crate::runtime) lineages: Vec<Option<Lineage>>,
+    /// The engine whose layout the memory has. That is the model's own, except under an adapter.
+    pub(in crate::runtime) engine: Arc<Engine>,
 }
 
 impl Bank {
-    pub(in crate::runtime) fn empty(engine: &Engine, owner: &Owner) -> Self {
+    pub(in crate::runtime) fn empty(engine: &Arc<Engine>, owner: &Owner) -> Self {
         Self { lineages: vec![None; engine.compiled.weights.len()], ..Self::unused(engine, owner) }
     }
 
-    fn unused(engine: &Engine, owner: &Owner) -> Self {
+    fn unused(engine: &Arc<Engine>, owner: &Owner) -> Self {
         let (version, damaged, is_unfilled, lineages) = Default::default();
         Self {
             memory: engine.region(owner, Purpose::Weights),
@@ -40,14 +42,23 @@ impl Bank {
             damaged,
             is_unfilled,
             lineages,
+            engine: Arc::clone(engine),
         }
     }
 
     /// A bank that other processes can map by the descriptor.
-    pub(in crate::runtime) fn shared(engine: &Engine, owner: &Owner) -> Result<(Self, OwnedFd)> {
+    pub(in crate::runtime) fn shared(
+        engine: &Arc<Engine>,
+        owner: &Owner,
+    ) -> Result<(Self, OwnedFd)> {
         let mut bank = Self::empty(engine, owner);
         let descriptor = bank.memory.make_shared(engine.compiled.bank_bytes.max(1))?;
         Ok((bank, descriptor))
+    }
+
+    #[inline]
+    pub(in crate::runtime) fn has_layout_of(&self, engine: &Arc<Engine>) -> bool {
+        Arc::ptr_eq(&self.engine, engine)
     }
 
     pub(in crate::runtime) fn trim(&mut self) {
@@ -98,7 +109,7 @@ pub(in crate::runtime) struct Banks {
 
 impl Banks {
     pub(in crate::runtime) fn new(
-        engine: &Engine,
+        engine: &Arc<Engine>,
         owner: &Owner,
         live: Bank,
         timeout: Duration,
@@ -142,7 +153,7 @@ impl Banks {
     /// Makes a shared bank the live one.
     pub(in crate::runtime) fn switch(
         &self,
-        engine: &Engine,
+        engine: &Arc<Engine>,
         borrowed: Borrowed<'_>,
     ) -> Result<Version> {
         const LONGEST_WAIT: Duration = Duration::from_millis(50);
@@ -150,7 +161,10 @@ impl Banks {
         if same_as.is_some() && self.live_shared() == Some(id) {
             return Ok(self.served().version);
         }
-        let map = |bank: &mut Bank| bank.memory.borrow(memory, engine.compiled.bank_bytes.max(1));
+        let map = |bank: &mut Bank| {
+            bank.engine = Arc::clone(engine);
+            bank.memory.borrow(memory, engine.compiled.bank_bytes.max(1))
+        };
         let switched = self.mapped.switch((&self.cell, LONGEST_WAIT), id, map, |mut writer| {
             let ((live, standby), mut served) = (writer.sides(), lock(&self.served));
             match same_as {

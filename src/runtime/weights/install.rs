@@ -49,7 +49,7 @@ impl Installer {
     pub(in crate::runtime) fn initial_bank(mut self, graph: &Graph) -> Result<Bank> {
         let mut source = initial_source(graph.variables(), graph.initial.0.iter().enumerate());
         let mut bank = Bank::empty(&self.engine, &self.owner);
-        self.reserve()?;
+        self.reserve(&bank.engine)?;
         let written = self.write(&mut bank, None, &mut source, Pass::Write);
         source.data.check_unchanged().and(written).map(|()| bank)
     }
@@ -74,13 +74,39 @@ impl Installer {
         mut source: WeightSource<'_>,
         policy: RestorePolicy,
     ) -> Result<RestoreReport> {
-        let patches =
-            (policy == RestorePolicy::InPlace).then(|| self.patches_in_place(banks, &source));
+        let engine = self.engine_for(banks, &source)?;
+        let patches = (policy == RestorePolicy::InPlace)
+            .then(|| self.patches_in_place(banks, &engine, &source));
         let version = match patches.flatten() {
-            Some(is_patched) => self.write_in_place(banks, &mut source, &is_patched)?,
-            None => self.swap_in(banks, &mut source)?,
+            Some(is_patched) => self.write_in_place(banks, &engine, &mut source, &is_patched)?,
+            None => self.swap_in(banks, &engine, &mut source)?,
         };
-        Ok(RestoreReport::of_model(&self.engine, version, source.bound))
+        Ok(RestoreReport::of_model(&engine, version, source.bound))
+    }
+
+    /// The engine whose layout the new weights get. A part of them has to fit in with those that stay.
+    fn engine_for(&self, banks: &Banks, source: &WeightSource<'_>) -> Result<Arc<Engine>> {
+        if source.has_adapter {
+            self.engine.for_adapter(&self.owner)
+        } else if self.engine.variables.takes_adapters() && !self.feeds_all(source) {
+            Ok(Arc::clone(&banks.reader(self.owner.holder).read().engine))
+        } else {
+            Ok(Arc::clone(&self.engine))
+        }
+    }
+
+    fn feeds_all(&self, source: &WeightSource<'_>) -> bool {
+        source.bound.feeds.len() == self.engine.variables.list.len()
+    }
+
+    /// Nothing can be copied or kept from a bank of another layout.
+    fn check_new_layout(&self, source: &WeightSource<'_>) -> Result<()> {
+        ensure!(
+            self.feeds_all(source),
+            Mismatch,
+            "a part of the weights cannot be shared on top of an adapter; restore a whole checkpoint first"
+        );
+        Ok(())
     }
 
     /// Fills a bank that no run reads, taking from `live` what the source does not give.
@@ -89,9 +115,11 @@ impl Installer {
         (standby, live): (&mut Bank, &Bank),
         source: &mut WeightSource<'_>,
     ) -> Result<()> {
-        self.reserve()?;
+        self.reserve(&standby.engine)?;
         let written = match live.is_unfilled {
             true => (self.prepare_first_restore(&mut standby.memory, source))
+                .and_then(|()| self.write(standby, None, source, Pass::CheckAndWrite)),
+            false if !live.has_layout_of(&standby.engine) => (self.check_new_layout(source))
                 .and_then(|()| self.write(standby, None, source, Pass::CheckAndWrite)),
             false => self.write(standby, Some(live), source, Pass::CheckAndWrite),
         };
@@ -104,7 +132,7 @@ impl Installer {
     pub(in crate::runtime) fn kept_value(&self, live: &Bank, variable: usize) -> Result<Tensor> {
         match self.frozen.get(&variable).filter(|_| live.is_unfilled) {
             Some(value) => value.clone().into_tensor()?.widened(),
-            None => self.engine.read_back(live.intact()?, variable),
+            None => live.engine.read_back(live.intact()?, variable),
         }
     }
 
@@ -113,19 +141,28 @@ impl Installer {
         self.assign_arena.trim();
     }
 
-    fn reserve(&mut self) -> Result<()> {
-        let Engine { compiled, backend, assign_layout, .. } = &*self.engine;
-        self.queue.reserve_for_restores(self.engine.restore_sizes())?;
+    fn reserve(&mut self, engine: &Engine) -> Result<()> {
+        let Engine { compiled, backend, assign_layout, .. } = engine;
+        self.queue.reserve_for_restores(engine.restore_sizes())?;
         if compiled.assign.kernels.is_empty() {
             return Ok(());
         }
         self.assign_arena.grow_to(backend.sizing().arena_bytes(&compiled.assign, assign_layout))
     }
 
-    fn swap_in(&mut self, banks: &Banks, source: &mut WeightSource<'_>) -> Result<Version> {
+    fn swap_in(
+        &mut self,
+        banks: &Banks,
+        engine: &Arc<Engine>,
+        source: &mut WeightSource<'_>,
+    ) -> Result<Version> {
         let busy = |holders: Vec<_>| banks.busy("the previous version", &holders);
         let mut writer = banks.cell.writer(OWN_SIDES, banks.time_left()).map_err(busy)?;
         let (live, standby) = writer.sides();
+        if !standby.has_layout_of(engine) {
+            standby.trim();
+            standby.engine = Arc::clone(engine);
+        }
         self.fill((standby, live), source)?;
         self.frozen.clear();
         // The lock spans the swap, so that `Model::version` is never behind a run's.
@@ -167,24 +204,29 @@ impl Installer {
 
     /// Says which feeds can be patched into the live bank, if that can be written at all. A shared one
     /// cannot, and an unfilled one has no memory, so that swapping it out holds nothing twice.
-    fn patches_in_place(&self, banks: &Banks, source: &WeightSource<'_>) -> Option<Vec<bool>> {
+    fn patches_in_place(
+        &self,
+        banks: &Banks,
+        engine: &Arc<Engine>,
+        source: &WeightSource<'_>,
+    ) -> Option<Vec<bool>> {
         let mut reader = banks.reader(self.owner.holder);
         let live = reader.read();
-        let is_patched =
-            source.bound.feeds.iter().map(|feed| Lineage::can_patch(source, feed, &live));
+        let is_patched = (source.bound.feeds.iter())
+            .map(|feed| live.has_layout_of(engine) && Lineage::can_patch(source, feed, &live));
         (!live.is_unfilled && !live.memory.is_borrowed()).then(|| is_patched.collect())
     }
 
     fn write_in_place(
         &mut self,
         banks: &Banks,
+        engine: &Arc<Engine>,
         source: &mut WeightSource<'_>,
         is_patched: &[bool],
     ) -> Result<Version> {
-        self.reserve()?;
+        self.reserve(engine)?;
         source.detach_from_file(self.owner.host_region(Purpose::Staging), is_patched)?;
-        let slots =
-            Slots { engine: &self.engine, pass: Pass::Check, threads: self.threads, is_patched };
+        let slots = Slots { engine, pass: Pass::Check, threads: self.threads, is_patched };
         let checked = self.queue.edit(&mut self.assign_arena, 0, &mut |editor| {
             slots.feed_all(editor, source)?;
             slots.check_refusals(editor, source)
@@ -195,6 +237,13 @@ impl Installer {
         let mut paused = banks.cell.pause(banks.time_left()).map_err(busy)?;
         let live = paused.live();
         ensure!(!live.memory.is_borrowed(), Busy, "a follower has just switched to a shared bank");
+        if !live.has_layout_of(engine) {
+            self.check_new_layout(source)?;
+            // The memory comes first, so that a refusal of it leaves the weights as they are.
+            live.memory.grow_to(engine.compiled.bank_bytes)?;
+            live.lineages.fill(None);
+            live.engine = Arc::clone(engine);
+        }
         self.overwrite(live, source)?;
         live.version = live.version.next(source.stamp);
         *lock(&banks.served) = served_from(source, live.version);
@@ -208,7 +257,7 @@ impl Installer {
             bank.intact()?;
         }
         // Only running the assign program shows whether it accepts the indices among the weights.
-        let compiled = &self.engine.compiled;
+        let compiled = &bank.engine.compiled;
         let backup_bytes = if compiled.assign.may_refuse() { compiled.bank_bytes } else { 0 };
         let mut backup = self.owner.host_region(Purpose::Staging);
         backup.grow_to(backup_bytes)?;
@@ -237,7 +286,8 @@ impl Installer {
         source: &mut WeightSource<'_>,
         pass: Pass,
     ) -> Result<()> {
-        let Self { engine, queue, assign_arena, threads, .. } = self;
+        let Self { queue, assign_arena, threads, .. } = self;
+        let engine = &Arc::clone(&bank.engine);
         let compiled = &engine.compiled;
         let (mut is_copied, mut is_patched) = (vec![true; compiled.weights.len()], Vec::new());
         for (id, feed) in source.bound.feeds.iter().enumerate() {

@@ -224,12 +224,13 @@ impl Member {
             "the workers that share this adapter have different bases; load them all from one folder"
         );
 
+        let engine = self.model.0.engine_for(adapter_base.is_some())?;
         let served =
             ServedWeights { written, restore_time: Some(restore_time), ..ServedWeights::default() };
         let same_as = taken.filter(|_| !is_new).map(|taken| taken.version);
         let borrowed =
             Borrowed { id: bank, memory: memory.as_fd(), lineages, stamp, served, same_as };
-        let version = self.model.0.banks.switch(&self.model.0.engine, borrowed)?;
+        let version = self.model.0.banks.switch(&engine, borrowed)?;
         lock(&self.model.0.base).take_if(|_| adapter_base.is_none());
         let version = same_as.unwrap_or(version);
         self.progress.last_restored.taken =
@@ -237,7 +238,7 @@ impl Member {
         self.lingering_since = Some(Instant::now());
         if is_new {
             WatchCounters::update(|counters| counters.restores += 1);
-            let report = RestoreReport::of_model(&self.model.0.engine, version, bound.into());
+            let report = RestoreReport::of_model(&engine, version, bound.into());
             self.progress.unreported = Some((report, self.model.served()));
             self.progress.result.restores += 1;
         }

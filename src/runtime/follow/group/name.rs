@@ -15,7 +15,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 /// It must rise with any change to the messages or to a bank's layout that comes between releases.
-const PROTOCOL: u32 = 2;
+const PROTOCOL: u32 = 3;
 
 pub(super) fn of_group(model: &Model, settings: &PollSettings, feeds: &[bool]) -> Result<String> {
     let PollSettings { location, binding, obeys_hold, .. } = settings;

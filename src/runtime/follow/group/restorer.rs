@@ -10,6 +10,7 @@ use crate::fork::ForkGuard;
 use crate::fork::descriptor::Descriptor;
 use crate::interrupt::{Interrupt, gives_up_on_pin};
 use crate::memory::{BankId, Standby};
+use crate::runtime::engine::Engine;
 use crate::runtime::follow::poller::{PollSettings, Poller};
 use crate::runtime::follow::{Polling, RestoreTarget, ServedWeights, poll_without_panic};
 use crate::runtime::weights::Bank;
@@ -195,8 +196,8 @@ impl SharedBanks {
         }
     }
 
-    fn add_bank(&self, own: &mut Vec<OwnBank>) -> Result<BankId> {
-        let (bank, memory) = Bank::shared(&self.model.0.engine, &self.model.0.owner)?;
+    fn add_bank(&self, own: &mut Vec<OwnBank>, engine: &Arc<Engine>) -> Result<BankId> {
+        let (bank, memory) = Bank::shared(engine, &self.model.0.owner)?;
         let id = crate::seed::entropy();
         own.push(OwnBank { id, bank, memory: Arc::new(Descriptor::adopt(memory)) });
         lock(&self.desk.state).loans.add(id);
@@ -218,9 +219,19 @@ impl RestoreTarget for SharedBanks {
         found: FoundFile<'_>,
         binding: &Binding,
     ) -> Result<(RestoreReport, FilesRead)> {
-        let free = self.wait_for_standby()?;
+        let has_adapter = is_adapter(&found.path, self.variables());
+        let engine = self.model.0.engine_for(has_adapter)?;
+        let mut free = self.wait_for_standby()?;
+        // A shared bank keeps its size, so a new one takes the place of one with another layout.
+        let fits =
+            |id| lock(&self.own).iter().any(|own| own.id == id && own.bank.has_layout_of(&engine));
+        if let Some(id) = free.take_if(|id| !fits(*id)) {
+            let mut state = lock(&self.desk.state);
+            state.loans.forget(id);
+            self.free_forgotten(state);
+        }
         let (mut own, current) = (lock(&self.own), lock(&self.desk.state).loans.current());
-        let id = free.map_or_else(|| self.add_bank(&mut own), Ok)?;
+        let id = free.map_or_else(|| self.add_bank(&mut own, &engine), Ok)?;
         let (standby, others): (Vec<_>, Vec<_>) = own.iter_mut().partition(|own| own.id == id);
         let standby = standby.into_iter().next().expect("the loans list only our banks");
         let current = others.iter().find(|own| Some(own.id) == current).map(|own| &own.bank);
@@ -239,7 +250,7 @@ impl RestoreTarget for SharedBanks {
             restore_time: started.elapsed(),
             lineages: standby.bank.lineages.clone(),
             bound: report.bound_tensors().into(),
-            adapter_base: base.filter(|_| is_adapter(&path, self.variables())),
+            adapter_base: base.filter(|_| has_adapter),
         };
         let description =
             description.to_file().map_err(|cause| Error::io("share", &path, &cause))?;
