@@ -208,8 +208,14 @@ fn matmul_right(g: &mut GraphBuilder, mut a: Value, b: Value, mut dy: Value) -> 
         }
     }
     // The gradient of a transposed weight is computed transposed, so that it has the weight's
-    // layout.
-    let is_transposed = matches!(g.node(b)?.op, Op::Transpose(_));
+    // layout. But a product with very few columns would leave most lanes of a vector empty.
+    let [inputs, outputs] = [g.shape(a)?, g.shape(dy)?].map(|shape| shape.last()?.as_usize());
+    let is_transposed = match inputs.zip(outputs) {
+        Some((inputs, outputs)) if inputs.min(outputs) < 8 && inputs.max(outputs) >= 32 => {
+            outputs < inputs
+        }
+        _ => matches!(g.node(b)?.op, Op::Transpose(_)),
+    };
     let (left, right) = if is_transposed { (dy, a) } else { (a, dy) };
     let left = swap_last_two(g, left)?;
     let product = g.matmul(left, right)?;

@@ -28,9 +28,12 @@ pub(super) struct Chain {
     /// Bias, scale and shift, each with one value per column.
     pub(super) affine: [Option<NodeId>; 3],
     pub(super) residual: Option<NodeId>,
+    /// As for [`Epilogue`](super::kernel::Epilogue).
+    pub(super) gates: bool,
     pub(super) activation: Option<UnaryOp>,
     pub(super) clamp: Clamp,
     may_clamp: bool,
+    may_gate: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -78,7 +81,8 @@ pub(super) fn fuse(graph: &WorkingGraph, target: Target) -> Fusion {
             Op::Conv { .. } | Op::Pool { .. } => 1,
             _ => continue,
         };
-        let chain = Chain { head, columns, may_clamp: target.fuses_clamp, ..Chain::default() };
+        let (may_clamp, may_gate) = (target.fuses_clamp, target.fuses_gate);
+        let chain = Chain { head, columns, may_clamp, may_gate, ..Chain::default() };
         fusion.extend_chain(chain, nodes, &users);
     }
     fusion.group_elementwise(nodes, &users);
@@ -100,8 +104,18 @@ impl Fusion {
         while let [Some(user)] = users[last][..]
             && self.stages[user] == self.stages[last]
             && matches!(self.roles[user], NodeRole::Standalone)
-            && chain.try_fuse(last, &nodes[user], nodes)
         {
+            match chain.as_gate(last, &nodes[user], nodes) {
+                Some((comparison, gate))
+                    if users[comparison].len() == 1
+                        && self.stages[comparison] == self.stages[user] =>
+                {
+                    (chain.residual, chain.gates) = (Some(gate), true);
+                    members.push(comparison);
+                }
+                _ if chain.try_fuse(last, &nodes[user], nodes) => {}
+                _ => break,
+            }
             members.push(user);
             last = user;
         }
@@ -165,6 +179,24 @@ impl Fusion {
 }
 
 impl Chain {
+    /// If `user` is `select(gate <= 0, 0, last)` and the epilogue has room for that, gives the
+    /// comparison and the gate.
+    fn as_gate(&self, last: NodeId, user: &Node, nodes: &[Node]) -> Option<(NodeId, NodeId)> {
+        let is_zero = |id| splat_value(nodes, id).is_some_and(|number| number.to_bits() == 0);
+        let has_room =
+            self.residual.is_none() && self.activation.is_none() && self.clamp == [None; 2];
+        let (Op::Select, &[comparison, zero, passed]) = (&user.op, &user.operands[..]) else {
+            return None;
+        };
+        let (Op::Binary(BinaryOp::LessEqual), &[gate, bound]) =
+            (&nodes[comparison].op, &nodes[comparison].operands[..])
+        else {
+            return None;
+        };
+        let fits = passed == last && is_zero(zero) && is_zero(bound) && nodes[gate].ty == user.ty;
+        (self.may_gate && has_room && fits).then_some((comparison, gate))
+    }
+
     /// Adds `user` to the epilogue, whose result so far is `last`, and says whether that worked.
     fn try_fuse(&mut self, last: NodeId, user: &Node, nodes: &[Node]) -> bool {
         if self.activation.is_some() {

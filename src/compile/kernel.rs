@@ -203,6 +203,8 @@ pub(crate) struct Epilogue {
     pub(crate) shift: Option<BufferId>,
     /// The start of each row.
     pub(crate) residual: Option<View>,
+    /// The residual is not added, and zeroes the row where it is at most 0, as ReLU's gradient does.
+    pub(crate) gates: bool,
     pub(crate) activation: Option<UnaryOp>,
     pub(crate) clamp: Clamp,
 }

@@ -9,6 +9,7 @@ const TARGET: Target = Target {
     packs_row_major: false,
     register_length: Some(256),
     fuses_clamp: true,
+    fuses_gate: true,
     fuses_sum: true,
     packs_on_the_fly: true,
     has_winograd: true,

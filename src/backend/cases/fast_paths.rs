@@ -18,6 +18,8 @@ pub(super) fn add_all(cases: &mut Cases) {
         cases.add(format!("float code {seed}"), float_code);
     }
     bounds(cases);
+    few_columns(cases);
+    gates(cases);
     flattening(cases);
     unpacked(cases);
 }
@@ -68,6 +70,54 @@ fn float_code(s: &mut CaseBuilder) -> Result<Vec<Value>> {
         });
     }
     Ok(vec![values[values.len() - 1], values[values.len() - 2]])
+}
+
+fn few_columns(cases: &mut Cases) {
+    for (rows, depth, columns) in [(2, 64, 1), (19, 71, 2), (9, 130, 3), (230, 64, 4), (3, 77, 75)]
+    {
+        cases.add(format!("dot products of {rows} x {depth} x {columns}"), |s| {
+            let rows = s.varying(rows);
+            let (x, stacked) = (s.floats(shape![&rows, depth]), s.floats(shape![2, &rows, depth]));
+            let (packed, signed) = (s.weight(&[columns, depth]), s.weight(&[columns]));
+            let (some_nan, each) = (s.unary(Sqrt, signed)?, s.weight(&[2, depth, columns]));
+            let by_columns = s.floats(shape![columns, depth]);
+            let by_rows = s.floats(shape![2, depth, columns]);
+            let [first, second] = [packed, by_columns].map(|it| s.linear(x, it, Some(some_nan)));
+            let formulas = [
+                first?.clamp(-0.5, 0.5),
+                second?.relu(),
+                stacked.matmul(each).tanh(),
+                stacked.matmul(by_rows),
+            ];
+            formulas.into_iter().map(|formula| s.expr(formula)).collect()
+        });
+    }
+}
+
+/// ReLU's gradient after each kind of kernel. A gate is negative, 0, positive or NaN.
+fn gates(cases: &mut Cases) {
+    for rows in [1, 7] {
+        cases.add(format!("gates after kernels on {rows} row(s)"), |s| {
+            let (rows, pixels) = (s.varying(rows), s.floats(shape![1, 11, 14, 32]));
+            let (x, weight) = (s.floats(shape![&rows, 3]), s.weight(&[3, 21]));
+            let (pixels, padded) =
+                (s.transpose(pixels, &[0, 3, 1, 2])?, Window::new().padding(&[1]));
+            let (dense, depthwise) = (s.weight(&[32, 32, 3, 3]), s.weight(&[32, 1, 3, 3]));
+            let heads = [
+                s.matmul(x, weight)?,
+                s.conv(pixels, dense, None, &padded)?,
+                s.conv(pixels, depthwise, None, &padded.groups(32))?,
+                s.standardize(x, 1, 1e-5)?,
+            ];
+            let gated = |head| {
+                let shape = s.shape(head)?;
+                let drawn = s.floats(&shape);
+                let gate = s.expr(((drawn * 3.0).round() + 1.0).sqrt() - 1.0)?;
+                s.expr(gate.less_equal(0.0).select(0.0, head))
+            };
+            heads.into_iter().map(gated).collect()
+        });
+    }
 }
 
 fn bounds(cases: &mut Cases) {

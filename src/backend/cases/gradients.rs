@@ -60,6 +60,19 @@ pub(super) fn add_all(cases: &mut Cases) {
             gradients(s, y, &[tied])
         });
     }
+    for (rows, widths) in [(1, [3, 70, 64, 1]), (13, [5, 67, 130, 2]), (40, [64, 32, 100, 4])] {
+        cases.add(format!("gradients of {rows} row(s) through ReLU layers of {widths:?}"), |s| {
+            let rows = s.varying(rows);
+            let mut values = vec![s.floats(shape![&rows, widths[0]])];
+            let mut y = values[0];
+            for pair in widths.windows(2) {
+                values.extend([s.floats(shape![pair[1], pair[0]]), s.weight(&pair[1..])]);
+                let affine = s.linear(y, values[values.len() - 2], values.last().copied())?;
+                y = s.relu(affine)?;
+            }
+            Ok([gradients(s, y, &values)?, vec![y]].concat())
+        });
+    }
     for (rows, depth, columns) in [(1, 40, 50), (200, 20, 135), (7, 260, 33)] {
         cases.add(format!("gradients of a layer of {rows} x {depth} x {columns}"), |s| {
             let rows = s.varying(rows);

@@ -18,6 +18,7 @@ pub(super) struct BoundEpilogue<'a> {
     pub(super) scale: Option<&'a [f32]>,
     pub(super) shift: Option<&'a [f32]>,
     pub(super) residual: Option<(&'a [f32], &'a View)>,
+    pub(super) gates: bool,
     /// ReLU counts as a clamp. No other activation is small enough to inline into every tile.
     pub(super) clamp: Clamp,
     pub(super) other_activation: Option<UnaryOp>,
@@ -26,12 +27,13 @@ pub(super) struct BoundEpilogue<'a> {
 impl<'a> BoundEpilogue<'a> {
     #[inline(always)]
     pub(super) fn new(epilogue: &'a Epilogue, frame: &'a Frame) -> Self {
-        let Epilogue { bias, scale, shift, residual, activation, clamp } = epilogue;
+        let Epilogue { bias, scale, shift, residual, gates, activation, clamp } = epilogue;
         Self {
             bias: bias.map(|buffer| frame.buffer(buffer)),
             scale: scale.map(|buffer| frame.buffer(buffer)),
             shift: shift.map(|buffer| frame.buffer(buffer)),
             residual: residual.as_ref().map(|view| (frame.buffer(view.buffer), view)),
+            gates: *gates,
             clamp: if *activation == Some(UnaryOp::Relu) { RELU } else { *clamp },
             other_activation: activation.filter(|&op| op != UnaryOp::Relu),
         }
@@ -50,21 +52,27 @@ impl<'a> BoundEpilogue<'a> {
         count: usize,
     ) {
         macro_rules! combine {
-            ($with:expr, $start:expr, $op:tt) => {
+            ($with:expr, $start:expr, |$a:ident, $b:ident| $result:expr) => {
                 if let Some(with) = $with {
                     let with = with[$start..][..VECTORS * count].as_ptr();
                     for vector in 0..VECTORS {
                         // SAFETY: the slice has that many.
-                        values[vector] $op unsafe { load_masked(isa, with.add(vector * count), count) };
+                        let $b = unsafe { load_masked(isa, with.add(vector * count), count) };
+                        let $a = values[vector];
+                        values[vector] = $result;
                     }
                 }
             };
         }
-        combine!(self.bias, column, +=);
-        combine!(self.scale, column, *=);
-        combine!(self.shift, column, +=);
-        if let Some((all, _)) = self.residual {
-            combine!(Some(all), residual, +=);
+        combine!(self.bias, column, |a, b| a + b);
+        combine!(self.scale, column, |a, b| a * b);
+        combine!(self.shift, column, |a, b| a + b);
+        match self.residual {
+            Some((all, _)) if self.gates => {
+                combine!(Some(all), residual, |a, b| math::gated(isa, a, b))
+            }
+            Some((all, _)) => combine!(Some(all), residual, |a, b| a + b),
+            None => {}
         }
         if let Some(low) = self.clamp[0] {
             for vector in 0..VECTORS {
@@ -112,7 +120,11 @@ impl<'a> BoundEpilogue<'a> {
         combine(values, self.bias, column, |a, b| a + b);
         combine(values, self.scale, column, |a, b| a * b);
         combine(values, self.shift, column, |a, b| a + b);
-        combine(values, self.residual.map(|residual| residual.0), residual, |a, b| a + b);
+        let other = self.residual.map(|residual| residual.0);
+        match self.gates {
+            true => combine(values, other, residual, |a, gate| if gate <= 0.0 { 0.0 } else { a }),
+            false => combine(values, other, residual, |a, b| a + b),
+        }
         if let Some(low) = self.clamp[0] {
             values.iter_mut().for_each(|value| *value = if *value < low { low } else { *value });
         }

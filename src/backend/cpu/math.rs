@@ -34,6 +34,12 @@ pub(super) fn relu<I: Isa>(isa: I, x: I::Vector) -> I::Vector {
 /// On these architectures the min and max instructions propagate a NaN in their second operand.
 const HAS_NAN_SAFE_MIN_MAX: bool = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
 
+/// The gradient of ReLU: `x`, but 0 where `gate` is at most 0.
+#[inline(always)]
+pub(super) fn gated<I: Isa>(isa: I, x: I::Vector, gate: I::Vector) -> I::Vector {
+    gate.simd_le(isa.splat(0.0)).select(isa.splat(0.0), x)
+}
+
 /// Propagates a NaN in `x`. The bound must not be NaN.
 #[inline(always)]
 pub(super) fn at_least<I: Isa>(isa: I, bound: f32, x: I::Vector) -> I::Vector {

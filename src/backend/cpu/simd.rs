@@ -98,3 +98,13 @@ pub(crate) fn prefetch(_address: *const f32) {
         x86::_mm_prefetch::<{ x86::_MM_HINT_T1 }>(_address.cast());
     }
 }
+
+/// Prefetches a cache line to write it, which also takes it out of the other cores' caches.
+#[inline(always)]
+pub(super) fn prefetch_to_write(_address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and an x86-64 processor that lacks this one ignores it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, preserves_flags, readonly));
+    }
+}

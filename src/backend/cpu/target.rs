@@ -10,6 +10,7 @@ pub(super) fn of(isa: AnyIsa) -> Target {
         packs_row_major: false,
         register_length: Some(CHUNK),
         fuses_clamp: true,
+        fuses_gate: true,
         fuses_sum: true,
         packs_on_the_fly: true,
         has_winograd: true,

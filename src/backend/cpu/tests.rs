@@ -45,6 +45,7 @@ fn audit_plans(graph: &Graph) {
         packs_row_major: true,
         register_length: None,
         fuses_clamp: false,
+        fuses_gate: false,
         fuses_sum: false,
         packs_on_the_fly: false,
         has_winograd: false,

@@ -10,6 +10,7 @@ pub(super) const TARGET: Target = Target {
     packs_row_major: true,
     register_length: None,
     fuses_clamp: false,
+    fuses_gate: false,
     fuses_sum: false,
     packs_on_the_fly: false,
     has_winograd: false,

@@ -4,7 +4,7 @@
 use super::CHUNK;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
-use crate::backend::cpu::simd::{CACHE_LINE, load, prefetch, store};
+use crate::backend::cpu::simd::{CACHE_LINE, load, prefetch, prefetch_to_write, store};
 use crate::graph::{BinaryOp, UnaryOp};
 use fearless_simd::{Select, SimdBase, SimdFloat};
 
@@ -18,6 +18,7 @@ pub(super) enum MicroOp {
     Store(AddressId),
     /// Prefetches the chunk after the next, which keeps the memory bus busy meanwhile.
     Prefetch(AddressId),
+    PrefetchToWrite(AddressId),
     Add(AddressId),
     Sub(AddressId),
     SubFrom(AddressId),
@@ -120,6 +121,12 @@ unsafe fn run_with<I: Isa, const VECTORS: usize>(isa: I, ops: &[MicroOp], addres
                     let from = addresses[usize::from(from)].wrapping_add(2 * CHUNK + first);
                     for at in (0..VECTORS * I::LANES).step_by(CACHE_LINE) {
                         prefetch(from.wrapping_add(at));
+                    }
+                }
+                MicroOp::PrefetchToWrite(to) => {
+                    let to = addresses[usize::from(to)].wrapping_add(2 * CHUNK + first);
+                    for at in (0..VECTORS * I::LANES).step_by(CACHE_LINE) {
+                        prefetch_to_write(to.wrapping_add(at));
                     }
                 }
                 MicroOp::Add(y) => each!(x, y => x + y),

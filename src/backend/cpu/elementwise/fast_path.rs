@@ -102,7 +102,8 @@ impl<'a, I: Isa> FastPath<'a, I> {
                 (range.len() >= MIN_PREFETCHED).then_some(MicroOp::Prefetch(position as AddressId));
             match instruction {
                 Instruction::Current(store) => {
-                    self.ops.extend(prefetch);
+                    self.ops
+                        .extend(prefetch.map(|_| MicroOp::PrefetchToWrite(position as AddressId)));
                     self.currents.push([position as u8, *store as u8]);
                     continue;
                 }

@@ -1,6 +1,7 @@
 //! One thread's share of a product: the loops over `k` and `n` around the macro-kernel.
 #![allow(unsafe_code)]
 
+use super::dots;
 use super::macrokernel::{
     IN_OUTPUT, IN_RESIDUAL, KC, MR, MacroKernel, NextPanels, RowOffsets, UNIT_STRIDES, nr,
 };
@@ -25,7 +26,7 @@ pub(super) const MC: usize = 36 * MR;
 pub(super) const NC: usize = 512;
 /// Operands [packed on the fly](super::pack_block) take smaller blocks, to fit the scratch memory.
 const PACKING_NC: usize = 128;
-const PACKING_KC: usize = 192;
+const PACKING_KC: usize = 256;
 
 /// Up to this many rows, each tile widens a narrow B for itself. With more, they share a wide copy.
 const MAX_ROWS_IN_REGISTERS: usize = 6 * MR;
@@ -52,6 +53,8 @@ pub(super) struct Gemm<'a> {
     pub(super) packs_a: bool,
     /// The row stride of an unpacked B, if the microkernel reads it in place.
     pub(super) ldb: Option<isize>,
+    /// Whether the elements are computed as [dot products](dots).
+    pub(super) takes_dots: bool,
     pub(super) epilogue: BoundEpilogue<'a>,
     pub(super) output: SharedOutput<'a, f32>,
 }
@@ -77,6 +80,32 @@ impl Gemm<'_> {
     /// As for [`run_block`](Self::run_block), with at most [`MC`] rows of the matrix. Their offsets
     /// in the output and the residual are those of the first of the columns.
     pub(super) unsafe fn run_rows<I: Isa>(
+        &self,
+        isa: I,
+        matrix: usize,
+        rows: &[RowOffsets],
+        columns: Range<usize>,
+        scratch: &mut [u64],
+    ) {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match self.takes_dots {
+                true => dots::run(isa, self, matrix, (rows, columns.clone()), scratch),
+                false => self.run_tiles(isa, matrix, rows, columns.clone(), scratch),
+            }
+        }
+        let Some(op) = self.epilogue.other_activation else { return };
+        for joined in rows.chunk_by(|row, next| row[IN_OUTPUT] + columns.len() == next[IN_OUTPUT]) {
+            // SAFETY: these rows are in the caller's block.
+            math::apply_in_place(isa, op, unsafe {
+                self.output.part(joined[0][IN_OUTPUT], joined.len() * columns.len())
+            });
+        }
+    }
+
+    /// # Safety
+    /// As for [`run_rows`](Self::run_rows).
+    unsafe fn run_tiles<I: Isa>(
         &self,
         isa: I,
         matrix: usize,
@@ -187,13 +216,6 @@ impl Gemm<'_> {
                     }
                 }
             }
-        }
-        let Some(op) = epilogue.other_activation else { return };
-        for joined in rows.chunk_by(|row, next| row[IN_OUTPUT] + columns.len() == next[IN_OUTPUT]) {
-            // SAFETY: these rows are in the caller's block.
-            math::apply_in_place(isa, op, unsafe {
-                self.output.part(joined[0][IN_OUTPUT], joined.len() * columns.len())
-            });
         }
     }
 

@@ -36,7 +36,7 @@ pub(super) fn run<I: Isa, T: Weight>(
 ) {
     let (k, n) = (frame.size(matmul.k), frame.size(matmul.n));
     let padded_n = n.next_multiple_of(I::LANES);
-    let Epilogue { bias, scale, shift, residual, activation, clamp } = &matmul.epilogue;
+    let Epilogue { bias, scale, shift, residual, activation, clamp, .. } = &matmul.epilogue;
     let has_more = scale.is_some() || shift.is_some() || residual.is_some() || *clamp != [None; 2];
     let gemv = Gemv::<T> {
         a: &frame.elements(&matmul.a)[..k],
@@ -140,7 +140,7 @@ impl<T: Weight> Gemv<'_, T> {
                 ),
                 None => {}
             }
-            sets[0].store([output.as_mut_ptr()]);
+            sets[0].store([output.as_mut_ptr().cast_const()]);
         }
     }
 }

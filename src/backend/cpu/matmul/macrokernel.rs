@@ -5,8 +5,9 @@ use super::microkernel::Tile;
 use super::operands::{Panels, Prefetch};
 use crate::backend::cpu::epilogue::BoundEpilogue;
 use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::math;
 use crate::backend::cpu::narrow::Weight;
-use crate::backend::cpu::simd::{CACHE_LINE, prefetch};
+use crate::backend::cpu::simd::{CACHE_LINE, prefetch, prefetch_to_write};
 
 /// The rows of a tile. They fill 16 registers at two vectors to a row, and 32 at four.
 pub(crate) const MR: usize = 6;
@@ -20,6 +21,9 @@ pub(super) const IN_RESIDUAL: usize = 2;
 
 /// The longest block of `k`.
 pub(crate) const KC: usize = 320;
+
+/// A tile of this many steps takes about as long as a cache miss.
+const MIN_STEPS_TO_FETCH: usize = 48;
 
 /// The strides of a contiguous row.
 pub(crate) static UNIT_STRIDES: [isize; KC] = [1; KC];
@@ -182,23 +186,18 @@ impl Strip<'_> {
         let (block, rows) = (self.block, if is_narrow { rows } else { &rows[..ROWS] });
         let stride = self.b.stride * (size_of::<f32>() / size_of::<T>());
         let b = Panels { start: self.b.start.cast::<T>(), stride };
-        let starts = |base: *const f32, which: usize| -> [*const f32; ROWS] {
-            std::array::from_fn(
-                #[inline(always)]
-                |row| base.wrapping_add(rows[row.min(rows.len() - 1)][which]),
-            )
-        };
+        let starts = |base: *const f32, which: usize| row_starts::<ROWS>(rows, base, which);
         let output = block.output.wrapping_add(self.column);
         let residual = block.epilogue.and_then(|(epilogue, _)| epilogue.residual);
         let residual = residual.map(|(residual, _)| residual.as_ptr().wrapping_add(self.column));
-        let fetch_rows = |rows: [*const f32; ROWS]| {
-            for vector in (0..VECTORS * I::LANES).step_by(CACHE_LINE) {
-                rows.iter().for_each(|row| prefetch(row.wrapping_add(vector)));
-            }
-        };
         if block.is_output_cold {
-            fetch_rows(starts(output, IN_OUTPUT));
-            residual.into_iter().for_each(|residual| fetch_rows(starts(residual, IN_RESIDUAL)));
+            // A tile of few steps ends before its own lines could come, so it fetches the next strip's.
+            let (width, is_short) = (VECTORS * I::LANES, block.strides.len() < MIN_STEPS_TO_FETCH);
+            let ahead = if is_short { width } else { 0 };
+            prefetch_rows(starts(output.wrapping_add(ahead), IN_OUTPUT), width, prefetch_to_write);
+            if let Some(residual) = residual {
+                prefetch_rows(starts(residual.wrapping_add(ahead), IN_RESIDUAL), width, prefetch);
+            }
         }
         let mut tile = Tile::<I, ROWS, VECTORS>::zeros(isa, self.width);
         // SAFETY: the caller vouches for the operands.
@@ -235,15 +234,52 @@ impl Strip<'_> {
                     );
                 }
                 if let Some(residual) = residual {
-                    tile.combine(
-                        starts(residual, IN_RESIDUAL),
-                        #[inline(always)]
-                        |a, b| a + b,
-                    );
+                    let rows = starts(residual, IN_RESIDUAL);
+                    match epilogue.gates {
+                        true => tile.combine(
+                            rows,
+                            #[inline(always)]
+                            |a, b| math::gated(isa, a, b),
+                        ),
+                        false => tile.combine(
+                            rows,
+                            #[inline(always)]
+                            |a, b| a + b,
+                        ),
+                    }
                 }
                 tile.clamp(epilogue.clamp);
             }
-            tile.store(starts(output, IN_OUTPUT).map(<*const f32>::cast_mut));
+            tile.store(starts(output, IN_OUTPUT));
+        }
+    }
+}
+
+/// Where each row of a tile starts. A plain loop is inlined in every build, and `array::from_fn` is not.
+#[inline(always)]
+fn row_starts<const ROWS: usize>(
+    rows: &[RowOffsets],
+    base: *const f32,
+    which: usize,
+) -> [*const f32; ROWS] {
+    let mut starts = [base; ROWS];
+    #[allow(clippy::needless_range_loop)]
+    for row in 0..ROWS {
+        starts[row] = base.wrapping_add(rows[row.min(rows.len() - 1)][which]);
+    }
+    starts
+}
+
+#[inline(always)]
+fn prefetch_rows<const ROWS: usize>(
+    rows: [*const f32; ROWS],
+    width: usize,
+    prefetch: impl Fn(*const f32),
+) {
+    #[allow(clippy::needless_range_loop)]
+    for row in 0..ROWS {
+        for line in 0..width.div_ceil(CACHE_LINE) {
+            prefetch(rows[row].wrapping_add(line * CACHE_LINE));
         }
     }
 }

@@ -187,11 +187,11 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     /// # Safety
     /// Each row is writable for the tile's width.
     #[inline(always)]
-    pub(super) unsafe fn store(&self, rows: [*mut f32; ROWS]) {
+    pub(super) unsafe fn store(&self, rows: [*const f32; ROWS]) {
         for row in 0..ROWS {
             for vector in 0..VECTORS {
                 let (sums, to) =
-                    (self.sums[row][vector], rows[row].wrapping_add(vector * I::LANES));
+                    (self.sums[row][vector], rows[row].cast_mut().wrapping_add(vector * I::LANES));
                 // SAFETY: passed on from the caller.
                 unsafe {
                     match vector + 1 < VECTORS {

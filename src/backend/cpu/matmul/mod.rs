@@ -7,6 +7,7 @@
 //! depend on the number of threads.
 #![allow(unsafe_code)]
 
+mod dots;
 mod gemm;
 mod gemv;
 #[cfg(target_arch = "x86_64")]
@@ -28,6 +29,7 @@ pub(super) use gemm::cost;
 use super::epilogue::BoundEpilogue;
 use super::frame::Frame;
 use super::isa::Isa;
+use super::simd::CACHE_LINE;
 use super::strided::assert_within;
 use super::threads::{MAX_SCRATCH_ROWS, SharedOutput, TASKS_PER_THREAD, Team};
 use crate::compile::kernel::MatMul;
@@ -35,10 +37,12 @@ use crate::tensor::DType;
 use gemm::{Gemm, MC, NC};
 use macrokernel::{MAX_NR, MR, nr};
 
+const FLOATS_IN_L1: usize = 8 << 10;
+
 pub(super) fn scratch_rows(matmul: &MatMul) -> usize {
     match matmul {
         MatMul { winograd_size: Some(_), .. } => MAX_SCRATCH_ROWS,
-        MatMul { unpacked: Some(_), .. } => 144,
+        MatMul { unpacked: Some(_), .. } => 184,
         _ => 0,
     }
 }
@@ -99,10 +103,12 @@ fn run_blocks<I: Isa>(isa: I, matmul: &MatMul, frame: &Frame, output: &mut [f32]
     assert!(per_column.iter().flatten().all(|row| row.len() >= columns));
     let packed_bytes = batch * k * n.next_multiple_of(I::PANEL) * matmul.b_dtype.size();
     let b = &frame.buffer(matmul.b)[..if matmul.unpacked.is_none() { packed_bytes } else { 0 }];
-    // With a cache line for each step along `k`, a tile's lines of A would evict each other.
+    // With a cache line for each step along `k`, a tile's lines of a large A would evict each other.
+    let stride =
+        matmul.k_offsets.axes.last().map_or(0, |axis| frame.signed(axis.stride).unsigned_abs());
     let packs_a = matmul.unpacked.is_some()
         && n > nr::<I>()
-        && matmul.k_offsets.axes.last().is_some_and(|axis| frame.signed(axis.stride).abs() >= 16);
+        && (stride >= CACHE_LINE && k.saturating_mul(stride) > FLOATS_IN_L1);
     let ldb = matmul.unpacked.as_ref().filter(|_| k > 0).and_then(|unpacked| {
         let ([rows], 1) = (&unpacked.rows.axes[..], frame.signed(unpacked.column_stride)) else {
             return None;
@@ -113,8 +119,9 @@ fn run_blocks<I: Isa>(isa: I, matmul: &MatMul, frame: &Frame, output: &mut [f32]
         let is_near = ldb.unsigned_abs() <= MAX_NR || m <= 16 * MR;
         (is_near && n.is_multiple_of(I::LANES)).then_some(ldb)
     });
-    let gemm =
-        Gemm { matmul, frame, a, b, packs_a, ldb, epilogue, output: SharedOutput::new(output) };
+    let output = SharedOutput::new(output);
+    let mut gemm = Gemm { matmul, frame, a, b, packs_a, ldb, takes_dots: false, epilogue, output };
+    gemm.takes_dots = dots::suits::<I>(&gemm);
     if winograd::try_run(isa, &gemm, team) {
         return;
     }
