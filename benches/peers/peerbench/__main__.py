@@ -49,6 +49,12 @@ generation:
   transformers' in f32: ours within 0.001, and the peer's, which rounds activations, within 0.5.
   To start, a new interpreter loads the model from the page cache and reads one prompt of ids.
 
+learning:
+  Stable-Baselines3, SBX and our agents train with equal settings in Gymnasium's own environments,
+  which each steps in its own process. Each enters on 1 thread and on 2, and trains for one slice
+  before any is timed, so that no time of JAX's compiler counts. A time is that of a whole call of
+  `learn`. The targets are against Stable-Baselines3, and SBX's times are in the second table.
+
 controls:
   The first times runs of cartpole at batch 256 on one thread, for 3 s with the other core
   idle and for 3 s while that restores resnet50 each second. The second lets eight
@@ -97,6 +103,7 @@ from . import (
     controls,
     generation,
     install,
+    learning,
     machine,
     memory,
     race,
@@ -111,6 +118,7 @@ from .rows import (
     ControlRow,
     FollowerMemoryRow,
     GenerationRow,
+    LearningRow,
     MemoryRow,
     PythonMemoryRow,
     Row,
@@ -150,7 +158,7 @@ def parse_arguments() -> argparse.Namespace:
         default=15,
         metavar="N",
         help=f"rounds per row (default: 15; at most {solve.MAX_ROUNDS} for solving and controls"
-        f", {memory.MAX_ROUNDS} for memory and {generation.MAX_ROUNDS} for generation)",
+        f", {memory.MAX_ROUNDS} for memory and {generation.MAX_ROUNDS} for generation and learning)",
     )
     parser.add_argument(
         "--slice",
@@ -189,7 +197,9 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
             install.rust_side(side)
     if any(isinstance(row, SolveRow | MemoryRow) or row == CROWDED for row in rows):
         install.command_line()
-    in_python = [row for row in rows if isinstance(row, PythonMemoryRow | GenerationRow)]
+    in_python = [
+        row for row in rows if isinstance(row, PythonMemoryRow | GenerationRow | LearningRow)
+    ]
     if in_python or any(row.from_python for row in entered):
         install.python_package()
     followed = [row.work for row in rows if isinstance(row, FollowerMemoryRow)]
@@ -205,6 +215,8 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
                 results.append(solve.measure(each, rounds))
             elif isinstance(each, GenerationRow):
                 results.append(generation.measure(each, rounds))
+            elif isinstance(each, LearningRow):
+                results.append(learning.measure(each, rounds))
             elif isinstance(each, ControlRow):
                 results.append(controls.measure(each, rounds))
             elif isinstance(each, FollowerMemoryRow):

@@ -4,7 +4,7 @@ import math
 from html import escape
 
 from .results import Result
-from .rows import GenerationRow, SolveRow, SpeedRow, is_limit
+from .rows import GenerationRow, LearningRow, SolveRow, SpeedRow, is_limit
 
 LABELS, PLOT, MARGIN, PITCH, TOP = 250, 520, 60, 20, 50
 MET, AHEAD, BEHIND = "#2a7d4f", "#d79a1e", "#c0392b"
@@ -13,7 +13,7 @@ TICKS = (0.25, 0.5, 1, 2, 5, 10, 20, 50, 100, 200)
 
 def svg(results: list[Result]) -> str:
     """One bar for each row that has a peer, from a ratio of 1 on a logarithmic axis."""
-    kinds = SpeedRow | SolveRow | GenerationRow
+    kinds = SpeedRow | SolveRow | GenerationRow | LearningRow
     results = [one for one in results if isinstance(one.row, kinds) and not is_limit(one.row)]
     figures = [x for result in results for x in (result.ratio, result.row.target)]
     low, high = min([0.5, *figures]) / 1.1, max([2, *figures]) * 1.1

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from . import BenchmarkError, contestant, machine, paths
-from .race import THREAD_COUNTS
+from .race import THREAD_COUNTS, time_in_turns
 from .results import Entry, Result
 from .rows import GenerationRow
 from .sides import LLAMA_CPP, OURS, PLAIN, guest
@@ -41,12 +41,8 @@ def measure(row: GenerationRow, rounds: int) -> Result:
         field = [stack.enter_context(_started(row, entry)) for entry in entries]
         for each in field:
             _check(each)
-        pids = [each.process.pid for each in field]
-        began, foreign = time.monotonic(), machine.foreign_cpu_seconds(pids)
-        for each in [each for _ in turns for each in order.sample(field, len(field))]:
-            each.time_slice(0)
-        load = (machine.foreign_cpu_seconds(pids) - foreign) / (time.monotonic() - began)
-    return Result(row, entries, foreign_load=max(load, 0))
+        load = time_in_turns(field, len(turns), 0)
+    return Result(row, entries, foreign_load=load)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from . import paths
-from .sides import LLAMA_CPP, PEERS, SB3
+from .sides import LLAMA_CPP, PEERS, SB3, SBX
 
 VECTOR_EXTENSIONS = ("avx2", "fma", "avx512f", "amx_tile", "asimd", "sve")
 
@@ -79,7 +79,7 @@ def versions() -> str:
             f"steadygraph {pins['rust']['steadygraph']} ({commit})",
             *(
                 f"{peer.title} {pins[peer.language][peer.package]}"
-                for peer in (*PEERS, SB3, LLAMA_CPP)
+                for peer in (*PEERS, SB3, SBX, LLAMA_CPP)
             ),
             _output(str(paths.PYTHON), "--version"),
             _output("rustc", "--version"),

@@ -45,20 +45,25 @@ def measure(row: SpeedRow, sides: list[Side], rounds: int, seconds: float) -> Re
         for each in field:
             is_eased = row.takes_seconds and each.entry.side != OURS.title
             check(each, row, PEERS_DEEP_TOLERANCE if is_eased else TOLERANCE)
-        pids = [each.process.pid for each in field]
-        began, foreign = time.monotonic(), machine.foreign_cpu_seconds(pids)
-        # Shuffled, so that nobody always inherits the same neighbour's caches.
-        order = random.Random(0)
-        for _ in range(rounds):
-            for each in order.sample(field, len(field)):
-                each.time_slice(seconds)
-        load = (machine.foreign_cpu_seconds(pids) - foreign) / (time.monotonic() - began)
-    result = Result(row, [each.entry for each in field], foreign_load=max(load, 0))
+        load = time_in_turns(field, rounds, seconds)
+    result = Result(row, [each.entry for each in field], foreign_load=load)
     if row.job in ("run", "train"):
         operations = json.loads((row.folder / "case.json").read_text())["operations"]
         peak = machine.peak_flops(row.avx2) * (result.ours.threads or 1)
         result.share_of_peak = operations / (result.ours.median * 1e-6) / peak
     return result
+
+
+def time_in_turns(field: list[Contestant], rounds: int, seconds: float) -> float:
+    """Time a slice of each in every round, and return the cores that other processes used."""
+    pids = [each.process.pid for each in field]
+    began, foreign = time.monotonic(), machine.foreign_cpu_seconds(pids)
+    # Shuffled, so that nobody always inherits the same neighbour's caches.
+    order = random.Random(0)
+    for _ in range(rounds):
+        for each in order.sample(field, len(field)):
+            each.time_slice(seconds)
+    return max((machine.foreign_cpu_seconds(pids) - foreign) / (time.monotonic() - began), 0)
 
 
 def check(subject: Contestant, row: SpeedRow, tolerance: float = TOLERANCE) -> None:

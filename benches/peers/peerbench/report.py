@@ -8,7 +8,7 @@ from pathlib import Path
 from . import paths
 from .results import Result
 from .rows import Row, SpeedRow, is_limit
-from .sides import OURS, PEERS, SB3
+from .sides import OURS, PEERS, SB3, SBX
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 
@@ -23,7 +23,7 @@ def markdown(results: list[Result], setting: dict[str, str]) -> str:
 
     compared = [result for result in results if len(result.best) > 2]
     measured = {side for result in compared for side in result.best}
-    sides = [side.title for side in (OURS, *PEERS, SB3) if side.title in measured]
+    sides = [side.title for side in (OURS, *PEERS, SB3, SBX) if side.title in measured]
     figures = _table(["row", *sides], [_figures(result, sides) for result in compared])
 
     notes = "\n".join(f"- {key.capitalize()}: {text}" for key, text in setting.items())
@@ -32,7 +32,7 @@ def markdown(results: list[Result], setting: dict[str, str]) -> str:
             notes += f"\n- Not in {result.row.title}: {absent}, for want of a ready-made network"
         if (load := result.foreign_load or 0) > NOTABLE_LOAD:
             notes += f"\n- **Disturbed:** {result.row.title}: others used {load:.0%} of a core"
-    return f"{verdicts}\n\n{figures}\n\n{notes}"
+    return "\n\n".join([verdicts, *[figures] * bool(compared), notes])
 
 
 def write_json(results: list[Result], setting: dict[str, str]) -> Path:

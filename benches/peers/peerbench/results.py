@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from itertools import product
 from statistics import median, quantiles
 
-from .rows import ControlRow, GenerationRow, Row, SolveRow, SpeedRow, is_limit
-from .sides import OURS, PEERS, PLAIN
+from .rows import ControlRow, GenerationRow, LearningRow, Row, SolveRow, SpeedRow, is_limit
+from .sides import OURS, PEERS, PLAIN, SBX
 
 
 @dataclass
@@ -49,7 +49,8 @@ class Result:
         """The unit of the samples."""
         if isinstance(self.row, GenerationRow):
             return "s" if self.row.job == "start" else "µs"
-        return {SpeedRow: "µs", ControlRow: "µs", SolveRow: "s"}.get(type(self.row), "MiB")
+        units = {SpeedRow: "µs", ControlRow: "µs", LearningRow: "µs", SolveRow: "s"}
+        return units.get(type(self.row), "MiB")
 
     @property
     def best(self) -> dict[str, Entry]:
@@ -67,9 +68,9 @@ class Result:
     @property
     def peer(self) -> Entry:
         """The best entry of any peer that counts for the target."""
-        against = self.row.against if isinstance(self.row, SpeedRow) else ()
+        against = self.row.against if isinstance(self.row, SpeedRow | LearningRow) else ()
         left_out = {OURS.title} | {
-            peer.title for peer in PEERS if against and peer.name not in against
+            peer.title for peer in (*PEERS, SBX) if against and peer.name not in against
         }
         return next(entry for side, entry in self.best.items() if side not in left_out)
 

@@ -1,6 +1,6 @@
 """What is measured, and the target of each row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -170,6 +170,32 @@ class GenerationRow:
         return f"smollm2, {work}, {self.sequences} at once, for each token"
 
 
+@dataclass(frozen=True)
+class LearningRow:
+    """Training in Gymnasium. The target is the least ratio of Stable-Baselines3's time to ours.
+
+    `timesteps` are those of a slice, and `settings` are those that differ from its defaults.
+    """
+
+    algorithm: str
+    env: str
+    envs: int
+    timesteps: int
+    target: float
+    settings: dict[str, object] = field(default_factory=dict, hash=False)
+    against: tuple[str, ...] = ("sb3",)
+
+    @property
+    def name(self) -> str:
+        """What `--rows` matches."""
+        return f"learn-{self.algorithm}-{self.env.partition('-')[0]}".lower()
+
+    @property
+    def title(self) -> str:
+        """What the table shows."""
+        return f"{self.algorithm}, {self.env}, {self.envs} at once, for each timestep"
+
+
 Row = (
     SpeedRow
     | SolveRow
@@ -178,6 +204,7 @@ Row = (
     | PythonMemoryRow
     | ControlRow
     | GenerationRow
+    | LearningRow
 )
 
 
@@ -262,4 +289,29 @@ ROWS: list[Row] = [
     GenerationRow("decode", 32, target=2),
     GenerationRow("prompts", 8, target=1.6),
     GenerationRow("start", 1, target=1),
+    LearningRow("PPO", "Pendulum-v1", 4, timesteps=8192, target=8),
+    LearningRow(
+        "PPO",
+        "LunarLander-v3",
+        16,
+        timesteps=16384,
+        target=3.5,
+        settings={
+            "n_steps": 1024,
+            "n_epochs": 4,
+            "gamma": 0.999,
+            "gae_lambda": 0.98,
+            "ent_coef": 0.01,
+        },
+    ),
+    LearningRow("SAC", "Pendulum-v1", 1, timesteps=300, target=3),
+    # SBX has another network by default.
+    LearningRow(
+        "DQN",
+        "CartPole-v1",
+        1,
+        timesteps=4000,
+        target=1,
+        settings={"policy_kwargs": {"net_arch": [64, 64]}},
+    ),
 ]

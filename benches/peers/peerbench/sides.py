@@ -94,8 +94,9 @@ PEERS = [
         "candle", "candle", "rust", "candle-core", {"run": ["transposed"]}, builds_from_layers=True
     ),
 ]
-# Not a runtime, so it is in no speed row.
+# These are not runtimes, so they are in no speed row.
 SB3 = Side("sb3", "Stable-Baselines3", "python", "stable_baselines3")
+SBX = Side("sbx", "SBX", "python", "sbx-rl")
 # It runs only language models.
 LLAMA_CPP = Side("llama_cpp", "llama.cpp", "python", "llama-cpp-python")
 

@@ -11,7 +11,6 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -82,8 +81,7 @@ class Environments:
         try:
             self._envs = make_envs(self._factory, 1, None)
         except gym.error.UnregisteredEnv as cause:
-            hint = "; the environment comes first" * str(source).endswith("Policy")
-            raise ArgumentError(f"Gymnasium has no `{source}`{hint}: {cause}") from None
+            raise ArgumentError(f"Gymnasium has no `{source}`: {cause}") from None
         first = self._envs[0]
         self.spaces, self.spec = Spaces.of(first), first.spec
         self.observation_space, self.action_space = first.observation_space, first.action_space
@@ -93,7 +91,7 @@ class Environments:
             close_all(self._envs)
             if isinstance(source, str) and self.spec is not None:
                 # The id may have been registered in this process alone.
-                self._factory = factory_of(replace(self.spec))
+                self._factory = factory_of(self.spec)
             self._pickled = pickled((self._factory, self.spaces))
 
     def start(self, agent: _native.Agent, seed: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from steadygraph import _exit, _native
-from steadygraph._errors import ArgumentError, NonFiniteError
+from steadygraph._errors import ArgumentError
 from steadygraph._rules import Location
 
 LEAST_SECONDS_BETWEEN_SAVES = 1.0
@@ -33,9 +33,6 @@ class Folder:
         generation = self._agent.lock_folder()
         try:
             yield
-        except NonFiniteError:
-            # The replay buffer may hold the cause, and a resume would then meet it again.
-            raise
         except BaseException as cause:
             try:
                 self.save(timesteps())

@@ -16,6 +16,7 @@ from steadygraph.agents._settings import (
     LARGEST_FLOAT,
     Schedule,
     count,
+    env_count,
     norm_limit,
     number,
     suffix_number,
@@ -51,7 +52,7 @@ class OffPolicyAgent(Agent):
         steps = count(
             "train_freq", train_freq[0] if isinstance(train_freq, tuple | list) else train_freq
         )
-        n_envs = count("n_envs", n_envs)
+        n_envs = env_count(n_envs)
         self._learning_starts = count("learning_starts", learning_starts, 0)
         settings = {
             **own,

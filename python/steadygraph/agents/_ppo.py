@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Unpack
 from steadygraph._rules import Location
 from steadygraph.agents._agent import Agent, Options
 from steadygraph.agents._environments import EnvSource
-from steadygraph.agents._settings import Schedule, count, flag, norm_limit, number
+from steadygraph.agents._settings import Schedule, count, env_count, flag, norm_limit, number
 
 
 class PPO(Agent):
@@ -65,6 +65,7 @@ class PPO(Agent):
         target_kl: float | None = None,
         **options: Unpack[Options],
     ) -> None:
+        n_envs = env_count(n_envs)
         schedules = {"learning_rate": learning_rate, "clip_range": clip_range}
         if clip_range_vf is not None:
             schedules["clip_range_vf"] = clip_range_vf
@@ -81,7 +82,7 @@ class PPO(Agent):
             "max_grad_norm": norm_limit(max_grad_norm),
             "target_kl": None if target_kl is None else number("target_kl", target_kl),
         }
-        n_envs, steps = count("n_envs", n_envs), count("n_steps", n_steps)
+        steps = count("n_steps", n_steps)
         super().__init__(
             env, n_envs, seed, dir, options, settings=settings, steps=steps, schedules=schedules
         )

@@ -47,6 +47,13 @@ def count(name: str, value: object, least: int = 1) -> int:
     raise ArgumentError(f"`{name}` must be a whole number from {least} up, and not {value!r}")
 
 
+def env_count(given: object) -> int:
+    """Stable-Baselines3 takes the environment in this place."""
+    if isinstance(given, str) or callable(given) or hasattr(given, "step"):
+        raise ArgumentError("the environment comes first, and then `n_envs`; no policy is needed")
+    return count("n_envs", given)
+
+
 def flag(name: str, value: object) -> bool:
     if value not in (True, False):
         raise ArgumentError(f"`{name}` must be True or False, and not {value!r}")

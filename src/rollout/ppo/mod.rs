@@ -92,6 +92,8 @@ pub struct Ppo {
     joined: Batch,
     round: Round,
     means: Means<6>,
+    /// Those of the last epoch that took a step.
+    epoch_means: Means<6>,
 }
 
 impl Ppo {
@@ -131,6 +133,7 @@ impl Ppo {
             joined: Batch::new(&spaces),
             round: Round::new(&spaces),
             means: Means::new(graph::METRICS),
+            epoch_means: Means::new(graph::METRICS),
         })
     }
 
@@ -195,7 +198,11 @@ impl Agent for Ppo {
                 {
                     return Ok(loss);
                 }
-                loss = Some(self.means.add(trainer.run(graph::TRAIN, &inputs)?)?);
+                let outputs = trainer.run(graph::TRAIN, &inputs)?;
+                if first == 0 {
+                    self.epoch_means.clear();
+                }
+                loss = Some(self.means.add(outputs).and(self.epoch_means.add(outputs))?);
             }
         }
         Ok(loss)
@@ -203,6 +210,9 @@ impl Agent for Ppo {
 
     fn metrics(&self) -> Vec<(&'static str, f32)> {
         let explained = Some(self.round.explained_variance()).filter(|share| share.is_finite());
-        self.means.iter().chain(explained.map(|share| ("explained_variance", share))).collect()
+        // The divergence tells how far the policy has moved, which is known only at the end.
+        let pairs = self.means.iter().zip(self.epoch_means.iter());
+        let means = pairs.map(|(all, last)| if all.0 == "approx_kl" { last } else { all });
+        means.chain(explained.map(|share| ("explained_variance", share))).collect()
     }
 }
