@@ -2,6 +2,8 @@
 //! process of its own.
 #![cfg(target_os = "linux")]
 
+#[path = "common/aim.rs"]
+mod aim;
 mod common;
 
 use common::*;
@@ -342,4 +344,35 @@ fn restores_from_each_format_leave_memory_flat() {
         let model = holder(&read(&path), Options::default());
         assert_flat(|| _ = model.restore(&path).unwrap(), 20, 10_000);
     }
+}
+
+#[test]
+fn an_agents_warm_rounds_allocate_nothing() -> steadygraph::Result<()> {
+    use steadygraph::rollout::*;
+    fn check<E: Env + Clone>(env: E, mut agent: impl Agent) -> steadygraph::Result<()> {
+        let model = Model::new(&agent.trainer().graph()?, Options::default())?;
+        let (mut batch, mut worker) = ([Batch::new(&env)], Worker::new(&model, vec![env; 4], 0)?);
+        let mut round = || {
+            worker.collect(8, agent.request().exploration, &mut batch[0])?;
+            agent.learn(&batch)
+        };
+        (0..5).try_for_each(|_| round().map(drop))?;
+        let heap = HeapUsage::now();
+        (0..50).try_for_each(|_| round().map(|loss| assert!(loss.is_some())))?;
+        assert_eq!(HeapUsage::now(), heap);
+        Ok(())
+    }
+    if !has_its_own_process() {
+        return Ok(());
+    }
+    let (aim, pole, options) = (aim::Aim::default(), CartPole::default(), Options::default);
+    let (mut ppo, mut sac, mut dqn) =
+        (PpoSettings::default(), SacSettings::default(), DqnSettings::default());
+    (ppo.normalization.observations, ppo.normalization.rewards) = (Some(5.0), Some(5.0));
+    (sac.capacity, sac.normalization, dqn.warmup, dqn.steps) = (200, ppo.normalization, 10, 2);
+    let (continuous, discrete) = (Networks::new(&aim), Networks::new(&pole));
+    check(pole.clone(), Ppo::new(&pole, &discrete.actor_critic(2, &[8], &[8])?, ppo, options())?)?;
+    check(pole.clone(), Dqn::new(&pole, &discrete.q_network(2, &[8])?, dqn, options())?)?;
+    let (actor, critic) = (continuous.squashed_actor(&[8])?, continuous.critics(2, &[8])?);
+    check(aim.clone(), Sac::new(&aim, [&actor, &critic], sac, options())?)
 }

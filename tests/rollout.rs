@@ -1,8 +1,12 @@
 //! Workers, their experience, and the replay buffer.
 
+#[path = "common/aim.rs"]
+mod aim;
 mod common;
 
+use aim::Aim;
 use common::*;
+use steadygraph::rollout::{ActionSpace, Goal, Job, Networks, Sac, SacSettings, Spaces};
 use steadygraph::rollout::{Agent, CartPole, Dqn, DqnSettings, Ppo, PpoSettings};
 use steadygraph::rollout::{Batch, Column, Env, Exploration, Replay, Step, Worker, evaluate};
 use steadygraph::{Binding, Graph, nn};
@@ -287,5 +291,109 @@ fn dqn_starts_from_pretrained_weights_in_both_networks() -> Result<()> {
     for (name, weight) in dqn.trainer().weights()? {
         assert_eq!(weight, pretrained[name.trim_start_matches("target.")]);
     }
+    Ok(())
+}
+
+#[test]
+fn jobs_learn_continuous_actions_and_leave_a_greedy_policy() -> Result<()> {
+    fn solves<A: Agent>(make_agent: impl FnOnce() -> Result<A>) -> Result<bool> {
+        let (folder, goal) =
+            (tempfile::tempdir().unwrap(), Goal::new(vec![Aim::default(); 50], -0.02));
+        let job = Job::new(&folder, Aim::default).workers(0).goal(goal).max_steps(8000);
+        let end = job.run(make_agent, |_| {})?;
+        let policy = load(folder.path().join("policy.onnx"));
+        let scores = [(); 2].map(|()| evaluate(&policy, &mut vec![Aim::default(); 50], 5).unwrap());
+        Ok(end.solved && end.step > 0 && scores[0] == scores[1] && scores[0] > -0.04)
+    }
+    let (env, options) = (Aim::default(), Options::default().threads(1));
+    let (networks, mut ppo, mut sac) =
+        (Networks::new(&env), PpoSettings::default(), SacSettings::default());
+    (ppo.lr, ppo.normalization.rewards) = ([3e-3; 2], Some(10.0));
+    (sac.lr, sac.capacity, sac.batch, sac.transitions, sac.steps) = (3e-3, 1000, 32, 48, 100);
+    assert!(solves(|| Ppo::new(
+        &env,
+        &networks.actor_critic(1, &[16], &[16])?,
+        ppo,
+        options.clone()
+    ))?);
+    let (actor, critic) = (networks.squashed_actor(&[16])?, networks.critics(2, &[32, 32])?);
+    assert!(solves(|| Sac::new(&env, [&actor, &critic], sac, options))?);
+    Ok(())
+}
+
+#[test]
+fn an_agent_refuses_a_space_or_a_network_that_does_not_fit() -> Result<()> {
+    use ErrorKind::{InvalidArgument, Unsupported};
+    let (aim, options) = (Aim::default(), Options::default);
+    let networks = Networks::new(&aim);
+    let (actor, critic) = (networks.squashed_actor(&[])?, networks.critics(1, &[])?);
+    let sac =
+        |spaces: Spaces, pair| Sac::new(spaces, pair, SacSettings::default(), options()).map(drop);
+    assert_refused(
+        sac((&CartPole::default()).into(), [&actor, &critic]),
+        Unsupported,
+        &["finite bounds"],
+    );
+    assert_refused(sac((&aim).into(), [&actor, &actor]), InvalidArgument, &["then the actions"]);
+    assert_refused(
+        Dqn::new(&aim, &actor, DqnSettings::default(), options()),
+        Unsupported,
+        &["`Discrete`"],
+    );
+    let wide = networks.actor_critic(2, &[], &[])?;
+    assert_refused(
+        Ppo::new(&aim, &wide, PpoSettings::default(), options()),
+        InvalidArgument,
+        &["1 element"],
+    );
+    let mut reversed = Spaces::from(&aim);
+    reversed.action = ActionSpace::Box { low: vec![1.0], high: vec![0.0] };
+    assert_refused(sac(reversed, [&actor, &critic]), InvalidArgument, &["no action lies between"]);
+    Ok(())
+}
+
+#[test]
+fn a_batch_with_a_nan_changes_nothing() -> Result<()> {
+    let (env, graph, options) = (CartPole::default(), network(0)?, Options::default().threads(1));
+    let mut worker = Worker::new(&Model::new(&graph, options.clone())?, vec![env.clone(); 2], 0)?;
+    let mut settings = DqnSettings::default();
+    (settings.warmup, settings.normalization.observations) = (4, Some(5.0));
+    let mut dqn = Dqn::new(&env, &graph, settings, options)?;
+    let before = dqn.trainer().weights()?;
+    type Spoil = fn(&mut Batch) -> &mut f32;
+    let spoils: [Spoil; 3] = [
+        |batch| &mut batch.rewards[3],
+        |batch| &mut batch.observations[0].as_mut_slice().unwrap()[5],
+        |batch| &mut batch.next_observations[0].as_mut_slice().unwrap()[15],
+    ];
+    for (spoil, bad) in spoils.into_iter().zip([f32::NAN, 1e20, f32::NEG_INFINITY]) {
+        let mut batches = [Batch::new(&env), Batch::new(&env)];
+        batches
+            .iter_mut()
+            .try_for_each(|it| worker.collect(2, Exploration::Uniform, it).map(drop))?;
+        *spoil(&mut batches[1]) = bad;
+        assert_refused(dqn.learn(&batches), ErrorKind::NonFinite, &["nothing was learned"]);
+    }
+    assert!(dqn.learn(&[])?.is_none() && dqn.trainer().weights()? == before);
+    Ok(())
+}
+
+#[test]
+fn a_masked_choice_is_never_drawn_and_adds_no_entropy() -> Result<()> {
+    use nn::Distribution;
+    let mut g = GraphBuilder::new();
+    let logits = g.input("logits", DType::F32, shape!["batch", 3])?;
+    let choice = nn::Categorical::new(&mut g, logits)?;
+    let (drawn, entropy) = (choice.sample(&mut g)?, choice.entropy(&mut g)?);
+    let total = g.sum_all(entropy)?;
+    let slope = g.gradients(total, &[logits])?[0].unwrap();
+    g.entry("main", &[logits], &[("drawn", drawn), ("entropy", entropy), ("slope", slope)])?;
+    let mut session = Model::new(&g.seal()?, Options::default())?.session()?;
+    let logits = Tensor::new(&[0.0, f32::NEG_INFINITY, 0.0].repeat(100), &[100, 3])?;
+    let outputs = session.run(&[logits.view()])?;
+    let drawn = outputs.get(0)?.as_slice::<i64>()?;
+    assert!(drawn.contains(&0) && drawn.contains(&2) && !drawn.contains(&1));
+    assert!((outputs.get(1)?.as_slice::<f32>()?[0] - std::f32::consts::LN_2).abs() < 1e-6);
+    assert!(outputs.get(2)?.as_slice::<f32>()?.iter().all(|slope| slope.abs() < 1e-6));
     Ok(())
 }

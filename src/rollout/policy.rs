@@ -12,7 +12,7 @@ pub(super) const SAMPLED_ACTIONS: &str = "sampled_actions";
 pub(super) const LOG_PROBS: &str = "log_probs";
 
 /// The inputs of one run.
-pub(super) type Views<'a> = SmallVec<[TensorView<'a>; 8]>;
+pub(super) type Views<'a> = SmallVec<[TensorView<'a>; 12]>;
 
 /// How an action is chosen from a policy's scores: its logits or Q-values.
 ///

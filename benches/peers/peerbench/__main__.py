@@ -158,7 +158,8 @@ def parse_arguments() -> argparse.Namespace:
         default=15,
         metavar="N",
         help=f"rounds per row (default: 15; at most {solve.MAX_ROUNDS} for solving and controls"
-        f", {memory.MAX_ROUNDS} for memory and {generation.MAX_ROUNDS} for generation and learning)",
+        f", {memory.MAX_ROUNDS} for memory and {generation.MAX_ROUNDS} for generation "
+        "and learning)",
     )
     parser.add_argument(
         "--slice",
