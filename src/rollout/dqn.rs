@@ -31,7 +31,7 @@ pub struct DqnSettings {
     pub capacity: usize,
     /// Whether the replay buffer takes all its memory at the start, and not as it fills.
     pub preallocate: bool,
-    /// The number of transitions that the buffer must hold before learning starts, or resumes.
+    /// The number of transitions that must be added before learning starts, or resumes.
     pub warmup: usize,
     /// The number of transitions that each round collects.
     pub transitions: usize,

@@ -72,7 +72,7 @@ impl Networks {
 
     /// Whether a part of the observation goes through the Atari network.
     pub fn has_convolutions(&self) -> bool {
-        self.spaces.observations.iter().any(|(_, space)| self.image_layout(space).is_some())
+        self.spaces.observations.iter().any(|(_, space)| self.is_convolved(space))
     }
 
     /// PPO's network, with `outputs` logits or means, and an MLP of these widths each for them and
@@ -139,19 +139,23 @@ impl Networks {
         Builder { g, of: self, is_orthogonal, activation, inputs: Vec::new() }
     }
 
-    /// For an image that is convolved, its shape with an axis for the channels, and whether that
-    /// is the last.
-    fn image_layout(&self, space: &ObservationSpace) -> Option<([usize; 3], bool)> {
-        let ObservationSpace::Image(shape) = space else { return None };
-        let (shape, sides, is_last) = match shape[..] {
-            [height, width] => ([1, height, width], [height, width], false),
-            [a, b, c] if a <= b.min(c) => ([a, b, c], [b, c], false),
-            [a, b, c] => ([a, b, c], [a, b], true),
-            _ => return None,
-        };
-        let is_large = sides.iter().all(|&side| side >= LEAST_ATARI_SIDE);
-        (self.convolves && is_large).then_some((shape, is_last))
+    fn is_convolved(&self, space: &ObservationSpace) -> bool {
+        let ObservationSpace::Image(shape) = space else { return false };
+        let sides = channels_first(shape).into_iter().rev().take(2).map(|axis| shape[axis]);
+        self.convolves && shape.len() >= 2 && sides.min() >= Some(LEAST_ATARI_SIDE)
     }
+}
+
+/// The order of an image's axes that ends in its height and width. The channels are the shortest of
+/// its last three axes, and any axes before those are stacked frames.
+fn channels_first(shape: &[usize]) -> Vec<usize> {
+    let mut axes = Vec::from_iter(0..shape.len());
+    if let [.., a, b, c] = *shape
+        && a > b.min(c)
+    {
+        axes[shape.len() - 3..].rotate_right(1);
+    }
+    axes
 }
 
 impl Builder<'_> {
@@ -164,7 +168,7 @@ impl Builder<'_> {
             let g = &mut self.g;
             let x = match space {
                 ObservationSpace::Array(..) => g.cast(input, DType::F32)?,
-                ObservationSpace::Image(_) => g.expr(input.cast(DType::F32) / 255.0)?,
+                ObservationSpace::Image(shape) => scaled_image(g, input, shape)?,
                 ObservationSpace::Discrete(size) => one_hot(g, input, &[*size])?,
                 ObservationSpace::MultiDiscrete(sizes) => one_hot(g, input, sizes)?,
             };
@@ -172,26 +176,17 @@ impl Builder<'_> {
                 1 => (format!("{prefix}features_extractor"), 512),
                 _ => (format!("{prefix}features_extractor.extractors.{key}"), 256),
             };
-            features.push(match self.of.image_layout(space) {
-                Some(layout) => self.atari(&name, x, layout, usual_width)?,
-                None => flatten(g, x)?,
+            features.push(match self.of.is_convolved(space) {
+                true => self.atari(&name, x, usual_width)?,
+                false => flatten(g, x)?,
             });
         }
         self.g.concat(&features, 1)
     }
 
-    fn atari(
-        &mut self,
-        name: &str,
-        image: Value,
-        ([a, b, c], has_channels_last): ([usize; 3], bool),
-        usual_width: usize,
-    ) -> Result<Value> {
+    fn atari(&mut self, name: &str, mut x: Value, usual_width: usize) -> Result<Value> {
         let g = &mut self.g;
-        let (mut x, mut channels) = (g.reshape(image, shape!["batch", a, b, c])?, a);
-        if has_channels_last {
-            (x, channels) = (g.transpose(x, &[0, 3, 1, 2])?, c);
-        }
+        let mut channels = g.shape(x)?[1].as_usize().unwrap_or_default();
         for (index, [outputs, kernel, stride]) in ATARI_LAYERS.into_iter().enumerate() {
             let (name, window) =
                 (format!("{name}.cnn.{}", 2 * index), Window::new().stride(&[stride]));
@@ -247,6 +242,18 @@ impl Builder<'_> {
         self.g.entry("main", &self.inputs, outputs)?;
         self.g.seal()
     }
+}
+
+/// Gives `[batch, channels, height, width]` from 0 to 1. Stacked frames become channels.
+fn scaled_image(g: &mut GraphBuilder, pixels: Value, shape: &[usize]) -> Result<Value> {
+    let (mut x, axes) = (g.expr(pixels.cast(DType::F32) / 255.0)?, channels_first(shape));
+    if !axes.is_sorted() {
+        let after_batch = axes.iter().map(|axis| axis + 1);
+        x = g.transpose(x, &Vec::from_iter(std::iter::once(0).chain(after_batch)))?;
+    }
+    let [ref channels @ .., height, width] = axes[..] else { return Ok(x) };
+    let channels: usize = channels.iter().map(|&axis| shape[axis]).product();
+    g.reshape(x, shape!["batch", channels, shape[height], shape[width]])
 }
 
 fn flatten(g: &mut GraphBuilder, x: Value) -> Result<Value> {

@@ -31,7 +31,7 @@ impl Experience {
     ) -> Result<Self> {
         let mut replay = Replay::on_demand(spaces.clone(), capacity, seed)?;
         replay.reserve(if preallocates { capacity } else { 0 })?;
-        Ok(Self { replay, minibatch: Batch::new(spaces), normalizer, warmup: warmup.min(capacity) })
+        Ok(Self { replay, minibatch: Batch::new(spaces), normalizer, warmup })
     }
 
     pub(super) fn add(&mut self, trainer: &mut Trainer, batches: &[Batch]) -> Result<()> {
@@ -40,9 +40,10 @@ impl Experience {
         batches.iter().try_for_each(|batch| self.replay.add(batch))
     }
 
-    /// Whether the buffer holds enough to learn from.
+    /// Whether enough has been added to learn from. A resumed buffer may have lost some of it.
     pub(super) fn is_warm(&self) -> bool {
-        self.replay.len() >= self.warmup.max(1)
+        let (replay, warmup) = (&self.replay, self.warmup);
+        replay.held().end >= warmup && replay.len() >= warmup.min(replay.capacity()).max(1)
     }
 
     /// Samples a minibatch, and gives it in the order of [`Transitions::inputs`].

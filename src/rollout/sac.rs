@@ -36,7 +36,7 @@ pub struct SacSettings {
     pub capacity: usize,
     /// Whether the replay buffer takes all its memory at the start, and not as it fills.
     pub preallocate: bool,
-    /// The number of transitions that the buffer must hold before learning starts, or resumes.
+    /// The number of transitions that must be added before learning starts, or resumes.
     /// Until then the actions are uniformly random.
     pub warmup: usize,
     /// The number of transitions that each round collects.
@@ -191,9 +191,9 @@ impl Agent for Sac {
 }
 
 /// A network with the graph that it came from.
-struct Part<'a>(Network, &'a Graph);
+struct SacNetwork<'a>(Network, &'a Graph);
 
-impl Part<'_> {
+impl SacNetwork<'_> {
     fn policy(
         &self,
         g: &mut GraphBuilder,
@@ -243,9 +243,9 @@ fn graph(
     let mut builder = GraphBuilder::with_seed(settings.seed);
     let g = &mut builder;
     let observer = Observer::new(g, spaces, settings.normalization)?;
-    let actor = Part(Network::new(g, "actor.", actor)?, actor);
-    let target = Part(Network::frozen(g, "critic_target.", critic)?, critic);
-    let critic = Part(Network::new(g, "critic.", critic)?, critic);
+    let actor = SacNetwork(Network::new(g, "actor.", actor)?, actor);
+    let target = SacNetwork(Network::frozen(g, "critic_target.", critic)?, critic);
+    let critic = SacNetwork(Network::new(g, "critic.", critic)?, critic);
     let length = low.len();
     let (low, high) =
         (g.constant(Tensor::new(low, &[length])?)?, g.constant(Tensor::new(high, &[length])?)?);

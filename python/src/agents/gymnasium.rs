@@ -47,7 +47,6 @@ impl GymnasiumSpaces {
         let observation = |Part { name, kind, shape, sizes, .. }: &Part| {
             let space = match (kind.as_str(), &sizes[..]) {
                 ("image", _) => ObservationSpace::Image(shape.clone()),
-                ("bytes", _) => ObservationSpace::Array(DType::U8, shape.clone()),
                 ("discrete", &[size]) => ObservationSpace::Discrete(size),
                 ("multi_discrete", _) => ObservationSpace::MultiDiscrete(sizes.clone()),
                 _ => ObservationSpace::Array(DType::F32, shape.clone()),
@@ -70,7 +69,7 @@ impl GymnasiumSpaces {
 
     pub fn parts(&self) -> impl Iterator<Item = (&str, DType)> {
         self.parts.iter().map(|part| match part.kind.as_str() {
-            "image" | "bytes" => (part.name.as_str(), DType::U8),
+            "image" => (part.name.as_str(), DType::U8),
             "floats" => (part.name.as_str(), DType::F32),
             _ => (part.name.as_str(), DType::I64),
         })

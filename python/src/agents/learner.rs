@@ -2,7 +2,7 @@
 
 use super::gymnasium::GymnasiumSpaces;
 use crate::caller;
-use crate::failure::{Outcome, refusal};
+use crate::failure::{Failure, Outcome, refusal};
 use crate::graph::{Graph, Options};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -28,50 +28,64 @@ impl<'py> Settings<'_, 'py> {
 
     fn normalization(&self) -> PyResult<Normalization> {
         let mut normalization = Normalization::default();
-        (normalization.observations, normalization.rewards) =
-            (self.get("clip_obs")?, self.get("clip_reward")?);
+        normalization.observations = self.get("clip_obs")?;
+        normalization.rewards = self.get("clip_reward")?;
         Ok(normalization)
     }
 
     fn ppo(&self) -> PyResult<PpoSettings> {
         let mut to = PpoSettings::default();
-        (to.transitions, to.batch, to.epochs) =
-            (self.get("transitions")?, self.get("batch_size")?, self.get("n_epochs")?);
-        (to.discount, to.lambda) = (self.get("gamma")?, self.get("gae_lambda")?);
-        (to.value_weight, to.entropy_weight) = (self.get("vf_coef")?, self.get("ent_coef")?);
-        (to.clip_norm, to.target_kl) = (self.get("max_grad_norm")?, self.get("target_kl")?);
+        to.transitions = self.get("transitions")?;
+        to.batch = self.get("batch_size")?;
+        to.epochs = self.get("n_epochs")?;
+        to.discount = self.get("gamma")?;
+        to.lambda = self.get("gae_lambda")?;
+        to.value_weight = self.get("vf_coef")?;
+        to.entropy_weight = self.get("ent_coef")?;
+        to.clip_norm = self.get("max_grad_norm")?;
+        to.target_kl = self.get("target_kl")?;
         to.value_clip = self.get::<bool>("clips_values")?.then_some(0.0);
         to.log_std = self.get("log_std_init")?;
         to.normalize_advantages = self.get("normalize_advantage")?;
-        (to.normalization, to.seed) = (self.normalization()?, self.get("seed")?);
+        to.normalization = self.normalization()?;
+        to.seed = self.get("seed")?;
         Ok(to)
     }
 
     fn sac(&self) -> PyResult<SacSettings> {
         let mut to = SacSettings::default();
-        (to.transitions, to.batch, to.steps) =
-            (self.get("transitions")?, self.get("batch_size")?, self.get("gradient_steps")?);
-        (to.capacity, to.warmup, to.preallocate) =
-            (self.get("buffer_size")?, self.get("warmup")?, false);
-        (to.discount, to.tau, to.target_interval) =
-            (self.get("gamma")?, self.get("tau")?, self.get("target_update_interval")?);
-        (to.entropy_weight, to.learns_entropy_weight) =
-            (self.get("ent_coef")?, self.get("learns_ent_coef")?);
+        to.transitions = self.get("transitions")?;
+        to.batch = self.get("batch_size")?;
+        to.steps = self.get("gradient_steps")?;
+        to.capacity = self.get("buffer_size")?;
+        to.warmup = self.get("warmup")?;
+        to.preallocate = false;
+        to.discount = self.get("gamma")?;
+        to.tau = self.get("tau")?;
+        to.target_interval = self.get("target_update_interval")?;
+        to.entropy_weight = self.get("ent_coef")?;
+        to.learns_entropy_weight = self.get("learns_ent_coef")?;
         to.target_entropy = self.get("target_entropy")?;
-        (to.normalization, to.seed) = (self.normalization()?, self.get("seed")?);
+        to.normalization = self.normalization()?;
+        to.seed = self.get("seed")?;
         Ok(to)
     }
 
     fn dqn(&self) -> PyResult<DqnSettings> {
         let mut to = DqnSettings::default();
-        (to.transitions, to.batch, to.steps) =
-            (self.get("transitions")?, self.get("batch_size")?, self.get("gradient_steps")?);
-        (to.capacity, to.warmup, to.preallocate) =
-            (self.get("buffer_size")?, self.get("warmup")?, false);
-        (to.discount, to.tau, to.target_interval) =
-            (self.get("gamma")?, self.get("tau")?, self.get("target_update_interval")?);
-        (to.clip_norm, to.huber) = (self.get("max_grad_norm")?, true);
-        (to.normalization, to.seed) = (self.normalization()?, self.get("seed")?);
+        to.transitions = self.get("transitions")?;
+        to.batch = self.get("batch_size")?;
+        to.steps = self.get("gradient_steps")?;
+        to.capacity = self.get("buffer_size")?;
+        to.warmup = self.get("warmup")?;
+        to.preallocate = false;
+        to.discount = self.get("gamma")?;
+        to.tau = self.get("tau")?;
+        to.target_interval = self.get("target_update_interval")?;
+        to.clip_norm = self.get("max_grad_norm")?;
+        to.huber = true;
+        to.normalization = self.normalization()?;
+        to.seed = self.get("seed")?;
         Ok(to)
     }
 
@@ -83,18 +97,25 @@ impl<'py> Settings<'_, 'py> {
             "leakyrelu" => |g, x| g.leaky_relu(x, 0.01),
             "gelu" => GraphBuilder::gelu,
             "silu" => GraphBuilder::silu,
-            _ => GraphBuilder::relu,
+            "relu" => GraphBuilder::relu,
+            other => return Err(unknown("activation", other)),
         });
         let policy: String = self.get("policy")?;
-        (to.convolves, to.image_features) = (policy != "MlpPolicy", self.get("features_dim")?);
+        to.convolves = policy != "MlpPolicy";
+        to.image_features = self.get("features_dim")?;
         if policy == "CnnPolicy" && !to.has_convolutions() {
             let why =
                 "`CnnPolicy` needs an image of at least 36 by 36, as a Box of uint8 from 0 to 255";
             return Err(refusal(ErrorKind::InvalidArgument, why));
         }
-        (to.orthogonal, to.seed) = (self.get("ortho_init")?, self.get("seed")?);
+        to.orthogonal = self.get("ortho_init")?;
+        to.seed = self.get("seed")?;
         Ok(to)
     }
+}
+
+fn unknown(subject: &str, name: &str) -> Failure {
+    refusal(ErrorKind::InvalidArgument, format_args!("there is no {subject} `{name}`"))
 }
 
 impl Learner {
@@ -134,13 +155,14 @@ impl Learner {
                     Sac::new(spaces, [&actor, &critic], settings, options).map(Self::Sac)
                 })
             }
-            _ => {
+            "DQN" => {
                 let settings = settings.dqn()?;
                 caller::make(py, || {
                     let network = given_or(0, &|| networks.q_network(width, &critic))?;
                     Dqn::new(spaces, &network, settings, options).map(Self::Dqn)
                 })
             }
+            other => Err(unknown("algorithm", other)),
         }
     }
 
@@ -175,12 +197,7 @@ impl Learner {
             (Self::Ppo(agent), "clip_range") => agent.set_clip(value),
             (Self::Ppo(agent), "clip_range_vf") => agent.set_value_clip(value),
             (Self::Dqn(agent), "exploration_rate") => agent.set_epsilon(value),
-            _ => {
-                return Err(refusal(
-                    ErrorKind::InvalidArgument,
-                    format_args!("`{name}` has no schedule"),
-                ));
-            }
+            _ => return Err(unknown("schedule", name)),
         }?)
     }
 }

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import logging
+import os
 import secrets
 import sys
 import time
@@ -21,7 +23,7 @@ from steadygraph._errors import ArgumentError, Error
 from steadygraph._model import Model, Settings, name_of
 from steadygraph._restorable import restore_into
 from steadygraph._rules import Location, Rules
-from steadygraph.agents import _reporting, _settings
+from steadygraph.agents import _reporting, _sb3_archive, _settings
 from steadygraph.agents._batches import fields_of
 from steadygraph.agents._environments import Environments, EnvSource
 from steadygraph.agents._folder import Folder
@@ -38,7 +40,6 @@ log = logging.getLogger("steadygraph")
 
 Callback = Callable[[Any], object]
 POLICIES = (None, "MlpPolicy", "CnnPolicy", "MultiInputPolicy")
-MOST_EVALUATION_ENVS = 16
 MOST_SECONDS_BETWEEN_LOGS = 10.0
 
 
@@ -86,7 +87,8 @@ class Agent:
         normalize: Whether to normalise observations and rewards as `VecNormalize` does, or a dict
             with its `norm_obs`, `norm_reward`, `clip_obs` and `clip_reward`.
         workers: The number of processes that step the environments. With 0, this one does.
-        patience: The seconds after which a silent worker is replaced. The default is 300.
+        patience: The seconds that a worker may take for a round before it is replaced. The
+            default is 300.
         device: Where it trains: "cpu", which is the default, "cuda", "cuda:N", or "auto".
         precision: As for `steadygraph.load`.
         threads: The most for a training step. The default is one per core.
@@ -149,11 +151,12 @@ class Agent:
         networks = self._networks(options.get("network"))
         self._inner = _native.Agent(self._ALGORITHM, self._envs.spaces, networks, settings, runtime)
         self._folder = None if dir is None else Folder(self._inner, dir)
+        self._activation: str | None = None if networks else settings["activation_fn"]
         if self._folder is not None:
-            self._resume(self._folder.path, "your own" if networks else settings["activation_fn"])
+            self._resume(self._folder.path)
 
     def _network_settings(self, options: Options) -> dict[str, Any]:
-        policy, given = options.get("policy"), options.get("policy_kwargs")
+        policy, given = options.get("policy"), _settings.typed(options.get("policy_kwargs"))
         if policy not in POLICIES:
             raise ArgumentError(
                 f"`policy` {policy!r} is not one of {', '.join(map(str, POLICIES[1:]))}; for a "
@@ -177,11 +180,17 @@ class Agent:
     def _networks(self, given: object) -> list[_native.Graph]:
         return [] if given is None else [graph_of(given, self._envs.spaces.action)]
 
-    def _resume(self, path: Path, activation: str) -> None:
-        identity = {"algorithm": self._ALGORITHM, "activation": activation}
+    def _resume(self, path: Path) -> None:
+        identity = {"algorithm": self._ALGORITHM, "activation": self._activation or "your own"}
         if self._envs.spec is not None:
             identity["environment"] = self._envs.spec.id
-        self.num_timesteps, notes = self._inner.open_folder(path, identity)
+        try:
+            self.num_timesteps, notes = self._inner.open_folder(path, identity)
+        except Error as cause:
+            if "does not fit" in str(cause):
+                hint = "`policy`, `policy_kwargs`, `normalize` and SAC's `ent_coef`"
+                cause.add_note(f"To resume, give the {hint} that the agent was trained with.")
+            raise
         if self.num_timesteps:
             log.info("resumed at timestep %d from %s", self.num_timesteps, path)
         for note in notes:
@@ -415,11 +424,10 @@ class Agent:
     ) -> Evaluation:
         """Plays episodes in new environments. `seed` decides how they start."""
         episodes = count("n_eval_episodes", n_eval_episodes)
-        seeds = self._random if seed is None else np.random.default_rng(count("seed", seed, 0))
+        random = self._random if seed is None else np.random.default_rng(count("seed", seed, 0))
         epsilon = 0.0 if deterministic else self._exploration_epsilon()
-        returns: list[float] = []
-        while (left := min(episodes - len(returns), MOST_EVALUATION_ENVS)) > 0:
-            returns += self._envs.play(self._inner, left, epsilon, int(seeds.integers(2**62)))
+        seeds = (int(random.integers(2**62)) for _ in itertools.count())
+        returns = self._envs.play(self._inner, episodes, epsilon, seeds)
         return Evaluation(float(np.mean(returns)), float(np.std(returns)))
 
     def weights(self) -> Weights:
@@ -432,11 +440,31 @@ class Agent:
         """Takes just the weights from any checkpoint or mapping, with the rules of `Model.restore`.
 
         The default networks have Stable-Baselines3's names, so its `.zip` files fit too.
+
+        Raises:
+            ArgumentError: The agent has resumed from `dir`, and has not yet caught up with it.
         """
+        if self._planned_timesteps < self.num_timesteps:
+            raise ArgumentError(
+                f"the agent has resumed at timestep {self.num_timesteps}, and a restore would "
+                "replace what it has learnt; restore only `if agent.num_timesteps == 0`, or give "
+                "it a new `dir`"
+            )
+        if isinstance(checkpoint, str | os.PathLike) and (
+            theirs := _sb3_archive.settings_of(checkpoint)
+        ):
+            own, usual = self.weights().keys(), self._POLICY_DEFAULTS["activation_fn"]
+            _sb3_archive.check(theirs, self._activation, usual, own)
+            rules = _sb3_archive.with_its_rules(rules, own)
         return restore_into(self._inner.restore, self._inner.assign, checkpoint, rules)
 
     def save(self, path: Location) -> None:
         """Writes a safetensors file for `restore` and exported models. To resume, use `dir`."""
+        if self._folder is not None and self._folder.contains(path):
+            raise ArgumentError(
+                f"{path} is in the agent's `dir`, where followers and a resume would take it for "
+                "the newest checkpoint; save it elsewhere"
+            )
         self._inner.save(path)
 
     def export(self, path: Location, deterministic: bool = True) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
 import pickle
 import shutil
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -24,6 +25,11 @@ from steadygraph.agents._spaces import Spaces
 Env: TypeAlias = gym.Env[Any, Any]
 EnvSource: TypeAlias = str | Callable[[], Env] | Env
 
+log = logging.getLogger("steadygraph")
+
+MOST_EVALUATION_ENVS = 16
+# An Atari episode may last 27,000 steps.
+MOST_EVALUATION_STEPS = 30_000
 FACTORY_FILE = ".factory"
 FAILURE_FILE = ".failure"
 # A worker finds modules where this process does, and never runs the user's main program.
@@ -65,6 +71,23 @@ def remove_in(process: int, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+class StepLimit(gym.Wrapper[Any, Any, Any, Any]):
+    """Ends an evaluation's episode, since a greedy policy may go in a circle for ever."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self._steps, self.has_cut = 0, False
+
+    def step(self, action: object) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._steps += 1
+        if self._steps == MOST_EVALUATION_STEPS and not (terminated or truncated):
+            truncated = self.has_cut = True
+        if terminated or truncated:
+            self._steps = 0
+        return observation, reward, terminated, truncated, info
+
+
 class Environments:
     """They start with the first `learn`, and go on from one to the next."""
 
@@ -80,7 +103,9 @@ class Environments:
         self._factory = factory_of(source)
         try:
             self._envs = make_envs(self._factory, 1, None)
-        except gym.error.UnregisteredEnv as cause:
+        except (gym.error.UnregisteredEnv, ModuleNotFoundError) as cause:
+            if not isinstance(source, str):
+                raise
             raise ArgumentError(f"Gymnasium has no `{source}`: {cause}") from None
         first = self._envs[0]
         self.spaces, self.spec = Spaces.of(first), first.spec
@@ -119,16 +144,29 @@ class Environments:
         return envs
 
     def play(
-        self, agent: _native.Agent, count: int, epsilon: float | None, seed: int
+        self, agent: _native.Agent, episodes: int, epsilon: float | None, seeds: Iterator[int]
     ) -> list[float]:
-        """The returns of up to `count` episodes, in environments that take no part in training."""
+        """The returns of so many episodes, in environments that take no part in training."""
         if self._given is not None:
             self.stop(agent)
-        envs = self.make(count)
+        envs = self.make(min(episodes, self.count, MOST_EVALUATION_ENVS))
+        has_limit = self.spec is not None and self.spec.max_episode_steps is not None
+        limited = [] if has_limit else [StepLimit(env) for env in envs]
+        returns: list[float] = []
         try:
-            return agent.play(envs, self.spaces, epsilon, seed)
+            while (left := episodes - len(returns)) > 0:
+                returns += agent.play(
+                    [*(limited or envs)][:left], self.spaces, epsilon, next(seeds)
+                )
         finally:
             self._close(envs)
+        if any(env.has_cut for env in limited):
+            log.warning(
+                "an evaluation's episode was ended after %d steps; for another limit, register the "
+                "environment with `max_episode_steps`",
+                MOST_EVALUATION_STEPS,
+            )
+        return returns
 
     def failure(self) -> BaseException | None:
         """The exception that an environment has raised in a worker, if it can be rebuilt here."""

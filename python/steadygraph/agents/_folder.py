@@ -25,6 +25,9 @@ class Folder:
         self._generation: int | None = None
         self._next_save = 0.0
 
+    def contains(self, path: Location) -> bool:
+        return Path(path).resolve().is_relative_to(self.path.resolve())
+
     @contextlib.contextmanager
     def locked(self, timesteps: Callable[[], int]) -> Iterator[None]:
         """Keeps other runs out, and saves at the end, whether the work returns or raises."""

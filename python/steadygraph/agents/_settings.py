@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import difflib
 import math
 import numbers
@@ -27,6 +28,9 @@ ABSENT: dict[str, object] = {
     "rollout_buffer_kwargs": None,
     "replay_buffer_class": None,
     "replay_buffer_kwargs": None,
+    "_init_setup_model": True,
+    "normalize_images": True,
+    "optimizer_kwargs": None,
 }
 
 
@@ -65,7 +69,32 @@ def norm_limit(value: object) -> float:
     return number("max_grad_norm", LARGEST_FLOAT if value == math.inf else value)
 
 
+def typed(given: Any) -> Any:  # noqa: ANN401
+    """The RL Zoo's YAML holds values as text, such as `3e-4` or `dict(activation_fn=nn.ReLU)`.
+
+    Nothing is evaluated: a class becomes its name. Any other value is given back as it is.
+    """
+
+    def value_of(node: ast.expr) -> object:
+        match node:
+            case ast.Call(func=ast.Name(id="dict"), args=[]):
+                return {keyword.arg: value_of(keyword.value) for keyword in node.keywords}
+            case ast.Attribute():
+                return node.attr
+        return ast.literal_eval(node)
+
+    try:
+        return (
+            value_of(ast.parse(given.strip(), mode="eval").body)
+            if isinstance(given, str)
+            else given
+        )
+    except (SyntaxError, ValueError, TypeError):
+        return given
+
+
 def schedule(name: str, given: Schedule) -> Callable[[float], float]:
+    given = typed(given)
     if isinstance(given, str):
         start = suffix_number(name, given, "lin_")
         return lambda remaining: start * remaining
@@ -93,6 +122,8 @@ def refuse_unknown(given: Mapping[str, object], known: Iterable[str], owner: str
             continue
         if name in ABSENT:
             raise ArgumentError(f"`{name}={value!r}` is not supported by {owner}")
+        if name == "n_timesteps":
+            raise ArgumentError("`n_timesteps` is not a setting; pass it to `learn`")
         close = difflib.get_close_matches(str(name), known, n=1)
         hint = f"did you mean `{close[0]}`?" if close else f"it takes {', '.join(known)}"
         raise ArgumentError(f"`{name}` is not supported by {owner}; {hint}")
@@ -107,7 +138,7 @@ def mapping(name: str, given: object, known: Iterable[str]) -> Mapping[str, Any]
 
 def normalization(given: object) -> dict[str, float | None]:
     """The limit of each thing that is normalised."""
-    if given in (True, False):
+    if (given := typed(given)) in (True, False):
         given = {"norm_obs": given, "norm_reward": given}
     own = mapping("normalize", given, ["norm_obs", "norm_reward", "clip_obs", "clip_reward"])
     return {

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from steadygraph._errors import ArgumentError, InputError
+from steadygraph._errors import ArgumentError, InputError, NonFiniteError
 from steadygraph.rollout._arrays import Array
 
 WHOLE = "obs"
@@ -23,7 +23,7 @@ class Part:
     """One array of an observation. `path` has the keys that lead to it."""
 
     path: tuple[str | int, ...]
-    kind: Literal["floats", "bytes", "image", "discrete", "multi_discrete"]
+    kind: Literal["floats", "image", "discrete", "multi_discrete"]
     shape: tuple[int, ...]
     sizes: tuple[int, ...] = ()
 
@@ -78,6 +78,8 @@ class Spaces:
                     f"`{part.name}` has the shape {arrays[index].shape}, which is not "
                     f"{part.shape} or a batch of that"
                 )
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
+                raise NonFiniteError(f"`{part.name}` holds a NaN or an infinity")
             if part.sizes:
                 array = array.reshape(len(array), len(part.sizes))
                 if ((array < 0) | (array >= part.sizes)).any():
@@ -95,9 +97,8 @@ def parts_of(space: spaces.Space[Any], path: tuple[str | int, ...]) -> Iterator[
         yield Part(path, "discrete", (), sizes_of(space, subject))
     elif isinstance(space, spaces.MultiDiscrete):
         yield Part(path, "multi_discrete", space.shape, sizes_of(space, subject))
-    elif isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.low.size > 0:
-        is_image = len(space.shape) > 1 and (space.low == 0).all() and (space.high == 255).all()
-        yield Part(path, "image" if is_image else "bytes", space.shape)
+    elif is_image(space):
+        yield Part(path, "image", space.shape or ())
     elif isinstance(space, spaces.Box | spaces.MultiBinary) and 0 not in space.shape:
         yield Part(path, "floats", space.shape)
     else:
@@ -105,6 +106,12 @@ def parts_of(space: spaces.Space[Any], path: tuple[str | int, ...]) -> Iterator[
             f"{subject} is {space}, which is not supported; observations are made of Box, "
             "Discrete, MultiDiscrete and MultiBinary, in any Dict or Tuple"
         )
+
+
+def is_image(space: spaces.Space[Any]) -> bool:
+    if not isinstance(space, spaces.Box) or space.dtype != np.uint8 or space.low.size == 0:
+        return False
+    return bool(len(space.shape) > 1 and (space.low == 0).all() and (space.high == 255).all())
 
 
 def action_of(space: spaces.Space[Any]) -> Action:

@@ -215,3 +215,17 @@ def test_agents_need_no_pytorch_and_train_on_a_gpu():
     if standin and not (ROOT / "target/standin/libcuda.so.1").exists():
         pytest.skip("run `tests/cuda/standin/build target/standin` first")
     subprocess.run([sys.executable, "-c", program], env=os.environ | standin, check=True)
+
+
+def test_a_rerun_cannot_put_its_starting_weights_over_what_was_learnt(tmp_path):
+    start = DQN(Noise).weights()
+    agent = DQN(Noise, dir=tmp_path, **SMALL)
+    agent.restore(start)
+    agent.learn(20).restore(agent.weights())
+    with pytest.raises(sg.ArgumentError, match="resumed at timestep 20"):
+        DQN(Noise, dir=tmp_path, **SMALL).restore(start)
+
+
+def test_an_agent_does_not_save_a_stray_checkpoint_into_its_folder(tmp_path):
+    with pytest.raises(sg.ArgumentError, match="save it elsewhere"):
+        DQN(Noise, dir=tmp_path, **SMALL).learn(10).save(tmp_path / "best.safetensors")

@@ -13,6 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
 from steadygraph import agents
 from steadygraph.rollout import Batch
 from toy_envs import CHOICE, CHOICES, FORCES, PARTS, PIXELS, VECTOR, Noise
@@ -247,3 +248,46 @@ def test_the_statistics_are_those_of_vec_normalize():
         for part in ("mean", "var", "count"):
             wanted = getattr(statistics, part)
             np.testing.assert_allclose(weights[f"{name}.{part}"], wanted, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "observation_space", "action_space", "policy_kwargs"),
+    [
+        ("PPO", VECTOR, FORCES, {"activation_fn": torch.nn.LeakyReLU}),
+        ("PPO", PIXELS, FORCES, {}),
+        ("PPO", spaces.Box(0, 255, (7, 7, 3), np.uint8), FORCES, {}),
+        ("SAC", VECTOR, FORCES, {}),
+        ("DQN", VECTOR, CHOICE, {}),
+    ],
+)
+def test_its_saved_model_acts_the_same_here(
+    name, observation_space, action_space, policy_kwargs, tmp_path
+):
+    settings = {"policy_kwargs": policy_kwargs} | ({} if name == "PPO" else {"buffer_size": 9})
+    model, _ = reference(getattr(sb3, name), observation_space, action_space, **settings)
+    model.save(tmp_path / "model.zip")
+    policy_kwargs.pop("use_sde", None)
+    agent = getattr(agents, name)(partial(Noise, observation_space, action_space), **settings)
+    agent.restore(tmp_path / "model.zip")
+    observations = np.stack([observation_space.sample() for _ in range(20)])
+    wanted = model.predict(observations, deterministic=True)[0]
+    np.testing.assert_allclose(agent.predict(observations), wanted, atol=TOLERANCE)
+
+
+def test_its_saved_model_is_refused_where_it_would_act_otherwise(tmp_path):
+    path, make_env = tmp_path / "model.zip", partial(Noise, VECTOR, FORCES)
+    sb3.PPO("MlpPolicy", make_env(), policy_kwargs={"activation_fn": torch.nn.ReLU}).save(path)
+    with pytest.raises(sg.RestoreError, match="is relu, and this agent's is tanh"):
+        agents.PPO(make_env).restore(path)
+
+    envs = VecNormalize(make_vec_env(make_env))
+    model = sb3.PPO("MlpPolicy", envs, n_steps=64).learn(64)
+    model.save(path)
+    with pytest.raises(sg.RestoreError, match="VecNormalize"):
+        agents.PPO(make_env).restore(path)
+    agent = agents.PPO(make_env, normalize=True)
+    agent.restore(path, keep=["obs_rms", "ret_rms"])
+    agent.restore({"obs_rms": vars(envs.obs_rms)}, only="obs_rms")
+    observation = VECTOR.sample()
+    wanted = model.predict(envs.normalize_obs(observation), deterministic=True)[0]
+    np.testing.assert_allclose(agent.predict(observation), wanted, atol=TOLERANCE)

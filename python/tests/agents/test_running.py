@@ -55,6 +55,7 @@ def same_weights(a, b):
         (SAC, PIXELS, FORCES),
         (SAC, PARTS, spaces.Box(np.float32([1, 0]), np.float32([1, 2]))),
         (DQN, spaces.Box(0, 255, (40, 36), np.uint8), CHOICE),
+        (DQN, spaces.Box(0, 255, (2, 36, 40, 3), np.uint8), CHOICE),
         (DQN, spaces.MultiDiscrete([[2, 3], [4, 5]]), CHOICE),
     ],
 )
@@ -91,6 +92,8 @@ def test_any_runtime_runs_the_policy_as_predict_does(
         (SAC, {}, "Discrete.* SAC needs a Box"),
         (SAC, {"env": partial(Noise, VECTOR, spaces.Box(0, np.inf))}, "finite bounds"),
         (DQN, {"env": partial(Noise, VECTOR, FORCES)}, "DQN needs a Discrete"),
+        (PPO, {"env": "nowhere:Arm-v0"}, "no `nowhere:Arm-v0`"),
+        (PPO, {"n_timesteps": 1e5}, "pass it to `learn`"),
         (PPO, {"env": "Nowhere-v0"}, "no `Nowhere-v0`"),
         (PPO, {"env": "MlpPolicy", "n_envs": "CartPole-v1"}, "environment comes first"),
         (PPO, {"env": partial(gym.make_vec, "CartPole-v1", 2)}, "`n_envs`"),
@@ -261,3 +264,54 @@ def test_a_signal_ends_a_long_round():
     finally:
         signal.signal(signal.SIGUSR1, former)
     assert agent.metrics["train/n_updates"] > 0
+
+
+def test_stacked_colour_frames_are_convolved_as_channels():
+    agent = DQN(partial(Noise, spaces.Box(0, 255, (4, 36, 40, 3), np.uint8)))
+    assert agent.weights()["q_net.features_extractor.cnn.0.weight"].shape == (32, 12, 8, 8)
+
+
+def test_bytes_that_are_no_image_are_normalised():
+    agent = PPO(partial(Noise, spaces.Box(0, 255, (5,), np.uint8)), normalize=True, **TINY[PPO])
+    assert agent.learn(64).weights()["obs_rms.mean"].min() > 60
+
+
+@pytest.mark.parametrize(("algorithm", "actions"), [(DQN, CHOICE), (SAC, FORCES)])
+def test_learning_starts_may_be_above_the_buffer_size(algorithm, actions):
+    settings = TINY[algorithm] | {"buffer_size": 16, "learning_starts": 40}
+    agent = algorithm(partial(Noise, VECTOR, actions), **settings)
+    assert [agent.learn(steps).metrics["train/n_updates"] for steps in (40, 8)] == [0, 1]
+
+
+def test_an_evaluation_ends_where_the_episodes_do_not(caplog):
+    class Endless(Noise):
+        def step(self, action):
+            return self.observation, 1.0, False, False, {}
+
+    assert PPO(Endless).evaluate(2) == (30_000, 0)
+    assert "ended after 30000 steps" in caplog.text
+
+
+def test_an_evaluation_makes_no_more_environments_than_the_training():
+    made = []
+    PPO(lambda: made.append(Noise()) or made[-1], n_envs=2).evaluate(9)
+    assert len(made) == 3 and all(env.is_closed for env in made[1:])
+
+
+def test_settings_may_be_text_as_in_the_rl_zoo():
+    text = {
+        "learning_rate": "3e-3",
+        "normalize": "{'norm_obs': True, 'norm_reward': False}",
+        "policy_kwargs": " dict(activation_fn=nn.ReLU,\n net_arch=dict(pi=[4], vf=[5]))",
+    }
+    values = {
+        "learning_rate": 3e-3,
+        "normalize": {"norm_reward": False},
+        "policy_kwargs": {"activation_fn": "relu", "net_arch": {"pi": [4], "vf": [5]}},
+    }
+    assert same_weights(*(PPO(Noise, seed=0, **TINY[PPO], **it).learn(32) for it in (text, values)))
+
+
+def test_predict_refuses_a_nan():
+    with pytest.raises(sg.NonFiniteError, match="`obs`"):
+        PPO(Noise).predict([0, np.nan, 0])

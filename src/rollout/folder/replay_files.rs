@@ -70,7 +70,7 @@ pub(super) fn write(folder: &Path, replay: &Replay, first: usize) -> Result<()> 
     Ok(())
 }
 
-/// Fills an empty buffer with what it held after `added` transitions. A file that is missing or
+/// Fills an empty buffer with the transitions of these numbers. A file that is missing or
 /// damaged is no reason to lose the run, so the result says what could not be read.
 pub(super) fn read(
     folder: &Path,

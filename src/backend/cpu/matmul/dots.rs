@@ -4,8 +4,8 @@
 //! few rows would spend longer on transposing an unpacked weight than on using it.
 #![allow(unsafe_code)]
 
-use super::gemm::Gemm;
 use super::macrokernel::{IN_A, IN_OUTPUT, RowOffsets};
+use super::operands::Gemm;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::narrow::{Weight, with_weight_type};
 use crate::backend::cpu::simd::{load, load_masked};

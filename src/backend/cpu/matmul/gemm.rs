@@ -5,15 +5,13 @@ use super::dots;
 use super::macrokernel::{
     IN_OUTPUT, IN_RESIDUAL, KC, MR, MacroKernel, NextPanels, RowOffsets, UNIT_STRIDES, nr,
 };
-use super::operands::Panels;
+use super::operands::{Gemm, Panels};
 use super::pack_block::{pack_a, pack_b, widen_b};
-use crate::backend::cpu::epilogue::BoundEpilogue;
-use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
 use crate::backend::cpu::narrow::with_weight_type;
 use crate::backend::cpu::strided::{for_each_segment, position};
-use crate::backend::cpu::threads::{Scratch, SharedOutput, bump};
+use crate::backend::cpu::threads::{Scratch, bump};
 use crate::compile::Layout;
 use crate::compile::kernel::MatMul;
 use crate::graph::UnaryOp;
@@ -41,22 +39,6 @@ pub(crate) fn cost(matmul: &MatMul, layout: &Layout) -> usize {
     let each = layout.size(matmul.k).saturating_add(if is_transcendental { 24 } else { 4 });
     let columns = layout.size(matmul.n).next_multiple_of(16);
     [layout.size(matmul.batch), each, columns].into_iter().fold(rows, usize::saturating_mul)
-}
-
-/// A product whose views have been checked against their buffers.
-pub(super) struct Gemm<'a> {
-    pub(super) matmul: &'a MatMul,
-    pub(super) frame: &'a Frame<'a>,
-    pub(super) a: &'a [f32],
-    /// B's panels, in its own type. This is empty unless B is packed ahead of the run.
-    pub(super) b: &'a [u8],
-    pub(super) packs_a: bool,
-    /// The row stride of an unpacked B, if the microkernel reads it in place.
-    pub(super) ldb: Option<isize>,
-    /// Whether the elements are computed as [dot products](dots).
-    pub(super) takes_dots: bool,
-    pub(super) epilogue: BoundEpilogue<'a>,
-    pub(super) output: SharedOutput<'a, f32>,
 }
 
 impl Gemm<'_> {

@@ -34,8 +34,9 @@ use super::strided::assert_within;
 use super::threads::{MAX_SCRATCH_ROWS, SharedOutput, TASKS_PER_THREAD, Team};
 use crate::compile::kernel::MatMul;
 use crate::tensor::DType;
-use gemm::{Gemm, MC, NC};
+use gemm::{MC, NC};
 use macrokernel::{MAX_NR, MR, nr};
+use operands::Gemm;
 
 const FLOATS_IN_L1: usize = 8 << 10;
 

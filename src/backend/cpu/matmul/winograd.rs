@@ -6,10 +6,10 @@
 //! [a far larger neighbour](outliers) would spoil are computed directly instead.
 #![allow(unsafe_code)]
 
-use super::gemm::{Gemm, MC, cost};
+use super::gemm::{MC, cost};
 use super::macrokernel::{IN_A, IN_OUTPUT, IN_RESIDUAL};
 use super::macrokernel::{MAX_NR, MacroKernel, NextPanels, RowOffsets, UNIT_STRIDES};
-use super::operands::Panels;
+use super::operands::{Gemm, Panels};
 use super::outliers::{self, Energies, Exceptions, OutputMask};
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
