@@ -287,7 +287,8 @@ def test_its_saved_model_is_refused_where_it_would_act_otherwise(tmp_path):
         agents.PPO(make_env).restore(path)
     agent = agents.PPO(make_env, normalize=True)
     agent.restore(path, keep=["obs_rms", "ret_rms"])
-    agent.restore({"obs_rms": vars(envs.obs_rms)}, only="obs_rms")
+    statistics = {name: np.asarray(value) for name, value in vars(envs.obs_rms).items()}
+    agent.restore({"obs_rms": statistics}, only="obs_rms")
     observation = VECTOR.sample()
     wanted = model.predict(envs.normalize_obs(observation), deterministic=True)[0]
     np.testing.assert_allclose(agent.predict(observation), wanted, atol=TOLERANCE)
