@@ -1,7 +1,6 @@
 """Writes down how a checkpoint's keys relate to the file's initializers."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +10,9 @@ from torch import nn
 
 from steadygraph._errors import ExportError, quoted
 from steadygraph._exporter import hub
+from steadygraph._exporter.files import MANIFEST_VERSION
+from steadygraph._exporter.patterns import covered, patterns
 from steadygraph._exporter.weights import Weights
-
-KEY = "steadygraph.manifest"
-VERSION = 1
 
 
 @dataclass
@@ -79,7 +77,7 @@ def describe(
     unused += hub.ignorable_keys(weights.module) + patterns(options.ignore, prefixes)
     parameters = [name for name in fed if is_trained(weights.saved[name])]
     return {
-        "version": VERSION,
+        "version": MANIFEST_VERSION,
         "parameters": parameters,
         "buffers": [name for name in fed if name not in parameters],
         "frozen": frozen,
@@ -93,21 +91,6 @@ def describe(
 
 def is_trained(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) and tensor.requires_grad
-
-
-def patterns(names: Iterable[str], prefixes: Sequence[str]) -> list[str]:
-    """Wildcard patterns for each name and all that lies under it."""
-    return [
-        prefix + name.removesuffix(".") + rest
-        for name in names
-        for prefix in ("", *prefixes)
-        for rest in ("", ".*")
-    ]
-
-
-def covered(keys: Iterable[str], names: Iterable[str], prefixes: Sequence[str]) -> list[str]:
-    expressions = [re.escape(text).replace(r"\*", ".*") for text in patterns(names, prefixes)]
-    return [key for key in keys if any(re.fullmatch(text, key) for text in expressions)]
 
 
 def refuse_copies(constants: Mapping[str, torch.Tensor], weights: Weights, kept: set[str]) -> None:

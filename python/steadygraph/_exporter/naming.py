@@ -6,6 +6,7 @@ import onnx_ir as ir
 import torch
 
 from steadygraph._errors import ExportError, quoted
+from steadygraph._exporter.files import separate_outputs
 from steadygraph._exporter.tracing import Sources
 from steadygraph._exporter.weights import Weights
 
@@ -54,13 +55,3 @@ def assign(
     for value in initializers:
         graph.register_initializer(value)
     return {str(value.name): sources[value] for value in initializers if value in sources}
-
-
-def separate_outputs(graph: ir.Graph) -> None:
-    """An output that is an input, a weight or an earlier output needs a value of its own."""
-    for index, value in enumerate(graph.outputs):
-        if value.producer() is None or value in graph.outputs[:index]:
-            node = ir.node("Identity", [value])
-            graph.append(node)
-            node.outputs[0].type, node.outputs[0].shape = value.type, value.shape
-            graph.outputs[index] = node.outputs[0]

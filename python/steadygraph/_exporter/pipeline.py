@@ -1,7 +1,6 @@
 """Traces, names, describes, writes and proves a file, and only then puts it in place."""
 
 import json
-import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -11,12 +10,10 @@ import onnx_ir as ir
 from steadygraph._errors import ExportError
 from steadygraph._exporter import manifest, naming, proof, tracing
 from steadygraph._exporter.borrowing import borrowed
+from steadygraph._exporter.files import MANIFEST_KEY, drafted, save
 from steadygraph._exporter.signature import Call
 from steadygraph._exporter.training import TrainingPlan, plan_training
 from steadygraph._exporter.weights import Weights
-
-# A protobuf message ends at 2 GiB, and the nodes need room too.
-INLINE_BYTES = 3 << 29
 
 
 def run(
@@ -26,11 +23,7 @@ def run(
     path: Path,
     external_data: bool,
 ) -> None:
-    if path.is_dir() or not path.parent.is_dir():
-        raise ExportError(f"cannot write {path}: it must name a file in a folder that exists")
-    # Beside the target, because a rename is atomic only within one file system.
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-        draft = Path(folder, path.name)
+    with drafted(path) as draft:
         write = partial(write_proven, call, output_names, options, draft, external_data)
         training = plan_training(call)
         try:
@@ -39,10 +32,6 @@ def run(
             if not training.mode_dependent:
                 raise
             write(training.without_mode_dependent(call, error))
-        data = draft.with_name(f"{draft.name}.data")
-        if data.exists():
-            data.replace(path.with_name(data.name))
-        draft.replace(path)
 
 
 def write_proven(
@@ -62,18 +51,11 @@ def write_proven(
         described = manifest.describe(model.graph, tensors, weights, options)
         if training.why_not_trainable:
             described["why_not_trainable"] = training.why_not_trainable
-        model.metadata_props[manifest.KEY] = json.dumps(described)
+        model.metadata_props[MANIFEST_KEY] = json.dumps(described)
         save(model, draft, external_data)
         assumes = proof.prove(draft, call, options.frozen_keys(weights), guards)
     if assumes:
         # The proof has changed the tensors that `model` shares with the module.
         written = ir.load(draft, format="protobuf")
-        written.metadata_props[manifest.KEY] = json.dumps(described | {"assumes": assumes})
+        written.metadata_props[MANIFEST_KEY] = json.dumps(described | {"assumes": assumes})
         ir.save(written, draft, format="protobuf")
-
-
-def save(model: ir.Model, path: Path, external_data: bool) -> None:
-    tensors = [value.const_value for value in model.graph.initializers.values()]
-    large = sum(tensor.nbytes for tensor in tensors if tensor is not None) >= INLINE_BYTES
-    data = f"{path.name}.data" if external_data or large else None
-    ir.save(model, path, format="protobuf", external_data=data)

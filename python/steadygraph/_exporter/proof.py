@@ -13,29 +13,15 @@ import torch
 from torch import nn
 
 from steadygraph._errors import Error, ExportError, quoted, summary
-from steadygraph._exporter import assumptions, choices, manifest
+from steadygraph._exporter import assumptions, choices, comparison
 from steadygraph._exporter.assumptions import Guards, Sizes
+from steadygraph._exporter.comparison import JITTER, PERTURBATIONS
+from steadygraph._exporter.files import MANIFEST_KEY
 from steadygraph._exporter.signature import Call
 from steadygraph._model import load
 
-PERTURBATIONS = (0.3, 0.03, 0.003)
-"""The most by which an element moves, as a share of itself. Zeros move by up to this much.
-
-The first that leaves the network stable is used: a large change in batch norm's statistics can make
-a deep one so chaotic that no two runtimes agree.
-"""
-STABLE = 2e-3
-"""The most that `JITTER` moves a stable network's results, as a share of their largest value."""
-TOLERANCE = 2e-4
-"""The difference that is allowed, as a share of an output's largest value."""
-JITTER = 2e-6
-"""A change in the weights whose effect exceeds that of float32 rounding, but not by much."""
-MAX_SLACK = 0.01
-"""The most that is put down to amplified rounding, as a share of the output's largest value."""
 LARGE_GAIN = 100.0
 """Inputs are also scaled by this, to tell apart two code paths that agree on small values."""
-NEAR_TIES = 0.01
-"""The share of an integer output that rounding may tip the other way."""
 
 
 class Reference(NamedTuple):
@@ -95,12 +81,12 @@ class FileUnderTest:
         model = ir.load(path, format="protobuf")
         self.names = [str(value.name) for value in model.graph.outputs]
         self.sampled = choices.sampled_outputs(model.graph)
-        described = json.loads(model.metadata_props[manifest.KEY])
+        described = json.loads(model.metadata_props[MANIFEST_KEY])
         try:
             self._model = load(path, threads=torch.get_num_threads(), in_place=True)
             if choices.fix_draws(model.graph):
                 described["nodes"] = len(model.graph)
-                model.metadata_props[manifest.KEY] = json.dumps(described)
+                model.metadata_props[MANIFEST_KEY] = json.dumps(described)
                 ir.save(model, fixed := path.with_name(f"{path.name}.proof"), format="protobuf")
                 self._model = load(fixed, threads=torch.get_num_threads(), in_place=True)
             self._model.restore(state)
@@ -189,7 +175,7 @@ def make_reference(
             )
         reference = with_slack(call, frozen_keys, reference)
         pairs = zip(reference.results, reference.slack, strict=True)
-        if all(slack <= STABLE * scale_of(result) for result, slack in pairs):
+        if all(comparison.is_stable(as_array(result), slack) for result, slack in pairs):
             break
     if same := [name for name, size in reference.sizes.items() if size == call.sizes[name]]:
         warn(f"{quoted(same)} proven only at the example's size, as the module refused others")
@@ -274,34 +260,15 @@ def with_slack(call: Call, frozen_keys: set[str], reference: Reference) -> Refer
             value.mul_(1 + JITTER * torch.randn_like(value))
     jittered = run_module(call, reference.sizes, reference.inputs)
     slack = [
-        float((first.double() - second.double()).abs().nan_to_num(posinf=0.0).max())
-        if first.numel() and first.shape == second.shape
-        else 0.0
+        comparison.largest_gap(as_array(first), as_array(second))
         for first, second in zip(reference.results, jittered.results, strict=True)
     ]
     return reference._replace(slack=slack)
 
 
-def scale_of(result: torch.Tensor) -> float:
-    """The largest magnitude, leaving out masked logits, which would drown the rest."""
-    sizes = result.double().abs().nan_to_num(posinf=0.0)
-    ordinary = sizes[sizes < 1e8]
-    return float((ordinary if ordinary.numel() else sizes).max()) if result.numel() else 0.0
+def as_array(tensor: torch.Tensor) -> comparison.Array:
+    return (tensor.double() if tensor.is_floating_point() else tensor).numpy(force=True)
 
 
 def difference(ours: torch.Tensor, theirs: torch.Tensor, slack: float) -> str | None:
-    """Says how two results differ, unless rounding explains it."""
-    if ours.shape != theirs.shape:
-        return f"has shape {tuple(ours.shape)} instead of {tuple(theirs.shape)}"
-    if not theirs.is_floating_point():
-        wrong = int((ours != theirs).sum())
-        allowed = NEAR_TIES * theirs.numel()
-        return f"differs in {wrong} of {theirs.numel()} places" if wrong > allowed else None
-    scale = scale_of(theirs)
-    own = theirs.abs().nan_to_num(posinf=0.0)
-    is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
-    gap = torch.where(is_same, 0.0, (ours - theirs).abs())
-    allowance = TOLERANCE * own.clamp(min=scale) + min(slack, MAX_SLACK * scale) + 1e-7
-    if (gap <= allowance).all():
-        return None
-    return f"is off by {float(gap.max()):.3g} at a scale of {scale:.3g}"
+    return comparison.difference(as_array(ours), as_array(theirs), slack)
