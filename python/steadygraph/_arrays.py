@@ -4,8 +4,9 @@
 # ruff: noqa: ANN401
 
 import contextlib
+import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,12 +24,27 @@ ANY_MODE = contextlib.nullcontext()
 Streams = dict[str, tuple[int, int]]
 
 
-def flatten(tensors: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+def is_tensor(value: object) -> bool:
+    return hasattr(value, "__dlpack__") or hasattr(value, "__array__")
+
+
+def children(node: Any) -> Iterable[tuple[Any, Any]]:
+    """The parts of a mapping, list, tuple or dataclass, each with its key, index or field."""
+    if isinstance(node, Mapping):
+        return node.items()
+    if isinstance(node, list | tuple):
+        return zip(getattr(node, "_fields", range(len(node))), node, strict=True)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return [(field.name, getattr(node, field.name, None)) for field in dataclasses.fields(node)]
+    return ()
+
+
+def flatten(tensors: object, prefix: str = "") -> Iterator[tuple[str, object]]:
     """As in a file, nested keys are joined with dots, and what is no tensor is passed over."""
-    for key, value in tensors.items():
-        if hasattr(value, "__dlpack__") or hasattr(value, "__array__"):
+    for key, value in children(tensors):
+        if is_tensor(value):
             yield f"{prefix}{key}", value
-        elif isinstance(value, Mapping):
+        else:
             yield from flatten(value, f"{prefix}{key}.")
 
 
