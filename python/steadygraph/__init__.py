@@ -25,6 +25,7 @@ from steadygraph._errors import (
     RestoreError,
 )
 from steadygraph._export import export
+from steadygraph._export_foreign import export_jax, export_keras, export_with
 from steadygraph._follower import Follower, hold, release
 from steadygraph._language_model import LanguageModel
 from steadygraph._model import Model, estimate, load
@@ -72,6 +73,9 @@ __all__ = [
     "devices",
     "estimate",
     "export",
+    "export_jax",
+    "export_keras",
+    "export_with",
     "hold",
     "load",
     "memory",

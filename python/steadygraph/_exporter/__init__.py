@@ -1,1 +1,1 @@
-"""The steps of an export. `pipeline` puts them in order."""
+"""The steps of an export. `pipeline` puts them in order, and `foreign` has other frameworks'."""
