@@ -124,13 +124,13 @@ impl<'a> ExportAnalysis<'a> {
         let folded = names.filter(|name| weights.contains(name) && is_folded_by_tf2onnx(name));
         if let Some(evidence) = evidence("tf2onnx folded or rearranged weights into", folded) {
             return Some(format!(
-                "{evidence}, which no checkpoint holds; export the model anew for each set of weights"
+                "{evidence}, which no checkpoint holds; export it with `steadygraph.export_keras`"
             ));
         }
         let evidence = evidence("there is no bias after", self.unbiased(&weights).into_iter())?;
         Some(format!(
             "{evidence}, and tf2onnx drops a bias that is 0, as a new layer's is, without a trace; \
-             export the model again once each layer has a bias that is not 0"
+             export it with `steadygraph.export_keras`"
         ))
     }
 
