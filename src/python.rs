@@ -6,7 +6,7 @@ pub use crate::fork::hooks::{
 };
 pub use crate::interrupt::Interrupt;
 pub use crate::memory::host::host_bytes;
-pub use crate::onnx::stripped::{load_and_strip, load_stripped};
+pub use crate::onnx::stripped::{load_and_strip, load_bytes_and_strip, load_stripped};
 pub use crate::runtime::{DeviceOutput, StartReason, StartingFollower, parse_dtype};
 
 use crate::checkpoint::Stamp;

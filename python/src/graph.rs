@@ -111,6 +111,12 @@ impl Graph {
     }
 
     #[staticmethod]
+    fn load_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> Outcome<(Self, Bound<'py, PyBytes>)> {
+        let (graph, stripped) = without_gil(py, || __python::load_bytes_and_strip(bytes))?;
+        Ok((Self(graph), PyBytes::new(py, &stripped)))
+    }
+
+    #[staticmethod]
     fn fill(py: Python<'_>, stripped: &[u8], weights: Named<'_>) -> Outcome<Self> {
         let borrowed = BorrowedTensors::of_all(&weights, Device::Cpu)?;
         let views = named(&weights, &borrowed);

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
     Weights = dict[str, NDArray[Any]]
 
+ModelFile = Location | bytes | bytearray | memoryview
+
 PICKLE_FORMAT = 1
 # The format fixes the keys of `settings`, and lets the parts gain optional ones.
 OPTIONAL_PARTS = ("seed", "dtype", "follower_threads", "precision")
@@ -94,8 +96,15 @@ class Source:
         return _native.Graph.fill(self.outline, list(weights.items()))
 
 
+def read_graph(path: ModelFile) -> tuple[_native.Graph, bytes]:
+    """Also gives the file without its weights."""
+    if isinstance(path, bytes | bytearray | memoryview):
+        return _native.Graph.load_bytes(bytes(path))
+    return _native.Graph.load(path)
+
+
 def load(
-    path: Location,
+    path: ModelFile,
     *,
     threads: int | None = None,
     device: str | DeviceInfo = "cpu",
@@ -113,7 +122,7 @@ def load(
     """Compiles an ONNX file, with its own weights as version 0.
 
     Args:
-        path: The file. It is not read again.
+        path: The file, or its bytes if it has no external data. It is not read again.
         threads: The most for a run or a restore. The default is one per core; small work uses one.
         device: "cpu", "cuda" or "cuda:N".
         state: Maps an input to the output that is its next value. Sessions keep such pairs.
@@ -145,13 +154,13 @@ def load(
         name_of(precision),
     )
     settings.options()
-    graph, outline = _native.Graph.load(path)
+    graph, outline = read_graph(path)
     source = Source(outline, settings, graph.why_not_restorable())
     return source.start(graph, Version(0), bool(initial_weights))
 
 
 def estimate(
-    path: Location,
+    path: ModelFile,
     sizes: Mapping[str, int] | None = None,
     *,
     train: bool = False,
@@ -168,7 +177,7 @@ def estimate(
     settings = Settings(
         str(device), carried(state), dict(capacity or {}), in_place, dtype=name_of(dtype)
     )
-    graph = _native.Graph.load(path)[0]
+    graph = read_graph(path)[0]
     if train and (state or capacity):
         raise ArgumentError("a trainer keeps no state, so `train` takes no `state` or `capacity`")
     if train:

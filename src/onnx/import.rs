@@ -138,7 +138,7 @@ fn check_manifest_length(model: &proto::Model) -> Result<()> {
 }
 
 /// Lists a graph and its subgraphs at any depth.
-fn all_graphs(graph: &proto::Graph) -> impl Iterator<Item = &proto::Graph> {
+pub(super) fn all_graphs(graph: &proto::Graph) -> impl Iterator<Item = &proto::Graph> {
     let mut graphs = vec![graph];
     std::iter::from_fn(move || {
         let graph = graphs.pop()?;
@@ -151,7 +151,7 @@ fn attributes(graph: &proto::Graph) -> impl Iterator<Item = &proto::Attribute> {
     graph.nodes.iter().flat_map(|node| &node.attributes)
 }
 
-fn own_tensors(graph: &proto::Graph) -> impl Iterator<Item = &proto::Tensor> {
+pub(super) fn own_tensors(graph: &proto::Graph) -> impl Iterator<Item = &proto::Tensor> {
     let constants = attributes(graph).filter_map(|attribute| attribute.tensor.as_ref());
     graph.initializers.iter().chain(constants)
 }

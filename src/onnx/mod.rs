@@ -11,6 +11,7 @@ mod context;
 mod export;
 mod exporters;
 mod import;
+mod in_memory;
 mod initializers;
 mod manifest;
 pub(crate) mod metadata;
@@ -44,6 +45,19 @@ use std::sync::Arc;
 #[track_caller]
 pub fn load(path: impl AsRef<Path>) -> Result<Graph> {
     with_weights_read(open(path.as_ref())?)
+}
+
+/// As [`load`], for the bytes of a model's file. One with external data is refused.
+///
+/// ```
+/// let bytes = std::fs::read("examples/cartpole/policy.onnx").unwrap();
+/// let graph = steadygraph::onnx::load_bytes(&bytes)?;
+/// assert_eq!(graph.entries()[0].inputs()[0].name(), "obs");
+/// # Ok::<(), steadygraph::Error>(())
+/// ```
+#[track_caller]
+pub fn load_bytes(bytes: &[u8]) -> Result<Graph> {
+    Ok(in_memory::read(bytes)?.0)
 }
 
 /// As [`load`], but large weights stay in their files, for a model to stream from.
@@ -95,11 +109,14 @@ fn decode(bytes: Vec<u8>, absent_bytes: usize) -> Result<proto::Model> {
 fn check_file(found: &std::fs::Metadata) -> Result<()> {
     // A pipe or a device may never end. Reading a folder gives its own error.
     ensure!(found.is_file() || found.is_dir(), InvalidArgument, "it is not a file");
+    check_length(found.len())
+}
+
+fn check_length(bytes: u64) -> Result<()> {
     ensure!(
-        found.len() <= i32::MAX as u64,
+        bytes <= i32::MAX as u64,
         Unsupported,
-        "it has {} bytes: the limit of an ONNX file is 2 GiB, and larger weights go in external data",
-        found.len()
+        "it has {bytes} bytes: the limit of an ONNX file is 2 GiB, and larger weights go in external data"
     );
     Ok(())
 }

@@ -2,7 +2,7 @@
 //! weights it makes that model again in another process, even if the file has changed or gone.
 
 use super::initializers::Initializers;
-use super::{import, proto, read, tensors};
+use super::{import, in_memory, proto, read, tensors};
 use crate::error::{Error, Result, error};
 use crate::graph::{Graph, InitialValue, TensorInfo};
 use crate::tensor::Tensor;
@@ -17,7 +17,24 @@ const LEFT_OUT: i32 = -1;
 /// Gives the graph, whose large weights stay in their files, and the stripped file.
 #[track_caller]
 pub fn load_and_strip(path: &Path) -> Result<(Graph, Vec<u8>)> {
-    let (graph, mut model, mut initializers) = read(path)?;
+    let (graph, model, mut initializers) = read(path)?;
+    strip(graph, model, path, |position, tensor| initializers.absent(position, tensor))
+}
+
+/// As [`load_and_strip`], for the bytes of a file.
+#[track_caller]
+pub fn load_bytes_and_strip(bytes: &[u8]) -> Result<(Graph, Vec<u8>)> {
+    let (graph, model) = in_memory::read(bytes)?;
+    strip(graph, model, Path::new(""), |_, _| Ok(None))
+}
+
+/// `absent` gives the data of an initializer, if the decoded model lacks it.
+fn strip(
+    graph: Graph,
+    mut model: proto::Model,
+    path: &Path,
+    mut absent: impl FnMut(usize, &proto::Tensor) -> Result<Option<Tensor>>,
+) -> Result<(Graph, Vec<u8>)> {
     let variables: HashSet<_> = graph.variables().iter().map(TensorInfo::name).collect();
     if let Some(main) = &mut model.graph {
         for (position, tensor) in main.initializers.iter_mut().enumerate() {
@@ -26,7 +43,7 @@ pub fn load_and_strip(path: &Path) -> Result<(Graph, Vec<u8>)> {
                 let data_location = LEFT_OUT;
                 *tensor =
                     proto::Tensor { name, dims, data_type, data_location, ..Default::default() };
-            } else if let Some(constant) = initializers.absent(position, tensor)? {
+            } else if let Some(constant) = absent(position, tensor)? {
                 *tensor = tensors::encode(&tensor.name, &constant);
             }
         }

@@ -123,3 +123,24 @@ def test_the_command_line_takes_a_dtype_and_needs_no_weight_that_it_replaces(tmp
     wide, narrow = (json.loads(it.stdout)["weights_bytes"] for it in estimates)
     assert wide == 2 * narrow
     assert "must be f32, bf16 or f16" in command("estimate model.onnx --dtype int8").stderr
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray, memoryview])
+def test_a_model_loads_from_its_bytes(path, kind):
+    weights, x = chain(path, 2, 64), np.ones((3, 64), "f")
+    data = kind(path.read_bytes())
+    path.unlink()
+    model = sg.load(data, threads=1)
+    assert_allclose(model.run(x)["x2"], x @ weights["w0"] @ weights["w1"], rtol=1e-5)
+    model.restore({**weights, "w1": np.eye(64, dtype="f")})
+    assert_allclose(pickle.loads(pickle.dumps(model)).run(x)["x2"], x @ weights["w0"], rtol=1e-5)
+    assert sg.estimate(data, {"batch": 3}).total_bytes > 2 * 64 * 64 * 4
+    with pytest.raises(sg.Error, match=r"the model's bytes: .* truncated"):
+        sg.load(data[:-100])
+
+
+def test_bytes_take_no_external_data_from_the_working_directory(path, monkeypatch):
+    chain(path, 1, 64, save_as_external_data=True, location="data")
+    monkeypatch.chdir(path.parent)
+    with pytest.raises(sg.Error, match="`w0` lies in the external data `data`; load the model by"):
+        sg.load(path.read_bytes())
