@@ -131,3 +131,12 @@ def test_a_restore_is_right_or_refused(path, net, trap, recipe):
         assert recipe not in ("raw", "safe legacy") and "export it again" in outcome
     else:
         np.testing.assert_allclose(outcome, module(x).detach(), atol=1e-5)
+
+
+def test_pixels_of_a_named_size_are_flattened_for_a_product(path):
+    def weight(name, *shape):
+        return f"float{list(shape)} {name} = {{{', '.join(map(str, ramp(*shape).flat))}}}"
+
+    steps = ["Conv({x}, w)", "Reshape({x}, rows)", "Gemm<transB=1>({x}, fc)"]
+    constants = [weight("w", 4, 1, 2), weight("fc", 2, 12), "int64[2] rows = {0, 12}"]
+    assert_as_onnx_runtime(chain(path, "b,1,n", steps, ", ".join(constants)), ramp(2, 1, 4))

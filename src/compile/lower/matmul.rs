@@ -48,11 +48,13 @@ impl Lowering<'_> {
             return None;
         };
         let x = self.values.get(&flat.operands[0]).filter(|x| x.shape.len() > 2)?;
-        let (stored, taps) = (x.transposed(&with_last(1, x.shape.len())), &x.shape[2..]);
+        let stored = x.transposed(&with_last(1, x.shape.len()));
+        // The pixels' axes may be named, but packing comes before any run has given their sizes.
+        let (k, channels) = (k.as_usize()?, x.shape[1].as_usize()?);
         let suits = x.shape[0] == *rows
-            && (stored.is_dense() && !x.is_dense() && k.as_usize().is_some_and(|k| k > 0))
+            && (stored.is_dense() && !x.is_dense() && k > 0 && k.is_multiple_of(channels))
             && (self.stage_of(weights) == Stage::Assign && weights.is_dense_along(0));
-        Some((stored.reshaped(&flat.ty.shape).filter(|_| suits)?, element_count(taps)))
+        Some((stored.reshaped(&flat.ty.shape).filter(|_| suits)?, (k / channels).into()))
     }
 
     pub(super) fn emit_matmul(
