@@ -69,6 +69,7 @@ STATIC_INPUTS = {
     "Expand": [1],
     "If": [0],
     "LogCumSumExp": [1],
+    "Loop": [0, 1],
     "MaxUnpool": [2],
     "OneHot": [1],
     "Pad": [1, 3],

@@ -105,24 +105,32 @@ impl Graph {
     fn load(
         py: Python<'_>,
         #[pyo3(from_py_with = protected)] path: PathBuf,
+        sizes: Sizes,
     ) -> Outcome<(Self, Bound<'_, PyBytes>)> {
-        let (graph, stripped) = without_gil(py, || __python::load_and_strip(&path))?;
+        let (graph, stripped) =
+            without_gil(py, || __python::load_and_strip(&path, &borrowed(&sizes)))?;
         Ok((Self(graph), PyBytes::new(py, &stripped)))
     }
 
     #[staticmethod]
-    fn load_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> Outcome<(Self, Bound<'py, PyBytes>)> {
-        let (graph, stripped) = without_gil(py, || __python::load_bytes_and_strip(bytes))?;
+    fn load_bytes<'py>(
+        py: Python<'py>,
+        bytes: &[u8],
+        sizes: Sizes,
+    ) -> Outcome<(Self, Bound<'py, PyBytes>)> {
+        let (graph, stripped) =
+            without_gil(py, || __python::load_bytes_and_strip(bytes, &borrowed(&sizes)))?;
         Ok((Self(graph), PyBytes::new(py, &stripped)))
     }
 
     #[staticmethod]
-    fn fill(py: Python<'_>, stripped: &[u8], weights: Named<'_>) -> Outcome<Self> {
+    fn fill(py: Python<'_>, stripped: &[u8], weights: Named<'_>, sizes: Sizes) -> Outcome<Self> {
+        let sizes = borrowed(&sizes);
         let borrowed = BorrowedTensors::of_all(&weights, Device::Cpu)?;
         let views = named(&weights, &borrowed);
         Ok(Self(without_gil(py, || {
             let copies = views.iter().map(|(name, view)| Ok(((*name).into(), view.to_tensor()?)));
-            __python::load_stripped(stripped, copies.collect::<steadygraph::Result<_>>()?)
+            __python::load_stripped(stripped, copies.collect::<steadygraph::Result<_>>()?, &sizes)
         })?))
     }
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from steadygraph import _native
 from steadygraph._devices import DeviceInfo
-from steadygraph._errors import ArgumentError, of_kind
+from steadygraph._errors import ArgumentError, Error, of_kind
 from steadygraph._follower import Follower
 from steadygraph._records import TensorInfo, Version
 from steadygraph._restorable import Restorable
@@ -25,7 +25,7 @@ ModelFile = Location | bytes | bytearray | memoryview
 
 PICKLE_FORMAT = 1
 # The format fixes the keys of `settings`, and lets the parts gain optional ones.
-OPTIONAL_PARTS = ("seed", "dtype", "follower_threads", "precision")
+OPTIONAL_PARTS = ("seed", "dtype", "follower_threads", "precision", "sizes")
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Settings:
     dtype: str = "f32"
     follower_threads: int | None = None
     precision: str = "f32"
+    sizes: dict[str, int] = field(default_factory=dict)
 
     def options(self, initial_weights: bool = True) -> _native.Options:
         least = {"threads": 1, "follower_threads": 1, "seed": 0}
@@ -93,14 +94,15 @@ class Source:
         return Model._of(_native.Core(graph, options, astuple(version)), self)
 
     def graph(self, weights: Weights) -> _native.Graph:
-        return _native.Graph.fill(self.outline, list(weights.items()))
+        sizes = sizes_of(self.settings.sizes)
+        return _native.Graph.fill(self.outline, list(weights.items()), sizes)
 
 
-def read_graph(path: ModelFile) -> tuple[_native.Graph, bytes]:
+def read_graph(path: ModelFile, sizes: Mapping[str, int] | None) -> tuple[_native.Graph, bytes]:
     """Also gives the file without its weights."""
     if isinstance(path, bytes | bytearray | memoryview):
-        return _native.Graph.load_bytes(bytes(path))
-    return _native.Graph.load(path)
+        return _native.Graph.load_bytes(bytes(path), sizes_of(sizes))
+    return _native.Graph.load(path, sizes_of(sizes))
 
 
 def load(
@@ -118,6 +120,7 @@ def load(
     precision: object = "f32",
     initial_weights: bool = True,
     follower_threads: int | None = None,
+    sizes: Mapping[str, int] | None = None,
 ) -> Model:
     """Compiles an ONNX file, with its own weights as version 0.
 
@@ -139,6 +142,8 @@ def load(
             first restore, which must feed all variables.
         follower_threads: The most for a follower's restore. The default is 1 on the CPU, which
             leaves `threads` to the runs, and `threads` on a GPU.
+        sizes: Fixes named sizes of the inputs, as in `{"samples": 512}`. A file needs this if it
+            branches on a size, and both branches are valid.
     """
     settings = Settings(
         str(device),
@@ -152,9 +157,10 @@ def load(
         name_of(dtype),
         follower_threads,
         name_of(precision),
+        dict(sizes_of(sizes)),
     )
     settings.options()
-    graph, outline = read_graph(path)
+    graph, outline = read_graph(path, sizes)
     source = Source(outline, settings, graph.why_not_restorable())
     return source.start(graph, Version(0), bool(initial_weights))
 
@@ -177,7 +183,13 @@ def estimate(
     settings = Settings(
         str(device), carried(state), dict(capacity or {}), in_place, dtype=name_of(dtype)
     )
-    graph = read_graph(path)[0]
+    try:
+        graph = read_graph(path, None)[0]
+    except Error as error:
+        if not sizes or error.kind != "Unsupported":
+            raise
+        # The file may load only with its sizes fixed.
+        graph, sizes = read_graph(path, sizes)[0], None
     if train and (state or capacity):
         raise ArgumentError("a trainer keeps no state, so `train` takes no `state` or `capacity`")
     if train:

@@ -13,11 +13,11 @@ from safetensors.numpy import load_file, save_file
 BINARY = Path(__file__).parents[2] / "target/debug/steadygraph"
 
 
-def run(path, inputs, weights=None):
+def run(path, inputs, weights=None, flags=()):
     """Gives the first output, or the message of a refusal."""
     given, taken, checkpoint = (path.with_name(name) for name in ("in", "out", "weights"))
     save_file(inputs, given)
-    command = [BINARY, "run", path, "--input", given, "--output", taken]
+    command = [BINARY, "run", path, "--input", given, "--output", taken, *flags]
     if weights is not None:
         save_file(weights, checkpoint)
         command += ["--weights", checkpoint]
@@ -131,6 +131,13 @@ def test_a_restore_is_right_or_refused(path, net, trap, recipe):
         assert recipe not in ("raw", "safe legacy") and "export it again" in outcome
     else:
         np.testing.assert_allclose(outcome, module(x).detach(), atol=1e-5)
+
+
+def test_the_command_fixes_a_named_size(path):
+    chain(path, "2,n", ["ReduceProd<keepdims=0>({x}, one)"], "int64[1] one = {1}")
+    assert "`--size n=N`" in run(path, {"x": ramp(2, 3)})
+    got = run(path, {"x": ramp(2, 3)}, flags=["--size", "n=3"])
+    np.testing.assert_allclose(got, ramp(2, 3).prod(1), rtol=1e-6)
 
 
 def test_pixels_of_a_named_size_are_flattened_for_a_product(path):

@@ -25,6 +25,22 @@ pub(super) struct ModelArgs {
     pub(super) compute: ComputeArgs,
     #[command(flatten)]
     pub(super) storage: StorageArgs,
+    #[command(flatten)]
+    sizes: SizeArgs,
+}
+
+#[derive(Args)]
+pub(super) struct SizeArgs {
+    /// Fix a named size of the inputs while loading, such as samples=512; may be repeated
+    #[arg(long, value_name = "NAME=N", value_parser = named_size, help_heading = None)]
+    pub(super) size: Vec<(String, usize)>,
+}
+
+impl SizeArgs {
+    pub(super) fn open(&self, path: &Path) -> Result<Graph> {
+        let sizes = Vec::from_iter(self.size.iter().map(|(name, size)| (name.as_str(), *size)));
+        crate::onnx::open_with_sizes(path, &sizes)
+    }
 }
 
 #[derive(Args)]
@@ -63,7 +79,7 @@ pub(super) struct ComputeArgs {
 impl ModelArgs {
     /// Its weights stay in the file until a model or a trainer is made of it.
     pub(super) fn graph(&self) -> Result<Graph> {
-        crate::onnx::open(&self.path)
+        self.sizes.open(&self.path)
     }
 
     pub(super) fn options(&self) -> Result<Options> {
@@ -71,7 +87,7 @@ impl ModelArgs {
     }
 
     pub(super) fn model(&self, options: Options) -> Result<Model> {
-        Model::load(&self.path, options)
+        Model::new(&self.graph()?, options)
     }
 }
 
@@ -239,4 +255,11 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=')
         .map(|(a, b)| (a.into(), b.into()))
         .ok_or("expected two names with `=` between them")
+}
+
+pub(super) fn named_size(text: &str) -> Result<(String, usize), &'static str> {
+    let size = text
+        .rsplit_once('=')
+        .and_then(|(name, value)| Some((name.trim().into(), value.trim().parse().ok()?)));
+    size.ok_or("expected a name and a whole number, such as batch=256")
 }

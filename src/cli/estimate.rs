@@ -1,4 +1,4 @@
-use super::arguments::{ModelArgs, count};
+use super::arguments::{ModelArgs, count, named_size};
 use super::regression::regression;
 use super::report::Report;
 use crate::memory::{self, human_bytes};
@@ -90,11 +90,4 @@ impl EstimateCommand {
         }
         Ok(Report::new(text, json))
     }
-}
-
-fn named_size(text: &str) -> Result<(String, usize), &'static str> {
-    let size = text
-        .rsplit_once('=')
-        .and_then(|(name, value)| Some((name.trim().into(), value.trim().parse().ok()?)));
-    size.ok_or("expected a name and a whole number, such as batch=256")
 }

@@ -1,4 +1,4 @@
-use super::arguments::{BindingArgs, StorageArgs};
+use super::arguments::{BindingArgs, SizeArgs, StorageArgs};
 use super::report::Report;
 use crate::checkpoint::discover::{self, Query};
 use crate::checkpoint::{ReadBuffers, Reader, TensorData};
@@ -29,6 +29,8 @@ pub(super) struct InspectCommand {
     names: BindingArgs,
     #[command(flatten)]
     storage: StorageArgs,
+    #[command(flatten)]
+    sizes: SizeArgs,
 }
 
 impl InspectCommand {
@@ -38,11 +40,12 @@ impl InspectCommand {
         }
         let for_models = self.nodes || self.dot || self.weights.is_some();
         ensure!(!for_models, InvalidArgument, "--nodes, --dot and --weights need an ONNX model");
+        ensure!(self.sizes.size.is_empty(), InvalidArgument, "--size needs an ONNX model");
         checkpoint(&self.path)
     }
 
     fn model(&self) -> Result<Report> {
-        let graph = crate::onnx::open(&self.path)?;
+        let graph = self.sizes.open(&self.path)?;
         if self.dot {
             return Ok(Report::new(graph.to_dot(), json!({"dot": graph.to_dot()})));
         }

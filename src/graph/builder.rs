@@ -294,6 +294,18 @@ impl GraphBuilder {
         &self.nodes
     }
 
+    /// Removes the nodes after the first `count`, none of which may be a variable or in an entry.
+    #[cfg(feature = "onnx")]
+    pub(crate) fn truncate(&mut self, count: usize) {
+        self.nodes.truncate(count);
+        self.open_scan = self.open_scan.filter(|&scan| scan < count);
+    }
+
+    #[cfg(feature = "onnx")]
+    pub(crate) fn is_in_scan(&self) -> bool {
+        self.open_scan.is_some()
+    }
+
     fn info(&self, name: &str, value: Value) -> Result<TensorInfo> {
         let Node { ty, origin, .. } = self.node(value)?;
         Ok(TensorInfo { name: name.into(), ty: ty.clone(), node: value.node, line: origin.line })

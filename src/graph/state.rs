@@ -94,6 +94,7 @@ impl Graph {
             ensure!(found, InvalidArgument, "no axis of the state has the length `{size}`");
         }
         for entry in &mut entries {
+            entry.leave_dummies_empty();
             entry.check_next_state(&self.structure)?;
         }
         let Structure { nodes, variables, naming, .. } = &*self.structure;
@@ -145,6 +146,21 @@ impl Entry {
         self.growths.retain(|growth| growth.name != name);
         self.growths.push(Growth { name: name.into(), capacity, next: next.clone() });
         true
+    }
+
+    /// A state that is its own next value stays zeros, so a length that nothing sets may be 0.
+    fn leave_dummies_empty(&mut self) {
+        let pairs = self.state.iter().zip(&self.next_state);
+        let dims =
+            pairs.filter(|(now, next)| now.node == next.node).flat_map(|(now, _)| now.shape());
+        let is_given = |dim: &Dim| self.inputs.iter().any(|input| input.shape().contains(dim));
+        let is_shared =
+            |dim: &Dim| self.state.iter().filter(|it| it.shape().contains(dim)).count() > 1;
+        let unset =
+            dims.filter(|dim| !is_given(dim) && !is_shared(dim) && self.growth_of(dim).is_none());
+        for name in Vec::from_iter(unset.filter_map(Dim::name).map(String::from)) {
+            self.let_grow(&name, 0);
+        }
     }
 
     /// Checks that each next value fits its input, or leaves that to the runs.

@@ -93,7 +93,11 @@ pub(super) fn entry_conditions(
     let needed = reachable(nodes, tensors.chain(updates.iter().copied()));
     let input_nodes: HashSet<NodeId> = inputs.iter().map(|input| input.node).collect();
     let (mut conditions, mut seen) = (Vec::new(), HashSet::new());
-    for (id, node) in nodes.iter().enumerate().filter(|&(id, _)| needed[id]) {
+    // What a node states outright explains a refusal better than what follows from it.
+    let (stated, others): (Vec<_>, Vec<_>) = (0..nodes.len())
+        .filter(|&id| needed[id])
+        .partition(|&id| matches!(nodes[id].op, Op::Assume(_)));
+    for (id, node) in stated.into_iter().chain(others).map(|id| (id, &nodes[id])) {
         match &node.op {
             Op::Input(name) => {
                 let listed = input_nodes.contains(&id);

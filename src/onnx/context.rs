@@ -4,9 +4,10 @@ use super::budget::{check_list_length, dim_bytes};
 use super::import::{Importer, OnnxValue};
 use super::partial_eval::{fixed_count, scalars};
 use super::proto::kind;
+use super::sizes::fixing_cure;
 use super::{ops, proto, tensors};
 use crate::error::{Error, Result, ensure, error, quoted};
-use crate::graph::{GraphBuilder, Scalar, Value};
+use crate::graph::{GraphBuilder, Op, Scalar, Value, reachable};
 use crate::tensor::{DType, Dim, Element, Tensor, check_terms};
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
@@ -94,7 +95,7 @@ impl<'i, 'a> NodeContext<'i, 'a> {
         let value = self.arg(position)?;
         self.evaluate_statically(value)?;
         let dims = self.importer.evaluator.dims(value.node);
-        let dims = dims.ok_or_else(|| self.not_known(position))?;
+        let dims = dims.ok_or_else(|| self.not_known(position, value))?;
         self.importer.budget.charge(dim_bytes(&dims)).map(|()| dims)
     }
 
@@ -132,7 +133,7 @@ impl<'i, 'a> NodeContext<'i, 'a> {
         let Some(value) = self.optional(position)? else { return Ok(None) };
         self.evaluate_statically(value)?;
         let tensor = self.importer.evaluator.tensor(value.node);
-        Ok(Some(scalars(tensor.ok_or_else(|| self.not_known(position))?).collect()))
+        Ok(Some(scalars(tensor.ok_or_else(|| self.not_known(position, value))?).collect()))
     }
 
     /// Reads an optional input that must be one constant number.
@@ -161,9 +162,51 @@ impl<'i, 'a> NodeContext<'i, 'a> {
         }
     }
 
-    fn not_known(&self, position: usize) -> Error {
+    /// Explains why an input is not known before a run, by what it is computed from.
+    pub(super) fn not_known(&self, position: usize, value: Value) -> Error {
+        let (nodes, mut inputs, mut weights, mut dims) = (self.nodes(), vec![], vec![], vec![]);
+        let mut varies = false;
+        let is_source = reachable(nodes, [value.node]);
+        for (id, node) in nodes.iter().enumerate().filter(|&(id, _)| is_source[id]) {
+            match &node.op {
+                Op::Input(name) => inputs.push(name),
+                Op::Variable(_) => weights.extend(self.variable_name(self.value(id))),
+                Op::Random { .. } | Op::Scan(_) => varies = true,
+                op => dims.extend(op.hidden_dims().into_iter().chain(&node.ty.shape)),
+            }
+        }
+        let cure = fixing_cure(dims);
+        let (source, cure) = match () {
+            () if !inputs.is_empty() => (format!("the values of the input {}", quoted(inputs)), ""),
+            () if varies => ("a loop's iteration or a random draw".into(), ""),
+            () if !weights.is_empty() => (format!("the weight {}", quoted(weights)), ""),
+            () if !cure.is_empty() => ("a named size".into(), cure.as_str()),
+            () => ("constants that are not evaluated while loading".into(), ""),
+        };
         let name = &self.node.inputs[position];
-        error!(Unsupported, "`{name}` depends on the values in a run, and must be known before it")
+        error!(Unsupported, "`{name}` depends on {source}, and must be known before a run{cure}")
+    }
+
+    /// Whether anything reads the node's output at this position.
+    pub(super) fn is_output_needed(&self, position: usize) -> bool {
+        let Importer { used, returned, .. } = &*self.importer;
+        let name = self.node.outputs.get(position).filter(|name| !name.is_empty());
+        name.is_some_and(|name| used.contains(name.as_str()) || returned.contains(name.as_str()))
+    }
+
+    /// Reads lengths or positions that opsets before `since` give as an attribute.
+    pub(super) fn dims_or_attribute(
+        &mut self,
+        position: usize,
+        name: &str,
+        since: i64,
+    ) -> Result<Vec<Dim>> {
+        if self.opset() >= since {
+            return self.dims(position);
+        }
+        let ints = self.ints(name).ok_or_else(|| error!(InvalidGraph, "`{name}` is missing"))?;
+        check_list_length(ints.len(), name)?;
+        Ok(ints.iter().map(|&int| Dim::int(int)).collect())
     }
 
     pub(super) fn attribute(&self, name: &str) -> Option<&'a proto::Attribute> {
@@ -195,7 +238,11 @@ impl<'i, 'a> NodeContext<'i, 'a> {
     }
 
     pub(super) fn float(&self, name: &str, default: f32) -> f32 {
-        self.of_kind(name, kind::FLOAT).map_or(default, |attribute| attribute.float())
+        self.optional_float(name).unwrap_or(default)
+    }
+
+    pub(super) fn optional_float(&self, name: &str) -> Option<f32> {
+        self.of_kind(name, kind::FLOAT).map(|attribute| attribute.float())
     }
 
     pub(super) fn ints(&self, name: &str) -> Option<&'a [i64]> {

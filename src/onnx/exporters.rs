@@ -232,7 +232,8 @@ fn static_inputs(graph: &proto::Graph) -> HashSet<&str> {
             "ConstantOfShape" | "If" | "Range" => 0..usize::MAX,
             "CumSum" | "Dropout" | "Expand" | "Reshape" | "Resize" | "SequenceAt" | "Slice"
             | "Split" | "SplitToSequence" | "Squeeze" | "Tile" | "Unsqueeze" => 1..usize::MAX,
-            "OneHot" | "Pad" => 1..2,
+            "OneHot" | "Pad" | "TopK" | "Upsample" => 1..2,
+            "Loop" => 0..2,
             op if op.starts_with("Reduce") => 1..2,
             _ => 0..0,
         };

@@ -1,10 +1,12 @@
 //! The walk over a model: inputs, initializers, nodes and outputs.
 
+use super::branches::{Choices, with_valid_branches};
 use super::budget::{ImportBudget, check_count, check_list_length, dim_bytes};
 use super::context::NodeContext;
 use super::exporters::ExportAnalysis;
 use super::initializers::Initializers;
 use super::partial_eval::PartialEvaluator;
+use super::sizes::{FixedSizes, InputSizes, check_fixed};
 use super::{ops, proto, tensors};
 use crate::error::{Result, ensure, error, quoted};
 use crate::graph::{Condition, Graph, GraphBuilder, InitialValue, Op, Origin, Value};
@@ -21,6 +23,10 @@ const MAX_INPUTS: usize = 10_000;
 const MAX_SIZE_NAME_BYTES: usize = 1024;
 /// A manifest is JSON, which takes many times its own size once it is parsed.
 const MAX_MANIFEST_BYTES: usize = 16 << 20;
+
+const OLDEST_OPSET: i64 = 7;
+/// Before that opset these ops meant something else, with no attribute to show it.
+const CHANGED_OPS: [&str; 5] = ["BatchNormalization", "Concat", "Dropout", "PRelu", "Upsample"];
 
 /// Begins the refusal of a run whose sizes the export did not trace.
 const UNTRACED_SIZES: &str =
@@ -52,12 +58,27 @@ pub(super) struct Importer<'a> {
     pub(super) path: &'a Path,
     /// The names of the values that some node computes from.
     pub(super) used: HashSet<&'a str>,
+    /// The names of the values that the outputs copy, and their own.
+    pub(super) returned: HashSet<&'a str>,
+    pub(super) choices: Choices,
+    /// What runs must check beyond the nodes' own needs, each with the words that begin its refusal.
+    pub(super) assumptions: Vec<(Condition, String)>,
+    /// The lengths of the inputs' axes, as the file states them.
+    stated_lengths: Vec<Dim>,
     pub(super) float_types: HashMap<&'a str, DType>,
     pub(super) cancellations: ops::Cancellations<'a>,
     line: &'static Location<'static>,
     /// The main graph's names, then those of each subgraph that is being imported. An output that
     /// is not supported is an error only once it is used.
-    scopes: Vec<HashMap<&'a str, Result<OnnxValue>>>,
+    pub(super) scopes: Vec<HashMap<&'a str, Result<OnnxValue>>>,
+}
+
+/// A point in an import to which it can be rolled back.
+pub(super) struct Mark {
+    nodes: usize,
+    scopes: usize,
+    assumptions: usize,
+    why_not_trainable: Option<String>,
 }
 
 fn is_standard(domain: &str) -> bool {
@@ -68,6 +89,7 @@ pub(super) fn import(
     model: &proto::Model,
     initializers: &mut dyn Initializers,
     path: &Path,
+    fixed: FixedSizes,
     line: &'static Location<'static>,
 ) -> Result<Graph> {
     let graph =
@@ -87,6 +109,10 @@ pub(super) fn import(
         opset,
         path,
         used: used_names(graph),
+        returned: returned_names(graph),
+        choices: Choices::default(),
+        assumptions: Vec::new(),
+        stated_lengths: Vec::new(),
         float_types: HashMap::new(),
         cancellations: ops::Cancellations::new(graph),
         line,
@@ -101,29 +127,20 @@ pub(super) fn import(
     let is_weight = |input: &&proto::ValueInfo| importer.lookup(&input.name).is_ok();
     let inputs: Vec<_> = graph.inputs.iter().filter(|input| !is_weight(input)).collect();
     check_count(inputs.len(), MAX_INPUTS, "inputs")?;
-    // Other exporters' names only look like expressions: their `past + 1` may be any length.
-    let sizes = analysis.manifest.as_ref().map(|_| size_names(&inputs)).unwrap_or_default();
+    let is_passed_through =
+        |name: &str| importer.returned.contains(name) && !importer.used.contains(name);
+    let sizes = InputSizes::new(&inputs, analysis.manifest.is_some(), is_passed_through, fixed);
     let inputs = inputs.into_iter().map(|input| importer.input(input, &sizes));
     let inputs = inputs.collect::<Result<Vec<_>>>()?;
-    let assumes = analysis.manifest.iter().flat_map(|manifest| &manifest.assumes);
-    let assumes = assumes.map(|text| importer.assumption(text, &sizes));
-    let assumes = assumes.collect::<Result<Vec<_>>>()?;
-    graph.nodes.iter().try_for_each(|node| importer.node(node))?;
-    let outputs = graph.outputs.iter().map(|output| {
-        let value = importer.output(output, &assumes)?;
-        Ok((output.name.as_str(), value))
-    });
-    let outputs = outputs.collect::<Result<Vec<_>>>()?;
+    check_fixed(fixed, &importer.stated_lengths)?;
+    for text in analysis.manifest.iter().flat_map(|manifest| &manifest.assumes) {
+        importer.assume(text, &sizes)?;
+    }
+    let outputs = with_valid_branches(&mut importer, |importer| importer.main_graph(graph))?;
 
     importer.builder.origin = Some(Origin { line, label: Some("sealing".into()) });
     importer.builder.entry("main", &inputs, &outputs)?;
     importer.builder.seal()
-}
-
-/// Collects the names of the inputs' axes, which include all named sizes.
-fn size_names<'a>(inputs: &[&'a proto::ValueInfo]) -> HashSet<&'a str> {
-    let shapes = inputs.iter().filter_map(|input| input.tensor_type()?.shape.as_ref());
-    shapes.flat_map(|shape| &shape.dims).map(|dim| dim.name.as_str()).collect()
 }
 
 fn check_manifest_length(model: &proto::Model) -> Result<()> {
@@ -162,7 +179,7 @@ fn used_names(graph: &proto::Graph) -> HashSet<&str> {
         let branches = node.attributes.iter().filter_map(|attribute| attribute.graph.as_ref());
         for branch in branches {
             used.extend(used_names(branch));
-            used.extend(branch.outputs.iter().map(|output| output.name.as_str()));
+            used.extend(returned_names(branch));
         }
         if node.op_type != "Identity"
             || node.outputs.iter().any(|output| used.contains(output.as_str()))
@@ -171,6 +188,16 @@ fn used_names(graph: &proto::Graph) -> HashSet<&str> {
         }
     }
     used
+}
+
+fn returned_names(graph: &proto::Graph) -> HashSet<&str> {
+    let mut names: HashSet<_> = graph.outputs.iter().map(|output| output.name.as_str()).collect();
+    for node in graph.nodes.iter().rev().filter(|node| node.op_type == "Identity") {
+        if node.outputs.iter().any(|output| names.contains(output.as_str())) {
+            names.extend(node.inputs.iter().map(String::as_str));
+        }
+    }
+    names
 }
 
 /// Lists all unsupported ops in one error, so that nobody has to find them one export at a time.
@@ -186,11 +213,61 @@ fn check_ops_are_supported(graph: &proto::Graph) -> Result<()> {
     }
     let lines: String =
         unsupported.iter().map(|(op, nodes)| format!("\n  {op}: {}", quoted(nodes))).collect();
-    ensure!(lines.is_empty(), Unsupported, "these ops are not supported:{lines}");
+    let is_quantized = |op: &String| {
+        ["Quantize", "Dequantize", "QLinear", "Integer", "NBits"]
+            .iter()
+            .any(|part| op.contains(part))
+    };
+    let subject = match unsupported.keys().any(is_quantized) {
+        true => "the model is quantized, so load the float model that it was made from; these ops",
+        false => "these ops",
+    };
+    ensure!(lines.is_empty(), Unsupported, "{subject} are not supported:{lines}");
     Ok(())
 }
 
 impl<'a> Importer<'a> {
+    /// Imports the main graph's nodes, and gives its outputs.
+    fn main_graph(&mut self, graph: &'a proto::Graph) -> Result<Vec<(&'a str, Value)>> {
+        graph.nodes.iter().try_for_each(|node| self.node(node))?;
+        let assumptions = self.assumptions.iter().cloned().chain(self.choices.assumptions());
+        let assumptions: Vec<_> = assumptions.collect();
+        let named = |output: &'a proto::ValueInfo| {
+            Ok((output.name.as_str(), self.output(output, &assumptions)?))
+        };
+        graph.outputs.iter().map(named).collect()
+    }
+
+    pub(super) fn mark(&self) -> Mark {
+        Mark {
+            nodes: self.builder.nodes().len(),
+            scopes: self.scopes.len(),
+            assumptions: self.assumptions.len(),
+            why_not_trainable: self.builder.naming.why_not_trainable.clone(),
+        }
+    }
+
+    /// Undoes what has been imported since. The budget stays charged, so it bounds the retries.
+    pub(super) fn roll_back(&mut self, mark: &Mark) {
+        self.builder.truncate(mark.nodes);
+        self.evaluator.truncate(mark.nodes);
+        self.cancellations.truncate(mark.nodes);
+        self.charged_nodes = self.charged_nodes.min(mark.nodes);
+        self.scopes.truncate(mark.scopes);
+        self.assumptions.truncate(mark.assumptions);
+        self.builder.naming.why_not_trainable = mark.why_not_trainable.clone();
+    }
+
+    /// Gives a named size that no input has, and that differs at each depth of subgraphs.
+    pub(super) fn unused_size(&self) -> Dim {
+        let taken: HashSet<&str> = self.stated_lengths.iter().filter_map(Dim::name).collect();
+        let mut name = format!("iteration{}", self.scopes.len());
+        while taken.contains(name.as_str()) {
+            name.push('_');
+        }
+        Dim::named(&name)
+    }
+
     /// Imports a branch or a body in place, and gives its outputs.
     pub(super) fn inline(
         &mut self,
@@ -258,27 +335,22 @@ impl<'a> Importer<'a> {
         })
     }
 
-    fn assumption(&mut self, text: &str, sizes: &HashSet<&str>) -> Result<Condition> {
-        let condition = Condition::parse(text, &|name| sizes.contains(name));
+    fn assume(&mut self, text: &str, sizes: &InputSizes) -> Result<()> {
+        let condition = Condition::parse(text, &|name| sizes.is_variable(name));
         self.budget.charge(text.len())?;
-        condition.ok_or_else(|| error!(InvalidGraph, "its manifest: `assumes` is malformed"))
+        let condition = condition
+            .ok_or_else(|| error!(InvalidGraph, "its manifest: `assumes` is malformed"))?;
+        self.assumptions.push((condition.map_sides(|dim| sizes.fix(dim)), UNTRACED_SIZES.into()));
+        Ok(())
     }
 
-    /// An axis whose name is an expression over `sizes` has that length.
-    fn input(&mut self, input: &'a proto::ValueInfo, sizes: &HashSet<&str>) -> Result<Value> {
+    fn input(&mut self, input: &'a proto::ValueInfo, sizes: &InputSizes) -> Result<Value> {
         self.with_label(format!("input `{}`", input.name), |this| {
             let ty =
                 input.tensor_type().ok_or_else(|| error!(Unsupported, "it is not a tensor"))?;
             let shape =
                 ty.shape.as_ref().ok_or_else(|| error!(Unsupported, "its rank is unknown"))?;
-            let dim = |(axis, dim): (usize, &proto::Dimension)| match dim.value {
-                Some(length) if length >= 0 => Dim::int(length),
-                _ if dim.name.is_empty() || dim.name == "?" => {
-                    Dim::named(&format!("{}_axis{axis}", input.name))
-                }
-                _ => Dim::parse(&dim.name, &|name| sizes.contains(name))
-                    .unwrap_or_else(|| Dim::named(&dim.name)),
-            };
+            let dim = |(axis, dim)| sizes.stated(&input.name, axis, dim);
             tensors::check_rank(shape.dims.len())?;
             let shape: Vec<Dim> = shape.dims.iter().enumerate().map(dim).collect();
             ensure!(
@@ -287,6 +359,8 @@ impl<'a> Importer<'a> {
                 "the name of a size is too long: the limit is {MAX_SIZE_NAME_BYTES} bytes"
             );
             this.budget.charge(dim_bytes(&shape))?;
+            this.stated_lengths.extend(shape.iter().filter(|dim| dim.fixed().is_none()).cloned());
+            let shape: Vec<Dim> = shape.iter().map(|dim| sizes.fix(dim)).collect();
             let dtype = tensors::dtype(ty.element.into())?;
             this.note_type(&input.name, dtype);
             let value = this.builder.input(&input.name, dtype, &shape)?;
@@ -295,11 +369,25 @@ impl<'a> Importer<'a> {
         })
     }
 
-    fn output(&mut self, output: &proto::ValueInfo, assumes: &[Condition]) -> Result<Value> {
+    fn output(
+        &mut self,
+        output: &proto::ValueInfo,
+        assumptions: &[(Condition, String)],
+    ) -> Result<Value> {
         self.with_label(format!("output `{}`", output.name), |this| {
             let mut value = this.lookup(&output.name)?.tensor()?;
-            for condition in assumes {
-                value = this.with_label(UNTRACED_SIZES.into(), |this| {
+            // Exporters' declared shapes are unreliable, so they only help to choose a branch.
+            let declared = output.tensor_type().and_then(|ty| ty.shape.as_ref());
+            if let Some(declared) = declared.filter(|_| !this.choices.is_empty()) {
+                let (found, stated) = (this.builder.rank(value)?, declared.dims.len());
+                ensure!(
+                    found == stated,
+                    InvalidGraph,
+                    "it has {found} axes, and declares {stated}"
+                );
+            }
+            for (condition, subject) in assumptions {
+                value = this.with_label(subject.clone(), |this| {
                     this.builder.apply(Op::Assume(condition.clone()), &[value])
                 })?;
                 this.charge_new_nodes()?;
@@ -325,7 +413,20 @@ impl<'a> Importer<'a> {
                 node.inputs.iter().map(|name| given(name).transpose()).collect::<Result<_>>()?;
             let values = inputs.iter().flatten().filter_map(|input| input.tensor().ok());
             this.charge_operands(&values.collect::<Vec<_>>())?;
-            let outputs = NodeContext::new(this, node, inputs).run()?;
+            let outputs = match this.opset {
+                OLDEST_OPSET.. => NodeContext::new(this, node, inputs).run()?,
+                opset => {
+                    let is_changed = CHANGED_OPS.contains(&node.op_type.as_str());
+                    let outputs = (!is_changed).then(|| NodeContext::new(this, node, inputs).run());
+                    outputs.and_then(Result::ok).ok_or_else(|| {
+                        error!(
+                            Unsupported,
+                            "its form in opset {opset} is not supported; convert the file to opset \
+                             {OLDEST_OPSET} or later with `onnx.version_converter`"
+                        )
+                    })?
+                }
+            };
             this.charge_new_nodes()?;
             for (position, name) in
                 node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty())

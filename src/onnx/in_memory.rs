@@ -1,6 +1,7 @@
 //! A model that is given as the bytes of its file.
 
 use super::initializers::Initializers;
+use super::sizes::FixedSizes;
 use super::{check_length, decode, import, proto, tensors};
 use crate::error::{Result, error};
 use crate::graph::{Graph, InitialValue};
@@ -9,14 +10,14 @@ use std::panic::Location;
 use std::path::Path;
 
 #[track_caller]
-pub(super) fn read(bytes: &[u8]) -> Result<(Graph, proto::Model)> {
+pub(super) fn read(bytes: &[u8], sizes: FixedSizes) -> Result<(Graph, proto::Model)> {
     let line = Location::caller();
     let read = || -> Result<_> {
         check_length(bytes.len() as u64)?;
         check_room(bytes.len())?;
         let model = decode(bytes.to_vec(), 0)?;
         check_is_self_contained(&model)?;
-        Ok((import::import(&model, &mut Embedded, Path::new(""), line)?, model))
+        Ok((import::import(&model, &mut Embedded, Path::new(""), sizes, line)?, model))
     };
     read().map_err(|cause| cause.context("the model's bytes"))
 }

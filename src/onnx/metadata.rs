@@ -9,7 +9,7 @@ use std::path::Path;
 /// [`load`](super::load), which also gives the text that the file has under `key`.
 #[track_caller]
 pub(crate) fn load_with_property(path: &Path, key: &str) -> Result<(Graph, Option<String>)> {
-    let (graph, model, _) = read(path)?;
+    let (graph, model, _) = read(path, &[])?;
     Ok((with_weights_read(graph)?, proto::property(&model.metadata, key).map(String::from)))
 }
 

@@ -6,6 +6,7 @@
 //! files run, but restoring them is refused.
 #![forbid(unsafe_code)]
 
+mod branches;
 mod budget;
 mod context;
 mod export;
@@ -19,6 +20,7 @@ mod ops;
 mod partial_eval;
 mod prescan;
 mod proto;
+mod sizes;
 mod skim;
 pub(crate) mod stripped;
 mod tensors;
@@ -28,6 +30,7 @@ use crate::graph::{Graph, InitialValue, WeightsFile};
 use initializers::{InFiles, Initializers};
 use prost::Message;
 use prost::bytes::Bytes;
+use sizes::FixedSizes;
 use std::panic::Location;
 use std::path::Path;
 use std::sync::Arc;
@@ -57,13 +60,37 @@ pub fn load(path: impl AsRef<Path>) -> Result<Graph> {
 /// ```
 #[track_caller]
 pub fn load_bytes(bytes: &[u8]) -> Result<Graph> {
-    Ok(in_memory::read(bytes)?.0)
+    load_bytes_with_sizes(bytes, &[])
+}
+
+/// As [`load`], with some of the inputs' named sizes fixed. A file needs this if it branches on a
+/// size, and both branches are valid.
+///
+/// ```
+/// let graph = steadygraph::onnx::load_with_sizes("examples/cartpole/policy.onnx", &[("batch", 8)])?;
+/// assert_eq!(graph.entries()[0].inputs()[0].shape(), steadygraph::shape![8, 4]);
+/// # Ok::<(), steadygraph::Error>(())
+/// ```
+#[track_caller]
+pub fn load_with_sizes(path: impl AsRef<Path>, sizes: &[(&str, usize)]) -> Result<Graph> {
+    with_weights_read(open_with_sizes(path.as_ref(), sizes)?)
+}
+
+/// As [`load_with_sizes`], for the bytes of a model's file.
+#[track_caller]
+pub fn load_bytes_with_sizes(bytes: &[u8], sizes: &[(&str, usize)]) -> Result<Graph> {
+    Ok(in_memory::read(bytes, sizes)?.0)
 }
 
 /// As [`load`], but large weights stay in their files, for a model to stream from.
 #[track_caller]
 pub(crate) fn open(path: &Path) -> Result<Graph> {
-    Ok(read(path)?.0)
+    open_with_sizes(path, &[])
+}
+
+#[track_caller]
+pub(crate) fn open_with_sizes(path: &Path, sizes: FixedSizes) -> Result<Graph> {
+    Ok(read(path, sizes)?.0)
 }
 
 fn with_weights_read(mut graph: Graph) -> Result<Graph> {
@@ -74,7 +101,7 @@ fn with_weights_read(mut graph: Graph) -> Result<Graph> {
 }
 
 #[track_caller]
-fn read(path: &Path) -> Result<(Graph, proto::Model, InFiles<'_>)> {
+fn read<'p>(path: &'p Path, sizes: FixedSizes) -> Result<(Graph, proto::Model, InFiles<'p>)> {
     let line = Location::caller();
     let failed = |cause| Error::io("read", path, &cause);
     check_file(&std::fs::metadata(path).map_err(failed)?)
@@ -83,7 +110,7 @@ fn read(path: &Path) -> Result<(Graph, proto::Model, InFiles<'_>)> {
     let skim::Skimmed { bytes, skipped } = skim::skim(&file).map_err(failed)?;
     let mut initializers = InFiles::new(path, file, skipped);
     let all = decode(bytes, initializers.absent_bytes()).and_then(|model| {
-        Ok((import::import(&model, &mut initializers, path, line)?, model, initializers))
+        Ok((import::import(&model, &mut initializers, path, sizes, line)?, model, initializers))
     });
     all.map_err(|cause| cause.context(path.display()))
 }
@@ -102,6 +129,11 @@ pub(crate) fn checksum(path: &Path) -> Result<u32> {
 }
 
 fn decode(bytes: Vec<u8>, absent_bytes: usize) -> Result<proto::Model> {
+    ensure!(
+        !bytes.starts_with(b"version https://git-lfs"),
+        InvalidGraph,
+        "it is a Git LFS pointer; fetch the file with `git lfs pull`"
+    );
     prescan::check(&bytes, absent_bytes)?;
     proto::Model::decode(Bytes::from(bytes)).map_err(prescan::malformed)
 }

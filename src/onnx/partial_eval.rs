@@ -50,6 +50,11 @@ impl PartialEvaluator {
         Ok(())
     }
 
+    /// Forgets all but the first `count` nodes.
+    pub(super) fn truncate(&mut self, count: usize) {
+        self.0.truncate(count);
+    }
+
     /// Evaluates a node whose operands are all known.
     fn evaluate_node(
         &self,

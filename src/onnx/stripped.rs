@@ -16,15 +16,15 @@ const LEFT_OUT: i32 = -1;
 
 /// Gives the graph, whose large weights stay in their files, and the stripped file.
 #[track_caller]
-pub fn load_and_strip(path: &Path) -> Result<(Graph, Vec<u8>)> {
-    let (graph, model, mut initializers) = read(path)?;
+pub fn load_and_strip(path: &Path, sizes: &[(&str, usize)]) -> Result<(Graph, Vec<u8>)> {
+    let (graph, model, mut initializers) = read(path, sizes)?;
     strip(graph, model, path, |position, tensor| initializers.absent(position, tensor))
 }
 
 /// As [`load_and_strip`], for the bytes of a file.
 #[track_caller]
-pub fn load_bytes_and_strip(bytes: &[u8]) -> Result<(Graph, Vec<u8>)> {
-    let (graph, model) = in_memory::read(bytes)?;
+pub fn load_bytes_and_strip(bytes: &[u8], sizes: &[(&str, usize)]) -> Result<(Graph, Vec<u8>)> {
+    let (graph, model) = in_memory::read(bytes, sizes)?;
     strip(graph, model, Path::new(""), |_, _| Ok(None))
 }
 
@@ -69,9 +69,13 @@ fn inline_external_data(graph: &mut proto::Graph, path: &Path) -> Result<()> {
 
 /// Imports a stripped file, with these as its initial weights.
 #[track_caller]
-pub fn load_stripped(stripped: &[u8], weights: BTreeMap<String, Tensor>) -> Result<Graph> {
+pub fn load_stripped(
+    stripped: &[u8],
+    weights: BTreeMap<String, Tensor>,
+    sizes: &[(&str, usize)],
+) -> Result<Graph> {
     let model = proto::Model::decode(stripped).map_err(|_| other_weights())?;
-    import::import(&model, &mut GivenWeights(weights), Path::new(""), Location::caller())
+    import::import(&model, &mut GivenWeights(weights), Path::new(""), sizes, Location::caller())
 }
 
 struct GivenWeights(BTreeMap<String, Tensor>);

@@ -5,6 +5,7 @@ use super::{NodeContext, OpTable, float64};
 use crate::error::Result;
 use crate::graph::BinaryOp::{self, Add, Div, Equal, Less, LessEqual, Max, Min, Mul, Rem, Sub};
 use crate::graph::{Expr, Op, ReduceOp, UnaryOp, Value};
+use crate::onnx::partial_eval::scalars;
 use crate::onnx::proto::mark;
 use crate::onnx::tensors;
 use crate::tensor::DType;
@@ -13,7 +14,6 @@ pub(super) const OPS: OpTable = &[
     ("Abs", One(|c| unary(c, UnaryOp::Abs))),
     ("Add", One(|c| fold_inputs(c, Add))),
     ("And", One(|c| fold_inputs(c, Min))),
-    ("Atanh", One(|c| formula(c, |x| (x.log1p() - (-x).log1p()) * 0.5))),
     ("Cast", One(|c| cast(c, tensors::dtype(c.int("to", 0))?))),
     ("CastLike", One(|c| cast(c, c.type_in_file(1)?))),
     ("Ceil", One(|c| formula(c, |x| -(-x).floor()))),
@@ -30,7 +30,7 @@ pub(super) const OPS: OpTable = &[
     ("IsNaN", One(|c| differ(c, c.arg(0)?, c.arg(0)?))),
     ("Less", One(|c| fold_inputs(c, Less))),
     ("LessOrEqual", One(|c| fold_inputs(c, LessEqual))),
-    ("Log", One(|c| unary(c, UnaryOp::Log))),
+    ("Log", One(log)),
     ("Max", One(|c| fold_inputs(c, Max))),
     ("Mean", One(mean)),
     ("Min", One(|c| fold_inputs(c, Min))),
@@ -65,6 +65,22 @@ pub(super) fn formula(c: &mut NodeContext, function: fn(Value) -> Expr) -> Resul
 fn fold_inputs(c: &mut NodeContext, op: BinaryOp) -> Result<Value> {
     let args = c.args()?;
     args[1..].iter().try_fold(args[0], |total, &x| c.binary(op, total, x))
+}
+
+/// ONNX has no `Log1p`, so exporters write `Log(x + 1)`, which would round a small `x` away.
+fn log(c: &mut NodeContext) -> Result<Value> {
+    let (sum, nodes) = (c.arg(0)?, c.nodes());
+    let is_one = |mut id: usize| {
+        while matches!(nodes[id].op, Op::Broadcast(_) | Op::Reshape(_) | Op::Cast(_)) {
+            id = nodes[id].operands[0];
+        }
+        matches!(&nodes[id].op, Op::Constant(one) if one.len() == 1 && scalars(one).all(|x| x.float() == 1.0))
+    };
+    let x = match (&nodes[sum.node].op, &nodes[sum.node].operands[..]) {
+        (Op::Binary(Add), &[x, one] | &[one, x]) if is_one(one) => c.value(x),
+        _ => return c.log(sum),
+    };
+    c.log1p(x)
 }
 
 /// A hand-written `x - log(sum(exp(x)))` gets the kernel and the accuracy of log-softmax.
@@ -116,8 +132,10 @@ fn cast(c: &mut NodeContext, dtype: DType) -> Result<Value> {
 
 fn clip(c: &mut NodeContext) -> Result<Value> {
     let mut x = c.arg(0)?;
-    for (position, op) in [(1, Max), (2, Min)] {
-        if let Some(bound) = c.optional(position)? {
+    for (position, name, op) in [(1, "min", Max), (2, "max", Min)] {
+        let stated = (c.opset() < 11).then(|| c.optional_float(name)).flatten();
+        let stated = stated.map(|bound| c.scalar_like(x, bound.into())).transpose()?;
+        if let Some(bound) = c.optional(position)?.or(stated) {
             x = c.binary(op, x, bound)?;
         }
     }

@@ -64,6 +64,12 @@ impl<'a> Cancellations<'a> {
         }
         Self { scaled, unscaled: HashMap::new(), dependences: Vec::new() }
     }
+
+    /// Forgets all but the first `count` nodes.
+    pub(in crate::onnx) fn truncate(&mut self, count: usize) {
+        self.unscaled.retain(|&node, _| node < count);
+        self.dependences.truncate(count);
+    }
 }
 
 impl Cancellation {

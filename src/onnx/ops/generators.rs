@@ -84,7 +84,11 @@ fn one_hot(c: &mut NodeContext) -> Result<Value> {
     let rank = c.rank(indices)? + 1;
     let axis = c.axis(c.int("axis", -1) as isize, rank)?;
     let indices = c.cast(indices, DType::I64)?;
-    let indices = c.expr(indices.less(0).select(indices + depth, indices))?;
+    // Before opset 11, a negative index is out of range, and selects no class.
+    let indices = match c.opset() {
+        ..11 => indices,
+        _ => c.expr(indices.less(0).select(indices + depth, indices))?,
+    };
     let (indices, classes) = (c.unsqueeze(indices, axis as isize)?, c.iota(Dim::int(depth))?);
     let shape: Vec<Dim> =
         (0..rank).map(|other| Dim::int(if other == axis { depth } else { 1 })).collect();

@@ -7,6 +7,7 @@ use crate::error::{Result, ensure, error};
 use crate::graph::{Op, Value};
 use crate::onnx::budget::check_list_length;
 use crate::onnx::partial_eval::is_less;
+use crate::onnx::sizes::fixing_cure;
 use crate::tensor::Dim;
 
 pub(super) const OPS: OpTable = &[
@@ -47,7 +48,8 @@ fn from_start(position: &Dim, extent: &Dim) -> Dim {
 }
 
 fn slice(c: &mut NodeContext) -> Result<Value> {
-    let (mut x, starts, ends) = (c.arg(0)?, c.dims(1)?, c.dims(2)?);
+    let (mut x, starts, ends) =
+        (c.arg(0)?, c.dims_or_attribute(1, "starts", 10)?, c.dims_or_attribute(2, "ends", 10)?);
     let count = starts.len();
     let axes = c.ints_or_input("axes", 3)?.unwrap_or_else(|| (0..count as i64).collect());
     let steps = c.ints_or_input("steps", 4)?.unwrap_or_else(|| vec![1; count]);
@@ -120,9 +122,9 @@ fn split_to_sequence(c: &mut NodeContext) -> Result<Vec<OnnxValue>> {
                 exact if &exact * &length == extent => exact,
                 _ => (&extent + &length - 1).floor_div(&length),
             };
-            let count = count.as_usize();
-            let count =
-                count.ok_or_else(|| error!(Unsupported, "the number of parts must be fixed"))?;
+            let count = count.as_usize().ok_or_else(|| {
+                error!(Unsupported, "the number of parts must be fixed{}", fixing_cure([&count]))
+            })?;
             check_list_length(count, "parts")?;
             equal_parts(&extent, &length, count)
         }

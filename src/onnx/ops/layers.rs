@@ -2,7 +2,7 @@
 
 use super::Handler::{Many, One};
 use super::{NodeContext, OnnxValue, OpTable, tensors};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::graph::BinaryOp::Mul;
 use crate::graph::{FloatBits, Op, Scalar, Value};
 use crate::tensor::Tensor;
@@ -28,12 +28,16 @@ fn dropout(c: &mut NodeContext) -> Result<Vec<OnnxValue>> {
         Err(cause) => c.naming.why_not_trainable = Some(format!("a dropout's ratio {cause}")),
     }
     let (kept, shape) = (c.constant(Tensor::new(&[true], &[])?)?, c.shape(x)?);
+    // Before opset 10, the mask has the data's type.
+    let kept = if c.opset() < 10 { c.scalar_like(x, 1.0)? } else { kept };
     Ok(tensors([x, c.broadcast(kept, &shape)?]))
 }
 
 fn gemm(c: &mut NodeContext) -> Result<Value> {
     let mut factors = [c.arg(0)?, c.arg(1)?];
     for (factor, flag) in factors.iter_mut().zip(["transA", "transB"]) {
+        // The wrong branch of an `If` often shows here.
+        ensure!(c.rank(*factor)? <= 2, InvalidGraph, "its factors must be matrices");
         if c.flag(flag, false) {
             let rows = c.axis(-2, c.rank(*factor)?)?;
             *factor = c.move_axis(*factor, rows, rows + 1)?;

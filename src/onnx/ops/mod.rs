@@ -9,6 +9,7 @@ mod float64;
 mod generators;
 mod indexing;
 mod layers;
+mod loops;
 mod norms;
 mod padding;
 mod random;
@@ -17,6 +18,8 @@ mod reductions;
 mod resize;
 mod scattering;
 mod shapes;
+mod top_k;
+mod trigonometry;
 mod windows;
 
 use super::context::NodeContext;
@@ -43,6 +46,7 @@ const FAMILIES: &[OpTable] = &[
     einsum::OPS,
     indexing::OPS,
     layers::OPS,
+    loops::OPS,
     norms::OPS,
     padding::OPS,
     random::OPS,
@@ -52,6 +56,8 @@ const FAMILIES: &[OpTable] = &[
     scattering::OPS,
     shapes::OPS,
     generators::OPS,
+    top_k::OPS,
+    trigonometry::OPS,
     windows::OPS,
 ];
 

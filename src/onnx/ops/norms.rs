@@ -33,10 +33,20 @@ fn batch_norm(c: &mut NodeContext) -> Result<Value> {
     let (x, epsilon) = (c.arg(0)?, epsilon(c));
     let (mut operands, momentum) =
         ([x, c.arg(1)?, c.arg(2)?, c.arg(3)?, c.arg(4)?], c.float("momentum", 0.9));
+    let shape = c.shape(x)?;
+    // Before opset 9, each element of a sample may have statistics of its own.
+    if c.opset() < 9 && !c.flag("spatial", true) {
+        let features = element_count(&shape[c.axis(1, shape.len())?..]);
+        operands[0] = c.reshape(x, &[shape[0].clone(), features.clone()])?;
+        for operand in &mut operands[1..] {
+            *operand = c.reshape(*operand, std::slice::from_ref(&features))?;
+        }
+    }
     if c.type_in_file(0)? == DType::F64 {
         operands[1] = float64::checked_norm_weight(c, operands, epsilon)?;
     }
-    c.batch_norm_with_momentum(operands, epsilon, 1.0 - momentum)
+    let normalized = c.batch_norm_with_momentum(operands, epsilon, 1.0 - momentum)?;
+    c.reshape(normalized, &shape)
 }
 
 /// Without a number of groups, each channel is a group, which is instance norm.

@@ -24,11 +24,16 @@ fn pad(c: &mut NodeContext) -> Result<Value> {
         ("reflect", Some(PadMode::Reflect)),
         ("wrap", Some(PadMode::Wrap)),
     ];
-    let (mut x, counts, mode) = (c.arg(0)?, c.dims(1)?, c.choice("mode", &modes)?);
+    let (mut x, counts, mode) =
+        (c.arg(0)?, c.dims_or_attribute(1, "pads", 11)?, c.choice("mode", &modes)?);
     let rank = c.rank(x)?;
     let axes = c.ints_or_input("axes", 3)?.unwrap_or_else(|| (0..rank as i64).collect());
     ensure!(counts.len() == 2 * axes.len(), InvalidGraph, "it needs two counts per axis");
-    let filler = c.optional(2)?.map(|filler| c.reshape(filler, &[])).transpose()?;
+    let filler = match c.opset() {
+        ..11 => c.optional_float("value").map(|value| c.scalar_like(x, value.into())),
+        _ => c.optional(2)?.map(|filler| c.reshape(filler, &[])),
+    };
+    let filler = filler.transpose()?;
     for (index, axis) in resolve_axes(c, &axes, rank)?.into_iter().enumerate() {
         let counts = [&counts[index], &counts[axes.len() + index]];
         x = match mode {

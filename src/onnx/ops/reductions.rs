@@ -5,6 +5,7 @@ use super::{NodeContext, OpTable};
 use crate::error::Result;
 use crate::graph::BinaryOp::{Max, Min};
 use crate::graph::{ReduceOp, UnaryOp, Value};
+use crate::onnx::sizes::fixing_cure;
 use crate::tensor::Dim;
 
 pub(super) const OPS: OpTable = &[
@@ -72,9 +73,10 @@ fn product(c: &mut NodeContext) -> Result<Value> {
         c.importer.charge_new_nodes()?;
         let mut shape = c.shape(x)?;
         let position = c.axis(axis, shape.len())?;
-        let length = std::mem::replace(&mut shape[position], Dim::ONE).as_usize();
-        let mut length =
-            length.ok_or_else(|| c.invalid("a product needs an axis of fixed length"))?;
+        let length = std::mem::replace(&mut shape[position], Dim::ONE);
+        let mut length = length.as_usize().ok_or_else(|| {
+            c.invalid(format!("a product needs an axis of fixed length{}", fixing_cure([&length])))
+        })?;
         let one = c.scalar_like(x, 1.0)?;
         let ones = c.broadcast(one, &shape)?;
         while length != 1 {

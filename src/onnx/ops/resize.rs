@@ -10,9 +10,10 @@ use super::shapes::resolve_axes;
 use super::{NodeContext, OpTable};
 use crate::error::{Result, ensure, error};
 use crate::graph::Value;
+use crate::onnx::sizes::fixing_cure;
 use crate::tensor::Dim;
 
-pub(super) const OPS: OpTable = &[("Resize", One(resize))];
+pub(super) const OPS: OpTable = &[("Resize", One(resize)), ("Upsample", One(resize))];
 
 /// The longest resized axis, which bounds the tables of indices and weights.
 const MAX_LENGTH: f64 = (1 << 16) as f64;
@@ -44,7 +45,7 @@ const MAPPINGS: [(&str, Mapping); 6] = [
         "align_corners",
         |axis, at| if axis.to > 1 { round_to_f32(at * axis.corner_step()) } else { 0.0 },
     ),
-    ("asymmetric", |axis, at| round_to_f32(at / axis.scale)),
+    ("asymmetric", asymmetric),
     ("tf_crop_and_resize", |axis, at| match axis.region {
         [start, end] if axis.to > 1 => {
             start * (axis.from - 1.0) + at * (end - start) * axis.corner_step()
@@ -55,6 +56,10 @@ const MAPPINGS: [(&str, Mapping); 6] = [
 
 fn half_pixel(axis: &ResizedAxis, at: f64) -> f64 {
     round_to_f32((at + 0.5) / axis.scale) - 0.5
+}
+
+fn asymmetric(axis: &ResizedAxis, at: f64) -> f64 {
+    round_to_f32(at / axis.scale)
 }
 
 fn round_to_f32(x: f64) -> f64 {
@@ -93,8 +98,20 @@ impl Filter {
     }
 }
 
+/// `Upsample`, and `Resize` at opset 10, take only scales, and have one way to map coordinates.
+fn has_early_form(c: &NodeContext) -> bool {
+    c.opset() < 11 || c.node.op_type == "Upsample"
+}
+
+fn scales(c: &mut NodeContext) -> Result<Vec<f64>> {
+    match (c.opset() < 9).then(|| c.attribute("scales")).flatten() {
+        Some(stated) => Ok(stated.floats.iter().map(|&scale| scale.into()).collect()),
+        None => floats(c, if has_early_form(c) { 1 } else { 2 }),
+    }
+}
+
 fn resize(c: &mut NodeContext) -> Result<Value> {
-    ensure!(c.opset() >= 11, Unsupported, "its form before opset 11 is not supported");
+    let is_early = has_early_form(c);
     let roundings: [(&str, Rounding); 4] = [
         ("round_prefer_floor", |x| (x - 0.5).ceil()),
         ("round_prefer_ceil", |x| (x + 0.5).floor()),
@@ -106,7 +123,10 @@ fn resize(c: &mut NodeContext) -> Result<Value> {
     let filter =
         c.choice("mode", &[("nearest", nearest), ("linear", Filter::Linear), ("cubic", cubic)])?;
     const MAPPING: &str = "coordinate_transformation_mode";
-    let (mapping, mapping_name) = (c.choice(MAPPING, &MAPPINGS)?, c.text(MAPPING, "half_pixel"));
+    let (mapping, mapping_name): (Mapping, _) = match is_early {
+        true => (asymmetric, "asymmetric"),
+        false => (c.choice(MAPPING, &MAPPINGS)?, c.text(MAPPING, "half_pixel")),
+    };
     let crops = mapping_name == "tf_crop_and_resize";
     let (antialias, excludes) = (c.flag("antialias", false), c.flag("exclude_outside", false));
     let (mut x, extrapolation) = (c.arg(0)?, c.float("extrapolation_value", 0.0));
@@ -115,13 +135,18 @@ fn resize(c: &mut NodeContext) -> Result<Value> {
         ("asymmetric", "floor") => true,
         (mapping, rounding) => mapping.contains("half_pixel") && rounding.starts_with("round"),
     };
-    if repeats
+    if (repeats || is_early)
         && matches!(filter, Filter::Nearest(_))
         && let Some(repeated) = repeat(c)?
     {
         return Ok(repeated);
     }
     for axis in changed_axes(c, crops)? {
+        let filter = match filter {
+            Filter::Nearest(_) if is_early && axis.scale < 1.0 => Filter::Nearest(f64::ceil),
+            Filter::Nearest(_) if is_early => Filter::Nearest(f64::floor),
+            stated => stated,
+        };
         let centres: Vec<f64> = (0..axis.to).map(|at| mapping(&axis, at as f64)).collect();
         let stretch = if antialias { axis.scale.recip().clamp(1.0, axis.from) } else { 1.0 };
         ensure!(
@@ -150,7 +175,7 @@ fn resize(c: &mut NodeContext) -> Result<Value> {
 
 /// Whole scales only repeat each element, which needs no table and so no fixed length.
 fn repeat(c: &mut NodeContext) -> Result<Option<Value>> {
-    let (mut x, scales) = (c.arg(0)?, floats(c, 2)?);
+    let (mut x, scales) = (c.arg(0)?, scales(c)?);
     let are_whole =
         scales.iter().all(|&scale| (1.0..=MAX_LENGTH).contains(&scale) && scale.fract() == 0.0);
     if !are_whole || scales.len() != c.rank(x)? || c.ints("axes").is_some() {
@@ -198,7 +223,7 @@ fn changed_axes(c: &mut NodeContext, crops: bool) -> Result<Vec<ResizedAxis>> {
     let axes = resolve_axes(c, c.ints("axes").unwrap_or(&all), shape.len())?;
     let regions =
         if crops { floats(c, 1)? } else { [vec![0.0; axes.len()], vec![1.0; axes.len()]].concat() };
-    let (scales, sizes) = (floats(c, 2)?, c.optional_dims(3)?.unwrap_or_default());
+    let (scales, sizes) = (scales(c)?, c.optional_dims(3)?.unwrap_or_default());
     let agree = scales.len() + sizes.len() == axes.len()
         && scales.len() * sizes.len() == 0
         && regions.len() == 2 * axes.len();
@@ -215,7 +240,8 @@ fn changed_axes(c: &mut NodeContext, crops: bool) -> Result<Vec<ResizedAxis>> {
         length.ok_or_else(|| {
             error!(
                 Unsupported,
-                "a resized axis must have a fixed length of 1 to {MAX_LENGTH}, not {dim}"
+                "a resized axis must have a fixed length of 1 to {MAX_LENGTH}, not {dim}{}",
+                fixing_cure([dim])
             )
         })
     };

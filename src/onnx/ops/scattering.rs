@@ -9,6 +9,7 @@ use crate::tensor::{Dim, element_count};
 
 pub(super) const OPS: OpTable = &[
     ("GatherND", One(gather_nd)),
+    ("Scatter", One(scatter_elements)),
     ("ScatterElements", One(scatter_elements)),
     ("ScatterND", One(scatter_nd)),
 ];

@@ -1,10 +1,10 @@
 //! Convolutions and pools.
 
-use super::Handler::One;
-use super::{NodeContext, OpTable};
+use super::Handler::{Many, One};
+use super::{NodeContext, OnnxValue, OpTable, tensors};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Op, ReduceOp, Value, WindowAxis};
-use crate::tensor::{DType, Dim, Shape};
+use crate::tensor::{DType, Dim, Shape, element_count};
 
 pub(super) const OPS: OpTable = &[
     ("AveragePool", One(average_pool)),
@@ -13,7 +13,7 @@ pub(super) const OPS: OpTable = &[
     ("GlobalAveragePool", One(|c| global(c, |c, x, axes| c.reduce_mean(x, axes, true)))),
     ("GlobalMaxPool", One(|c| global(c, |c, x, axes| c.reduce(ReduceOp::Max, x, axes, true)))),
     ("LpPool", One(lp_pool)),
-    ("MaxPool", One(max_pool)),
+    ("MaxPool", Many(max_pool)),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -162,15 +162,71 @@ fn pool_windows(c: &NodeContext, x: Value) -> Result<(Shape, Vec<WindowAxis>, Ve
     Ok((kernel, stated, extended))
 }
 
-fn max_pool(c: &mut NodeContext) -> Result<Value> {
-    // This attribute concerns only the output of indices, which is not supported.
-    c.ignore_attributes(&["storage_order"]);
-    let x = c.arg(0)?;
+fn max_pool(c: &mut NodeContext) -> Result<Vec<OnnxValue>> {
+    let (x, is_column_major) = (c.arg(0)?, c.flag("storage_order", false));
     let ((kernel, _, strides), dtype) = (pool_windows(c, x)?, c.dtype(x)?);
     ensure!(dtype.size() == 1 || dtype.is_float(), InvalidGraph, "it needs floats or bytes");
     let floats = c.cast(x, DType::F32)?;
-    let largest = c.apply(Op::Pool { op: ReduceOp::Max, kernel, strides }, &[floats])?;
-    c.cast(largest, dtype)
+    let pool = Op::Pool { op: ReduceOp::Max, kernel: kernel.clone(), strides: strides.clone() };
+    let largest = c.apply(pool, &[floats])?;
+    let mut outputs = vec![c.cast(largest, dtype)?];
+    if c.is_output_needed(1) {
+        let indices = max_pool_indices(c, floats, &kernel, &strides, is_column_major)?;
+        let shape = c.shape(largest)?;
+        outputs.push(c.reshape(indices, &shape)?);
+    }
+    Ok(tensors(outputs))
+}
+
+/// Gives where each window's first largest element lies in the flattened input, as
+/// `[batch, channels, windows, 1]`.
+fn max_pool_indices(
+    c: &mut NodeContext,
+    x: Value,
+    kernel: &[Dim],
+    strides: &[WindowAxis],
+    is_column_major: bool,
+) -> Result<Value> {
+    let (shape, lengths) = (c.shape(x)?, spatial(c, x)?);
+    let (axes, zero) = (lengths.len(), c.size(0)?);
+    // Both have an axis for each of the windows' axes, and then one for each of the kernel's.
+    let (mut by_rows, mut by_columns) = (zero, zero);
+    for (axis, length) in lengths.iter().enumerate() {
+        let coordinates = window_coordinates(c, length, &kernel[axis], &strides[axis])?;
+        let mut spread = vec![Dim::ONE; 2 * axes];
+        [spread[axis], spread[axes + axis]] = c.shape_of(coordinates)?;
+        let coordinates = c.reshape(coordinates, &spread)?;
+        let row_pitch = c.size(element_count(&lengths[axis + 1..]))?;
+        let column_pitch = c.size(element_count(&lengths[..axis]))?;
+        by_rows = c.expr(by_rows + coordinates * row_pitch)?;
+        by_columns = c.expr(by_columns + coordinates * column_pitch)?;
+    }
+    let table = [element_count(&c.shape(by_rows)?[..axes]), element_count(kernel)];
+    let planes = |inner: &[Dim]| [&shape[..2], inner].concat();
+    let area = element_count(&lengths);
+    let candidates =
+        c.expr(x.reshape(&planes(std::slice::from_ref(&area))).gather(by_rows.reshape(&table), 2))?;
+    let best = c.reduce(ReduceOp::ArgMax, candidates, &[-1], true)?;
+    let positions = if is_column_major { by_columns } else { by_rows };
+    let in_plane = positions.reshape(&table).broadcast(&planes(&table)).gather_elements(best, -1);
+    let (plane, area) = (c.iota(element_count(&shape[..2]))?, c.size(area)?);
+    c.expr(in_plane + plane.reshape(&planes(&[Dim::ONE, Dim::ONE])) * area)
+}
+
+/// Gives the `[windows, kernel]` coordinates along one axis. An element in the padding repeats the
+/// window's nearest real one, so that it cannot be chosen.
+fn window_coordinates(
+    c: &mut NodeContext,
+    length: &Dim,
+    kernel: &Dim,
+    stride: &WindowAxis,
+) -> Result<Value> {
+    let (windows, taps) = (c.iota(stride.count(length, kernel))?, c.iota(kernel)?);
+    let (before, last) = (c.size(&stride.padding[0])?, c.size(length - 1)?);
+    let (step, dilation) = (stride.step as i64, stride.dilation as i64);
+    let starts = c.expr(windows.unsqueeze(1) * step - before)?;
+    let taps = taps.clamp((dilation - 1 - starts) / dilation, (last - starts) / dilation);
+    c.expr((starts + taps * dilation).clamp(0, last))
 }
 
 fn average_pool(c: &mut NodeContext) -> Result<Value> {
