@@ -51,6 +51,7 @@ def branching(test, then, otherwise, inputs=""):
         ("c = Equal(length, four)", 4, 5),
         ("c = Less(length, four)", 3, 4),
         ("c = GreaterOrEqual(length, four)", 4, 3),
+        ("d = Cast<to=1>(length) e = Constant<value_float=4.0>() c = Less(d, e)", 3, 4),
         ("d = Less(length, four) c = Not(d)", 4, 3),
         ("d = Sub(length, four) c = Cast<to=9>(d)", 3, 4),
     ],
@@ -102,15 +103,18 @@ def test_many_branches_are_refused_and_not_all_tried():
         sg.load(encoded(text))
 
 
-def keras_like(count="none", start="zero", step="one", test="Less(next_time, limit)"):
-    """As tf2onnx does, it carries its counter, its limit, its sequence and its weights."""
+def keras_like(count="none", start="zero", step="one", test="Less(float_time, float_limit)"):
+    """As tf2onnx does, it carries its counter, its limit, its sequence and its weights,
+    and compares counts as floats."""
     return encoded(f"""(float[steps, batch, 3] x) => (float[] last, float[] all, int32[] end)
     <{floats("w", 3, 3)}, int64 none = {{9223372036854775807}}, int64 three = {{3}},
     int32 zero = {{0}}, int32 one = {{1}}, int32 two = {{2}}> {{
         shape = Shape(x)
         steps = Gather(shape, zero)
         length = Cast<to=6>(steps)
-        starts = Less({start}, length)
+        float_start = Cast<to=1>({start})
+        float_length = Cast<to=1>(length)
+        starts = Less(float_start, float_length)
         first = Gather(x, zero)
         end, last, a, b, c, all = Loop<body=step (int64 i, bool going, int32 time, float[] h,
             int32 limit, float[] xs, float[] kernel) => (bool goes_on, int32 next_time,
@@ -123,6 +127,8 @@ def keras_like(count="none", start="zero", step="one", test="Less(next_time, lim
             largest = ReduceMax<keepdims=0>(next_h)
             rounded = Cast<to=6>(largest)
             next_time = Add(time, {step})
+            float_time = Cast<to=1>(next_time)
+            float_limit = Cast<to=1>(limit)
             in_time = {test}
             in_count = Less(i, {count})
             goes_on = And(in_time, in_count)
@@ -133,7 +139,14 @@ def keras_like(count="none", start="zero", step="one", test="Less(next_time, lim
 
 
 @pytest.mark.parametrize(
-    "form", [{}, {"count": "steps"}, {"count": "three"}, {"start": "one", "step": "two"}]
+    "form",
+    [
+        {},
+        {"test": "Less(next_time, limit)"},
+        {"count": "steps"},
+        {"count": "three"},
+        {"start": "one", "step": "two"},
+    ],
 )
 def test_a_loop_that_counts_in_its_body(form):
     for steps in (2, 5, 6):

@@ -1,4 +1,4 @@
-"""Older opsets, `TopK`, `MaxPool`'s indices and the composite functions, against others' results."""
+"""Older opsets, `TopK`, `MaxPool`'s indices and composite functions, against others' results."""
 
 import numpy as np
 import onnx

@@ -108,11 +108,16 @@ impl<'i, 'a> NodeContext<'i, 'a> {
 
     /// Gives a value's integer, if it has just one and that is known before a run.
     pub(super) fn static_integer(&mut self, value: Value) -> Result<Option<Dim>> {
+        if self.dtype(value)?.is_float() { Ok(None) } else { self.comparand(value) }
+    }
+
+    /// As [`static_integer`](Self::static_integer), and also for a float that is a whole number.
+    pub(super) fn comparand(&mut self, value: Value) -> Result<Option<Dim>> {
         if fixed_count(self.importer.builder.node(value)?) != Some(1) {
             return Ok(None);
         }
         self.evaluate_statically(value)?;
-        Ok(self.importer.evaluator.dims(value.node).and_then(|mut dims| dims.pop()))
+        Ok(self.importer.evaluator.comparands(value.node).and_then(|mut dims| dims.pop()))
     }
 
     /// Evaluates a value as far as that is possible before a run, and checks that it is short.

@@ -13,11 +13,15 @@ const MAX_COMPLEXITY: usize = 200;
 const DIVISION_STEPS: usize = 64;
 /// Shapes, axes and paddings are short.
 const MAX_SYMBOLIC_ELEMENTS: usize = 256;
+/// An `f32` holds every integer below this.
+const EXACT_IN_F32: f32 = (1 << f32::MANTISSA_DIGITS) as f32;
 
 #[derive(Clone)]
 enum StaticValue {
     Tensor(Arc<Tensor>),
     Symbolic(Vec<Dim>),
+    /// An integer that has been cast to a float, as tf2onnx does before it compares two counts.
+    AsFloat(Dim),
     Unknown,
 }
 
@@ -72,6 +76,12 @@ impl PartialEvaluator {
         if let Some(tensor) = fold(node, |operand| self.tensor(operand)) {
             return Ok(StaticValue::Tensor(tensor));
         }
+        if let (Op::Cast(_) | Op::Reshape(_) | Op::Broadcast(_), DType::F32, 1) =
+            (&node.op, node.ty.dtype, count)
+        {
+            let integer = self.comparands(node.operands[0]).and_then(|mut dims| dims.pop());
+            return Ok(integer.map_or(StaticValue::Unknown, StaticValue::AsFloat));
+        }
         if count > MAX_SYMBOLIC_ELEMENTS
             || !matches!(node.ty.dtype, DType::I64 | DType::I32 | DType::Bool)
         {
@@ -99,6 +109,7 @@ impl PartialEvaluator {
                     parts.extend(dims.iter().map(Dim::complexity).max());
                     dim_bytes(dims)
                 }
+                Some(StaticValue::AsFloat(dim)) => dim_bytes([dim]),
                 _ => self.tensor(operand).map_or(0, Tensor::len) * size_of::<Dim>(),
             };
         }
@@ -127,6 +138,20 @@ impl PartialEvaluator {
         }
     }
 
+    /// As [`dims`](Self::dims), and also for floats that are whole numbers. Those may be compared,
+    /// but their arithmetic is not that of integers.
+    pub(super) fn comparands(&self, node: usize) -> Option<Vec<Dim>> {
+        let whole =
+            |x: f32| (x.fract() == 0.0 && x.abs() < EXACT_IN_F32).then(|| Dim::int(x as i64));
+        match self.0[node].as_ref()? {
+            StaticValue::AsFloat(dim) => Some(vec![dim.clone()]),
+            StaticValue::Tensor(tensor) if tensor.dtype().is_float() => {
+                scalars(tensor).map(|x| whole(x.float())).collect()
+            }
+            _ => self.dims(node),
+        }
+    }
+
     fn evaluate_symbolic(
         &self,
         node: &Node,
@@ -142,6 +167,8 @@ impl PartialEvaluator {
             }
             Op::Cast(_) => operand(0),
             Op::Binary(op) => {
+                let read = if op.compares() { Self::comparands } else { Self::dims };
+                let operand = |position: usize| read(self, node.operands[position]);
                 operand(0)?.iter().zip(&operand(1)?).map(|(a, b)| binary(*op, a, b)).collect()
             }
             Op::Select => {

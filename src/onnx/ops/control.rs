@@ -46,7 +46,7 @@ pub(super) fn as_condition(c: &mut NodeContext, value: Value) -> Result<Option<C
             (Op::Binary(op), &[a, b]) if op.compares() => (op, [c.value(a), c.value(b)]),
             _ => return Ok(None),
         };
-        let (Some(a), Some(b)) = (c.static_integer(sides[0])?, c.static_integer(sides[1])?) else {
+        let (Some(a), Some(b)) = (c.comparand(sides[0])?, c.comparand(sides[1])?) else {
             return Ok(None);
         };
         let condition = match op {

@@ -37,7 +37,8 @@ fn gemm(c: &mut NodeContext) -> Result<Value> {
     let mut factors = [c.arg(0)?, c.arg(1)?];
     for (factor, flag) in factors.iter_mut().zip(["transA", "transB"]) {
         // The wrong branch of an `If` often shows here.
-        ensure!(c.rank(*factor)? <= 2, InvalidGraph, "its factors must be matrices");
+        let is_allowed = c.rank(*factor)? <= 2 || c.opset() >= 29;
+        ensure!(is_allowed, InvalidGraph, "before opset 29, its factors must be matrices");
         if c.flag(flag, false) {
             let rows = c.axis(-2, c.rank(*factor)?)?;
             *factor = c.move_axis(*factor, rows, rows + 1)?;
