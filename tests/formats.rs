@@ -56,6 +56,42 @@ fn every_fixture_restores_as_its_tensors_would_be_assigned() {
     }
 }
 
+#[test]
+fn the_bytes_of_a_file_restore_as_the_file_does() {
+    for (path, wanted) in fixtures().into_iter().filter(|(path, _)| path.is_file()) {
+        let (from_file, bytes) = (holder(&wanted, Options::default()), fs::read(&path).unwrap());
+        from_file.restore(&path).unwrap();
+        for policy in [RestorePolicy::Swap, RestorePolicy::InPlace] {
+            let model = holder(&wanted, Options::default().restore_policy(policy));
+            model.restore_bytes(&bytes, &Binding::new()).unwrap();
+            assert!(model.restore_bytes(&bytes[..bytes.len() - 1], &Binding::new()).is_err());
+            assert!(model.weights().unwrap() == from_file.weights().unwrap(), "{path:?}");
+            assert_eq!(model.version().sequence(), 1);
+        }
+    }
+}
+
+#[test]
+fn bytes_keep_their_step_and_checksums_and_never_lead_to_files() {
+    let (folder, model, none) = (tempfile::tempdir().unwrap(), model(), Binding::new());
+    let published = steadygraph::Publisher::new(&folder).unwrap().publish(&weights(3.0), 7);
+    let mut bytes = fs::read(published.unwrap()).unwrap();
+    assert_eq!(model.restore_bytes(&bytes, &none).unwrap().version().step(), Some(7));
+    let last = bytes.len() - 4;
+    bytes[last] ^= 1;
+    assert_refused(model.restore_bytes(&bytes, &none), Corrupt, &["checksum"]);
+    assert_refused(model.restore_bytes(&[], &none), Incomplete, &["only 0 bytes"]);
+    let indexes = [
+        format_fixture("sharded/model.safetensors.index.json"),
+        tensorflow_fixture("v1/model.ckpt-100.index"),
+    ];
+    for index in indexes {
+        let refusal = model.restore_bytes(&fs::read(index).unwrap(), &none);
+        assert_refused(refusal, Unsupported, &["restore it from its path"]);
+    }
+    assert_eq!(served(&model), 3.0);
+}
+
 /// Damages each of the files of some checkpoints in turn. What is read must be right or refused.
 fn assert_right_or_refused(
     variants: impl Fn(&[u8]) -> Vec<Vec<u8>>,

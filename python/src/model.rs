@@ -8,7 +8,8 @@ use crate::fork::{restoring, resume_following, until_signal, without_gil};
 use crate::graph::{Graph, Options, Rules, binding, duration};
 use crate::{arrays, callback, caller, records};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyByteArray, PyBytes, PyDict};
 use std::path::{Path, PathBuf};
 use steadygraph::__python::{Interrupt, StartReason};
 use steadygraph::{__python, FollowOptions, Model};
@@ -20,6 +21,22 @@ type Record<'py> = Bound<'py, PyAny>;
 pub struct Core {
     pub model: Model,
     pub is_in_place: bool,
+}
+
+/// A checkpoint's file, as `restore` takes it.
+pub enum Checkpoint {
+    Path(PathBuf),
+    /// A `bytearray` is copied, since another thread could change it.
+    Bytes(PyBackedBytes),
+}
+
+impl Checkpoint {
+    pub fn of(given: &Bound<'_, PyAny>) -> PyResult<Self> {
+        if given.is_instance_of::<PyBytes>() || given.is_instance_of::<PyByteArray>() {
+            return Ok(Self::Bytes(given.extract()?));
+        }
+        protected(given).map(Self::Path)
+    }
 }
 
 fn is_remote(path: &Path) -> bool {
@@ -71,15 +88,20 @@ impl Core {
     fn restore<'py>(
         &self,
         py: Python<'py>,
-        #[pyo3(from_py_with = protected)] path: PathBuf,
+        #[pyo3(from_py_with = Checkpoint::of)] checkpoint: Checkpoint,
         rules: Rules,
     ) -> Outcome<Record<'py>> {
         resume_following(py)?;
         let binding = binding(&rules)?;
-        Ok(records::report(
-            py,
-            &restoring(py, is_remote(&path), || self.model.restore_with(&path, &binding))?,
-        )?)
+        let report = match &checkpoint {
+            Checkpoint::Path(path) => {
+                restoring(py, is_remote(path), || self.model.restore_with(path, &binding))?
+            }
+            Checkpoint::Bytes(bytes) => {
+                restoring(py, false, || self.model.restore_bytes(bytes, &binding))?
+            }
+        };
+        Ok(records::report(py, &report)?)
     }
 
     fn assign<'py>(

@@ -5,6 +5,7 @@ use crate::daemon::protected;
 use crate::failure::{Outcome, claim, refusal};
 use crate::fork::without_gil;
 use crate::graph::{Graph, Options, Rules, binding};
+use crate::model::Checkpoint;
 use crate::publisher::Publisher;
 use crate::run::{GilPolicy, Results, Signature, gather};
 use crate::{arrays, caller, records};
@@ -235,11 +236,15 @@ impl Trainer {
     fn restore<'py>(
         &self,
         py: Python<'py>,
-        #[pyo3(from_py_with = protected)] path: PathBuf,
+        #[pyo3(from_py_with = Checkpoint::of)] checkpoint: Checkpoint,
         rules: Rules,
     ) -> Outcome<Bound<'py, PyAny>> {
         let binding = binding(&rules)?;
-        Ok(records::report(py, &self.with(py, |trainer| trainer.restore_with(path, &binding))?)?)
+        let report = self.with(py, |trainer| match &checkpoint {
+            Checkpoint::Path(path) => trainer.restore_with(path, &binding),
+            Checkpoint::Bytes(bytes) => trainer.restore_bytes(bytes, &binding),
+        })?;
+        Ok(records::report(py, &report)?)
     }
 
     fn assign<'py>(

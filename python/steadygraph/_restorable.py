@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from steadygraph import _native
 from steadygraph._errors import ArgumentError, Error, of_restore
 from steadygraph._follower import Follower, OnRestore
 from steadygraph._records import RestoreReport, Usage, Version
-from steadygraph._rules import Location, Rule, Rules, listed, whole_number
+from steadygraph._rules import CheckpointFile, Location, Rule, Rules, listed, whole_number
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+File = TypeVar("File", bound=CheckpointFile)
+
 
 def restore_into(
-    from_file: Callable[[Location, list[Rule]], RestoreReport],
+    from_file: Callable[[File, list[Rule]], RestoreReport],
     from_memory: Callable[[list[tuple[str, Any]], list[Rule]], RestoreReport],
-    checkpoint: Location | Mapping[str, Any],
+    checkpoint: File | Mapping[str, Any],
     rules: Rules,
 ) -> RestoreReport:
     """Restores by whichever of the two functions fits the checkpoint."""
@@ -62,7 +64,7 @@ class Restorable:
 
     def restore(
         self,
-        checkpoint: Location | Mapping[str, Any],
+        checkpoint: CheckpointFile | Mapping[str, Any],
         *,
         step: int | None = None,
         **rules: Unpack[Rules],
@@ -70,8 +72,8 @@ class Restorable:
         """Replaces the weights, as one new version. They are copied, and nothing is kept.
 
         Args:
-            checkpoint: A file, a folder (its newest) or an `s3://` URL; or a mapping of arrays or
-                tensors, such as a `state_dict()`.
+            checkpoint: A file, a folder (its newest) or an `s3://` URL; a file's bytes; or a
+                mapping of arrays or tensors, such as a `state_dict()`.
             step: The step of a mapping's version. A file tells its own.
             rules: Every variable must be fed and every key used, except as `select`, `rename`,
                 `tie`, `only`, `ignore`, `keep`, `transpose` and `allow_infinite` declare.

@@ -8,6 +8,7 @@ from typing import TypedDict
 from steadygraph._errors import ArgumentError
 
 Location = str | os.PathLike[str]
+CheckpointFile = Location | bytes | bytearray
 Names = str | Iterable[str] | None
 Rule = tuple[str, str, str]
 

@@ -11,7 +11,7 @@ from steadygraph._errors import ArgumentError, Error, ModelError, of_restore, qu
 from steadygraph._model import name_of
 from steadygraph._records import Outputs, RestoreReport, Usage, Version
 from steadygraph._restorable import restore_into
-from steadygraph._rules import Location, Names, Rules, names, whole_number
+from steadygraph._rules import CheckpointFile, Location, Names, Rules, names, whole_number
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -245,7 +245,7 @@ class Trainer:
             raise of_restore(cause) from None
 
     def restore(
-        self, checkpoint: Location | Mapping[str, Any], **rules: Unpack[Rules]
+        self, checkpoint: CheckpointFile | Mapping[str, Any], **rules: Unpack[Rules]
     ) -> RestoreReport:
         """Takes just the weights from any checkpoint or mapping, with the rules of `Model.restore`.
 

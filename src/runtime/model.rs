@@ -201,6 +201,21 @@ impl Model {
         Ok(report)
     }
 
+    /// [`restore_with`](Self::restore_with) from the bytes of a checkpoint's file, such as a message
+    /// from a trainer. They are read where they lie. A checkpoint of several files needs its path.
+    pub fn restore_bytes(&self, bytes: &[u8], binding: &Binding) -> Result<RestoreReport> {
+        self.0.engine.check_restorable()?;
+        let report = {
+            let Staging { buffers, installer } = &mut *self.staging()?;
+            let file = checkpoint::Reader::of_bytes(bytes, buffers)?;
+            let source = WeightSource::file(file, &self.0.engine.variables, binding)?;
+            installer.threads = usize::MAX;
+            self.install(installer, source, None)?
+        };
+        self.0.followers.announce(report.version());
+        Ok(report)
+    }
+
     fn restore_found(
         &self,
         found: FoundFile<'_>,

@@ -253,6 +253,13 @@ impl Trainer {
         self.load(checkpoint.as_ref(), &self.for_weights(binding)?, Parts::Weights)
     }
 
+    /// [`restore_with`](Self::restore_with) from the bytes of a checkpoint's file.
+    pub fn restore_bytes(&mut self, bytes: &[u8], binding: &Binding) -> Result<RestoreReport> {
+        let (binding, mut buffers) = (self.for_weights(binding)?, self.buffers_for_file()?);
+        let file = Reader::of_bytes(bytes, &mut buffers)?;
+        self.install(WeightSource::file(file, &self.engine.variables, &binding)?)
+    }
+
     /// [`restore_with`](Self::restore_with) from tensors in memory, such as another trainer's
     /// [`weights`](Self::weights).
     pub fn assign_with<'a, N: AsRef<str>, T: Into<TensorView<'a>>>(
@@ -355,11 +362,15 @@ impl Trainer {
         work(named.collect())
     }
 
-    fn load(&mut self, path: &Path, binding: &Binding, what: Parts) -> Result<RestoreReport> {
+    fn buffers_for_file(&mut self) -> Result<ReadBuffers> {
         // The arenas make room for the second copy of the weights.
         self.trim();
-        let (engine, mut buffers) = (&self.engine, ReadBuffers::new(&self.owner));
-        buffers.widen_window(engine.largest_piece)?;
+        let mut buffers = ReadBuffers::new(&self.owner);
+        buffers.widen_window(self.engine.largest_piece).map(|()| buffers)
+    }
+
+    fn load(&mut self, path: &Path, binding: &Binding, what: Parts) -> Result<RestoreReport> {
+        let (mut buffers, engine) = (self.buffers_for_file()?, &self.engine);
         // A hold is meant for workers. A trainer resumes from where it was.
         let (obeys_hold, wanted) = (what == Parts::Weights, Some((&*engine.variables, binding)));
         let query = Query { obeys_hold, wanted, ..Query::default() };

@@ -74,12 +74,29 @@ impl<'a> Reader<'a> {
         buffers: &'a mut ReadBuffers,
     ) -> Result<(Self, Catalog)> {
         let FoundFile { path, blob, step, history } = found;
+        Self::start(|window| Files::new(path, blob, window), step, history, buffers)
+    }
+
+    /// Reads the header of a checkpoint that is one file's bytes.
+    pub(crate) fn of_bytes(
+        bytes: &'a [u8],
+        buffers: &'a mut ReadBuffers,
+    ) -> Result<(Self, Catalog)> {
+        Self::start(|window| Files::of_bytes(bytes, window), None, ShardHistory::default(), buffers)
+    }
+
+    fn start(
+        files: impl FnOnce(&'a mut [u8]) -> Files<'a>,
+        step: Option<u64>,
+        history: ShardHistory<'_>,
+        buffers: &'a mut ReadBuffers,
+    ) -> Result<(Self, Catalog)> {
         let mut reader = Self {
             format: "",
             stamp: Stamp { generation: None, step },
             started: Instant::now(),
             is_ours: false,
-            files: Files::new(path, blob, buffers.window.bytes_mut()),
+            files: files(buffers.window.bytes_mut()),
             placements: Vec::new(),
             tensors: Vec::new(),
             verified: HashSet::new(),
@@ -115,7 +132,7 @@ impl<'a> Reader<'a> {
         let has_checksums = contents.tensors.iter().all(|(stored, placement)| {
             placement.extent.checksum.is_some() || stored.shape.contains(&0)
         });
-        if has_checksums && !is_sharded {
+        if self.files.is_in_memory || (has_checksums && !is_sharded) {
             return Ok(contents);
         }
         // Within a tick of the clock, a write leaves a file's times as they are.
@@ -164,7 +181,7 @@ impl<'a> Reader<'a> {
     ) -> Result<BoundTensors> {
         let bound = self.caches.bind(binding, variables, catalog);
         let bound = bound.or_else(|cause| self.conclude(Err(cause)))?;
-        Ok(BoundTensors { path: Some(self.path().into()), ..bound })
+        Ok(BoundTensors { path: (!self.files.is_in_memory).then(|| self.path().into()), ..bound })
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -172,7 +189,9 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn files_read(&self) -> FilesRead {
-        FilesRead { files: self.files.fingerprints().collect() }
+        FilesRead {
+            files: self.files.fingerprints().filter(|_| !self.files.is_in_memory).collect(),
+        }
     }
 
     pub(crate) fn has_checksums(&self) -> bool {

@@ -3,6 +3,7 @@
 //! They are read and never mapped: trainers rewrite files in place, and touching a mapping whose
 //! file has shrunk kills the process.
 
+use crate::checkpoint::store::memory::MemoryBlob;
 use crate::checkpoint::store::{self, Blob, Fingerprint, SharedBlob};
 use crate::error::{ErrorKind, Result, ensure, error};
 use smallvec::SmallVec;
@@ -17,16 +18,34 @@ const MOST_OPEN: usize = 32;
 
 pub(super) struct Files<'a> {
     /// The first is the one that was named, and any others are its shards.
-    blobs: SmallVec<[Box<dyn Blob>; 1]>,
+    blobs: SmallVec<[Box<dyn Blob + 'a>; 1]>,
     paths: SmallVec<[PathBuf; 1]>,
     window: &'a mut [u8],
     /// The file, and the part of it, that is in the window.
     held: (usize, Range<u64>),
+    /// The checkpoint was given as bytes, so it has no writer and no folder.
+    pub(super) is_in_memory: bool,
 }
 
 impl<'a> Files<'a> {
-    pub(super) fn new(path: PathBuf, first: Box<dyn Blob>, window: &'a mut [u8]) -> Self {
-        Self { blobs: [first].into(), paths: [path].into(), window, held: (0, 0..0) }
+    pub(super) fn new(path: PathBuf, first: Box<dyn Blob + 'a>, window: &'a mut [u8]) -> Self {
+        let (blobs, paths) = ([first].into(), [path].into());
+        Self { blobs, paths, window, held: (0, 0..0), is_in_memory: false }
+    }
+
+    pub(super) fn of_bytes(bytes: &'a [u8], window: &'a mut [u8]) -> Self {
+        let blob = Box::new(MemoryBlob::new(bytes.into(), None));
+        Self { is_in_memory: true, ..Self::new("the checkpoint's bytes".into(), blob, window) }
+    }
+
+    /// Refuses a checkpoint of several files, if only one has been given as bytes.
+    pub(super) fn check_has_folder(&self, what: &str) -> Result<()> {
+        ensure!(
+            !self.is_in_memory,
+            Unsupported,
+            "it is {what}, which needs other files beside it; restore it from its path"
+        );
+        Ok(())
     }
 
     /// Forgets the shards and all that has been read.
@@ -44,6 +63,13 @@ impl<'a> Files<'a> {
             Err(cause) if cause.kind() != ErrorKind::NotFound => Err(cause),
             _ => Err(error!(Incomplete, "its {what} `{name}` is missing: gone, or still to come")),
         }
+    }
+
+    /// Adds bytes that were decoded from a file as a further one, and gives its number.
+    #[cfg(feature = "formats")]
+    pub(super) fn add_decoded(&mut self, origin: usize, bytes: Vec<u8>) -> usize {
+        let blob = MemoryBlob::new(bytes.into(), Some(self.fingerprint(origin)));
+        self.add(self.path(origin).into(), Box::new(blob))
     }
 
     pub(super) fn add(&mut self, path: PathBuf, blob: Box<dyn Blob>) -> usize {

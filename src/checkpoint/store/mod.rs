@@ -1,6 +1,7 @@
 //! Where checkpoints are kept: a file system, or S3.
 
 mod local;
+pub(super) mod memory;
 #[cfg(feature = "s3")]
 mod s3;
 pub(crate) mod timeline;

@@ -66,10 +66,19 @@ pub(crate) fn looks_like_checkpoint(start: &[u8]) -> bool {
 
 pub(super) fn parse(files: &mut Files<'_>, cache: &mut HeaderCache) -> Result<Contents> {
     match format_of(files, 0)? {
-        FileFormat::Index => sharded::parse(files),
-        FileFormat::Delta => delta::parse(files),
+        FileFormat::Index => {
+            files.check_has_folder("JSON, such as an index of shards")?;
+            sharded::parse(files)
+        }
+        FileFormat::Delta => {
+            files.check_has_folder("a delta")?;
+            delta::parse(files)
+        }
         #[cfg(feature = "formats")]
-        FileFormat::TensorFlow => tensorflow::parse(files),
+        FileFormat::TensorFlow => {
+            files.check_has_folder("a TensorFlow index")?;
+            tensorflow::parse(files)
+        }
         _ => parse_single(files, 0, cache),
     }
 }

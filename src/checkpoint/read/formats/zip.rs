@@ -4,7 +4,6 @@ use super::limits::{MOST_TENSORS, check_count};
 use crate::checkpoint::read::checksum::{Checksum, Verifier};
 use crate::checkpoint::read::contents::FileRange;
 use crate::checkpoint::read::window::{Files, READ_AHEAD};
-use crate::checkpoint::store::{Blob, Fingerprint};
 use crate::error::{Error, Result, ensure, error};
 use crate::memory::check_room;
 use flate2::read::DeflateDecoder;
@@ -185,10 +184,8 @@ pub(super) fn nested(files: &mut Files<'_>, name: &str, member: FileRange) -> Re
     let mut verifier = Verifier::new(member.checksum);
     verifier.update(&bytes);
     verifier.finish(name)?;
-    let (mut fingerprint, length) = (files.fingerprint(member.file), bytes.len() as u64);
-    fingerprint.length = length;
-    let file = files.add(files.path(member.file).into(), Box::new(Inflated(bytes, fingerprint)));
-    Ok(FileRange { file, length, ..FileRange::default() })
+    let file = files.add_decoded(member.file, bytes);
+    Ok(FileRange { file, length: files.length(file), ..FileRange::default() })
 }
 
 /// Any failure that is not the store's is the data's.
@@ -197,23 +194,6 @@ pub(super) fn read_failure(cause: io::Error) -> Error {
         io::ErrorKind::OutOfMemory => error!(OutOfMemory, "no memory to unpack it"),
         _ => error!(Corrupt, "it is damaged: {cause}"),
     })
-}
-
-struct Inflated(Vec<u8>, Fingerprint);
-
-impl Blob for Inflated {
-    fn fingerprint(&self) -> Fingerprint {
-        self.1
-    }
-
-    fn read_at(&mut self, to: &mut [u8], start: u64) -> Result<()> {
-        to.copy_from_slice(&self.0[start as usize..][..to.len()]);
-        Ok(())
-    }
-
-    fn is_unchanged(&self) -> bool {
-        true
-    }
 }
 
 /// The library reserves room for as many members as a zip64 end record claims, and may try several
