@@ -9,9 +9,14 @@ use std::path::{Path, PathBuf};
 use steadygraph::ErrorKind::*;
 use steadygraph::{Binding, Options, RestorePolicy, checkpoint};
 
+fn shipped(name: &str) -> PathBuf {
+    Path::new("tests/fixtures/shipped").join(name)
+}
+
 /// Each checkpoint, with what its own library reads from it.
 fn fixtures() -> Vec<(PathBuf, Tensors)> {
-    let expectations = files_in(&format_fixture(""))
+    let expectations = [files_in(&format_fixture("")), files_in(&shipped(""))]
+        .concat()
         .into_iter()
         .filter(|path| path.extension().is_some_and(|end| end == "expected"));
     let expectations = expectations.filter(|path| !path.ends_with("rare_types.pt.expected"));
@@ -27,7 +32,7 @@ fn every_fixture_reads_bit_for_bit_under_any_name() {
     let folder = tempfile::tempdir().unwrap();
     let elsewhere = folder.path().join("entraînement n° 2");
     fs::create_dir(&elsewhere).unwrap();
-    assert_eq!(fixtures().len(), 27);
+    assert_eq!(fixtures().len(), 41);
     for (path, wanted) in fixtures() {
         assert!(read(&path) == wanted, "{}", path.display());
         let mut copy = copy_into(&elsewhere, &path);
@@ -151,6 +156,48 @@ fn a_flipped_bit_never_gives_a_wrong_value() {
 }
 
 #[test]
+fn a_file_with_no_checksums_is_incomplete_wherever_it_ends_and_no_damage_panics() {
+    let names =
+        ["old.pth", "protocol_2.pkl", "protocol_5.pkl", "values.msgpack", "chunked.msgpack"];
+    let files = names.map(|name| (shipped(name), holder(&read(shipped(name)), Options::default())));
+    for (path, model) in files.into_iter().chain([(POLICY.into(), load(POLICY))]) {
+        let (mut bytes, none) = (fs::read(&path).unwrap(), Binding::new());
+        for at in (0..bytes.len()).rev().step_by(bytes.len() / 150) {
+            let cause = model.restore_bytes(&bytes[..at], &none).unwrap_err();
+            assert_eq!(cause.kind(), Incomplete, "{path:?} {at}: {cause}");
+            bytes[at] ^= 1 << (at % 8);
+            _ = model.restore_bytes(&bytes, &none);
+            bytes[at] ^= 1 << (at % 8);
+        }
+    }
+}
+
+#[test]
+fn arrays_beside_tensors_need_not_be_used_and_alone_they_must() {
+    let only = |name: &str, key: &str| {
+        let wanted = Tensors::from([(key.into(), read(shipped(name))[key].clone())]);
+        let model = holder(&wanted, Options::default());
+        // The second restore takes the header from the cache.
+        model.restore(shipped(name))?;
+        model.restore(shipped(name)).map(|_| assert!(model.weights().unwrap() == wanted))
+    };
+    only("arrays.pt", "tensor").unwrap();
+    assert_refused(only("protocol_4.pkl", "scalar"), Mismatch, &["unexpected keys"]);
+}
+
+#[test]
+fn python_2_wrote_pairs_for_ordered_dicts_and_strings_for_data() {
+    let folder = tempfile::tempdir().unwrap();
+    let array =
+        b"cnumpy.core.multiarray\n_reconstruct\n)R(K\x01K\x01\x85cnumpy\ndtype\nU\x02f4\x85R\
+                  (K\x03U\x01<tb\x89U\x04\0\0\xc0\x3ftb";
+    let pairs = [b"](](U\x01a", &array[..], b"e](U\x01w", &tensor(1, 3, 1), b"ee\x85R."].concat();
+    let pickle = [&b"\x80\x02ccollections\nOrderedDict\n"[..], &pairs].concat();
+    let wanted = [("a".into(), filled(1.5, &[1])), ("w".into(), filled(0.0, &[3]))];
+    assert!(read(with_pickle(folder.path(), &pickle)) == Tensors::from(wanted));
+}
+
+#[test]
 fn half_of_an_archive_is_not_taken_for_the_archive_inside_it() {
     let (folder, bytes) =
         (tempfile::tempdir().unwrap(), fs::read(format_fixture("sb3.zip")).unwrap());
@@ -167,7 +214,6 @@ fn half_of_an_archive_is_not_taken_for_the_archive_inside_it() {
 #[test]
 fn other_formats_are_named_with_the_line_that_converts_them() {
     for (name, words) in [
-        ("old.pt", "torch.save(torch.load("),
         ("model.weights.h5", "h5py.File("),
         ("model.keras", "keras.saving.load_model("),
         ("array.npy", "numpy.savez("),
@@ -179,7 +225,9 @@ fn other_formats_are_named_with_the_line_that_converts_them() {
             &[name, words],
         );
     }
-    assert_refused(checkpoint::read(POLICY), Unsupported, &["an ONNX model"]);
+    assert_refused(checkpoint::read(shipped("frozen.pt")), Unsupported, &["torch.jit.freeze"]);
+    assert_refused(checkpoint::read(shipped("tensors.pkl")), Unsupported, &["`torch.save`"]);
+    assert_refused(model().restore(POLICY), Unsupported, &["an ONNX model", "same graph"]);
     assert_refused(checkpoint::read("gs://bucket/key"), Unsupported, &["s3://"]);
 }
 

@@ -11,7 +11,7 @@ mod models;
 use craft::{member, tensorflow as tf};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
-use steadygraph::{Model, Options};
+use steadygraph::{Binding, Model, Options};
 
 /// libFuzzer's `-malloc_limit_mb` needs a sanitizer's hooks, which stable Rust lacks. This is what
 /// the limits allow an input of 32 KiB, with room for vectors that double.
@@ -73,6 +73,34 @@ pub fn pickle(bytes: &[u8]) {
     members.push(member("a/data.pkl", bytes, false));
     members.extend((bytes.len() % 4 < 2).then(|| member("a/byteorder", b"big", false)));
     read("weights.pt", &craft::zip(&members));
+}
+
+/// Restores the bytes into the golden model. Few will fit that, so they are also read as a file.
+fn restore_and_read(name: &str, bytes: &[u8]) {
+    static MODEL: LazyLock<Model> = LazyLock::new(golden_model);
+    let model = &*MODEL;
+    check_heap(|| model.restore_bytes(bytes, &Binding::new()));
+    read(name, bytes);
+}
+
+fn golden_model() -> Model {
+    let golden = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/golden/1/deltas.onnx");
+    Model::load(golden, Options::default().threads(1)).unwrap()
+}
+
+/// A pickle of arrays or a file of PyTorch before 1.6, after the first byte that makes it one.
+pub fn bare_pickle(bytes: &[u8]) {
+    restore_and_read("weights.pkl", &[&[0x80], bytes.get(1..).unwrap_or_default()].concat());
+}
+
+/// Any MessagePack, as the value of a map's only key.
+pub fn flax(bytes: &[u8]) {
+    restore_and_read("weights.msgpack", &[b"\x81\xa6params", bytes].concat());
+}
+
+/// An ONNX file as a checkpoint.
+pub fn revision(bytes: &[u8]) {
+    restore_and_read("weights.onnx", bytes);
 }
 
 /// An archive as it is, and then with its checksums zeroed, which stands for none.
@@ -148,8 +176,7 @@ pub fn delta(bytes: &[u8]) {
         let mut files = FOLDER.read_dir().unwrap().map(|entry| entry.unwrap().path());
         let is_base = |name: &str| name.starts_with("gen") && name.ends_with(".safetensors");
         let base = files.find(|path| is_base(path.file_name().unwrap().to_str().unwrap())).unwrap();
-        let golden = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/golden/1/deltas.onnx");
-        (base, Model::load(golden, Options::default().threads(1)).unwrap())
+        (base, golden_model())
     });
     let ((base, model), (header, data)) = (&*BASE, split(bytes));
     for file in [bytes, &craft::delta(&with_sums_of_changes(header, data), data)] {

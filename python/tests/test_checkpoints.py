@@ -1,5 +1,6 @@
 """Tensors far larger than the reader's window, in every layout, as PyTorch and NumPy save them."""
 
+import pickle
 import subprocess
 from pathlib import Path
 
@@ -28,9 +29,23 @@ def test_large_views_of_shared_storage(tmp_path, protocol):
         "expanded": flat[:500].expand(600, 500),
         "channels_last": torch.randn(64, 32, 9, 9).half().to(memory_format=torch.channels_last),
     }
-    saved = {**tensors, "buffer": np.zeros(300_000), "raw": b"\0" * 70_000}
+    saved = {**tensors, "buffer": np.random.rand(300_000), "raw": b"\0" * 70_000}
     torch.save(saved, tmp_path / "in", pickle_protocol=protocol)
-    assert_converts_to(tmp_path / "in", tensors)
+    assert_converts_to(tmp_path / "in", {**tensors, "buffer": torch.from_numpy(saved["buffer"])})
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_large_pickled_arrays(tmp_path, protocol):
+    values = torch.randn(300, 101)
+    arrays = {"c": values.numpy(), "f": [np.asfortranarray(values.numpy())]}
+    (tmp_path / "in").write_bytes(pickle.dumps(arrays, protocol))
+    assert_converts_to(tmp_path / "in", {"c": values, "f.0": values})
+
+
+def test_a_whole_module_in_the_old_format(tmp_path):
+    module = torch.nn.Sequential(torch.nn.Linear(300, 200), torch.nn.BatchNorm1d(200))
+    torch.save(module, tmp_path / "in", _use_new_zipfile_serialization=False)
+    assert_converts_to(tmp_path / "in", dict(module.state_dict()))
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

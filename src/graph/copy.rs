@@ -44,6 +44,7 @@ impl GraphBuilder {
         own.why_not_restorable =
             own.why_not_restorable.take().or(naming.why_not_restorable.clone());
         own.why_not_trainable = own.why_not_trainable.take().or(naming.why_not_trainable.clone());
+        own.onnx_identity = own.onnx_identity.take().or(naming.onnx_identity.clone());
         own.may_have_lost_weights |= naming.may_have_lost_weights;
         Ok(values)
     }

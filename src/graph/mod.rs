@@ -35,7 +35,9 @@ pub use updates::Updates;
 pub use window::Window;
 
 pub(crate) use condition::Condition;
-pub(crate) use naming::{Naming, RESERVED, is_under, matches};
+#[cfg(feature = "onnx")]
+pub(crate) use naming::InitializerIdentity;
+pub(crate) use naming::{Naming, OnnxIdentity, RESERVED, is_under, matches};
 pub(crate) use op::{BinaryOp, Composite, FloatBits, Fused, Op, ReduceOp, ScanOp, UnaryOp};
 pub(crate) use op::{Node, NodeId, Origin, Type, reachable};
 pub(crate) use random::{mix, uniform};

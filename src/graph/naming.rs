@@ -1,6 +1,7 @@
 //! Patterns for the names of variables, and what is known about variables beyond their types.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
 /// The prefix of a trainer's own state, such as Adam's averages. A restore skips such keys unless
 /// they name a variable.
@@ -32,6 +33,25 @@ pub(crate) struct Naming {
     pub(crate) untrained: HashSet<String>,
     /// Whether a LoRA adapter restores onto the last whole checkpoint, as for a language model.
     pub(crate) takes_adapters: bool,
+    /// The ONNX file that the variables come from. Any file of this identity can feed them.
+    pub(crate) onnx_identity: Option<Arc<OnnxIdentity>>,
+}
+
+/// Digests of all that an ONNX file computes with, but for the values of its variables. They are
+/// kept apart so that a refusal can say what differs.
+#[derive(Debug, Hash)]
+pub(crate) struct OnnxIdentity {
+    /// It covers the opsets, the inputs, the outputs and the conditions on sizes.
+    pub(crate) interface: u64,
+    pub(crate) nodes: Vec<u64>,
+    pub(crate) initializers: BTreeMap<String, InitializerIdentity>,
+}
+
+#[derive(Debug, Hash, PartialEq)]
+pub(crate) struct InitializerIdentity {
+    pub(crate) type_and_shape: u64,
+    /// One that checkpoints feed has none.
+    pub(crate) value: Option<u64>,
 }
 
 /// Whether the pattern is the text, with `*` for any parts of it.

@@ -28,7 +28,7 @@ enum Producer {
 }
 
 pub(super) struct ExportAnalysis<'a> {
-    graph: &'a proto::Graph,
+    pub(super) graph: &'a proto::Graph,
     producer: Producer,
     pub(super) manifest: Option<ModelManifest>,
     /// What dynamo says that each of its inputs and initializers is.
@@ -78,6 +78,11 @@ impl<'a> ExportAnalysis<'a> {
             (Producer::Legacy, _) => is_float(initializer) || !name.starts_with(LEGACY_DERIVED),
             _ => is_float(initializer),
         }
+    }
+
+    /// Whether it is a variable that keeps its exported value.
+    pub(super) fn is_frozen(&self, initializer: &proto::Tensor) -> bool {
+        self.manifest.as_ref().is_some_and(|it| it.naming.frozen.contains(&initializer.name))
     }
 
     pub(super) fn naming(&self) -> Naming {

@@ -120,6 +120,8 @@ pub(super) fn import(
     };
 
     importer.builder.naming = analysis.naming();
+    importer.builder.naming.onnx_identity =
+        super::identity::of_import(model, &analysis, initializers, path);
     for (position, initializer) in graph.initializers.iter().enumerate() {
         let value = initializers.value(position, initializer);
         importer.initializer(initializer, value, analysis.is_variable(initializer))?;
@@ -143,7 +145,7 @@ pub(super) fn import(
     importer.builder.seal()
 }
 
-fn check_manifest_length(model: &proto::Model) -> Result<()> {
+pub(super) fn check_manifest_length(model: &proto::Model) -> Result<()> {
     let mut ours = model.metadata.iter().filter(|note| note.key.starts_with("steadygraph."));
     ensure!(
         ours.all(|note| note.value.len() <= MAX_MANIFEST_BYTES),

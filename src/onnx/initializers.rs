@@ -18,6 +18,11 @@ pub(super) trait Initializers {
     fn absent_bytes(&self) -> usize;
 
     fn value(&mut self, position: usize, tensor: &proto::Tensor) -> Result<InitialValue>;
+
+    /// Reads a value that may be asked for again.
+    fn copy(&mut self, position: usize, tensor: &proto::Tensor) -> Result<Tensor> {
+        self.value(position, tensor)?.into_tensor()
+    }
 }
 
 /// Leaves large initializers where they lie, in the model's file or beside it.

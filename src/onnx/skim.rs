@@ -5,7 +5,6 @@ use crate::graph::WeightsFile;
 use crate::memory::check_room;
 use prost::encoding::{WireType, decode_key, decode_varint};
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::{self, BufReader, ErrorKind::InvalidData, Read, Seek};
 use std::ops::Range;
 
@@ -25,7 +24,11 @@ pub(super) struct Skimmed {
 
 /// A file that is malformed or unusual is read whole, for the decoder to judge.
 pub(super) fn skim(file: &WeightsFile) -> io::Result<Skimmed> {
-    let (reader, length) = (BufReader::new(&file.file), file.length());
+    skim_stream(&file.file, file.length())
+}
+
+pub(super) fn skim_stream(stream: impl Read + Seek, length: u64) -> io::Result<Skimmed> {
+    let reader = BufReader::new(stream);
     let mut skimmer =
         Skimmer { reader, length, position: 0, initializers: 0, out: Skimmed::default() };
     match skimmer.message(0, length) {
@@ -39,8 +42,8 @@ pub(super) fn skim(file: &WeightsFile) -> io::Result<Skimmed> {
     Ok(skimmer.out)
 }
 
-struct Skimmer<'a> {
-    reader: BufReader<&'a File>,
+struct Skimmer<R> {
+    reader: BufReader<R>,
     length: u64,
     position: u64,
     /// How many have ended so far.
@@ -48,7 +51,7 @@ struct Skimmer<'a> {
     out: Skimmed,
 }
 
-impl Skimmer<'_> {
+impl<R: Read + Seek> Skimmer<R> {
     fn message(&mut self, depth: usize, end: u64) -> io::Result<()> {
         while self.position < end {
             let field_start = self.out.bytes.len();

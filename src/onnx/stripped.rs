@@ -85,6 +85,10 @@ impl Initializers for GivenWeights {
         self.0.values().map(|weight| weight.bytes().len()).sum()
     }
 
+    fn copy(&mut self, _: usize, tensor: &proto::Tensor) -> Result<Tensor> {
+        self.0.get(&tensor.name).cloned().map_or_else(|| tensors::decode(tensor, Path::new("")), Ok)
+    }
+
     fn value(&mut self, _: usize, tensor: &proto::Tensor) -> Result<InitialValue> {
         if tensor.data_location != LEFT_OUT {
             return tensors::decode(tensor, Path::new("")).map(InitialValue::InMemory);

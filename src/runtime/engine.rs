@@ -138,10 +138,7 @@ impl Engine {
     }
 
     pub(super) fn check_restorable(&self) -> Result<()> {
-        match &self.graph.naming.why_not_restorable {
-            Some(reason) => Err(error!(NotRestorable, "this model cannot be restored: {reason}")),
-            None => Ok(()),
-        }
+        self.variables.check_restorable()
     }
 
     /// Borrows a variable's value from the bank, unless it is packed, narrow or on a GPU.

@@ -180,9 +180,9 @@ impl Model {
     }
 
     /// Replaces all weights from a checkpoint, or from a folder's newest. It may be a safetensors
-    /// file or an index of shards, or what PyTorch, Lightning, Stable-Baselines3, NumPy or TensorFlow
-    /// saved, on a file system or at an `s3://` URL. Names are matched strictly, and floats may have
-    /// any width.
+    /// file or an index of shards, what PyTorch, Lightning, Stable-Baselines3, NumPy, Flax or
+    /// TensorFlow saved, or an ONNX file of the model's own graph, on a file system or at an `s3://`
+    /// URL. Names are matched strictly, and floats may have any width.
     pub fn restore(&self, checkpoint: impl AsRef<Path>) -> Result<RestoreReport> {
         self.restore_with(checkpoint, &Binding::new())
     }
@@ -193,7 +193,7 @@ impl Model {
         checkpoint: impl AsRef<Path>,
         binding: &Binding,
     ) -> Result<RestoreReport> {
-        self.0.engine.check_restorable()?;
+        self.0.engine.variables.check_takes_files()?;
         let query = Query { wanted: Some((&self.0.engine.variables, binding)), ..Query::default() };
         let found = discover::find(checkpoint.as_ref(), &query)?;
         let (report, _) = self.restore_found(found, binding, usize::MAX)?;
@@ -204,7 +204,7 @@ impl Model {
     /// [`restore_with`](Self::restore_with) from the bytes of a checkpoint's file, such as a message
     /// from a trainer. They are read where they lie. A checkpoint of several files needs its path.
     pub fn restore_bytes(&self, bytes: &[u8], binding: &Binding) -> Result<RestoreReport> {
-        self.0.engine.check_restorable()?;
+        self.0.engine.variables.check_takes_files()?;
         let report = {
             let Staging { buffers, installer } = &mut *self.staging()?;
             let file = checkpoint::Reader::of_bytes(bytes, buffers)?;
@@ -363,7 +363,7 @@ impl Model {
         options: FollowOptions,
         start: StartReason<'_>,
     ) -> Result<StartingFollower> {
-        self.0.engine.check_restorable()?;
+        self.0.engine.variables.check_takes_files()?;
         let interval = self.0.options.poll_interval;
         StartingFollower::new(Arc::new(self.clone()), location, options, interval, start)
     }

@@ -373,7 +373,12 @@ impl Trainer {
         let (mut buffers, engine) = (self.buffers_for_file()?, &self.engine);
         // A hold is meant for workers. A trainer resumes from where it was.
         let (obeys_hold, wanted) = (what == Parts::Weights, Some((&*engine.variables, binding)));
-        let query = Query { obeys_hold, wanted, ..Query::default() };
+        let query = Query {
+            obeys_hold,
+            wanted,
+            takes_fallbacks: what == Parts::Weights,
+            ..Query::default()
+        };
         let mut found = discover::find(path, &query)?;
         if what == Parts::Everything
             && found.path != path

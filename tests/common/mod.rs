@@ -89,7 +89,11 @@ pub fn weights(k: f32) -> Tensors {
 
 /// Each layer reads the input and has its own part of the output, so the output shows every weight.
 pub fn graph() -> Graph {
-    let (mut builder, mut weights) = (GraphBuilder::new(), weights(0.0));
+    graph_with(weights(0.0))
+}
+
+pub fn graph_with(mut weights: Tensors) -> Graph {
+    let mut builder = GraphBuilder::new();
     let x = builder.input("x", DType::F32, shape!["batch", WIDTH]).unwrap();
     let layers = (0..LAYERS).map(|index| {
         let [weight, bias] = ["weight", "bias"].map(|kind| {

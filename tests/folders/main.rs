@@ -3,6 +3,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod fallbacks;
 mod generated;
 mod newest;
 mod operating;

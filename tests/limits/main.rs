@@ -6,6 +6,7 @@ mod archives;
 mod common;
 mod craft;
 mod deltas;
+mod flax;
 mod heap;
 mod indexes;
 mod models;

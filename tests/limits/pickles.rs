@@ -106,3 +106,58 @@ fn many_views_of_a_compressed_storage_are_read() {
     let got = read(zip(&[member("a/data.pkl", &pickle, false), member("a/data/0", &bytes, true)]));
     assert!((0..COUNT).all(|at| got[&at.to_string()].as_slice::<u8>().unwrap() == [at as u8]));
 }
+
+/// An array of bytes as protocol 3 writes it, but with any recipe for its data.
+fn array(length: usize, data: &[u8]) -> Vec<u8> {
+    let head = b"cnumpy.core.multiarray\n_reconstruct\n)R(K\x01J";
+    let dtype = b"\x85cnumpy\ndtype\nU\x02u1\x85R(K\x03U\x01|tb\x89";
+    [&head[..], &words(&[length]), dtype, data, b"tb"].concat()
+}
+
+fn plain(parts: &[&[u8]]) -> Vec<u8> {
+    [&b"\x80\x03"[..], &parts.concat(), b"."].concat()
+}
+
+#[test]
+fn a_pickled_array_must_hold_all_that_it_claims() {
+    let encoded = |text: &str| {
+        let (call, length) = (b"c_codecs\nencode\nX", words(&[text.len()]));
+        [&call[..], &length, text.as_bytes(), b"U\x06latin1\x86R"].concat()
+    };
+    let got = read(plain(&[&array(2, &encoded("aÿ"))]));
+    assert_eq!(got["tensor"].as_slice::<u8>().unwrap(), [97, 255]);
+    let wrong = [b"C\x01a".to_vec(), encoded("ÿ"), encoded("abc"), encoded("aĀ"), b"N".to_vec()];
+    for data in wrong {
+        assert_unread(plain(&[&array(2, &data)]), (Corrupt, "does not fit its shape", 1));
+    }
+    assert_unread(plain(&[&array(1 << 30, b"C\x01a")]), (Corrupt, "does not fit its shape", 1));
+    assert_unread(
+        plain(&[&array(1, b"\x8e\xff\xff\xff\xff\xff\xff\xff\xff")]),
+        (Incomplete, "ends early", 1),
+    );
+    assert_unread(plain(&[&array(1, b"\x97")]), (Unsupported, "buffer_callback", 1));
+}
+
+#[test]
+fn references_cannot_multiply_an_array() {
+    let one = array(1 << 16, &[&b"B"[..], &words(&[1 << 16]), &[1; 1 << 16]].concat());
+    let path = Folder::new();
+    let path = path.file("weights", plain(&[b"(", &one, &b"2".repeat(2000), b"l"]));
+    assert_unread_at(&path, (Unsupported, "the limit of 64 MiB plus 256 times", 2));
+}
+
+#[test]
+fn the_storages_of_an_old_file_must_be_there() {
+    let old = |keys: &[u8], count: u64| {
+        let head = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.M\xe9\x03.}.";
+        [&head[..], &tensor(0, &[2], &[1]), b".(", keys, b"l.", &count.to_le_bytes(), b"ab"]
+            .concat()
+    };
+    assert_eq!(read(old(b"U\x010", 2))["tensor"].as_slice::<u8>().unwrap(), b"ab");
+    assert_unread(old(b"U\x010", u64::MAX), (Incomplete, "ends early", 1));
+    assert_unread(old(b"U\x010", 1), (Corrupt, "beyond its data", 1));
+    assert_unread(old(b"", 2), (Corrupt, "its storage is missing", 1));
+    for keys in [&b"U\x011"[..], b"U\x0102"] {
+        assert_unread(old(keys, 2), (Corrupt, "list of storages is malformed", 1));
+    }
+}

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import pickle
 import signal
 import threading
@@ -44,6 +45,19 @@ def test_state_dicts_and_files_restore(policy, module, obs, tmp_path, in_place):
         report = model.restore(checkpoint, **options)
         assert before < report.version == model.version == sg.Version(before.sequence + 1, step)
         assert_allclose(model.run(obs)["logits"], wanted, atol=1e-6)
+
+
+def test_bytes_restore_into_models_and_trainers(policy, module):
+    file = io.BytesIO()
+    torch.save({"model": module.state_dict()}, file)
+    model = sg.load(policy)
+    trainer = sg.Trainer(model)
+    for target, data in [(model, file.getvalue()), (trainer, bytearray(file.getvalue()))]:
+        with pytest.raises(sg.RestoreError, match="truncated"):
+            target.restore(data[:-1])
+        target.restore(data, select="model")
+        for name, value in module.state_dict().items():
+            assert_array_equal(target.weights()[name], value)
 
 
 def test_weights_are_copied_and_converted(model, module):

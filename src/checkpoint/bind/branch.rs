@@ -11,6 +11,7 @@ impl Binding {
     /// Checks names, shapes and types before any data is read.
     pub(crate) fn bind(&self, variables: &Variables, catalog: Catalog) -> Result<BoundTensors> {
         self.check_names_exist(variables)?;
+        self.check_graph(variables, catalog.graph.as_ref())?;
         let branch = match &self.selected {
             Some(name) => catalog.branch_named(name)?,
             None if catalog.branches.is_empty() => String::new(),

@@ -114,12 +114,21 @@ fn spell(binding: &Binding, variables: &Variables, catalog: &Catalog, take: impl
         }
     }
 
-    let (to, Catalog { tensors, branches, main_branch }) = (&mut Speller(take), catalog);
+    let (to, Catalog { tensors, branches, main_branch, graph }) = (&mut Speller(take), catalog);
     (variables.id, binding.rules(), branches, main_branch, tensors.len()).hash(to);
-    for StoredTensor { name, dtype, shape, checksum: _, changes: _, same_data_as, is_alias } in
-        tensors
+    graph.as_ref().map(|graph| &graph.identity).hash(to);
+    for StoredTensor {
+        name,
+        dtype,
+        shape,
+        checksum: _,
+        changes: _,
+        same_data_as,
+        is_alias,
+        is_extra,
+    } in tensors
     {
-        (name, shape, same_data_as, is_alias, discriminant(dtype)).hash(to);
+        (name, shape, same_data_as, is_alias, is_extra, discriminant(dtype)).hash(to);
         match dtype {
             StoredType::Ours(dtype) => discriminant(dtype).hash(to),
             StoredType::Other(dtype) => discriminant(dtype).hash(to),

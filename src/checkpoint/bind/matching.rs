@@ -234,7 +234,11 @@ impl<'a> BranchMatch<'a> {
                 let branch = &stored.name[..skipped];
                 let is_spare = stored.is_alias
                     && tensors[data_owner(tensors, tensor)].name.starts_with(branch);
-                if !(is_spare || key.starts_with(RESERVED) || variables.is_known_unused(&name)) {
+                if !(is_spare
+                    || stored.is_extra
+                    || key.starts_with(RESERVED)
+                    || variables.is_known_unused(&name))
+                {
                     unmatched.push((tensor, key));
                 }
                 continue;

@@ -4,4 +4,5 @@ pub(crate) mod binding;
 mod branch;
 pub(super) mod cache;
 pub(super) mod matching;
+mod same_graph;
 mod suggest;

@@ -79,6 +79,11 @@ impl Candidate {
                 "{path} is in a format that is not read; `inspect` on that file says how to \
                  convert it"
             ),
+            FileRole::Flax => error!(
+                Unsupported,
+                "{path} is passed over, since checkpoints of another format lie beside it; choose it \
+                 with a pattern"
+            ),
             FileRole::Shard => error!(Incomplete, "the shard {path} has no index yet"),
             FileRole::Temporary => error!(
                 Incomplete,
@@ -95,7 +100,7 @@ impl Candidate {
                 "{path} is passed over, since it is named as an optimizer's state or the like; \
                  choose it with a pattern"
             ),
-            FileRole::Checkpoint | FileRole::Other => return None,
+            FileRole::Checkpoint | FileRole::Onnx | FileRole::Other => return None,
         })
     }
 

@@ -2,6 +2,7 @@
 
 use super::candidate::Candidate;
 use super::facts::{FolderFacts, incompatibility};
+use super::fallback::{self, Choice};
 use super::level::FolderLevel;
 use super::listing::{Listing, Query, Warning};
 use super::markers::{self, Hold};
@@ -30,6 +31,7 @@ pub(super) fn decide(levels: &[FolderLevel], hold: Option<Hold>, query: &Query<'
     let remaining = levels.iter().flat_map(|level| level.inventory.checkpoints()).collect();
     let (folder, listing) = (&levels[0].inventory.folder, Listing::default());
     let mut decision = Decision { levels, folder, query: *query, remaining, listing };
+    let unfit = decision.choose_format();
     if let Some(hold) = hold {
         decision.keep_held(hold);
         decision.list_newer(None);
@@ -40,12 +42,39 @@ pub(super) fn decide(levels: &[FolderLevel], hold: Option<Hold>, query: &Query<'
     decision.list_newer(announced.as_deref());
     decision.listing.is_finished = is_finished && decision.listing.expires_at.is_none();
     if decision.listing.warning.is_none() && decision.listing.expires_at.is_none() {
-        decision.warn_of_passed_over();
+        decision.warn_of_passed_over(unfit);
     }
     decision.listing
 }
 
 impl<'a> Decision<'a> {
+    /// Turns to the fallbacks if they count. If none fits the model, it gives the newest one's fault.
+    fn choose_format(&mut self) -> Option<Error> {
+        match fallback::choose(self.levels, &self.remaining, &self.query) {
+            Choice::Usual => {}
+            Choice::Fallbacks(files) => {
+                self.listing.warning = fallback::lag(&self.remaining, &files).map(Warning::now);
+                self.remaining = files;
+                return None;
+            }
+            Choice::NoneFits(cause) => {
+                self.remaining.clear();
+                return Some(cause);
+            }
+            Choice::Refused(cause) => {
+                self.listing.refusal = Some(cause);
+                self.remaining.clear();
+                return None;
+            }
+        }
+        if self.remaining.iter().any(|file| file.why_unusable.is_none()) {
+            // A fallback that was served is no rival to a usual checkpoint.
+            let is_usual = |file: &&Candidate| !fallback::is_fallback(self.levels, file);
+            self.query.served = self.query.served.filter(is_usual);
+        }
+        None
+    }
+
     fn keep_held(&mut self, hold: Hold) {
         let is_held = |file: &&Candidate| hold.covers(file.generation(), file.parsed.hold_step);
         self.remaining.retain(is_held);
@@ -183,7 +212,7 @@ impl<'a> Decision<'a> {
         ))
     }
 
-    fn warn_of_passed_over(&mut self) {
+    fn warn_of_passed_over(&mut self, unfit: Option<Error>) {
         let Self { levels, folder, query, listing, .. } = self;
         let newest = listing.newer.first().or(query.served);
         let fits = |file: &Candidate| {
@@ -195,7 +224,14 @@ impl<'a> Decision<'a> {
         {
             listing.expires_at = warning.map(|warning| warning.report_from);
             let folder = folder.display();
-            warning = Some(Warning::now(error!(NotFound, "{folder} holds no checkpoint")));
+            // A store may recover, and a model's external data may arrive, with no change that polls see.
+            let may_pass =
+                |cause: &Error| matches!(cause.kind(), ErrorKind::Incomplete | ErrorKind::Io);
+            if unfit.as_ref().is_some_and(may_pass) {
+                listing.expires_at = Some(Instant::now() + SAVE_GAP);
+            }
+            let reason = unfit.map(|cause| format!(" that fits; {cause}")).unwrap_or_default();
+            warning = Some(Warning::now(error!(NotFound, "{folder} holds no checkpoint{reason}")));
         }
         if let Some(warning) = warning.as_ref().filter(|warning| warning.is_refusal) {
             listing.refusal.get_or_insert(warning.cause.clone());

@@ -3,11 +3,11 @@
 
 use super::candidate::Candidate;
 use crate::checkpoint::adapter::is_adapter;
-use crate::checkpoint::read::formats::{SIGNATURE, looks_like_checkpoint};
+use crate::checkpoint::read::formats::{SIGNATURE, Signature, signature};
 use crate::checkpoint::store::timeline::{COPY_GAP, WriteSpan, idle_times};
 use crate::checkpoint::store::{self, Fingerprint};
 use crate::checkpoint::{Binding, Reader, Variables};
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, error};
 use std::cell::OnceCell;
 use std::path::Path;
 
@@ -65,12 +65,16 @@ pub(crate) fn incompatibility(path: &Path, wanted: Option<ModelVariables<'_>>) -
             binding.bind(variables, catalog).err().map(|cause| cause.context(path.display()))
         }
         (Ok(_), None) => None,
-        (Err(cause), _) => Some(cause).filter(|cause| cause.kind() == ErrorKind::Unsupported),
+        (Err(cause), _) if cause.kind() == ErrorKind::Unsupported => Some(cause),
+        // A pickle that cannot be read, or not yet, is likelier a replay buffer than weights.
+        (Err(cause), _) => {
+            (signature_of(path) == Signature::AnyData).then(|| error!(Unsupported, "{cause}"))
+        }
     }
 }
 
-/// Whether a file starts as a checkpoint does. An unreadable file does not.
-pub(super) fn has_checkpoint_signature(path: &Path) -> bool {
-    store::read_start(path, SIGNATURE)
-        .is_ok_and(|start| start.is_some_and(|start| looks_like_checkpoint(&start)))
+/// How a file starts. An unreadable file is no checkpoint.
+pub(super) fn signature_of(path: &Path) -> Signature {
+    let start = store::read_start(path, SIGNATURE).ok().flatten();
+    start.map_or(Signature::Other, |start| signature(&start))
 }

@@ -4,11 +4,12 @@
 //! rotation. So the decision always sees every checkpoint, and is made again only after a change.
 
 use super::candidate::{Candidate, attach_shards};
-use super::facts::has_checkpoint_signature;
+use super::facts::signature_of;
 use super::name_table::NameTable;
 use super::names::{self, FileRole};
 use super::parsed_name::{ParsedName, Recency};
-use super::{markers, nested};
+use super::{fallback, markers, nested};
+use crate::checkpoint::read::formats::Signature;
 use crate::checkpoint::store::timeline::WriteSpan;
 use crate::checkpoint::store::{self, Fingerprint, FolderEntry, PathContents};
 use crate::error::Result;
@@ -62,6 +63,8 @@ struct TrackedEntry {
     role: FileRole,
     seen_at: Instant,
     weights: Option<Box<Candidate>>,
+    /// For a save, the other files that may hold its weights.
+    fallbacks: Vec<Candidate>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -70,8 +73,8 @@ enum EntryKind {
     /// The entry has not been examined yet, or is a dangling link.
     Unexamined,
     File,
-    /// A file with no known extension, and whether it starts as a checkpoint does.
-    Sniffed(bool),
+    /// A file with no known extension, and how it starts.
+    Sniffed(Signature),
     /// A folder that holds one save, such as `checkpoint-500`.
     SaveFolder,
     /// Any other folder, with the time at which it is next searched for weights.
@@ -121,8 +124,24 @@ impl Inventory {
 
     /// The files that are checkpoints by their first bytes alone.
     pub(super) fn sniffed(&self) -> impl Iterator<Item = &Candidate> {
-        let sniffed = self.table.iter().filter(|(_, entry)| entry.kind == EntryKind::Sniffed(true));
+        let sniffed = self
+            .table
+            .iter()
+            .filter(|(_, entry)| entry.kind == EntryKind::Sniffed(Signature::Checkpoint));
         sniffed.filter_map(|(_, entry)| entry.weights.as_deref())
+    }
+
+    /// The files that count only where no usual checkpoint does, and only if they fit the model.
+    pub(super) fn fallbacks(&self) -> impl Iterator<Item = &Candidate> {
+        let asks_for_onnx = self.pattern.as_ref().is_some_and(|it| it.entry.ends_with(".onnx"));
+        self.table.iter().flat_map(move |(_, entry)| {
+            let own = entry.weights.as_deref().filter(|file| match entry.role {
+                FileRole::Flax => true,
+                FileRole::Onnx => asks_for_onnx || fallback::is_numbered_export(file),
+                _ => entry.kind == EntryKind::Sniffed(Signature::AnyData),
+            });
+            own.into_iter().chain(&entry.fallbacks)
+        })
     }
 
     /// The folders that are not a single save's, each with the weights last written in it.
@@ -177,7 +196,14 @@ impl Inventory {
                     let is_due = is_of_interest(name, pattern);
                     let kind = if is_due { EntryKind::Unexamined } else { EntryKind::Ignored };
                     let (role, weights, seen_at) = (FileRole::Other, None, now);
-                    let entry = TrackedEntry { kind, is_watched: true, role, seen_at, weights };
+                    let entry = TrackedEntry {
+                        kind,
+                        is_watched: true,
+                        role,
+                        seen_at,
+                        weights,
+                        fallbacks: Vec::new(),
+                    };
                     table.insert(name, entry);
                     is_due
                 }
@@ -226,9 +252,13 @@ impl Inventory {
                 continue;
             }
             let mut file = Candidate::new(&self.folder, &name, fingerprint, now);
-            if self.pattern.is_some() && !matches!(file.role, FileRole::Shard | FileRole::Temporary)
+            if self.pattern.is_some()
+                && !matches!(file.role, FileRole::Shard | FileRole::Temporary | FileRole::Onnx)
             {
                 file.role = if part.is_some() { FileRole::Other } else { FileRole::Checkpoint };
+            }
+            if file.role == FileRole::Onnx && part.is_some() {
+                file.role = FileRole::Other;
             }
             self.record(&name, EntryKind::File, Some(file), now);
         }
@@ -236,10 +266,19 @@ impl Inventory {
         let found = map_parallel(&saves, store::is_remote(&folder), |(name, parsed)| {
             nested::weights_of_save(&folder, name, parsed, part.as_deref(), now)
         })?;
-        saves.iter().zip(found).for_each(|((name, _), weights)| {
-            self.record(name, EntryKind::SaveFolder, weights, now)
-        });
+        for ((name, _), (weights, fallbacks)) in saves.iter().zip(found) {
+            self.record(name, EntryKind::SaveFolder, weights, now);
+            self.record_fallbacks(name, fallbacks);
+        }
         Ok(())
+    }
+
+    fn record_fallbacks(&mut self, name: &str, found: Vec<Candidate>) {
+        let Some(TrackedEntry { fallbacks, .. }) = self.table.get_mut(name) else { return };
+        let mut pairs = fallbacks.iter().zip(&found);
+        if fallbacks.len() != found.len() || !pairs.all(|(then, now)| then.is_same_state(now)) {
+            (*fallbacks, self.is_dirty) = (found, true);
+        }
     }
 
     /// Records what an entry has turned out to be, and notes whether that is a change.
@@ -254,6 +293,9 @@ impl Inventory {
             (then, now) => then.is_none() && now.is_none(),
         };
         let was = std::mem::replace(&mut entry.kind, kind);
+        if kind != EntryKind::SaveFolder {
+            entry.fallbacks.clear();
+        }
         if is_same && std::mem::discriminant(&was) == std::mem::discriminant(&kind) {
             return;
         }
@@ -271,7 +313,9 @@ impl Inventory {
             let was_rewritten = entry.weights.as_ref().is_some_and(|then| then.is_rewritten);
             file.is_rewritten =
                 was_rewritten || known_since.is_some_and(|since| since < self.last_arrival);
-            self.last_arrival = now;
+            if file.role != FileRole::Onnx {
+                self.last_arrival = now;
+            }
         }
         entry.role = weights.as_ref().map_or(FileRole::Other, |file| file.role);
         (entry.weights, entry.seen_at, self.is_dirty) = (weights, now, true);
@@ -357,9 +401,9 @@ impl Inventory {
             unknown.iter().filter_map(|entry| Some(entry.weights.as_ref()?.path.clone())),
         );
         let is_remote = store::is_remote(&self.folder);
-        let found = map_parallel(&paths, is_remote, |path| Ok(has_checkpoint_signature(path)));
-        for (entry, is_checkpoint) in unknown.into_iter().zip(found.unwrap_or_default()) {
-            entry.kind = EntryKind::Sniffed(is_checkpoint);
+        let found = map_parallel(&paths, is_remote, |path| Ok(signature_of(path)));
+        for (entry, signature) in unknown.into_iter().zip(found.unwrap_or_default()) {
+            entry.kind = EntryKind::Sniffed(signature);
         }
     }
 }

@@ -12,12 +12,14 @@ pub(crate) struct Query<'a> {
     /// The most checkpoints to list.
     pub(crate) limit: usize,
     pub(crate) obeys_hold: bool,
+    /// Pickles, Flax's files and ONNX files may count where no usual checkpoint does.
+    pub(crate) takes_fallbacks: bool,
     pub(crate) wanted: Option<ModelVariables<'a>>,
 }
 
 impl Default for Query<'_> {
     fn default() -> Self {
-        Self { served: None, limit: 1, obeys_hold: true, wanted: None }
+        Self { served: None, limit: 1, obeys_hold: true, takes_fallbacks: true, wanted: None }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::candidate::Candidate;
 use super::decision::decide;
+use super::fallback::{self, Choice};
 use super::inventory::EntryPattern;
 use super::level::FolderLevel;
 use super::listing::{Listing, Query};
@@ -61,7 +62,11 @@ impl Location {
     /// The steps in the names of the checkpoints, as of the last listing.
     pub(crate) fn steps(&self) -> Vec<u64> {
         let all = self.levels.iter().flat_map(|level| level.inventory.checkpoints());
-        all.filter_map(|file| file.parsed.hold_step).collect()
+        let mut all = Vec::from_iter(all);
+        if let Choice::Fallbacks(files) = fallback::choose(&self.levels, &all, &Query::default()) {
+            all = files;
+        }
+        all.iter().filter_map(|file| file.parsed.hold_step).collect()
     }
 
     /// The newest checkpoint of a step, as of the last listing.

@@ -7,6 +7,7 @@
 mod candidate;
 mod decision;
 mod facts;
+mod fallback;
 mod inventory;
 mod level;
 mod listing;

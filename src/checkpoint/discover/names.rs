@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 const EXTENSION: &str = ".safetensors";
 const READABLE: [&str; 8] =
     ["safetensors", "pt", "pth", "bin", "ckpt", "zip", "npz", "cleanrl_model"];
-const UNSUPPORTED: [&str; 7] = ["h5", "hdf5", "keras", "gguf", "msgpack", "distcp", "ocdbt"];
+const UNSUPPORTED: [&str; 6] = ["h5", "hdf5", "keras", "gguf", "distcp", "ocdbt"];
 const NO_WEIGHTS: [&str; 20] = [
     "json",
     "jsonl",
@@ -65,6 +65,10 @@ pub(super) enum FileRole {
     Shard,
     /// Weights in a format that this crate cannot read.
     UnsupportedFormat,
+    /// Flax's weights, which a folder from the Hub has beside those of other frameworks.
+    Flax,
+    /// A model, which may be one version of the weights or the run's own graph.
+    Onnx,
     /// A trainer writes under such a name, and then renames.
     Temporary,
     /// State that a trainer saves beside the weights in the same formats, such as an optimizer's.
@@ -74,6 +78,13 @@ pub(super) enum FileRole {
     Other,
 }
 
+impl FileRole {
+    /// Whether the file certainly holds weights, and yet does not count beside a `Checkpoint`.
+    pub(super) fn is_other_format(self) -> bool {
+        matches!(self, Self::UnsupportedFormat | Self::Flax)
+    }
+}
+
 pub(super) fn role(name: &str) -> FileRole {
     let name = name.to_ascii_lowercase();
     let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
@@ -81,12 +92,14 @@ pub(super) fn role(name: &str) -> FileRole {
     match () {
         _ if name.starts_with('.') || name.contains("tfevents") => FileRole::Other,
         _ if parse_published(&name).is_some() => FileRole::Checkpoint,
+        _ if extension == "onnx" && !is_temporary(&name) => FileRole::Onnx,
         _ if NO_WEIGHTS.contains(&extension) && !is_index => FileRole::Other,
         _ if is_temporary(&name) => FileRole::Temporary,
         _ if is_companion(&name) => FileRole::Companion,
         _ if stem_of_shard(&name).is_some() => FileRole::Shard,
         _ if is_index || READABLE.contains(&extension) => FileRole::Checkpoint,
         _ if name.contains(".pth.tar") || name.contains(".pt.tar") => FileRole::Checkpoint,
+        _ if extension == "msgpack" => FileRole::Flax,
         _ if UNSUPPORTED.contains(&extension) => FileRole::UnsupportedFormat,
         _ => FileRole::Unknown,
     }
@@ -156,7 +169,7 @@ pub(super) fn stem(mut name: &str) -> &str {
         let all = READABLE
             .iter()
             .chain(&UNSUPPORTED)
-            .chain(&["index", "json", "tar", "pkl", "pickle", "gz"]);
+            .chain(&["index", "json", "tar", "pkl", "pickle", "gz", "msgpack", "onnx"]);
         all.into_iter().any(|known| end.eq_ignore_ascii_case(known))
     };
     while let Some((front, _)) = name.rsplit_once('.').filter(|(_, end)| is_format(end)) {

@@ -1,10 +1,11 @@
 //! Finds the weights in a subfolder, where a trainer may have put them a few levels down.
 
 use super::candidate::{Candidate, attach_shards};
-use super::facts::{FolderFacts, has_checkpoint_signature};
+use super::facts::{FolderFacts, signature_of};
 use super::names::{self, FileRole};
 use super::order;
 use super::parsed_name::{ParsedName, Recency};
+use crate::checkpoint::read::formats::Signature;
 use crate::checkpoint::store;
 use crate::checkpoint::store::timeline::{COPY_GAP, SAVE_GAP, WriteSpan};
 use crate::error::{Result, error, quoted};
@@ -17,13 +18,14 @@ const MAX_FOLDERS: usize = 16;
 const MAX_SNIFFED: usize = 4;
 
 /// Finds the weights in `entry`, the folder of one save, or under `part` of it if that is given.
+/// It also gives the files that `fallback` may choose from.
 pub(super) fn weights_of_save(
     location: &Path,
     entry: &str,
     parsed: &ParsedName,
     part: Option<&str>,
     now: Instant,
-) -> Result<Option<Candidate>> {
+) -> Result<(Option<Candidate>, Vec<Candidate>)> {
     let list = |max_folders| files(location, entry, max_folders, now);
     let is_standard = |file: &Candidate| {
         file.role == FileRole::Checkpoint && names::is_standard_name(file.file_name())
@@ -39,11 +41,17 @@ pub(super) fn weights_of_save(
             matches(part, &relative(file)) || matches(&format!("{part}/*"), &relative(file))
         });
     }
+    let mut fallbacks = Vec::from_iter(all.extract_if(.., |file| file.role == FileRole::Onnx));
     if !all.iter().any(|file| file.role == FileRole::Checkpoint) {
+        fallbacks.extend(all.iter().filter(|file| file.role == FileRole::Flax).cloned());
         let unknown =
             all.iter_mut().filter(|file| file.role == FileRole::Unknown).take(MAX_SNIFFED);
-        for file in unknown.filter(|file| has_checkpoint_signature(&file.path)) {
-            file.role = FileRole::Checkpoint;
+        for file in unknown {
+            match signature_of(&file.path) {
+                Signature::Checkpoint => file.role = FileRole::Checkpoint,
+                Signature::AnyData => fallbacks.push(file.clone()),
+                Signature::Other => {}
+            }
         }
     }
 
@@ -95,11 +103,13 @@ pub(super) fn weights_of_save(
             Candidate { why_unusable: Some(why_unusable), ..last.clone() }
         })),
     };
-    Ok(found.map(|found| {
+    let as_save = |found: Candidate| {
         let step = parsed.step.or(found.parsed.step);
         let parsed = ParsedName { step, hold_step: step.or(parsed.hold_step), ..parsed.clone() };
-        Candidate { role: FileRole::Checkpoint, parsed, span: span_of_save(&found, &all), ..found }
-    }))
+        Candidate { parsed, span: span_of_save(&found, &all), ..found }
+    };
+    let found = found.map(|found| Candidate { role: FileRole::Checkpoint, ..as_save(found) });
+    Ok((found, fallbacks.into_iter().map(as_save).collect()))
 }
 
 /// If the file shows a save whose weights cannot be restored, gives it with the reason.
@@ -107,10 +117,10 @@ fn as_unusable(file: &Candidate) -> Option<Candidate> {
     let may_be_weights =
         [".pkl", ".pickle", ".npy", ".gz"].iter().any(|end| file.name.ends_with(end));
     let why_unusable = match file.role {
-        FileRole::UnsupportedFormat | FileRole::Shard => file.why_passed_over(),
+        FileRole::UnsupportedFormat | FileRole::Flax | FileRole::Shard => file.why_passed_over(),
         FileRole::Unknown if may_be_weights => Some(error!(
             Incomplete,
-            "{} is no checkpoint that can be read, and none lies beside it yet",
+            "{} is not taken for a checkpoint, and none lies beside it yet",
             file.path.display()
         )),
         _ => None,
@@ -170,7 +180,7 @@ fn may_lead_to_weights(name: &str) -> bool {
 }
 
 /// Keeps only the files that are better, if there are any.
-fn prefer(all: &mut Vec<&Candidate>, is_better: impl Fn(&Candidate) -> bool) {
+pub(super) fn prefer(all: &mut Vec<&Candidate>, is_better: impl Fn(&Candidate) -> bool) {
     if all.iter().any(|file| is_better(file)) {
         all.retain(|file| is_better(file));
     }

@@ -34,7 +34,7 @@ pub(super) fn find(
 /// Whether a file is later than `newest`: by its step, or else by more than `margin` in time.
 fn is_later(file: &Candidate, newest: Option<&Candidate>, margin: Duration) -> bool {
     newest.is_none_or(|newest| match file.parsed.step.zip(newest.parsed.step) {
-        Some((own, theirs)) if file.role == FileRole::UnsupportedFormat => own > theirs,
+        Some((own, theirs)) if file.role.is_other_format() => own > theirs,
         Some((own, theirs)) if own == theirs => false,
         _ => file.span.end > newest.span.end + margin && file.seen_at >= newest.seen_at,
     })
@@ -55,32 +55,33 @@ fn ignored_file(
             && names::stem_of_shard(&shard.name).is_some_and(|stem| !indexed.contains(stem))
     };
     let is_ignored = |file: &&Candidate| match file.role {
+        // Such files have been judged by their contents.
+        FileRole::Flax if newest.is_none_or(|newest| newest.role == FileRole::Flax) => false,
         FileRole::Shard => is_later(file, newest, Duration::ZERO) && lacks_index(file),
         FileRole::Unknown => {
             newest.is_some_and(|newest| newest.parsed.precedes(&file.parsed))
                 && is_later(file, newest, Duration::ZERO)
         }
         // The Hub has one model in several frameworks' formats.
-        FileRole::UnsupportedFormat => {
+        FileRole::UnsupportedFormat | FileRole::Flax => {
             (newest.is_none() || !is_hugging_face) && is_later(file, newest, SAVE_GAP)
         }
         FileRole::Temporary => is_later(file, newest, Duration::ZERO),
         _ => false,
     };
-    let has_extension = newest.is_some_and(|newest| newest.role != FileRole::Unknown);
+    let has_extension = newest.is_some_and(|newest| newest.role == FileRole::Checkpoint);
     let sniffed =
         inventory.sniffed().filter(|file| has_extension && is_later(file, newest, SAVE_GAP));
     let companion = inventory.files_of(FileRole::Companion).max_by_key(|file| file.time());
     let companion = companion.filter(|file| is_later(file, newest, SAVE_GAP) && fits(file));
     let ignored = inventory.files(|role| role != FileRole::Checkpoint).filter(is_ignored);
     let ignored = ignored.chain(sniffed).chain(companion);
-    let file =
-        ignored.max_by_key(|file| (file.role == FileRole::UnsupportedFormat, file.time()))?;
+    let file = ignored.max_by_key(|file| (file.role.is_other_format(), file.time()))?;
     let may_be_renamed = matches!(file.role, FileRole::Temporary | FileRole::Unknown);
     let wait =
         if may_be_renamed { SAVE_GAP.saturating_sub(file.unchanged_for()) } else { Duration::ZERO };
-    let is_refusal = file.role == FileRole::UnsupportedFormat
-        && file.step().and(newest.and_then(Candidate::step)).is_some();
+    let is_refusal =
+        file.role.is_other_format() && file.step().and(newest.and_then(Candidate::step)).is_some();
     Some(Warning { cause: file.why_passed_over()?, report_from: Instant::now() + wait, is_refusal })
 }
 

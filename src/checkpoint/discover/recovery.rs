@@ -18,6 +18,7 @@ pub(crate) fn checkpoints_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let listing = Location::new(folder).own_files_only().list(&Query {
         limit: MAX_TRIED,
         obeys_hold: false,
+        takes_fallbacks: false,
         ..Query::default()
     })?;
     let found = match listing.refusal {

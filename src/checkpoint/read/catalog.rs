@@ -4,6 +4,7 @@ use super::changes::{ChangeList, no_changes};
 use super::checksum::{Checksum, Verifier, crc32_append};
 use crate::checkpoint::StoredType;
 use crate::error::{Error, Result, error};
+use crate::graph::OnnxIdentity;
 use crate::tensor::{DType, Elements, Extents, Tensor, TensorView};
 use std::ops::Range;
 use std::path::Path;
@@ -36,6 +37,14 @@ pub(crate) struct Catalog {
     pub(crate) branches: Vec<String>,
     /// The branch that holds the weights, if the format says.
     pub(crate) main_branch: &'static str,
+    pub(crate) graph: Option<FileGraph>,
+}
+
+/// The graph of an ONNX file, whose tensors mean nothing in any other.
+pub(crate) struct FileGraph {
+    pub(crate) identity: OnnxIdentity,
+    /// How a message refers to each node.
+    pub(crate) labels: Vec<String>,
 }
 
 /// One tensor of a checkpoint.
@@ -49,6 +58,8 @@ pub(crate) struct StoredTensor {
     pub(crate) same_data_as: Option<usize>,
     /// An alias is no key of the file, only another name that the file records for a tensor.
     pub(crate) is_alias: bool,
+    /// A restore may use it, and need not.
+    pub(crate) is_extra: bool,
     /// A delta can give the tensor as changes to its base, as well as whole.
     pub(crate) changes: Option<ChangeList>,
 }
@@ -145,6 +156,7 @@ impl StoredTensor {
             checksum: None,
             same_data_as: None,
             is_alias: false,
+            is_extra: false,
             changes: None,
         }
     }

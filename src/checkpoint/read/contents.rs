@@ -1,5 +1,6 @@
 //! What a format's parser finds: the tensors, and where the data of each lies.
 
+use super::catalog::FileGraph;
 use super::checksum::Checksum;
 use super::delta::DeltaData;
 use crate::checkpoint::{Catalog, Stamp, StoredTensor};
@@ -23,6 +24,7 @@ pub(super) struct Contents {
     pub(super) stamp: Option<Stamp>,
     /// A delta has its tensors here, since most of their data lies in another file.
     pub(super) delta: Option<DeltaData>,
+    pub(super) graph: Option<FileGraph>,
 }
 
 /// A run of bytes in one of a checkpoint's files.
@@ -56,6 +58,8 @@ pub(super) struct Placement {
     /// The strides count elements. A dense tensor has none.
     pub(super) strides: Option<Vec<usize>>,
     pub(super) is_big_endian: bool,
+    /// The data is a UTF-8 text of this length with a character for each byte, as a pickle's may be.
+    pub(super) text_bytes: Option<u64>,
     /// The slices tile the tensor, and its other names share them.
     pub(super) slices: Arc<[Slice]>,
 }
@@ -69,6 +73,7 @@ impl Placement {
     pub(super) fn is_plain(&self) -> bool {
         self.strides.is_none()
             && !self.is_big_endian
+            && self.text_bytes.is_none()
             && self.slices.is_empty()
             && self.extent.deflated_length.is_none()
     }
@@ -142,7 +147,8 @@ impl Contents {
             placements.push(placements[twin].clone());
         }
         let branches = std::mem::take(&mut self.branches);
-        let catalog = Catalog { tensors, branches, main_branch: self.main_branch };
+        let catalog =
+            Catalog { tensors, branches, main_branch: self.main_branch, graph: self.graph.take() };
         Ok((catalog, placements))
     }
 }

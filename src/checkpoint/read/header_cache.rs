@@ -36,6 +36,7 @@ struct Entry {
     shape: Extents,
     strides: Option<Extents>,
     offset: u64,
+    text_bytes: Option<u64>,
     extent_length: u64,
 }
 
@@ -100,9 +101,10 @@ impl HeaderCache {
                 shape,
                 strides: strides.map(Extents::from),
                 offset: placement.offset,
+                text_bytes: placement.text_bytes,
                 extent_length: placement.extent.length,
             };
-            require(!entry.shape.spilled())?;
+            require(!entry.shape.spilled() && !placement.is_big_endian)?;
             self.tensors.push(entry);
         }
         self.texts.clear();
@@ -128,7 +130,12 @@ impl HeaderCache {
             let strides = entry.strides.as_ref().map(|strides| strides.to_vec());
             (
                 StoredTensor::new(self.text(index).into(), entry.dtype.into(), entry.shape.clone()),
-                Placement { offset: entry.offset, strides, ..Placement::of(extent) },
+                Placement {
+                    offset: entry.offset,
+                    text_bytes: entry.text_bytes,
+                    strides,
+                    ..Placement::of(extent)
+                },
             )
         };
         self.tensors.iter().enumerate().map(tensor).collect()

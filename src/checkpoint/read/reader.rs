@@ -243,7 +243,8 @@ impl<'a> Reader<'a> {
         }
         let before = self.held.take().map(|(other, _)| self.placements[other].extent);
         let (extent, offset) = (self.resolved(tensor)?, self.placements[tensor].offset);
-        let start = if !self.placements[tensor].slices.is_empty() {
+        let text_bytes = self.placements[tensor].text_bytes.map(|length| length as usize);
+        let mut start = if !self.placements[tensor].slices.is_empty() {
             self.assemble(tensor).map(|()| 0)?
         } else if extent.deflated_length.is_some() && before == Some(extent) {
             // Views of one storage follow each other, so it is inflated once for all of them.
@@ -257,11 +258,22 @@ impl<'a> Reader<'a> {
             self.verify(tensor)?;
             let stored = &self.tensors[tensor];
             let span = self.placements[tensor].span(&stored.shape, stored.width()?).unwrap_or(0);
+            let span = text_bytes.unwrap_or(span);
             self.unpacked.grow_to(span)?;
             let to = &mut self.unpacked.bytes_mut()[..span];
             self.files.read_into(extent.file, extent.start + offset, to)?;
             0
         };
+        if let Some(length) = text_bytes {
+            // An inflated extent stays as it is, for the other tensors in it.
+            let to = if extent.deflated_length.is_some() { extent.length as usize } else { 0 };
+            self.unpacked.grow_to(to + length)?;
+            let (bytes, stored) = (self.unpacked.bytes_mut(), &self.tensors[tensor]);
+            bytes.copy_within(start..start + length, to);
+            let fits = narrow_to_latin1(&mut bytes[to..to + length]) == Some(stored.byte_length()?);
+            ensure!(fits, Corrupt, "the data of `{}` does not fit its shape", stored.name);
+            start = to;
+        }
         self.held = Some((tensor, start));
         Ok(start)
     }
@@ -385,6 +397,20 @@ impl SharedData for SharedReader<'_> {
         let start = extent.start.saturating_add(offset + range.start as u64);
         self.files.read(extent.file, start, &mut scratch[..range.len()])
     }
+}
+
+/// Turns each character of a UTF-8 text into one byte at its front, and gives their number.
+fn narrow_to_latin1(text: &mut [u8]) -> Option<usize> {
+    let (mut from, mut to) = (0, 0);
+    while from < text.len() {
+        (text[to], from) = match text[from..] {
+            [byte @ ..0x80, ..] => (byte, from + 1),
+            [high @ (0xc2 | 0xc3), low @ 0x80..0xc0, ..] => (high << 6 | low & 0x3f, from + 2),
+            _ => return None,
+        };
+        to += 1;
+    }
+    Some(to)
 }
 
 fn read_extent(files: &mut Files<'_>, extent: &FileRange, to: &mut [u8], name: &str) -> Result<()> {

@@ -64,6 +64,10 @@ pub(crate) fn with_selection<T>(
     };
     let mut chosen: Vec<usize> = catalog.members(&branch).collect();
     chosen.retain(|&index| !binding.ignores(&catalog.tensors[index].name[branch.len()..]));
+    // A random generator's state, for one, must not keep the weights from being read.
+    chosen.retain(|&index| {
+        !catalog.tensors[index].is_extra || catalog.tensors[index].usable_dtype().is_ok()
+    });
     let keys = || chosen.iter().map(|&index| &catalog.tensors[index].name[branch.len()..]);
     let renamed: Vec<String> = keys().map(|key| binding.renamed(key).into()).collect();
     binding.check_transposes(keys().chain(renamed.iter().map(String::as_str)))?;

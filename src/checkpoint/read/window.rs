@@ -66,7 +66,7 @@ impl<'a> Files<'a> {
     }
 
     /// Adds bytes that were decoded from a file as a further one, and gives its number.
-    #[cfg(feature = "formats")]
+    #[cfg(any(feature = "formats", feature = "onnx"))]
     pub(super) fn add_decoded(&mut self, origin: usize, bytes: Vec<u8>) -> usize {
         let blob = MemoryBlob::new(bytes.into(), Some(self.fingerprint(origin)));
         self.add(self.path(origin).into(), Box::new(blob))

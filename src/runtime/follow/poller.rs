@@ -136,7 +136,13 @@ impl Poller {
     fn list(&mut self, limit: usize) -> Result<Listing> {
         let wanted = Some((self.target.variables(), &self.settings.binding));
         let served = self.progress.last_restored.served.as_ref();
-        self.location.list(&Query { served, limit, obeys_hold: self.settings.obeys_hold, wanted })
+        self.location.list(&Query {
+            served,
+            limit,
+            obeys_hold: self.settings.obeys_hold,
+            wanted,
+            ..Query::default()
+        })
     }
 
     /// Fails if the checkpoints that are there have other names or shapes than the model. Any other
@@ -151,6 +157,17 @@ impl Poller {
             }
             other => other,
         };
+        if let Ok(Listing { refusal: Some(cause), .. }) = &listing
+            && cause.kind() == ErrorKind::NotRestorable
+        {
+            return Err(cause.clone());
+        }
+        if !listing.as_ref().is_ok_and(|listing| !listing.newer.is_empty())
+            && let Err(cause) = target.variables().check_restorable()
+        {
+            // ONNX files may yet come, but most trainers write none.
+            log::warn!(target: "steadygraph", "following {}: {cause}", self.settings.location.display());
+        }
         let newest = listing.ok().and_then(|listing| mismatch(listing.newer.first()?));
         let Some(cause) = newest.filter(|cause| cause.kind() != ErrorKind::Unsupported) else {
             return Ok(());

@@ -29,10 +29,7 @@ pub(super) fn parse(
         return Ok(Contents { format: "Stable-Baselines3", main_branch: "policy.", ..contents });
     }
     let has = |end: &str| members.keys().any(|name| name.ends_with(end));
-    if has("/constants.pkl") {
-        let line = "torch.save(torch.jit.load(path).state_dict(), 'weights.pt')  # with a PyTorch that still has it";
-        Err(convertible("a TorchScript archive", line))
-    } else if has("/archive_format") || has("serialized_exported_program.json") {
+    if has("/archive_format") || has("serialized_exported_program.json") {
         let line = "torch.save(torch.export.load(path).state_dict, 'weights.pt')";
         Err(convertible("a program from `torch.export`", line))
     } else if has("/data.pkl") {

@@ -8,13 +8,10 @@ use crate::error::{Error, Result, error};
 pub(super) const TABLE_MAGIC: [u8; 8] = 0xdb47_7524_8b80_fb57_u64.to_le_bytes();
 pub(super) const FROM_TENSORFLOW: &str = "r = tf.train.load_checkpoint(path); \
     numpy.savez('weights.npz', **{k: r.get_tensor(k) for k in r.get_variable_to_shape_map()})";
-const FROM_TORCH: &str = "torch.save(torch.load(path, map_location='cpu', weights_only=False), 'weights.pt')  # only if you trust it";
 const FROM_HDF5: &str = "f = h5py.File(path); names = []; f.visit(names.append); \
     numpy.savez('weights.npz', **{n: f[n] for n in names if isinstance(f[n], h5py.Dataset)})";
 const FROM_GGUF: &str = "numpy.savez('weights.npz', **{t.name: gguf.dequantize(t.data, t.tensor_type) \
     for t in gguf.GGUFReader(path).tensors})";
-const FROM_ONNX: &str = "numpy.savez('weights.npz', **{t.name: onnx.numpy_helper.to_array(t) \
-    for t in onnx.load(path).graph.initializer})";
 
 pub(super) fn convertible(what: &str, python: &str) -> Error {
     error!(Unsupported, "it is {what}, which is not read; convert it in Python with\n  {python}")
@@ -26,14 +23,6 @@ pub(super) fn refusal(files: &mut Files<'_>, file: usize) -> Result<Error> {
     let is_tar = length > 262 && files.fetch(file, 257, 5)? == b"ustar";
     Ok(match files.fetch(file, 0, SIGNATURE.min(length as usize))? {
         [0x89, b'H', b'D', b'F', ..] => convertible("an HDF5 file, as Keras writes", FROM_HDF5),
-        [0x80, 2..=3, 0x8a, 0x0a, 0x6c, 0xfc, 0x9c, 0x46, ..]
-        | [0x80, 4..=5, 0x95, _, _, _, _, _, _, _, _, 0x8a, 0x0a, 0x6c, 0xfc, ..] => {
-            convertible("in PyTorch's old format, from before 1.6", FROM_TORCH)
-        }
-        [0x80, 2..=5, ..] => convertible(
-            "a plain pickle",
-            "numpy.savez('weights.npz', **pickle.load(open(path, 'rb')))  # for a flat dict of arrays, and only if you trust it",
-        ),
         [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => convertible(
             "one NumPy array with no name",
             "numpy.savez('weights.npz', NAME=numpy.load(path))  # for a saved dict that you trust: **numpy.load(path, allow_pickle=True).item()",
@@ -47,7 +36,6 @@ pub(super) fn refusal(files: &mut Files<'_>, file: usize) -> Result<Error> {
         }
         _ if is_table => convertible("a checkpoint from before TensorFlow 1.0", FROM_TENSORFLOW),
         _ if is_tar => error!(Unsupported, "it is a tar archive; unpack it with `tar xf`"),
-        [8, 3..=20, 0x12 | 0x3a, ..] => convertible("an ONNX model", FROM_ONNX),
         [_, _, _, _, _, _, _, _, b'{', b'"', ..] => error!(
             Corrupt,
             "it is not a safetensors file, or its header is longer than the limit of \

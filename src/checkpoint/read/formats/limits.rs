@@ -14,6 +14,17 @@ pub(super) fn check_count(count: usize, most: usize, things: &str) -> Result<()>
     Ok(())
 }
 
+#[cfg(feature = "formats")]
+pub(super) fn check_depth(depth: usize) -> Result<()> {
+    const MOST_DEPTH: usize = 64;
+    ensure!(
+        depth <= MOST_DEPTH,
+        Unsupported,
+        "its containers are too deep: the limit is {MOST_DEPTH} levels; save the weights apart"
+    );
+    Ok(())
+}
+
 pub(super) fn check_index_length(length: u64, what: &str) -> Result<()> {
     let most = MOST_INDEX_BYTES;
     ensure!(length <= most, Unsupported, "{what} has {length} bytes: the limit is {most}");

@@ -3,15 +3,27 @@
 
 #[cfg(feature = "formats")]
 mod archive;
+#[cfg(feature = "formats")]
+mod bare_pickle;
 pub(in crate::checkpoint) mod delta;
+#[cfg(feature = "formats")]
+mod flax;
 mod foreign;
 pub(crate) mod integrity;
 mod limits;
 #[cfg(feature = "formats")]
 pub(super) mod numpy;
+#[cfg(feature = "onnx")]
+mod onnx;
 #[cfg(feature = "formats")]
 mod pickle;
+#[cfg(feature = "formats")]
+mod pickle_walk;
+#[cfg(feature = "formats")]
+mod pickled_array;
 mod safetensors;
+#[cfg(any(feature = "formats", feature = "onnx"))]
+mod section;
 mod sharded;
 #[cfg(feature = "formats")]
 mod tensorflow;
@@ -40,6 +52,9 @@ enum FileFormat {
     Index,
     Zip,
     TensorFlow,
+    Pickle,
+    Flax,
+    Onnx,
     Other,
 }
 
@@ -50,17 +65,35 @@ fn recognise(start: &[u8]) -> FileFormat {
         [0, 0, 2..=127, 8, ..] => FileFormat::TensorFlow,
         _ if start.starts_with(delta::MAGIC) => FileFormat::Delta,
         _ if safetensors::header_length(start).is_some() => FileFormat::Safetensors,
+        [0x80, 2..=5, ..] => FileFormat::Pickle,
+        // A map of any size starts with a text as its first key.
+        [0x81..=0x8f, key, ..] | [0xde, _, _, key, ..] | [0xdf, _, _, _, _, key, ..]
+            if matches!(key, 0xa0..=0xbf | 0xd9) =>
+        {
+            FileFormat::Flax
+        }
+        // The version is followed by one of the fields up to the graph.
+        [8, 3..=20, 0x12 | 0x1a | 0x22 | 0x28 | 0x32 | 0x3a, ..] => FileFormat::Onnx,
         _ if text(start).trim_start().starts_with('{') => FileFormat::Index,
         _ => FileFormat::Other,
     }
 }
 
-/// Tells a checkpoint by its first bytes, for a file whose name says nothing.
-pub(crate) fn looks_like_checkpoint(start: &[u8]) -> bool {
+/// What its first bytes say of a file whose name says nothing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Signature {
+    Checkpoint,
+    /// Programs keep all kinds of data in this format, and sometimes weights.
+    AnyData,
+    Other,
+}
+
+pub(crate) fn signature(start: &[u8]) -> Signature {
     match recognise(start) {
-        FileFormat::Safetensors => start.get(8) == Some(&b'{'),
-        FileFormat::Delta | FileFormat::Zip | FileFormat::TensorFlow => true,
-        FileFormat::Index | FileFormat::Other => false,
+        FileFormat::Safetensors if start.get(8) == Some(&b'{') => Signature::Checkpoint,
+        FileFormat::Delta | FileFormat::Zip | FileFormat::TensorFlow => Signature::Checkpoint,
+        FileFormat::Pickle | FileFormat::Flax => Signature::AnyData,
+        _ => Signature::Other,
     }
 }
 
@@ -79,6 +112,8 @@ pub(super) fn parse(files: &mut Files<'_>, cache: &mut HeaderCache) -> Result<Co
             files.check_has_folder("a TensorFlow index")?;
             tensorflow::parse(files)
         }
+        #[cfg(feature = "onnx")]
+        FileFormat::Onnx => onnx::parse(files),
         _ => parse_single(files, 0, cache),
     }
 }
@@ -93,11 +128,22 @@ pub(super) fn parse_single(
         FileFormat::Safetensors => safetensors::parse(files, file, cache),
         #[cfg(feature = "formats")]
         FileFormat::Zip => archive::parse(files, file, cache),
-        #[cfg(not(feature = "formats"))]
-        FileFormat::Zip | FileFormat::TensorFlow => Err(crate::error::error!(
+        #[cfg(feature = "formats")]
+        FileFormat::Pickle => bare_pickle::parse(files, file),
+        #[cfg(feature = "formats")]
+        FileFormat::Flax => flax::parse(files, file),
+        #[cfg(not(feature = "onnx"))]
+        FileFormat::Onnx => Err(crate::error::error!(
             Unsupported,
-            "it is not a safetensors file, and other formats need steadygraph's feature `formats`"
+            "it is an ONNX model, which needs steadygraph's feature `onnx`"
         )),
+        #[cfg(not(feature = "formats"))]
+        FileFormat::Zip | FileFormat::TensorFlow | FileFormat::Pickle | FileFormat::Flax => {
+            Err(crate::error::error!(
+                Unsupported,
+                "it is not a safetensors file, and other formats need steadygraph's feature `formats`"
+            ))
+        }
         _ => Err(foreign::refusal(files, file)?),
     }
 }

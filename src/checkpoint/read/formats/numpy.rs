@@ -1,7 +1,8 @@
 //! NumPy's `.npz`: a zip archive of `.npy` files, each a header in Python's syntax and then the data.
 
 use super::limits::{CatalogBudget, MOST_AXES, MOST_TENSORS, check_count};
-use super::zip::{self, Members, read_failure};
+use super::section::read_failure;
+use super::zip::{self, Members};
 use crate::checkpoint::read::checksum::Checksum;
 use crate::checkpoint::read::contents::{Contents, FileRange, Placement};
 use crate::checkpoint::read::rearrange::dense_strides;
@@ -13,7 +14,7 @@ use safetensors::Dtype;
 use std::io::Read;
 
 const MOST_HEADER_BYTES: usize = 1 << 20;
-const MOST_TYPE_BYTES: usize = 32;
+pub(super) const MOST_TYPE_BYTES: usize = 32;
 
 pub(super) fn parse(
     files: &mut Files<'_>,
@@ -85,8 +86,7 @@ fn array(
             *seed = crc32fast::hash(&header);
         }
     }
-    let reversed = |axes: &[usize]| axes.iter().rev().copied().collect::<Vec<_>>();
-    let strides = is_fortran.then(|| reversed(&dense_strides(&reversed(&shape))));
+    let strides = is_fortran.then(|| fortran_strides(&shape));
     let placement =
         Placement { offset, strides, is_big_endian: order == ">", ..Placement::of(extent) };
     // All of a compressed member is inflated, however little of it the shape accounts for.
@@ -96,6 +96,11 @@ fn array(
         ensure!(is_tight, Corrupt, "{surplus} stray bytes follow its data");
     }
     Ok(Some((StoredTensor::new(name.into(), dtype, shape), placement)))
+}
+
+pub(super) fn fortran_strides(shape: &[usize]) -> Vec<usize> {
+    let reversed = |axes: &[usize]| axes.iter().rev().copied().collect::<Vec<_>>();
+    reversed(&dense_strides(&reversed(shape)))
 }
 
 /// All that stands before the data, and where its text starts.
@@ -138,7 +143,7 @@ fn shape(text: &str) -> Option<Extents> {
         .collect()
 }
 
-fn dtype(code: &str) -> Option<StoredType> {
+pub(super) fn dtype(code: &str) -> Option<StoredType> {
     let dtype = match code {
         "b1" => Dtype::BOOL,
         "i1" => Dtype::I8,

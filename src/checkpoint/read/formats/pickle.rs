@@ -1,10 +1,11 @@
 //! Python's pickle, read as data. A call is only written down, so nothing is ever executed.
 
-use super::limits::{CatalogBudget, MOST_NAME_BYTES};
-use super::zip::read_failure;
+use super::limits::{CatalogBudget, MOST_AXES, MOST_NAME_BYTES};
+use super::section::{Section, read_failure};
 use crate::error::{Error, Result, ensure, error};
+use crate::tensor::Extents;
 use std::collections::HashMap;
-use std::io::{self, BufRead, Read};
+use std::io::{self, Read};
 
 /// A checkpoint takes about 30 for each tensor.
 const MOST_STEPS: usize = 20_000_000;
@@ -21,6 +22,8 @@ pub(super) type Id = usize;
 pub(super) enum Object {
     Integer(i64),
     Text(Box<str>),
+    /// Bytes, or a text that is too long for a name. Only their [`Span`] is kept.
+    Bytes,
     /// A tuple, a list or a set.
     Sequence(Vec<Id>),
     /// Keys and values in turn.
@@ -43,19 +46,83 @@ pub(super) struct Call {
     pub(super) items: Vec<Id>,
 }
 
+/// Where a text or bytes lie in the input.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    pub(super) start: u64,
+    pub(super) length: u64,
+    pub(super) is_utf8: bool,
+}
+
+/// What a pickle is read from.
+pub(super) trait Input {
+    fn position(&self) -> u64;
+
+    fn fill(&mut self, to: &mut [u8]) -> Result<()>;
+
+    fn pass(&mut self, count: u64) -> Result<()>;
+}
+
+impl Input for Section<'_, '_> {
+    fn position(&self) -> u64 {
+        self.position
+    }
+
+    fn fill(&mut self, to: &mut [u8]) -> Result<()> {
+        Section::fill(self, to)
+    }
+
+    fn pass(&mut self, count: u64) -> Result<()> {
+        Section::pass(self, count)
+    }
+}
+
+/// A member of an archive, which can only be read in order.
+pub(super) struct InOrder<'a> {
+    stream: &'a mut dyn Read,
+    position: u64,
+}
+
+impl<'a> InOrder<'a> {
+    pub(super) fn new(stream: &'a mut dyn Read) -> Self {
+        Self { stream, position: 0 }
+    }
+}
+
+impl Input for InOrder<'_> {
+    fn position(&self) -> u64 {
+        self.position
+    }
+
+    fn fill(&mut self, to: &mut [u8]) -> Result<()> {
+        self.position += to.len() as u64;
+        self.stream.read_exact(to).map_err(read_failure)
+    }
+
+    fn pass(&mut self, count: u64) -> Result<()> {
+        let passed =
+            io::copy(&mut self.stream.take(count), &mut io::sink()).map_err(read_failure)?;
+        self.position += passed;
+        if passed == count { Ok(()) } else { Err(malformed()) }
+    }
+}
+
 pub(super) struct Pickle {
     values: Vec<Object>,
+    /// These are in the order of their values.
+    spans: Vec<(Id, Span)>,
     pub(super) root: Id,
     /// How many opcodes it has.
     pub(super) steps: usize,
 }
 
 impl Pickle {
-    pub(super) fn read(input: &mut dyn BufRead, allowance: &mut CatalogBudget) -> Result<Self> {
+    pub(super) fn read(input: &mut dyn Input, allowance: &mut CatalogBudget) -> Result<Self> {
         let mut machine = Unpickler {
             input,
             allowance,
             values: vec![Object::Other],
+            spans: Vec::new(),
             stack: Vec::new(),
             marks: Vec::new(),
             memo: HashMap::new(),
@@ -63,7 +130,10 @@ impl Pickle {
         for steps in 1..=MOST_STEPS {
             machine.allowance.spend(STEP_BYTES)?;
             match machine.bytes()? {
-                [b'.'] => return Ok(Self { root: machine.pop()?, values: machine.values, steps }),
+                [b'.'] => {
+                    let (root, Unpickler { values, spans, .. }) = (machine.pop()?, machine);
+                    return Ok(Self { root, values, spans, steps });
+                }
                 [opcode] => machine.step(opcode)?,
             }
         }
@@ -79,6 +149,30 @@ impl Pickle {
 
     pub(super) fn text(&self, id: Id) -> Option<&str> {
         if let Object::Text(text) = self.get(id) { Some(text) } else { None }
+    }
+
+    pub(super) fn span(&self, id: Id) -> Option<Span> {
+        Some(self.spans[self.spans.binary_search_by_key(&id, |span| span.0).ok()?].1)
+    }
+
+    /// The name of what a call calls, and its arguments.
+    pub(super) fn called(&self, id: Id) -> Option<(&str, &[Id])> {
+        let Object::Call(call) = self.get(id) else { return None };
+        Some((self.global(call.callee)?, self.sequence(call.arguments)))
+    }
+
+    /// The descriptions of all objects that the pickler keeps elsewhere.
+    pub(super) fn persistent(&self) -> impl Iterator<Item = &[Id]> {
+        self.values.iter().filter_map(|value| match value {
+            Object::Persistent(id) => Some(self.sequence(*id)),
+            _ => None,
+        })
+    }
+
+    /// The items of a shape, or of its strides.
+    pub(super) fn axes(&self, id: Id) -> Option<Extents> {
+        let axes = Some(self.sequence(id)).filter(|axes| axes.len() <= MOST_AXES)?;
+        axes.iter().map(|&axis| self.count(axis)).collect()
     }
 
     pub(super) fn global(&self, id: Id) -> Option<&str> {
@@ -109,9 +203,10 @@ impl Pickle {
 }
 
 struct Unpickler<'a> {
-    input: &'a mut dyn BufRead,
+    input: &'a mut dyn Input,
     allowance: &'a mut CatalogBudget,
     values: Vec<Object>,
+    spans: Vec<(Id, Span)>,
     stack: Vec<Id>,
     marks: Vec<usize>,
     memo: HashMap<u64, Id>,
@@ -160,13 +255,20 @@ impl Unpickler<'_> {
             0x8a => self.number(1).and_then(|length| self.integer(length))?,
             0x8b => self.number(4).and_then(|length| self.integer(length))?,
             // SHORT_BINUNICODE, SHORT_BINSTRING; BINUNICODE, BINSTRING; BINUNICODE8
-            0x8c | b'U' => self.text(1)?,
-            b'X' | b'T' => self.text(4)?,
-            0x8d => self.text(8)?,
+            0x8c | b'U' => self.text(1, opcode != b'U')?,
+            b'X' | b'T' => self.text(4, opcode != b'T')?,
+            0x8d => self.text(8, true)?,
             // SHORT_BINBYTES, BINBYTES; BINBYTES8, BYTEARRAY8
-            b'C' => self.number(1).and_then(|length| self.skip(length))?,
-            b'B' => self.number(4).and_then(|length| self.skip(length))?,
-            0x8e | 0x96 => self.number(8).and_then(|length| self.skip(length))?,
+            b'C' => self.data(1)?,
+            b'B' => self.data(4)?,
+            0x8e | 0x96 => self.data(8)?,
+            // NEXT_BUFFER
+            0x97 => {
+                return Err(error!(
+                    Unsupported,
+                    "its arrays' data is not in its pickle; dump it with no `buffer_callback`"
+                ));
+            }
             // EMPTY_TUPLE, EMPTY_LIST, EMPTY_SET; TUPLE1 to TUPLE3; TUPLE, LIST, FROZENSET
             b')' | b']' | 0x8f => Object::Sequence(Vec::new()),
             0x85..=0x87 => Object::Sequence(self.pop_last(usize::from(opcode - 0x84))?),
@@ -204,13 +306,13 @@ impl Unpickler<'_> {
 
     fn bytes<const N: usize>(&mut self) -> Result<[u8; N]> {
         let mut bytes = [0; N];
-        self.input.read_exact(&mut bytes).map_err(read_failure).map(|()| bytes)
+        self.input.fill(&mut bytes).map(|()| bytes)
     }
 
     /// Reads an unsigned number of at most 8 bytes.
     fn number(&mut self, length: usize) -> Result<u64> {
         let mut bytes = [0; 8];
-        self.input.read_exact(&mut bytes[..length]).map_err(read_failure)?;
+        self.input.fill(&mut bytes[..length])?;
         Ok(u64::from_le_bytes(bytes))
     }
 
@@ -228,25 +330,42 @@ impl Unpickler<'_> {
     }
 
     fn skip(&mut self, length: u64) -> Result<Object> {
-        let skipped =
-            io::copy(&mut self.input.take(length), &mut io::sink()).map_err(read_failure)?;
-        if skipped == length { Ok(Object::Other) } else { Err(malformed()) }
+        self.input.pass(length).map(|()| Object::Other)
     }
 
-    fn text(&mut self, length_bytes: usize) -> Result<Object> {
-        let length = self.number(length_bytes)?;
+    /// Reads a length, and notes that the next value lies in as many bytes after it.
+    fn begin_span(&mut self, length_bytes: usize, is_utf8: bool) -> Result<u64> {
+        self.allowance.spend(size_of::<(Id, Span)>())?;
+        let (length, start) = (self.number(length_bytes)?, self.input.position());
+        self.spans.push((self.values.len(), Span { start, length, is_utf8 }));
+        Ok(length)
+    }
+
+    fn data(&mut self, length_bytes: usize) -> Result<Object> {
+        let length = self.begin_span(length_bytes, false)?;
+        self.input.pass(length).map(|()| Object::Bytes)
+    }
+
+    /// A string of Python 2's is not UTF-8, and may be a name or an array's data.
+    fn text(&mut self, length_bytes: usize, is_utf8: bool) -> Result<Object> {
+        let length = self.begin_span(length_bytes, is_utf8)?;
         if length > MOST_TEXT_BYTES {
-            return self.skip(length);
+            return self.input.pass(length).map(|()| Object::Bytes);
         }
         let mut bytes = vec![0; length as usize];
-        self.input.read_exact(&mut bytes).map_err(read_failure)?;
+        self.input.fill(&mut bytes)?;
         Ok(Object::Text(String::from_utf8_lossy(&bytes).into()))
     }
 
     fn line(&mut self) -> Result<String> {
         let mut line = Vec::new();
-        self.input.take(MOST_TEXT_BYTES).read_until(b'\n', &mut line).map_err(read_failure)?;
-        Ok(String::from_utf8_lossy(line.strip_suffix(b"\n").ok_or_else(malformed)?).into())
+        for _ in 0..MOST_TEXT_BYTES {
+            match self.bytes()? {
+                [b'\n'] => return Ok(String::from_utf8_lossy(&line).into()),
+                [byte] => line.push(byte),
+            }
+        }
+        Err(malformed())
     }
 
     fn top(&self) -> Result<Id> {

@@ -35,7 +35,7 @@ pub(super) fn parse(files: &mut Files<'_>) -> Result<Contents> {
     for (key, shard) in map {
         let shard =
             shard.as_str().ok_or_else(|| error!(Corrupt, "the shard of `{key}` is no name"))?;
-        shards.entry(inside_folder(shard.trim())?).or_default().insert(key);
+        shards.entry(inside_folder(shard.trim(), "shard")?).or_default().insert(key);
         check_count(shards.len(), MOST_SHARDS, "shards")?;
     }
 
@@ -75,12 +75,12 @@ pub(crate) fn text(bytes: &[u8]) -> String {
 }
 
 /// Spelled in one way, so that no file is parsed once for each of many spellings.
-fn inside_folder(shard: &str) -> Result<PathBuf> {
-    let parts = Path::new(shard).components().filter(|&part| part != Component::CurDir);
+pub(super) fn inside_folder(name: &str, what: &str) -> Result<PathBuf> {
+    let parts = Path::new(name).components().filter(|&part| part != Component::CurDir);
     let stays = parts.clone().all(|part| matches!(part, Component::Normal(_)));
     let path: PathBuf = parts.collect();
     let is_named = !path.as_os_str().is_empty();
-    ensure!(stays && is_named, Corrupt, "its shard `{shard}` is not inside its folder");
+    ensure!(stays && is_named, Corrupt, "its {what} `{name}` is not inside its folder");
     Ok(path)
 }
 

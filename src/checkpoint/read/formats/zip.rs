@@ -1,10 +1,11 @@
 //! The members of a zip archive, which may itself be a member of one.
 
 use super::limits::{MOST_TENSORS, check_count};
+use super::section::{Section, read_failure};
 use crate::checkpoint::read::checksum::{Checksum, Verifier};
 use crate::checkpoint::read::contents::FileRange;
 use crate::checkpoint::read::window::{Files, READ_AHEAD};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Result, ensure, error};
 use crate::memory::check_room;
 use flate2::read::DeflateDecoder;
 use std::collections::BTreeMap;
@@ -188,14 +189,6 @@ pub(super) fn nested(files: &mut Files<'_>, name: &str, member: FileRange) -> Re
     Ok(FileRange { file, length: files.length(file), ..FileRange::default() })
 }
 
-/// Any failure that is not the store's is the data's.
-pub(super) fn read_failure(cause: io::Error) -> Error {
-    cause.downcast().unwrap_or_else(|cause| match cause.kind() {
-        io::ErrorKind::OutOfMemory => error!(OutOfMemory, "no memory to unpack it"),
-        _ => error!(Corrupt, "it is damaged: {cause}"),
-    })
-}
-
 /// The library reserves room for as many members as a zip64 end record claims, and may try several
 /// such records. So each is checked as the library reads it.
 struct CountChecking<'a, 'b>(Section<'a, 'b>);
@@ -220,44 +213,5 @@ impl Read for CountChecking<'_, '_> {
 impl Seek for CountChecking<'_, '_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         self.0.seek(to)
-    }
-}
-
-/// A part of a file, for libraries that want a stream.
-struct Section<'a, 'b> {
-    files: &'a mut Files<'b>,
-    extent: FileRange,
-    position: u64,
-}
-
-impl<'a, 'b> Section<'a, 'b> {
-    fn new(files: &'a mut Files<'b>, extent: FileRange, length: u64) -> Self {
-        Self { files, extent: FileRange { length, ..extent }, position: 0 }
-    }
-}
-
-impl Read for Section<'_, '_> {
-    fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
-        let length = to.len().min(self.extent.length.saturating_sub(self.position) as usize);
-        if length > 0 {
-            let start = self.extent.start + self.position;
-            self.files
-                .read_into(self.extent.file, start, &mut to[..length])
-                .map_err(io::Error::other)?;
-            self.position += length as u64;
-        }
-        Ok(length)
-    }
-}
-
-impl Seek for Section<'_, '_> {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        let position = match to {
-            SeekFrom::Start(position) => Some(position),
-            SeekFrom::End(offset) => self.extent.length.checked_add_signed(offset),
-            SeekFrom::Current(offset) => self.position.checked_add_signed(offset),
-        };
-        self.position = position.ok_or(io::ErrorKind::InvalidInput)?;
-        Ok(self.position)
     }
 }

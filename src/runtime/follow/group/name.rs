@@ -50,6 +50,8 @@ fn hash_layout(engine: &Engine, digest: &mut DefaultHasher) -> Result<()> {
     let sets =
         [&naming.frozen, &naming.may_be_infinite, &naming.constants].map(BTreeSet::from_iter);
     (BTreeMap::from_iter(&naming.ties), &naming.unused, &naming.prefixes, sets).hash(digest);
+    // The restorer proves an ONNX file against its own graph, for all members.
+    naming.onnx_identity.hash(digest);
     if assign.kernels.is_empty() {
         return Ok(());
     }
