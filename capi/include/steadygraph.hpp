@@ -29,7 +29,7 @@ inline void check(sg_status status) {
   if (status != SG_OK) throw Error(status, sg_last_error());
 }
 
-// A borrowed array, like C++20's std::span<const T>. One from a braced list is only for an argument.
+// A borrowed array, like C++20's std::span<const T>. A braced list lasts only as an argument.
 template <class T>
 class Span {
  public:
@@ -191,7 +191,9 @@ class Session : public detail::Handle<sg_session, sg_session_free> {
   Outputs run(Span<sg_tensor_view> inputs) {
     return detail::result<Outputs>(sg_session_run, get(), inputs.data(), inputs.size());
   }
-  void reserve(Span<sg_size> sizes) { check(sg_session_reserve(get(), sizes.data(), sizes.size())); }
+  void reserve(Span<sg_size> sizes) {
+    check(sg_session_reserve(get(), sizes.data(), sizes.size()));
+  }
   void trim() { check(sg_session_trim(get())); }
   void seed(uint64_t number) { check(sg_session_seed(get(), number)); }
   sg_version pin() { return detail::result<sg_version>(sg_session_pin, get()); }
@@ -260,7 +262,8 @@ class Model : public detail::Handle<sg_model, sg_model_free> {
     return restoring(sg_model_assign, binding, tensors.data(), tensors.size());
   }
   Follower follow(const std::string& location, const sg_follow_options& options = {}) const {
-    return Follower(detail::result<sg_follower*>(sg_model_follow, get(), location.c_str(), &options));
+    return Follower(
+        detail::result<sg_follower*>(sg_model_follow, get(), location.c_str(), &options));
   }
 
  private:

@@ -4,7 +4,7 @@ use crate::arguments::{array, invalid, lend_array, number, optional_place, place
 use crate::handle::{Handle, create, exclusive, free, shared};
 use crate::model::sg_model;
 use crate::status::{guard, sg_status};
-use crate::tensor::{Descriptions, borrow_in_order, sg_tensor_view};
+use crate::tensor::{Descriptions, borrow_in_order, in_tensor, sg_tensor_view};
 use crate::version::sg_version;
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
@@ -94,11 +94,29 @@ impl sg_session {
                            copy it first, or make it state with `sg_options_carry`";
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
+        let only;
+        let wanted = self.inner.entry().inputs();
         // SAFETY: the crate's contract.
-        unsafe { borrow_in_order(inputs, self.inner.entry().inputs(), &mut self.inputs) }?;
-        let results = self.inner.run(&self.inputs).inspect_err(|_| forget(&mut self.outputs))?;
-        for (position, output) in self.outputs.iter_mut().enumerate() {
-            output.show(&results.get(position)?)?;
+        let views = unsafe {
+            match (inputs, wanted) {
+                // Most policies have one input, and a run so short that moving its view would show.
+                ([input], [info]) if input.name.is_null() => {
+                    only = input.borrow();
+                    std::slice::from_ref(only.as_ref().map_err(|it| in_tensor(info.name(), it))?)
+                }
+                _ => {
+                    borrow_in_order(inputs, wanted, &mut self.inputs)?;
+                    &self.inputs
+                }
+            }
+        };
+        let results = self.inner.run(views).inspect_err(|_| forget(&mut self.outputs))?;
+        // The views are read where they are made, for the same reason.
+        let mut tensors = results.iter();
+        for output in &mut self.outputs {
+            if let Some((_, tensor)) = &tensors.next() {
+                output.show(tensor)?;
+            }
         }
         Ok(sg_outputs {
             tensors: self.outputs.as_ptr(),

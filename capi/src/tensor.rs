@@ -78,7 +78,7 @@ impl sg_tensor_view {
     pub(crate) fn show(&mut self, tensor: &TensorView<'_>) -> Result<()> {
         let (bytes, shape) = (tensor.as_bytes()?, tensor.shape());
         (self.data, self.size_bytes, self.rank) = (bytes.as_ptr().cast(), bytes.len(), shape.len());
-        self.shape = std::array::from_fn(|axis| shape.get(axis).copied().unwrap_or(0));
+        self.shape.iter_mut().zip(shape).for_each(|(ours, length)| *ours = *length);
         Ok(())
     }
 
@@ -110,7 +110,6 @@ impl sg_tensor_view {
 
 /// Puts the tensors into `views` in the order of `wanted`, by name if they have names. It allocates
 /// nothing if `views` has room for as many as are wanted.
-#[inline(always)]
 pub(crate) unsafe fn borrow_in_order(
     given: &[sg_tensor_view],
     wanted: &[TensorInfo],

@@ -78,7 +78,8 @@ static void restores(void) {
 }
 
 // Checks that the tensors are refused without the binding and taken with it, and renews that.
-static const char *needs(sg_binding **binding, sg_model *model, sg_tensor_view *given, size_t count) {
+static const char *needs(sg_binding **binding, sg_model *model, sg_tensor_view *given,
+                         size_t count) {
   sg_restore_report report;
   CHECK(sg_model_assign(model, given, count, NULL, NULL) != SG_OK);
   OK(sg_model_assign(model, given, count, *binding, &report));
@@ -184,7 +185,8 @@ static void keeps_state(void) {
   OK(sg_session_run(session, &x, 1, &outputs));
   CHECK(outputs.count == 1 && is_close(outputs.tensors[0], stored(expected, "y")));
   OK(sg_session_state(session, &state, &count));
-  CHECK(count == 2 && !strcmp(state[0].name, "h") && is_close(state[0], stored(expected, "next_h")));
+  CHECK(count == 2 && !strcmp(state[0].name, "h"));
+  CHECK(is_close(state[0], stored(expected, "next_h")));
   CHECK(is_close(state[1], stored(expected, "next_c")));
 
   const bool done[5] = {false, false, false, true, false};

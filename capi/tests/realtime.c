@@ -128,7 +128,8 @@ static void watch(const Case *subject) {
     while (step_in_use < step) wait_briefly(&tries);
   }
   const Counts counts = join_watched();
-  printf("%s: %lu runs over %d swaps: %ld allocations, %ld system calls, %ld locks in %ld instructions\n",
+  printf("%s: %lu runs over %d swaps: %ld allocations, %ld system calls, "
+         "%ld locks in %ld instructions\n",
          subject->name, (unsigned long)runs, SWAPS, counts.allocations, counts.system_calls,
          counts.locks, counts.stepped_instructions);
   if (counts.system_calls) printf("the last system call was number %ld\n", counts.last_system_call);

@@ -34,6 +34,7 @@ void test_wrapper() {
   CHECK(thrown_by([&] { first.reset_state(); }) == SG_INVALID_ARGUMENT);
   CHECK(thrown_by([&] { sg::Model::load("absent.onnx"); }) == SG_NOT_FOUND);
   CHECK(thrown_by([&] { model.restore(EARLY, sg::Binding().ignore("4")); }) == SG_MISMATCH);
-  const sg_tensor_view partly_named[] = {sg::view(x, {5, 7, 5}), stored(inputs, "h"), stored(inputs, "c")};
+  const sg_tensor_view partly_named[] = {sg::view(x, {5, 7, 5}), stored(inputs, "h"),
+                                         stored(inputs, "c")};
   CHECK(thrown_by([&] { session.run(partly_named); }) == SG_INVALID_INPUT);
 }

@@ -90,7 +90,8 @@ void report(const sg::Follower& follower, const std::future<Totals>& controller)
     if (const uint64_t step = acting_step; step != shown_step) {
       std::printf("acting on the weights of step %" PRIu64 "\n", shown_step = step);
     }
-    if (const sg_follow_status status = follower.status(); status.last_error_message != shown_error) {
+    const sg_follow_status status = follower.status();
+    if (status.last_error_message != shown_error) {
       shown_error = status.last_error_message;
       if (status.last_error != SG_OK) std::printf("behind: %s\n", shown_error.c_str());
     }
@@ -117,8 +118,8 @@ int main(int argc, char** argv) try {
   const sg::Follower follower = model.follow(argv[2], following);
 
   std::signal(SIGINT, [](int) { should_stop = true; });
-  auto controller =
-      std::async(std::launch::async, control, model.session(), Seconds(1 / hertz), Seconds(seconds));
+  auto controller = std::async(std::launch::async, control, model.session(), Seconds(1 / hertz),
+                               Seconds(seconds));
   report(follower, controller);
 
   const Totals totals = controller.get();
