@@ -71,6 +71,13 @@ from Python:
   enters with a plain call, and with its output bound to an array. For memory both call the
   model in a loop, and ours also follows a folder.
 
+from C:
+  The `c-` rows time C code that calls our shared library, built by `capi/install` with no
+  default features. `c-overhead` is against our own Rust call, and `c-run` against ONNX
+  Runtime's C API. That enters with a plain `Run`, with a preallocated output and with an
+  I/O binding. Its library is the one in its wheel. The wheel has no header, so micromamba
+  fetches conda-forge's, unless ONNXRUNTIME_INCLUDE names a folder that has one.
+
 training:
   A step is the forward pass, the mean squared error, its gradients and Adam. PyTorch
   enters with each of its three Adams; JAX compiles the whole step and donates its buffers.
@@ -125,7 +132,7 @@ from .rows import (
     SolveRow,
     SpeedRow,
 )
-from .sides import OURS, OURS_IN_F32, OURS_IN_PYTHON, PEERS, Side
+from .sides import ORT_IN_C, OURS, OURS_IN_C, OURS_IN_F32, OURS_IN_PYTHON, OURS_IN_RUST, PEERS, Side
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -158,8 +165,8 @@ def parse_arguments() -> argparse.Namespace:
         default=15,
         metavar="N",
         help=f"rounds per row (default: 15; at most {solve.MAX_ROUNDS} for solving and controls"
-        f", {memory.MAX_ROUNDS} for memory and {generation.MAX_ROUNDS} for generation "
-        "and learning)",
+        f", {memory.MAX_ROUNDS} for memory"
+        f" and {generation.MAX_ROUNDS} for generation and learning)",
     )
     parser.add_argument(
         "--slice",
@@ -196,6 +203,8 @@ def measure(rows: list[Row], sides: list[Side], rounds: int, seconds: float) -> 
         is_needed = any(side in s for s in entered.values()) or side == OURS
         if side.language == "rust" and is_needed:
             install.rust_side(side)
+        if side.language == "c" and is_needed:
+            install.c_side(side)
     if any(isinstance(row, SolveRow | MemoryRow) or row == CROWDED for row in rows):
         install.command_line()
     in_python = [
@@ -240,7 +249,9 @@ def main() -> None:
         OURS,
         OURS_IN_F32,
         OURS_IN_PYTHON,
-        *(peer for peer in PEERS if peer.name in args.peers),
+        OURS_IN_C,
+        OURS_IN_RUST,
+        *(peer for peer in (*PEERS, ORT_IN_C) if peer.name in args.peers),
     ]
     try:
         results = measure(args.rows, sides, args.rounds, args.slice)

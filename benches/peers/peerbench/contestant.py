@@ -1,6 +1,6 @@
 """A side's long-lived process, as the harness sees it.
 
-The protocol, which `guests/serve.py` and `rust/src/serve.rs` both speak: the only
+The protocol, which `guests/serve.py` and `rust/src/serve.rs` both speak: the last
 argument is the task, a JSON object. The process does its job three times and prints the
 three outputs as one line of JSON. Then, for each number of seconds that it reads, it
 times the job for that long and prints the seconds that one call takes.

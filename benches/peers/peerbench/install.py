@@ -1,6 +1,7 @@
 """Installs the peers, builds the Rust sides and writes the fixtures."""
 
 import hashlib
+import os
 import shlex
 import subprocess
 import sys
@@ -9,7 +10,10 @@ from pathlib import Path
 
 from . import BenchmarkError, paths
 from .rows import SpeedRow
-from .sides import Side, guest
+from .sides import OURS_IN_C, Side, guest
+
+# Later libraries serve the API of an earlier header.
+ORT_HEADERS = "onnxruntime-cpp=1.24.2=*_cpu"
 
 
 def python_peers() -> None:
@@ -28,6 +32,38 @@ def rust_side(side: Side) -> None:
     """Build one contestant of the Rust crate, with the programs that need no more than it does."""
     selection = ["--bins", "--features", side.name]
     _cargo_build(paths.CRATE, paths.CARGO_TARGET, selection)
+
+
+def c_side(side: Side) -> None:
+    """Build one of the C contestants, and the program that loads and times it."""
+    _cargo_build(paths.CRATE, paths.CARGO_TARGET, ["--bins", "--features", "c_caller"])
+    include, library = _our_c_library() if side == OURS_IN_C else _ort_c_library()
+    flags = ["-O2", "-shared", "-fPIC", f"-I{include}", f"-Wl,-rpath,{library.parent}"]
+    built = paths.C_PRODUCTS / f"{side.name}.so"
+    _call("cc", *flags, paths.C_SOURCES / f"{side.name}.c", library, "-o", built)
+
+
+def _our_c_library() -> tuple[Path, Path]:
+    prefix = paths.C_PRODUCTS / "steadygraph"
+    _call(paths.ROOT / "capi" / "install", prefix, "--no-default-features")
+    return prefix / "include", prefix / "lib" / "libsteadygraph.so"
+
+
+def _ort_c_library() -> tuple[Path, Path]:
+    package = paths.C_PRODUCTS / "onnxruntime-cpp"
+    headers = Path(os.environ.get("ONNXRUNTIME_INCLUDE", package / "include"))
+    if "ONNXRUNTIME_INCLUDE" not in os.environ and not headers.exists():
+        choice = ["--no-deps", "--override-channels", "--channel", "conda-forge", ORT_HEADERS]
+        _call("micromamba", "create", "--yes", "--prefix", package, *choice)
+    header = next(headers.rglob("onnxruntime_c_api.h"), None)
+    if header is None:
+        raise BenchmarkError(f"there is no onnxruntime_c_api.h under {headers}")
+    # The loader asks for this name, which the wheel does not have.
+    link = paths.C_PRODUCTS / "libonnxruntime.so.1"
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(next(paths.VENV.glob("lib/*/*/onnxruntime/capi/libonnxruntime.so.*")))
+    return header.parent, link
 
 
 def command_line() -> None:

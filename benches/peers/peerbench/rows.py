@@ -30,6 +30,7 @@ class SpeedRow:
     rivals: tuple[str, ...] = ()
     avx2: bool = False
     from_python: bool = False
+    from_c: bool = False
     against: tuple[str, ...] = ()
     dtype: Literal["f32", "bf16"] = "f32"
 
@@ -38,6 +39,8 @@ class SpeedRow:
         """What `--rows` matches."""
         batch = f"-{self.batch}" if self.batch else ""
         job = "avx2" if self.avx2 else f"{'python-' * self.from_python}{self.job}"
+        if self.from_c:
+            job = "c-overhead" if self.rivals == OWN_RUST else f"c-{job}"
         return f"{job}-{self.network}{batch}{self._dtype_suffix}"
 
     @property
@@ -45,6 +48,7 @@ class SpeedRow:
         """What the table shows."""
         batch = f", batch {self.batch}" if self.batch else ""
         manner = ", AVX2" * self.avx2 + ", from Python" * self.from_python
+        manner += ", from C" * self.from_c + " against Rust" * (self.rivals == OWN_RUST)
         manner += f", {self.dtype}" * (self.dtype != "f32")
         return f"{VERBS.get(self.job, self.job)} {self.network}{batch}{manner}"
 
@@ -217,6 +221,7 @@ def is_limit(row: Row) -> bool:
 ORT_ALONE = ("ort",)
 PYTORCH = ("pytorch",)
 OWN_F32 = ("steadygraph",)
+OWN_RUST = ("steadygraph from Rust",)
 SMOLLM2_FILE_MIB = 256.6
 # ONNX Runtime has no setting that holds it to an instruction set.
 HELD_TO_AVX2 = ("openvino", "pytorch")
@@ -282,6 +287,8 @@ ROWS: list[Row] = [
     MemoryRow("cartpole", "private", target=2),
     MemoryRow("cartpole", "resident", target=10),
     SpeedRow("run", "cartpole", batch=1, target=5, from_python=True),
+    SpeedRow("run", "cartpole", batch=1, target=1, rivals=ORT_ALONE, from_c=True),
+    SpeedRow("run", "cartpole", batch=1, target=1 / 1.2, rivals=OWN_RUST, from_c=True),
     PythonMemoryRow("cartpole", "private", target=1),
     PythonMemoryRow("cartpole", "resident", target=1),
     GenerationRow("decode", 1, target=1.5),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from . import paths
-from .rows import BRANCHING, CONVOLUTIONAL, OWN_F32, SpeedRow
+from .rows import BRANCHING, CONVOLUTIONAL, OWN_F32, OWN_RUST, SpeedRow
 
 PLAIN = "plain"
 CHANNELS_LAST = "channels_last"
@@ -24,7 +24,7 @@ class Side:
 
     name: str
     title: str
-    language: Literal["python", "rust"]
+    language: Literal["c", "python", "rust"]
     package: str
     variants: dict[str, list[str]] = field(default_factory=dict)
     builds_from_layers: bool = False
@@ -40,6 +40,10 @@ class Side:
 
     def is_invited(self, row: SpeedRow) -> bool:
         """Whether it does the row's job, and the row is not kept to other peers."""
+        if row.from_c:
+            return self in (OURS_IN_C, OURS_IN_RUST if row.rivals == OWN_RUST else ORT_IN_C)
+        if self in (OURS_IN_C, OURS_IN_RUST, ORT_IN_C):
+            return False
         if self == OURS_IN_F32:
             return row.rivals == OWN_F32
         if row.from_python or self == OURS_IN_PYTHON:
@@ -58,13 +62,18 @@ class Side:
         """The program that takes this side's tasks."""
         if self.language == "rust":
             return [paths.CARGO_TARGET / "release" / self.name]
+        if self.language == "c":
+            return [paths.C_CALLER, paths.C_PRODUCTS / f"{self.name}.so"]
         return guest(f"{self.name}_peer")
 
 
 OURS = Side("steadygraph", "steadygraph", "rust", "steadygraph", trains=True)
 OURS_IN_PYTHON = Side("steadygraph", OURS.title, "python", "steadygraph", {"run": ["bound"]})
 OURS_IN_F32 = Side("steadygraph", "steadygraph in f32", "rust", "steadygraph")
+OURS_IN_C = Side("steadygraph", OURS.title, "c", "steadygraph")
+OURS_IN_RUST = Side("steadygraph", "steadygraph from Rust", "rust", "steadygraph")
 ORT = Side("ort", "ONNX Runtime", "python", "onnxruntime", {"run": ["bound"]})
+ORT_IN_C = Side("ort", ORT.title, "c", "onnxruntime", {"run": ["preallocated", "bound"]})
 PEERS = [
     ORT,
     Side("openvino", "OpenVINO", "python", "openvino"),

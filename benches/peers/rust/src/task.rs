@@ -86,9 +86,10 @@ pub enum Values {
 }
 
 impl Task {
-    /// Parses the process's only argument.
+    /// Parses the process's last argument.
     pub fn from_args() -> Result<Self> {
-        let argument = env::args().nth(1).context("start this through benches/peers/run")?;
+        let argument =
+            env::args().skip(1).next_back().context("start this through benches/peers/run")?;
         Ok(serde_json::from_str(&argument)?)
     }
 
