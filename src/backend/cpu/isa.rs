@@ -51,6 +51,8 @@ pub(super) trait Isa: Copy + Send + Sync + 'static {
     const LANES: usize = <Self::Vector as SimdBase<Self::Token>>::LEN;
     /// Columns per panel of a packed matrix.
     const PANEL: usize = 2 * Self::LANES;
+    /// The number of vector registers, 16 or 32. It sets the size of tiles, and changes no result.
+    const REGISTERS: usize;
 
     fn token(self) -> Self::Token;
 
@@ -79,11 +81,15 @@ pub(super) trait Isa: Copy + Send + Sync + 'static {
 pub(super) type Bits<I> = <<I as Isa>::Vector as SimdFloat<<I as Isa>::Token>>::Bits;
 
 #[derive(Clone, Copy)]
-pub(super) struct IsaToken<S, V>(S, PhantomData<V>);
+pub(super) struct IsaToken<S, V, const REGISTERS: usize>(S, PhantomData<V>);
 
-impl<S: Simd, V: SimdFloat<S, Element = f32>> Isa for IsaToken<S, V> {
+impl<S: Simd, V: SimdFloat<S, Element = f32>, const REGISTERS: usize> Isa
+    for IsaToken<S, V, REGISTERS>
+{
     type Token = S;
     type Vector = V;
+
+    const REGISTERS: usize = REGISTERS;
 
     #[inline(always)]
     fn token(self) -> S {
@@ -91,7 +97,10 @@ impl<S: Simd, V: SimdFloat<S, Element = f32>> Isa for IsaToken<S, V> {
     }
 }
 
-type Native<S> = IsaToken<S, <S as Simd>::f32s>;
+type Native<S, const REGISTERS: usize> = IsaToken<S, <S as Simd>::f32s, REGISTERS>;
+
+/// Unit tests give SSE2 the tiles of NEON, whose vectors are as long, so that every machine tests them.
+const BASELINE_REGISTERS: usize = if cfg!(any(target_arch = "aarch64", test)) { 32 } else { 16 };
 
 #[cfg(target_arch = "x86_64")]
 type Baseline = fearless_simd::x86::Sse2;
@@ -112,13 +121,13 @@ fn baseline() -> Option<Baseline> {
 #[derive(Clone, Copy)]
 pub(super) enum AnyIsa {
     #[cfg(target_arch = "x86_64")]
-    Avx512(Native<fearless_simd::x86::Avx512>),
+    Avx512(Native<fearless_simd::x86::Avx512, 32>),
     #[cfg(target_arch = "x86_64")]
-    Avx2(Native<fearless_simd::x86::Avx2>),
-    Portable(Native<Baseline>),
-    /// AVX-512's lanes, panels and tiles on baseline instructions, so that every machine tests them.
-    #[cfg(test)]
-    SixteenLanes(IsaToken<Baseline, fearless_simd::f32x16<Baseline>>),
+    Avx2(Native<fearless_simd::x86::Avx2, 16>),
+    Portable(Native<Baseline, BASELINE_REGISTERS>),
+    /// AVX-512's lanes, panels and tiles on baseline instructions, so that any x86-64 tests them.
+    #[cfg(all(test, target_arch = "x86_64"))]
+    SixteenLanes(IsaToken<Baseline, fearless_simd::f32x16<Baseline>, 32>),
 }
 
 /// Evaluates the body with `$isa` bound to the chosen [`Isa`].
@@ -130,7 +139,7 @@ macro_rules! with_isa {
             #[cfg(target_arch = "x86_64")]
             $crate::backend::cpu::isa::AnyIsa::Avx2($isa) => $body,
             $crate::backend::cpu::isa::AnyIsa::Portable($isa) => $body,
-            #[cfg(test)]
+            #[cfg(all(test, target_arch = "x86_64"))]
             $crate::backend::cpu::isa::AnyIsa::SixteenLanes($isa) => $body,
         }
     };
@@ -166,7 +175,7 @@ impl AnyIsa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => InstructionSet::Avx2,
             Self::Portable(_) => InstructionSet::Portable,
-            #[cfg(test)]
+            #[cfg(all(test, target_arch = "x86_64"))]
             Self::SixteenLanes(_) => InstructionSet::Portable,
         }
     }
@@ -174,9 +183,13 @@ impl AnyIsa {
     /// Every variant that this processor supports, with its name.
     #[cfg(test)]
     pub(super) fn all() -> Vec<(String, Self)> {
-        let real = InstructionSet::available().into_iter();
-        let real = real.map(|set| (set.to_string(), Self::exactly(set).unwrap()));
-        let wide = Self::SixteenLanes(IsaToken(baseline().unwrap(), PhantomData));
-        real.chain([("sixteen lanes".to_string(), wide)]).collect()
+        let all = InstructionSet::available().into_iter();
+        let all = all.map(|set| (set.to_string(), Self::exactly(set).unwrap()));
+        #[cfg(target_arch = "x86_64")]
+        let all = {
+            let wide = Self::SixteenLanes(IsaToken(baseline().unwrap(), PhantomData));
+            all.chain([("sixteen lanes".to_string(), wide)])
+        };
+        all.collect()
     }
 }

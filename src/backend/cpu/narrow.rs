@@ -6,6 +6,8 @@ use super::simd::{self, CACHE_LINE};
 use bytemuck::Pod;
 use fearless_simd::{Bytes, SimdBase};
 use half::{bf16, f16};
+#[cfg(target_arch = "aarch64")]
+use std::arch::aarch64 as arm;
 #[cfg(target_arch = "x86_64")]
 use {fearless_simd::Simd, std::arch::x86_64 as x86};
 
@@ -78,6 +80,24 @@ unsafe fn load_each<I: Isa, T: Weight>(isa: I, from: *const T) -> I::Vector {
     vector
 }
 
+/// # Safety
+/// As for [`Weight::load`], with elements of 16 bits.
+#[cfg(target_arch = "aarch64")]
+#[inline(always)]
+unsafe fn load_four<I: Isa>(
+    isa: I,
+    from: *const u16,
+    widen: impl Fn(arm::uint16x4_t) -> arm::uint32x4_t,
+) -> I::Vector {
+    const { assert!(I::LANES == 4) };
+    let mut vector = isa.splat(0.0);
+    // SAFETY: passed on from the caller, and every AArch64 processor has NEON.
+    unsafe {
+        arm::vst1q_u32(vector.as_mut_slice().as_mut_ptr().cast(), widen(arm::vld1_u16(from)))
+    };
+    vector
+}
+
 impl Weight for f32 {
     #[inline(always)]
     fn widen(self) -> f32 {
@@ -126,6 +146,13 @@ impl Weight for bf16 {
         }
         vector
     }
+
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    unsafe fn load<I: Isa>(isa: I, from: *const Self) -> I::Vector {
+        // SAFETY: passed on from the caller.
+        unsafe { load_four(isa, from.cast(), |bits| arm::vshll_n_u16::<16>(bits)) }
+    }
 }
 
 impl Weight for f16 {
@@ -158,6 +185,23 @@ impl Weight for f16 {
             }
         }
         vector
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    #[inline(always)]
+    unsafe fn load<I: Isa>(isa: I, from: *const Self) -> I::Vector {
+        // SAFETY: passed on from the caller, and every AArch64 processor has this conversion.
+        unsafe {
+            load_four(isa, from.cast(), |bits| {
+                // The oldest Rust that we support has no intrinsic for it.
+                let wide;
+                std::arch::asm!(
+                    "fcvtl {:v}.4s, {:v}.4h", lateout(vreg) wide, in(vreg) bits,
+                    options(nostack, preserves_flags, nomem, pure),
+                );
+                wide
+            })
+        }
     }
 }
 

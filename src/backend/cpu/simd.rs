@@ -3,6 +3,8 @@
 
 use super::isa::Isa;
 use fearless_simd::SimdBase;
+#[cfg(target_arch = "aarch64")]
+use std::arch::aarch64 as arm;
 #[cfg(target_arch = "x86_64")]
 use {fearless_simd::Simd, std::arch::x86_64 as x86};
 
@@ -46,6 +48,11 @@ pub(super) unsafe fn load_masked<I: Isa>(isa: I, from: *const f32, count: usize)
             x86::_mm256_storeu_ps(to, x86::_mm256_maskload_ps(from, first_of_eight(count)));
             return vector;
         }
+        #[cfg(target_arch = "aarch64")]
+        if I::LANES == 4 && count < I::LANES {
+            to.cast::<arm::float32x4_t>().write_unaligned(load_few(from, count));
+            return vector;
+        }
         // Not `==`, which would leave a call of `memcpy` in AVX2's code, and registers spilled for it.
         if count >= I::LANES {
             return load(isa, from);
@@ -68,11 +75,60 @@ pub(super) unsafe fn store_masked<I: Isa>(_isa: I, vector: I::Vector, to: *mut f
         } else if count < I::LANES && _isa.token().level().as_avx2().is_some() {
             return x86::_mm256_maskstore_ps(to, first_of_eight(count), x86::_mm256_loadu_ps(from));
         }
+        #[cfg(target_arch = "aarch64")]
+        if I::LANES == 4 && count < I::LANES {
+            return store_few(from.cast::<arm::float32x4_t>().read_unaligned(), to, count);
+        }
         if count >= I::LANES {
             store::<I>(vector, to)
         } else {
             to.copy_from_nonoverlapping(from, count)
         }
+    }
+}
+
+/// NEON has no masked loads. With `memcpy` or with branches that it can see, the compiler keeps a
+/// whole tile in memory.
+///
+/// # Safety
+/// `count` floats are readable at `from`, and they are 1 to 3.
+#[cfg(target_arch = "aarch64")]
+#[inline(always)]
+unsafe fn load_few(from: *const f32, count: usize) -> arm::float32x4_t {
+    let vector;
+    // SAFETY: passed on from the caller.
+    unsafe {
+        std::arch::asm!(
+            "ldr {v:s}, [{at}]",
+            "tbz {count}, #1, 2f",
+            "ldr {v:d}, [{at}], #8",
+            "tbz {count}, #0, 2f",
+            "ld1 {{ {v:v}.s }}[2], [{at}]",
+            "2:",
+            v = out(vreg) vector, at = inout(reg) from => _, count = in(reg) count,
+            options(nostack, preserves_flags, readonly, pure),
+        );
+    }
+    vector
+}
+
+/// # Safety
+/// `count` floats are writable at `to`, and they are 1 to 3.
+#[cfg(target_arch = "aarch64")]
+#[inline(always)]
+unsafe fn store_few(vector: arm::float32x4_t, to: *mut f32, count: usize) {
+    // SAFETY: passed on from the caller.
+    unsafe {
+        std::arch::asm!(
+            "str {v:s}, [{at}]",
+            "tbz {count}, #1, 2f",
+            "str {v:d}, [{at}], #8",
+            "tbz {count}, #0, 2f",
+            "st1 {{ {v:v}.s }}[2], [{at}]",
+            "2:",
+            v = in(vreg) vector, at = inout(reg) to => _, count = in(reg) count,
+            options(nostack, preserves_flags),
+        );
     }
 }
 
@@ -97,6 +153,11 @@ pub(crate) fn prefetch(_address: *const f32) {
     unsafe {
         x86::_mm_prefetch::<{ x86::_MM_HINT_T1 }>(_address.cast());
     }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _address, options(nostack, preserves_flags, readonly));
+    }
 }
 
 /// Prefetches a cache line to write it, which also takes it out of the other cores' caches.
@@ -106,5 +167,10 @@ pub(super) fn prefetch_to_write(_address: *const f32) {
     // SAFETY: a prefetch never faults, and an x86-64 processor that lacks this one ignores it.
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, preserves_flags, readonly));
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _address, options(nostack, preserves_flags, readonly));
     }
 }

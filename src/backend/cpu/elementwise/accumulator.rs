@@ -79,8 +79,8 @@ pub(super) unsafe fn run<I: Isa>(isa: I, ops: &[MicroOp], addresses: &[*mut f32]
         // SAFETY: passed on from the caller.
         || unsafe {
             // The accumulator takes half of the vector registers.
-            match I::LANES {
-                16 => run_with::<I, 16>(isa, ops, addresses),
+            match I::REGISTERS {
+                32 => run_with::<I, 16>(isa, ops, addresses),
                 _ => run_with::<I, 8>(isa, ops, addresses),
             }
         },

@@ -65,8 +65,9 @@ impl NextPanels {
         Self { panels: Panels { start: std::ptr::null(), stride: 0 }, length: 0, last: None };
 }
 
+/// The columns of a tile.
 pub(crate) const fn nr<I: Isa>() -> usize {
-    if I::LANES == 16 { 2 * I::PANEL } else { I::PANEL }
+    if I::REGISTERS == 32 { 2 * I::PANEL } else { I::PANEL }
 }
 
 impl MacroKernel<'_> {
@@ -87,8 +88,8 @@ impl MacroKernel<'_> {
             unsafe {
                 match width.div_ceil(I::LANES) {
                     1 => strip.run::<I, f32, 1>(isa),
-                    3 if I::LANES == 16 => strip.run::<I, f32, 3>(isa),
-                    4 if I::LANES == 16 => strip.run::<I, f32, 4>(isa),
+                    3 if const { I::REGISTERS == 32 } => strip.run::<I, f32, 3>(isa),
+                    4 if const { I::REGISTERS == 32 } => strip.run::<I, f32, 4>(isa),
                     _ => strip.run::<I, f32, 2>(isa),
                 }
             }
@@ -105,7 +106,7 @@ impl MacroKernel<'_> {
         let strip = Strip { block: self, b: self.b, next, column, width };
         // SAFETY: passed on from the caller.
         unsafe {
-            if const { I::LANES == 16 } {
+            if const { I::REGISTERS == 32 } {
                 strip.run::<I, T, 4>(isa)
             } else {
                 strip.run::<I, T, 2>(isa)

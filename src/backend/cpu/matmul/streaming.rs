@@ -14,6 +14,7 @@ use crate::backend::cpu::simd::{CACHE_LINE, load_masked, prefetch, store_masked}
 use crate::backend::cpu::threads::{SharedOutput, TASKS_PER_THREAD, Team};
 use crate::compile::kernel::MatMul;
 use fearless_simd::{SimdBase, SimdFloat};
+use std::hint::black_box;
 use std::ops::Range;
 
 /// Five rows of a panel leave 16 registers room for widening it.
@@ -23,6 +24,17 @@ const BLOCK_ROWS: usize = 26 * TILE_ROWS;
 const BLOCK_DEPTH: usize = 1024;
 /// How many bytes ahead a lone tile prefetches its own panels.
 const LOOKAHEAD: usize = 1024;
+
+/// Whether tiles take twice the panels. NEON needs 16 sums to keep four multiply-add units busy, and
+/// has the registers for them.
+const fn has_wide_tiles<I: Isa>() -> bool {
+    I::REGISTERS == 32 && I::LANES == 4
+}
+
+/// A fifth row of a wide tile would spill.
+const fn tile_rows<I: Isa>() -> usize {
+    if has_wide_tiles::<I>() { 4 } else { TILE_ROWS }
+}
 
 struct Product<'a, T> {
     a: &'a [f32],
@@ -62,7 +74,7 @@ pub(super) fn run<I: Isa>(
     let (cost, panels) = (cost(matmul, frame), n.div_ceil(I::PANEL));
     let (row_blocks, threads) = (m.div_ceil(BLOCK_ROWS), team.threads_for(cost));
     // Each task starts its streams anew, which shows when reading is all the work.
-    let each = if m > TILE_ROWS && threads > 1 { TASKS_PER_THREAD } else { 1 };
+    let each = if m > tile_rows::<I>() && threads > 1 { TASKS_PER_THREAD } else { 1 };
     let (parts, epilogue) =
         (panels.min(threads * each), BoundEpilogue::new(&matmul.epilogue, frame));
     with_weight_type!(matmul.b_dtype, T => {
@@ -107,19 +119,20 @@ impl<T: Weight> Product<'_, T> {
     /// # Safety
     /// The ranges lie within the sizes, and nothing else touches that block of the output.
     unsafe fn multiply<I: Isa>(&self, isa: I, rows: Range<usize>, panels: Range<usize>) {
-        let (blocks, tiles) = (self.k.div_ceil(BLOCK_DEPTH), rows.len().div_ceil(TILE_ROWS));
+        let (blocks, tiles) = (self.k.div_ceil(BLOCK_DEPTH), rows.len().div_ceil(tile_rows::<I>()));
         // Few rows take several panels at once, for enough independent sums and streams.
-        let groups = panels.len().div_ceil((4 / rows.len()).max(1));
+        let widening = 1 + usize::from(has_wide_tiles::<I>());
+        let groups = panels.len().div_ceil(((4 / rows.len()).max(1) * widening).min(4));
         let row_bytes = I::PANEL * size_of::<T>();
         let round_bytes = Self::round::<I>() * row_bytes;
         for block in (0..blocks).map(|block| part(0..self.k, blocks, block)) {
             for group in (0..groups).map(|group| part(panels.clone(), groups, group)) {
                 for index in 0..tiles {
-                    // Several tiles each fetch a part of the next panel, so that it arrives evenly.
+                    // Several tiles each fetch a part of the next panels, so that they arrive evenly.
                     let prefetch = match tiles {
                         1 => [LOOKAHEAD, round_bytes],
                         _ => [
-                            (self.k + block.len() * index / tiles) * row_bytes,
+                            (group.len() * self.k + block.len() * index / tiles) * row_bytes,
                             round_bytes.div_ceil(tiles),
                         ],
                     };
@@ -138,6 +151,18 @@ impl<T: Weight> Product<'_, T> {
                             (1, 3) => self.tile::<I, 1, 3>(isa, tile),
                             (1, 2) => self.tile::<I, 1, 2>(isa, tile),
                             (1, _) => self.tile::<I, 1, 1>(isa, tile),
+                            (2, 4) if const { has_wide_tiles::<I>() } => {
+                                self.tile::<I, 2, 4>(isa, tile)
+                            }
+                            (2, 3) if const { has_wide_tiles::<I>() } => {
+                                self.tile::<I, 2, 3>(isa, tile)
+                            }
+                            (3, 2) if const { has_wide_tiles::<I>() } => {
+                                self.tile::<I, 3, 2>(isa, tile)
+                            }
+                            (4, 2) if const { has_wide_tiles::<I>() } => {
+                                self.tile::<I, 4, 2>(isa, tile)
+                            }
                             (2, 2) => self.tile::<I, 2, 2>(isa, tile),
                             (2, _) => self.tile::<I, 2, 1>(isa, tile),
                             (3, _) => self.tile::<I, 3, 1>(isa, tile),
@@ -193,6 +218,8 @@ impl<T: Weight> Product<'_, T> {
                     for at in tile.depth / round * round..tile.depth {
                         add_step(isa, &mut sums, (a.add(at), b.add(at * I::PANEL)), (k, mask));
                     }
+                    // If the loop below is not unrolled, it must keep only a copy in memory.
+                    let sums = if const { has_wide_tiles::<I>() } { black_box(sums) } else { sums };
                     for row in 0..ROWS {
                         for panel in 0..PANELS {
                             let [first, second] = sums[row][panel];
@@ -261,5 +288,37 @@ unsafe fn put<I: Isa>(isa: I, sums: I::Vector, to: *mut f32, room: usize, adds: 
                 count,
             )
         }
+    }
+}
+#[cfg(test)]
+#[test]
+fn every_shape_of_tile_gives_the_exact_product() {
+    use crate::backend::cpu::isa::{AnyIsa, with_isa};
+    fn check<I: Isa, T: Weight>(isa: I, narrow: fn(f32) -> T, [m, k, n]: [usize; 3]) {
+        // Small integers are exact in every type, and so are their sums in any order.
+        let (rng, count) = (&mut fastrand::Rng::with_seed(0), n.div_ceil(I::PANEL));
+        let mut draw = |length| Vec::from_iter((0..length).map(|_| f32::from(rng.i8(-8..8))));
+        let (a, b) = (draw(m * k), draw(count * k * I::PANEL));
+        let panels = Vec::from_iter(b.iter().copied().map(narrow));
+        let mut found = vec![f32::NAN; m * n];
+        let product =
+            Product { a: &a, panels: &panels, output: SharedOutput::new(&mut found), k, n };
+        // SAFETY: the ranges are the sizes, and there is no other thread.
+        unsafe { product.multiply(isa, 0..m, 0..count) };
+        for (at, &found) in found.iter().enumerate() {
+            let (row, column) = (at / n, at % n);
+            let weights = b[column / I::PANEL * k * I::PANEL + column % I::PANEL..].iter();
+            let terms = a[row * k..][..k].iter().zip(weights.step_by(I::PANEL));
+            assert_eq!(found, terms.map(|(x, y)| x * y).sum::<f32>(), "{at} of {m}×{k}×{n}");
+        }
+    }
+    for (_, any_isa) in AnyIsa::all() {
+        with_isa!(any_isa, isa => for (m, panels) in (1..12).flat_map(|m| (1..6).map(move |n| (m, n))) {
+            let k = if panels == 4 && m < 6 { BLOCK_DEPTH + 3 } else { 11 };
+            let sizes = [m, k, panels * isa.panel_width() - m % 8];
+            check(isa, |x| x, sizes);
+            check(isa, half::f16::from_f32, sizes);
+            check(isa, half::bf16::from_f32, sizes);
+        });
     }
 }
