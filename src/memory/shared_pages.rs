@@ -1,6 +1,7 @@
 //! Host memory that other processes can map: a file that has no name, and that only its maker can write.
 #![allow(unsafe_code)]
 
+use super::page_bytes;
 use super::region::Span;
 use crate::error::{Error, Result, ensure, error};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
@@ -9,9 +10,13 @@ use std::ffi::c_void;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::{io, ptr};
 
-const HUGE_PAGE: usize = 2 << 20;
 /// Linux has it from 6.1 on. It gives huge pages even where shared memory gets none by default.
 const MADV_COLLAPSE: libc::c_int = 25;
+
+/// One page of 8-byte entries maps a huge page: 2 MiB with pages of 4 KiB, and 512 MiB with 64 KiB.
+fn huge_page_bytes() -> usize {
+    page_bytes() / 8 * page_bytes()
+}
 
 fn failed(cause: impl Into<io::Error>) -> Error {
     error!(OutOfMemory, "cannot map shared memory: {}", cause.into())
@@ -30,7 +35,9 @@ pub(super) fn create(bytes: usize) -> Result<(Span, OwnedFd)> {
     // SAFETY: the mapping is new, writable and this long, and no advice changes its contents.
     unsafe {
         // Only a range with a page in it can be collapsed.
-        (0..bytes).step_by(HUGE_PAGE).for_each(|offset| start.add(offset).write_volatile(0));
+        (0..bytes)
+            .step_by(huge_page_bytes())
+            .for_each(|offset| start.add(offset).write_volatile(0));
         libc::madvise(start.cast(), bytes, MADV_COLLAPSE);
         super::host::populate(start, bytes);
     }
@@ -56,7 +63,7 @@ pub(super) fn map_for_reading(file: BorrowedFd<'_>, bytes: usize) -> Result<Span
 
 /// The mapping starts at a multiple of a huge page, which it needs to get any.
 fn map(file: BorrowedFd<'_>, bytes: usize, protection: libc::c_int) -> Result<Span> {
-    let spare = if bytes < HUGE_PAGE { 0 } else { HUGE_PAGE };
+    let spare = if bytes < huge_page_bytes() { 0 } else { huge_page_bytes() };
     let room = super::host::reserve(bytes + spare)?;
     let start = room.start.next_multiple_of(spare.max(1));
     let at = |address: usize| ptr::with_exposed_provenance_mut::<c_void>(address);
