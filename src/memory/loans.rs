@@ -4,6 +4,9 @@
 //! that leaves without doing so may still be reading, so its banks are retired: they are never written
 //! again, and the system frees them when the last process unmaps them.
 //!
+//! Processes share no atomics. A loan and its return are messages on a socket, and the kernel's locks
+//! order the sender's earlier accesses to the bank before the receiver's later ones, on any processor.
+//!
 //! `tests/swap` model-checks this file together with the swap.
 
 use std::time::{Duration, Instant};

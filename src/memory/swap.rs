@@ -7,6 +7,11 @@
 //! writer saw clear looks at `live` later than the last swap (all three accesses are sequentially
 //! consistent), so it finds the side that the writer leaves alone.
 //!
+//! None of this relies on x86's strong ordering. Each side's contents pass from the writer to the
+//! readers through `live`, and back through the marks: every store to those releases, and every
+//! load of them acquires. Only a store that must precede a later load needs more, and Arm keeps
+//! that order for sequentially consistent accesses (`stlr`, then `ldar`).
+//!
 //! Where there is no room for a second copy, the writer pauses instead: it sets a flag beside
 //! `live`, and waits until every mark is clear. A reader that finds the flag steps back, and waits
 //! for the writer's turn to end.
@@ -46,7 +51,7 @@ struct Mark {
     /// A bit for each side.
     sides: AtomicU8,
     holder: Holder,
-    /// The depth of forks at which its pin was last used.
+    /// The depth of forks at which its pin was last used. The next store to `sides` publishes it.
     depth: AtomicUsize,
 }
 
@@ -187,6 +192,7 @@ impl<T> SwapReader<T> {
     fn enter(&self, kind: u8) -> usize {
         let barred_by = if kind & PINNED != 0 { PINS_WAIT } else { ALL_WAIT };
         loop {
+            // With only `Release` and `Acquire`, the load could overtake the store.
             self.mark.sides.store(ALL_SIDES | kind, SeqCst);
             let live = self.cell.live.load(SeqCst);
             if live & barred_by == 0 {
@@ -269,6 +275,7 @@ impl<T> Deref for ReadGuard<'_, T> {
 impl<T> Drop for ReadGuard<'_, T> {
     #[inline]
     fn drop(&mut self) {
+        // The release keeps this run's reads ahead of the writes of a writer that sees the mark.
         self.mark.store(self.after, Release);
     }
 }

@@ -3,6 +3,11 @@
 //! The caller publishes a loop and works on it too, so it never waits for a worker to wake, and
 //! finishes even with no workers at all, as in a forked child. Workers spin for a moment between
 //! loops and then sleep, and back off while the cores are oversubscribed.
+//!
+//! On a weakly ordered processor, `job` publishes a loop's inputs and `active` its results. The
+//! caller clears `job` and then reads `active`, while a worker raises `active` and then reads `job`.
+//! All four accesses are sequentially consistent, so either the caller waits or the worker finds no
+//! loop. Claiming a task orders nothing, and need not: tasks never read each other's results.
 #![allow(unsafe_code)]
 
 use crate::fork;
@@ -213,6 +218,7 @@ impl PoolState {
                 self.asleep.fetch_sub(1, Relaxed);
             }
             seen = self.generation.load(Acquire);
+            // The flag is set before the last generation is released.
             if self.is_closed.load(Relaxed) {
                 return;
             }
