@@ -92,8 +92,8 @@ def test_a_number_taken_from_a_weight_follows_a_restore(export, net):
 
 
 def test_an_op_that_the_runtime_lacks_is_refused_by_name(export, net, path):
-    with pytest.raises(sg.ExportError, match=r"(?s)cannot run.*Det"):
-        export(net(lambda self, x: torch.linalg.det(self.fc(x)[:, :2])))
+    with pytest.raises(sg.ExportError, match=r"(?s)cannot run.*BitwiseAnd"):
+        export(net(lambda self, x: self.fc(x).long() & x.long()))
     assert not path.exists()
 
 
