@@ -12,6 +12,7 @@ use steadygraph::rollout::{
 };
 use steadygraph::{ErrorKind, GraphBuilder, Result};
 
+#[expect(clippy::large_enum_variant, reason = "an agent has one, on the heap")]
 pub enum Learner {
     Ppo(Ppo),
     Sac(Sac),

@@ -157,8 +157,8 @@ impl Dots<'_> {
                                     for column in 0..COLUMNS {
                                         let $from = b[column].wrapping_add($at);
                                         // SAFETY: as above.
-                                        sums[row][column] =
-                                            x.mul_add(unsafe { $load }, sums[row][column]);
+                                        let y = unsafe { $load };
+                                        sums[row][column] = x.mul_add(y, sums[row][column]);
                                     }
                                 }
                             };
