@@ -26,7 +26,7 @@ const MAX_MANIFEST_BYTES: usize = 16 << 20;
 
 const OLDEST_OPSET: i64 = 7;
 /// Before that opset these ops meant something else, with no attribute to show it.
-const CHANGED_OPS: [&str; 5] = ["BatchNormalization", "Concat", "Dropout", "PRelu", "Upsample"];
+const CHANGED_OPS: [&str; 4] = ["BatchNormalization", "Dropout", "PRelu", "Upsample"];
 
 /// Begins the refusal of a run whose sizes the export did not trace.
 const UNTRACED_SIZES: &str =
@@ -418,7 +418,8 @@ impl<'a> Importer<'a> {
             let outputs = match this.opset {
                 OLDEST_OPSET.. => NodeContext::new(this, node, inputs).run()?,
                 opset => {
-                    let is_changed = CHANGED_OPS.contains(&node.op_type.as_str());
+                    let is_changed = CHANGED_OPS.contains(&node.op_type.as_str())
+                        || (node.op_type == "Concat" && opset < 4);
                     let outputs = (!is_changed).then(|| NodeContext::new(this, node, inputs).run());
                     outputs.and_then(Result::ok).ok_or_else(|| {
                         error!(

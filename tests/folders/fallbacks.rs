@@ -46,8 +46,11 @@ fn loaded() -> Model {
 /// A name that starts with `?` gets arrays that are no weights, and file number `k` the weights `k`.
 fn save(folder: &Path, k: u32, name: &str) {
     let other = Tensors::from([("returns".into(), filled(9.0, &[3]))]);
-    let (name, tensors) =
-        name.strip_prefix('?').map_or((name, weights(k as f32)), |it| (it, other));
+    // One that starts with `+` gets those arrays too, so it binds only with a rule.
+    let both = weights(k as f32).into_iter().chain(other.clone()).collect();
+    let (name, tensors) = name.strip_prefix('+').map(|it| (it, both)).unwrap_or_else(|| {
+        name.strip_prefix('?').map_or((name, weights(k as f32)), |it| (it, other))
+    });
     let bytes = match name.rsplit('.').next().unwrap() {
         "pt" | "zip" | "safetensors" => serialized(&tensors),
         "pkl" => pickled(&tensors),
@@ -98,6 +101,9 @@ fn other_files_are_no_checkpoints_and_the_refusal_says_why() {
         ),
         ("?step_1.msgpack", ErrorKind::NotFound, "unexpected keys (1): `returns`"),
         ("policy_0.onnx ?step_1.pt", ErrorKind::Mismatch, "step_1.pt"),
+        ("policy_20270101.onnx", ErrorKind::NotFound, "no checkpoint"),
+        ("+step_9.pt policy_1.onnx policy_2.onnx", ErrorKind::Mismatch, "`returns`"),
+        ("pretrained.msgpack +checkpoint_9.msgpack", ErrorKind::Mismatch, "`returns`"),
         ("step_1.pt step_2.msgpack", ErrorKind::Unsupported, "another format"),
         ("step_1/a.pkl step_1/b.pkl", ErrorKind::Mismatch, "step_*/b.pkl"),
     ] {
@@ -131,6 +137,7 @@ fn a_follower_takes_each_new_file_and_turns_to_usual_checkpoints() {
     ];
     for_each_at_once(series, |names| {
         let (folder, model) = (tempfile::tempdir().unwrap(), loaded());
+        save(folder.path(), 0, "policy_0.onnx");
         let _follower = model.follow(&folder).unwrap();
         for (k, name) in (1..).zip(names.split(' ')) {
             save(folder.path(), k, name);

@@ -1,5 +1,6 @@
 """A newer ONNX file of a model's own graph is a checkpoint, and any other file is refused."""
 
+import os
 import pickle
 
 import numpy as np
@@ -118,3 +119,11 @@ def test_a_trainer_takes_its_own_graph(policy):
     tensor.CopyFrom(numpy_helper.from_array(wanted, tensor.name))
     trainer.restore(changed.SerializeToString())
     assert_array_equal(trainer.weights()[tensor.name], wanted)
+
+
+def test_external_data_of_another_save_is_refused(tmp_path):
+    model = sg.load(write(tmp_path / "first.onnx"))
+    newer = write(tmp_path / "newer.onnx", 3.0, external=True)
+    os.utime(newer, (0, newer.stat().st_mtime - 60))
+    with pytest.raises(sg.RestoreError, match="two saves"):
+        model.restore(newer)

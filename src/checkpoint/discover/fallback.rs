@@ -10,11 +10,11 @@ use super::listing::Query;
 use super::names::{self, FileRole};
 use super::nested::prefer;
 use super::order::pattern_of;
-use crate::checkpoint::Reader;
 use crate::checkpoint::store::timeline::SAVE_GAP;
+use crate::checkpoint::{Catalog, Reader, Variables};
 use crate::error::{Error, Result, error};
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 /// Only the latest few series, and the latest few files of each, are opened.
 const MAX_SERIES: usize = 16;
@@ -54,6 +54,15 @@ pub(super) fn choose<'a>(
     }
     let all = levels.iter().flat_map(|level| level.inventory.fallbacks());
     let mut all = Vec::from_iter(all.filter(|_| query.takes_fallbacks));
+    let is_serving_onnx = query.served.is_some_and(|served| served.role == FileRole::Onnx);
+    // One numbered export is no series yet, and may well be the untrained model itself.
+    let exports = Vec::from_iter(all.iter().filter(|file| file.role == FileRole::Onnx));
+    if matches!(exports[..], [only] if !only.name.contains('/'))
+        && !(is_serving_onnx || levels.iter().any(|level| level.inventory.asks_for_onnx()))
+        && why_not_restorable(query).is_none()
+    {
+        all.retain(|file| file.role != FileRole::Onnx);
+    }
     let usable = Vec::from_iter(usual.iter().copied().filter(|file| file.why_unusable.is_none()));
     if usable.is_empty() {
         // A save with shards or in a format that is not read keeps its say.
@@ -68,8 +77,17 @@ pub(super) fn choose<'a>(
     }
     // ML-Agents writes a `.pt` and an ONNX file for each version, and only that has the model's names.
     all.retain(|file| file.role == FileRole::Onnx);
-    let is_unfit = |file: &&Candidate| incompatibility(&file.path, query.wanted).is_some();
-    let is_serving_onnx = query.served.is_some_and(|served| served.role == FileRole::Onnx);
+    let is_unfit = |file: &&Candidate| {
+        let lacks_rule = || {
+            let Some(((variables, _), (catalog, _))) =
+                query.wanted.zip(Reader::peek(&file.path).ok())
+            else {
+                return false;
+            };
+            holds_weights(&catalog, variables)
+        };
+        incompatibility(&file.path, query.wanted).is_some() && !lacks_rule()
+    };
     if !all.is_empty()
         && query.wanted.is_some()
         && (is_serving_onnx || lag(&usable, &all).is_none())
@@ -136,7 +154,21 @@ fn fitting<'a>(all: &[&'a Candidate], query: &Query<'_>) -> Result<Vec<&'a Candi
 fn check_fits(file: &Candidate, wanted: Option<ModelVariables<'_>>) -> Result<()> {
     let (catalog, _) = Reader::peek(&file.path)?;
     let Some((variables, binding)) = wanted else { return Ok(()) };
+    if file.role != FileRole::Onnx && holds_weights(&catalog, variables) {
+        return Ok(());
+    }
     binding.bind(variables, catalog).map(drop).map_err(|cause| cause.context(file.path.display()))
+}
+
+/// Whether each variable is there by name, in some branch. Such a file is the model's checkpoint
+/// even if it needs a rule to bind, so its refusal must be heard and no older file served.
+fn holds_weights(catalog: &Catalog, variables: &Variables) -> bool {
+    let keys = catalog.tensors.iter().map(|stored| stored.name.as_str());
+    let tails = HashSet::<&str>::from_iter(
+        keys.flat_map(|key| key.match_indices('.').map(|(at, _)| &key[at + 1..]).chain([key])),
+    );
+    variables.check_restorable().is_ok()
+        && variables.list.iter().all(|variable| tails.contains(variable.name.as_str()))
 }
 
 fn one_for_each_save(mut files: Vec<&Candidate>) -> Choice<'_> {

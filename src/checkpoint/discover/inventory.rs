@@ -133,7 +133,7 @@ impl Inventory {
 
     /// The files that count only where no usual checkpoint does, and only if they fit the model.
     pub(super) fn fallbacks(&self) -> impl Iterator<Item = &Candidate> {
-        let asks_for_onnx = self.pattern.as_ref().is_some_and(|it| it.entry.ends_with(".onnx"));
+        let asks_for_onnx = self.asks_for_onnx();
         self.table.iter().flat_map(move |(_, entry)| {
             let own = entry.weights.as_deref().filter(|file| match entry.role {
                 FileRole::Flax => true,
@@ -142,6 +142,10 @@ impl Inventory {
             });
             own.into_iter().chain(&entry.fallbacks)
         })
+    }
+
+    pub(super) fn asks_for_onnx(&self) -> bool {
+        self.pattern.as_ref().is_some_and(|it| it.entry.ends_with(".onnx"))
     }
 
     /// The folders that are not a single save's, each with the weights last written in it.

@@ -6,6 +6,7 @@ use super::sharded::inside_folder;
 use crate::checkpoint::read::catalog::FileGraph;
 use crate::checkpoint::read::contents::{Contents, FileRange, Placement};
 use crate::checkpoint::read::window::Files;
+use crate::checkpoint::store::timeline::SAVE_GAP;
 use crate::checkpoint::{StoredTensor, StoredType};
 use crate::error::{Result, ensure};
 use crate::onnx::revision::{Outline, Place, Revision, Storage};
@@ -59,6 +60,15 @@ impl Data<'_, '_> {
         }
         check_count(self.external.len() + 1, MOST_SHARDS, "files of external data")?;
         let file = self.files.add_part(&path, "external data")?;
+        // Only their times tie the two to one save, and each holds some of the weights.
+        let written = |file| self.files.fingerprints().nth(file).map(|it| it.written());
+        let [model, data] = [0, file].map(written);
+        ensure!(
+            model.min(data).map(|first| first + SAVE_GAP) >= model.max(data),
+            Incomplete,
+            "it and its external data `{location}` may be of two saves, as they were written over \
+             {SAVE_GAP:?} apart; if you know that they are of one save, `touch` both"
+        );
         self.room = self.room.saturating_add(self.files.length(file).saturating_mul(MOST_READS));
         self.external.insert(path, file);
         Ok(file)

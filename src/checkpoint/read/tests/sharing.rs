@@ -68,9 +68,9 @@ fn tensors_that_lie_plain_are_shared_and_no_others() {
     for name in plain.chain(["tensorflow/v1".into(), "tensorflow/v2".into()]) {
         assert!(matches!(count(&name), (1.., 0)), "{name}: {:?}", count(&name));
     }
-    for name in ["formats/plain_z.npz", "formats/sb3_deflated.zip"] {
-        assert!(matches!(count(name), (0, 1..)), "{name}: {:?}", count(name));
-    }
+    assert!(matches!(count("formats/plain_z.npz"), (0, 1..)));
+    // Its `policy.pth` is decompressed into memory as a whole.
+    assert!(matches!(count("formats/sb3_deflated.zip"), (1.., 0)));
     for name in ["formats/layouts.pth", "formats/layouts.npz"] {
         assert!(matches!(count(name), (1.., 1..)), "{name}: {:?}", count(name));
     }
