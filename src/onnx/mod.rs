@@ -55,7 +55,7 @@ pub fn load(path: impl AsRef<Path>) -> Result<Graph> {
 /// As [`load`], for the bytes of a model's file. One with external data is refused.
 ///
 /// ```
-/// let bytes = std::fs::read("examples/cartpole/policy.onnx").unwrap();
+/// let bytes = std::fs::read("tests/golden/1/job/policy.onnx").unwrap();
 /// let graph = steadygraph::onnx::load_bytes(&bytes)?;
 /// assert_eq!(graph.entries()[0].inputs()[0].name(), "obs");
 /// # Ok::<(), steadygraph::Error>(())
