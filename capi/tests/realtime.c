@@ -143,17 +143,19 @@ static void watch(const Case *subject) {
   sg_options_free(options);
 }
 
-static void run_cold(void) {
+// A cold run would not do here, since it may abort when its system calls fail.
+static void do_all_three(void) {
+  sg_options *options = NULL;
   set_stepping(true);
-  run_cartpole(0);
+  bad_runs += sg_options_new(&options) != SG_OK;
   set_stepping(false);
+  sg_options_free(options);
+  getppid();
 }
 
-// A run that is not warm does all three things, which shows that each would be seen.
-static void sees_a_cold_run(void) {
-  OK(sg_model_load(CARTPOLE, NULL, &model));
-  OK(sg_model_session(model, &session));
-  start_watched(run_cold);
+// An allocation in the library, a locked instruction and a system call would each be seen.
+static void sees_each(void) {
+  start_watched(do_all_three);
   const Counts counts = join_watched();
   CHECK(counts.allocations > 0 && counts.system_calls > 0 && (counts.locks > 0 || !CAN_STEP));
 }
@@ -164,5 +166,5 @@ int main(void) {
   logits[1] = stored(LOGITS, "step-20224");
   sequences = stored(LSTM "input.safetensors", "x");
   for (size_t i = 0; i < sizeof CASES / sizeof *CASES; i++) watch(&CASES[i]);
-  sees_a_cold_run();
+  sees_each();
 }
