@@ -192,9 +192,9 @@ class Averaging(nn.Module):
         return x - self.mean
 
 
-class Sorting(nn.Module):
+class Masking(nn.Module):
     def forward(self, x):
-        return x.sort().values if self.training else x
+        return x * (x.long() & 1) if self.training else x
 
 
 class Jittering(nn.Module):
@@ -222,7 +222,7 @@ UNTRAINABLE = {
     "ReversedBackward": (lambda self, x: Reversed.apply(self.fc(x)), None),
     "writes `layer.mean`": (through_layer, Averaging()),
     "BatchNorm1d.* has no `momentum`": (through_layer, nn.BatchNorm1d(3, momentum=None)),
-    "Sorting.* cannot be exported in training mode": (through_layer, Sorting()),
+    "Masking.* cannot be exported in training mode": (through_layer, Masking()),
     "`Net` computes something else": (lambda self, x: self.fc(x) + self.training, None),
     "writes in place": (clamped_through_data, None),
     "register_hook": (hooked, None),

@@ -176,6 +176,9 @@ class Environments:
         return None
 
     def stop(self, agent: _native.Agent) -> None:
+        if self._folder is not None:
+            # This tells the workers that they end on purpose.
+            (self._folder / FACTORY_FILE).unlink(missing_ok=True)
         agent.release()
         self._is_running = False
         if self._folder is not None:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import pickle
 import shutil
+import time
 import traceback
 from pathlib import Path
 
@@ -14,6 +15,17 @@ import cloudpickle
 from steadygraph import _native
 from steadygraph.agents._environments import FACTORY_FILE, FAILURE_FILE, Env, close_all, make_envs
 from steadygraph.agents._spaces import Spaces
+
+
+def was_killed(trainer: int, folder: Path) -> bool:
+    """Whether the trainer has died, and so cannot remove the folder."""
+    # A dying process closes its sockets a moment before its children get another parent.
+    deadline = time.monotonic() + 1
+    while os.getppid() == trainer and time.monotonic() < deadline:
+        if not (folder / FACTORY_FILE).exists() or (folder / FAILURE_FILE).exists():
+            break
+        time.sleep(0.005)
+    return os.getppid() != trainer
 
 
 def main(folder_name: str, workers: int) -> None:
@@ -39,6 +51,5 @@ def main(folder_name: str, workers: int) -> None:
         _native.serve_agent(make, report, workers > 1)
     finally:
         close_all(envs)
-        # A trainer that was killed could not remove the folder.
-        if os.getppid() != trainer:
+        if was_killed(trainer, folder):
             shutil.rmtree(folder, ignore_errors=True)

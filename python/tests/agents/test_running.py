@@ -103,7 +103,7 @@ def test_any_runtime_runs_the_policy_as_predict_does(
         (PPO, {"gamma": 1.5}, "`gamma`"),
         (PPO, {"n_steps": 0.5}, "`n_steps`"),
         (PPO, {"learning_rate": lambda remaining: float("nan")}, "`learning_rate`"),
-        (PPO, {"learning_rate": "3e-4"}, "`learning_rate`"),
+        (PPO, {"learning_rate": "cos_3e-4"}, "`learning_rate`"),
         (PPO, {"policy": "CnnPolicy"}, "`CnnPolicy` needs an image"),
         (PPO, {"policy_kwargs": {"optimizer_class": object}}, "`optimizer_class`"),
         (PPO, {"policy_kwargs": {"activation_fn": "swirl"}}, "`activation_fn`"),
@@ -239,7 +239,7 @@ def test_environments_are_closed_unless_they_were_given():
     made, given = [], Noise()
     with PPO(lambda: made.append(Noise()) or made[-1], 2, **TINY[PPO]) as agent:
         agent.learn(1).evaluate(3)
-        assert [env.is_closed for env in made] == [False, False, True, True, True]
+        assert [env.is_closed for env in made] == [False, False, True, True]
     with PPO(given, **TINY[PPO]) as agent:
         agent.learn(1).evaluate(3)
     assert all(env.is_closed for env in made) and not given.is_closed

@@ -40,7 +40,10 @@ def test_a_trainer_resumes_bit_for_bit_and_publishes(model, obs, tmp_path):
     assert [first.step(obs, TARGET) for _ in "ab"] == [second.step(obs, TARGET) for _ in "ab"]
     second.publish(sg.Publisher(tmp_path / "out"))
     assert model.restore(tmp_path / "out").version.step == 3
-    assert_array_equal(model.run(obs)["logits"], first.run(obs)["logits"])
+    for name, weight in first.weights().items():
+        assert_array_equal(model.weights()[name], weight)
+    # A trainer's weights are not packed, so its products add their terms in another order.
+    assert_allclose(model.run(obs)["logits"], first.run(obs)["logits"], rtol=0, atol=2e-7)
 
 
 def test_only_the_named_variables_move_and_nan_moves_none(model, obs):
