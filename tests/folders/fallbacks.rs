@@ -117,6 +117,28 @@ fn other_files_are_no_checkpoints_and_the_refusal_says_why() {
 }
 
 #[test]
+fn later_weights_in_a_format_that_does_not_count_are_never_skipped_in_silence() {
+    let cases = [
+        "step_100.safetensors step_900.onnx",
+        "step_100.msgpack step_900.onnx",
+        "step_100.pkl step_900.onnx",
+        "step_100.pt policy_900.onnx",
+        "checkpoint-1/model.pt checkpoint-2/policy.onnx",
+        "checkpoint-1/model.pt checkpoint-2/params.pkl",
+    ];
+    for_each_at_once(cases, |names| {
+        let (folder, model) = (folder_of(names), loaded());
+        let follower = model.follow(&folder).unwrap();
+        assert_complains(&follower, names.split(' ').next_back().unwrap());
+        assert_eq!(served(&model), 1.0, "{names}");
+    });
+    let (folder, model) = (folder_of("step_100.pt step_100.onnx policy.onnx"), loaded());
+    let follower = model.follow(&folder).unwrap();
+    std::thread::sleep(Duration::from_millis(2500));
+    assert!(follower.status().last_error.is_none());
+}
+
+#[test]
 fn a_buffer_that_is_half_written_is_no_rival_and_no_cause_for_complaint() {
     let (folder, model) = (folder_of("rl_100_steps.zip"), loaded());
     for name in ["rl_replay_buffer_100_steps.pkl", "replay_buffer.pkl"] {

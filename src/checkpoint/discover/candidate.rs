@@ -79,11 +79,7 @@ impl Candidate {
                 "{path} is in a format that is not read; `inspect` on that file says how to \
                  convert it"
             ),
-            FileRole::Flax => error!(
-                Unsupported,
-                "{path} is passed over, since checkpoints of another format lie beside it; choose it \
-                 with a pattern"
-            ),
+            FileRole::Flax => self.beside_other_format(),
             FileRole::Shard => error!(Incomplete, "the shard {path} has no index yet"),
             FileRole::Temporary => error!(
                 Incomplete,
@@ -102,6 +98,15 @@ impl Candidate {
             ),
             FileRole::Checkpoint | FileRole::Onnx | FileRole::Other => return None,
         })
+    }
+
+    pub(super) fn beside_other_format(&self) -> Error {
+        error!(
+            Unsupported,
+            "{} is passed over, since checkpoints of another format lie beside it; choose it with a \
+             pattern",
+            self.path.display()
+        )
     }
 
     /// Shards can change while their index does not, so they count as a part of it.

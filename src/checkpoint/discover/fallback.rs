@@ -18,7 +18,7 @@ use std::collections::{HashMap, HashSet};
 
 /// Only the latest few series, and the latest few files of each, are opened.
 const MAX_SERIES: usize = 16;
-const MAX_OPENED: usize = 3;
+pub(super) const MAX_OPENED: usize = 3;
 
 pub(super) enum Choice<'a> {
     Usual,

@@ -1,6 +1,7 @@
 //! Warns of files that look like newer weights and are not restored, so that none goes unnoticed.
 
 use super::candidate::Candidate;
+use super::fallback::MAX_OPENED;
 use super::inventory::Inventory;
 use super::level::FolderLevel;
 use super::listing::Warning;
@@ -10,6 +11,7 @@ use super::parsed_name::Recency;
 use crate::checkpoint::store::timeline::{COPY_GAP, SAVE_GAP};
 use crate::error::error;
 use std::cell::LazyCell;
+use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -26,6 +28,7 @@ pub(super) fn find(
             outranked_publisher(&level.inventory, newest),
             in_other_folder(&level.inventory, below, newest, fits),
             ignored_file(level, newest, fits),
+            later_export(&level.inventory, newest, fits),
         ]
     });
     found.flatten().max_by_key(|warning| warning.is_refusal)
@@ -83,6 +86,33 @@ fn ignored_file(
     let is_refusal =
         file.role.is_other_format() && file.step().and(newest.and_then(Candidate::step)).is_some();
     Some(Warning { cause: file.why_passed_over()?, report_from: Instant::now() + wait, is_refusal })
+}
+
+/// Warns of an ONNX file that fits the model, and is later than the checkpoints beside it by both its
+/// number and its time.
+fn later_export(
+    inventory: &Inventory,
+    newest: Option<&Candidate>,
+    fits: &dyn Fn(&Candidate) -> bool,
+) -> Option<Warning> {
+    let newest = newest.filter(|newest| newest.role != FileRole::Onnx)?;
+    let is_later = |file: &&Candidate| {
+        let by_step = file.step().zip(newest.step()).map(|(own, theirs)| own > theirs);
+        let has_higher_number = || file.sort_key() > newest.sort_key();
+        file.role == FileRole::Onnx
+            && by_step.unwrap_or_else(|| !newest.sort_key().is_empty() && has_higher_number())
+            && file.span.end > newest.span.end
+    };
+    let mut later = Vec::from_iter(inventory.fallbacks().filter(is_later));
+    later.sort_by_key(|file| Reverse(file.time()));
+    let file = later.into_iter().take(MAX_OPENED).find(|file| fits(file))?;
+    // The checkpoint of the same step may be the next file that the trainer writes.
+    let wait = SAVE_GAP.saturating_sub(file.unchanged_for());
+    Some(Warning {
+        cause: file.beside_other_format(),
+        report_from: Instant::now() + wait,
+        is_refusal: wait.is_zero() && newest.parsed.precedes(&file.parsed),
+    })
 }
 
 /// Warns of weights in a subfolder. `below` is the one subfolder whose checkpoints do count.
