@@ -408,6 +408,9 @@ sg_status sg_options_seed(sg_options *options, uint64_t seed);
 // With false, the file's weights are not read, and runs are refused until the first restore.
 sg_status sg_options_initial_weights(sg_options *options, bool has_them);
 
+// Fixes one of the inputs' named sizes. A file needs this if it branches on that size.
+sg_status sg_options_size(sg_options *options, const char *size, size_t length);
+
 // Makes an input a part of each session's state, with an output as its next value. Runs then neither
 // take nor give that pair. A `*` in both names stands for the same text.
 sg_status sg_options_carry(sg_options *options,

@@ -147,6 +147,9 @@ class Options : public detail::Handle<sg_options, sg_options_free> {
   Options& poll_interval(double seconds) { return set(sg_options_poll_interval, seconds); }
   Options& seed(uint64_t number) { return set(sg_options_seed, number); }
   Options& initial_weights(bool has_them) { return set(sg_options_initial_weights, has_them); }
+  Options& size(const std::string& name, size_t length) {
+    return set(sg_options_size, name.c_str(), length);
+  }
   Options& carry(const std::string& input, const std::string& output) {
     return set(sg_options_carry, input.c_str(), output.c_str());
   }

@@ -54,11 +54,14 @@ pub unsafe extern "C" fn sg_model_load(
     // SAFETY: the crate's contract.
     guard(|| unsafe {
         create(model, || {
-            let (path, options) = (arguments::path(path, "path")?, cloned_or_default(options)?);
-            match options.state {
-                Some(_) => sg_model::compile(onnx::load(path)?, options),
+            let path = arguments::path(path, "path")?;
+            let options: sg_options = cloned_or_default(options)?;
+            match (&options.state, &options.sizes()[..]) {
                 // This streams the weights from the file, and never holds them twice.
-                None => sg_model::new(Model::load(path, options.runtime)?),
+                (None, []) => sg_model::new(Model::load(path, options.runtime)?),
+                (_, sizes) => {
+                    sg_model::compile(onnx::load_with_sizes(path, sizes)?, options.clone())
+                }
             }
         })
     })
@@ -75,8 +78,9 @@ pub unsafe extern "C" fn sg_model_load_bytes(
     // SAFETY: the crate's contract.
     guard(|| unsafe {
         create(model, || {
-            let options = cloned_or_default(options)?;
-            sg_model::compile(onnx::load_bytes(array(bytes.cast(), size_bytes, "bytes")?)?, options)
+            let options: sg_options = cloned_or_default(options)?;
+            let bytes = array(bytes.cast(), size_bytes, "bytes")?;
+            sg_model::compile(onnx::load_bytes_with_sizes(bytes, &options.sizes())?, options)
         })
     })
 }

@@ -4,6 +4,7 @@ use crate::arguments::{duration, invalid, number, text};
 use crate::handle::{Handle, create, exclusive, free};
 use crate::status::{guard, sg_status};
 use crate::tensor::{dtype_from_c, sg_dtype};
+use std::collections::BTreeMap;
 use std::ffi::c_char;
 use std::mem::MaybeUninit;
 use steadygraph::{Options, RestorePolicy, Result, State};
@@ -13,6 +14,13 @@ use steadygraph::{Options, RestorePolicy, Result, State};
 pub struct sg_options {
     pub(crate) runtime: Options,
     pub(crate) state: Option<State>,
+    sizes: BTreeMap<String, usize>,
+}
+
+impl sg_options {
+    pub(crate) fn sizes(&self) -> Vec<(&str, usize)> {
+        self.sizes.iter().map(|(name, &length)| (name.as_str(), length)).collect()
+    }
 }
 
 impl Handle for sg_options {
@@ -168,6 +176,21 @@ pub unsafe extern "C" fn sg_options_initial_weights(
 ) -> sg_status {
     // SAFETY: the crate's contract.
     unsafe { set(options, |runtime| Ok(runtime.initial_weights(has_them))) }
+}
+
+/// Fixes one of the inputs' named sizes. A file needs this if it branches on that size.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn sg_options_size(
+    options: *mut sg_options,
+    size: *const c_char,
+    length: usize,
+) -> sg_status {
+    guard(|| {
+        // SAFETY: the crate's contract.
+        let (options, size) = unsafe { (exclusive(options)?, text(size, "size")?) };
+        options.sizes.insert(size.into(), length);
+        Ok(())
+    })
 }
 
 /// Makes an input a part of each session's state, with an output as its next value. Runs then neither

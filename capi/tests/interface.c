@@ -160,6 +160,21 @@ static bool is_zero(sg_tensor_view state, size_t environment) {
   return ((const float *)state.data)[environment * state.shape[2]] == 0;
 }
 
+static void fixes_a_size(void) {
+  sg_options *options;
+  const sg_tensor_info *info;
+  size_t count;
+  OK(sg_options_new(&options));
+  OK(sg_options_size(options, "batch", 8));
+  sg_model *model = cartpole(options);
+  OK(sg_model_inputs(model, &info, &count));
+  CHECK(info->shape[0] == 8 && info->sizes[0] == NULL);
+  sg_model_free(model);
+  OK(sg_options_size(options, "time", 8));
+  CHECK(sg_model_load(CARTPOLE, options, &model) == SG_INVALID_ARGUMENT);
+  sg_options_free(options);
+}
+
 static void keeps_state(void) {
   sg_options *options;
   sg_model *model;
@@ -260,6 +275,7 @@ int main(void) {
   restores();
   obeys_each_rule();
   obeys_options();
+  fixes_a_size();
   keeps_state();
   follows();
   test_refusals();

@@ -19,6 +19,7 @@ static void of_options(void) {
   IS_NULL(sg_options_carry(NULL, "h", "next_h"), "options");
   IS_NULL(sg_options_carry(options, "h", NULL), "output");
   IS_NULL(sg_options_capacity(options, NULL, 1), "size");
+  IS_NULL(sg_options_size(options, NULL, 1), "size");
   IS_NULL(sg_options_device(options, NULL), "device");
   INVALID(sg_options_device(options, "tpu"), "tpu");
   INVALID(sg_options_precision(options, "fp4"), "fp4");

@@ -100,7 +100,7 @@ pub(super) fn fixing_cure<'d>(dims: impl IntoIterator<Item = &'d Dim>) -> String
     names.first().map_or(String::new(), |name| {
         format!(
             "; fix {} when you load the model, with `sizes={{\"{name}\": N}}` in Python, \
-             `onnx::load_with_sizes` in Rust or `--size {name}=N`",
+             `onnx::load_with_sizes` in Rust, `sg_options_size` in C or `--size {name}=N`",
             quoted(&names)
         )
     })
