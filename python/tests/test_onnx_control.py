@@ -213,6 +213,19 @@ def test_an_input_that_is_only_passed_through_may_have_any_length():
     assert_array_equal(session.run(given)["y"], given["obs"] * given["mask"])
 
 
+def test_an_input_that_is_only_passed_through_hinders_no_reserve_and_no_reset():
+    data = encoded("""(float[n, 4] obs, float[n, 4] h, float[n] dummy)
+        => (float[n, 4] y, float[n, 4] next_h, float[n] same) {
+        y = Add(obs, h)
+        next_h = Identity(y)
+        same = Identity(dummy) }""")
+    sg.load(data, threads=1).session().reserve(n=3)
+    session, obs = sg.load(data, state={"h": "next_h", "dummy": "same"}).session(), draw(3, 4)
+    session.run(obs)
+    session.reset_state(1)
+    assert_array_equal(session.run(obs)["y"], obs * [[2], [1], [2]])
+
+
 def test_a_refusal_names_quantization_and_a_pointer_file():
     text = "(float[2] x) => (uint8[2] y) <float s = {1}> { y = QuantizeLinear(x, s) }"
     with pytest.raises(sg.Error, match="the model is quantized"):

@@ -82,10 +82,18 @@ def test_a_negative_class_counts_from_the_end_only_since_opset_11():
     assert_array_equal(rows, [[0, 0], [0, 1]])
 
 
-@pytest.mark.parametrize("node", ["PRelu(x, x)", "Add<broadcast=1>(x, x)"])
-def test_a_form_from_before_opset_7_is_refused_for_that(node):
-    with pytest.raises(sg.Error, match="its form in opset 6 is not supported; convert"):
+@pytest.mark.parametrize(
+    ("node", "cause"), [("PRelu(x, x)", ""), ("Add<broadcast=1>(x, x)", r" \(.*broadcast.*\)")]
+)
+def test_a_form_from_before_opset_7_is_refused_for_that(node, cause):
+    with pytest.raises(sg.Error, match=f"its form in opset 6 is not supported{cause}; convert"):
         sg.load(encoded(f"(float[2] x) => (float[2] y) {{ y = {node} }}", 6))
+
+
+@pytest.mark.parametrize("opset", [4, 6])
+def test_an_op_that_has_not_changed_since_an_older_opset_runs(opset):
+    data, x = encoded("(float[2] x) => (float[4] y) { y = Concat<axis=0>(x, x) }", opset), draw(2)
+    assert_array_equal(sg.load(data).run(x)["y"], np.concatenate([x, x]))
 
 
 FUNCTIONS = ["Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh"]

@@ -198,6 +198,19 @@ impl Entry {
         Ok(())
     }
 
+    /// Whether every input with this named size is also an output.
+    pub(crate) fn only_passes_through(&self, size: &str) -> bool {
+        let has_size = |input: &&TensorInfo| input.shape().iter().any(|it| it.name() == Some(size));
+        let mut inputs = self.inputs.iter().filter(has_size).peekable();
+        inputs.peek().is_some()
+            && inputs.all(|input| self.outputs.iter().any(|output| output.node == input.node))
+    }
+
+    /// Whether a state never has an element.
+    pub(crate) fn is_dummy(&self, state: &TensorInfo) -> bool {
+        state.shape().iter().any(|dim| self.growth_of(dim).is_some_and(|it| it.capacity == 0))
+    }
+
     pub(crate) fn growth_of(&self, dim: &Dim) -> Option<&Growth> {
         self.growths.iter().find(|growth| dim.name() == Some(&growth.name))
     }

@@ -420,14 +420,18 @@ impl<'a> Importer<'a> {
                 opset => {
                     let is_changed = CHANGED_OPS.contains(&node.op_type.as_str())
                         || (node.op_type == "Concat" && opset < 4);
-                    let outputs = (!is_changed).then(|| NodeContext::new(this, node, inputs).run());
-                    outputs.and_then(Result::ok).ok_or_else(|| {
+                    let refusal = |cause: String| {
                         error!(
                             Unsupported,
-                            "its form in opset {opset} is not supported; convert the file to opset \
-                             {OLDEST_OPSET} or later with `onnx.version_converter`"
+                            "its form in opset {opset} is not supported{cause}; convert the file to \
+                             opset {OLDEST_OPSET} or later with `onnx.version_converter`"
                         )
-                    })?
+                    };
+                    if is_changed {
+                        return Err(refusal(String::new()));
+                    }
+                    let outputs = NodeContext::new(this, node, inputs).run();
+                    outputs.map_err(|cause| refusal(format!(" ({cause})")))?
                 }
             };
             this.charge_new_nodes()?;

@@ -105,6 +105,11 @@ impl NamedSizes {
             };
             *slot = Some(i64::try_from(length).unwrap_or(i64::MAX));
         }
+        // An input that is only passed through is usually fed at the batch's length, or empty.
+        let longest = self.0.iter().filter_map(|size| size.1).max();
+        for (name, length) in self.0.iter_mut().filter(|size| size.1.is_none()) {
+            *length = longest.filter(|_| entry.only_passes_through(name));
+        }
         match self.0.iter().find(|size| size.1.is_none()) {
             Some((name, _)) => Err(error!(InvalidArgument, "the size `{name}` is not given")),
             None => Ok(()),

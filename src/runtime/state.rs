@@ -216,12 +216,12 @@ impl SessionState {
         let Self { engine, entry, memory, sizes, places, phase, age, .. } = self;
         let entry = &engine.graph.entries[*entry];
         ensure!(
-            entry.growths.is_empty(),
+            entry.growths.iter().all(|growth| growth.capacity == 0),
             Unsupported,
             "all environments share the length of a growing state; give each a session of its own"
         );
         let mut count = None;
-        for info in entry.state() {
+        for info in entry.state().iter().filter(|info| !entry.is_dummy(info)) {
             let axis = environment_axis(info)?;
             if *phase != Phase::Reset {
                 let length = sizes.length(&info.shape()[axis]);
@@ -231,7 +231,8 @@ impl SessionState {
         }
         let Some(count) = count.filter(|_| chosen.clone().next().is_some()) else { return Ok(()) };
         queue.edit(memory, 0, &mut |editor| {
-            for (info, places) in entry.state().iter().zip(&*places) {
+            let all = entry.state().iter().zip(&*places);
+            for (info, places) in all.filter(|(info, _)| !entry.is_dummy(info)) {
                 let (shape, axis) = (sizes.shape(info), environment_axis(info)?);
                 let row_bytes = shape[axis + 1..].iter().product::<usize>() * info.dtype().size();
                 for outer in 0..shape[..axis].iter().product() {
