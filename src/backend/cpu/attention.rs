@@ -11,9 +11,9 @@ use super::matmul::pack::MatrixBlock;
 use super::rowwise::{dot, exponentiate, max_of, scale};
 use super::strided::position;
 use super::threads::{Scratch, SharedOutput, Team, bump};
+use super::vector::{Mask, Vector};
 use crate::compile::Layout;
 use crate::compile::kernel::{Attention, MAX_HEAD_DIM, Matrices};
-use fearless_simd::{Select, SimdBase};
 use std::ops::Range;
 
 const KEY_BLOCK: usize = 16 * MR;

@@ -1,7 +1,8 @@
 //! Instruction sets: which one a model uses, and the vector type that kernels are written over.
 
+use super::vector::Vector;
 use crate::error::{Error, Result, error};
-use fearless_simd::{Level, Simd, SimdBase, SimdFloat};
+use fearless_simd::{Level, Simd, SimdBase};
 use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
@@ -11,7 +12,7 @@ use std::str::FromStr;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum InstructionSet {
-    /// 512-bit vectors: Ice Lake, Zen 4 and later.
+    /// 512-bit vectors: Xeons since Skylake, and Zen 4 and later.
     Avx512,
     /// 256-bit vectors with fused multiply-add.
     Avx2,
@@ -45,55 +46,56 @@ impl FromStr for InstructionSet {
 
 /// A token that proves an instruction set is present, with its vector of `f32`.
 pub(super) trait Isa: Copy + Send + Sync + 'static {
-    type Token: Simd;
-    type Vector: SimdFloat<Self::Token, Element = f32>;
+    type Vector: Vector;
 
-    const LANES: usize = <Self::Vector as SimdBase<Self::Token>>::LEN;
+    const SET: InstructionSet;
+    const LANES: usize = <Self::Vector as Vector>::LANES;
     /// Columns per panel of a packed matrix.
     const PANEL: usize = 2 * Self::LANES;
     /// The number of vector registers, 16 or 32. It sets the size of tiles, and changes no result.
     const REGISTERS: usize;
 
-    fn token(self) -> Self::Token;
+    /// Runs `work` with the target features enabled. Only code that is inlined into it benefits.
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Vector;
+
+    /// Loads the first `LANES` of the values.
+    fn load(self, values: &[f32]) -> Self::Vector;
 
     fn panel_width(self) -> usize {
         Self::PANEL
     }
-
-    /// Runs `work` with the target features enabled. Only code that is inlined into it benefits.
-    #[inline(always)]
-    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
-        self.token().vectorize(work)
-    }
-
-    #[inline(always)]
-    fn splat(self, value: f32) -> Self::Vector {
-        Self::Vector::splat(self.token(), value)
-    }
-
-    #[inline(always)]
-    fn load(self, values: &[f32]) -> Self::Vector {
-        Self::Vector::from_slice(self.token(), &values[..Self::LANES])
-    }
 }
 
-/// The integers with a vector's bits. `bitcast` converts, and unlike `to_bits` is always inlined.
-pub(super) type Bits<I> = <<I as Isa>::Vector as SimdFloat<<I as Isa>::Token>>::Bits;
-
+/// An instruction set of `fearless_simd`, with one of its vectors.
 #[derive(Clone, Copy)]
 pub(super) struct IsaToken<S, V, const REGISTERS: usize>(S, PhantomData<V>);
 
-impl<S: Simd, V: SimdFloat<S, Element = f32>, const REGISTERS: usize> Isa
+impl<S: Simd, V: Vector + SimdBase<S, Element = f32>, const REGISTERS: usize> Isa
     for IsaToken<S, V, REGISTERS>
 {
-    type Token = S;
     type Vector = V;
 
+    const SET: InstructionSet = match <S::f32s as SimdBase<S>>::LEN {
+        8 => InstructionSet::Avx2,
+        _ => InstructionSet::Portable,
+    };
     const REGISTERS: usize = REGISTERS;
 
     #[inline(always)]
-    fn token(self) -> S {
-        self.0
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        self.0.vectorize(work)
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> V {
+        V::splat(self.0, value)
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32]) -> V {
+        V::from_slice(self.0, &values[..Self::LANES])
     }
 }
 
@@ -121,7 +123,7 @@ fn baseline() -> Option<Baseline> {
 #[derive(Clone, Copy)]
 pub(super) enum AnyIsa {
     #[cfg(target_arch = "x86_64")]
-    Avx512(Native<fearless_simd::x86::Avx512, 32>),
+    Avx512(super::avx512::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(Native<fearless_simd::x86::Avx2, 16>),
     Portable(Native<Baseline, BASELINE_REGISTERS>),
@@ -157,9 +159,7 @@ impl AnyIsa {
     fn exactly(set: InstructionSet) -> Option<Self> {
         Some(match set {
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx512 => {
-                Self::Avx512(IsaToken(Level::new().as_avx512()?, PhantomData))
-            }
+            InstructionSet::Avx512 => Self::Avx512(super::avx512::Avx512::detect()?),
             #[cfg(target_arch = "x86_64")]
             InstructionSet::Avx2 => Self::Avx2(IsaToken(Level::new().as_avx2()?, PhantomData)),
             InstructionSet::Portable => Self::Portable(IsaToken(baseline()?, PhantomData)),
@@ -169,15 +169,10 @@ impl AnyIsa {
     }
 
     pub(super) fn instruction_set(self) -> InstructionSet {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => InstructionSet::Avx512,
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => InstructionSet::Avx2,
-            Self::Portable(_) => InstructionSet::Portable,
-            #[cfg(all(test, target_arch = "x86_64"))]
-            Self::SixteenLanes(_) => InstructionSet::Portable,
+        fn of<I: Isa>(_: I) -> InstructionSet {
+            I::SET
         }
+        with_isa!(self, isa => of(isa))
     }
 
     /// Every variant that this processor supports, with its name.

@@ -11,9 +11,9 @@
 //! The coefficients are minimax fits of the relative error. All pass NaN on, and the first four
 //! reach their limits exactly. The functions that are not listed round correctly or come from `libm`.
 
-use super::isa::{Bits, Isa};
+use super::isa::Isa;
+use super::vector::{Mask, Vector};
 use crate::graph::UnaryOp;
-use fearless_simd::{Bytes, Select, SimdBase, SimdFloat};
 use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E};
 
 /// Horner's rule. The coefficients go from the constant term up.
@@ -80,11 +80,10 @@ pub(super) fn exp<I: Isa>(isa: I, x: I::Vector) -> I::Vector {
     let n = shifted - isa.splat(ROUNDER);
     let r = n.mul_add(isa.splat(-LN_2[1]), n.mul_add(isa.splat(-LN_2[0]), x));
     // `2^n` as two factors, so that neither leaves the range of normal floats.
-    let exponents = shifted.bitcast::<Bits<I>>() - (ROUNDER.to_bits() - 2 * 127);
-    let half = exponents >> 1u32;
-    let (first, second) = (half << 23u32, (exponents - half) << 23u32);
-    let scaled = polynomial(isa, r, TAYLOR_LIKE) * first.bitcast::<I::Vector>();
-    vanishes.select(isa.splat(0.0), scaled * second.bitcast::<I::Vector>())
+    let exponents = shifted.bits_sub(isa.splat(f32::from_bits(ROUNDER.to_bits() - 2 * 127)));
+    let half = exponents.bits_shr(1);
+    let scaled = polynomial(isa, r, TAYLOR_LIKE) * half.bits_shl(23);
+    vanishes.select(isa.splat(0.0), scaled * exponents.bits_sub(half).bits_shl(23))
 }
 
 #[inline(always)]

@@ -2,6 +2,8 @@
 //! instruction set.
 
 mod attention;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod elementwise;
 mod epilogue;
 mod frame;
@@ -26,6 +28,7 @@ mod threads;
 mod unpool;
 #[cfg(feature = "cuda")]
 mod upload;
+mod vector;
 
 pub use isa::InstructionSet;
 pub(super) use matmul::pack::unpack;

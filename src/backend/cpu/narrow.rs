@@ -1,15 +1,15 @@
 //! The types in which weights are stored, which kernels widen to `f32` as they load them.
 #![allow(unsafe_code)]
 
-use super::isa::{Bits, Isa};
+use super::isa::Isa;
 use super::simd::{self, CACHE_LINE};
+use super::vector::Vector;
 use bytemuck::Pod;
-use fearless_simd::{Bytes, SimdBase};
 use half::{bf16, f16};
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64 as arm;
 #[cfg(target_arch = "x86_64")]
-use {fearless_simd::Simd, std::arch::x86_64 as x86};
+use {super::isa::InstructionSet, std::arch::x86_64 as x86};
 
 /// The mask of a word's high half, hidden from the compiler. It would turn the masking into a blend,
 /// which takes a port from the multiply-adds.
@@ -118,8 +118,8 @@ impl Weight for bf16 {
     #[inline(always)]
     unsafe fn load_pair<I: Isa>(isa: I, from: *const Self, mask: HighHalves) -> [I::Vector; 2] {
         // SAFETY: passed on from the caller, and a panel's rows are aligned.
-        let pairs: Bits<I> = unsafe { simd::load(isa, from.cast()) }.bitcast();
-        [(pairs << 16u32).bitcast(), (pairs & mask.0).bitcast()]
+        let pairs = unsafe { simd::load(isa, from.cast()) };
+        [pairs.bits_shl(16), pairs.bits_and(isa.splat(f32::from_bits(mask.0)))]
     }
 
     #[inline(always)]
@@ -130,14 +130,14 @@ impl Weight for bf16 {
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     unsafe fn load<I: Isa>(isa: I, from: *const Self) -> I::Vector {
-        let (mut vector, level) = (isa.splat(0.0), isa.token().level());
+        let mut vector = isa.splat(0.0);
         let to = vector.as_mut_slice().as_mut_ptr();
         // SAFETY: passed on from the caller, and the token proves the instructions.
         unsafe {
-            if level.as_avx512().is_some() {
+            if I::SET == InstructionSet::Avx512 {
                 let words = x86::_mm512_cvtepu16_epi32(x86::_mm256_loadu_si256(from.cast()));
                 x86::_mm512_storeu_si512(to.cast(), x86::_mm512_slli_epi32::<16>(words));
-            } else if level.as_avx2().is_some() {
+            } else if I::SET == InstructionSet::Avx2 {
                 let words = x86::_mm256_cvtepu16_epi32(x86::_mm_loadu_si128(from.cast()));
                 x86::_mm256_storeu_si256(to.cast(), x86::_mm256_slli_epi32::<16>(words));
             } else {
@@ -169,16 +169,16 @@ impl Weight for f16 {
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     unsafe fn load<I: Isa>(isa: I, from: *const Self) -> I::Vector {
-        let (mut vector, level) = (isa.splat(0.0), isa.token().level());
+        let mut vector = isa.splat(0.0);
         let to = vector.as_mut_slice().as_mut_ptr();
         // SAFETY: passed on from the caller, and the token proves the instructions, F16C among them.
         unsafe {
-            if level.as_avx512().is_some() {
+            if I::SET == InstructionSet::Avx512 {
                 x86::_mm512_storeu_ps(
                     to,
                     x86::_mm512_cvtph_ps(x86::_mm256_loadu_si256(from.cast())),
                 );
-            } else if level.as_avx2().is_some() {
+            } else if I::SET == InstructionSet::Avx2 {
                 x86::_mm256_storeu_ps(to, x86::_mm256_cvtph_ps(x86::_mm_loadu_si128(from.cast())));
             } else {
                 return load_each(isa, from);

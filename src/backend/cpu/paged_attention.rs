@@ -11,12 +11,12 @@ use super::isa::Isa;
 use super::math;
 use super::simd::{CACHE_LINE, load, prefetch, store};
 use super::threads::{Scratch, SharedOutput, Team, bump};
+use super::vector::Vector;
 use crate::backend::refusal::no_cache;
 use crate::compile::kernel::PagedAttention;
 use crate::error::Result;
 use crate::graph::decoding::{AttentionLayer, PAGE_TOKENS, TokenSpan};
 use crate::memory::PagedCache;
-use fearless_simd::{SimdBase, SimdFloat};
 use std::ops::Range;
 
 /// The keys of one round of the online softmax.

@@ -8,9 +8,9 @@ use super::math;
 use super::simd::{CACHE_LINE, load_masked, prefetch, store_masked};
 use super::strided::position;
 use super::threads::Team;
+use super::vector::Vector;
 use crate::compile::Layout;
 use crate::compile::kernel::{Pool, PoolOp, PoolWindow};
-use fearless_simd::SimdFloat;
 use std::ops::Range;
 
 pub(super) fn cost(pool: &Pool, layout: &Layout) -> usize {

@@ -2,11 +2,11 @@
 #![allow(unsafe_code)]
 
 use super::isa::Isa;
-use fearless_simd::SimdBase;
+use super::vector::Vector;
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64 as arm;
 #[cfg(target_arch = "x86_64")]
-use {fearless_simd::Simd, std::arch::x86_64 as x86};
+use {super::isa::InstructionSet, std::arch::x86_64 as x86};
 
 /// Floats in a cache line.
 pub(super) const CACHE_LINE: usize = 16;
@@ -41,10 +41,10 @@ pub(super) unsafe fn load_masked<I: Isa>(isa: I, from: *const f32, count: usize)
     // SAFETY: passed on from the caller, and the token proves the instructions.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        if isa.token().level().as_avx512().is_some() {
+        if I::SET == InstructionSet::Avx512 {
             x86::_mm512_storeu_ps(to, x86::_mm512_maskz_loadu_ps(first_bits(count), from));
             return vector;
-        } else if count < I::LANES && isa.token().level().as_avx2().is_some() {
+        } else if count < I::LANES && I::SET == InstructionSet::Avx2 {
             x86::_mm256_storeu_ps(to, x86::_mm256_maskload_ps(from, first_of_eight(count)));
             return vector;
         }
@@ -70,9 +70,9 @@ pub(super) unsafe fn store_masked<I: Isa>(_isa: I, vector: I::Vector, to: *mut f
     // SAFETY: passed on from the caller, and the token proves the instructions.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        if _isa.token().level().as_avx512().is_some() {
+        if I::SET == InstructionSet::Avx512 {
             return x86::_mm512_mask_storeu_ps(to, first_bits(count), x86::_mm512_loadu_ps(from));
-        } else if count < I::LANES && _isa.token().level().as_avx2().is_some() {
+        } else if count < I::LANES && I::SET == InstructionSet::Avx2 {
             return x86::_mm256_maskstore_ps(to, first_of_eight(count), x86::_mm256_loadu_ps(from));
         }
         #[cfg(target_arch = "aarch64")]

@@ -5,8 +5,8 @@ use super::CHUNK;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
 use crate::backend::cpu::simd::{CACHE_LINE, load, prefetch, prefetch_to_write, store};
+use crate::backend::cpu::vector::{Mask, Vector};
 use crate::graph::{BinaryOp, UnaryOp};
-use fearless_simd::{Select, SimdBase, SimdFloat};
 
 /// The index of a chunk's address in a table.
 pub(super) type AddressId = u8;

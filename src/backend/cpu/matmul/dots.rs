@@ -11,8 +11,8 @@ use crate::backend::cpu::narrow::{Weight, with_weight_type};
 use crate::backend::cpu::simd::{load, load_masked};
 use crate::backend::cpu::strided::{for_each_segment, position};
 use crate::backend::cpu::threads::bump;
+use crate::backend::cpu::vector::Vector;
 use crate::compile::kernel::View;
-use fearless_simd::{SimdBase, SimdFloat};
 use std::ops::Range;
 
 const MAX_COLUMNS: usize = 4;

@@ -5,9 +5,8 @@
 #![allow(unsafe_code)]
 
 use super::operands::LoopState;
-use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::isa::{InstructionSet, Isa};
 use crate::backend::cpu::simd::CACHE_LINE;
-use fearless_simd::Simd;
 use std::arch::asm;
 use std::arch::x86_64::{__m256, __m512};
 use std::mem::transmute_copy;
@@ -18,18 +17,17 @@ use std::mem::transmute_copy;
 /// That element is readable.
 #[inline(always)]
 pub(super) unsafe fn try_add_row<I: Isa, const VECTORS: usize>(
-    isa: I,
+    _: I,
     sums: &mut [I::Vector; VECTORS],
     columns: &[I::Vector; VECTORS],
     (row, at): (*const f32, isize),
 ) -> bool {
-    let level = isa.token().level();
     // SAFETY: the token proves the instructions, the sizes are the same, and the caller vouches for
     // the element.
     unsafe {
-        if (I::LANES, VECTORS) == (16, 4) && level.as_avx512().is_some() {
+        if (I::LANES, VECTORS) == (16, 4) && I::SET == InstructionSet::Avx512 {
             *sums = transmute_copy(&fma512(transmute_copy(sums), transmute_copy(columns), row, at));
-        } else if (I::LANES, VECTORS) == (8, 2) && level.as_avx2().is_some() {
+        } else if (I::LANES, VECTORS) == (8, 2) && I::SET == InstructionSet::Avx2 {
             *sums = transmute_copy(&fma256(transmute_copy(sums), transmute_copy(columns), row, at));
         } else {
             return false;
@@ -93,13 +91,13 @@ const UNROLL: usize = 4;
 /// As for [`Tile::accumulate`](super::microkernel::Tile::accumulate).
 #[inline(always)]
 pub(super) unsafe fn try_unrolled_loop<I: Isa, const ROWS: usize, const VECTORS: usize>(
-    isa: I,
+    _: I,
     sums: &mut [[I::Vector; VECTORS]; ROWS],
     (rows, ldb): (&[*const f32; ROWS], isize),
     state: &mut LoopState<'_>,
 ) {
     if (I::LANES, ROWS, VECTORS) == (8, 6, 2)
-        && isa.token().level().as_avx2().is_some()
+        && I::SET == InstructionSet::Avx2
         && state.strides.len() >= UNROLL
         && state.fetch.step * UNROLL <= CACHE_LINE
     {

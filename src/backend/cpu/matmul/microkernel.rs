@@ -8,8 +8,8 @@ use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
 use crate::backend::cpu::narrow::Weight;
 use crate::backend::cpu::simd::{load, load_masked, prefetch, store, store_masked};
+use crate::backend::cpu::vector::Vector;
 use crate::compile::kernel::Clamp;
-use fearless_simd::SimdFloat;
 
 /// `ROWS` rows of the result, each `VECTORS` vectors wide.
 #[derive(Clone, Copy)]

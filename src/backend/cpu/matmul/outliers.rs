@@ -5,7 +5,7 @@
 //! decision rests on the patch alone, so it does not depend on the number of threads.
 
 use crate::backend::cpu::isa::Isa;
-use fearless_simd::{SimdBase, SimdFloat, SimdMask};
+use crate::backend::cpu::vector::{Mask, Vector};
 
 /// A window's magnitude may be this many times below its patch's. Its relative error grows as much.
 const MAX_RANGE: f32 = 64.0;

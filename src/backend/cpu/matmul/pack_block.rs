@@ -10,8 +10,8 @@ use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::narrow::Weight;
 use crate::backend::cpu::simd::{CACHE_LINE, prefetch};
 use crate::backend::cpu::strided::{for_each_segment, position};
+use crate::backend::cpu::vector::Vector;
 use crate::compile::kernel::Unpacked;
-use fearless_simd::SimdBase;
 use std::ops::Range;
 
 /// The prefetch distance in rows. The hardware prefetcher does not follow their stride.

@@ -12,8 +12,8 @@ use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::narrow::{HighHalves, Weight, with_weight_type};
 use crate::backend::cpu::simd::{CACHE_LINE, load_masked, prefetch, store_masked};
 use crate::backend::cpu::threads::{SharedOutput, TASKS_PER_THREAD, Team};
+use crate::backend::cpu::vector::Vector;
 use crate::compile::kernel::MatMul;
-use fearless_simd::{SimdBase, SimdFloat};
 use std::hint::black_box;
 use std::ops::Range;
 

@@ -4,7 +4,7 @@
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::narrow::Packable;
 use crate::backend::cpu::simd::{CACHE_LINE, prefetch};
-use fearless_simd::SimdBase;
+use crate::backend::cpu::vector::Vector;
 
 /// The prefetch distance along a row. The hardware prefetcher cannot follow so many rows.
 const AHEAD: usize = 8 * CACHE_LINE;

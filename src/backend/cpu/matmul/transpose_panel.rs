@@ -4,9 +4,8 @@
 //! elements are never widened. That takes a third of the shuffles of [`transpose`](super::transpose).
 #![allow(unsafe_code)]
 
-use crate::backend::cpu::isa::Isa;
+use crate::backend::cpu::isa::{InstructionSet, Isa};
 use crate::memory::ALIGNMENT as LINE_BYTES;
-use fearless_simd::Simd;
 use std::arch::x86_64::{self as x86, __m256i};
 use std::mem::MaybeUninit;
 
@@ -32,7 +31,7 @@ pub(super) fn transpose_panel<I: Isa, T: Copy>(
         && panel.as_ptr().addr().is_multiple_of(VECTOR_BYTES);
     // One tap of many channels leaves the rows in order, just as many taps of one channel do.
     let taps = if taps == 1 { height } else { taps };
-    if isa.token().level().as_avx2().is_none() || taps < side::<T>() {
+    if I::SET == InstructionSet::Portable || taps < side::<T>() {
         return false;
     }
     let (columns, panel) = (columns.as_ptr(), panel.as_mut_ptr());

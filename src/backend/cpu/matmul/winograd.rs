@@ -17,8 +17,8 @@ use crate::backend::cpu::narrow::{Weight, with_weight_type};
 use crate::backend::cpu::simd::{CACHE_LINE, load, store};
 use crate::backend::cpu::strided::position;
 use crate::backend::cpu::threads::{MAX_SCRATCH_ROWS, Scratch, ScratchRow, Team, bump};
+use crate::backend::cpu::vector::Vector;
 use crate::compile::kernel::View;
-use fearless_simd::{SimdBase, SimdFloat};
 use std::ops::Range;
 
 /// Along each axis the points are 0, ±A, ±B and infinity. These round less than 1 and 2 do.
