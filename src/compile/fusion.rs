@@ -179,6 +179,11 @@ impl Fusion {
 }
 
 impl Chain {
+    pub(super) fn has_epilogue(&self) -> bool {
+        let mut operands = self.affine.iter().chain([&self.residual]);
+        operands.any(Option::is_some) || self.activation.is_some() || self.clamp != [None; 2]
+    }
+
     /// If `user` is `select(gate <= 0, 0, last)` and the epilogue has room for that, gives the
     /// comparison and the gate.
     fn as_gate(&self, last: NodeId, user: &Node, nodes: &[Node]) -> Option<(NodeId, NodeId)> {

@@ -55,7 +55,7 @@ impl Packing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SizeId(pub(super) usize);
 
-/// An index into the table of buffers. Every buffer but an input is aligned and padded to
+/// An index into the table of buffers. Every buffer but an input or a slab is aligned and padded to
 /// [`ALIGNMENT`](crate::memory::ALIGNMENT), and kernels may read and write that padding.
 pub(crate) type BufferId = usize;
 
@@ -232,6 +232,8 @@ pub(crate) struct MatMul {
     pub(crate) epilogue_stride: SizeId,
     pub(crate) batch: SizeId,
     pub(crate) m: SizeId,
+    /// The `m` of the whole batch, of which this kernel may have a microbatch. It chooses the method.
+    pub(crate) whole_m: SizeId,
     pub(crate) k: SizeId,
     pub(crate) n: SizeId,
     /// The start of each row.

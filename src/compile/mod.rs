@@ -7,8 +7,9 @@
 //! 4. [`storage`] decides which weights are kept only packed, and which in a narrow type.
 //! 5. [`split`] sends what depends on weights alone to the assign program, and the rest to one step
 //!    program per entry.
-//! 6. [`planner`] lets buffers that are never live together share an arena.
-//! 7. If that arena does not fit a training step's budget, [`recompute`] trades time for memory.
+//! 6. [`microbatch`] groups the kernels that a thread can run on its own part of a batch.
+//! 7. [`planner`] lets buffers that are never live together share an arena.
+//! 8. If that arena does not fit a training step's budget, [`recompute`] trades time for memory.
 #![forbid(unsafe_code)]
 
 #[cfg(test)]
@@ -18,12 +19,14 @@ mod fusion;
 pub(crate) mod kernel;
 mod lower;
 mod lowered;
+pub(crate) mod microbatch;
 mod passes;
 mod patterns;
 mod planner;
 mod program;
 mod recompute;
 mod registers;
+mod reshapes;
 mod split;
 mod storage;
 mod strided;
@@ -57,7 +60,7 @@ pub(crate) fn compile(graph: &Structure, target: Target, dtype: DType) -> Result
     storage::pack_in_place(&mut lowered);
     let dtype = if target.has_narrow_weights { dtype } else { DType::F32 };
     let dtypes = storage::narrow(&mut lowered, graph, dtype);
-    Ok(split::split(lowered, &graph.entries, &dtypes))
+    Ok(split::split(lowered, &graph.entries, &dtypes, target))
 }
 
 #[cfg(test)]

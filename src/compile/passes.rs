@@ -1,23 +1,26 @@
 //! Rewrites of the whole graph. The verifier runs after each.
 
 use super::patterns::match_fused_kernels;
+use super::reshapes::cancel_reshapes;
 use super::working_graph::{Rewrite, WorkingGraph, splat_value};
 use crate::error::Result;
 use crate::graph::evaluate::fold;
 use crate::graph::{BinaryOp, Node, NodeId, Op, Structure, TensorInfo, Type};
 use crate::graph::{reachable, verify_nodes};
-use crate::tensor::{Shape, Tensor};
+use crate::tensor::{Dim, Shape, Tensor};
 use smallvec::{SmallVec, smallvec};
 use std::collections::HashMap;
 use std::sync::Arc;
 
 type GraphPass = fn(&mut WorkingGraph);
 
-const PASSES: [(&str, GraphPass); 9] = [
+const PASSES: [(&str, GraphPass); 11] = [
     ("dead-code removal", remove_dead_code),
+    ("slicing of concatenations", slice_concatenations),
     ("broadcast sinking", sink_broadcasts),
     ("constant folding", fold_constants),
     ("simplification", simplify),
+    ("cancelling of reshapes", cancel_reshapes),
     ("common subexpressions", merge_common_subexpressions),
     ("the choice of fused kernels", match_fused_kernels),
     ("dead-code removal", remove_dead_code),
@@ -50,6 +53,25 @@ fn remove_dead_code(graph: &mut WorkingGraph) {
     let roots = graph.inputs.iter().chain(&graph.outputs).chain(&graph.effects).flatten().copied();
     let live = reachable(&graph.nodes, assigns.chain(roots));
     graph.rewrite(|id, _, _| if live[id] { Rewrite::Keep } else { Rewrite::Drop });
+}
+
+/// A slice that is one whole part of a concatenation is that part. Exporters take a fixed length out
+/// of a shape so, and it is then a constant although the shape is not.
+fn slice_concatenations(graph: &mut WorkingGraph) {
+    const MAX_PARTS: usize = 16;
+    graph.rewrite(|_, node, nodes| {
+        let Op::Slice { axis, start, step: 1, .. } = &node.op else { return Rewrite::Keep };
+        let (whole, mut end) = (&nodes[node.operands[0]], Dim::ZERO);
+        if whole.op != (Op::Concat { axis: *axis }) {
+            return Rewrite::Keep;
+        }
+        let is_it = |&&part: &&NodeId| {
+            let next = &end + &nodes[part].ty.shape[*axis];
+            std::mem::replace(&mut end, next) == *start && nodes[part].ty == node.ty
+        };
+        let part = whole.operands.iter().take(MAX_PARTS).find(is_it);
+        part.map_or(Rewrite::Keep, |&part| Rewrite::ReplaceWith(part))
+    });
 }
 
 /// Turns an elementwise op of broadcast scalars, common in gradients, into a broadcast of one op.

@@ -2,6 +2,7 @@
 //! [`Layout`], which each session keeps for itself.
 
 use super::kernel::{BufferId, Kernel, Packing, SizeId};
+use super::microbatch::KernelGroup;
 use super::planner::{ArenaPlan, ByteRange};
 use crate::graph::Origin;
 use crate::tensor::{DType, Dim, Tensor};
@@ -44,6 +45,13 @@ pub(crate) enum Space {
     Input(usize),
     /// What a session keeps between runs.
     State,
+    /// A microbatch's own part of its group's workspace.
+    Local,
+    /// A microbatch's items in a buffer of the whole batch.
+    Slab {
+        whole: BufferId,
+        item_bytes: SizeId,
+    },
 }
 
 /// The buffers from which a run reads a state and to which it writes the next. They are the same
@@ -64,6 +72,8 @@ pub(crate) struct OutputBuffer {
 #[derive(Clone)]
 pub(crate) struct Program {
     pub(crate) kernels: Vec<Kernel>,
+    /// The runs of those kernels that can take a batch in parts, in their order.
+    pub(crate) groups: Vec<KernelGroup>,
     /// The size of each input, in bytes.
     pub(crate) inputs: Vec<SizeId>,
     pub(crate) outputs: Vec<OutputBuffer>,
@@ -86,6 +96,8 @@ pub(crate) struct Layout {
     pub(super) sizes: Vec<i64>,
     pub(super) ranges: Vec<ByteRange>,
     pub(super) arena_bytes: usize,
+    /// Whether any group takes its batch in parts.
+    pub(crate) has_microbatches: bool,
 }
 
 impl Program {
@@ -145,13 +157,20 @@ impl Program {
     }
 
     fn place(&self, layout: &mut Layout) {
-        let Layout { sizes, ranges, arena_bytes } = layout;
+        layout.has_microbatches = false;
+        self.groups.iter().for_each(|group| group.bind(&self.kernels, layout));
+        let Layout { sizes, ranges, arena_bytes, .. } = layout;
         let bytes = |buffer: BufferId| sizes[self.buffer_bytes[buffer].0].max(0) as usize;
         *arena_bytes = self.plan.place(bytes, ranges);
+        self.groups.iter().for_each(|group| group.enter_workspace(ranges));
     }
 }
 
 impl Layout {
+    pub(super) fn set(&mut self, size: SizeId, value: usize) {
+        self.sizes[size.0] = i64::try_from(value).unwrap_or(i64::MAX);
+    }
+
     /// The value of an offset or a stride, which may be negative.
     #[inline(always)]
     pub(crate) fn signed(&self, size: SizeId) -> isize {

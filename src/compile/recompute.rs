@@ -32,6 +32,7 @@ impl Program {
             let program = Self {
                 kernels: order.iter().map(|&kernel| self.kernels[kernel].clone()).collect(),
                 plan: ArenaPlan::new(&analysis.live_buffers(&order)),
+                groups: Vec::new(),
                 ..self.clone()
             };
             let (bytes, is_within_limit) =

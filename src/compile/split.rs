@@ -6,14 +6,21 @@
 use super::fusion::Stage;
 use super::kernel::{BufferId, Kernel, SizeId};
 use super::lowered::{BufferKind, EntryIo, Lowered};
+use super::microbatch::{KernelGroup, MicrobatchPolicy, find_groups};
 use super::planner::{ArenaPlan, ByteRange, LiveBuffer};
 use super::program::{Compiled, Layout, OutputBuffer, Program, Space, WeightLocation, nominal};
+use super::target::Target;
 use crate::graph::Entry;
 use crate::tensor::{DType, Dim};
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-pub(super) fn split(mut lowered: Lowered, entries: &[Entry], dtypes: &[DType]) -> Compiled {
+pub(super) fn split(
+    mut lowered: Lowered,
+    entries: &[Entry],
+    dtypes: &[DType],
+    target: Target,
+) -> Compiled {
     let io = std::mem::take(&mut lowered.io);
     let mut shared = SharedSpaces::new(&lowered);
 
@@ -44,12 +51,13 @@ pub(super) fn split(mut lowered: Lowered, entries: &[Entry], dtypes: &[DType]) -
     }
 
     let hoisted = needed(at_stage(Stage::Assign), derived);
-    let assign = shared.program(hoisted, &HashSet::new(), EntryIo::default());
+    let assign = shared.program(hoisted, &HashSet::new(), EntryIo::default(), None);
     let steps = entries.iter().zip(io).map(|(entry, io)| {
         let outputs = io.outputs.iter().map(|output| output.buffer);
         let wanted = outputs.chain(io.state.iter().map(|state| state.next));
         let wanted = wanted.chain(io.commit.iter().flat_map(Kernel::reads));
-        shared.program(needed(at_stage(Stage::Step), wanted), &entry.size_names().collect(), io)
+        let kernels = needed(at_stage(Stage::Step), wanted);
+        shared.program(kernels, &entry.size_names().collect(), io, target.microbatches)
     });
     let steps = steps.collect();
     let SharedSpaces { bank_bytes, constant_bytes, .. } = shared;
@@ -108,6 +116,7 @@ impl<'a> SharedSpaces<'a> {
         mut kernels: Vec<Kernel>,
         size_names: &HashSet<&str>,
         io: EntryIo,
+        microbatches: Option<MicrobatchPolicy>,
     ) -> Program {
         let (EntryIo { inputs, outputs, state, commit }, mut spaces) = (io, self.spaces.clone());
         kernels.extend(commit);
@@ -117,20 +126,29 @@ impl<'a> SharedSpaces<'a> {
         for buffer in state.iter().flat_map(|state| [state.current, state.next]) {
             spaces[buffer] = Space::State;
         }
-        let sizes = &self.lowered.sizes;
-        let template = Layout {
+        let buffer_bytes = self.lowered.buffers.iter().map(|buffer| buffer.bytes).collect();
+        let mut tables = Tables { sizes: self.lowered.sizes.clone(), spaces, buffer_bytes };
+        let groups = microbatches.map_or(Vec::new(), |policy| {
+            find_groups(&mut kernels, outputs.iter().map(|it| it.buffer), &mut tables, policy)
+        });
+        let plan = ArenaPlan::new(&live_buffers(&kernels, &groups, &outputs, &tables));
+        let Tables { sizes, spaces, buffer_bytes } = tables;
+        let mut template = Layout {
             sizes: sizes.iter().map(|dim| dim.fixed().unwrap_or(0)).collect(),
             ranges: self.ranges.clone(),
             arena_bytes: 0,
+            has_microbatches: false,
         };
+        template.ranges.resize(spaces.len(), ByteRange::default());
         let mut program = Program {
-            plan: ArenaPlan::new(&self.live_buffers(&kernels, &outputs, &spaces)),
-            buffer_bytes: self.lowered.buffers.iter().map(|buffer| buffer.bytes).collect(),
             origins: self.lowered.buffers.iter().map(|buffer| buffer.origin.clone()).collect(),
-            varying_sizes: sizes_set_by(size_names, sizes),
-            template,
+            varying_sizes: sizes_set_by(size_names, &sizes),
             inputs: inputs.iter().map(|&input| self.lowered.buffers[input].bytes).collect(),
+            plan,
+            buffer_bytes,
+            template,
             kernels,
+            groups,
             outputs,
             state,
             spaces,
@@ -138,28 +156,66 @@ impl<'a> SharedSpaces<'a> {
         program.template = program.placed(&program.template);
         program
     }
+}
 
-    fn live_buffers(
-        &self,
-        kernels: &[Kernel],
-        outputs: &[OutputBuffer],
-        spaces: &[Space],
-    ) -> Vec<LiveBuffer> {
-        let by_kernels = kernels.iter().enumerate().flat_map(|(time, kernel)| {
-            kernel.reads().into_iter().chain(kernel.writes()).map(move |buffer| (time, buffer))
-        });
-        let by_caller = outputs.iter().map(|output| (kernels.len(), output.buffer));
-        let mut live = BTreeMap::new();
-        for (time, buffer) in by_kernels.chain(by_caller) {
-            if spaces[buffer] == Space::Arena {
-                let nominal_bytes = self.nominal_bytes(buffer);
-                let first_use =
-                    LiveBuffer { buffer, nominal_bytes, live_ranges: [[time; 2]].into() };
-                live.entry(buffer).or_insert(first_use).live_ranges[0][1] = time;
-            }
-        }
-        live.into_values().collect()
+/// One program's sizes and buffers, to which its groups add their own.
+pub(super) struct Tables {
+    sizes: Vec<Dim>,
+    pub(super) spaces: Vec<Space>,
+    pub(super) buffer_bytes: Vec<SizeId>,
+}
+
+impl Tables {
+    pub(super) fn dim(&self, size: SizeId) -> &Dim {
+        &self.sizes[size.0]
     }
+
+    pub(super) fn bytes(&self, buffer: BufferId) -> &Dim {
+        self.dim(self.buffer_bytes[buffer])
+    }
+
+    pub(super) fn nominal_bytes(&self, buffer: BufferId) -> usize {
+        nominal(self.bytes(buffer)).max(0) as usize
+    }
+
+    pub(super) fn add_size(&mut self, dim: Dim) -> SizeId {
+        self.sizes.push(dim);
+        SizeId(self.sizes.len() - 1)
+    }
+
+    pub(super) fn add_buffer(&mut self, space: Space, bytes: SizeId) -> BufferId {
+        self.spaces.push(space);
+        self.buffer_bytes.push(bytes);
+        self.spaces.len() - 1
+    }
+}
+
+/// A group counts as one kernel, since its microbatches are at different kernels at the same time.
+fn live_buffers(
+    kernels: &[Kernel],
+    groups: &[KernelGroup],
+    outputs: &[OutputBuffer],
+    tables: &Tables,
+) -> Vec<LiveBuffer> {
+    let (mut times, mut holders) = (Vec::from_iter(0..kernels.len()), HashMap::new());
+    for group in groups {
+        times[group.kernels.clone()].fill(group.kernels.start);
+        holders.extend(group.locals().map(|local| (local, group.workspace)));
+    }
+    let by_kernels = times.into_iter().zip(kernels).flat_map(|(time, kernel)| {
+        kernel.reads().into_iter().chain(kernel.writes()).map(move |buffer| (time, buffer))
+    });
+    let by_caller = outputs.iter().map(|output| (kernels.len(), output.buffer));
+    let mut live = BTreeMap::new();
+    for (time, buffer) in by_kernels.chain(by_caller) {
+        let buffer = holders.get(&buffer).copied().unwrap_or(buffer);
+        if tables.spaces[buffer] == Space::Arena {
+            let nominal_bytes = tables.nominal_bytes(buffer);
+            let first_use = LiveBuffer { buffer, nominal_bytes, live_ranges: [[time; 2]].into() };
+            live.entry(buffer).or_insert(first_use).live_ranges[0][1] = time;
+        }
+    }
+    live.into_values().collect()
 }
 
 /// The symbolic sizes that these names determine. The others belong to other entries.

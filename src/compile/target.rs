@@ -1,5 +1,7 @@
 //! What the compiler has to know about a back end.
 
+use super::microbatch::MicrobatchPolicy;
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Target {
     /// Columns per panel of a packed matrix.
@@ -24,4 +26,8 @@ pub(crate) struct Target {
     pub(crate) has_narrow_weights: bool,
     /// Whether a gather can read from a packed matrix, so that a tied embedding is stored once.
     pub(crate) gathers_packed: bool,
+    /// Whether a copy that transposes is much quicker than elementwise code that loads across rows.
+    pub(crate) has_transposing_copy: bool,
+    /// Set if groups of kernels can run a few items of a batch at a time.
+    pub(crate) microbatches: Option<MicrobatchPolicy>,
 }

@@ -15,6 +15,8 @@ const TARGET: Target = Target {
     has_winograd: true,
     has_narrow_weights: true,
     gathers_packed: true,
+    has_transposing_copy: false,
+    microbatches: None,
 };
 
 fn compiled(build: impl FnOnce(&mut GraphBuilder, Value) -> Result<Value>) -> Compiled {

@@ -50,17 +50,18 @@ impl RecurrentLayer {
             let steps = g.iota(&g.shape(x)?[0])?;
             sequences.push(g.expr(steps.unsqueeze(1).less(lengths.cast(DType::I64)).unsqueeze(2))?);
         }
-        let (last, all) = g.scan(&sequences, initial, self.reverse, |g, items, state| {
-            let mut next = self.step(g, items[0], state)?;
-            let mut output = next[0];
-            if let Some(&is_in_sequence) = items.get(1) {
-                output = g.expr(is_in_sequence.select(output, 0.0))?;
-                for (next, &old) in next.iter_mut().zip(state) {
-                    *next = g.select(is_in_sequence, *next, old)?;
+        let (last, all) =
+            g.scan_or_inline(&sequences, initial, self.reverse, |g, items, state| {
+                let mut next = self.step(g, items[0], state)?;
+                let mut output = next[0];
+                if let Some(&is_in_sequence) = items.get(1) {
+                    output = g.expr(is_in_sequence.select(output, 0.0))?;
+                    for (next, &old) in next.iter_mut().zip(state) {
+                        *next = g.select(is_in_sequence, *next, old)?;
+                    }
                 }
-            }
-            Ok((next, vec![output]))
-        })?;
+                Ok((next, vec![output]))
+            })?;
         Ok((all[0], last))
     }
 

@@ -41,6 +41,24 @@ impl GraphBuilder {
         self.end_scan(open, reverse, outcome)
     }
 
+    /// As [`scan`](Self::scan), but a single iteration is built with no loop, and so with no copies.
+    /// The body must give carries of the shapes that it gets.
+    #[track_caller]
+    pub(super) fn scan_or_inline(
+        &mut self,
+        sequences: &[Value],
+        initial: &[Value],
+        reverse: bool,
+        body: impl FnOnce(&mut Self, &[Value], &[Value]) -> Result<CarriesAndOutputs>,
+    ) -> Result<CarriesAndOutputs> {
+        if !self.shape(sequences[0])?.first().is_some_and(|length| length.is(1)) {
+            return self.scan(sequences, initial, reverse, body);
+        }
+        let items: Result<Vec<_>> = sequences.iter().map(|&it| self.squeeze(it, 0)).collect();
+        let (next, kept) = body(self, &items?, initial)?;
+        Ok((next, kept.into_iter().map(|it| self.unsqueeze(it, 0)).collect::<Result<_>>()?))
+    }
+
     #[track_caller]
     pub(crate) fn begin_scan(
         &mut self,

@@ -25,6 +25,9 @@ pub(super) fn add_all(cases: &mut Cases) {
         ([1, 17, 15], 40, 1, 1),
         ([2, 3, 14], 34, 7, 2),
         ([0, 16, 4], 40, 3, 1),
+        ([3, 4, 17], 5, 3, 1),
+        ([2, 9, 33], 16, 1, 2),
+        ([0, 4, 17], 5, 3, 1),
     ] {
         cases.add(format!("gradients of {outputs} filters of {kernel} on {input:?}"), |s| {
             let (x, weight) =

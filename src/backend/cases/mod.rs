@@ -1,5 +1,6 @@
 //! One table of small graphs that every back end must compute as the reference evaluator does.
 
+mod batches;
 mod fast_paths;
 mod generated;
 mod gradients;
@@ -64,6 +65,7 @@ fn table(oracle: Oracle) -> Vec<Case> {
     }
     gradients::add_all(&mut cases);
     fast_paths::add_all(&mut cases);
+    batches::add_all(&mut cases);
     cases.all
 }
 

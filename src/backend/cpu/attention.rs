@@ -8,7 +8,9 @@ use super::math;
 use super::matmul::macrokernel::{MR, MacroKernel, NextPanels, RowOffsets, UNIT_STRIDES};
 use super::matmul::operands::Panels;
 use super::matmul::pack::MatrixBlock;
+use super::matmul::transpose::transpose_square;
 use super::rowwise::{dot, exponentiate, max_of, scale};
+use super::simd::{CACHE_LINE, store_first};
 use super::strided::position;
 use super::threads::{Scratch, SharedOutput, Team, bump};
 use super::vector::{Mask, Vector};
@@ -152,15 +154,15 @@ impl<'a> AttentionHead<'a> {
         for first in (0..self.keys.rows).step_by(KEY_BLOCK) {
             let scores = &mut scores[..KEY_BLOCK.min(self.keys.rows - first)];
             for (key, score) in (first..).zip(&mut *scores) {
-                *score = dot(query, self.keys.row(key)) * self.attention.scale;
+                *score = dot(isa, query, self.keys.row(key)) * self.attention.scale;
             }
             if let Some(mask) = self.mask {
                 scores.iter_mut().zip(&mask.row(row)[first..]).for_each(|(to, mask)| *to += mask);
             }
-            let highest = max_of(scores);
+            let highest = max_of(isa, scores);
             if highest > max {
                 let factor = libm::expf(max - highest);
-                scale(output, factor);
+                scale(isa, output, factor);
                 (max, sum) = (highest, sum * factor);
             }
             // While all keys are masked their weights are 0, since later ones may not be.
@@ -172,7 +174,7 @@ impl<'a> AttentionHead<'a> {
             }
         }
         match self.normaliser(sum) {
-            Some(factor) => scale(output, factor),
+            Some(factor) => scale(isa, output, factor),
             None => output.fill(0.0),
         }
     }
@@ -214,12 +216,37 @@ impl<'a> AttentionHead<'a> {
             // SAFETY: the rows were checked.
             unsafe { by_column.multiply(isa, (scores, lanes), starts, sums) };
         }
-        for (lane, row) in rows.enumerate() {
-            let factor = self.normaliser(running[lane / I::LANES][1].as_slice()[lane % I::LANES]);
+        for (lane, [_, sum]) in (0..lanes).step_by(I::LANES).zip(running) {
+            let rows = rows.start + lane..rows.end.min(rows.start + lane + I::LANES);
             // SAFETY: passed on from the caller.
-            let output = unsafe { self.output_row(row) };
-            for (to, sums) in output.iter_mut().zip(sums.chunks_exact(I::PANEL)) {
-                *to = factor.map_or(0.0, |factor| sums[lane] * factor);
+            unsafe { self.store_rows(isa, rows, &sums[lane..], sum) };
+        }
+    }
+
+    /// Normalises and stores the rows of a vector of queries. `sums` has a panel's row for each column.
+    ///
+    /// # Safety
+    /// Nothing else touches these rows of the output.
+    #[inline(always)]
+    // Indexing by constants is what lets the compiler keep the array in registers.
+    #[allow(clippy::needless_range_loop)]
+    unsafe fn store_rows<I: Isa>(&self, isa: I, rows: Range<usize>, sums: &[f32], sum: I::Vector) {
+        let (width, zero) = (self.values.width, isa.splat(0.0));
+        let (factor, is_void) = (isa.splat(1.0) / sum, sum.simd_eq(zero) | sum.simd_ne(sum));
+        let may_be_void = self.attention.zeroes_nan || self.keys.rows == 0;
+        for first in (0..width).step_by(I::LANES) {
+            let (mut square, count) = ([zero; CACHE_LINE], I::LANES.min(width - first));
+            for column in 0..I::LANES {
+                let value = isa.load(&sums[(first + column.min(count - 1)) * I::PANEL..]) * factor;
+                square[column] = if may_be_void { is_void.select(zero, value) } else { value };
+            }
+            transpose_square::<I>(&mut square);
+            for lane in 0..I::LANES {
+                if lane < rows.len() {
+                    // SAFETY: passed on from the caller.
+                    let output = unsafe { self.output_row(rows.start + lane) };
+                    store_first(isa, square[lane], &mut output[first..][..count]);
+                }
             }
         }
     }
@@ -240,7 +267,7 @@ impl<'a> AttentionHead<'a> {
             if let Some(mask) = mask {
                 score += isa.load(&mask[key * I::PANEL..]);
             }
-            *max = score.simd_gt(*max).select(score, *max);
+            *max = math::max_of_numbers::<I>(*max, score);
             score.store_slice(&mut row[..I::LANES]);
         }
         let shift = max.simd_eq(isa.splat(f32::NEG_INFINITY)).select(isa.splat(0.0), *max);

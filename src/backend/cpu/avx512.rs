@@ -110,6 +110,9 @@ impl Vector for Floats {
         }
         fn max(self, other: Self) -> Self { Self(_mm512_max_ps(self.0, other.0)) }
         fn min(self, other: Self) -> Self { Self(_mm512_min_ps(self.0, other.0)) }
+        fn times_power_of_two(self, exponent: Self) -> Option<Self> {
+            Some(Self(_mm512_scalef_ps(self.0, exponent.0)))
+        }
         fn abs(self) -> Self { Self(_mm512_abs_ps(self.0)) }
         fn sqrt(self) -> Self { Self(_mm512_sqrt_ps(self.0)) }
         fn floor(self) -> Self {

@@ -4,7 +4,7 @@
 use super::frame::Frame;
 use super::isa::Isa;
 use super::math;
-use super::simd::load_masked;
+use super::matmul::microkernel::Tile;
 use super::strided::position;
 use crate::compile::kernel::{Clamp, Epilogue, View};
 use crate::graph::UnaryOp;
@@ -39,53 +39,6 @@ impl<'a> BoundEpilogue<'a> {
         }
     }
 
-    /// Applies all but `other_activation` to consecutive vectors of `count` values each. They start
-    /// at `column` in the per-column buffers, and at `residual` in the residual's.
-    #[inline(always)]
-    // Indexing by constants is what lets the compiler keep the array in registers.
-    #[allow(clippy::needless_range_loop)]
-    pub(super) fn apply_to_vectors<I: Isa, const VECTORS: usize>(
-        &self,
-        isa: I,
-        values: &mut [I::Vector; VECTORS],
-        [column, residual]: [usize; 2],
-        count: usize,
-    ) {
-        macro_rules! combine {
-            ($with:expr, $start:expr, |$a:ident, $b:ident| $result:expr) => {
-                if let Some(with) = $with {
-                    let with = with[$start..][..VECTORS * count].as_ptr();
-                    for vector in 0..VECTORS {
-                        // SAFETY: the slice has that many.
-                        let $b = unsafe { load_masked(isa, with.add(vector * count), count) };
-                        let $a = values[vector];
-                        values[vector] = $result;
-                    }
-                }
-            };
-        }
-        combine!(self.bias, column, |a, b| a + b);
-        combine!(self.scale, column, |a, b| a * b);
-        combine!(self.shift, column, |a, b| a + b);
-        match self.residual {
-            Some((all, _)) if self.gates => {
-                combine!(Some(all), residual, |a, b| math::gated(isa, a, b))
-            }
-            Some((all, _)) => combine!(Some(all), residual, |a, b| a + b),
-            None => {}
-        }
-        if let Some(low) = self.clamp[0] {
-            for vector in 0..VECTORS {
-                values[vector] = math::at_least(isa, low, values[vector]);
-            }
-        }
-        if let Some(high) = self.clamp[1] {
-            for vector in 0..VECTORS {
-                values[vector] = math::at_most(isa, high, values[vector]);
-            }
-        }
-    }
-
     /// Applies the whole epilogue to a part of row number `row`, from `column` on.
     #[inline(always)]
     pub(super) fn apply_to_row<I: Isa>(
@@ -96,40 +49,64 @@ impl<'a> BoundEpilogue<'a> {
         column: usize,
         values: &mut [f32],
     ) {
-        let residual = self.residual.map_or(0, |(_, starts)| position(starts, frame, row));
-        self.apply_up_to_clamp(values, column, residual + column);
+        let (mut done, end) = (0, column + values.len());
+        let residual = self.residual.map(|(all, starts)| (all, position(starts, frame, row)));
+        let per_column = [self.bias, self.scale, self.shift];
+        assert!(residual.is_none_or(|(all, start)| end <= all[start..].len()));
+        assert!(per_column.iter().flatten().all(|all| end <= all.len()));
+        if residual.is_some()
+            || per_column.iter().any(Option::is_some)
+            || self.clamp.iter().any(Option::is_some)
+        {
+            let residual = residual.map_or(0, |(_, start)| start);
+            while done < values.len() {
+                let (rest, at) = (&mut values[done..], [column + done, residual + column + done]);
+                // SAFETY: the buffers were just checked.
+                done += unsafe {
+                    match rest.len() >= 4 * I::LANES {
+                        true => self.apply_to_front::<I, 4>(isa, rest, at, 4 * I::LANES),
+                        false => {
+                            self.apply_to_front::<I, 1>(isa, rest, at, rest.len().min(I::LANES))
+                        }
+                    }
+                };
+            }
+        }
         if let Some(op) = self.other_activation {
             math::apply_in_place(isa, op, values);
         }
     }
 
-    /// `column` and `residual` are as for [`apply_to_vectors`](Self::apply_to_vectors).
+    /// Returns `width`.
+    ///
+    /// # Safety
+    /// That many elements are in `values`, in the per-column buffers from `column` on, and in the
+    /// residual's from `residual` on.
     #[inline(always)]
-    fn apply_up_to_clamp(&self, values: &mut [f32], column: usize, residual: usize) {
-        #[inline(always)]
-        fn combine(
-            values: &mut [f32],
-            with: Option<&[f32]>,
-            start: usize,
-            op: impl Fn(f32, f32) -> f32,
-        ) {
-            let Some(with) = with else { return };
-            let with = &with[start..][..values.len()];
-            values.iter_mut().zip(with).for_each(|(value, &other)| *value = op(*value, other));
+    unsafe fn apply_to_front<I: Isa, const VECTORS: usize>(
+        &self,
+        isa: I,
+        values: &mut [f32],
+        [column, residual]: [usize; 2],
+        width: usize,
+    ) -> usize {
+        let (mut tile, row) =
+            (Tile::<I, 1, VECTORS>::zeros(isa, width), [values.as_mut_ptr().cast_const()]);
+        // SAFETY: passed on from the caller.
+        unsafe {
+            tile.combine(
+                row,
+                #[inline(always)]
+                |_, value| value,
+            );
+            tile.finish(
+                self,
+                column,
+                #[inline(always)]
+                |all| [all.wrapping_add(residual)],
+            );
+            tile.store(row);
         }
-        combine(values, self.bias, column, |a, b| a + b);
-        combine(values, self.scale, column, |a, b| a * b);
-        combine(values, self.shift, column, |a, b| a + b);
-        let other = self.residual.map(|residual| residual.0);
-        match self.gates {
-            true => combine(values, other, residual, |a, gate| if gate <= 0.0 { 0.0 } else { a }),
-            false => combine(values, other, residual, |a, b| a + b),
-        }
-        if let Some(low) = self.clamp[0] {
-            values.iter_mut().for_each(|value| *value = if *value < low { low } else { *value });
-        }
-        if let Some(high) = self.clamp[1] {
-            values.iter_mut().for_each(|value| *value = if *value > high { high } else { *value });
-        }
+        width
     }
 }

@@ -4,6 +4,7 @@
 use super::threads::{Scratch, ScratchRow};
 use crate::backend::{BankAccess, RunMemory};
 use crate::compile::kernel::{BufferId, View};
+use crate::compile::microbatch::KernelGroup;
 use crate::compile::{Layout, Program, Space};
 use crate::memory::{PagedCache, Region};
 use crate::tensor::TensorView;
@@ -12,12 +13,17 @@ use smallvec::SmallVec;
 use std::ops::{Deref, Range};
 use std::ptr::NonNull;
 
+const NO_MEMORY: NonNull<[u8]> = NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
+
 /// Dereferences to its [`Layout`], which has the run's sizes.
 pub(super) struct Frame<'a> {
     layout: &'a Layout,
     spaces: &'a [Space],
-    /// The arena, the bank, the constants and the state. In an array, choosing one takes no jump.
-    memories: [NonNull<[u8]>; 4],
+    /// The arena, the bank, the constants, the state and a microbatch's local memory. In an array,
+    /// choosing one takes no jump.
+    memories: [NonNull<[u8]>; 5],
+    /// The items of a microbatch.
+    items: Range<usize>,
     bank_is_writable: bool,
     pub(super) key: u64,
     /// It is borrowed mutably for the run, so kernels may write its pages.
@@ -51,7 +57,14 @@ impl<'a> Frame<'a> {
         let frame = Self {
             layout,
             spaces: &program.spaces,
-            memories: [arena.into(), bank, memory.constants.bytes().into(), state.into()],
+            memories: [
+                arena.into(),
+                bank,
+                memory.constants.bytes().into(),
+                state.into(),
+                NO_MEMORY,
+            ],
+            items: 0..0,
             bank_is_writable,
             key: memory.key,
             cache: memory.cache.map(|cache| &*cache),
@@ -65,6 +78,31 @@ impl<'a> Frame<'a> {
         (frame, bytemuck::cast_slice_mut(&mut rest[..whole_rows]))
     }
 
+    /// The frame in which a group's body works on these items, in that slot of its workspace.
+    ///
+    /// # Safety
+    /// Meanwhile nothing else uses the slot or the items, or writes what the body shares.
+    #[inline(always)]
+    pub(super) unsafe fn for_microbatch(
+        &self,
+        group: &KernelGroup,
+        items: Range<usize>,
+        slot: usize,
+    ) -> Self {
+        let (workspace, bytes) = (self.locate(group.workspace), self.size(group.microbatch_bytes));
+        let mut memories = self.memories;
+        memories[4] = part_of(workspace, slot * bytes..workspace.len().min((slot + 1) * bytes));
+        Self {
+            memories,
+            items,
+            written: 0..0,
+            also_written: SmallVec::new(),
+            #[cfg(test)]
+            relocated: self.relocated.clone(),
+            ..*self
+        }
+    }
+
     /// # Safety
     /// The places do not overlap, and nothing else uses them while the frame has them.
     #[cfg(test)]
@@ -74,9 +112,12 @@ impl<'a> Frame<'a> {
 
     #[inline(always)]
     pub(super) fn may_write(&self, buffer: BufferId) -> bool {
-        let space = self.spaces[buffer];
-        matches!(space, Space::Arena | Space::State)
-            || (space == Space::Bank && self.bank_is_writable)
+        match self.spaces[buffer] {
+            Space::Arena | Space::State | Space::Local => true,
+            Space::Bank => self.bank_is_writable,
+            Space::Slab { whole, .. } => matches!(self.spaces[whole], Space::Arena | Space::State),
+            Space::Constants | Space::Input(_) => false,
+        }
     }
 
     /// Splits the frame into what a kernel may read and the buffer that it writes.
@@ -140,17 +181,28 @@ impl<'a> Frame<'a> {
             Space::Bank => 1,
             Space::Constants => 2,
             Space::State => 3,
+            Space::Local => 4,
+            Space::Slab { whole, item_bytes } => return self.slab(whole, self.size(item_bytes)),
             Space::Input(position) => {
                 return self.inputs[position].as_bytes().unwrap_or_default().into();
             }
         }];
         let extent = self.layout.byte_range(buffer);
-        let end = extent.padded_end();
-        assert!(end <= space.len());
-        // SAFETY: the extent lies in its space, as was just checked.
-        let start = unsafe { space.cast::<u8>().add(extent.start) };
-        NonNull::slice_from_raw_parts(start, end - extent.start)
+        part_of(space, extent.start..extent.padded_end())
     }
+
+    #[inline(never)]
+    fn slab(&self, whole: BufferId, item_bytes: usize) -> NonNull<[u8]> {
+        part_of(self.locate(whole), self.items.start * item_bytes..self.items.end * item_bytes)
+    }
+}
+
+#[inline(always)]
+fn part_of(memory: NonNull<[u8]>, range: Range<usize>) -> NonNull<[u8]> {
+    assert!(range.start <= range.end && range.end <= memory.len());
+    // SAFETY: the range lies in the memory, as was just checked.
+    let start = unsafe { memory.cast::<u8>().add(range.start) };
+    NonNull::slice_from_raw_parts(start, range.end - range.start)
 }
 
 impl Deref for Frame<'_> {

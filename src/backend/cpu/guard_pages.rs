@@ -98,7 +98,8 @@ impl Drop for FencedBuffer {
 
 /// No two buffers share memory, so the results are also those of a plan that cannot be wrong.
 pub(super) fn run(cpu: &Cpu, fence: Fence, program: &Program, mut frame: Frame) -> Result<()> {
-    let buffers = 0..program.spaces.len();
+    // The buffers of microbatches come after those that the kernels name, and are not needed here.
+    let buffers = 0..program.origins.len();
     let fenced = |buffer| {
         let bytes: &[u8] = frame.buffer(buffer);
         let mut fenced = FencedBuffer::new(fence, bytes.len());

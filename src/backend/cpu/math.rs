@@ -12,6 +12,7 @@
 //! reach their limits exactly. The functions that are not listed round correctly or come from `libm`.
 
 use super::isa::Isa;
+use super::simd::{load_padded, store_first};
 use super::vector::{Mask, Vector};
 use crate::graph::UnaryOp;
 use std::f32::consts::{FRAC_2_SQRT_PI, LOG2_E};
@@ -59,6 +60,12 @@ pub(super) fn max<I: Isa>(a: I::Vector, b: I::Vector) -> I::Vector {
     (a.simd_gt(b) | a.simd_ne(a)).select(a, b)
 }
 
+/// Passes over a NaN in `x`. `max` must not be NaN.
+#[inline(always)]
+pub(super) fn max_of_numbers<I: Isa>(max: I::Vector, x: I::Vector) -> I::Vector {
+    if cfg!(target_arch = "x86_64") { x.max(max) } else { x.simd_gt(max).select(x, max) }
+}
+
 #[inline(always)]
 pub(super) fn min<I: Isa>(a: I::Vector, b: I::Vector) -> I::Vector {
     (a.simd_lt(b) | a.simd_ne(a)).select(a, b)
@@ -75,14 +82,18 @@ pub(super) fn exp<I: Isa>(isa: I, x: I::Vector) -> I::Vector {
         [1.0, 1.0, 0.499_999_94, 0.166_665_21, 0.041_668_39, 0.008_368_735, 0.001_381_456];
     // Below the lower bound the result is 0. Computing it as such would be a slow underflow.
     let vanishes = x.simd_lt(isa.splat(-104.0));
-    let x = vanishes.select(isa.splat(0.0), x.simd_gt(isa.splat(89.0)).select(isa.splat(89.0), x));
+    let x = vanishes.select(isa.splat(0.0), at_most(isa, 89.0, x));
     let shifted = x.mul_add(isa.splat(LOG2_E), isa.splat(ROUNDER));
     let n = shifted - isa.splat(ROUNDER);
     let r = n.mul_add(isa.splat(-LN_2[1]), n.mul_add(isa.splat(-LN_2[0]), x));
+    let power = polynomial(isa, r, TAYLOR_LIKE);
+    if let Some(scaled) = power.times_power_of_two(n) {
+        return vanishes.select(isa.splat(0.0), scaled);
+    }
     // `2^n` as two factors, so that neither leaves the range of normal floats.
     let exponents = shifted.bits_sub(isa.splat(f32::from_bits(ROUNDER.to_bits() - 2 * 127)));
     let half = exponents.bits_shr(1);
-    let scaled = polynomial(isa, r, TAYLOR_LIKE) * half.bits_shl(23);
+    let scaled = power * half.bits_shl(23);
     vanishes.select(isa.splat(0.0), scaled * exponents.bits_sub(half).bits_shl(23))
 }
 
@@ -193,9 +204,7 @@ pub(super) fn map_vectors<I: Isa>(
     }
     let rest = vectors.into_remainder();
     if !rest.is_empty() {
-        let mut padded = isa.splat(0.0);
-        padded.as_mut_slice()[..rest.len()].copy_from_slice(rest);
-        rest.copy_from_slice(&function(padded).as_slice()[..rest.len()]);
+        store_first(isa, function(load_padded(isa, rest, 0.0)), rest);
     }
 }
 

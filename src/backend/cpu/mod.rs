@@ -13,6 +13,7 @@ mod guard_pages;
 mod isa;
 mod math;
 mod matmul;
+mod microbatch;
 mod narrow;
 mod paged_attention;
 mod pool;
@@ -67,6 +68,9 @@ impl Cpu {
             return guard_pages::run(self, fence, program, frame);
         }
         let mut team = Team::new(&self.pool, scratch);
+        if layout.has_microbatches {
+            return with_isa!(self.isa, isa => microbatch::run_program(isa, program, &mut frame, &mut team));
+        }
         with_isa!(self.isa, isa => run_kernels(isa, &program.kernels, &mut frame, &mut team))
     }
 
@@ -87,9 +91,14 @@ impl Cpu {
         })
     }
 
-    /// Starts the worker threads if a kernel of the program is large enough to be split.
+    /// Starts the worker threads if a kernel of the program, or a group of them, is large enough to be split.
     fn start_threads_for(&self, program: &Program, layout: &Layout) {
-        self.pool.start_if_worthwhile(|| largest_cost(&program.kernels, layout));
+        self.pool.start_if_worthwhile(|| {
+            let groups = program.groups.iter().filter(|group| layout.size(group.microbatch) > 0);
+            let costs = groups
+                .map(|it| microbatch::total_cost(&program.kernels[it.kernels.clone()], layout));
+            costs.chain(program.all_kernels().map(|kernel| cost(kernel, layout))).max().unwrap_or(0)
+        });
     }
 
     pub(crate) fn threads(&self) -> usize {
@@ -106,8 +115,8 @@ fn scratch_bytes(program: &Program) -> usize {
     rows.fold(MIN_SCRATCH_ROWS, usize::max) * size_of::<ScratchRow>()
 }
 
-fn largest_cost(kernels: &[Kernel], layout: &Layout) -> usize {
-    let cost = |kernel: &Kernel| match kernel {
+fn cost(kernel: &Kernel, layout: &Layout) -> usize {
+    match kernel {
         Kernel::Map(Map { count, code, .. }) | Kernel::Update(Update { count, code, .. }) => {
             map::cost(*count, code, layout)
         }
@@ -118,13 +127,11 @@ fn largest_cost(kernels: &[Kernel], layout: &Layout) -> usize {
         Kernel::RowWise(kernel) => rowwise::cost(kernel, layout),
         Kernel::Attention(kernel) => attention::cost(kernel, layout),
         Kernel::Reduce(kernel) => reduce::cost(kernel, layout),
-        Kernel::Loop(kernel) => largest_cost(&kernel.body, layout),
         Kernel::Pack(kernel) => pack::cost(kernel, layout),
         // The products beside these cost more.
         Kernel::PagedAttention(_) | Kernel::Sample(_) => 0,
-        Kernel::Gather(_) | Kernel::Scatter(_) | Kernel::Guard(_) => 0,
-    };
-    kernels.iter().map(cost).max().unwrap_or(0)
+        Kernel::Gather(_) | Kernel::Scatter(_) | Kernel::Guard(_) | Kernel::Loop(_) => 0,
+    }
 }
 
 #[inline(never)]

@@ -5,13 +5,16 @@ use super::epilogue::BoundEpilogue;
 use super::frame::Frame;
 use super::isa::Isa;
 use super::math;
-use super::simd::{CACHE_LINE, load_masked, prefetch, store_masked};
-use super::strided::position;
+use super::matmul::microkernel::Tile;
+use super::simd::{CACHE_LINE, prefetch, prefetch_to_write};
+use super::strided::{assert_within, position};
 use super::threads::Team;
-use super::vector::Vector;
 use crate::compile::Layout;
 use crate::compile::kernel::{Pool, PoolOp, PoolWindow};
 use std::ops::Range;
+
+/// So many pixels share each load of a weight, and the steps of the loops.
+const PIXELS: usize = 4;
 
 pub(super) fn cost(pool: &Pool, layout: &Layout) -> usize {
     let sizes = pool.axes.iter().flat_map(|axis| [axis.output, axis.kernel]);
@@ -51,6 +54,14 @@ impl PoolAxis {
         (taps, start.wrapping_sub(self.padding))
     }
 
+    /// The windows that have no padding.
+    #[inline(always)]
+    fn interior(&self) -> Range<usize> {
+        let span = self.kernel.saturating_sub(1).saturating_mul(self.dilation);
+        let end = (self.padding + self.input).saturating_sub(span).div_ceil(self.step);
+        self.padding.div_ceil(self.step)..end.min(self.output)
+    }
+
     /// The input positions of those taps, given the position along the outer axes.
     #[inline(always)]
     pub(super) fn places(self, outer: usize, at: usize) -> impl Iterator<Item = usize> {
@@ -88,13 +99,20 @@ pub(super) fn run<I: Isa>(isa: I, pool: &Pool, frame: &Frame, output: &mut [u8],
         epilogue: BoundEpilogue::new(&pool.epilogue, frame),
         frame,
     };
+    let BoundEpilogue { bias, scale, shift, residual, .. } = pooling.epilogue;
+    assert!([bias, scale, shift].iter().flatten().all(|row| row.len() >= channels));
+    if let Some((residual, starts)) = residual {
+        assert_within(&[starts], frame, channels - 1, residual.len());
+    }
     let length = axes[2].output * channels;
     team.for_each_chunk(cost(pool, frame), output, length, |first, part, _| {
         for (pixels, row) in part.chunks_exact_mut(length).zip(first / length..) {
             let mut channel = 0;
             while channel < channels {
                 channel += match (channels - channel) / I::LANES {
-                    4.. => pooling.row::<I, 4>(isa, row, channel, pixels),
+                    4.. if const { I::REGISTERS == 32 } => {
+                        pooling.row::<I, 4>(isa, row, channel, pixels)
+                    }
                     2.. => pooling.row::<I, 2>(isa, row, channel, pixels),
                     _ => pooling.row::<I, 1>(isa, row, channel, pixels),
                 };
@@ -138,10 +156,13 @@ impl Pooling<'_> {
             #[inline(always)]
             || {
                 // Inside the closure `count` is a constant, which a captured value would not be.
-                let count =
-                    if VECTORS > 1 { I::LANES } else { I::LANES.min(self.channels - channel) };
-                assert!(channel + VECTORS * count <= self.channels);
+                let count = match VECTORS {
+                    1 => I::LANES.min(self.channels - channel),
+                    _ => VECTORS * I::LANES,
+                };
+                assert!(channel + count <= self.channels);
                 let [depth, height, width] = self.axes.map(|axis| axis.output);
+                assert_eq!(pixels.len(), width * self.channels);
                 let (image, z, y) = (row / height / depth, row / height % depth, row % height);
                 let image = &self.input[image * self.axes[0].input * self.units[0][0]..];
                 let (plane, planes) = self.seek(0, z, [image.as_ptr(), self.weights.as_ptr()]);
@@ -154,43 +175,73 @@ impl Pooling<'_> {
                 let next_output = pixels.as_ptr_range().end;
                 let step = self.axes[1].step.saturating_mul(self.axes[2].step);
 
-                for (x, pixel) in pixels.chunks_exact_mut(self.channels).enumerate() {
-                    let done = channel * width + x * VECTORS * count;
-                    for own in (0..VECTORS * I::LANES).step_by(CACHE_LINE) {
-                        prefetch(next_output.wrapping_add(done + own));
-                        let first = next_input.wrapping_add((done + own).wrapping_mul(step));
+                let (mut x, interior) = (0, self.axes[2].interior());
+                while x < width {
+                    // The last pixels of the interior overlap the ones before.
+                    let is_wide = interior.len() >= PIXELS && interior.contains(&x);
+                    let (first, end) = match is_wide {
+                        true => (x.min(interior.end - PIXELS), (x + PIXELS).min(interior.end)),
+                        false => (x, x + 1),
+                    };
+                    for own in (x * count..end * count).step_by(CACHE_LINE) {
+                        let done = channel * width + own;
+                        prefetch_to_write(next_output.wrapping_add(done));
+                        let first = next_input.wrapping_add(done.wrapping_mul(step));
                         (0..step.min(4))
                             .for_each(|at| prefetch(first.wrapping_add(at * CACHE_LINE)));
                     }
-                    let (corner, across) = self.seek(2, x, advance(top, [channel; 2]));
+                    let (corner, across) = self.seek(2, first, advance(top, [channel; 2]));
                     let window = ClippedWindow { corner, taps: [planes, rows, across], count };
-                    // SAFETY: the taps leave the padding out. Each arm has a loop of its own.
-                    let mut totals: [_; VECTORS] = unsafe {
-                        match self.op {
-                            PoolOp::Max => self.total(isa, PoolOp::Max, window),
-                            PoolOp::Sum => self.total(isa, PoolOp::Sum, window),
-                            op @ PoolOp::Depthwise(_) => self.total(isa, op, window),
+                    let to = pixels.as_mut_ptr().wrapping_add(first * self.channels + channel);
+                    let place = (to, row * width + first, channel);
+                    // SAFETY: the taps leave the padding out, and the row has these pixels.
+                    unsafe {
+                        match is_wide {
+                            true => self.pixels::<I, PIXELS, VECTORS>(isa, window, place),
+                            false => self.pixels::<I, 1, VECTORS>(isa, window, place),
                         }
-                    };
-                    let residual = match self.epilogue.residual {
-                        Some((_, view)) => position(view, self.frame, row * width + x),
-                        None => 0,
-                    };
-                    self.epilogue.apply_to_vectors(
-                        isa,
-                        &mut totals,
-                        [channel, residual + channel],
-                        count,
-                    );
-                    for vector in 0..VECTORS {
-                        let to = pixel.as_mut_ptr().wrapping_add(channel + vector * count);
-                        // SAFETY: the pixel has these channels.
-                        unsafe { store_masked(isa, totals[vector], to, count) };
                     }
+                    x = end;
                 }
-                VECTORS * count
+                count
             },
         )
+    }
+
+    /// Computes neighbouring pixels whose windows are clipped alike. The first goes to `to`, and is
+    /// number `pixel` of the output.
+    ///
+    /// # Safety
+    /// The windows lie in the input, and in the weights if they are used. The output has the pixels.
+    #[inline(always)]
+    unsafe fn pixels<I: Isa, const COUNT: usize, const VECTORS: usize>(
+        &self,
+        isa: I,
+        window: ClippedWindow,
+        (to, pixel, channel): (*mut f32, usize, usize),
+    ) {
+        // SAFETY: passed on from the caller, and `run` has checked the epilogue's buffers.
+        unsafe {
+            // Each arm has a loop of its own.
+            let mut tile: Tile<I, COUNT, VECTORS> = match self.op {
+                PoolOp::Max => self.total(isa, PoolOp::Max, window),
+                PoolOp::Sum => self.total(isa, PoolOp::Sum, window),
+                op @ PoolOp::Depthwise(_) => self.total(isa, op, window),
+            };
+            let mut residuals = [0; COUNT];
+            if let Some((_, view)) = self.epilogue.residual {
+                for own in 0..COUNT {
+                    residuals[own] = position(view, self.frame, pixel + own) + channel;
+                }
+            }
+            tile.finish(
+                &self.epilogue,
+                channel,
+                #[inline(always)]
+                |all| residuals.map(|start| all.wrapping_add(start)),
+            );
+            tile.store(spaced(to, self.channels));
+        }
     }
 
     /// Advances to the first tap of window `at` that is not padding, and counts such taps.
@@ -203,63 +254,54 @@ impl Pooling<'_> {
     }
 
     /// # Safety
-    /// The window lies in the input, and in the weights if they are used.
+    /// As for [`pixels`](Self::pixels).
     #[inline(always)]
-    unsafe fn total<I: Isa, const VECTORS: usize>(
+    unsafe fn total<I: Isa, const COUNT: usize, const VECTORS: usize>(
         &self,
         isa: I,
         op: PoolOp,
         ClippedWindow { corner: mut plane, taps, count }: ClippedWindow,
-    ) -> [I::Vector; VECTORS] {
+    ) -> Tile<I, COUNT, VECTORS> {
         let start = if matches!(op, PoolOp::Max) { f32::NEG_INFINITY } else { 0.0 };
-        let mut totals = [isa.splat(start); VECTORS];
+        let mut tile = Tile::of(isa, [[isa.splat(start); VECTORS]; COUNT], count);
+        let pitch = self.channels.wrapping_mul(self.axes[2].step);
         for _ in 0..taps[0] {
             let mut row = plane;
             for _ in 0..taps[1] {
-                // SAFETY: passed on from the caller. The usual width is unrolled.
-                unsafe {
-                    match taps[2] {
-                        3 => self.add_taps(isa, op, &mut totals, (row, count), 3),
-                        taps => self.add_taps(isa, op, &mut totals, (row, count), taps),
+                let mut tap = row;
+                for _ in 0..taps[2] {
+                    let (values, weights) = (spaced(tap[0], pitch), tap[1]);
+                    // SAFETY: passed on from the caller.
+                    unsafe {
+                        match op {
+                            PoolOp::Max => tile.combine(
+                                values,
+                                #[inline(always)]
+                                |a, b| math::max::<I>(a, b),
+                            ),
+                            PoolOp::Sum => tile.combine(
+                                values,
+                                #[inline(always)]
+                                |a, b| a + b,
+                            ),
+                            PoolOp::Depthwise(_) => tile.add_scaled(values, weights),
+                        }
                     }
+                    tap = advance(tap, self.strides[2]);
                 }
                 row = advance(row, self.strides[1]);
             }
             plane = advance(plane, self.strides[0]);
         }
-        totals
+        tile
     }
+}
 
-    /// # Safety
-    /// As for [`total`](Self::total), for so many taps along the last axis.
-    #[inline(always)]
-    unsafe fn add_taps<I: Isa, const VECTORS: usize>(
-        &self,
-        isa: I,
-        op: PoolOp,
-        totals: &mut [I::Vector; VECTORS],
-        (mut tap, count): (Tap, usize),
-        taps: usize,
-    ) {
-        for _ in 0..taps {
-            let [values, weights] = tap;
-            for vector in 0..VECTORS {
-                let (total, own) = (totals[vector], vector * I::LANES);
-                // SAFETY: passed on from the caller.
-                totals[vector] = unsafe {
-                    let x = load_masked(isa, values.add(own), count);
-                    match op {
-                        PoolOp::Max => math::max::<I>(total, x),
-                        PoolOp::Sum => total + x,
-                        PoolOp::Depthwise(_) => {
-                            x.mul_add(load_masked(isa, weights.add(own), count), total)
-                        }
-                    }
-                };
-            }
-            tap = advance(tap, self.strides[2]);
-        }
-    }
+#[inline(always)]
+fn spaced<const COUNT: usize>(first: *const f32, pitch: usize) -> [*const f32; COUNT] {
+    let mut all = [first; COUNT];
+    (1..COUNT).for_each(|index| all[index] = first.wrapping_add(index.wrapping_mul(pitch)));
+    all
 }
 
 /// A pointer into the input, and one into the weights.
@@ -275,6 +317,6 @@ fn advance([values, weights]: Tap, by: [usize; 2]) -> Tap {
 struct ClippedWindow {
     corner: Tap,
     taps: [usize; 3],
-    /// The channels in each vector.
+    /// The channels that are computed.
     count: usize,
 }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 impl Sizing for Cpu {
     fn target(&self) -> Target {
-        target::of(self.isa)
+        target::of(self.isa, self.threads())
     }
 
     /// It stays in the second-level cache.

@@ -1,4 +1,4 @@
-//! Reductions along one axis. That axis is never split between threads.
+//! Reductions along one axis. Threads share the other axes, and never that one.
 
 use super::frame::Frame;
 use super::isa::Isa;
@@ -8,6 +8,9 @@ use crate::compile::kernel::{Reduce, SplitAtAxis};
 use crate::graph::{BinaryOp, ReduceOp};
 use crate::tensor::DType;
 use bytemuck::{Pod, cast_slice_mut};
+
+/// Threads share the columns in runs of this length, which are whole cache lines.
+const MIN_COLUMNS: usize = 64;
 
 pub(super) fn cost(reduce: &Reduce, layout: &Layout) -> usize {
     let SplitAtAxis { outer, length, inner, .. } = reduce.input;
@@ -58,13 +61,14 @@ struct Reduction<'a, I> {
 }
 
 impl<I: Isa> Reduction<'_, I> {
-    /// Calls `slab` with each `[length, inner]` of the input and its `[inner]` results.
+    /// Calls `slab` with some neighbouring results, the input from their first term to their last,
+    /// and the distance between its rows.
     #[inline(always)]
     fn each_slab<T: Pod + Sync, R: Pod + Send>(
         &self,
         output: &mut [u8],
         team: &mut Team,
-        slab: impl Fn(&[T], &mut [R]) + Sync,
+        slab: impl Fn(&mut [R], &[T], usize) + Sync,
     ) {
         let SplitAtAxis { view: data, outer, length, inner } = &self.reduce.input;
         let [outer, length, inner] = [*outer, *length, *inner].map(|size| self.frame.size(size));
@@ -73,12 +77,16 @@ impl<I: Isa> Reduction<'_, I> {
         }
         let data: &[T] = self.frame.elements(data);
         let output = &mut cast_slice_mut(output)[..outer * inner];
-        team.for_each_chunk(cost(self.reduce, self.frame), output, inner, |first, part, _| {
+        let unit =
+            if outer == 1 && inner.is_multiple_of(MIN_COLUMNS) { MIN_COLUMNS } else { inner };
+        team.for_each_chunk(cost(self.reduce, self.frame), output, unit, |first, part, _| {
             self.isa.vectorize(
                 #[inline(always)]
                 || {
-                    for (index, results) in part.chunks_exact_mut(inner).enumerate() {
-                        slab(&data[(first + index * inner) * length..][..length * inner], results);
+                    let (row, column) = (first / inner, first % inner);
+                    for (results, row) in part.chunks_mut(inner).zip(row..) {
+                        let terms = &data[row * length * inner..][..length * inner];
+                        slab(results, terms.get(column..).unwrap_or_default(), inner);
                     }
                 },
             );
@@ -87,8 +95,7 @@ impl<I: Isa> Reduction<'_, I> {
 
     fn arg_reduce<T: Pod + Sync + PartialOrd>(&self, output: &mut [u8], team: &mut Team) {
         let op: ReduceOp = self.reduce.op;
-        self.each_slab(output, team, |slab: &[T], results: &mut [i64]| {
-            let inner = results.len();
+        self.each_slab(output, team, |results: &mut [i64], slab: &[T], inner| {
             for (column, result) in results.iter_mut().enumerate() {
                 let values = slab[column..].iter().step_by(inner).zip(0..);
                 let best = values.reduce(|best, x| if op.prefers(x.0, best.0) { x } else { best });
@@ -108,12 +115,11 @@ impl<I: Isa> Reduction<'_, I> {
             output,
             team,
             #[inline(always)]
-            |slab: &[T], results: &mut [T]| match results {
+            |results: &mut [T], slab: &[T], inner| match results {
                 [result] => *result = fold_slice(slab, start, &combine),
                 _ => {
                     results.fill(start);
-                    slab.chunks_exact(results.len())
-                        .for_each(|row| fold_into(results, row, &combine));
+                    slab.chunks(inner).for_each(|row| fold_into(results, row, &combine));
                 }
             },
         );

@@ -118,7 +118,8 @@ impl Cpu {
         self.pool.start_if_worthwhile(|| cost);
         let (next, failure) = (AtomicUsize::new(0), Mutex::new(None::<(usize, Error)>));
         let mut team = Team::new(&self.pool, &mut []);
-        team.for_each(cost, team.threads_for(cost).min(threads).max(1), |thread, _| {
+        let threads = team.threads_for(cost).min(threads).max(1);
+        team.spread(threads, threads, |thread, _, _| {
             let claims = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
             for index in claims.take_while(|&index| index < count) {
                 if let Err(cause) = task(thread, index) {

@@ -4,8 +4,9 @@ use super::epilogue::BoundEpilogue;
 use super::frame::Frame;
 use super::isa::Isa;
 use super::math;
-use super::reduce::fold_slice;
+use super::simd::{load_padded, store_first};
 use super::threads::Team;
+use super::vector::{Mask, Vector};
 use crate::compile::Layout;
 use crate::compile::kernel::RowWise;
 use crate::graph::Composite;
@@ -38,44 +39,157 @@ pub(super) fn run<I: Isa>(isa: I, op: &RowWise, frame: &Frame, output: &mut [u8]
 
 #[inline(always)]
 fn apply_to_row<I: Isa>(isa: I, function: Composite, x: &[f32], y: &mut [f32]) {
-    let subtract =
-        |y: &mut [f32], shift: f32| y.iter_mut().zip(x).for_each(|(y, x)| *y = x - shift);
+    let count = x.len() as f32;
     match function {
         Composite::Softmax => {
-            subtract(y, max_of(x));
-            let sum = exponentiate(isa, y);
-            scale(y, sum.recip());
-        }
-        Composite::LogSoftmax => {
-            let max = max_of(x);
-            subtract(y, max);
-            math::map_vectors(
+            let max = isa.splat(max_of(isa, x));
+            transform(
                 isa,
+                x,
                 y,
                 #[inline(always)]
-                |x| math::exp(isa, x),
+                |x| math::exp(isa, x - max),
             );
-            let ones = y.iter().filter(|&&term| term == 1.0).count() as f32;
-            y.iter_mut().for_each(|term| *term = if *term == 1.0 { 0.0 } else { *term });
-            let log = libm::log1pf(fold_slice(y, 0.0, &|a, b| a + b) + (ones - 1.0));
-            y.iter_mut().zip(x).for_each(|(y, x)| *y = (x - max) - log);
+            let factor = sum_of(isa, y).recip();
+            scale(isa, y, factor);
+        }
+        Composite::LogSoftmax => {
+            let (max, zero, one) = (isa.splat(max_of(isa, x)), isa.splat(0.0), isa.splat(1.0));
+            transform(
+                isa,
+                x,
+                y,
+                #[inline(always)]
+                |x| math::exp(isa, x - max),
+            );
+            // Leaving the largest term out keeps the others' digits, however small their sum is.
+            let ones = sum_with(
+                isa,
+                y,
+                0.0,
+                #[inline(always)]
+                |sum, y| sum + y.simd_eq(one).select(one, zero),
+            );
+            let rest = sum_with(
+                isa,
+                y,
+                0.0,
+                #[inline(always)]
+                |sum, y| sum + y.simd_eq(one).select(zero, y),
+            );
+            let log = isa.splat(libm::log1pf(rest + (ones - 1.0)));
+            transform(
+                isa,
+                x,
+                y,
+                #[inline(always)]
+                |x| (x - max) - log,
+            );
         }
         Composite::Normalize { epsilon } => {
-            let count = x.len() as f32;
-            subtract(y, fold_slice(x, 0.0, &|a, b| a + b) / count);
-            scale(y, (dot(y, y) / count + epsilon.get()).sqrt().recip());
+            let mean = sum_of(isa, x) / count;
+            let shift = isa.splat(mean);
+            let squares = sum_with(
+                isa,
+                x,
+                mean,
+                #[inline(always)]
+                |sum, x| (x - shift).mul_add(x - shift, sum),
+            );
+            let factor = isa.splat((squares / count + epsilon.get()).sqrt().recip());
+            transform(
+                isa,
+                x,
+                y,
+                #[inline(always)]
+                |x| (x - shift) * factor,
+            );
         }
         Composite::RmsNormalize { epsilon } => {
-            let factor = (dot(x, x) / x.len() as f32 + epsilon.get()).sqrt().recip();
-            y.iter_mut().zip(x).for_each(|(y, x)| *y = x * factor);
+            let squares = sum_with(
+                isa,
+                x,
+                0.0,
+                #[inline(always)]
+                |sum, x| x.mul_add(x, sum),
+            );
+            let factor = isa.splat((squares / count + epsilon.get()).sqrt().recip());
+            transform(
+                isa,
+                x,
+                y,
+                #[inline(always)]
+                |x| x * factor,
+            );
         }
     }
 }
 
+#[inline(always)]
+fn transform<I: Isa>(isa: I, x: &[f32], y: &mut [f32], function: impl Fn(I::Vector) -> I::Vector) {
+    for (from, to) in x.chunks_exact(I::LANES).zip(y.chunks_exact_mut(I::LANES)) {
+        function(isa.load(from)).store_slice(to);
+    }
+    let whole = x.len() - x.len() % I::LANES;
+    if whole < x.len() {
+        store_first(isa, function(load_padded(isa, &x[whole..], 0.0)), &mut y[whole..]);
+    }
+}
+
+/// Folds the values into four vectors, which hides the latency and keeps rounding errors low. `fill`
+/// must leave a total as it is.
+#[inline(always)]
+fn fold<I: Isa>(
+    isa: I,
+    values: &[f32],
+    [start, fill]: [f32; 2],
+    step: impl Fn(I::Vector, I::Vector) -> I::Vector,
+) -> [I::Vector; 4] {
+    let (mut totals, mut quads) = ([isa.splat(start); 4], values.chunks_exact(4 * I::LANES));
+    for quad in &mut quads {
+        for (index, total) in totals.iter_mut().enumerate() {
+            *total = step(*total, isa.load(&quad[index * I::LANES..]));
+        }
+    }
+    for lanes in quads.remainder().chunks(I::LANES) {
+        totals[0] = step(totals[0], load_padded(isa, lanes, fill));
+    }
+    totals
+}
+
+#[inline(always)]
+fn sum_with<I: Isa>(
+    isa: I,
+    values: &[f32],
+    fill: f32,
+    step: impl Fn(I::Vector, I::Vector) -> I::Vector,
+) -> f32 {
+    let [a, b, c, d] = fold(isa, values, [0.0, fill], step);
+    ((a + b) + (c + d)).reduce_sum()
+}
+
+#[inline(always)]
+fn sum_of<I: Isa>(isa: I, values: &[f32]) -> f32 {
+    sum_with(
+        isa,
+        values,
+        0.0,
+        #[inline(always)]
+        |sum, x| sum + x,
+    )
+}
+
 /// Ignores NaN, which reaches the sum of a softmax anyway.
 #[inline(always)]
-pub(super) fn max_of(values: &[f32]) -> f32 {
-    fold_slice(values, f32::NEG_INFINITY, &|a, b| if b > a { b } else { a })
+pub(super) fn max_of<I: Isa>(isa: I, values: &[f32]) -> f32 {
+    let [a, b, c, d] = fold(
+        isa,
+        values,
+        [f32::NEG_INFINITY; 2],
+        #[inline(always)]
+        |max, x| math::max_of_numbers::<I>(max, x),
+    );
+    a.max(b).max(c.max(d)).reduce_max()
 }
 
 /// Replaces the values by their exponentials, and gives the sum of those.
@@ -87,24 +201,27 @@ pub(super) fn exponentiate<I: Isa>(isa: I, values: &mut [f32]) -> f32 {
         #[inline(always)]
         |x| math::exp(isa, x),
     );
-    fold_slice(values, 0.0, &|a, b| a + b)
+    sum_of(isa, values)
 }
 
 #[inline(always)]
-pub(super) fn scale(values: &mut [f32], factor: f32) {
-    values.iter_mut().for_each(|value| *value *= factor);
+pub(super) fn scale<I: Isa>(isa: I, values: &mut [f32], factor: f32) {
+    math::map_vectors(
+        isa,
+        values,
+        #[inline(always)]
+        |x| x * isa.splat(factor),
+    );
 }
 
 #[inline(always)]
-pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
-    const TOTALS: usize = 16;
-    let ((a_rows, a_rest), (b_rows, b_rest)) = (a.as_chunks::<TOTALS>(), b.as_chunks::<TOTALS>());
-    let mut totals = [0.0; TOTALS];
-    for (a, b) in a_rows.iter().zip(b_rows) {
-        (0..TOTALS).for_each(|lane| totals[lane] += a[lane] * b[lane]);
+pub(super) fn dot<I: Isa>(isa: I, a: &[f32], b: &[f32]) -> f32 {
+    let (mut sum, whole) = (isa.splat(0.0), a.len() - a.len() % I::LANES);
+    for (a, b) in a.chunks_exact(I::LANES).zip(b.chunks_exact(I::LANES)) {
+        sum = isa.load(a).mul_add(isa.load(b), sum);
     }
-    for level in (0..TOTALS.ilog2()).rev() {
-        (0..1 << level).for_each(|lane| totals[lane] += totals[lane + (1 << level)]);
+    if whole < a.len() {
+        sum = load_padded(isa, &a[whole..], 0.0).mul_add(load_padded(isa, &b[whole..], 0.0), sum);
     }
-    a_rest.iter().zip(b_rest).fold(totals[0], |sum, (a, b)| sum + a * b)
+    sum.reduce_sum()
 }

@@ -38,7 +38,7 @@ fn sample<I: Isa>(
     weights: &mut [f32],
     result: &mut Sampled,
 ) {
-    let max = max_of(logits);
+    let max = max_of(isa, logits);
     let scaled = |logit: f32| (logit - max) * settings.inverse_temperature;
     let mut total = 0.0;
     for (weights, logits) in weights.chunks_mut(PIECE).zip(logits.chunks(PIECE)) {
@@ -49,7 +49,7 @@ fn sample<I: Isa>(
     let scored = |id: usize| ScoredToken { id: id as f32, logprob: scaled(logits[id]) - log_total };
     result.token = scored(match settings.token {
         _ if total.is_nan() => 0,
-        SampleSettings::GREEDY => first_of(logits, max),
+        SampleSettings::GREEDY => first_of(isa, logits, max),
         SampleSettings::DRAW => draw(weights, threshold(weights, settings), settings.random),
         given => given as usize,
     });
@@ -58,15 +58,15 @@ fn sample<I: Isa>(
         weights.copy_from_slice(logits);
     }
     for alternative in &mut result.alternatives[..count] {
-        let id = first_of(weights, max_of(weights));
+        let id = first_of(isa, weights, max_of(isa, weights));
         (*alternative, weights[id]) = (scored(id), f32::NEG_INFINITY);
     }
 }
 
 #[inline(always)]
-fn first_of(values: &[f32], wanted: f32) -> usize {
+fn first_of<I: Isa>(isa: I, values: &[f32], wanted: f32) -> usize {
     let mut piece = 0;
-    while values.len() > piece + PIECE && max_of(&values[piece..][..PIECE]) != wanted {
+    while values.len() > piece + PIECE && max_of(isa, &values[piece..][..PIECE]) != wanted {
         piece += PIECE;
     }
     values[piece..].iter().position(|&value| value == wanted).map_or(0, |index| piece + index)

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::isa::Isa;
-use super::vector::Vector;
+use super::vector::{Mask, Vector};
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64 as arm;
 #[cfg(target_arch = "x86_64")]
@@ -85,6 +85,32 @@ pub(super) unsafe fn store_masked<I: Isa>(_isa: I, vector: I::Vector, to: *mut f
             to.copy_from_nonoverlapping(from, count)
         }
     }
+}
+
+/// Loads 1 to `LANES` values, with `fill` in the other lanes.
+#[inline(always)]
+pub(super) fn load_padded<I: Isa>(isa: I, values: &[f32], fill: f32) -> I::Vector {
+    const LANES: [f32; CACHE_LINE] =
+        [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+    if values.len() == I::LANES {
+        return isa.load(values);
+    }
+    assert!((1..I::LANES).contains(&values.len()));
+    // SAFETY: the slice has that many.
+    let loaded = unsafe { load_masked(isa, values.as_ptr(), values.len()) };
+    isa.load(&LANES).simd_lt(isa.splat(values.len() as i32 as f32)).select(loaded, isa.splat(fill))
+}
+
+/// Stores the first lanes, which are 1 to `LANES`.
+#[inline(always)]
+pub(super) fn store_first<I: Isa>(isa: I, vector: I::Vector, to: &mut [f32]) {
+    // A later load can take its values straight from a whole store, but not from a masked one.
+    if to.len() == I::LANES {
+        return vector.store_slice(to);
+    }
+    assert!((1..I::LANES).contains(&to.len()));
+    // SAFETY: the slice has that many.
+    unsafe { store_masked(isa, vector, to.as_mut_ptr(), to.len()) }
 }
 
 /// NEON has no masked loads. With `memcpy` or with branches that it can see, the compiler keeps a

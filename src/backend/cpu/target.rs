@@ -2,9 +2,11 @@
 
 use super::elementwise::CHUNK;
 use super::isa::{AnyIsa, Isa, with_isa};
+use super::microbatch;
 use crate::compile::Target;
+use crate::compile::microbatch::MicrobatchPolicy;
 
-pub(super) fn of(isa: AnyIsa) -> Target {
+pub(super) fn of(isa: AnyIsa, threads: usize) -> Target {
     Target {
         panel_width: with_isa!(isa, isa => isa.panel_width()),
         packs_row_major: false,
@@ -16,5 +18,7 @@ pub(super) fn of(isa: AnyIsa) -> Target {
         has_winograd: true,
         has_narrow_weights: true,
         gathers_packed: true,
+        has_transposing_copy: true,
+        microbatches: Some(MicrobatchPolicy { threads, choose: microbatch::choose }),
     }
 }

@@ -4,7 +4,7 @@
 use super::guard_pages::{Fence, FencedBuffer};
 use super::isa::{AnyIsa, with_isa};
 use super::threads::SharedOutput;
-use super::{Cpu, InstructionSet, ThreadPool, pack};
+use super::{Cpu, InstructionSet, ThreadPool, microbatch, pack};
 use crate::backend::Sizing;
 use crate::backend::cases::{self, Case};
 use crate::compile::{Packing, Target, compile};
@@ -25,6 +25,12 @@ fn check(case: &Case, name: &str, isa: AnyIsa) {
     let outputs = case.run(&alone, 2);
     case.check(&outputs, name);
     assert!(case.run(&model(case, isa, 3), 2) == outputs, "{name}: {} with threads", case.name);
+    for (items, threads) in [(1, 1), (2, 3)] {
+        microbatch::FORCED.set(Some(items));
+        let in_parts = case.run(&model(case, isa, threads), 1);
+        microbatch::FORCED.set(None);
+        assert!(in_parts == outputs, "{name}: {} in microbatches of {items}", case.name);
+    }
     case.check_weights(&alone, name);
     Fence::all()[0].during(|| {
         case.check_narrow(name, |graph, options| {
@@ -51,6 +57,8 @@ fn audit_plans(graph: &Graph) {
         has_winograd: false,
         has_narrow_weights: true,
         gathers_packed: true,
+        has_transposing_copy: false,
+        microbatches: None,
     };
     let cpu = Cpu::new(None, 1).unwrap().target();
     for (target, dtype) in [(cpu, DType::F32), (cpu, DType::BF16), (gpu, DType::F32)] {
@@ -155,7 +163,7 @@ proptest! {
     #![proptest_config(seeded(24))]
 
     #[test]
-    fn a_training_step_is_the_same_between_guard_pages(
+    fn a_training_step_is_the_same_in_microbatches_and_between_guard_pages(
         sizes in [1..36usize, 2..10usize, 1..70usize],
         (batch, layers, method) in (1..4usize, 1..4usize, 0..3usize),
         set in prop::sample::select(InstructionSet::available()),
@@ -172,6 +180,9 @@ proptest! {
             trainer.weights().unwrap()
         };
         let weights = train();
+        microbatch::FORCED.set(Some(1));
+        assert!(train() == weights, "in microbatches");
+        microbatch::FORCED.set(None);
         Fence::all().iter().for_each(|fence| assert!(fence.during(train) == weights, "{fence:?}"));
     }
 }

@@ -3,7 +3,9 @@
 use super::frame::Frame;
 use super::isa::Isa;
 use super::pool::PoolAxis;
+use super::simd::{load_padded, store_first};
 use super::threads::Team;
+use super::vector::{Mask, Vector};
 use crate::compile::Layout;
 use crate::compile::kernel::Unpool;
 
@@ -39,9 +41,7 @@ pub(super) fn run<I: Isa>(
                 #[inline(always)]
                 || {
                     for window in 0..pooled_length / channels {
-                        let done = image.spread::<32>(window, 0);
-                        let done = image.spread::<8>(window, done);
-                        image.spread::<1>(window, done);
+                        image.spread(isa, window);
                     }
                 },
             );
@@ -59,33 +59,34 @@ struct Image<'a> {
 }
 
 impl Image<'_> {
-    /// Routes a window's gradient to its first maximum, `N` channels at a time from `channel` on.
-    /// Returns the first channel that is left.
+    /// Routes a window's gradient to its first maximum.
     #[inline(always)]
-    fn spread<const N: usize>(&mut self, window: usize, mut channel: usize) -> usize {
-        let [depth, height, width] = self.axes;
-        while channel + N <= self.channels {
-            let (row, start) = (window / width.output, window * self.channels + channel);
-            let (mut unspent, mut largest) = ([0.0; N], [0.0; N]);
-            unspent.copy_from_slice(&self.dy[start..][..N]);
-            largest.copy_from_slice(&self.y[start..][..N]);
-            for plane in depth.places(0, row / height.output) {
-                for input_row in height.places(plane, row % height.output) {
-                    for place in width.places(input_row, window % width.output) {
-                        let start = place * self.channels + channel;
-                        let (x, mut shares) = (&self.x[start..][..N], [0.0; N]);
-                        for lane in 0..N {
-                            let (is_it, all) = (x[lane] == largest[lane], unspent[lane]);
-                            shares[lane] = if is_it { all } else { 0.0 };
-                            unspent[lane] = if is_it { 0.0 } else { all };
-                        }
-                        let dx = &mut self.dx[start..][..N];
-                        (0..N).for_each(|lane| dx[lane] += shares[lane]);
+    fn spread<I: Isa>(&mut self, isa: I, window: usize) {
+        let ([depth, height, width], zero) = (self.axes, isa.splat(0.0));
+        let (row, column) = (window / width.output, window % width.output);
+        let (z, y) = (row / height.output, row % height.output);
+        for channel in (0..self.channels).step_by(I::LANES) {
+            let count = I::LANES.min(self.channels - channel);
+            let lanes = |pixel: usize| {
+                let start = pixel * self.channels + channel;
+                start..start + count
+            };
+            let mut unspent = load_padded(isa, &self.dy[lanes(window)], 0.0);
+            let largest = load_padded(isa, &self.y[lanes(window)], 0.0);
+            for plane in depth.places(0, z) {
+                for input_row in height.places(plane, y) {
+                    for place in width.places(input_row, column) {
+                        let is_it = load_padded(isa, &self.x[lanes(place)], 0.0).simd_eq(largest);
+                        let dx = &mut self.dx[lanes(place)];
+                        store_first(
+                            isa,
+                            load_padded(isa, dx, 0.0) + is_it.select(unspent, zero),
+                            dx,
+                        );
+                        unspent = is_it.select(zero, unspent);
                     }
                 }
             }
-            channel += N;
         }
-        channel
     }
 }

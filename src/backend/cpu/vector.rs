@@ -49,6 +49,12 @@ pub(super) trait Vector:
     fn bits_shl(self, count: u32) -> Self;
     fn bits_shr(self, count: u32) -> Self;
 
+    /// `self * 2^exponent` for whole exponents, if one instruction does that.
+    #[inline(always)]
+    fn times_power_of_two(self, _exponent: Self) -> Option<Self> {
+        None
+    }
+
     #[inline(always)]
     fn simd_gt(self, other: Self) -> Self::Mask {
         other.simd_lt(self)
@@ -79,6 +85,7 @@ macro_rules! inlined {
     };
 }
 
+#[cfg(target_arch = "x86_64")]
 pub(super) use inlined;
 
 macro_rules! from_library {

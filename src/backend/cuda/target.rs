@@ -16,4 +16,6 @@ pub(super) const TARGET: Target = Target {
     has_winograd: false,
     has_narrow_weights: true,
     gathers_packed: true,
+    has_transposing_copy: false,
+    microbatches: None,
 };

@@ -62,7 +62,7 @@ impl Lowering<'_> {
         Indexing { data, indices, per_element, count, subject }
     }
 
-    fn split_at_axis(&mut self, value: Strided, axis: usize) -> SplitAtAxis {
+    pub(super) fn split_at_axis(&mut self, value: Strided, axis: usize) -> SplitAtAxis {
         let value = self.dense(value);
         SplitAtAxis {
             view: self.view(&value),

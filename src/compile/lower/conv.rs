@@ -2,13 +2,14 @@
 //!
 //! A convolution is an implicit GEMM: a matrix product whose rows are windows of the input.
 
-use super::Lowering;
 use super::matmul::Operands;
-use crate::compile::fusion::Chain;
-use crate::compile::kernel::{Kernel, Pool, PoolOp, PoolWindow, Unpool};
+use super::{BufferKind, Lowering};
+use crate::compile::fusion::{Chain, Stage};
+use crate::compile::kernel::{Kernel, Pool, PoolOp, PoolWindow, Reduce, Unpool};
+use crate::compile::program::nominal;
 use crate::compile::strided::{AxisOrder, Strided, with_last};
 use crate::graph::{Node, NodeId, Op, ReduceOp, WindowAxis};
-use crate::tensor::{Dim, element_count};
+use crate::tensor::{DType, Dim, element_count};
 
 pub(super) fn is_depthwise(conv: &Node, nodes: &[Node]) -> bool {
     let weight = &nodes[conv.operands[1]].ty.shape;
@@ -74,10 +75,59 @@ impl Lowering<'_> {
             suits_winograd.then(|| [2, 3].map(|axis| self.size(&output.shape[axis])));
         let operands =
             Operands { rows, k_offsets: window, matrices, batch_rank: 1, taps, winograd_size };
-        self.emit_matmul(operands, chain, &output, outputs.clone(), |value| {
-            row_starts(value, &outputs)
-        });
+        let row_starts = |value: &Strided| row_starts(value, &outputs);
+        match x.strides[0].is(1) && self.suits_split_k(&operands, chain, &output) {
+            true => self.emit_split_k(operands, chain, &output, row_starts),
+            false => self.emit_matmul(operands, chain, &output, outputs.clone(), row_starts),
+        }
         output
+    }
+
+    /// Whether the gradient of a weight is small beside what each image adds to it.
+    fn suits_split_k(&self, operands: &Operands, chain: Chain, output: &Strided) -> bool {
+        const MIN_PIXELS: i64 = 256;
+        let Operands { rows, k_offsets, matrices, taps, .. } = operands;
+        let pixels = nominal(&element_count(&k_offsets.shape[1..]));
+        self.target.packs_on_the_fly
+            && (rows.shape[0].is(1) && taps.is(1) && !k_offsets.shape[0].is(1))
+            && pixels >= MIN_PIXELS.max(nominal(&element_count(&rows.shape)) / 2)
+            && matrices.is_dense_along(matrices.shape.len() - 1)
+            && self.out.buffers[output.buffer].stage == Stage::Step
+            && (self.spans_buffer(output) && !chain.has_epilogue())
+    }
+
+    /// Multiplies image by image, and adds the products. So threads share the images and not the few
+    /// rows, and each reads only the images that it has computed itself.
+    fn emit_split_k(
+        &mut self,
+        mut operands: Operands,
+        chain: Chain,
+        output: &Strided,
+        row_starts: impl Fn(&Strided) -> Strided,
+    ) {
+        let Operands { rows, k_offsets, matrices, .. } = &mut operands;
+        let (images, each) = (k_offsets.shape[0].clone(), element_count(&output.shape));
+        (rows.shape[0], rows.strides[0]) = (images.clone(), k_offsets.strides[0].clone());
+        *k_offsets = k_offsets.axes(1..k_offsets.shape.len());
+        if matrices.shape.len() == 3 {
+            *matrices = matrices.split(1, &images, &element_count(&k_offsets.shape));
+        }
+        *matrices = matrices.axes(1..matrices.shape.len());
+        let shape = [images.clone(), each.clone()];
+        let products = self.buffer(BufferKind::Computed, Stage::Step, DType::F32, &shape);
+        self.emit_matmul(
+            operands,
+            chain,
+            &Strided { buffer: products.buffer, ..output.clone() },
+            Dim::ZERO,
+            |value| {
+                let mut starts = row_starts(value);
+                (starts.shape[0], starts.strides[0]) = (images.clone(), each.clone());
+                starts
+            },
+        );
+        let input = self.split_at_axis(products, 0);
+        self.emit(Kernel::Reduce(Reduce { op: ReduceOp::Sum, input, output: output.buffer }));
     }
 
     pub(super) fn pool(

@@ -1,7 +1,7 @@
 //! Lowers a group of elementwise nodes to the code of one kernel.
 
 use super::Lowering;
-use crate::compile::fusion::NodeRole;
+use crate::compile::fusion::{NodeRole, Stage};
 use crate::compile::kernel::{Code, Instruction, Kernel, MapSum, Registers, SizeId};
 use crate::compile::registers::allocate;
 use crate::compile::strided::{AxisOrder, Strided};
@@ -53,12 +53,26 @@ impl Lowering<'_> {
         let mut code = Vec::new();
         for &id in &listed {
             let instruction = match self.values.get(&id) {
-                Some(value) => Instruction::Load(self.view(&value.transposed(&order))),
+                Some(value) => {
+                    let value = self.in_rows(value.transposed(&order));
+                    Instruction::Load(self.view(&value))
+                }
                 None => self.instruction(id, &listed),
             };
             code.push((instruction, self.nodes[id].ty.dtype));
         }
         (code, order)
+    }
+
+    /// Copies a value that lies transposed, so that elementwise code can load it by vectors.
+    pub(super) fn in_rows(&mut self, value: Strided) -> Strided {
+        let axes = value.merged_axes();
+        let is_transposed = value.order().is_some()
+            && axes.split_last().is_some_and(|(_, outer)| outer.iter().any(|axis| axis.1.is(1)));
+        match self.target.has_transposing_copy && is_transposed && value.dtype == DType::F32 {
+            true => self.dense_copy(&value, Stage::Assign),
+            false => value,
+        }
     }
 
     /// A broadcast scalar or short row gets a dedicated register, so that it is loaded only once.

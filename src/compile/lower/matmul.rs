@@ -25,16 +25,20 @@ impl Lowering<'_> {
         let (a, matrices, inner) =
             (self.operand(chain.head, 0), self.operand(chain.head, 1), chain.columns);
         let (a, taps) = self.before_flattening(chain.head, &matrices).unwrap_or((a, Dim::ONE));
+        // With one matrix for all rows, the result's rows lie in memory as those of A do.
+        let order = a.order().filter(|order| matrices.shape.len() == 2 && order[inner] == inner);
+        let order = order.unwrap_or_else(|| (0..=inner).collect());
+        let row_starts = |value: &Strided| value.transposed(&order).leading(inner);
         let operands = Operands {
-            rows: a.leading(inner),
+            rows: row_starts(&a),
             k_offsets: a.axes(inner..inner + 1),
             batch_rank: matrices.shape.len() - 2,
             matrices,
             taps,
             winograd_size: None,
         };
-        let output = self.buffer_for(last, BufferKind::Computed);
-        self.emit_matmul(operands, chain, &output, Dim::ZERO, |value| value.leading(inner));
+        let output = self.buffer_in_order(last, &order);
+        self.emit_matmul(operands, chain, &output, Dim::ZERO, row_starts);
         output
     }
 
@@ -93,6 +97,7 @@ impl Lowering<'_> {
             epilogue_stride: self.size(&epilogue_stride),
             batch: self.size(&element_count(&batch)),
             m: self.size(&m),
+            whole_m: self.size(&m),
             k: self.size(&k),
             n: self.size(&n),
             output: self.view(&row_starts(output)),

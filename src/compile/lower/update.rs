@@ -16,7 +16,7 @@ impl Lowering<'_> {
         let mut kernels = Vec::new();
         for &id in effects {
             if let Op::AssertFinite(subject) = &self.nodes[id].op {
-                let value = self.operand(id, 0);
+                let value = self.in_rows(self.operand(id, 0));
                 let stored = value.transposed(&self.order_among(id, std::slice::from_ref(&value)));
                 let values = self.dense(stored);
                 let (count, values) =
@@ -51,7 +51,10 @@ impl Lowering<'_> {
                         let copy = self.dense_copy(&value, Stage::Step);
                         Instruction::Load(self.view(&copy))
                     }
-                    _ => Instruction::Load(self.view(&value)),
+                    _ => {
+                        let value = self.in_rows(value);
+                        Instruction::Load(self.view(&value))
+                    }
                 },
             };
             code.push((instruction, self.nodes[id].ty.dtype));

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::fast_path::{self, AlignedChunk, FastPath, FloatChunk};
-use super::{CHUNK, ChunkRegister, Routine, start_in_row};
+use super::{CHUNK, ChunkRegister, Routine, copy, start_in_row};
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
@@ -21,9 +21,13 @@ pub(crate) fn cost(count: SizeId, code: &Code, layout: &Layout) -> usize {
 
 #[inline(never)]
 pub(crate) fn run<I: Isa>(isa: I, map: &Map, frame: &Frame, output: &mut [u8], team: &mut Team) {
+    let cost = cost(map.count, &map.code, frame);
+    if map.code.len() == 1 && copy::try_run(isa, map, frame, output, (team, cost)) {
+        return;
+    }
     let (count, output) = (frame.size(map.count), SharedOutput::new(output));
     let routine = Routine { code: &map.code, registers: &map.registers };
-    team.for_each_range(cost(map.count, &map.code, frame), count, CHUNK, |mut range, scratch| {
+    team.for_each_range(cost, count, CHUNK, |mut range, scratch| {
         if range.len() >= CHUNK && map.output.dtype == DType::F32 && fast_path::supports(&map.code)
         {
             let (results, mut spare) = ([map.code.len() - 1], AlignedChunk([0.0; CHUNK]));

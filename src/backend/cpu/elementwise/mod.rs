@@ -5,6 +5,7 @@
 //! else as `i64`.
 
 mod accumulator;
+mod copy;
 mod fast_path;
 pub(super) mod map;
 pub(super) mod map_sum;

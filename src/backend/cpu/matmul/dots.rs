@@ -36,7 +36,7 @@ fn has_contiguous_columns(gemm: &Gemm) -> bool {
 /// Whether this method is the faster one for the product's shape.
 pub(super) fn suits<I: Isa>(gemm: &Gemm) -> bool {
     let Gemm { matmul, frame, epilogue, .. } = gemm;
-    let (m, k, n) = (frame.size(matmul.m), frame.size(matmul.k), frame.size(matmul.n));
+    let (m, k, n) = (frame.size(matmul.whole_m), frame.size(matmul.k), frame.size(matmul.n));
     let has_few_columns = n <= MAX_COLUMNS && k * n <= MAX_COPIED;
     (has_few_columns || (m <= MAX_ROWS && has_contiguous_columns(gemm)))
         && k >= 4 * I::LANES

@@ -5,12 +5,14 @@ use super::dots;
 use super::macrokernel::{
     IN_OUTPUT, IN_RESIDUAL, KC, MR, MacroKernel, NextPanels, RowOffsets, UNIT_STRIDES, nr,
 };
+use super::microkernel::RUN;
 use super::operands::{Gemm, Panels};
 use super::pack_block::{pack_a, pack_b, widen_b};
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
 use crate::backend::cpu::narrow::with_weight_type;
 use crate::backend::cpu::strided::{for_each_segment, position};
+use crate::backend::cpu::threads::partition::share_of;
 use crate::backend::cpu::threads::{Scratch, bump};
 use crate::compile::Layout;
 use crate::compile::kernel::MatMul;
@@ -31,6 +33,11 @@ const MAX_ROWS_IN_REGISTERS: usize = 6 * MR;
 
 /// This many floats are taken to be in L2 already, so they are not prefetched.
 const MAX_CACHED: usize = 32 << 10;
+
+/// The widest strips never fit L1, so their blocks are longer, and pass over the output less often.
+const fn kc<I: Isa>() -> usize {
+    if I::LANES == 16 { KC } else { 320 }
+}
 
 pub(crate) fn cost(matmul: &MatMul, layout: &Layout) -> usize {
     // With few rows, reading B takes longer than the arithmetic.
@@ -104,8 +111,8 @@ impl Gemm<'_> {
         let widens_b = matmul.b_dtype != DType::F32;
         let (max_kc, max_nc) = match (packs_b, widens_b) {
             (true, _) => (PACKING_KC, PACKING_NC),
-            (_, true) => (KC, nr::<I>()),
-            _ => (KC, NC),
+            (_, true) => (kc::<I>(), nr::<I>()),
+            _ => (kc::<I>(), NC),
         };
         let (panels, tiles, packed_rows): (&mut [f32], &mut [[f32; MR]], &mut [RowOffsets]) = (
             bump(&mut scratch, usize::from(packs_b || widens_b) * max_kc * max_nc),
@@ -115,7 +122,7 @@ impl Gemm<'_> {
         let is_cached = k * n <= MAX_CACHED;
         let k_blocks = k.div_ceil(max_kc).max(1);
         for k_block in 0..k_blocks {
-            let k_range = k * k_block / k_blocks..k * (k_block + 1) / k_blocks;
+            let k_range = share_of(&(0..k), RUN, k_blocks, k_block);
             let (first, mut strides) = self.strides(&k_range, table);
             let (kc, mut a, mut rows) =
                 (k_range.len(), self.a.as_ptr().wrapping_offset(first), rows);

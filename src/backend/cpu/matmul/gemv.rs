@@ -37,7 +37,11 @@ pub(super) fn run<I: Isa, T: Weight>(
     let (k, n) = (frame.size(matmul.k), frame.size(matmul.n));
     let padded_n = n.next_multiple_of(I::LANES);
     let Epilogue { bias, scale, shift, residual, activation, clamp, .. } = &matmul.epilogue;
-    let has_more = scale.is_some() || shift.is_some() || residual.is_some() || *clamp != [None; 2];
+    let has_more = scale.is_some()
+        || shift.is_some()
+        || residual.is_some()
+        || clamp[0].is_some()
+        || clamp[1].is_some();
     let gemv = Gemv::<T> {
         a: &frame.elements(&matmul.a)[..k],
         b: &frame.buffer(matmul.b)[..k * n.next_multiple_of(I::PANEL)],

@@ -1,16 +1,17 @@
 //! The macro-kernel: walks a block that fits the caches in tiles that fit the registers.
 #![allow(unsafe_code)]
 
-use super::microkernel::Tile;
+use super::microkernel::{RUN, Tile};
 use super::operands::{Panels, Prefetch};
 use crate::backend::cpu::epilogue::BoundEpilogue;
 use crate::backend::cpu::isa::Isa;
-use crate::backend::cpu::math;
 use crate::backend::cpu::narrow::Weight;
 use crate::backend::cpu::simd::{CACHE_LINE, prefetch, prefetch_to_write};
 
 /// The rows of a tile. They fill 16 registers at two vectors to a row, and 32 at four.
 pub(crate) const MR: usize = 6;
+/// A tile that is one vector wide needs more rows, to hide the latency of a multiply-add.
+const NARROW_MR: usize = 8;
 pub(crate) const MAX_NR: usize = 64;
 
 /// Where a row starts, indexed by [`IN_A`], [`IN_OUTPUT`] and [`IN_RESIDUAL`].
@@ -20,7 +21,7 @@ pub(super) const IN_OUTPUT: usize = 1;
 pub(super) const IN_RESIDUAL: usize = 2;
 
 /// The longest block of `k`.
-pub(crate) const KC: usize = 320;
+pub(crate) const KC: usize = 512;
 
 /// A tile of this many steps takes about as long as a cache miss.
 const MIN_STEPS_TO_FETCH: usize = 48;
@@ -133,21 +134,42 @@ impl Strip<'_> {
         isa.vectorize(
             #[inline(always)]
             || {
-                let tiles = self.block.rows.chunks(MR);
+                let has_runs = 2 * VECTORS * I::LANES <= nr::<I>() && has_runs(self.block.strides);
+                let is_f32 = size_of::<T>() == size_of::<f32>();
+                let tallest = if VECTORS == 1 && is_f32 { NARROW_MR } else { MR };
+                let (mut left, tiles) = (self.block.rows, self.block.rows.len().div_ceil(tallest));
                 let NextPanels { panels, length, .. } = self.block.next_panels;
                 // Successive tiles prefetch alternate panels.
                 let (count, kc) = (nr::<I>() / I::PANEL, self.block.strides.len());
                 let step =
-                    if length > 0 { length.div_ceil((tiles.len() / count).max(1) * kc) } else { 0 };
-                for (index, rows) in tiles.enumerate() {
+                    if length > 0 { length.div_ceil((tiles / count).max(1) * kc) } else { 0 };
+                for index in 0..tiles {
+                    // A last tile of one or two rows would have too few sums to hide their latency.
+                    let is_ragged = (tallest + 1..=tallest + 2).contains(&left.len());
+                    let height = if is_ragged { tallest - 2 } else { tallest.min(left.len()) };
+                    let rows;
+                    (rows, left) = left.split_at(height);
                     let done = index / count * kc * step;
                     let fetch = match done < length {
                         true => Prefetch {
                             start: self.next.wrapping_add(index % count * panels.stride + done),
                             step,
                         },
+                        // The hardware does not follow the rows of a B that is read in place. So the
+                        // first tiles each fetch a line of every row of the next strip.
+                        false
+                            if I::LANES == CACHE_LINE
+                                && index < VECTORS
+                                && self.block.ldb > MAX_NR as isize =>
+                        {
+                            Prefetch {
+                                start: self.b.start.wrapping_add((VECTORS + index) * CACHE_LINE),
+                                step: self.block.ldb as usize,
+                            }
+                        }
                         false => Prefetch { start: self.b.start, step: 0 },
                     };
+                    let fetch = (fetch, has_runs);
                     // SAFETY: passed on from the caller.
                     unsafe {
                         if const { size_of::<T>() < size_of::<f32>() } {
@@ -164,6 +186,9 @@ impl Strip<'_> {
                                 3 => self.tile::<I, T, 3, VECTORS>(isa, rows, fetch),
                                 4 => self.tile::<I, T, 4, VECTORS>(isa, rows, fetch),
                                 5 => self.tile::<I, T, 5, VECTORS>(isa, rows, fetch),
+                                7.. if const { VECTORS == 1 } => {
+                                    self.tile::<I, T, NARROW_MR, VECTORS>(isa, rows, fetch)
+                                }
                                 _ => self.tile::<I, T, MR, VECTORS>(isa, rows, fetch),
                             }
                         }
@@ -174,16 +199,16 @@ impl Strip<'_> {
     }
 
     /// # Safety
-    /// As for [`run`](Self::run), with `ROWS` rows. For a narrow B there may be one fewer, and the
-    /// last row is then computed twice.
+    /// As for [`run`](Self::run), with `ROWS` rows. For a narrow B or tile there may be one fewer, and
+    /// the last row is then computed twice.
     #[inline(always)]
     unsafe fn tile<I: Isa, T: Weight, const ROWS: usize, const VECTORS: usize>(
         &self,
         isa: I,
         rows: &[RowOffsets],
-        fetch: Prefetch,
+        (fetch, has_runs): (Prefetch, bool),
     ) {
-        let is_narrow = size_of::<T>() < size_of::<f32>();
+        let is_narrow = size_of::<T>() < size_of::<f32>() || ROWS == NARROW_MR;
         let (block, rows) = (self.block, if is_narrow { rows } else { &rows[..ROWS] });
         let stride = self.b.stride * (size_of::<f32>() / size_of::<T>());
         let b = Panels { start: self.b.start.cast::<T>(), stride };
@@ -203,7 +228,8 @@ impl Strip<'_> {
         let mut tile = Tile::<I, ROWS, VECTORS>::zeros(isa, self.width);
         // SAFETY: the caller vouches for the operands.
         unsafe {
-            tile.accumulate((&starts(block.a, IN_A), block.strides), (b, block.ldb), fetch);
+            let a = (&starts(block.a, IN_A), block.strides);
+            tile.accumulate(a, (b, block.ldb), fetch, has_runs && ROWS >= MR);
             if block.accumulates {
                 tile.combine(
                     starts(output, IN_OUTPUT),
@@ -212,48 +238,23 @@ impl Strip<'_> {
                 );
             }
             if let Some((epilogue, first_column)) = block.epilogue {
-                let own = |values: &[f32]| values.as_ptr().add(first_column + self.column);
-                if let Some(bias) = epilogue.bias {
-                    tile.combine_broadcast(
-                        own(bias),
-                        #[inline(always)]
-                        |a, b| a + b,
-                    );
-                }
-                if let Some(scale) = epilogue.scale {
-                    tile.combine_broadcast(
-                        own(scale),
-                        #[inline(always)]
-                        |a, b| a * b,
-                    );
-                }
-                if let Some(shift) = epilogue.shift {
-                    tile.combine_broadcast(
-                        own(shift),
-                        #[inline(always)]
-                        |a, b| a + b,
-                    );
-                }
-                if let Some(residual) = residual {
-                    let rows = starts(residual, IN_RESIDUAL);
-                    match epilogue.gates {
-                        true => tile.combine(
-                            rows,
-                            #[inline(always)]
-                            |a, b| math::gated(isa, a, b),
-                        ),
-                        false => tile.combine(
-                            rows,
-                            #[inline(always)]
-                            |a, b| a + b,
-                        ),
-                    }
-                }
-                tile.clamp(epilogue.clamp);
+                tile.finish(
+                    epilogue,
+                    first_column + self.column,
+                    #[inline(always)]
+                    |all| starts(all.wrapping_add(self.column), IN_RESIDUAL),
+                );
             }
             tile.store(starts(output, IN_OUTPUT));
         }
     }
+}
+
+/// Whether the elements of a row come in contiguous runs of [`RUN`], but for a last, shorter one.
+#[inline(always)]
+fn has_runs(strides: &[isize]) -> bool {
+    let is_contiguous = |run: &[isize; RUN]| run[..RUN - 1].iter().all(|&stride| stride == 1);
+    strides.as_ptr() == UNIT_STRIDES.as_ptr() || strides.as_chunks().0.iter().all(is_contiguous)
 }
 
 /// Where each row of a tile starts. A plain loop is inlined in every build, and `array::from_fn` is not.

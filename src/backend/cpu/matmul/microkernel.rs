@@ -4,6 +4,7 @@
 #[cfg(target_arch = "x86_64")]
 use super::inline_asm::{try_add_row, try_unrolled_loop};
 use super::operands::{LoopState, Panels, Prefetch};
+use crate::backend::cpu::epilogue::BoundEpilogue;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
 use crate::backend::cpu::narrow::Weight;
@@ -11,9 +12,12 @@ use crate::backend::cpu::simd::{load, load_masked, prefetch, store, store_masked
 use crate::backend::cpu::vector::Vector;
 use crate::compile::kernel::Clamp;
 
+/// A narrow tile has little arithmetic in a step, so it takes this many at once where it can.
+pub(super) const RUN: usize = 4;
+
 /// `ROWS` rows of the result, each `VECTORS` vectors wide.
 #[derive(Clone, Copy)]
-pub(super) struct Tile<I: Isa, const ROWS: usize, const VECTORS: usize> {
+pub(crate) struct Tile<I: Isa, const ROWS: usize, const VECTORS: usize> {
     isa: I,
     sums: [[I::Vector; VECTORS]; ROWS],
     /// The lanes of each row's last vector that are part of the result.
@@ -24,18 +28,19 @@ pub(super) struct Tile<I: Isa, const ROWS: usize, const VECTORS: usize> {
 #[allow(clippy::needless_range_loop)]
 impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     #[inline(always)]
-    pub(super) fn zeros(isa: I, width: usize) -> Self {
-        Self {
-            isa,
-            sums: [[isa.splat(0.0); VECTORS]; ROWS],
-            last: width - (VECTORS - 1) * I::LANES,
-        }
+    pub(crate) fn zeros(isa: I, width: usize) -> Self {
+        Self::of(isa, [[isa.splat(0.0); VECTORS]; ROWS], width)
+    }
+
+    #[inline(always)]
+    pub(crate) fn of(isa: I, sums: [[I::Vector; VECTORS]; ROWS], width: usize) -> Self {
+        Self { isa, sums, last: width - (VECTORS - 1) * I::LANES }
     }
 
     /// # Safety
     /// Each row is readable for the tile's width.
     #[inline(always)]
-    pub(super) unsafe fn combine(
+    pub(crate) unsafe fn combine(
         &mut self,
         rows: [*const f32; ROWS],
         op: impl Fn(I::Vector, I::Vector) -> I::Vector,
@@ -54,7 +59,7 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     /// # Safety
     /// The values are readable for the tile's width.
     #[inline(always)]
-    pub(super) unsafe fn combine_broadcast(
+    unsafe fn combine_broadcast(
         &mut self,
         values: *const f32,
         op: impl Fn(I::Vector, I::Vector) -> I::Vector,
@@ -82,12 +87,85 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
         }
     }
 
+    /// Adds each of the rows times the same factors.
+    ///
+    /// # Safety
+    /// All are readable for the tile's width.
+    #[inline(always)]
+    pub(crate) unsafe fn add_scaled(&mut self, rows: [*const f32; ROWS], factors: *const f32) {
+        for vector in 0..VECTORS {
+            // SAFETY: passed on from the caller.
+            unsafe {
+                let factor = self.vector_of(factors, vector);
+                for row in 0..ROWS {
+                    let term = self.vector_of(rows[row], vector);
+                    self.sums[row][vector] = term.mul_add(factor, self.sums[row][vector]);
+                }
+            }
+        }
+    }
+
+    /// Applies all of an epilogue but its `other_activation`. The tile starts at `column` in the
+    /// per-column buffers, and `residual` gives its rows in the residual's buffer.
+    ///
+    /// # Safety
+    /// The buffers have those elements.
+    #[inline(always)]
+    pub(crate) unsafe fn finish(
+        &mut self,
+        epilogue: &BoundEpilogue,
+        column: usize,
+        residual: impl FnOnce(*const f32) -> [*const f32; ROWS],
+    ) {
+        let isa = self.isa;
+        // SAFETY: passed on from the caller.
+        unsafe {
+            if let Some(bias) = epilogue.bias {
+                self.combine_broadcast(
+                    bias.as_ptr().add(column),
+                    #[inline(always)]
+                    |a, b| a + b,
+                );
+            }
+            if let Some(scale) = epilogue.scale {
+                self.combine_broadcast(
+                    scale.as_ptr().add(column),
+                    #[inline(always)]
+                    |a, b| a * b,
+                );
+            }
+            if let Some(shift) = epilogue.shift {
+                self.combine_broadcast(
+                    shift.as_ptr().add(column),
+                    #[inline(always)]
+                    |a, b| a + b,
+                );
+            }
+            if let Some((all, _)) = epilogue.residual {
+                let rows = residual(all.as_ptr());
+                match epilogue.gates {
+                    true => self.combine(
+                        rows,
+                        #[inline(always)]
+                        |a, b| math::gated(isa, a, b),
+                    ),
+                    false => self.combine(
+                        rows,
+                        #[inline(always)]
+                        |a, b| a + b,
+                    ),
+                }
+            }
+        }
+        self.clamp(epilogue.clamp);
+    }
+
     /// Adds the outer product of element `at` of the `rows` and row `k` of the panels.
     ///
     /// # Safety
     /// Each row has that element, and `VECTORS` vectors of panels have that row.
     #[inline(always)]
-    pub(super) unsafe fn rank1_update<T: Weight>(
+    pub(crate) unsafe fn rank1_update<T: Weight>(
         &mut self,
         rows: &[*const f32; ROWS],
         at: isize,
@@ -120,7 +198,8 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     /// element of A's rows to the next. The rows of B are `ldb` apart.
     ///
     /// The loop is deliberately plain. Unrolled, the compiler keeps a pointer for each row and
-    /// iteration in memory, and nested, it may store the sums at each step.
+    /// iteration in memory, and nested, it may store the sums at each step. The exception is `has_runs`,
+    /// which says that all strides but every [`RUN`]th are 1.
     ///
     /// # Safety
     /// As for `rank1_update`, at every step.
@@ -130,6 +209,7 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
         (rows, strides): (&[*const f32; ROWS], &[isize]),
         (mut b, ldb): (Panels<T>, isize),
         fetch: Prefetch,
+        has_runs: bool,
     ) {
         #[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
         let mut state = LoopState { at: 0, strides, b: b.start.cast(), fetch };
@@ -138,8 +218,22 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
             // SAFETY: passed on from the caller.
             unsafe { try_unrolled_loop(self.isa, &mut self.sums, (rows, ldb), &mut state) };
         }
-        let LoopState { mut at, strides, b: start, mut fetch } = state;
+        let LoopState { mut at, mut strides, b: start, mut fetch } = state;
         b.start = start.cast();
+        if has_runs && ldb == I::PANEL as isize {
+            let runs;
+            (runs, strides) = strides.as_chunks::<RUN>();
+            for run in runs {
+                prefetch(fetch.start);
+                fetch.start = fetch.start.wrapping_add(RUN * fetch.step);
+                for step in 0..RUN {
+                    // SAFETY: passed on from the caller.
+                    unsafe { self.rank1_update(rows, at.wrapping_add(step as isize), b, step) };
+                }
+                at = at.wrapping_add(run[RUN - 1] + RUN as isize - 1);
+                b.start = b.start.wrapping_add(RUN * I::PANEL);
+            }
+        }
         for &stride in strides {
             prefetch(fetch.start);
             fetch.start = fetch.start.wrapping_add(fetch.step);
@@ -150,7 +244,7 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     }
 
     #[inline(always)]
-    pub(super) fn add(&mut self, other: &Self) {
+    pub(crate) fn add(&mut self, other: &Self) {
         for row in 0..ROWS {
             for vector in 0..VECTORS {
                 self.sums[row][vector] += other.sums[row][vector];
@@ -159,7 +253,7 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     }
 
     #[inline(always)]
-    pub(super) fn map(&mut self, function: impl Fn(I::Vector) -> I::Vector) {
+    pub(crate) fn map(&mut self, function: impl Fn(I::Vector) -> I::Vector) {
         for row in 0..ROWS {
             for vector in 0..VECTORS {
                 self.sums[row][vector] = function(self.sums[row][vector]);
@@ -168,7 +262,7 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     }
 
     #[inline(always)]
-    pub(super) fn clamp(&mut self, [low, high]: Clamp) {
+    pub(crate) fn clamp(&mut self, [low, high]: Clamp) {
         let isa = self.isa;
         if let Some(low) = low {
             self.map(
@@ -187,7 +281,7 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     /// # Safety
     /// Each row is writable for the tile's width.
     #[inline(always)]
-    pub(super) unsafe fn store(&self, rows: [*const f32; ROWS]) {
+    pub(crate) unsafe fn store(&self, rows: [*const f32; ROWS]) {
         for row in 0..ROWS {
             for vector in 0..VECTORS {
                 let (sums, to) =

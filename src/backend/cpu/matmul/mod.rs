@@ -13,13 +13,13 @@ mod gemv;
 #[cfg(target_arch = "x86_64")]
 mod inline_asm;
 pub(super) mod macrokernel;
-mod microkernel;
+pub(super) mod microkernel;
 pub(super) mod operands;
 mod outliers;
 pub(super) mod pack;
 mod pack_block;
 mod streaming;
-mod transpose;
+pub(super) mod transpose;
 #[cfg(target_arch = "x86_64")]
 mod transpose_panel;
 mod winograd;
@@ -31,7 +31,9 @@ use super::frame::Frame;
 use super::isa::Isa;
 use super::simd::CACHE_LINE;
 use super::strided::assert_within;
-use super::threads::{MAX_SCRATCH_ROWS, SharedOutput, TASKS_PER_THREAD, Team};
+use super::threads::partition::{product_grid, share, share_of, tasks_per_thread};
+use super::threads::{MAX_SCRATCH_ROWS, SharedOutput, Team};
+use crate::compile::Layout;
 use crate::compile::kernel::MatMul;
 use crate::tensor::DType;
 use gemm::{MC, NC};
@@ -43,8 +45,20 @@ const FLOATS_IN_L1: usize = 8 << 10;
 pub(super) fn scratch_rows(matmul: &MatMul) -> usize {
     match matmul {
         MatMul { winograd_size: Some(_), .. } => MAX_SCRATCH_ROWS,
-        MatMul { unpacked: Some(_), .. } => 184,
-        _ => 0,
+        MatMul { unpacked: Some(_), .. } => 188,
+        MatMul { b_dtype: DType::F32, .. } => 0,
+        _ => 72,
+    }
+}
+
+/// From so many rows on, a product spends little of its time on fetching or preparing its weights.
+pub(super) fn worthwhile_rows(matmul: &MatMul, layout: &Layout) -> usize {
+    let weights = layout.size(matmul.k).saturating_mul(layout.size(matmul.n));
+    match matmul {
+        MatMul { winograd_size: Some(_), .. } => 384,
+        MatMul { unpacked: Some(_), .. } => MC,
+        _ if weights > 4 * FLOATS_IN_L1 => 16 * MR,
+        _ => 4 * MR,
     }
 }
 
@@ -57,7 +71,7 @@ pub(super) fn run<I: Isa>(
     team: &mut Team,
 ) {
     let output = bytemuck::cast_slice_mut(output);
-    match frame.size(matmul.batch) * frame.size(matmul.m) {
+    match frame.size(matmul.batch) * frame.size(matmul.whole_m) {
         _ if matmul.is_batch_invariant => streaming::run(isa, matmul, frame, output, team),
         1 if matmul.is_dense && matmul.b_dtype == DType::F32 => {
             gemv::run::<I, f32>(isa, matmul, frame, output, team)
@@ -104,12 +118,15 @@ fn run_blocks<I: Isa>(isa: I, matmul: &MatMul, frame: &Frame, output: &mut [f32]
     assert!(per_column.iter().flatten().all(|row| row.len() >= columns));
     let packed_bytes = batch * k * n.next_multiple_of(I::PANEL) * matmul.b_dtype.size();
     let b = &frame.buffer(matmul.b)[..if matmul.unpacked.is_none() { packed_bytes } else { 0 }];
+    // The widest tiles have enough arithmetic in a step to wait for L2, which holds rows this far apart.
+    let usual_stride = if I::LANES == 16 { 512 } else { 0 };
     // With a cache line for each step along `k`, a tile's lines of a large A would evict each other.
     let stride =
         matmul.k_offsets.axes.last().map_or(0, |axis| frame.signed(axis.stride).unsigned_abs());
     let packs_a = matmul.unpacked.is_some()
         && n > nr::<I>()
-        && (stride >= CACHE_LINE && k.saturating_mul(stride) > FLOATS_IN_L1);
+        && (stride >= CACHE_LINE && k.saturating_mul(stride) > FLOATS_IN_L1)
+        && stride > usual_stride;
     let ldb = matmul.unpacked.as_ref().filter(|_| k > 0).and_then(|unpacked| {
         let ([rows], 1) = (&unpacked.rows.axes[..], frame.signed(unpacked.column_stride)) else {
             return None;
@@ -117,7 +134,7 @@ fn run_blocks<I: Isa>(isa: I, matmul: &MatMul, frame: &Frame, output: &mut [f32]
         let (ldb, length) = (frame.signed(rows.stride), frame.buffer::<f32>(matmul.b).len());
         assert_within(&[&unpacked.matrices, &unpacked.rows], frame, n - 1, length);
         // Packing B pays only if many tiles would each read its rows at a long stride.
-        let is_near = ldb.unsigned_abs() <= MAX_NR || m <= 16 * MR;
+        let is_near = ldb.unsigned_abs() <= MAX_NR.max(usual_stride) || m <= 16 * MR;
         (is_near && n.is_multiple_of(I::LANES)).then_some(ldb)
     });
     let output = SharedOutput::new(output);
@@ -129,30 +146,34 @@ fn run_blocks<I: Isa>(isa: I, matmul: &MatMul, frame: &Frame, output: &mut [f32]
 
     let cost = cost(matmul, frame);
     let threads = team.threads_for(cost);
-    // Each block packs its own operands, so there should be few blocks.
-    let each = if matmul.unpacked.is_some() { 1 } else { TASKS_PER_THREAD };
-    let wanted = if threads > 1 { (each * threads).div_ceil(batch) } else { 1 };
-    let (mut row_parts, mut column_parts) = (m.div_ceil(MC), n.div_ceil(NC));
-    // Each block reads its rows and its columns, and the columns are weights from memory. So
-    // blocks about twice as tall as wide read the least.
-    while row_parts * column_parts < wanted {
-        match n / column_parts > MAX_NR && n * row_parts * 2 > m * column_parts {
-            true => column_parts *= 2,
-            false => row_parts *= 2,
+    let unit = if n >= 4 * threads * MAX_NR { MAX_NR } else { I::PANEL };
+    let [row_parts, column_parts] = match threads {
+        1 => [1, 1],
+        _ => product_grid([batch, m, n], unit, threads),
+    };
+    // Each task packs its own operands and reads its own weights, so it should stay large.
+    let mut pieces = [1, 1];
+    for _ in 0..tasks_per_thread(cost, threads * batch).ilog2() {
+        if m / (row_parts * pieces[0]) > MC {
+            pieces[0] *= 2;
+        } else if matmul.unpacked.is_none() && n / (column_parts * pieces[1]) >= 2 * MAX_NR {
+            pieces[1] *= 2;
         }
     }
-    if !(batch * column_parts).is_multiple_of(threads) {
-        row_parts = row_parts.next_multiple_of(threads);
-    }
-    let rows = m.div_ceil(row_parts).next_multiple_of(MR);
-    let columns = n.div_ceil(column_parts).next_multiple_of(MAX_NR);
-    let (row_blocks, column_blocks) = (m.div_ceil(rows), n.div_ceil(columns));
-    team.for_each(cost, batch * row_blocks * column_blocks, |task, scratch| {
-        let (matrix, task) =
-            (task / (row_blocks * column_blocks), task % (row_blocks * column_blocks));
-        let (row, column) = (task / column_blocks * rows, task % column_blocks * columns);
-        let rows = matrix * m + row..matrix * m + m.min(row + rows);
-        // SAFETY: the ranges lie within the sizes, and no other task has this block.
-        unsafe { gemm.run_block(isa, matrix, rows, column..n.min(column + columns), scratch) };
+    let (each, blocks) = (pieces[0] * pieces[1], row_parts * column_parts);
+    team.spread(threads, batch * blocks * each, move |task, _, scratch| {
+        let (matrix, block, piece) = (task / each / blocks, task / each % blocks, task % each);
+        let rows = share(m, row_parts, block / column_parts);
+        let columns = share_of(&(0..n), unit, column_parts, block % column_parts);
+        let rows = share_of(&rows, MR, pieces[0], piece / pieces[1]);
+        let columns = share_of(&columns, MAX_NR, pieces[1], piece % pieces[1]);
+        let counts = [rows.len().div_ceil(MC), columns.len().div_ceil(NC)];
+        for rows in (0..counts[0]).map(|index| share_of(&rows, MR, counts[0], index)) {
+            let rows = matrix * m + rows.start..matrix * m + rows.end;
+            for columns in (0..counts[1]).map(|at| share_of(&columns, MAX_NR, counts[1], at)) {
+                // SAFETY: the ranges lie within the sizes, and no other task has this block.
+                unsafe { gemm.run_block(isa, matrix, rows.clone(), columns, scratch) };
+            }
+        }
     });
 }

@@ -11,7 +11,8 @@ use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::narrow::{HighHalves, Weight, with_weight_type};
 use crate::backend::cpu::simd::{CACHE_LINE, load_masked, prefetch, store_masked};
-use crate::backend::cpu::threads::{SharedOutput, TASKS_PER_THREAD, Team};
+use crate::backend::cpu::threads::partition::{share_of, tasks_per_thread};
+use crate::backend::cpu::threads::{SharedOutput, Team};
 use crate::backend::cpu::vector::Vector;
 use crate::compile::kernel::MatMul;
 use std::hint::black_box;
@@ -71,10 +72,12 @@ pub(super) fn run<I: Isa>(
         matmul.is_dense
             && (m == 1 || matches!(matmul.a.axes[..], [rows] if frame.size(rows.stride) == k))
     );
-    let (cost, panels) = (cost(matmul, frame), n.div_ceil(I::PANEL));
+    // With few rows, a core waits for memory as long as it would compute with this many.
+    let cost = cost(matmul, frame).max(16 * k * n);
+    let panels = n.div_ceil(I::PANEL);
     let (row_blocks, threads) = (m.div_ceil(BLOCK_ROWS), team.threads_for(cost));
     // Each task starts its streams anew, which shows when reading is all the work.
-    let each = if m > tile_rows::<I>() && threads > 1 { TASKS_PER_THREAD } else { 1 };
+    let each = if m > tile_rows::<I>() { tasks_per_thread(cost, threads) } else { 1 };
     let (parts, epilogue) =
         (panels.min(threads * each), BoundEpilogue::new(&matmul.epilogue, frame));
     with_weight_type!(matmul.b_dtype, T => {
@@ -85,7 +88,7 @@ pub(super) fn run<I: Isa>(
             k,
             n,
         };
-        team.for_each(cost, parts * row_blocks, |task, _| {
+        team.spread(threads, parts * row_blocks, |task, _, _| {
             let (rows, own) = (part(0..m, row_blocks, task % row_blocks), part(0..panels, parts, task / row_blocks));
             let columns = own.start * I::PANEL..n.min(own.end * I::PANEL);
             // SAFETY: the ranges lie within the sizes, and no other task has this block.
@@ -107,7 +110,7 @@ pub(super) fn run<I: Isa>(
 /// One of `count` parts of a range, whose lengths differ by at most 1.
 #[inline(always)]
 fn part(whole: Range<usize>, count: usize, index: usize) -> Range<usize> {
-    whole.start + whole.len() * index / count..whole.start + whole.len() * (index + 1) / count
+    share_of(&whole, 1, count, index)
 }
 
 impl<T: Weight> Product<'_, T> {

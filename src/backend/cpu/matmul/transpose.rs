@@ -33,17 +33,23 @@ pub(super) fn transpose<I: Isa, T: Packable>(
             square[row] = unsafe { T::load_first(isa, from, length) };
         }
     }
-    // Each perfect shuffle moves one bit of the row's index into the lane's.
-    for _ in 0..I::LANES.ilog2() {
-        let before = square;
-        for pair in 0..I::LANES / 2 {
-            (square[2 * pair], square[2 * pair + 1]) =
-                before[pair].interleave(before[pair + I::LANES / 2]);
-        }
-    }
+    transpose_square::<I>(&mut square);
     for position in 0..I::LANES {
         if position < length {
             T::store(isa, square[position], &mut to[places[position]..]);
+        }
+    }
+}
+
+/// Transposes the first `LANES` vectors.
+#[inline(always)]
+pub(crate) fn transpose_square<I: Isa>(square: &mut [I::Vector; CACHE_LINE]) {
+    // Each perfect shuffle moves one bit of the row's index into the lane's.
+    for _ in 0..I::LANES.ilog2() {
+        let before = *square;
+        for pair in 0..I::LANES / 2 {
+            (square[2 * pair], square[2 * pair + 1]) =
+                before[pair].interleave(before[pair + I::LANES / 2]);
         }
     }
 }

@@ -9,6 +9,7 @@
 use super::gemm::{MC, cost};
 use super::macrokernel::{IN_A, IN_OUTPUT, IN_RESIDUAL};
 use super::macrokernel::{MAX_NR, MacroKernel, NextPanels, RowOffsets, UNIT_STRIDES};
+use super::microkernel::Tile;
 use super::operands::{Gemm, Panels};
 use super::outliers::{self, Energies, Exceptions, OutputMask};
 use crate::backend::cpu::isa::Isa;
@@ -40,9 +41,12 @@ pub(super) fn try_run<I: Isa>(isa: I, gemm: &Gemm, team: &mut Team) -> bool {
         return false;
     };
     let (m, channels, n) = (frame.size(matmul.m), frame.size(matmul.k) / 9, frame.size(matmul.n));
-    let Some([patches, per_block]) = patches_if_faster([m, height, width, channels, n]) else {
+    let whole_m = frame.size(matmul.whole_m);
+    let Some([all_patches, per_block]) = patches_if_faster([whole_m, height, width, channels, n])
+    else {
         return false;
     };
+    let patches = all_patches / (whole_m / (height * width)) * (m / (height * width));
     let strides = |view| PixelStrides::of(view, gemm, width);
     let residual =
         gemm.epilogue.residual.map_or(PixelStrides::default(), |residual| strides(residual.1));
@@ -56,7 +60,7 @@ pub(super) fn try_run<I: Isa>(isa: I, gemm: &Gemm, team: &mut Team) -> bool {
     if !(blocks * groups).is_multiple_of(threads) {
         blocks = blocks.next_multiple_of(threads).min(patches);
     }
-    team.for_each(cost, blocks * groups, |task, scratch| {
+    team.spread(threads, blocks * groups, |task, _, scratch| {
         let (block, group) = (task / groups, task % groups);
         let columns = [group, group + 1].map(|group| n.min(strips * group / groups * COLUMNS));
         let patches = patches * block / blocks..patches * (block + 1) / blocks;
@@ -380,7 +384,7 @@ impl Winograd<'_> {
         isa.vectorize(
             #[inline(always)]
             || {
-                for (index, &[_, start, residual, height, width]) in patches.iter().enumerate() {
+                for (index, patch @ &[_, start, _, height, width]) in patches.iter().enumerate() {
                     let place = |y, x| start.wrapping_add_signed(self.strides[IN_OUTPUT].to(y, x));
                     let empty = empty[index];
                     for column in columns.clone().step_by(I::LANES) {
@@ -396,24 +400,37 @@ impl Winograd<'_> {
                         }
                         for x in 0..width {
                             let values = output_transform(isa, column_of::<I>(&grid, x));
-                            for (y, value) in values.into_iter().enumerate().take(height) {
-                                let residual = residual
-                                    .wrapping_add_signed(self.strides[IN_RESIDUAL].to(y, x));
-                                let mut value = [value];
-                                if empty != 0 && outliers::has(empty, y, x) {
-                                    // A product, so that a NaN among the weights still shows.
-                                    value[0] *= isa.splat(0.0);
+                            // Past the edge the last row repeats, and is stored twice.
+                            let mut sums = [[values[0]], [values[1]], [values[2]], [values[3]]];
+                            if height < 4 || empty != 0 {
+                                for y in 0..4 {
+                                    if y >= height {
+                                        sums[y] = sums[y - 1];
+                                    } else if outliers::has(empty, y, x) {
+                                        // A product, so that a NaN among the weights still shows.
+                                        sums[y][0] *= isa.splat(0.0);
+                                    }
                                 }
-                                epilogue.apply_to_vectors(
-                                    isa,
-                                    &mut value,
-                                    [column, residual + column],
-                                    I::LANES,
-                                );
-                                // SAFETY: the views were checked, and the columns are whole vectors.
-                                unsafe {
-                                    store::<I>(value[0], output.as_ptr().add(place(y, x) + column))
+                            }
+                            let rows = |all: *const f32, which: usize| {
+                                let top = all.wrapping_add(patch[which] + column);
+                                let at = |y: usize| {
+                                    top.wrapping_offset(
+                                        self.strides[which].to(y.min(height - 1), x),
+                                    )
                                 };
+                                [at(0), at(1), at(2), at(3)]
+                            };
+                            let mut tile = Tile::of(isa, sums, I::LANES);
+                            // SAFETY: the views were checked, and the columns are whole vectors.
+                            unsafe {
+                                tile.finish(
+                                    epilogue,
+                                    column,
+                                    #[inline(always)]
+                                    |all| rows(all, IN_RESIDUAL),
+                                );
+                                tile.store(rows(output.as_ptr(), IN_OUTPUT));
                             }
                         }
                     }
