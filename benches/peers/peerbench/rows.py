@@ -6,9 +6,18 @@ from typing import Literal
 
 from . import paths
 
-CONVOLUTIONAL = {"nature", "resnet50", "mobilenet"}
+CONVOLUTIONAL = {"nature", "impala", "resnet50", "mobilenet"}
 # Not a plain list of layers, so a side that reads no ONNX would need it written by hand.
-BRANCHING = {"resnet50", "mobilenet", "minilm", "distilgpt2", "smollm2"}
+BRANCHING = {
+    "lstm",
+    "impala",
+    "transformer",
+    "resnet50",
+    "mobilenet",
+    "minilm",
+    "distilgpt2",
+    "smollm2",
+}
 VERBS = {"train": "train step"}
 
 MemoryKind = Literal["private", "resident"]
@@ -219,6 +228,7 @@ def is_limit(row: Row) -> bool:
 
 
 ORT_ALONE = ("ort",)
+INFERENCE_ENGINES = ("ort", "openvino")
 PYTORCH = ("pytorch",)
 OWN_F32 = ("steadygraph",)
 OWN_RUST = ("steadygraph from Rust",)
@@ -231,14 +241,15 @@ DISTURBED = ControlRow(
 CROWDED = ControlRow("control-crowd", "eight workers on two cores", "one thread each", 0.95)
 
 ROWS: list[Row] = [
-    SpeedRow("run", "cartpole", batch=1, target=10),
-    SpeedRow("run", "taxi", batch=1, target=10),
-    SpeedRow("run", "humanoid", batch=1, target=1.5),
+    SpeedRow("run", "cartpole", batch=1, target=20),
+    SpeedRow("run", "taxi", batch=1, target=25),
+    SpeedRow("run", "humanoid", batch=1, target=2),
     SpeedRow("run", "cartpole", batch=256, target=2),
     SpeedRow("run", "humanoid", batch=256, target=1.15),
-    SpeedRow("run", "nature", batch=1, target=1.2),
-    SpeedRow("run", "nature", batch=32, target=1.2),
-    SpeedRow("run", "resnet50", batch=1, target=1.1),
+    SpeedRow("run", "nature", batch=1, target=1.3),
+    SpeedRow("run", "nature", batch=32, target=1.3),
+    SpeedRow("run", "resnet50", batch=1, target=1.3),
+    SpeedRow("run", "mobilenet", batch=1, target=1.2, rivals=INFERENCE_ENGINES),
     SpeedRow("run", "minilm", batch=1, target=1.1, rivals=ORT_ALONE),
     SpeedRow("run", "distilgpt2", batch=1, target=1.1, rivals=ORT_ALONE),
     SpeedRow("restore", "cartpole", batch=None, target=1.5, against=("candle", "rten")),
@@ -250,19 +261,26 @@ ROWS: list[Row] = [
     SpeedRow("train", "cartpole", batch=64, target=4),
     SpeedRow("train", "humanoid", batch=256, target=2),
     SpeedRow("train", "nature", batch=32, target=2),
-    SpeedRow("train", "resnet50", batch=8, target=1.2),
+    SpeedRow("train", "resnet50", batch=8, target=1.5),
     SpeedRow("rollout", "cartpole", batch=1, target=100, rivals=ORT_ALONE),
     SpeedRow("rollout", "cartpole", batch=256, target=4, rivals=ORT_ALONE),
     SolveRow(target=10),
     *(
-        SpeedRow("run", network, batch, target=1, rivals=ORT_ALONE)
+        SpeedRow("run", network, batch, target=1, rivals=INFERENCE_ENGINES)
         for network, batches in [
+            ("locomotion", [1, 4096]),
+            ("lstm", [1, 64]),
+            ("impala", [1, 64]),
+            ("transformer", [1, 64]),
             ("width100", [3, 17, 1000]),
             ("width400", [3, 17, 1000]),
             ("nature", [3]),
-            ("mobilenet", [1]),
         ]
         for batch in batches
+    ),
+    *(
+        SpeedRow("train", network, batch, target=1, rivals=PYTORCH)
+        for network, batch in [("locomotion", 4096), ("impala", 32), ("transformer", 64)]
     ),
     *(
         SpeedRow("run", network, batch, target=1, rivals=HELD_TO_AVX2, avx2=True)

@@ -44,6 +44,53 @@ def _nature() -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), *_mlp([64 * 7 * 7, 512, 6], nn.ReLU))
 
 
+class _Lstm(nn.Module):
+    """One step of a recurrent policy, which also gives its next state."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.memory = nn.LSTM(48, 256)
+        self.head = nn.Sequential(*_mlp([256, 128, 12], nn.ELU))
+
+    def forward(self, x: torch.Tensor, *state: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        y, (h, c) = self.memory(x[None], tuple(part[None] for part in state))
+        return self.head(y[0]), h[0], c[0]
+
+
+class _ImpalaBlock(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(channels, channels, 3, padding=1)
+        self.second = nn.Conv2d(channels, channels, 3, padding=1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.second(self.first(x.relu()).relu())
+
+
+def _impala() -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise([3, 16, 32, 32]):
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.MaxPool2d(3, 2, 1)]
+        layers += [_ImpalaBlock(outputs), _ImpalaBlock(outputs)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.ReLU(), *_mlp([32 * 8 * 8, 256, 15], nn.ReLU))
+
+
+class _Transformer(nn.Module):
+    """A policy that attends to its last 32 observations."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed, self.head = nn.Linear(48, 128), nn.Linear(128, 12)
+        layers = [
+            nn.TransformerEncoderLayer(128, 4, 512, 0.0, "gelu", batch_first=True, norm_first=True)
+            for _ in range(3)
+        ]
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(self.layers(self.embed(x))[:, -1])
+
+
 class _MiniLm(nn.Module):
     def __init__(self) -> None:
         from transformers import BertConfig, BertModel
@@ -103,6 +150,13 @@ NETWORKS = {
         lambda: nn.Sequential(*_mlp([235, 512, 256, 128, 12], nn.ELU)),
         lambda batch: torch.randn(batch, 235),
     ),
+    "lstm": Network(
+        _Lstm,
+        lambda batch: torch.randn(batch, 48),
+        lambda batch: [torch.randn(batch, 256).tanh() for _ in range(2)],
+    ),
+    "impala": Network(_impala, lambda batch: torch.rand(batch, 3, 64, 64)),
+    "transformer": Network(_Transformer, lambda batch: torch.randn(batch, 32, 48)),
     "nature": Network(_nature, lambda batch: torch.rand(batch, 4, 84, 84)),
     "resnet50": Network(torchvision.models.resnet50, lambda batch: torch.randn(batch, 3, 224, 224)),
     "minilm": Network(_MiniLm, lambda batch: torch.randint(30522, (batch, 128))),

@@ -20,9 +20,10 @@ def _compile(core: ov.Core, path: str, task: Task) -> ov.CompiledModel:
 
 
 def run(task: Task) -> Work:
-    """Reuse one request, with its input set once and its output left in place."""
+    """Reuse one request, with its inputs set once and its output left in place."""
     request = _compile(ov.Core(), task.frozen[0], task).create_infer_request()
-    request.set_input_tensor(ov.Tensor(task.input))
+    for index, array in enumerate([task.input, *task.more]):
+        request.set_input_tensor(index, ov.Tensor(array))
     return Work(partial(request.infer, share_outputs=True), lambda result: result[0])
 
 
