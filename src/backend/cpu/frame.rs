@@ -15,6 +15,41 @@ use std::ptr::NonNull;
 
 const NO_MEMORY: NonNull<[u8]> = NonNull::slice_from_raw_parts(NonNull::dangling(), 0);
 
+/// Some floats of a buffer, looked up ahead of the runs at one layout.
+pub(super) struct Place {
+    space: Space,
+    floats: Range<usize>,
+}
+
+impl Place {
+    /// A state has none, since it moves from run to run.
+    pub(super) fn of(
+        program: &Program,
+        layout: &Layout,
+        buffer: BufferId,
+        floats: Range<usize>,
+    ) -> Option<Self> {
+        let start = match program.spaces[buffer] {
+            Space::Input(_) => 0,
+            Space::Arena | Space::Bank | Space::Constants => {
+                let extent = layout.byte_range(buffer);
+                assert!(floats.end <= (extent.padded_end() - extent.start) / size_of::<f32>());
+                extent.start / size_of::<f32>()
+            }
+            _ => return None,
+        };
+        Some(Self {
+            space: program.spaces[buffer],
+            floats: start + floats.start..start + floats.end,
+        })
+    }
+
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let (own, theirs) = (&self.floats, &other.floats);
+        self.space == other.space && own.start.max(theirs.start) < own.end.min(theirs.end)
+    }
+}
+
 /// Dereferences to its [`Layout`], which has the run's sizes.
 pub(super) struct Frame<'a> {
     layout: &'a Layout,
@@ -176,19 +211,39 @@ impl<'a> Frame<'a> {
         if let Some(&place) = self.relocated.get(buffer) {
             return place;
         }
-        let space = self.memories[match self.spaces[buffer] {
+        let space = match self.spaces[buffer] {
+            Space::Slab { whole, item_bytes } => return self.slab(whole, self.size(item_bytes)),
+            space => self.memory(space),
+        };
+        if matches!(self.spaces[buffer], Space::Input(_)) {
+            return space;
+        }
+        let extent = self.layout.byte_range(buffer);
+        part_of(space, extent.start..extent.padded_end())
+    }
+
+    #[inline(always)]
+    fn memory(&self, space: Space) -> NonNull<[u8]> {
+        self.memories[match space {
             Space::Arena => 0,
             Space::Bank => 1,
             Space::Constants => 2,
             Space::State => 3,
             Space::Local => 4,
-            Space::Slab { whole, item_bytes } => return self.slab(whole, self.size(item_bytes)),
             Space::Input(position) => {
                 return self.inputs[position].as_bytes().unwrap_or_default().into();
             }
-        }];
-        let extent = self.layout.byte_range(buffer);
-        part_of(space, extent.start..extent.padded_end())
+            Space::Slab { .. } => return NO_MEMORY,
+        }]
+    }
+
+    /// The caller must keep what it writes there apart from what it reads.
+    #[inline(always)]
+    pub(super) fn floats_at(&self, place: &Place) -> NonNull<[f32]> {
+        let (memory, Range { start, end }) = (self.memory(place.space), place.floats.clone());
+        assert!(end <= memory.len() / size_of::<f32>());
+        // SAFETY: the range lies in the memory, which is aligned for any buffer of floats.
+        NonNull::slice_from_raw_parts(unsafe { memory.cast::<f32>().add(start) }, end - start)
     }
 
     #[inline(never)]

@@ -102,6 +102,11 @@ pub(super) fn sigmoid<I: Isa>(isa: I, x: I::Vector) -> I::Vector {
     isa.splat(1.0) / (isa.splat(1.0) + exp(isa, -x))
 }
 
+#[inline(always)]
+pub(super) fn elu<I: Isa>(isa: I, x: I::Vector) -> I::Vector {
+    x.simd_le(isa.splat(0.0)).select(exp(isa, x) - isa.splat(1.0), x)
+}
+
 /// An odd function that tends to ±1, as `x P(x²) / Q(x²)`. At `limit` that is well above 1.
 #[inline(always)]
 fn saturating_ratio<I: Isa, const N: usize>(
@@ -182,9 +187,7 @@ pub(super) fn apply_in_place<I: Isa>(isa: I, op: UnaryOp, values: &mut [f32]) {
             UnaryOp::Sigmoid => by_vector!(x => sigmoid(isa, x)),
             UnaryOp::Erf => by_vector!(x => erf(isa, x)),
             UnaryOp::Gelu => by_vector!(x => gelu(isa, x)),
-            UnaryOp::Elu => {
-                by_vector!(x => x.simd_le(isa.splat(0.0)).select(exp(isa, x) - isa.splat(1.0), x));
-            }
+            UnaryOp::Elu => by_vector!(x => elu(isa, x)),
             UnaryOp::Log | UnaryOp::Log1p | UnaryOp::Sin | UnaryOp::Cos => {
                 values.iter_mut().for_each(|value| *value = op.on_float(*value));
             }

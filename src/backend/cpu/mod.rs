@@ -43,6 +43,7 @@ use elementwise::{map, map_sum, update};
 use frame::Frame;
 use isa::{AnyIsa, Isa, with_isa};
 use matmul::pack;
+use matmul::row_layers::RowLayers;
 use threads::{MIN_SCRATCH_ROWS, ScratchRow, Team, ThreadPool};
 
 pub(crate) struct Cpu {
@@ -61,7 +62,13 @@ impl Cpu {
     }
 
     #[inline]
-    fn run(&self, program: &Program, layout: &Layout, memory: RunMemory<'_>) -> Result<()> {
+    fn run(
+        &self,
+        program: &Program,
+        layout: &Layout,
+        row_layers: &RowLayers,
+        memory: RunMemory<'_>,
+    ) -> Result<()> {
         let (mut frame, scratch) = Frame::new(program, layout, memory);
         #[cfg(test)]
         if let Some(fence) = guard_pages::FENCE.get() {
@@ -71,7 +78,17 @@ impl Cpu {
         if layout.has_microbatches {
             return with_isa!(self.isa, isa => microbatch::run_program(isa, program, &mut frame, &mut team));
         }
-        with_isa!(self.isa, isa => run_kernels(isa, &program.kernels, &mut frame, &mut team))
+        let (before, after) = (
+            &program.kernels[..row_layers.kernels.start],
+            &program.kernels[row_layers.kernels.end..],
+        );
+        with_isa!(self.isa, isa => {
+            if !before.is_empty() {
+                run_kernels(isa, before, &mut frame, &mut team)?;
+            }
+            row_layers.run(isa, &mut frame);
+            if after.is_empty() { Ok(()) } else { run_kernels(isa, after, &mut frame, &mut team) }
+        })
     }
 
     /// Calls `lap` before the first kernel and after each, so that a profiler can time them.

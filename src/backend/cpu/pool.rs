@@ -6,7 +6,6 @@ use super::frame::Frame;
 use super::isa::Isa;
 use super::math;
 use super::matmul::microkernel::Tile;
-use super::simd::{CACHE_LINE, prefetch, prefetch_to_write};
 use super::strided::{assert_within, position};
 use super::threads::Team;
 use crate::compile::Layout;
@@ -168,13 +167,6 @@ impl Pooling<'_> {
                 let (plane, planes) = self.seek(0, z, [image.as_ptr(), self.weights.as_ptr()]);
                 let (top, rows) = self.seek(1, y, plane);
 
-                // Passes over a few channels of each pixel are too scattered for the hardware
-                // prefetcher, so together they prefetch the next row's new input, and its output,
-                // front to back.
-                let next_input = top[0].wrapping_add(rows.wrapping_mul(self.strides[1][0]));
-                let next_output = pixels.as_ptr_range().end;
-                let step = self.axes[1].step.saturating_mul(self.axes[2].step);
-
                 let (mut x, interior) = (0, self.axes[2].interior());
                 while x < width {
                     // The last pixels of the interior overlap the ones before.
@@ -183,13 +175,6 @@ impl Pooling<'_> {
                         true => (x.min(interior.end - PIXELS), (x + PIXELS).min(interior.end)),
                         false => (x, x + 1),
                     };
-                    for own in (x * count..end * count).step_by(CACHE_LINE) {
-                        let done = channel * width + own;
-                        prefetch_to_write(next_output.wrapping_add(done));
-                        let first = next_input.wrapping_add(done.wrapping_mul(step));
-                        (0..step.min(4))
-                            .for_each(|at| prefetch(first.wrapping_add(at * CACHE_LINE)));
-                    }
                     let (corner, across) = self.seek(2, first, advance(top, [channel; 2]));
                     let window = ClippedWindow { corner, taps: [planes, rows, across], count };
                     let to = pixels.as_mut_ptr().wrapping_add(first * self.channels + channel);

@@ -1,6 +1,6 @@
 //! The CPU as a [`Backend`]. Its work is done on the spot, in memory that the caller can read.
 
-use super::{Cpu, restore, scratch_bytes, target, unpack};
+use super::{Cpu, RowLayers, restore, scratch_bytes, target, unpack};
 use crate::backend::{Backend, BankAccess, Editor, Queue, RunMemory, Sizing, Transfers};
 use crate::backend::{Patch, PatchReader, Piece, PieceOptions, PieceReader, RestoreSizes};
 use crate::compile::{ByteRange, Layout, Packing, Program, Target, WeightLocation};
@@ -53,7 +53,7 @@ impl Backend for Cpu {
 
     fn queue(self: Arc<Self>, owner: &Owner) -> Result<Box<dyn Queue>> {
         let scratch = owner.host_region(Purpose::Staging);
-        Ok(Box::new(HostQueue { cpu: self, scratch }))
+        Ok(Box::new(HostQueue { cpu: self, scratch, row_layers: RowLayers::default() }))
     }
 
     fn read(&self, from: &Region, start: usize, to: &mut [u8]) -> Result<()> {
@@ -78,16 +78,19 @@ struct HostQueue {
     cpu: Arc<Cpu>,
     /// The threads of a restore each have a part of this.
     scratch: Region,
+    /// They are those of the layout that was last prepared.
+    row_layers: RowLayers,
 }
 
 impl Queue for HostQueue {
     fn prepare(&mut self, program: &Program, layout: &Layout, _: Transfers) -> Result<()> {
         self.cpu.start_threads_for(program, layout);
+        self.row_layers = RowLayers::find(program, layout, self.cpu.target().panel_width / 2);
         Ok(())
     }
 
     fn run(&mut self, program: &Program, layout: &Layout, memory: RunMemory<'_>) -> Result<()> {
-        self.cpu.run(program, layout, memory)
+        self.cpu.run(program, layout, &self.row_layers, memory)
     }
 
     fn run_one_by_one(
@@ -152,7 +155,7 @@ impl Editor for HostEditor<'_> {
         reader: &dyn PieceReader,
         options: PieceOptions,
     ) -> Result<()> {
-        let HostQueue { cpu, scratch } = self.queue;
+        let HostQueue { cpu, scratch, .. } = self.queue;
         let (scratch, bank) = (scratch.bytes_mut(), self.region.bytes_mut());
         let refused = cpu.write_pieces(pieces, reader, options, scratch, bank)?;
         self.refused = self.refused.into_iter().chain(refused).min();
@@ -189,6 +192,7 @@ impl Editor for HostEditor<'_> {
         self.queue.cpu.run(
             program,
             layout,
+            &RowLayers::default(),
             RunMemory { arena, bank, constants, inputs: &[], state: None, cache: None, key: 0 },
         )
     }

@@ -15,18 +15,25 @@ use crate::graph::UnaryOp;
 /// The independent dependency chains that it takes to hide the latency of a multiply-add.
 const CHAINS: usize = 8;
 
-struct Gemv<'a, T> {
-    a: &'a [f32],
+pub(super) struct Gemv<'a, T> {
+    pub(super) a: &'a [f32],
     /// There are whole panels for every vector of the output.
-    b: &'a [T],
+    pub(super) b: &'a [T],
     /// The bias is padded to whole vectors.
-    bias: Option<&'a [f32]>,
-    /// ReLU or tanh, which small policies use and which are applied in registers.
-    activation: Option<UnaryOp>,
+    pub(super) bias: Option<&'a [f32]>,
+    /// One of those that [`has_simple_epilogue`] accepts.
+    pub(super) activation: Option<UnaryOp>,
+}
+
+/// Whether the epilogue is applied in registers: a bias, and an activation that small policies use.
+pub(super) fn has_simple_epilogue(epilogue: &Epilogue) -> bool {
+    let Epilogue { scale, shift, residual, activation, clamp, .. } = epilogue;
+    (scale.is_none() && shift.is_none() && residual.is_none() && matches!(clamp, [None, None]))
+        && matches!(activation, None | Some(UnaryOp::Relu | UnaryOp::Tanh | UnaryOp::Elu))
 }
 
 /// The product has one row, and [`is_dense`](MatMul::is_dense).
-#[inline(always)]
+#[inline(never)]
 pub(super) fn run<I: Isa, T: Weight>(
     isa: I,
     matmul: &MatMul,
@@ -36,55 +43,32 @@ pub(super) fn run<I: Isa, T: Weight>(
 ) {
     let (k, n) = (frame.size(matmul.k), frame.size(matmul.n));
     let padded_n = n.next_multiple_of(I::LANES);
-    let Epilogue { bias, scale, shift, residual, activation, clamp, .. } = &matmul.epilogue;
-    let has_more = scale.is_some()
-        || shift.is_some()
-        || residual.is_some()
-        || clamp[0].is_some()
-        || clamp[1].is_some();
+    let (epilogue, is_simple) = (&matmul.epilogue, has_simple_epilogue(&matmul.epilogue));
     let gemv = Gemv::<T> {
         a: &frame.elements(&matmul.a)[..k],
         b: &frame.buffer(matmul.b)[..k * n.next_multiple_of(I::PANEL)],
-        bias: bias.map(|bias| &frame.buffer(bias)[..padded_n]),
-        activation: activation
-            .filter(|op| !has_more && matches!(op, UnaryOp::Relu | UnaryOp::Tanh)),
+        bias: epilogue.bias.map(|bias| &frame.buffer(bias)[..padded_n]),
+        activation: epilogue.activation.filter(|_| is_simple),
     };
     team.for_each_chunk(4 * k * n, &mut output[..padded_n], CHAINS * I::LANES, |first, part, _| {
         isa.vectorize(
             #[inline(always)]
             || {
                 gemv.multiply(isa, first, part);
-                if has_more {
-                    apply_epilogue(isa, &matmul.epilogue, frame, first, &mut part[..], n);
-                } else if let Some(op) = activation.filter(|_| gemv.activation.is_none()) {
-                    math::apply_in_place(isa, op, part);
+                if !is_simple {
+                    let rest = BoundEpilogue { bias: None, ..BoundEpilogue::new(epilogue, frame) };
+                    let length = part.len().min(n - first);
+                    rest.apply_to_row(isa, frame, 0, first, &mut part[..length]);
                 }
             },
         );
     });
 }
 
-#[inline(never)]
-fn apply_epilogue<I: Isa>(
-    isa: I,
-    epilogue: &Epilogue,
-    frame: &Frame,
-    first: usize,
-    part: &mut [f32],
-    n: usize,
-) {
-    let rest = BoundEpilogue { bias: None, ..BoundEpilogue::new(epilogue, frame) };
-    let length = part.len().min(n - first);
-    isa.vectorize(
-        #[inline(always)]
-        || rest.apply_to_row(isa, frame, 0, first, &mut part[..length]),
-    );
-}
-
 impl<T: Weight> Gemv<'_, T> {
     /// Computes whole vectors, from `first_column` on.
     #[inline(always)]
-    fn multiply<I: Isa>(&self, isa: I, first_column: usize, output: &mut [f32]) {
+    pub(super) fn multiply<I: Isa>(&self, isa: I, first_column: usize, output: &mut [f32]) {
         for (index, part) in output.chunks_mut(CHAINS * I::LANES).enumerate() {
             let column = first_column + index * CHAINS * I::LANES;
             match part.len() / I::LANES {
@@ -138,6 +122,10 @@ impl<T: Weight> Gemv<'_, T> {
             }
             match self.activation {
                 Some(UnaryOp::Relu) => sets[0].clamp(RELU),
+                Some(UnaryOp::Elu) => sets[0].map(
+                    #[inline(always)]
+                    |x| math::elu(isa, x),
+                ),
                 Some(_) => sets[0].map(
                     #[inline(always)]
                     |x| math::tanh(isa, x),

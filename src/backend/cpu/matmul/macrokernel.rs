@@ -76,10 +76,12 @@ impl MacroKernel<'_> {
     /// Every address that the fields describe is valid, the panels for whole vectors, and nothing
     /// else touches those of the output.
     pub(crate) unsafe fn run<I: Isa>(&self, isa: I) {
-        let nr = nr::<I>();
-        for column in self.columns.clone().step_by(nr) {
-            let (width, panel) =
-                (nr.min(self.columns.end - column), (column - self.columns.start) / I::PANEL);
+        let (nr, mut column) = (nr::<I>(), self.columns.start);
+        while column < self.columns.end {
+            // Five vectors are quicker as two and three than as four and one.
+            let (left, panel) =
+                (self.columns.end - column, (column - self.columns.start) / I::PANEL);
+            let width = if left.div_ceil(I::LANES) == 5 { I::PANEL } else { nr.min(left) };
             let b = Panels { start: self.b.start.wrapping_add(panel * self.b.stride), ..self.b };
             let NextPanels { panels, last, .. } = self.next_panels;
             let next = last.filter(|_| column + width == self.columns.end);
@@ -94,6 +96,7 @@ impl MacroKernel<'_> {
                     _ => strip.run::<I, f32, 2>(isa),
                 }
             }
+            column += width;
         }
     }
 

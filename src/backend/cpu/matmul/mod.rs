@@ -18,6 +18,7 @@ pub(super) mod operands;
 mod outliers;
 pub(super) mod pack;
 mod pack_block;
+pub(super) mod row_layers;
 mod streaming;
 pub(super) mod transpose;
 #[cfg(target_arch = "x86_64")]
@@ -29,6 +30,7 @@ pub(super) use gemm::cost;
 use super::epilogue::BoundEpilogue;
 use super::frame::Frame;
 use super::isa::Isa;
+use super::narrow::with_weight_type;
 use super::simd::CACHE_LINE;
 use super::strided::assert_within;
 use super::threads::partition::{product_grid, share, share_of, tasks_per_thread};
@@ -73,26 +75,10 @@ pub(super) fn run<I: Isa>(
     let output = bytemuck::cast_slice_mut(output);
     match frame.size(matmul.batch) * frame.size(matmul.whole_m) {
         _ if matmul.is_batch_invariant => streaming::run(isa, matmul, frame, output, team),
-        1 if matmul.is_dense && matmul.b_dtype == DType::F32 => {
-            gemv::run::<I, f32>(isa, matmul, frame, output, team)
+        1 if matmul.is_dense => {
+            with_weight_type!(matmul.b_dtype, T => gemv::run::<I, T>(isa, matmul, frame, output, team))
         }
-        1 if matmul.is_dense => run_narrow_gemv(isa, matmul, frame, output, team),
         _ => run_blocks(isa, matmul, frame, output, team),
-    }
-}
-
-/// It is kept apart, so that a small policy's run has only the `f32` kernel in its loop.
-#[inline(never)]
-fn run_narrow_gemv<I: Isa>(
-    isa: I,
-    matmul: &MatMul,
-    frame: &Frame,
-    output: &mut [f32],
-    team: &mut Team,
-) {
-    match matmul.b_dtype {
-        DType::F16 => gemv::run::<I, half::f16>(isa, matmul, frame, output, team),
-        _ => gemv::run::<I, half::bf16>(isa, matmul, frame, output, team),
     }
 }
 
