@@ -110,7 +110,7 @@ fn unary(op: UnaryOp, x: Value, y: Value, dy: Value) -> Expr {
             let pdf = gaussian(x, 0.5) * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0);
             dy * (cdf + x * pdf)
         }
-        UnaryOp::Elu => y.less_equal(0.0).select(dy * (y + 1.0), dy),
+        UnaryOp::Elu => dy * y.less_equal(0.0).select(y + 1.0, 1.0),
         UnaryOp::Sin => dy * x.cos(),
         UnaryOp::Cos => dy * -x.sin(),
     }

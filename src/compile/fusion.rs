@@ -1,6 +1,7 @@
 //! Decides which nodes are computed once per weight version, and which share a kernel.
 
 use super::kernel::{Clamp, MAX_AXES, MAX_INSTRUCTIONS};
+use super::patterns::activation_gradient;
 use super::target::Target;
 use super::working_graph::{WorkingGraph, splat_value};
 use crate::graph::{BinaryOp, Fused, Node, NodeId, Op, ReduceOp, ScanOp, UnaryOp};
@@ -29,7 +30,7 @@ pub(super) struct Chain {
     pub(super) affine: [Option<NodeId>; 3],
     pub(super) residual: Option<NodeId>,
     /// As for [`Epilogue`](super::kernel::Epilogue).
-    pub(super) gates: bool,
+    pub(super) gate: Option<UnaryOp>,
     pub(super) activation: Option<UnaryOp>,
     pub(super) clamp: Clamp,
     may_clamp: bool,
@@ -105,13 +106,17 @@ impl Fusion {
             && self.stages[user] == self.stages[last]
             && matches!(self.roles[user], NodeRole::Standalone)
         {
-            match chain.as_gate(last, &nodes[user], nodes) {
-                Some((comparison, gate))
-                    if users[comparison].len() == 1
-                        && self.stages[comparison] == self.stages[user] =>
-                {
-                    (chain.residual, chain.gates) = (Some(gate), true);
-                    members.push(comparison);
+            let is_private = |&node: &NodeId| {
+                users[node].len() == 1
+                    && self.stages[node] == self.stages[user]
+                    && matches!(self.roles[node], NodeRole::Standalone)
+            };
+            match activation_gradient(last, &nodes[user], nodes)
+                .filter(|_| chain.has_room_for_gate())
+            {
+                Some(found) if found.inner.iter().all(is_private) => {
+                    (chain.residual, chain.gate) = (Some(found.result), Some(found.activation));
+                    members.extend(found.inner);
                 }
                 _ if chain.try_fuse(last, &nodes[user], nodes) => {}
                 _ => break,
@@ -184,22 +189,11 @@ impl Chain {
         operands.any(Option::is_some) || self.activation.is_some() || self.clamp != [None; 2]
     }
 
-    /// If `user` is `select(gate <= 0, 0, last)` and the epilogue has room for that, gives the
-    /// comparison and the gate.
-    fn as_gate(&self, last: NodeId, user: &Node, nodes: &[Node]) -> Option<(NodeId, NodeId)> {
-        let is_zero = |id| splat_value(nodes, id).is_some_and(|number| number.to_bits() == 0);
-        let has_room =
-            self.residual.is_none() && self.activation.is_none() && self.clamp == [None; 2];
-        let (Op::Select, &[comparison, zero, passed]) = (&user.op, &user.operands[..]) else {
-            return None;
-        };
-        let (Op::Binary(BinaryOp::LessEqual), &[gate, bound]) =
-            (&nodes[comparison].op, &nodes[comparison].operands[..])
-        else {
-            return None;
-        };
-        let fits = passed == last && is_zero(zero) && is_zero(bound) && nodes[gate].ty == user.ty;
-        (self.may_gate && has_room && fits).then_some((comparison, gate))
+    fn has_room_for_gate(&self) -> bool {
+        self.may_gate
+            && self.residual.is_none()
+            && self.activation.is_none()
+            && self.clamp == [None; 2]
     }
 
     /// Adds `user` to the epilogue, whose result so far is `last`, and says whether that worked.

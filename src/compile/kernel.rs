@@ -203,8 +203,9 @@ pub(crate) struct Epilogue {
     pub(crate) shift: Option<BufferId>,
     /// The start of each row.
     pub(crate) residual: Option<View>,
-    /// The residual is not added, and zeroes the row where it is at most 0, as ReLU's gradient does.
-    pub(crate) gates: bool,
+    /// Set if the residual is not added, but is the result of this activation: ReLU, tanh or ELU. The
+    /// row is then multiplied by the activation's derivative, as in a backward pass.
+    pub(crate) gate: Option<UnaryOp>,
     pub(crate) activation: Option<UnaryOp>,
     pub(crate) clamp: Clamp,
 }

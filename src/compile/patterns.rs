@@ -3,8 +3,8 @@
 
 use super::kernel::MAX_HEAD_DIM;
 use super::working_graph::{Rewrite, WorkingGraph, splat_value};
-use crate::graph::{BinaryOp, Composite, FloatBits, Fused, Node, NodeId, Op};
-use smallvec::SmallVec;
+use crate::graph::{BinaryOp, Composite, FloatBits, Fused, Node, NodeId, Op, UnaryOp};
+use smallvec::{SmallVec, smallvec};
 
 pub(super) fn match_fused_kernels(graph: &mut WorkingGraph) {
     graph.rewrite(|_, node, nodes| {
@@ -109,4 +109,48 @@ impl MatrixSource {
 fn swaps_last_two(order: &[usize]) -> bool {
     let rank = order.len();
     order.iter().copied().eq((0..rank - 2).chain([rank - 1, rank - 2]))
+}
+
+/// The gradient of an activation's input, in terms of the activation's result.
+pub(super) struct ActivationGradient {
+    pub(super) activation: UnaryOp,
+    pub(super) result: NodeId,
+    /// The nodes between that result and the gradient.
+    pub(super) inner: SmallVec<[NodeId; 3]>,
+}
+
+/// Matches a node against the gradient rules of ReLU, tanh and ELU, with `dy` as the result's gradient.
+pub(super) fn activation_gradient(
+    dy: NodeId,
+    node: &Node,
+    nodes: &[Node],
+) -> Option<ActivationGradient> {
+    use BinaryOp::{Add, LessEqual, Mul, Sub};
+    let is = |id, number: f32| splat_value(nodes, id).map(f32::to_bits) == Some(number.to_bits());
+    let binary = |id: NodeId, op| match nodes[id].operands[..] {
+        [a, b] if nodes[id].op == Op::Binary(op) => Some((a, b)),
+        _ => None,
+    };
+    let left_of = |id, op, number| binary(id, op).filter(|&(_, b)| is(b, number)).map(|(a, _)| a);
+    let (activation, result, inner) = match (&node.op, &node.operands[..]) {
+        (Op::Select, &[test, zero, passed]) if passed == dy && is(zero, 0.0) => {
+            (UnaryOp::Relu, left_of(test, LessEqual, 0.0)?, smallvec![test])
+        }
+        (Op::Binary(Mul), &[passed, slope]) if passed == dy => {
+            match (&nodes[slope].op, &nodes[slope].operands[..]) {
+                (Op::Binary(Sub), &[one, square]) if is(one, 1.0) => {
+                    let (y, _) = binary(square, Mul).filter(|(a, b)| a == b)?;
+                    (UnaryOp::Tanh, y, smallvec![slope, square])
+                }
+                (Op::Select, &[test, sum, one]) if is(one, 1.0) => {
+                    let y = left_of(test, LessEqual, 0.0)
+                        .filter(|&y| left_of(sum, Add, 1.0) == Some(y))?;
+                    (UnaryOp::Elu, y, smallvec![slope, test, sum])
+                }
+                _ => return None,
+            }
+        }
+        _ => return None,
+    };
+    (nodes[result].ty == node.ty).then_some(ActivationGradient { activation, result, inner })
 }

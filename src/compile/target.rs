@@ -14,7 +14,7 @@ pub(crate) struct Target {
     pub(crate) register_length: Option<usize>,
     /// Whether an epilogue can clamp to [`Clamp`](super::kernel::Clamp).
     pub(crate) fuses_clamp: bool,
-    /// Whether an epilogue can [gate](super::kernel::Epilogue::gates).
+    /// Whether an epilogue can [gate](super::kernel::Epilogue::gate).
     pub(crate) fuses_gate: bool,
     /// Whether there is a kernel for [`MapSum`](super::kernel::MapSum), which never stores its terms.
     pub(crate) fuses_sum: bool,

@@ -2,7 +2,7 @@
 
 use super::{CaseBuilder, Cases};
 use crate::graph::BinaryOp::{Add, Div, Equal, Less, LessEqual, Max, Min, Mul, Pow, Sub};
-use crate::graph::UnaryOp::{Abs, Neg, Relu, Sqrt, Tanh};
+use crate::graph::UnaryOp::{Abs, Elu, Neg, Relu, Sqrt, Tanh};
 use crate::{Result, Value, Window, shape};
 
 /// Images, their height and width, and the channels in and out. Patches overhang on each side, and
@@ -94,10 +94,10 @@ fn few_columns(cases: &mut Cases) {
     }
 }
 
-/// ReLU's gradient after each kind of kernel. A gate is negative, 0, positive or NaN.
+/// An activation's gradient after each kind of kernel. A gate is negative, 0, positive or NaN.
 fn gates(cases: &mut Cases) {
-    for rows in [1, 7] {
-        cases.add(format!("gates after kernels on {rows} row(s)"), |s| {
+    for (rows, op) in [1, 7].into_iter().flat_map(|rows| [Relu, Tanh, Elu].map(|op| (rows, op))) {
+        cases.add(format!("gates of {op:?} after kernels on {rows} row(s)"), |s| {
             let (rows, pixels) = (s.varying(rows), s.floats(shape![1, 11, 14, 32]));
             let (x, weight) = (s.floats(shape![&rows, 3]), s.weight(&[3, 21]));
             let (pixels, padded) =
@@ -113,7 +113,11 @@ fn gates(cases: &mut Cases) {
                 let shape = s.shape(head)?;
                 let drawn = s.floats(&shape);
                 let gate = s.expr(((drawn * 3.0).round() + 1.0).sqrt() - 1.0)?;
-                s.expr(gate.less_equal(0.0).select(0.0, head))
+                s.expr(match op {
+                    Relu => gate.less_equal(0.0).select(0.0, head),
+                    Tanh => head * (1.0 - gate.square()),
+                    _ => head * gate.less_equal(0.0).select(gate + 1.0, 1.0),
+                })
             };
             heads.into_iter().map(gated).collect()
         });

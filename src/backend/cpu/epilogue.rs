@@ -18,7 +18,7 @@ pub(super) struct BoundEpilogue<'a> {
     pub(super) scale: Option<&'a [f32]>,
     pub(super) shift: Option<&'a [f32]>,
     pub(super) residual: Option<(&'a [f32], &'a View)>,
-    pub(super) gates: bool,
+    pub(super) gate: Option<UnaryOp>,
     /// ReLU counts as a clamp. No other activation is small enough to inline into every tile.
     pub(super) clamp: Clamp,
     pub(super) other_activation: Option<UnaryOp>,
@@ -27,13 +27,13 @@ pub(super) struct BoundEpilogue<'a> {
 impl<'a> BoundEpilogue<'a> {
     #[inline(always)]
     pub(super) fn new(epilogue: &'a Epilogue, frame: &'a Frame) -> Self {
-        let Epilogue { bias, scale, shift, residual, gates, activation, clamp } = epilogue;
+        let Epilogue { bias, scale, shift, residual, gate, activation, clamp } = epilogue;
         Self {
             bias: bias.map(|buffer| frame.buffer(buffer)),
             scale: scale.map(|buffer| frame.buffer(buffer)),
             shift: shift.map(|buffer| frame.buffer(buffer)),
             residual: residual.as_ref().map(|view| (frame.buffer(view.buffer), view)),
-            gates: *gates,
+            gate: *gate,
             clamp: if *activation == Some(UnaryOp::Relu) { RELU } else { *clamp },
             other_activation: activation.filter(|&op| op != UnaryOp::Relu),
         }

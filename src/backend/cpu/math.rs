@@ -35,10 +35,15 @@ pub(super) fn relu<I: Isa>(isa: I, x: I::Vector) -> I::Vector {
 /// On these architectures the min and max instructions propagate a NaN in their second operand.
 const HAS_NAN_SAFE_MIN_MAX: bool = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
 
-/// The gradient of ReLU: `x`, but 0 where `gate` is at most 0.
+/// The gradient of the input of ReLU, tanh or ELU, from their result `y` and its gradient.
 #[inline(always)]
-pub(super) fn gated<I: Isa>(isa: I, x: I::Vector, gate: I::Vector) -> I::Vector {
-    gate.simd_le(isa.splat(0.0)).select(isa.splat(0.0), x)
+pub(super) fn gated<I: Isa>(isa: I, op: UnaryOp, dy: I::Vector, y: I::Vector) -> I::Vector {
+    let (zero, one) = (isa.splat(0.0), isa.splat(1.0));
+    match op {
+        UnaryOp::Tanh => dy * (one - y * y),
+        UnaryOp::Elu => dy * y.simd_le(zero).select(y + one, one),
+        _ => y.simd_le(zero).select(zero, dy),
+    }
 }
 
 /// Propagates a NaN in `x`. The bound must not be NaN.

@@ -111,7 +111,8 @@ impl Cpu {
     /// Starts the worker threads if a kernel of the program, or a group of them, is large enough to be split.
     fn start_threads_for(&self, program: &Program, layout: &Layout) {
         self.pool.start_if_worthwhile(|| {
-            let groups = program.groups.iter().filter(|group| layout.size(group.microbatch) > 0);
+            // A group that takes this batch whole may cut a smaller one, whose run must start nothing.
+            let groups = program.groups.iter().filter(|group| layout.size(group.items) > 1);
             let costs = groups
                 .map(|it| microbatch::total_cost(&program.kernels[it.kernels.clone()], layout));
             costs.chain(program.all_kernels().map(|kernel| cost(kernel, layout))).max().unwrap_or(0)

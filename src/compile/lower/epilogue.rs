@@ -20,8 +20,8 @@ impl Lowering<'_> {
             let residual = self.dense_along(self.values[&residual].clone(), chain.columns);
             self.view(&row_starts(&residual))
         });
-        let Chain { gates, activation, clamp, .. } = chain;
-        Epilogue { bias, scale, shift, residual, gates, activation, clamp }
+        let Chain { gate, activation, clamp, .. } = chain;
+        Epilogue { bias, scale, shift, residual, gate, activation, clamp }
     }
 
     /// The value, or a copy of it, with no gaps along the axis.

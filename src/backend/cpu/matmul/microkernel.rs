@@ -11,6 +11,7 @@ use crate::backend::cpu::narrow::Weight;
 use crate::backend::cpu::simd::{load, load_masked, prefetch, store, store_masked};
 use crate::backend::cpu::vector::Vector;
 use crate::compile::kernel::Clamp;
+use crate::graph::UnaryOp;
 
 /// A narrow tile has little arithmetic in a step, so it takes this many at once where it can.
 pub(super) const RUN: usize = 4;
@@ -143,13 +144,20 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
             }
             if let Some((all, _)) = epilogue.residual {
                 let rows = residual(all.as_ptr());
-                match epilogue.gates {
-                    true => self.combine(
-                        rows,
-                        #[inline(always)]
-                        |a, b| math::gated(isa, a, b),
-                    ),
-                    false => self.combine(
+                macro_rules! gated {
+                    ($op:expr) => {
+                        self.combine(
+                            rows,
+                            #[inline(always)]
+                            |dy, y| math::gated(isa, $op, dy, y),
+                        )
+                    };
+                }
+                match epilogue.gate {
+                    Some(UnaryOp::Tanh) => gated!(UnaryOp::Tanh),
+                    Some(UnaryOp::Elu) => gated!(UnaryOp::Elu),
+                    Some(_) => gated!(UnaryOp::Relu),
+                    None => self.combine(
                         rows,
                         #[inline(always)]
                         |a, b| a + b,

@@ -233,6 +233,7 @@ impl<'a> Launcher<'a> {
             Space::Bank => self.bank,
             Space::Constants => self.constants,
             Space::State => self.state,
+            Space::Local | Space::Slab { .. } => unreachable!("a GPU has no microbatches"),
             Space::Input(position) => {
                 let copy = || {
                     let input = ArenaTail::inputs(self.program, self.layout).nth(position);
@@ -250,7 +251,7 @@ impl<'a> Launcher<'a> {
         match self.program.spaces[buffer] {
             Space::Constants => true,
             Space::Bank => matches!(self.memory.bank, BankAccess::ReadOnly(_)),
-            Space::Arena | Space::State | Space::Input(_) => false,
+            _ => false,
         }
     }
 
