@@ -33,7 +33,7 @@ struct Needs {
 
 /// Forms the groups, for which it may move small kernels forward. `outputs` outlive the program.
 pub(in crate::compile) fn find_groups(
-    kernels: &mut Vec<Kernel>,
+    kernels: &mut [Kernel],
     outputs: impl Iterator<Item = BufferId>,
     tables: &mut Tables,
     policy: MicrobatchPolicy,
