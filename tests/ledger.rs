@@ -196,7 +196,8 @@ fn the_assertion_fails_for_a_list_that_grows() {
 #[test]
 #[should_panic(expected = "added 0 bytes to the heap and")]
 fn the_assertion_fails_for_an_arena_that_grows() {
-    let (mut session, mut batch) = (model().session().unwrap(), 0);
+    let model = Model::new(&graph(), Options::default().threads(1)).unwrap();
+    let (mut session, mut batch) = (model.session().unwrap(), 0);
     assert_no_growth(|| {
         batch += 100;
         session.reserve(&[("batch", batch)]).unwrap();

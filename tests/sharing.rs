@@ -123,7 +123,9 @@ fn one_restores_all_switch_and_nothing_grows_or_is_left() {
     eventually(|| counts() == before && HeapUsage::now().live_bytes <= heap + 4096);
 
     let (usage, status) = (members[1].0.memory(), members[1].1.status());
-    assert_eq!((usage.committed_bytes, usage.shared_bytes), (0, 2 * 4096));
+    let bank =
+        Model::estimate(&graph(), &Options::default(), &[("batch", 1)]).unwrap().standby_bytes;
+    assert_eq!((usage.committed_bytes, usage.shared_bytes), (0, 2 * bank));
     assert_eq!((status.restores, status.restorer), (329, Some(std::process::id())));
     assert_eq!(traces().0.iter().filter(|line| line.contains(" rw-s ")).count(), 2);
     drop(members);

@@ -4,7 +4,8 @@
 //! which buffers still hold what was written to them.
 
 use super::kernel::{BufferId, Kernel};
-use super::program::{Layout, Program, Space};
+use super::layout::Layout;
+use super::program::{Program, Space};
 use crate::memory::ALIGNMENT;
 use std::collections::HashSet;
 use std::ops::Range;

@@ -1,7 +1,7 @@
 //! A kernel's FLOP count and label at a run's sizes, for recomputation and for the profiler.
 
 use super::kernel::{Code, Instruction, Kernel, Map, Pool, SizeId, SplitAtAxis, Unpool, Update};
-use super::program::Layout;
+use super::layout::Layout;
 
 impl Kernel {
     /// A multiply-add counts as two.

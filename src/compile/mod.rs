@@ -7,16 +7,19 @@
 //! 4. [`storage`] decides which weights are kept only packed, and which in a narrow type.
 //! 5. [`split`] sends what depends on weights alone to the assign program, and the rest to one step
 //!    program per entry.
-//! 6. [`microbatch`] groups the kernels that a thread can run on its own part of a batch.
+//! 6. [`grouping`] finds the kernels that a thread can run on a [`microbatch`] of its own.
 //! 7. [`planner`] lets buffers that are never live together share an arena.
 //! 8. If that arena does not fit a training step's budget, [`recompute`] trades time for memory.
 #![forbid(unsafe_code)]
 
+mod accesses;
 #[cfg(test)]
 mod audit;
 mod cost;
 mod fusion;
+mod grouping;
 pub(crate) mod kernel;
+mod layout;
 mod lower;
 mod lowered;
 pub(crate) mod microbatch;
@@ -30,12 +33,14 @@ mod reshapes;
 mod split;
 mod storage;
 mod strided;
+mod tables;
 mod target;
 mod working_graph;
 
 pub(crate) use kernel::Packing;
+pub(crate) use layout::Layout;
 pub(crate) use planner::ByteRange;
-pub(crate) use program::{Compiled, Layout, Program, Space, StateBuffers, WeightLocation};
+pub(crate) use program::{Compiled, Program, Space, StateBuffers, WeightLocation};
 pub(crate) use target::Target;
 
 use crate::error::Result;

@@ -2,6 +2,7 @@
 //! [`Layout`], which each session keeps for itself.
 
 use super::kernel::{BufferId, Kernel, Packing, SizeId};
+use super::layout::Layout;
 use super::microbatch::KernelGroup;
 use super::planner::{ArenaPlan, ByteRange};
 use crate::graph::Origin;
@@ -90,16 +91,6 @@ pub(crate) struct Program {
     pub(super) template: Layout,
 }
 
-/// A program's sizes and offsets for one set of input shapes.
-#[derive(Clone, Debug)]
-pub(crate) struct Layout {
-    pub(super) sizes: Vec<i64>,
-    pub(super) ranges: Vec<ByteRange>,
-    pub(super) arena_bytes: usize,
-    /// Whether any group takes its batch in parts.
-    pub(crate) has_microbatches: bool,
-}
-
 impl Program {
     /// Visits every kernel, those inside loops too.
     pub(crate) fn all_kernels(&self) -> impl Iterator<Item = &Kernel> {
@@ -163,44 +154,5 @@ impl Program {
         let bytes = |buffer: BufferId| sizes[self.buffer_bytes[buffer].0].max(0) as usize;
         *arena_bytes = self.plan.place(bytes, ranges);
         self.groups.iter().for_each(|group| group.enter_workspace(ranges));
-    }
-}
-
-impl Layout {
-    pub(super) fn set(&mut self, size: SizeId, value: usize) {
-        self.sizes[size.0] = i64::try_from(value).unwrap_or(i64::MAX);
-    }
-
-    /// The value of an offset or a stride, which may be negative.
-    #[inline(always)]
-    pub(crate) fn signed(&self, size: SizeId) -> isize {
-        self.sizes[size.0] as isize
-    }
-
-    /// The value of a length or a count.
-    #[inline(always)]
-    pub(crate) fn size(&self, size: SizeId) -> usize {
-        self.sizes[size.0] as usize
-    }
-
-    /// Where a buffer lies in its space. An input is a space of its own, so it has no range here.
-    #[inline(always)]
-    pub(crate) fn byte_range(&self, buffer: BufferId) -> ByteRange {
-        self.ranges[buffer]
-    }
-
-    /// Sets where a state's buffer lies. The session decides that, since the state outlives a run.
-    #[inline]
-    pub(crate) fn place_state(&mut self, buffer: BufferId, range: ByteRange) {
-        self.ranges[buffer] = range;
-    }
-
-    pub(crate) fn sizes(&self) -> &[i64] {
-        &self.sizes
-    }
-
-    #[inline]
-    pub(crate) fn arena_bytes(&self) -> usize {
-        self.arena_bytes
     }
 }

@@ -5,8 +5,9 @@
 //! before the last of them. So no bit of any result changes. No kernel runs more than twice.
 
 use super::kernel::{BufferId, Kernel};
+use super::layout::Layout;
 use super::planner::{ArenaPlan, LiveBuffer};
-use super::program::{Layout, Program, Space};
+use super::program::{Program, Space};
 use smallvec::SmallVec;
 use std::cmp::Reverse;
 

@@ -14,7 +14,8 @@ pub(super) fn cancel_reshapes(graph: &mut WorkingGraph) {
     let mut uses = vec![0usize; graph.nodes.len()];
     let operands = graph.nodes.iter().flat_map(|node| &node.operands);
     operands.chain(graph.outputs.iter().flatten()).for_each(|&id| uses[id] += 1);
-    // A product that has other users would be computed twice.
+    // A layer is a product, or a sum with a product as its first operand. If either had other users, the
+    // product would be computed twice.
     let is_unshared = |node: &Node| {
         let chain =
             std::iter::successors(node.operands.first(), |&&id| graph.nodes[id].operands.first());

@@ -4,11 +4,14 @@
 //! the assign program computes only on the way stays in its own arena.
 
 use super::fusion::Stage;
+use super::grouping::find_groups;
 use super::kernel::{BufferId, Kernel, SizeId};
+use super::layout::Layout;
 use super::lowered::{BufferKind, EntryIo, Lowered};
-use super::microbatch::{KernelGroup, MicrobatchPolicy, find_groups};
+use super::microbatch::{KernelGroup, MicrobatchPolicy};
 use super::planner::{ArenaPlan, ByteRange, LiveBuffer};
-use super::program::{Compiled, Layout, OutputBuffer, Program, Space, WeightLocation, nominal};
+use super::program::{Compiled, OutputBuffer, Program, Space, WeightLocation, nominal};
+use super::tables::Tables;
 use super::target::Target;
 use crate::graph::Entry;
 use crate::tensor::{DType, Dim};
@@ -155,38 +158,6 @@ impl<'a> SharedSpaces<'a> {
         };
         program.template = program.placed(&program.template);
         program
-    }
-}
-
-/// One program's sizes and buffers, to which its groups add their own.
-pub(super) struct Tables {
-    sizes: Vec<Dim>,
-    pub(super) spaces: Vec<Space>,
-    pub(super) buffer_bytes: Vec<SizeId>,
-}
-
-impl Tables {
-    pub(super) fn dim(&self, size: SizeId) -> &Dim {
-        &self.sizes[size.0]
-    }
-
-    pub(super) fn bytes(&self, buffer: BufferId) -> &Dim {
-        self.dim(self.buffer_bytes[buffer])
-    }
-
-    pub(super) fn nominal_bytes(&self, buffer: BufferId) -> usize {
-        nominal(self.bytes(buffer)).max(0) as usize
-    }
-
-    pub(super) fn add_size(&mut self, dim: Dim) -> SizeId {
-        self.sizes.push(dim);
-        SizeId(self.sizes.len() - 1)
-    }
-
-    pub(super) fn add_buffer(&mut self, space: Space, bytes: SizeId) -> BufferId {
-        self.spaces.push(space);
-        self.buffer_bytes.push(bytes);
-        self.spaces.len() - 1
     }
 }
 

@@ -207,7 +207,7 @@ impl Entry {
     }
 
     /// Whether a state never has an element.
-    pub(crate) fn is_dummy(&self, state: &TensorInfo) -> bool {
+    pub(crate) fn is_always_empty(&self, state: &TensorInfo) -> bool {
         state.shape().iter().any(|dim| self.growth_of(dim).is_some_and(|it| it.capacity == 0))
     }
 

@@ -221,7 +221,7 @@ impl SessionState {
             "all environments share the length of a growing state; give each a session of its own"
         );
         let mut count = None;
-        for info in entry.state().iter().filter(|info| !entry.is_dummy(info)) {
+        for info in entry.state().iter().filter(|info| !entry.is_always_empty(info)) {
             let axis = environment_axis(info)?;
             if *phase != Phase::Reset {
                 let length = sizes.length(&info.shape()[axis]);
@@ -232,7 +232,7 @@ impl SessionState {
         let Some(count) = count.filter(|_| chosen.clone().next().is_some()) else { return Ok(()) };
         queue.edit(memory, 0, &mut |editor| {
             let all = entry.state().iter().zip(&*places);
-            for (info, places) in all.filter(|(info, _)| !entry.is_dummy(info)) {
+            for (info, places) in all.filter(|(info, _)| !entry.is_always_empty(info)) {
                 let (shape, axis) = (sizes.shape(info), environment_axis(info)?);
                 let row_bytes = shape[axis + 1..].iter().product::<usize>() * info.dtype().size();
                 for outer in 0..shape[..axis].iter().product() {

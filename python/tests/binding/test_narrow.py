@@ -1,5 +1,6 @@
 """Weights that are stored in bf16 or f16, against PyTorch with its weights rounded alike."""
 
+import mmap
 import pickle
 
 import ml_dtypes
@@ -147,7 +148,8 @@ def test_pickles_snapshots_and_estimates_keep_the_type(exported):
         copy.restore(module.state_dict())
         assert_agrees(copy, "linear", module.state_dict(), torch.bfloat16, example)
     sizes = [sg.estimate(path, {"batch": 1}, dtype=it).weights_bytes for it in ("f32", "bf16")]
-    assert sizes[0] - sizes[1] == 2 * 130 * (70 + 67)
+    # Each size is rounded up to a page, from a length that depends on the instruction set.
+    assert abs(sizes[0] - sizes[1] - 2 * 130 * (70 + 67)) < mmap.PAGESIZE
 
 
 def test_an_array_of_bfloat16_goes_in_bit_for_bit(exported):

@@ -96,6 +96,14 @@ def test_a_refusal_changes_nothing(model, constant, tmp_path):
         model.restore(constant(2), ignored="critic")
 
 
+def test_a_pickle_that_is_not_read_whole_is_refused_for_that(model, constant):
+    appended = pickle.dumps(constant(1)) + pickle.dumps(constant(2))
+    oldest = [(pickle.dumps(constant(1), protocol), "protocol 0 or 1") for protocol in (0, 1)]
+    for data, message in [(appended, "several pickles"), *oldest]:
+        with pytest.raises(sg.RestoreError, match=message):
+            model.restore(data)
+
+
 def test_a_follower_sees_each_publication_until_the_end(model, constant, tmp_path):
     with model.follow(tmp_path) as follower, sg.Publisher(tmp_path, keep=2) as publisher:
         assert follower.wait_newer(timeout=0.01) is None

@@ -153,6 +153,8 @@ def test_threads_get_what_they_would_get_alone(lm):
 def test_ctrl_c_frees_the_cache_and_a_forked_child_generates(program):
     program("""
         import os, signal, threading, time
+        # A shell's background job starts with this signal ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         lm = sg.LanguageModel(FOLDER)
         idle, wanted = lm.memory().committed_bytes, lm.generate(["a"], seed=0)
 

@@ -14,6 +14,13 @@ pub(super) fn add_all(cases: &mut Cases) {
         });
     }
     cases.add("a residual block of five images", residual_block);
+    cases.add("a 3 x 3 window over one pixel that is repeated", |s| {
+        let (pixel, bias) = (s.floats(shape![1, 32, 1, 1]), s.weight(&[32]));
+        let (first, second) = (s.weight(&[32, 32, 3, 3]), s.weight(&[4, 32, 1, 1]));
+        let x = s.broadcast(pixel, shape![1, 32, 14, 14])?;
+        let y = s.conv(x, first, Some(bias), &Window::new())?;
+        Ok(vec![s.conv(y, second, None, &Window::new())?])
+    });
     cases.add("rows that depend on the other rows", |s| {
         let rows = s.varying(6);
         let (x, weight) = (s.floats(shape![&rows, 6]), s.weight(&[6, 6]));

@@ -110,3 +110,67 @@ impl<'a> BoundEpilogue<'a> {
         width
     }
 }
+
+impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
+    /// Applies all of an epilogue but its `other_activation`. The tile starts at `column` in the
+    /// per-column buffers, and `residual` gives its rows in the residual's buffer.
+    ///
+    /// # Safety
+    /// The buffers have those elements.
+    #[inline(always)]
+    pub(super) unsafe fn finish(
+        &mut self,
+        epilogue: &BoundEpilogue,
+        column: usize,
+        residual: impl FnOnce(*const f32) -> [*const f32; ROWS],
+    ) {
+        let isa = self.isa;
+        // SAFETY: passed on from the caller.
+        unsafe {
+            if let Some(bias) = epilogue.bias {
+                self.combine_broadcast(
+                    bias.as_ptr().add(column),
+                    #[inline(always)]
+                    |a, b| a + b,
+                );
+            }
+            if let Some(scale) = epilogue.scale {
+                self.combine_broadcast(
+                    scale.as_ptr().add(column),
+                    #[inline(always)]
+                    |a, b| a * b,
+                );
+            }
+            if let Some(shift) = epilogue.shift {
+                self.combine_broadcast(
+                    shift.as_ptr().add(column),
+                    #[inline(always)]
+                    |a, b| a + b,
+                );
+            }
+            if let Some((all, _)) = epilogue.residual {
+                let rows = residual(all.as_ptr());
+                macro_rules! gated {
+                    ($op:expr) => {
+                        self.combine(
+                            rows,
+                            #[inline(always)]
+                            |dy, y| math::gated(isa, $op, dy, y),
+                        )
+                    };
+                }
+                match epilogue.gate {
+                    Some(UnaryOp::Tanh) => gated!(UnaryOp::Tanh),
+                    Some(UnaryOp::Elu) => gated!(UnaryOp::Elu),
+                    Some(_) => gated!(UnaryOp::Relu),
+                    None => self.combine(
+                        rows,
+                        #[inline(always)]
+                        |a, b| a + b,
+                    ),
+                }
+            }
+        }
+        self.clamp(epilogue.clamp);
+    }
+}

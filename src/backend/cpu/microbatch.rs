@@ -1,11 +1,11 @@
 //! Runs a [group of kernels](crate::compile::microbatch) a few items at a time, and chooses how few.
 #![allow(unsafe_code)]
 
+use super::dispatch::{cost, run_kernels};
 use super::frame::Frame;
 use super::isa::Isa;
 use super::threads::Team;
 use super::threads::partition::{Batch, items_per_microbatch};
-use super::{cost, run_kernels};
 use crate::compile::kernel::Kernel;
 use crate::compile::microbatch::{GroupAtSizes, KernelGroup};
 use crate::compile::{Layout, Program};
@@ -23,14 +23,14 @@ pub(super) fn choose(group: &GroupAtSizes<'_>, threads: usize) -> Option<usize> 
         return Some(items);
     }
     let &GroupAtSizes { kernels, layout, items, local_bytes } = group;
-    let worthwhile = |kernel: &Kernel| {
+    let efficient_items = |kernel: &Kernel| {
         let Kernel::MatMul(product) = kernel else { return None };
         let rows = (layout.size(product.m) / items).max(1);
-        Some(super::matmul::worthwhile_rows(product, layout).div_ceil(rows))
+        Some(super::matmul::efficient_rows(product, layout).div_ceil(rows))
     };
-    let worthwhile = kernels.iter().filter_map(worthwhile).max().unwrap_or(1);
+    let efficient_items = kernels.iter().filter_map(efficient_items).max().unwrap_or(1);
     let cost = total_cost(kernels, layout);
-    items_per_microbatch(Batch { items, cost, local_bytes, worthwhile }, threads)
+    items_per_microbatch(Batch { items, cost, local_bytes, efficient_items }, threads)
 }
 
 pub(super) fn total_cost(kernels: &[Kernel], layout: &Layout) -> usize {

@@ -61,14 +61,14 @@ struct Reduction<'a, I> {
 }
 
 impl<I: Isa> Reduction<'_, I> {
-    /// Calls `slab` with some neighbouring results, the input from their first term to their last,
+    /// Calls `block` with some neighbouring results, the input from their first term to their last,
     /// and the distance between its rows.
     #[inline(always)]
-    fn each_slab<T: Pod + Sync, R: Pod + Send>(
+    fn for_each_block<T: Pod + Sync, R: Pod + Send>(
         &self,
         output: &mut [u8],
         team: &mut Team,
-        slab: impl Fn(&mut [R], &[T], usize) + Sync,
+        block: impl Fn(&mut [R], &[T], usize) + Sync,
     ) {
         let SplitAtAxis { view: data, outer, length, inner } = &self.reduce.input;
         let [outer, length, inner] = [*outer, *length, *inner].map(|size| self.frame.size(size));
@@ -86,7 +86,7 @@ impl<I: Isa> Reduction<'_, I> {
                     let (row, column) = (first / inner, first % inner);
                     for (results, row) in part.chunks_mut(inner).zip(row..) {
                         let terms = &data[row * length * inner..][..length * inner];
-                        slab(results, terms.get(column..).unwrap_or_default(), inner);
+                        block(results, terms.get(column..).unwrap_or_default(), inner);
                     }
                 },
             );
@@ -95,9 +95,9 @@ impl<I: Isa> Reduction<'_, I> {
 
     fn arg_reduce<T: Pod + Sync + PartialOrd>(&self, output: &mut [u8], team: &mut Team) {
         let op: ReduceOp = self.reduce.op;
-        self.each_slab(output, team, |results: &mut [i64], slab: &[T], inner| {
+        self.for_each_block(output, team, |results: &mut [i64], block: &[T], inner| {
             for (column, result) in results.iter_mut().enumerate() {
-                let values = slab[column..].iter().step_by(inner).zip(0..);
+                let values = block[column..].iter().step_by(inner).zip(0..);
                 let best = values.reduce(|best, x| if op.prefers(x.0, best.0) { x } else { best });
                 *result = best.map_or(0, |(_, index)| index);
             }
@@ -111,15 +111,15 @@ impl<I: Isa> Reduction<'_, I> {
         start: T,
         combine: impl Fn(T, T) -> T + Sync,
     ) {
-        self.each_slab(
+        self.for_each_block(
             output,
             team,
             #[inline(always)]
-            |results: &mut [T], slab: &[T], inner| match results {
-                [result] => *result = fold_slice(slab, start, &combine),
+            |results: &mut [T], block: &[T], inner| match results {
+                [result] => *result = fold_slice(block, start, &combine),
                 _ => {
                     results.fill(start);
-                    slab.chunks(inner).for_each(|row| fold_into(results, row, &combine));
+                    block.chunks(inner).for_each(|row| fold_into(results, row, &combine));
                 }
             },
         );

@@ -3,8 +3,9 @@
 
 use super::guard_pages::{Fence, FencedBuffer};
 use super::isa::{AnyIsa, with_isa};
+use super::matmul::pack;
 use super::threads::SharedOutput;
-use super::{Cpu, InstructionSet, ThreadPool, microbatch, pack};
+use super::{Cpu, InstructionSet, ThreadPool, microbatch};
 use crate::backend::Sizing;
 use crate::backend::cases::{self, Case};
 use crate::compile::{Packing, Target, compile};

@@ -87,7 +87,8 @@ impl Lowering<'_> {
     fn suits_split_k(&self, operands: &Operands, chain: Chain, output: &Strided) -> bool {
         const MIN_PIXELS: i64 = 256;
         let Operands { rows, k_offsets, matrices, taps, .. } = operands;
-        let pixels = nominal(&element_count(&k_offsets.shape[1..]));
+        // With named sizes, the products could turn out far larger than the images.
+        let pixels = element_count(&k_offsets.shape[1..]).fixed().unwrap_or(0);
         self.target.packs_on_the_fly
             && (rows.shape[0].is(1) && taps.is(1) && !k_offsets.shape[0].is(1))
             && pixels >= MIN_PIXELS.max(nominal(&element_count(&rows.shape)) / 2)

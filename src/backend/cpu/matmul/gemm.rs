@@ -6,8 +6,9 @@ use super::macrokernel::{
     IN_OUTPUT, IN_RESIDUAL, KC, MR, MacroKernel, NextPanels, RowOffsets, UNIT_STRIDES, nr,
 };
 use super::microkernel::RUN;
-use super::operands::{Gemm, Panels};
+use super::operands::Gemm;
 use super::pack_block::{pack_a, pack_b, widen_b};
+use super::panels::Panels;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
 use crate::backend::cpu::narrow::with_weight_type;

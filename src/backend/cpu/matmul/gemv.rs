@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::microkernel::Tile;
-use super::operands::Panels;
+use super::panels::Panels;
 use crate::backend::cpu::epilogue::{BoundEpilogue, RELU};
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;

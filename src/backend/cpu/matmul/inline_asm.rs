@@ -4,7 +4,7 @@
 //! first and keep sums in memory, at half the speed, and small changes elsewhere decide whether it does.
 #![allow(unsafe_code)]
 
-use super::operands::LoopState;
+use super::panels::LoopState;
 use crate::backend::cpu::isa::{InstructionSet, Isa};
 use crate::backend::cpu::simd::CACHE_LINE;
 use std::arch::asm;

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::microkernel::{RUN, Tile};
-use super::operands::{Panels, Prefetch};
+use super::panels::{Panels, Prefetch};
 use crate::backend::cpu::epilogue::BoundEpilogue;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::narrow::Weight;

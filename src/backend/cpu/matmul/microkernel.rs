@@ -3,15 +3,13 @@
 
 #[cfg(target_arch = "x86_64")]
 use super::inline_asm::{try_add_row, try_unrolled_loop};
-use super::operands::{LoopState, Panels, Prefetch};
-use crate::backend::cpu::epilogue::BoundEpilogue;
+use super::panels::{LoopState, Panels, Prefetch};
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::math;
 use crate::backend::cpu::narrow::Weight;
 use crate::backend::cpu::simd::{load, load_masked, prefetch, store, store_masked};
 use crate::backend::cpu::vector::Vector;
 use crate::compile::kernel::Clamp;
-use crate::graph::UnaryOp;
 
 /// A narrow tile has little arithmetic in a step, so it takes this many at once where it can.
 pub(super) const RUN: usize = 4;
@@ -19,7 +17,7 @@ pub(super) const RUN: usize = 4;
 /// `ROWS` rows of the result, each `VECTORS` vectors wide.
 #[derive(Clone, Copy)]
 pub(crate) struct Tile<I: Isa, const ROWS: usize, const VECTORS: usize> {
-    isa: I,
+    pub(crate) isa: I,
     sums: [[I::Vector; VECTORS]; ROWS],
     /// The lanes of each row's last vector that are part of the result.
     last: usize,
@@ -60,7 +58,7 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
     /// # Safety
     /// The values are readable for the tile's width.
     #[inline(always)]
-    unsafe fn combine_broadcast(
+    pub(crate) unsafe fn combine_broadcast(
         &mut self,
         values: *const f32,
         op: impl Fn(I::Vector, I::Vector) -> I::Vector,
@@ -104,68 +102,6 @@ impl<I: Isa, const ROWS: usize, const VECTORS: usize> Tile<I, ROWS, VECTORS> {
                 }
             }
         }
-    }
-
-    /// Applies all of an epilogue but its `other_activation`. The tile starts at `column` in the
-    /// per-column buffers, and `residual` gives its rows in the residual's buffer.
-    ///
-    /// # Safety
-    /// The buffers have those elements.
-    #[inline(always)]
-    pub(crate) unsafe fn finish(
-        &mut self,
-        epilogue: &BoundEpilogue,
-        column: usize,
-        residual: impl FnOnce(*const f32) -> [*const f32; ROWS],
-    ) {
-        let isa = self.isa;
-        // SAFETY: passed on from the caller.
-        unsafe {
-            if let Some(bias) = epilogue.bias {
-                self.combine_broadcast(
-                    bias.as_ptr().add(column),
-                    #[inline(always)]
-                    |a, b| a + b,
-                );
-            }
-            if let Some(scale) = epilogue.scale {
-                self.combine_broadcast(
-                    scale.as_ptr().add(column),
-                    #[inline(always)]
-                    |a, b| a * b,
-                );
-            }
-            if let Some(shift) = epilogue.shift {
-                self.combine_broadcast(
-                    shift.as_ptr().add(column),
-                    #[inline(always)]
-                    |a, b| a + b,
-                );
-            }
-            if let Some((all, _)) = epilogue.residual {
-                let rows = residual(all.as_ptr());
-                macro_rules! gated {
-                    ($op:expr) => {
-                        self.combine(
-                            rows,
-                            #[inline(always)]
-                            |dy, y| math::gated(isa, $op, dy, y),
-                        )
-                    };
-                }
-                match epilogue.gate {
-                    Some(UnaryOp::Tanh) => gated!(UnaryOp::Tanh),
-                    Some(UnaryOp::Elu) => gated!(UnaryOp::Elu),
-                    Some(_) => gated!(UnaryOp::Relu),
-                    None => self.combine(
-                        rows,
-                        #[inline(always)]
-                        |a, b| a + b,
-                    ),
-                }
-            }
-        }
-        self.clamp(epilogue.clamp);
     }
 
     /// Adds the outer product of element `at` of the `rows` and row `k` of the panels.

@@ -18,6 +18,7 @@ pub(super) mod operands;
 mod outliers;
 pub(super) mod pack;
 mod pack_block;
+pub(super) mod panels;
 pub(super) mod row_layers;
 mod streaming;
 pub(super) mod transpose;
@@ -54,7 +55,7 @@ pub(super) fn scratch_rows(matmul: &MatMul) -> usize {
 }
 
 /// From so many rows on, a product spends little of its time on fetching or preparing its weights.
-pub(super) fn worthwhile_rows(matmul: &MatMul, layout: &Layout) -> usize {
+pub(super) fn efficient_rows(matmul: &MatMul, layout: &Layout) -> usize {
     let weights = layout.size(matmul.k).saturating_mul(layout.size(matmul.n));
     match matmul {
         MatMul { winograd_size: Some(_), .. } => 384,

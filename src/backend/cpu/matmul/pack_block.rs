@@ -3,8 +3,8 @@
 #![allow(unsafe_code)]
 
 use super::macrokernel::{IN_A, MR, RowOffsets};
-use super::operands::Panels;
 use super::pack::MatrixBlock;
+use super::panels::Panels;
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::narrow::Weight;

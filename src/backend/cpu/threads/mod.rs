@@ -3,52 +3,34 @@
 
 pub(super) mod partition;
 mod pool;
+mod scratch;
 #[cfg(test)]
 mod tests;
 
 pub(super) use pool::ThreadPool;
+pub(super) use scratch::{MAX_SCRATCH_ROWS, MIN_SCRATCH_ROWS, Scratch, ScratchRow, bump};
 
-use crate::memory::ALIGNMENT;
 use partition::{MIN_COST_TO_WAKE, share_of, tasks_per_thread};
 use pool::ParallelFor;
 use std::ops::Range;
-
-/// A thread's own working memory. An elementwise kernel has a register in each row.
-pub(super) type Scratch = [ScratchRow];
-pub(super) type ScratchRow = [u64; 256];
-
-/// Every kernel gets at least the minimum. The maximum is what Winograd's algorithm needs.
-pub(super) const MIN_SCRATCH_ROWS: usize = 48;
-pub(super) const MAX_SCRATCH_ROWS: usize = 416;
-
-/// Bump-allocates `count` values from the front of scratch memory.
-#[inline(always)]
-pub(super) fn bump<'a, T: bytemuck::Pod>(rest: &mut &'a mut [u64], count: usize) -> &'a mut [T] {
-    let words = (count * size_of::<T>()).next_multiple_of(ALIGNMENT) / size_of::<u64>();
-    let (taken, left) = std::mem::take(rest).split_at_mut(words);
-    *rest = left;
-    bytemuck::cast_slice_mut(
-        &mut bytemuck::cast_slice_mut::<_, u8>(taken)[..count * size_of::<T>()],
-    )
-}
 
 /// The calling thread with its scratch memory, and the pool's workers that may join it.
 pub(super) struct Team<'a> {
     pool: Option<&'a ThreadPool>,
     scratch: &'a mut Scratch,
     /// How many threads the last parallel loop had. Their caches hold its results.
-    warm: usize,
+    last_threads: usize,
 }
 
 impl<'a> Team<'a> {
     #[inline(always)]
     pub(super) fn new(pool: &'a ThreadPool, scratch: &'a mut Scratch) -> Self {
-        Self { pool: Some(pool), scratch, warm: 1 }
+        Self { pool: Some(pool), scratch, last_threads: 1 }
     }
 
     /// For work that is itself a task of a parallel loop.
     pub(super) fn alone(scratch: &'a mut Scratch) -> Self {
-        Self { pool: None, scratch, warm: 1 }
+        Self { pool: None, scratch, last_threads: 1 }
     }
 
     /// How many threads work of this cost gets.
@@ -57,7 +39,7 @@ impl<'a> Team<'a> {
         let Some(pool) = self.pool.filter(|_| cost >= partition::MIN_SHARED_COST) else { return 1 };
         let [started, awake] = pool.current().started_and_awake();
         let most = if cost >= MIN_COST_TO_WAKE { started } else { awake };
-        partition::threads_for(cost, self.warm, most)
+        partition::threads_for(cost, self.last_threads, most)
     }
 
     /// Calls `task` with each index below `count`, in any order, and with the number of its thread.
@@ -71,8 +53,8 @@ impl<'a> Team<'a> {
     ) {
         match self.pool.filter(|_| threads.min(count) > 1) {
             Some(pool) => {
-                self.warm = threads.min(count);
-                let job = ParallelFor { task: &task, count, threads: self.warm };
+                self.last_threads = threads.min(count);
+                let job = ParallelFor { task: &task, count, threads: self.last_threads };
                 pool.current().run(&job, self.scratch);
             }
             None => (0..count).for_each(|index| task(index, 0, self.scratch)),

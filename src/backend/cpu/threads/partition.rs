@@ -11,10 +11,10 @@ pub(crate) const MIN_COST_TO_WAKE: usize = 1 << 20;
 /// What one more thread adds to a loop: the mail, and the data that it fetches from other cores.
 const COST_OF_A_THREAD: usize = 1 << 17;
 /// The same if the thread has just computed its part of the data, which would otherwise have to move.
-const COST_OF_A_WARM_THREAD: usize = 1 << 14;
+const COST_OF_A_KEPT_THREAD: usize = 1 << 14;
 
 /// Less work never gets a second thread.
-pub(super) const MIN_SHARED_COST: usize = 4 * COST_OF_A_WARM_THREAD;
+pub(super) const MIN_SHARED_COST: usize = 4 * COST_OF_A_KEPT_THREAD;
 
 /// More tasks than threads balance the load when a thread is late or slow.
 const MAX_TASKS_PER_THREAD: usize = 4;
@@ -22,11 +22,11 @@ const MAX_TASKS_PER_THREAD: usize = 4;
 const MIN_COST_TO_STEAL: usize = 1 << 22;
 
 /// The number of threads that minimises `cost / threads + threads * overhead`. The loop before ran on
-/// `warm` of them.
+/// `last_threads` of them.
 #[inline(always)]
-pub(crate) fn threads_for(cost: usize, warm: usize, most: usize) -> usize {
+pub(crate) fn threads_for(cost: usize, last_threads: usize, most: usize) -> usize {
     let best = |overhead: usize| (cost / overhead).isqrt();
-    best(COST_OF_A_THREAD).max(best(COST_OF_A_WARM_THREAD).min(warm)).clamp(1, most)
+    best(COST_OF_A_THREAD).max(best(COST_OF_A_KEPT_THREAD).min(last_threads)).clamp(1, most)
 }
 
 pub(crate) fn tasks_per_thread(cost: usize, threads: usize) -> usize {
@@ -80,20 +80,21 @@ pub(crate) struct Batch {
     /// The most that the kernels pass to each other at once.
     pub(crate) local_bytes: usize,
     /// With fewer items at a time, the kernels would spend a noticeable share on their weights.
-    pub(crate) worthwhile: usize,
+    pub(crate) efficient_items: usize,
 }
 
 /// `None` if it is better to split each kernel by itself, as with too few items to go round.
 pub(crate) fn items_per_microbatch(batch: Batch, most_threads: usize) -> Option<usize> {
     /// This leaves room for weights in the smallest second-level caches.
     const CACHED_BYTES: usize = 256 << 10;
-    let Batch { items, cost, local_bytes, worthwhile } = batch;
+    let Batch { items, cost, local_bytes, efficient_items } = batch;
     let threads = threads_for(cost, 1, most_threads);
     let each = items.div_ceil(threads);
     let is_balanced = items >= (each * threads) - (each * threads) / 8;
-    if !is_balanced || 3 * each < worthwhile {
+    // A third of the efficient size still beats a barrier after each kernel.
+    if !is_balanced || 3 * each < efficient_items {
         return None;
     }
-    let rounds = (local_bytes / threads).div_ceil(CACHED_BYTES).min(each / worthwhile).max(1);
+    let rounds = (local_bytes / threads).div_ceil(CACHED_BYTES).min(each / efficient_items).max(1);
     Some(each.div_ceil(rounds))
 }

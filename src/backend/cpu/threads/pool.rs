@@ -12,7 +12,7 @@
 #![allow(unsafe_code)]
 
 use super::partition::{MIN_COST_TO_WAKE, share};
-use super::{MAX_SCRATCH_ROWS, Scratch, ScratchRow};
+use super::scratch::{MAX_SCRATCH_ROWS, Scratch, ScratchRow};
 use crate::fork;
 use crate::memory::has_room_for_stack;
 use std::ptr;
@@ -43,7 +43,7 @@ pub(super) struct ParallelFor<'a> {
 }
 
 /// What a mailbox holds while its worker is in a loop.
-const TAKEN: *mut ParallelFor<'static> = ptr::dangling_mut();
+const BUSY: *mut ParallelFor<'static> = ptr::dangling_mut();
 
 /// Processors fetch cache lines in pairs, so this keeps a value from sharing any with another.
 #[derive(Default)]
@@ -67,7 +67,7 @@ struct PoolState {
     is_taken: Apart<AtomicBool>,
     /// How many loops have been posted.
     loops: Apart<AtomicUsize>,
-    started: AtomicUsize,
+    running: AtomicUsize,
     asleep: AtomicUsize,
     is_closed: AtomicBool,
 }
@@ -130,7 +130,7 @@ impl ThreadPool {
         };
         let workers: Vec<_> = (1..threads).map_while(spawn).collect();
         // A starting thread allocates, and that must not spill into the next, warm run.
-        while state.started.load(Acquire) < workers.len() {
+        while state.running.load(Acquire) < workers.len() {
             thread::sleep(Duration::from_micros(20));
         }
         (state, (std::process::id(), workers))
@@ -205,7 +205,7 @@ impl Drop for Posted<'_> {
 impl Mailbox {
     /// Takes a posted loop out, and leaves this in its place.
     fn take(&self, instead: *mut ParallelFor<'static>) -> Option<*mut ParallelFor<'static>> {
-        let job = Some(self.job.load(Relaxed)).filter(|&job| !job.is_null() && job != TAKEN)?;
+        let job = Some(self.job.load(Relaxed)).filter(|&job| !job.is_null() && job != BUSY)?;
         self.job.compare_exchange(job, instead, Acquire, Relaxed).ok()
     }
 }
@@ -239,10 +239,10 @@ impl PoolState {
         }
         let (_guard, mut scratch) = (AbortOnPanic, Apart([[0; 256]; MAX_SCRATCH_ROWS]));
         let mailbox = &self.mailboxes[thread].0;
-        self.started.fetch_add(1, Release);
+        self.running.fetch_add(1, Release);
         while !self.is_closed.load(Relaxed) {
             self.wait_for_mail(mailbox);
-            if let Some(job) = mailbox.take(TAKEN) {
+            if let Some(job) = mailbox.take(BUSY) {
                 // SAFETY: the caller's `Posted` waits until the mailbox is empty.
                 self.work(unsafe { &*job }, thread, &mut scratch.0);
                 mailbox.job.store(ptr::null_mut(), Release);

@@ -51,8 +51,8 @@ fn the_busiest_thread_of_a_product_has_little_more_than_its_share() {
 
 #[test]
 fn a_batch_is_cut_only_if_it_goes_round() {
-    let cut = |items, worthwhile| {
-        let batch = Batch { items, cost: 1 << 30, local_bytes: items << 10, worthwhile };
+    let cut = |items, efficient_items| {
+        let batch = Batch { items, cost: 1 << 30, local_bytes: items << 10, efficient_items };
         items_per_microbatch(batch, CORES)
     };
     assert_eq!([cut(4096, 96), cut(32, 1), cut(1 << 16, 96)], [Some(256), Some(2), Some(256)]);

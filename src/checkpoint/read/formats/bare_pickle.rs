@@ -34,10 +34,24 @@ pub(super) fn parse(files: &mut Files<'_>, file: usize) -> Result<Contents> {
         members = storages(input, &pickle, &keys, &mut allowance)?;
         (pickle, "PyTorch before 1.6")
     } else {
+        ensure!(
+            !is_at_a_pickle(input)?,
+            Unsupported,
+            "it holds several pickles, as a file that is opened with \"ab\" does, and any of them may \
+             be the weights; save one object in each file"
+        );
         (first, "pickle")
     };
     let storages = Storages { members: &members, folder: "", pickle: input.extent, file_length };
     Ok(Contents { format, ..Walk::run(&pickle, storages, "", false, allowance)?.contents })
+}
+
+fn is_at_a_pickle(input: &mut Section<'_, '_>) -> Result<bool> {
+    let mut start = [0; 2];
+    if input.position + start.len() as u64 <= input.extent.length {
+        input.fill(&mut start)?;
+    }
+    Ok(matches!(start, [0x80, 2..=5]))
 }
 
 /// Finds the storages, whose data is little-endian on any machine. Only `pickle` has their types.

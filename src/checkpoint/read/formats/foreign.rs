@@ -34,6 +34,10 @@ pub(super) fn refusal(files: &mut Files<'_>, file: usize) -> Result<Error> {
         start if start.starts_with(b"version https://git-lfs") => {
             error!(Unsupported, "it is a Git LFS pointer; fetch the file with `git lfs pull`")
         }
+        [b'(', b'd', b'p', b'0' | b'1', b'\n', ..] | [b'}', b'q', 0 | 1, ..] => error!(
+            Unsupported,
+            "it is a pickle of protocol 0 or 1; save it again with `protocol=4`"
+        ),
         _ if is_table => convertible("a checkpoint from before TensorFlow 1.0", FROM_TENSORFLOW),
         _ if is_tar => error!(Unsupported, "it is a tar archive; unpack it with `tar xf`"),
         [_, _, _, _, _, _, _, _, b'{', b'"', ..] => error!(

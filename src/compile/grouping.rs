@@ -1,11 +1,11 @@
 //! Decides where groups begin and end, and makes their bodies.
 
 use super::accesses::{Access, accesses};
-use super::{KernelGroup, MicrobatchPolicy};
-use crate::compile::kernel::{BufferId, Kernel, SizeId, View};
-use crate::compile::planner::{ArenaPlan, LiveBuffer};
-use crate::compile::program::{Space, nominal};
-use crate::compile::split::Tables;
+use super::kernel::{BufferId, Kernel, SizeId, View};
+use super::microbatch::{KernelGroup, MicrobatchPolicy};
+use super::planner::{ArenaPlan, LiveBuffer};
+use super::program::{Space, nominal};
+use super::tables::Tables;
 use crate::tensor::Dim;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
@@ -25,14 +25,16 @@ struct Needs {
     /// The most items into which their loops can all be cut.
     items: Option<Dim>,
     written: HashSet<BufferId>,
-    shared: HashSet<BufferId>,
+    /// The buffers that every item may read anywhere.
+    whole: HashSet<BufferId>,
+    /// Those of which each item has its own part.
     sliced: HashSet<BufferId>,
     /// The nominal rows and weights of the first product.
     product: Option<[i64; 2]>,
 }
 
 /// Forms the groups, for which it may move small kernels forward. `outputs` outlive the program.
-pub(in crate::compile) fn find_groups(
+pub(super) fn find_groups(
     kernels: &mut [Kernel],
     outputs: impl Iterator<Item = BufferId>,
     tables: &mut Tables,
@@ -46,7 +48,7 @@ pub(in crate::compile) fn find_groups(
         {
             continue;
         }
-        if open.items.is_some() && open.may_follow(&kernels[position], tables) {
+        if open.items.is_some() && open.can_hoist(&kernels[position], tables) {
             kernels[start..=position].rotate_right(1);
             start += 1;
             continue;
@@ -98,20 +100,25 @@ fn is_repeated(view: &View, tables: &Tables) -> bool {
 impl Needs {
     fn of(kernel: &Kernel, tables: &Tables) -> Option<Self> {
         let mut needs = Self { written: [kernel.output()].into(), ..Self::default() };
+        let mut lengths = Vec::new();
         if let Kernel::MatMul(product) = kernel {
             tables.dim(product.batch).is(1).then_some(())?;
             let [m, k, n] = [product.m, product.k, product.n].map(|it| nominal(tables.dim(it)));
             needs.product = Some([m, k.saturating_mul(n)]);
+            // Winograd's method takes whole images.
+            if let Some([height, width]) = product.winograd_size {
+                let pixels = tables.dim(height) * tables.dim(width);
+                lengths.push(exact_quotient(tables.dim(product.m), &pixels)?);
+            }
         }
-        let mut lengths = Vec::new();
         for access in accesses(&mut kernel.clone())? {
             match access {
-                Access::Length(length) => lengths.push(*length),
+                Access::Length(length) => lengths.push(tables.dim(*length).clone()),
                 Access::Dense(buffer) => _ = needs.sliced.insert(*buffer),
-                Access::Shared(buffer) => _ = needs.shared.insert(buffer),
+                Access::Whole(buffer) => _ = needs.whole.insert(buffer),
                 Access::Along(view) if is_repeated(view, tables) => {
-                    lengths.push(view.axes[0].length);
-                    needs.shared.insert(view.buffer);
+                    lengths.push(tables.dim(view.axes[0].length).clone());
+                    needs.whole.insert(view.buffer);
                 }
                 // A view stays within its buffer. So if its first axis spans the buffer, each step
                 // along that axis stays within its own part.
@@ -120,21 +127,19 @@ impl Needs {
                     let span =
                         tables.dim(axis.length) * tables.dim(axis.stride) * view.dtype.size();
                     (span == *tables.bytes(view.buffer)).then_some(())?;
-                    lengths.push(axis.length);
+                    lengths.push(tables.dim(axis.length).clone());
                     needs.sliced.insert(view.buffer);
                 }
             }
         }
-        let mut lengths = lengths.into_iter().map(|length| tables.dim(length));
-        let first = lengths.next()?;
-        needs.items =
-            Some(lengths.chain([first]).try_fold(first.clone(), |a, b| common_factor(&a, b))?);
+        let first = lengths.first()?.clone();
+        needs.items = Some(lengths.iter().try_fold(first, |a, b| common_factor(&a, b))?);
         Some(needs)
     }
 
     /// An item cannot read what other items write.
     fn is_conflicting(&self) -> bool {
-        !self.written.is_disjoint(&self.shared)
+        !self.written.is_disjoint(&self.whole)
     }
 
     fn try_join(&mut self, next: &Self, tables: &Tables) -> bool {
@@ -146,27 +151,28 @@ impl Needs {
             self.product.zip(next.product).is_some_and(|([first, _], [rows, weights])| {
                 rows.saturating_mul(MAX_SHRINKING) <= first && weights >= MIN_WEIGHTS_TO_MIND
             });
-        let is_whole = |buffer: &BufferId| exact_quotient(tables.bytes(*buffer), &items).is_some();
+        let is_divisible =
+            |buffer: &BufferId| exact_quotient(tables.bytes(*buffer), &items).is_some();
         if shrinks
-            || !self.written.is_disjoint(&next.shared)
-            || !self.shared.is_disjoint(&next.written)
-            || !next.sliced.iter().all(is_whole)
+            || !self.written.is_disjoint(&next.whole)
+            || !self.whole.is_disjoint(&next.written)
+            || !next.sliced.iter().all(is_divisible)
         {
             return false;
         }
         (self.items, self.product) = (Some(items), self.product.or(next.product));
         self.written.extend(&next.written);
-        self.shared.extend(&next.shared);
+        self.whole.extend(&next.whole);
         self.sliced.extend(&next.sliced);
         true
     }
 
-    /// Whether these kernels may as well run after a small one that now follows them.
-    fn may_follow(&self, kernel: &Kernel, tables: &Tables) -> bool {
+    /// Whether a small kernel that follows these can run before them instead.
+    fn can_hoist(&self, kernel: &Kernel, tables: &Tables) -> bool {
         let output = kernel.output();
         matches!(kernel, Kernel::Map(_))
             && tables.bytes(output).fixed().is_some_and(|bytes| bytes <= MAX_HOISTED_BYTES)
-            && !(self.shared.contains(&output) || self.sliced.contains(&output))
+            && !(self.whole.contains(&output) || self.sliced.contains(&output))
             && kernel.reads().iter().all(|buffer| !self.written.contains(buffer))
     }
 }
@@ -257,7 +263,7 @@ impl<'a> Builder<'a> {
                         view.buffer = self.stand_in(view.buffer, none)[body];
                     }
                 }
-                Access::Shared(_) => {}
+                Access::Whole(_) => {}
             }
         }
         copy

@@ -1,20 +1,18 @@
-//! Finds groups of consecutive kernels that treat each item of a batch on its own, so that a thread
+//! Groups of consecutive kernels that treat each item of a batch on its own, so that a thread
 //! can take a few items through all of them. Such a *microbatch* needs no barrier, and what its kernels
 //! pass to each other stays in one core's cache.
 //!
 //! A group keeps its kernels, and gets copies of them for a microbatch. Those see only their own items
 //! of each buffer, so a thread cannot touch another's. They give the same bits as the whole batch does.
 
-mod accesses;
-mod grouping;
-
-pub(super) use grouping::find_groups;
-
 use super::kernel::{BufferId, Kernel, SizeId};
+use super::layout::Layout;
 use super::planner::{ArenaPlan, ByteRange};
-use super::program::Layout;
 use crate::memory::ALIGNMENT;
 use std::ops::Range;
+
+/// A workspace has room for the padding of this many microbatches. More seldom need it all.
+const PADDED_SLOTS: usize = 16;
 
 /// How a back end sizes microbatches.
 #[derive(Clone, Copy, Debug)]
@@ -46,16 +44,16 @@ pub(crate) struct KernelGroup {
     pub(crate) workspace: BufferId,
     /// How much of the workspace a full microbatch takes.
     pub(crate) microbatch_bytes: SizeId,
-    workspace_bytes: SizeId,
+    pub(super) workspace_bytes: SizeId,
     /// Each length that grows with the items: for one item, and in the two bodies.
-    lengths: Vec<(SizeId, [SizeId; 2])>,
+    pub(super) lengths: Vec<(SizeId, [SizeId; 2])>,
     /// Each local buffer, with its bytes for one item.
-    locals: Vec<(BufferId, SizeId)>,
+    pub(super) locals: Vec<(BufferId, SizeId)>,
     /// The first of the consecutive buffers that stand for the local ones in each body.
-    first_locals: [BufferId; 2],
+    pub(super) first_locals: [BufferId; 2],
     /// It places the local buffers by their positions in `locals`.
-    plan: ArenaPlan,
-    policy: MicrobatchPolicy,
+    pub(super) plan: ArenaPlan,
+    pub(super) policy: MicrobatchPolicy,
 }
 
 impl KernelGroup {
@@ -70,25 +68,35 @@ impl KernelGroup {
         for (position, &(buffer, _)) in self.locals.iter().enumerate() {
             layout.ranges[buffer] = layout.ranges[self.first_locals[0] + position];
         }
-        // Microbatches hold no more than the batch does, but for each one's padding. So the arena never
-        // depends on their size, and a smaller batch stays warm.
-        let slots = Some(self.policy.threads.min(items)).filter(|&slots| slots > 1).unwrap_or(0);
-        let padding = slots.saturating_mul(self.locals.len() * ALIGNMENT);
-        layout.set(self.workspace_bytes, local_bytes.saturating_add(padding));
+        // Microbatches hold no more than the batch does, but for each one's padding. So the arena depends
+        // neither on their size nor on the threads, and a smaller batch stays warm.
+        let padding =
+            if items > 1 { items.min(PADDED_SLOTS) * self.locals.len() * ALIGNMENT } else { 0 };
+        let workspace_bytes = local_bytes.saturating_add(padding);
+        layout.set(self.workspace_bytes, workspace_bytes);
 
         let work =
             GroupAtSizes { kernels: &kernels[self.kernels.clone()], layout, items, local_bytes };
         let full = (items > 1).then(|| (self.policy.choose)(&work, self.policy.threads));
-        let full = full.flatten().filter(|&full| (1..items).contains(&full));
-        layout.set(self.microbatch, full.unwrap_or(0));
-        let Some(full) = full else { return };
-        layout.has_microbatches = true;
-        for (body, count) in [(1, (items - 1) % full + 1), (0, full)] {
-            for &(each, scaled) in &self.lengths {
-                layout.set(scaled[body], layout.size(each).saturating_mul(count));
-            }
-            let bytes = self.place_locals(body, count, layout);
-            layout.set(self.microbatch_bytes, bytes);
+        layout.set(self.microbatch, 0);
+        let Some(full) = full.flatten().filter(|full| (1..items).contains(full)) else { return };
+        let [full_bytes, last_bytes] =
+            [(0, full), (1, (items - 1) % full + 1)].map(|(body, count)| {
+                for &(each, scaled) in &self.lengths {
+                    layout.set(scaled[body], layout.size(each).saturating_mul(count));
+                }
+                self.place_locals(body, count, layout)
+            });
+        // Each thread has a slot, unless there are so few microbatches that each of those has one.
+        let (count, threads) = (items.div_ceil(full), self.policy.threads);
+        let needed = match count > threads {
+            true => full_bytes.saturating_mul(threads),
+            false => full_bytes.saturating_mul(count - 1).saturating_add(last_bytes),
+        };
+        if needed <= workspace_bytes {
+            layout.set(self.microbatch, full);
+            layout.set(self.microbatch_bytes, full_bytes);
+            layout.has_microbatches = true;
         }
     }
 

@@ -1,6 +1,6 @@
 //! What a kernel's outermost loop runs over, which is where a batch can be cut.
 
-use crate::compile::kernel::{BufferId, Code, Epilogue, Instruction, Kernel, PoolOp, SizeId, View};
+use super::kernel::{BufferId, Code, Epilogue, Instruction, Kernel, PoolOp, SizeId, View};
 
 pub(super) enum Access<'a> {
     /// The length of the loop.
@@ -10,25 +10,25 @@ pub(super) enum Access<'a> {
     /// A dense buffer that the loop goes through from front to back.
     Dense(&'a mut BufferId),
     /// A buffer that every step may read anywhere, such as a weight.
-    Shared(BufferId),
+    Whole(BufferId),
 }
 
 /// Lists all of a kernel's accesses, or gives `None` if its steps are not independent and alike.
 pub(super) fn accesses(kernel: &mut Kernel) -> Option<Vec<Access<'_>>> {
-    use Access::{Along, Dense, Length, Shared};
+    use Access::{Along, Dense, Length, Whole};
     let (mut all, more) = match kernel {
         Kernel::Map(x) => (vec![Length(&mut x.count), Along(&mut x.output)], of_code(&mut x.code)?),
         Kernel::MapSum(x) => {
             (vec![Length(&mut x.lengths[0]), Dense(&mut x.output)], of_code(&mut x.code)?)
         }
         Kernel::MatMul(x) if !x.is_batch_invariant => {
-            let own = vec![Length(&mut x.m), Along(&mut x.a), Along(&mut x.output), Shared(x.b)];
+            let own = vec![Length(&mut x.m), Along(&mut x.a), Along(&mut x.output), Whole(x.b)];
             (own, of_epilogue(&mut x.epilogue))
         }
         Kernel::Pool(x) => {
             let mut own = vec![Length(&mut x.images), Along(&mut x.input), Dense(&mut x.output)];
             if let PoolOp::Depthwise(weights) = x.op {
-                own.push(Shared(weights));
+                own.push(Whole(weights));
             }
             (own, of_epilogue(&mut x.epilogue))
         }
@@ -68,5 +68,5 @@ fn of_code(code: &mut Code) -> Option<Vec<Access<'_>>> {
 
 fn of_epilogue(epilogue: &mut Epilogue) -> Vec<Access<'_>> {
     let per_column = [epilogue.bias, epilogue.scale, epilogue.shift].into_iter().flatten();
-    per_column.map(Access::Shared).chain(epilogue.residual.as_mut().map(Access::Along)).collect()
+    per_column.map(Access::Whole).chain(epilogue.residual.as_mut().map(Access::Along)).collect()
 }
