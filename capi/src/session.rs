@@ -87,7 +87,11 @@ impl sg_session {
     }
 
     #[inline(always)]
-    unsafe fn run(&mut self, inputs: &[sg_tensor_view]) -> Result<sg_outputs> {
+    unsafe fn run(
+        &mut self,
+        inputs: &[sg_tensor_view],
+        to: &mut MaybeUninit<sg_outputs>,
+    ) -> Result<()> {
         // Rust's borrows rule this out. The run would overwrite or unmap what it reads.
         if inputs.iter().any(|input| self.outputs.iter().any(|output| input.overlaps(output))) {
             let message = "an input lies in this session's last outputs, which the run overwrites; \
@@ -111,19 +115,18 @@ impl sg_session {
             }
         };
         let results = self.inner.run(views).inspect_err(|_| forget(&mut self.outputs))?;
-        // The views are read where they are made, for the same reason.
-        let mut tensors = results.iter();
-        for output in &mut self.outputs {
-            if let Some((_, tensor)) = &tensors.next() {
-                output.show(tensor)?;
-            }
+        for (position, output) in self.outputs.iter_mut().enumerate() {
+            let (shape, bytes) =
+                results.host_parts(position).expect("C's outputs stay on the host");
+            output.show(shape, bytes);
         }
-        Ok(sg_outputs {
+        to.write(sg_outputs {
             tensors: self.outputs.as_ptr(),
             count: self.outputs.len(),
             version: results.version().into(),
             state_version: results.state_version().into(),
-        })
+        });
+        Ok(())
     }
 }
 
@@ -165,8 +168,7 @@ pub unsafe extern "C" fn sg_session_run(
     // SAFETY: the crate's contract.
     guard(|| unsafe {
         let (session, outputs) = (exclusive(session)?, place(outputs, "outputs")?);
-        outputs.write(session.run(array(inputs, count, "inputs")?)?);
-        Ok(())
+        session.run(array(inputs, count, "inputs")?, outputs)
     })
 }
 
@@ -291,7 +293,7 @@ pub unsafe extern "C" fn sg_session_state(
         let sg_session { inner, state, state_views, .. } = exclusive(session)?;
         *state = inner.state()?.unwrap_or_default();
         for (view, tensor) in state_views.iter_mut().zip(&*state) {
-            view.show(&tensor.view())?;
+            view.show(tensor.shape(), tensor.view().as_bytes()?);
         }
         lend_array(&state_views[..state.len()], tensors, count)
     })

@@ -75,11 +75,12 @@ impl sg_tensor_view {
 
     /// Points it at a tensor of its type.
     #[inline(always)]
-    pub(crate) fn show(&mut self, tensor: &TensorView<'_>) -> Result<()> {
-        let (bytes, shape) = (tensor.as_bytes()?, tensor.shape());
+    pub(crate) fn show(&mut self, shape: &[usize], bytes: &[u8]) {
         (self.data, self.size_bytes, self.rank) = (bytes.as_ptr().cast(), bytes.len(), shape.len());
-        self.shape.iter_mut().zip(shape).for_each(|(ours, length)| *ours = *length);
-        Ok(())
+        // The shape seldom changes, and a plain copy would be a call of `memcpy`.
+        if self.shape.iter().zip(shape).any(|(ours, length)| ours != length) {
+            self.shape[..shape.len()].copy_from_slice(shape);
+        }
     }
 
     #[inline(always)]

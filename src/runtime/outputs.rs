@@ -4,7 +4,7 @@ use super::Version;
 use super::workspace::Workspace;
 use crate::error::{Result, error, quoted};
 use crate::graph::TensorInfo;
-use crate::tensor::TensorView;
+use crate::tensor::{Elements, TensorView};
 use std::fmt;
 
 /// The results of a run, borrowed from its session. They do not hold up restores.
@@ -52,6 +52,17 @@ impl<'a> Outputs<'a> {
             .iter()
             .enumerate()
             .map(move |(position, info)| (info.name(), workspace.output(position)))
+    }
+
+    /// An output's shape, and its bytes if they are on the host. Unlike a view, this copies nothing.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn host_parts(&self, position: usize) -> Option<(&'a [usize], &'a [u8])> {
+        let shape = self.workspace.output_shapes.get(position)?;
+        match self.workspace.output_elements(position) {
+            Elements::Host(bytes) => Some((shape, bytes)),
+            Elements::Gpu { .. } => None,
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::graph::Entry;
 use crate::memory::{Owner, PagedCache, Purpose, Region, human_bytes};
-use crate::tensor::{DType, Extents, TensorView};
+use crate::tensor::{DType, Elements, Extents, TensorView};
 use std::sync::Arc;
 
 pub(super) struct Workspace {
@@ -106,10 +106,14 @@ impl Workspace {
     /// The last run's output at this position.
     #[inline]
     pub(super) fn output(&self, position: usize) -> TensorView<'_> {
-        let output = &self.program().outputs[position];
-        let elements =
-            self.queue.output(position, &self.arena, self.layout.byte_range(output.buffer));
-        TensorView::of(output.dtype, &self.output_shapes[position], elements)
+        let dtype = self.program().outputs[position].dtype;
+        TensorView::of(dtype, &self.output_shapes[position], self.output_elements(position))
+    }
+
+    #[inline]
+    pub(super) fn output_elements(&self, position: usize) -> Elements<'_> {
+        let extent = self.layout.byte_range(self.program().outputs[position].buffer);
+        self.queue.output(position, &self.arena, extent)
     }
 
     pub(super) fn reset_state(&mut self) {

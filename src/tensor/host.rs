@@ -72,7 +72,12 @@ impl<'a> TensorView<'a> {
     /// As [`trusted`](Self::trusted), on any device.
     #[inline]
     pub(crate) fn of(dtype: DType, shape: &[usize], elements: Elements<'a>) -> Self {
-        Self { dtype, shape: Extents::from_slice(shape), elements }
+        // Most tensors have so few axes that calling `memcpy` for them would show in a small run.
+        let shape = match *shape {
+            [rows, columns] => Extents::from_buf_and_len([rows, columns, 0, 0, 0, 0, 0, 0], 2),
+            _ => Extents::from_slice(shape),
+        };
+        Self { dtype, shape, elements }
     }
 
     /// The type of the elements.

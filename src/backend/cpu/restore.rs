@@ -26,10 +26,12 @@ const NONE: usize = usize::MAX;
 const MOST_CACHED_BYTES: usize = 16 << 20;
 
 /// A thread's scratch memory holds a piece as it is given, and once converted. There is enough for as
-/// many threads as keep it within an eighth of the bank, and for one if the piece is `f64`.
+/// many threads as keep it within an eighth of the bank, and for one if the piece is `f64`. A second
+/// thread halves the time, so it may take a quarter.
 pub(super) fn scratch_bytes(sizes: RestoreSizes) -> usize {
     let usual = sizes.largest_piece * 2 * size_of::<f32>();
-    let threads = (sizes.bank_bytes / 8 / usual.max(1)).min(sizes.threads);
+    let within = |part: usize| sizes.bank_bytes / part / usual.max(1);
+    let threads = within(8).max(within(4).min(2)).min(sizes.threads);
     (threads * usual).max(sizes.largest_piece * (size_of::<f64>() + size_of::<f32>()))
 }
 

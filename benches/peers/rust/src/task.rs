@@ -71,12 +71,17 @@ struct Description {
 #[derive(Clone, Copy, Deserialize)]
 #[serde(tag = "kind")]
 pub enum Layer {
-    Conv2d { stride: usize },
+    Conv2d {
+        stride: usize,
+    },
     Embedding,
     Flatten,
     Linear,
     ReLU,
     Tanh,
+    /// A kind that only the sides which read ONNX can run.
+    #[serde(other)]
+    Other,
 }
 
 /// The input's elements, in row-major order.

@@ -65,6 +65,7 @@ fn build(task: &Task, layers: &[Layer], checkpoint: &Path) -> Result<Sequential>
             }
             Layer::ReLU => network.add(Activation::Relu),
             Layer::Tanh => network.add_fn(Tensor::tanh),
+            Layer::Other => anyhow::bail!("layer {index} is of an unknown kind"),
         };
     }
     Ok(network)
