@@ -1,7 +1,6 @@
 //! AVX-512 as every Xeon since Skylake has it. `fearless_simd` would ask for Ice Lake's extensions too.
 #![allow(unsafe_code)]
 
-use super::isa::{InstructionSet, Isa};
 use super::vector::{Mask, Vector, inlined};
 use std::arch::x86_64::*;
 use std::ops::{Add, AddAssign, BitOr, Div, Mul, MulAssign, Neg, Sub};
@@ -47,21 +46,23 @@ macro_rules! intrinsics {
     };
 }
 
-impl Isa for Avx512 {
-    type Vector = Floats;
-
-    const SET: InstructionSet = InstructionSet::Avx512;
-    const REGISTERS: usize = 32;
-
+impl Avx512 {
     #[inline(always)]
-    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+    pub(super) fn with_features<R>(self, work: impl FnOnce() -> R) -> R {
         // SAFETY: `self` stems from `detect`.
         unsafe { vectorize(work) }
     }
 
-    intrinsics! {
-        fn splat(self, value: f32) -> Floats { Floats(_mm512_set1_ps(value)) }
-        fn load(self, values: &[f32]) -> Floats { Floats(_mm512_loadu_ps(values[..16].as_ptr())) }
+    #[inline(always)]
+    pub(super) fn repeated(self, value: f32) -> Floats {
+        // SAFETY: `self` stems from `detect`.
+        Floats(unsafe { _mm512_set1_ps(value) })
+    }
+
+    #[inline(always)]
+    pub(super) fn first_of(self, values: &[f32]) -> Floats {
+        // SAFETY: `self` stems from `detect`, and the slice has a vector's length.
+        Floats(unsafe { _mm512_loadu_ps(values[..16].as_ptr()) })
     }
 }
 

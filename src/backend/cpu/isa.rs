@@ -68,6 +68,29 @@ pub(super) trait Isa: Copy + Send + Sync + 'static {
     }
 }
 
+#[cfg(target_arch = "x86_64")]
+impl Isa for super::avx512::Avx512 {
+    type Vector = super::avx512::Floats;
+
+    const SET: InstructionSet = InstructionSet::Avx512;
+    const REGISTERS: usize = 32;
+
+    #[inline(always)]
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        self.with_features(work)
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::Vector {
+        self.repeated(value)
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32]) -> Self::Vector {
+        self.first_of(values)
+    }
+}
+
 /// An instruction set of `fearless_simd`, with one of its vectors.
 #[derive(Clone, Copy)]
 pub(super) struct IsaToken<S, V, const REGISTERS: usize>(S, PhantomData<V>);
