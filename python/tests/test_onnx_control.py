@@ -213,6 +213,21 @@ def test_an_input_that_is_only_passed_through_may_have_any_length():
     assert_array_equal(session.run(given)["y"], given["obs"] * given["mask"])
 
 
+@pytest.mark.parametrize("element", ["double", "float", "float16", "int64"])
+def test_an_input_that_is_passed_through_keeps_every_bit(element):
+    data = encoded(f"""({element}[n] x) => ({element}[n] same, {element}[n] via_float) {{
+        copy = Identity(x)
+        same = Identity(copy)
+        single = Cast<to = 1>(x)
+        via_float = CastLike(single, x) }}""")
+    dtype = np.dtype({"float": "float32"}.get(element, element))
+    extremes = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    x = np.array([1000.123456789, extremes.max, extremes.min, 1e-300], dtype)
+    found = sg.load(data, threads=1).run(x)
+    assert_array_equal(found["same"], x, strict=True)
+    assert found["via_float"][0] == x[0].astype(np.float32)
+
+
 def test_an_input_that_is_only_passed_through_hinders_no_reserve_and_no_reset():
     data = encoded("""(float[n, 4] obs, float[n, 4] h, float[n] dummy)
         => (float[n, 4] y, float[n, 4] next_h, float[n] same) {

@@ -75,8 +75,8 @@ impl Op {
 
     fn rule(&self, operands: &[&Type], conditions: &mut Conditions) -> Result<Type> {
         if let Some(narrow) = operands.iter().find(|ty| ty.dtype != ty.dtype.computed_as()) {
-            let casts = matches!(self, Self::Cast(_));
-            ensure!(casts, InvalidGraph, "{} must be cast to f32 first", narrow.dtype);
+            let takes_any = matches!(self, Self::Cast(_) | Self::Assume(_));
+            ensure!(takes_any, InvalidGraph, "{} must be cast to f32 first", narrow.dtype);
         }
         let typed = |dtype, shape| Ok(Type { dtype, shape });
         match (self, operands) {

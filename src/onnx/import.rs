@@ -67,6 +67,8 @@ pub(super) struct Importer<'a> {
     stated_lengths: Vec<Dim>,
     pub(super) float_types: HashMap<&'a str, DType>,
     pub(super) cancellations: ops::Cancellations<'a>,
+    /// The `f64` inputs as they are given, by their own names and those of their copies.
+    unrounded_inputs: HashMap<&'a str, Value>,
     line: &'static Location<'static>,
     /// The main graph's names, then those of each subgraph that is being imported. An output that
     /// is not supported is an error only once it is used.
@@ -115,6 +117,7 @@ pub(super) fn import(
         stated_lengths: Vec::new(),
         float_types: HashMap::new(),
         cancellations: ops::Cancellations::new(graph),
+        unrounded_inputs: HashMap::new(),
         line,
         scopes: vec![HashMap::new()],
     };
@@ -231,7 +234,15 @@ fn check_ops_are_supported(graph: &proto::Graph) -> Result<()> {
 impl<'a> Importer<'a> {
     /// Imports the main graph's nodes, and gives its outputs.
     fn main_graph(&mut self, graph: &'a proto::Graph) -> Result<Vec<(&'a str, Value)>> {
-        graph.nodes.iter().try_for_each(|node| self.node(node))?;
+        for node in &graph.nodes {
+            self.node(node)?;
+            if let ("Identity", [from], [to]) =
+                (&*node.op_type, &node.inputs[..], &node.outputs[..])
+                && let Some(&input) = self.unrounded_inputs.get(from.as_str())
+            {
+                self.unrounded_inputs.insert(to, input);
+            }
+        }
         let assumptions = self.assumptions.iter().cloned().chain(self.choices.assumptions());
         let assumptions: Vec<_> = assumptions.collect();
         let named = |output: &'a proto::ValueInfo| {
@@ -366,6 +377,7 @@ impl<'a> Importer<'a> {
             let dtype = tensors::dtype(ty.element.into())?;
             this.note_type(&input.name, dtype);
             let value = this.builder.input(&input.name, dtype, &shape)?;
+            this.unrounded_inputs.extend((dtype == DType::F64).then_some((&*input.name, value)));
             let computed = this.builder.cast(value, dtype.computed_as())?;
             this.define(&input.name, Ok(OnnxValue::Tensor(computed))).map(|()| value)
         })
@@ -377,7 +389,10 @@ impl<'a> Importer<'a> {
         assumptions: &[(Condition, String)],
     ) -> Result<Value> {
         self.with_label(format!("output `{}`", output.name), |this| {
-            let mut value = this.lookup(&output.name)?.tensor()?;
+            let mut value = match this.unrounded_inputs.get(output.name.as_str()) {
+                Some(&input) => input,
+                None => this.lookup(&output.name)?.tensor()?,
+            };
             // Exporters' declared shapes are unreliable, so they only help to choose a branch.
             let declared = output.tensor_type().and_then(|ty| ty.shape.as_ref());
             if let Some(declared) = declared.filter(|_| !this.choices.is_empty()) {

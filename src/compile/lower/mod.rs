@@ -265,8 +265,13 @@ impl Lowering<'_> {
 
     fn copy(&mut self, from: &Strided, to: &Strided) {
         let order = to.order().unwrap_or_else(|| (0..to.shape.len()).collect());
-        let code = vec![(Instruction::Load(self.view(&from.transposed(&order))), from.dtype)];
-        self.emit_map(code, &to.transposed(&order));
+        let [mut from, mut to] = [from, to].map(|value| value.transposed(&order));
+        if (from.dtype, to.dtype) == (DType::F64, DType::F64) {
+            // Kernels hold every float as `f32`, so only integers carry all 64 bits.
+            (from.dtype, to.dtype) = (DType::I64, DType::I64);
+        }
+        let code = vec![(Instruction::Load(self.view(&from)), from.dtype)];
+        self.emit_map(code, &to);
     }
 
     fn emit_map(&mut self, code: Code, to: &Strided) {
