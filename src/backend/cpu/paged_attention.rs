@@ -9,7 +9,7 @@
 use super::frame::Frame;
 use super::isa::Isa;
 use super::math;
-use super::simd::{CACHE_LINE, load, prefetch, store};
+use super::simd::{CACHE_LINE, load, prefetch_near, store};
 use super::threads::{Scratch, SharedOutput, Team, bump};
 use super::vector::Vector;
 use crate::backend::refusal::no_cache;
@@ -310,7 +310,9 @@ impl Block {
             for index in 0..self.head_dim {
                 // The values come from memory while the keys are multiplied.
                 for vector in (0..TILE_VECTORS).step_by(CACHE_LINE / I::LANES) {
-                    prefetch(columns[vector].wrapping_add((self.padded + index) * PAGE_TOKENS));
+                    prefetch_near(
+                        columns[vector].wrapping_add((self.padded + index) * PAGE_TOKENS),
+                    );
                 }
                 // SAFETY: each query has `head_dim` elements, and each page as many rows of keys.
                 unsafe {
@@ -391,7 +393,7 @@ impl Block {
                 for slot in 0..PAGE_TOKENS.min(keys - first) {
                     // The next keys come from memory while the values are multiplied.
                     for line in (0..VECTORS * I::LANES).step_by(CACHE_LINE) {
-                        prefetch(
+                        prefetch_near(
                             self.next[page].wrapping_add(
                                 column * PAGE_TOKENS + slot * VECTORS * I::LANES + line,
                             ),

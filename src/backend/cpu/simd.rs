@@ -186,6 +186,18 @@ pub(crate) fn prefetch(_address: *const f32) {
     }
 }
 
+/// Prefetches a cache line into L1. From memory, some cores read a quarter faster this way.
+#[inline(always)]
+pub(super) fn prefetch_near(_address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        x86::_mm_prefetch::<{ x86::_MM_HINT_T0 }>(_address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    prefetch(_address);
+}
+
 /// Prefetches a cache line to write it, which also takes it out of the other cores' caches.
 #[inline(always)]
 pub(super) fn prefetch_to_write(_address: *const f32) {

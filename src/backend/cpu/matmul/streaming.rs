@@ -10,31 +10,43 @@ use crate::backend::cpu::epilogue::BoundEpilogue;
 use crate::backend::cpu::frame::Frame;
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::narrow::{HighHalves, Weight, with_weight_type};
-use crate::backend::cpu::simd::{CACHE_LINE, load_masked, prefetch, store_masked};
-use crate::backend::cpu::threads::partition::{share_of, tasks_per_thread};
+use crate::backend::cpu::simd::{
+    CACHE_LINE, load_masked, prefetch_near, prefetch_to_write, store_masked,
+};
+use crate::backend::cpu::threads::partition::{product_grid, share_of, tasks_per_thread};
 use crate::backend::cpu::threads::{SharedOutput, Team};
 use crate::backend::cpu::vector::Vector;
 use crate::compile::kernel::MatMul;
 use std::hint::black_box;
 use std::ops::Range;
 
-/// Five rows of a panel leave 16 registers room for widening it.
-const TILE_ROWS: usize = 5;
 /// A block of A stays in L2, and one of a narrow panel in L1.
-const BLOCK_ROWS: usize = 26 * TILE_ROWS;
+const BLOCK_ROWS: usize = 132;
 const BLOCK_DEPTH: usize = 1024;
 /// How many bytes ahead a lone tile prefetches its own panels.
-const LOOKAHEAD: usize = 1024;
+const LOOKAHEAD: usize = 2048;
 
-/// Whether tiles take twice the panels. NEON needs 16 sums to keep four multiply-add units busy, and
-/// has the registers for them.
-const fn has_wide_tiles<I: Isa>() -> bool {
-    I::REGISTERS == 32 && I::LANES == 4
+/// The most panels in a tile. One or two rows take more, for enough independent sums. But memory is
+/// fastest in few streams, so the widest vectors take no more.
+const fn tile_panels<I: Isa>(rows: usize) -> usize {
+    match (rows, I::LANES) {
+        (3.., _) | (_, 16) => I::REGISTERS / 16,
+        (2, _) => I::REGISTERS / 8,
+        _ => 4,
+    }
 }
 
-/// A fifth row of a wide tile would spill.
+/// As many rows as leave room for widening the panels. NEON also holds A's elements in registers.
 const fn tile_rows<I: Isa>() -> usize {
-    if has_wide_tiles::<I>() { 4 } else { TILE_ROWS }
+    match (I::REGISTERS, I::LANES) {
+        (32, 4) => 4,
+        (32, _) => 6,
+        _ => 5,
+    }
+}
+
+const fn has_tile<I: Isa>(rows: usize, panels: usize) -> bool {
+    rows <= tile_rows::<I>() && panels <= tile_panels::<I>(rows)
 }
 
 struct Product<'a, T> {
@@ -51,8 +63,21 @@ struct Tile {
     panel: usize,
     first_k: usize,
     depth: usize,
-    /// The bytes from a panel's start at which prefetching starts, and by which it advances in a round.
-    prefetch: [usize; 2],
+    ahead: Lookahead,
+}
+
+/// What a tile prefetches in each round, in bytes.
+#[derive(Clone, Copy)]
+struct Lookahead {
+    /// From the tile's first weight.
+    start: usize,
+    step: usize,
+    /// The distance between the addresses of one round, which has one for each panel.
+    apart: usize,
+}
+
+impl Lookahead {
+    const NONE: Self = Self { start: 0, step: 0, apart: 0 };
 }
 
 /// The product [`is_dense`](MatMul::is_dense), and A is one matrix with no gaps.
@@ -75,11 +100,15 @@ pub(super) fn run<I: Isa>(
     // With few rows, a core waits for memory as long as it would compute with this many.
     let cost = cost(matmul, frame).max(16 * k * n);
     let panels = n.div_ceil(I::PANEL);
-    let (row_blocks, threads) = (m.div_ceil(BLOCK_ROWS), team.threads_for(cost));
+    let threads = team.threads_for(cost);
     // Each task starts its streams anew, which shows when reading is all the work.
     let each = if m > tile_rows::<I>() { tasks_per_thread(cost, threads) } else { 1 };
-    let (parts, epilogue) =
-        (panels.min(threads * each), BoundEpilogue::new(&matmul.epilogue, frame));
+    let [row_parts, column_parts] = product_grid([1, m, n], I::PANEL, threads);
+    let (row_blocks, parts) =
+        (m.div_ceil(row_parts).div_ceil(BLOCK_ROWS), panels.min(column_parts * each));
+    // Cutting through a tile's panels costs more than uneven parts do, unless those are small.
+    let unit = Some(tile_panels::<I>(m)).filter(|unit| panels > 4 * unit * parts).unwrap_or(1);
+    let epilogue = BoundEpilogue::new(&matmul.epilogue, frame);
     with_weight_type!(matmul.b_dtype, T => {
         let product = Product::<T> {
             a: &frame.elements(&matmul.a)[..m * k],
@@ -88,8 +117,10 @@ pub(super) fn run<I: Isa>(
             k,
             n,
         };
-        team.spread(threads, parts * row_blocks, |task, _, _| {
-            let (rows, own) = (part(0..m, row_blocks, task % row_blocks), part(0..panels, parts, task / row_blocks));
+        team.spread(threads, row_parts * parts * row_blocks, |task, _, _| {
+            let rows = part(0..m, row_parts, task / row_blocks / parts);
+            let rows = part(rows, row_blocks, task % row_blocks);
+            let own = share_of(&(0..panels), unit, parts, task / row_blocks % parts);
             let columns = own.start * I::PANEL..n.min(own.end * I::PANEL);
             // SAFETY: the ranges lie within the sizes, and no other task has this block.
             unsafe { product.multiply(isa, rows.clone(), own) };
@@ -119,60 +150,59 @@ impl<T: Weight> Product<'_, T> {
         (CACHE_LINE * size_of::<f32>()).div_ceil(I::PANEL * size_of::<T>())
     }
 
+    /// What one of the `tiles` of a group of panels prefetches. Several tiles share the next group, in
+    /// the order of its addresses, so that it arrives evenly and as one stream.
+    fn lookahead<I: Isa>(
+        &self,
+        [tiles, index]: [usize; 2],
+        [depth, panels]: [usize; 2],
+    ) -> Lookahead {
+        let row_bytes = I::PANEL * size_of::<T>();
+        let (round_bytes, panel_bytes) = (Self::round::<I>() * row_bytes, self.k * row_bytes);
+        if tiles == 1 {
+            return Lookahead { start: LOOKAHEAD, step: round_bytes, apart: panel_bytes };
+        }
+        let width = tile_panels::<I>(tile_rows::<I>());
+        let sharers = tiles / width;
+        let (panel, nth) = (index / sharers, index % sharers);
+        if panel == width {
+            return Lookahead::NONE;
+        }
+        let start = (panels + panel) * panel_bytes + depth * nth / sharers * row_bytes;
+        Lookahead { start, step: round_bytes.div_ceil(sharers), apart: 0 }
+    }
+
     /// # Safety
     /// The ranges lie within the sizes, and nothing else touches that block of the output.
     unsafe fn multiply<I: Isa>(&self, isa: I, rows: Range<usize>, panels: Range<usize>) {
         let (blocks, tiles) = (self.k.div_ceil(BLOCK_DEPTH), rows.len().div_ceil(tile_rows::<I>()));
-        // Few rows take several panels at once, for enough independent sums and streams.
-        let widening = 1 + usize::from(has_wide_tiles::<I>());
-        let groups = panels.len().div_ceil(((4 / rows.len()).max(1) * widening).min(4));
-        let row_bytes = I::PANEL * size_of::<T>();
-        let round_bytes = Self::round::<I>() * row_bytes;
+        let groups = panels.len().div_ceil(tile_panels::<I>(rows.len()));
         for block in (0..blocks).map(|block| part(0..self.k, blocks, block)) {
             for group in (0..groups).map(|group| part(panels.clone(), groups, group)) {
                 for index in 0..tiles {
-                    // Several tiles each fetch a part of the next panels, so that they arrive evenly.
-                    let prefetch = match tiles {
-                        1 => [LOOKAHEAD, round_bytes],
-                        _ => [
-                            (group.len() * self.k + block.len() * index / tiles) * row_bytes,
-                            round_bytes.div_ceil(tiles),
-                        ],
-                    };
                     let rows = part(rows.clone(), tiles, index);
                     let tile = Tile {
                         row: rows.start,
                         panel: group.start,
                         first_k: block.start,
                         depth: block.len(),
-                        prefetch,
+                        ahead: self.lookahead::<I>([tiles, index], [block.len(), group.len()]),
                     };
-                    // SAFETY: passed on from the caller.
-                    unsafe {
-                        match (rows.len(), group.len()) {
-                            (1, 4) => self.tile::<I, 1, 4>(isa, tile),
-                            (1, 3) => self.tile::<I, 1, 3>(isa, tile),
-                            (1, 2) => self.tile::<I, 1, 2>(isa, tile),
-                            (1, _) => self.tile::<I, 1, 1>(isa, tile),
-                            (2, 4) if const { has_wide_tiles::<I>() } => {
-                                self.tile::<I, 2, 4>(isa, tile)
+                    macro_rules! run_one_of {
+                        ($($rows:literal x $panels:literal),*) => {
+                            match (rows.len(), group.len()) {
+                                $(($rows, $panels) if const { has_tile::<I>($rows, $panels) } => {
+                                    // SAFETY: passed on from the caller.
+                                    unsafe { self.tile::<I, $rows, $panels>(isa, tile) }
+                                })*
+                                shape => unreachable!("no tile is {shape:?}"),
                             }
-                            (2, 3) if const { has_wide_tiles::<I>() } => {
-                                self.tile::<I, 2, 3>(isa, tile)
-                            }
-                            (3, 2) if const { has_wide_tiles::<I>() } => {
-                                self.tile::<I, 3, 2>(isa, tile)
-                            }
-                            (4, 2) if const { has_wide_tiles::<I>() } => {
-                                self.tile::<I, 4, 2>(isa, tile)
-                            }
-                            (2, 2) => self.tile::<I, 2, 2>(isa, tile),
-                            (2, _) => self.tile::<I, 2, 1>(isa, tile),
-                            (3, _) => self.tile::<I, 3, 1>(isa, tile),
-                            (4, _) => self.tile::<I, 4, 1>(isa, tile),
-                            _ => self.tile::<I, TILE_ROWS, 1>(isa, tile),
-                        }
+                        };
                     }
+                    run_one_of!(
+                        1 x 1, 1 x 2, 1 x 3, 1 x 4, 2 x 1, 2 x 2, 2 x 3, 2 x 4,
+                        3 x 1, 3 x 2, 4 x 1, 4 x 2, 5 x 1, 5 x 2, 6 x 1, 6 x 2
+                    );
                 }
             }
         }
@@ -192,7 +222,14 @@ impl<T: Weight> Product<'_, T> {
             move || {
                 let (round, mask) = (const { Self::round::<I>() }, HighHalves::new());
                 let mut sums = [[[isa.splat(0.0); 2]; PANELS]; ROWS];
-                let mut ahead = b.wrapping_byte_add(tile.prefetch[0]);
+                // Another core may have the output's lines, from the last kernel that read them.
+                for row in 0..ROWS {
+                    let first = output.wrapping_add((tile.row + row) * n + tile.panel * I::PANEL);
+                    for line in (0..PANELS * I::PANEL).step_by(CACHE_LINE) {
+                        prefetch_to_write(first.wrapping_add(line));
+                    }
+                }
+                let mut ahead = b.wrapping_byte_add(tile.ahead.start);
                 // SAFETY: the tile lies within A, B and the output.
                 unsafe {
                     for first in (0..tile.depth / round).map(|nth| nth * round) {
@@ -200,15 +237,12 @@ impl<T: Weight> Product<'_, T> {
                             for byte in (0..round * I::PANEL * size_of::<T>())
                                 .step_by(CACHE_LINE * size_of::<f32>())
                             {
-                                prefetch(
-                                    ahead
-                                        .wrapping_add(panel * k * I::PANEL)
-                                        .wrapping_byte_add(byte)
-                                        .cast(),
+                                prefetch_near(
+                                    ahead.wrapping_byte_add(panel * tile.ahead.apart + byte).cast(),
                                 );
                             }
                         }
-                        ahead = ahead.wrapping_byte_add(tile.prefetch[1]);
+                        ahead = ahead.wrapping_byte_add(tile.ahead.step);
                         for at in 0..round {
                             add_step(
                                 isa,
@@ -222,7 +256,11 @@ impl<T: Weight> Product<'_, T> {
                         add_step(isa, &mut sums, (a.add(at), b.add(at * I::PANEL)), (k, mask));
                     }
                     // If the loop below is not unrolled, it must keep only a copy in memory.
-                    let sums = if const { has_wide_tiles::<I>() } { black_box(sums) } else { sums };
+                    let sums = if const { I::REGISTERS == 32 && I::LANES == 4 } {
+                        black_box(sums)
+                    } else {
+                        sums
+                    };
                     for row in 0..ROWS {
                         for panel in 0..PANELS {
                             let [first, second] = sums[row][panel];
@@ -261,14 +299,18 @@ unsafe fn add_step<I: Isa, T: Weight, const ROWS: usize, const PANELS: usize>(
     (a, b): (*const f32, *const T),
     (k, mask): (usize, HighHalves),
 ) {
+    let mut weights = [[isa.splat(0.0); 2]; PANELS];
     for panel in 0..PANELS {
         // SAFETY: passed on from the caller.
-        let weights = unsafe { T::load_pair(isa, b.add(panel * k * I::PANEL), mask) };
-        for row in 0..ROWS {
-            // SAFETY: passed on from the caller.
-            let factor = isa.splat(unsafe { *a.add(row * k) });
+        weights[panel] = unsafe { T::load_pair(isa, b.add(panel * k * I::PANEL), mask) };
+    }
+    for row in 0..ROWS {
+        // SAFETY: passed on from the caller.
+        let factor = isa.splat(unsafe { *a.add(row * k) });
+        for panel in 0..PANELS {
             for half in 0..2 {
-                sums[row][panel][half] = factor.mul_add(weights[half], sums[row][panel][half]);
+                let sum = &mut sums[row][panel][half];
+                *sum = factor.mul_add(weights[panel][half], *sum);
             }
         }
     }
@@ -316,7 +358,7 @@ fn every_shape_of_tile_gives_the_exact_product() {
         }
     }
     for (_, any_isa) in AnyIsa::all() {
-        with_isa!(any_isa, isa => for (m, panels) in (1..12).flat_map(|m| (1..6).map(move |n| (m, n))) {
+        with_isa!(any_isa, isa => for (m, panels) in (1..15).flat_map(|m| (1..6).map(move |n| (m, n))) {
             let k = if panels == 4 && m < 6 { BLOCK_DEPTH + 3 } else { 11 };
             let sizes = [m, k, panels * isa.panel_width() - m % 8];
             check(isa, |x| x, sizes);
