@@ -163,5 +163,8 @@ impl Mask<Floats> for Lanes {
         }
     }
 
-    inlined! { fn any_true(self) -> bool { self.0 != 0 } }
+    inlined! {
+        fn any_true(self) -> bool { self.0 != 0 }
+        fn to_bitmask(self) -> u64 { self.0.into() }
+    }
 }

@@ -1,13 +1,15 @@
 //! The execution frame of one run, which hands each kernel slices that end where their buffers do.
 #![allow(unsafe_code)]
 
+use super::finite_weights::FiniteWeights;
+use super::isa::Isa;
 use super::threads::{Scratch, ScratchRow};
 use crate::backend::{BankAccess, RunMemory};
 use crate::compile::kernel::{BufferId, View};
 use crate::compile::microbatch::KernelGroup;
 use crate::compile::{Layout, Program, Space};
 use crate::memory::{PagedCache, Region};
-use crate::tensor::TensorView;
+use crate::tensor::{DType, TensorView, floats};
 use bytemuck::Pod;
 use smallvec::SmallVec;
 use std::ops::{Deref, Range};
@@ -60,6 +62,8 @@ pub(super) struct Frame<'a> {
     /// The items of a microbatch.
     items: Range<usize>,
     bank_is_writable: bool,
+    /// A trainer has none, since its weights change in every run.
+    finite_weights: Option<&'a FiniteWeights>,
     pub(super) key: u64,
     /// It is borrowed mutably for the run, so kernels may write its pages.
     pub(super) cache: Option<&'a PagedCache>,
@@ -82,6 +86,7 @@ impl<'a> Frame<'a> {
         program: &'a Program,
         layout: &'a Layout,
         memory: RunMemory<'a>,
+        finite_weights: &'a mut FiniteWeights,
     ) -> (Self, &'a mut Scratch) {
         let (arena, rest) = memory.arena.bytes_mut().split_at_mut(layout.arena_bytes());
         let (bank, bank_is_writable) = match memory.bank {
@@ -101,6 +106,7 @@ impl<'a> Frame<'a> {
             ],
             items: 0..0,
             bank_is_writable,
+            finite_weights: memory.version.map(|version| finite_weights.turn_to(version)),
             key: memory.key,
             cache: memory.cache.map(|cache| &*cache),
             written: 0..0,
@@ -197,6 +203,24 @@ impl<'a> Frame<'a> {
         assert!(self.also_written.is_empty() || !self.also_written.contains(&buffer));
         // SAFETY: the memory is borrowed, and was just seen not to be what is being written.
         bytemuck::cast_slice(unsafe { bytes.as_ref() })
+    }
+
+    /// Whether the buffer holds weights, and they are all finite.
+    #[inline(never)]
+    pub(super) fn has_finite_weights<I: Isa>(
+        &self,
+        isa: I,
+        buffer: BufferId,
+        dtype: DType,
+    ) -> bool {
+        let known = self.finite_weights.filter(|_| self.spaces[buffer] == Space::Bank);
+        let check = || {
+            isa.vectorize(
+                #[inline(always)]
+                || floats::all_finite(dtype, self.buffer(buffer)),
+            )
+        };
+        known.is_some_and(|known| known.ask(buffer, check))
     }
 
     /// A view's buffer from its first element on. An empty view may start anywhere.

@@ -7,6 +7,7 @@ mod avx512;
 mod dispatch;
 mod elementwise;
 mod epilogue;
+mod finite_weights;
 mod frame;
 mod gather;
 #[cfg(test)]
@@ -41,6 +42,7 @@ use crate::compile::kernel::Kernel;
 use crate::compile::{Layout, Program};
 use crate::error::Result;
 use dispatch::{cost, run_kernels};
+use finite_weights::FiniteWeights;
 use frame::Frame;
 use isa::{AnyIsa, with_isa};
 use matmul::row_layers::RowLayers;
@@ -66,10 +68,10 @@ impl Cpu {
         &self,
         program: &Program,
         layout: &Layout,
-        row_layers: &RowLayers,
+        (row_layers, finite_weights): (&RowLayers, &mut FiniteWeights),
         memory: RunMemory<'_>,
     ) -> Result<()> {
-        let (mut frame, scratch) = Frame::new(program, layout, memory);
+        let (mut frame, scratch) = Frame::new(program, layout, memory, finite_weights);
         #[cfg(test)]
         if let Some(fence) = guard_pages::FENCE.get() {
             return guard_pages::run(self, fence, program, frame);
@@ -96,10 +98,10 @@ impl Cpu {
         &self,
         program: &Program,
         layout: &Layout,
-        memory: RunMemory<'_>,
+        (memory, finite_weights): (RunMemory<'_>, &mut FiniteWeights),
         lap: &mut dyn FnMut(),
     ) -> Result<()> {
-        let (mut frame, scratch) = Frame::new(program, layout, memory);
+        let (mut frame, scratch) = Frame::new(program, layout, memory, finite_weights);
         let mut team = Team::new(&self.pool, scratch);
         lap();
         program.kernels.chunks(1).try_for_each(|kernel| {

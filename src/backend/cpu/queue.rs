@@ -1,6 +1,6 @@
 //! The CPU as a [`Backend`]. Its work is done on the spot, in memory that the caller can read.
 
-use super::{Cpu, RowLayers, restore, scratch_bytes, target, unpack};
+use super::{Cpu, FiniteWeights, RowLayers, restore, scratch_bytes, target, unpack};
 use crate::backend::{Backend, BankAccess, Editor, Queue, RunMemory, Sizing, Transfers};
 use crate::backend::{Patch, PatchReader, Piece, PieceOptions, PieceReader, RestoreSizes};
 use crate::compile::{ByteRange, Layout, Packing, Program, Target, WeightLocation};
@@ -53,7 +53,8 @@ impl Backend for Cpu {
 
     fn queue(self: Arc<Self>, owner: &Owner) -> Result<Box<dyn Queue>> {
         let scratch = owner.host_region(Purpose::Staging);
-        Ok(Box::new(HostQueue { cpu: self, scratch, row_layers: RowLayers::default() }))
+        let (row_layers, finite_weights) = Default::default();
+        Ok(Box::new(HostQueue { cpu: self, scratch, row_layers, finite_weights }))
     }
 
     fn read(&self, from: &Region, start: usize, to: &mut [u8]) -> Result<()> {
@@ -80,17 +81,19 @@ struct HostQueue {
     scratch: Region,
     /// They are those of the layout that was last prepared.
     row_layers: RowLayers,
+    finite_weights: FiniteWeights,
 }
 
 impl Queue for HostQueue {
     fn prepare(&mut self, program: &Program, layout: &Layout, _: Transfers) -> Result<()> {
         self.cpu.start_threads_for(program, layout);
         self.row_layers = RowLayers::find(program, layout, self.cpu.target().panel_width / 2);
+        self.finite_weights.make_room(program.spaces.len());
         Ok(())
     }
 
     fn run(&mut self, program: &Program, layout: &Layout, memory: RunMemory<'_>) -> Result<()> {
-        self.cpu.run(program, layout, &self.row_layers, memory)
+        self.cpu.run(program, layout, (&self.row_layers, &mut self.finite_weights), memory)
     }
 
     fn run_one_by_one(
@@ -100,7 +103,7 @@ impl Queue for HostQueue {
         memory: RunMemory<'_>,
         lap: &mut dyn FnMut(),
     ) -> Result<()> {
-        self.cpu.run_one_by_one(program, layout, memory, lap)
+        self.cpu.run_one_by_one(program, layout, (memory, &mut self.finite_weights), lap)
     }
 
     fn output<'a>(&'a self, _: usize, arena: &'a Region, extent: ByteRange) -> Elements<'a> {
@@ -192,8 +195,17 @@ impl Editor for HostEditor<'_> {
         self.queue.cpu.run(
             program,
             layout,
-            &RowLayers::default(),
-            RunMemory { arena, bank, constants, inputs: &[], state: None, cache: None, key: 0 },
+            (&RowLayers::default(), &mut FiniteWeights::default()),
+            RunMemory {
+                arena,
+                bank,
+                constants,
+                inputs: &[],
+                state: None,
+                cache: None,
+                key: 0,
+                version: None,
+            },
         )
     }
 }

@@ -76,6 +76,8 @@ pub(super) trait Vector:
 pub(super) trait Mask<V>: Copy + BitOr<Output = Self> {
     fn select(self, if_true: V, if_false: V) -> V;
     fn any_true(self) -> bool;
+    /// A bit for each lane, with the first as the lowest.
+    fn to_bitmask(self) -> u64;
 }
 
 /// Defines methods that are always inlined, since only inlined code gets the target's features.
@@ -142,6 +144,7 @@ macro_rules! from_library {
                     Select::select(self, if_true, if_false)
                 }
                 fn any_true(self) -> bool { SimdMask::any_true(self) }
+                fn to_bitmask(self) -> u64 { SimdMask::to_bitmask(self) }
             }
         }
     };

@@ -2,11 +2,11 @@
 //! observation, looking up each kernel's sizes and buffers would take a third of the time.
 #![allow(unsafe_code)]
 
-use super::gemv::{Gemv, has_simple_epilogue};
+use super::gemv::{Gemv, has_simple_epilogue, is_wide, skips_zeros};
 use crate::backend::cpu::frame::{Frame, Place};
 use crate::backend::cpu::isa::Isa;
 use crate::backend::cpu::threads::partition::threads_for;
-use crate::compile::kernel::{Kernel, MatMul};
+use crate::compile::kernel::{BufferId, Kernel, MatMul};
 use crate::compile::{Layout, Program, Space};
 use crate::graph::UnaryOp;
 use crate::tensor::DType;
@@ -19,6 +19,8 @@ const MAX_LAYERS: usize = 8;
 struct Layer {
     a: Place,
     b: Place,
+    /// The buffer of `b`, if the layer is wide enough to skip zeros.
+    wide: Option<BufferId>,
     bias: Option<Place>,
     output: Place,
     activation: Option<UnaryOp>,
@@ -49,17 +51,23 @@ impl RowLayers {
         isa.vectorize(
             #[inline(always)]
             || {
-                for Layer { a, b, bias, output, activation } in &self.layers {
+                for Layer { a, b, wide, bias, output, activation } in &self.layers {
                     // SAFETY: `Layer::of` has seen that the output lies in the arena, apart from the rest.
                     let (gemv, output) = unsafe {
                         let bias = bias.as_ref().map(|bias| frame.floats_at(bias).as_ref());
                         let (a, b) = (frame.floats_at(a).as_ref(), frame.floats_at(b).as_ref());
                         (
-                            Gemv { a, b, bias, activation: *activation },
+                            Gemv { a, b, bias, activation: *activation, skips_zeros: false },
                             frame.floats_at(output).as_mut(),
                         )
                     };
-                    gemv.multiply(isa, 0, output);
+                    match *wide {
+                        Some(b) => {
+                            let skips_zeros = skips_zeros(isa, gemv.a, (b, DType::F32), frame);
+                            Gemv { skips_zeros, ..gemv }.call(isa, 0, output);
+                        }
+                        None => gemv.multiply(isa, 0, output),
+                    }
                 }
             },
         );
@@ -82,6 +90,7 @@ impl Layer {
         let layer = Self {
             a: place(a.buffer, start..start + k)?,
             b: place(*b, 0..k * n.next_multiple_of(2 * lanes))?,
+            wide: is_wide(k, n, lanes).then_some(*b),
             bias: epilogue.bias.map_or(Some(None), |bias| place(bias, 0..padded).map(Some))?,
             output: place(output.buffer, 0..padded)?,
             activation: epilogue.activation,
