@@ -63,16 +63,18 @@ fn observe(state: &CartPoleState, observation: &mut [f32]) {
     observation.iter_mut().zip(state).for_each(|(seen, &exact)| *seen = exact as f32);
 }
 
+#[inline]
 fn has_failed(&[position, _, angle, _]: &CartPoleState) -> bool {
     position.abs() > POSITION_LIMIT || angle.abs() > ANGLE_LIMIT
 }
 
 /// One step of Euler's method.
+#[inline]
 fn advance(state: CartPoleState, action: i64) -> CartPoleState {
     const POLE_MOMENT: f64 = POLE_MASS * HALF_POLE_LENGTH;
     let [position, velocity, angle, angular_velocity] = state;
     let (sin, cos) = angle.sin_cos();
-    let force = if action == 1 { FORCE } else { -FORCE };
+    let force = FORCE * (2 * action - 1) as f64;
     let push = (force + POLE_MOMENT * (angular_velocity * angular_velocity) * sin) / TOTAL_MASS;
     let inertia = HALF_POLE_LENGTH * (4.0 / 3.0 - POLE_MASS * (cos * cos) / TOTAL_MASS);
     let angular_acceleration = (GRAVITY * sin - cos * push) / inertia;

@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::graph::{Entry, mix};
 use crate::runtime::Version;
 use crate::tensor::fixed_extents;
+use std::iter::zip;
 
 /// Steps environments with one run of a policy for all.
 #[doc(hidden)]
@@ -89,13 +90,14 @@ impl<V: VectorEnv> Collector<V> {
             copy_all(&mut batch.observations, first, &self.observations);
             batch.actions.copy(first, &self.actions, 0..count);
             self.chooser.clip(&mut self.actions)?;
-            for (env, at) in (first..first + count).enumerate() {
+            let rows = first..first + count;
+            let ends = zip(&mut batch.terminated[rows.clone()], &mut batch.truncated[rows.clone()]);
+            let outcomes = zip(&mut batch.rewards[rows], ends).zip(&mut self.episodes);
+            for (env, ((reward, (terminated, truncated)), episode)) in outcomes.enumerate() {
                 let action = self.actions.bytes(env..env + 1);
                 let step = self.envs.step(env, action, (&mut self.observations, env))?;
-                (batch.rewards[at], batch.terminated[at], batch.truncated[at]) =
-                    (step.reward, step.terminated, step.truncated);
-                let (total, length) = self.episodes[env];
-                self.episodes[env] = (total + step.reward, length + 1);
+                (*reward, *terminated, *truncated) = (step.reward, step.terminated, step.truncated);
+                *episode = (episode.0 + step.reward, episode.1 + 1);
             }
             copy_all(&mut batch.next_observations, first, &self.observations);
             for (env, at) in (first..first + count).enumerate() {
@@ -149,6 +151,7 @@ impl<V: VectorEnv> Collector<V> {
     }
 }
 
+#[inline]
 fn copy_all(to: &mut [Column], first: usize, from: &[Column]) {
     to.iter_mut().zip(from).for_each(|(to, from)| to.copy(first, from, 0..from.rows()));
 }

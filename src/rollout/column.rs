@@ -112,6 +112,10 @@ impl Column {
 
     #[inline]
     pub(super) fn view_of(&self, rows: Range<usize>) -> TensorView<'_> {
+        // Building a shape takes a tenth of a small policy's step, so the usual one is spelled out.
+        if let [length] = self.row_shape[..] {
+            return TensorView::trusted(self.dtype, &[rows.len(), length], self.bytes(rows));
+        }
         let shape: Extents =
             [rows.len()].into_iter().chain(self.row_shape.iter().copied()).collect();
         TensorView::trusted(self.dtype, &shape, self.bytes(rows))
@@ -141,6 +145,7 @@ impl Column {
         own.copy_from_slice(&bytes[..own.len()]);
     }
 
+    #[inline]
     pub(super) fn resize(&mut self, rows: usize) {
         self.words.resize((rows * self.row_bytes).div_ceil(8), 0);
         self.rows = rows;

@@ -2,10 +2,11 @@
 
 use super::{ActionSpace, Column};
 use crate::error::{Result, ensure, error};
-use crate::graph::{Entry, ReduceOp};
+use crate::graph::Entry;
 use crate::runtime::{Outputs, Session, Trainer, Version};
 use crate::tensor::{DType, TensorView};
 use smallvec::SmallVec;
+use std::hint::select_unpredictable;
 
 /// The outputs by which a policy that gives actions lets workers choose whether to sample.
 pub(super) const SAMPLED_ACTIONS: &str = "sampled_actions";
@@ -94,7 +95,10 @@ impl Chooser {
         (actions, log_probs): (&mut Column, &mut [f32]),
     ) -> Result<Version> {
         let count = log_probs.len();
-        let outputs = policy.run(&Views::from_iter(observations.iter().map(Column::view)))?;
+        let outputs = match observations {
+            [only] => policy.run(&[only.view()])?,
+            _ => policy.run(&Views::from_iter(observations.iter().map(Column::view)))?,
+        };
         actions.resize(count);
         log_probs.fill(0.0);
         match (exploration, self.sampled, self.space.finite_bounds()) {
@@ -130,16 +134,16 @@ impl Chooser {
                 let rows = output.as_slice::<f32>()?.chunks_exact(choices);
                 let actions = actions.as_mut_slice::<i64>()?;
                 for ((scores, action), log_prob) in rows.zip(actions).zip(log_probs) {
+                    let best = highest(scores);
                     // Minus infinity masks an action, and some action must be left.
                     ensure!(
-                        scores.iter().all(|&score| score < f32::INFINITY)
-                            && scores.iter().any(|score| score.is_finite()),
+                        scores[best].is_finite(),
                         NonFinite,
                         "the policy's scores are {:?}; check its observations and weights",
                         &scores[..choices.min(16)]
                     );
                     let chosen;
-                    (chosen, *log_prob) = choose(scores, exploration, &mut self.rng);
+                    (chosen, *log_prob) = choose(scores, best, exploration, &mut self.rng);
                     *action = chosen as i64;
                 }
             }
@@ -179,6 +183,7 @@ impl Chooser {
     }
 
     /// Clips the actions to the bounds that the environment has.
+    #[inline]
     pub(super) fn clip(&self, actions: &mut Column) -> Result<()> {
         if let ActionSpace::Box { low, high } = &self.space {
             let bounds = low.iter().zip(high).cycle();
@@ -190,13 +195,24 @@ impl Chooser {
     }
 }
 
+/// The position of the first of the highest scores, or of a NaN.
+#[inline]
+fn highest(scores: &[f32]) -> usize {
+    let better = |best: (usize, f32), (other, &score): (usize, &f32)| {
+        // A branch on the scores would be mispredicted half of the time.
+        select_unpredictable((score > best.1) | score.is_nan(), (other, score), best)
+    };
+    scores.iter().enumerate().fold((0, f32::NEG_INFINITY), better).0
+}
+
 /// Gives an action, with its log-probability if it was sampled and 0 otherwise.
 #[inline]
-fn choose(scores: &[f32], exploration: Exploration, rng: &mut fastrand::Rng) -> (usize, f32) {
-    let better = |best: usize, other: usize| {
-        if ReduceOp::ArgMax.prefers(scores[other], scores[best]) { other } else { best }
-    };
-    let best = (1..scores.len()).fold(0, better);
+fn choose(
+    scores: &[f32],
+    best: usize,
+    exploration: Exploration,
+    rng: &mut fastrand::Rng,
+) -> (usize, f32) {
     match exploration {
         Exploration::Uniform => (rng.usize(..scores.len()), 0.0),
         Exploration::Epsilon(epsilon) if rng.f32() < epsilon => (rng.usize(..scores.len()), 0.0),
