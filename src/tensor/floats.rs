@@ -59,11 +59,13 @@ fn widen(from: DType, bytes: &[u8], floats: &mut [f32]) {
 /// Whether all values are finite, and for `f64` also within the range of `f32`.
 #[inline(always)]
 pub(crate) fn all_finite(dtype: DType, bytes: &[u8]) -> bool {
-    // Without the sign, the bits of floats order as their magnitudes do.
+    // Without the sign, the bits of floats order as their magnitudes do. The sign of a difference
+    // compares them, since baseline x86-64 has no vector maximum of integers this wide.
     macro_rules! all_below {
         ($bits:ty, $bound:expr) => {{
             let values = bytes.as_chunks().0.iter().map(|&it| <$bits>::from_le_bytes(it));
-            values.fold(0, |most, bits| most.max(bits & <$bits>::MAX)) < $bound.to_bits() as $bits
+            let largest = $bound.to_bits() as $bits - 1;
+            values.fold(0, |signs, bits| signs | largest.wrapping_sub(bits & <$bits>::MAX)) >= 0
         }};
     }
     match dtype {
