@@ -31,7 +31,7 @@ pub(crate) enum InitialValue {
 /// A model's file, or its external data. It is kept open, so it may be removed or replaced.
 #[derive(Debug)]
 pub(crate) struct WeightsFile {
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     pub(crate) file: File,
     when_opened: Metadata,
 }

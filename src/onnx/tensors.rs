@@ -100,15 +100,20 @@ pub(super) fn external(
         let parsed = property(&tensor.external_data, key).map(str::parse::<u64>).transpose();
         parsed.map_err(|_| error!(InvalidGraph, "the {key} of its external data is not a number"))
     };
-    let path = external_path(location(tensor), model)?;
-    let failed = |cause| Error::io("read the external data", &path, &cause);
-    let file = open.cloned().map_or_else(|| WeightsFile::open(&path), Ok).map_err(failed)?;
+    let file = match open {
+        Some(file) => Arc::clone(file),
+        None => {
+            let path = external_path(location(tensor), model)?;
+            let failed = |cause| Error::io("read the external data", &path, &cause);
+            WeightsFile::open(&path).map_err(failed)?
+        }
+    };
     let offset = number("offset")?.unwrap_or(0);
     let length = byte_count(tensor, dtype);
     let agrees = number("length")?.is_none_or(|stated| stated == length);
     ensure!(agrees, InvalidGraph, "the length of its external data does not match its shape");
     let fits = offset.saturating_add(length) <= file.length();
-    ensure!(fits, InvalidGraph, "its data lies past the end of {}", path.display());
+    ensure!(fits, InvalidGraph, "its data lies past the end of {}", file.path.display());
     Ok(InitialValue::InFile { file, offset, dtype, shape })
 }
 
