@@ -226,8 +226,6 @@ pub(crate) struct RunMemory<'a> {
     pub(crate) cache: Option<&'a mut PagedCache>,
     /// Decides the run's random draws.
     pub(crate) key: u64,
-    /// Numbers the bank's contents, if runs leave them as they are.
-    pub(crate) version: Option<u64>,
 }
 
 pub(crate) fn sizing(device: Device, host: Cpu) -> Result<Box<dyn Sizing>> {

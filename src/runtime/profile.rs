@@ -23,7 +23,7 @@ impl Workspace {
         &mut self,
         mut bank: BankAccess<'_>,
         inputs: &[TensorView<'_>],
-        (budget, version): (Duration, Option<u64>),
+        budget: Duration,
     ) -> Result<Vec<TimedKernel>> {
         const RUNS: std::ops::Range<usize> = 3..1000;
         let program =
@@ -37,8 +37,7 @@ impl Workspace {
             };
             let (arena, constants) = (&mut self.arena, &self.engine.constants);
             let state = Some(&mut self.state.memory);
-            let memory =
-                RunMemory { arena, bank, constants, inputs, state, cache: None, key: 0, version };
+            let memory = RunMemory { arena, bank, constants, inputs, state, cache: None, key: 0 };
             let mut laps = Vec::with_capacity(program.kernels.len() + 1);
             self.queue
                 .run_one_by_one(program, layout, memory, &mut || laps.push(Instant::now()))?;

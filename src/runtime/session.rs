@@ -182,11 +182,7 @@ impl Session {
         let (key, version) = (mix(self.seed.get(), self.runs_since_seed), bank.version);
         let outcome = bank.intact().and_then(|weights| {
             before(&mut self.workspace)?;
-            self.workspace.run(
-                BankAccess::ReadOnly(weights),
-                inputs,
-                (cache, key, Some(version.sequence())),
-            )
+            self.workspace.run(BankAccess::ReadOnly(weights), inputs, (cache, key))
         });
         drop(bank);
         outcome.inspect_err(|_| pin.into_iter().for_each(|_| self.unpin()))?;
@@ -206,9 +202,7 @@ impl Session {
         budget: std::time::Duration,
     ) -> Result<Vec<super::TimedKernel>> {
         self.run(inputs)?;
-        let bank = self.weights.read();
-        let version = Some(bank.version.sequence());
-        self.workspace.profile(BankAccess::ReadOnly(bank.intact()?), inputs, (budget, version))
+        self.workspace.profile(BankAccess::ReadOnly(self.weights.read().intact()?), inputs, budget)
     }
 
     /// Leaves the outputs of later runs on the model's GPU, where by default they are copied to the

@@ -115,7 +115,7 @@ impl Trainer {
         let key = if trains { key } else { mix(key, state.other_runs) };
         self.bank.intact()?;
         let outcome =
-            workspace.run(BankAccess::Writable(&mut self.bank.memory), inputs, (None, key, None));
+            workspace.run(BankAccess::Writable(&mut self.bank.memory), inputs, (None, key));
         outcome.inspect_err(|cause| {
             // Only a run that got as far as its kernels can have written anything.
             let has_failed = matches!(
@@ -157,7 +157,7 @@ impl Trainer {
     ) -> Result<Vec<super::TimedKernel>> {
         self.run(entry, inputs)?;
         let workspace = &mut self.workspaces[self.engine.entry_named(entry)?];
-        workspace.profile(BankAccess::Writable(&mut self.bank.memory), inputs, (budget, None))
+        workspace.profile(BankAccess::Writable(&mut self.bank.memory), inputs, budget)
     }
 
     /// As [`Session::keep_outputs_on_device`](crate::Session::keep_outputs_on_device).

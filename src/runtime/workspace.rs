@@ -81,7 +81,7 @@ impl Workspace {
         &mut self,
         bank: BankAccess<'_>,
         inputs: &[TensorView<'_>],
-        (cache, key, version): (Option<&mut PagedCache>, u64, Option<u64>),
+        (cache, key): (Option<&mut PagedCache>, u64),
     ) -> Result<()> {
         self.bind(inputs)?;
         let engine = &*self.engine;
@@ -94,7 +94,6 @@ impl Workspace {
             state: Some(&mut self.state.memory),
             cache,
             key,
-            version,
         };
         self.queue.run(program, &self.layout, memory)?;
         if !program.state.is_empty() {

@@ -28,6 +28,11 @@ method:
   A rollout call is 64 greedy steps of every environment, on one core. The peer steps
   Gymnasium's CartPole, or for a batch its NumPy vector version.
 
+loading and exporting:
+  To load, every side opens the same frozen file, runs it once and drops it, again and again in one
+  process. A side that keeps its weights on the heap then reuses pages, where we take new ones.
+  To export, both sides write a model with a dynamic batch, with their default settings.
+
 weights:
   The target of restoring cartpole is against the faster of candle and rten, and those of
   nature and resnet50 are against PyTorch's `load_file` and `load_state_dict`. The other
@@ -67,7 +72,7 @@ memory:
   code that all workers share.
 
 from Python:
-  The `python-` rows put our Python package beside ONNX Runtime's, in the same venv. Each
+  The `python-` rows put our Python package beside its peers, in the same venv. To run, each
   enters with a plain call, and with its output bound to an array. For memory both call the
   model in a loop, and ours also follows a folder.
 

@@ -23,7 +23,7 @@ PEERS_DEEP_TOLERANCE = 1e-3
 
 # By job, the item of expected.json that each of the three checked calls must give.
 EXPECTED = {
-    **dict.fromkeys(["run", "rollout"], (0, 0, 0)),
+    **dict.fromkeys(["export", "load", "run", "rollout"], (0, 0, 0)),
     **dict.fromkeys(["restore", "follow", "publish"], (0, 1, 0)),
     "train": (0, 1, 2),
 }

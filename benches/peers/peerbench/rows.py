@@ -69,13 +69,13 @@ class SpeedRow:
     @property
     def takes_seconds(self) -> bool:
         """Whether a call is so long that fewer threads could only lose."""
-        return self.job == "train" and self.network == "resnet50"
+        return self.job == "export" or (self.job, self.network) == ("train", "resnet50")
 
     @property
     def folder(self) -> Path:
         """Where its models, checkpoints and input are. No batch means that of 1."""
         if self.job == "train":
-            return paths.FIXTURES / self.name
+            return paths.FIXTURES / f"train-{self.network}-{self.batch}"
         return paths.FIXTURES / f"{self.network}-{self.batch or 1}{self._dtype_suffix}"
 
     @property
@@ -230,6 +230,8 @@ def is_limit(row: Row) -> bool:
 ORT_ALONE = ("ort",)
 INFERENCE_ENGINES = ("ort", "openvino")
 PYTORCH = ("pytorch",)
+TRAINERS = ("pytorch", "jax")
+ONNX_READERS = ("ort", "openvino", "tract", "rten")
 OWN_F32 = ("steadygraph",)
 OWN_RUST = ("steadygraph from Rust",)
 SMOLLM2_FILE_MIB = 256.6
@@ -304,7 +306,17 @@ ROWS: list[Row] = [
     ),
     MemoryRow("cartpole", "private", target=2),
     MemoryRow("cartpole", "resident", target=10),
-    SpeedRow("run", "cartpole", batch=1, target=5, from_python=True),
+    *(
+        SpeedRow("load", network, batch=None, target=1, rivals=ONNX_READERS)
+        for network in ["cartpole", "nature", "resnet50"]
+    ),
+    *(
+        SpeedRow("export", network, batch=None, target=1, rivals=PYTORCH, from_python=True)
+        for network in ["cartpole", "resnet50"]
+    ),
+    SpeedRow("run", "cartpole", batch=1, target=5, rivals=ORT_ALONE, from_python=True),
+    SpeedRow("restore", "cartpole", batch=None, target=1, rivals=PYTORCH, from_python=True),
+    SpeedRow("train", "cartpole", batch=64, target=1, rivals=TRAINERS, from_python=True),
     SpeedRow("run", "cartpole", batch=1, target=1, rivals=ORT_ALONE, from_c=True),
     SpeedRow("run", "cartpole", batch=1, target=1 / 1.2, rivals=OWN_RUST, from_c=True),
     PythonMemoryRow("cartpole", "private", target=1),

@@ -47,7 +47,8 @@ class Side:
         if self == OURS_IN_F32:
             return row.rivals == OWN_F32
         if row.from_python or self == OURS_IN_PYTHON:
-            return row.from_python and self in (OURS_IN_PYTHON, ORT)
+            is_rival = self != OURS and self.name in row.rivals
+            return row.from_python and (self == OURS_IN_PYTHON or is_rival)
         return self.does(row.job) and (not row.rivals or self.name in (OURS.name, *row.rivals))
 
     def conventions(self, row: SpeedRow, threads: int) -> list[str]:

@@ -248,16 +248,8 @@ impl Editor for GpuEditor<'_> {
     ) -> Result<()> {
         let stream = self.stream()?;
         let bank = BankAccess::Writable(self.region);
-        let memory = RunMemory {
-            arena,
-            bank,
-            constants,
-            inputs: &[],
-            state: None,
-            cache: None,
-            key: 0,
-            version: None,
-        };
+        let memory =
+            RunMemory { arena, bank, constants, inputs: &[], state: None, cache: None, key: 0 };
         let tail = ArenaTail::new(program, layout);
         // What a bank holds must not depend on the precision, since processes may share it.
         let launcher =

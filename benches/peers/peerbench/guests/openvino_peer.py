@@ -19,6 +19,12 @@ def _compile(core: ov.Core, path: str, task: Task) -> ov.CompiledModel:
     return core.compile_model(path, "CPU", config)
 
 
+def load(task: Task) -> Work:
+    """Compile a new model, and run it once."""
+    core = ov.Core()
+    return Work(lambda: _compile(core, task.frozen[0], task)(task.input)[0])
+
+
 def run(task: Task) -> Work:
     """Reuse one request, with its inputs set once and its output left in place."""
     request = _compile(ov.Core(), task.frozen[0], task).create_infer_request()
@@ -34,4 +40,4 @@ def restore(task: Task) -> Work:
 
 
 if __name__ == "__main__":
-    serve(run=run, restore=restore)
+    serve(load=load, run=run, restore=restore)

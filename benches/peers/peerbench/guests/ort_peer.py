@@ -23,6 +23,17 @@ def _open(path: str, options: ort.SessionOptions) -> ort.InferenceSession:
     return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
+def load(task: Task) -> Work:
+    """Open a new session, and run it once."""
+    options = _options(task)
+
+    def first_output() -> object:
+        session = _open(task.frozen[0], options)
+        return session.run(None, {session.get_inputs()[0].name: task.input})[0]
+
+    return Work(first_output)
+
+
 def run(task: Task) -> Work:
     """Run plainly, or with the input and a preallocated output bound once."""
     session = _open(task.frozen[0], _options(task))
@@ -78,4 +89,4 @@ def restore(task: Task) -> Work:
 
 
 if __name__ == "__main__":
-    serve(run=run, restore=restore, rollout=rollout)
+    serve(load=load, run=run, restore=restore, rollout=rollout)

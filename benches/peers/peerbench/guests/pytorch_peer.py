@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from .exporting import export_with
 from .networks import NETWORKS, store_as
 from .serve import Work, serve
 from .task import Task
@@ -32,6 +33,13 @@ def _load(task: Task) -> tuple[torch.nn.Module, torch.Tensor]:
         options = {"freezing": task.job == "run", "compile_threads": 1}
         module = torch.compile(module, options=options)
     return module, x
+
+
+def export(task: Task) -> Work:
+    """Call `torch.onnx.export` with its default settings."""
+    axes = ({0: torch.export.Dim("batch")},)
+    onnx = partial(torch.onnx.export, dynamic_shapes=axes, verbose=False)
+    return export_with(lambda module, x, path: onnx(module, (x,), path), task)
 
 
 def run(task: Task) -> Work:
@@ -96,10 +104,10 @@ def train(task: Task) -> Work:
 
 if __name__ == "__main__":
     own = Task.parse(sys.argv[1])
-    infers = own.job != "train"
+    infers = own.job not in ("export", "train")
     # Freezing does not work in inference mode.
     with (
         torch.inference_mode(infers and own.convention != "compiled"),
         torch.set_grad_enabled(not infers),
     ):
-        serve(run=run, restore=restore, publish=publish, train=train)
+        serve(export=export, run=run, restore=restore, publish=publish, train=train)

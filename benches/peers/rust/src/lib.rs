@@ -7,5 +7,5 @@
 mod serve;
 mod task;
 
-pub use serve::{Probe, serve, serve_reloads};
+pub use serve::{Probe, serve, serve_outputs, serve_reloads};
 pub use task::{Case, Job, Layer, Task, Training, Values};

@@ -52,6 +52,11 @@ pub fn serve(mut call: impl FnMut(&mut Probe) -> Result<()>) -> Result<()> {
     Ok(())
 }
 
+/// Serves a job whose timed calls include taking the output.
+pub fn serve_outputs(output: impl Fn() -> Result<Vec<f32>>) -> Result<()> {
+    serve(|probe| output().and_then(|output| probe.record(|| Ok(output))))
+}
+
 /// Serves a side that restores by loading a new model from each of two files in turn.
 ///
 /// A timed call loads one model and drops it. Only the checked calls ask for its `output`.

@@ -26,6 +26,8 @@ pub struct Task {
 #[derive(Clone, Copy, Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub enum Job {
+    /// Loads the frozen model of checkpoint 0, and computes its output.
+    Load,
     /// Computes the output with checkpoint 0.
     Run,
     /// Puts a checkpoint file into service: 0 and 1 in turn.

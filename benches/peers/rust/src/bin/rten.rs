@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::Result;
-use peers::{Job, Task, Values, serve, serve_reloads};
-use rten::{ModelOptions, Value};
+use peers::{Job, Task, Values, serve, serve_outputs, serve_reloads};
+use rten::{Model, ModelOptions, Value};
 
 fn main() -> Result<()> {
     let task = Task::from_args()?;
@@ -22,6 +22,7 @@ fn main() -> Result<()> {
     let prepack = task.convention == "prepacked";
     let load =
         |path: &Path| Ok(ModelOptions::with_all_ops().prepack_weights(prepack).load_file(path)?);
+    let output = |model: Model| elements(model.run_one((&input).into(), None)?);
 
     // From outside the pool, each run would pay for a hand-over to one of its threads.
     rten::thread_pool().run(|| match task.job {
@@ -32,10 +33,9 @@ fn main() -> Result<()> {
                 probe.record(|| elements(output))
             })
         }
-        Job::Restore => {
-            serve_reloads(&files, load, |model| elements(model.run_one((&input).into(), None)?))
-        }
-        _ => anyhow::bail!("rten only runs and restores"),
+        Job::Load => serve_outputs(|| output(load(&files[0])?)),
+        Job::Restore => serve_reloads(&files, load, output),
+        _ => anyhow::bail!("rten only loads, runs and restores"),
     })
 }
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
-use peers::{Job, Task, Training, Values, serve};
+use peers::{Job, Task, Training, Values, serve, serve_outputs};
 use steadygraph::nn::{self, Mode, Network, Optimizer};
 use steadygraph::rollout::{Batch, CartPole, Exploration, Worker};
 use steadygraph::{
@@ -24,6 +24,9 @@ fn main() -> Result<()> {
     let more = more.collect::<steadygraph::Result<Vec<_>>>()?;
     let inputs = [vec![input.clone()], more].concat();
     match task.job {
+        Job::Load => serve_outputs(|| {
+            output(&mut Model::load(&task.frozen()[0], options(&task))?.session()?, &inputs)
+        }),
         Job::Run => run(&task, &inputs),
         Job::Restore => restore(&task, &inputs),
         Job::Follow => follow(&task, &inputs),

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use peers::{Job, Task, Values, serve, serve_reloads};
+use peers::{Job, Task, Values, serve, serve_outputs, serve_reloads};
 use tract_linalg::multithread::{Executor, set_default_executor};
 use tract_onnx::prelude::*;
 
@@ -31,10 +31,11 @@ fn main() -> Result<()> {
                 probe.record(|| elements(&outputs[0]))
             })
         }
+        Job::Load => serve_outputs(|| elements(&load(&files[0])?.run(tvec![input.clone()])?[0])),
         Job::Restore => {
             serve_reloads(&files, load, |mut state| elements(&state.run(tvec![input.clone()])?[0]))
         }
-        _ => anyhow::bail!("tract only runs and restores"),
+        _ => anyhow::bail!("tract only loads, runs and restores"),
     }
 }
 
