@@ -130,6 +130,35 @@ fn the_workloads_of_the_benchmark_running_and_training() {
 }
 
 #[test]
+fn small_images_take_no_gradient_of_the_weights_each_whether_their_sides_are_named_or_fixed() {
+    const CHANNELS: usize = 256;
+    const BATCH: usize = 512;
+    let named = shape!["batch", CHANNELS, "height", "width"].to_vec();
+    let sizes = [("batch", BATCH), ("height", 2), ("width", 2)];
+    for (dims, sizes) in
+        [(named, &sizes[..]), (shape!["batch", CHANNELS, 2, 2].to_vec(), &sizes[..1])]
+    {
+        let build = || {
+            let mut builder = GraphBuilder::new();
+            let g = &mut builder;
+            let (x, rate) =
+                (g.input("x", DType::F32, &dims)?, g.input("rate", DType::F32, shape![])?);
+            let mut y = x;
+            for name in ["first", "second"] {
+                y = nn::Conv::new(g, name, CHANNELS, CHANNELS, &[1, 1], Window::default())?
+                    .forward(g, y)?;
+            }
+            let loss = nn::mse(g, y, x)?;
+            let step = Optimizer::sgd().minimize(g, loss, rate)?;
+            g.training_entry("train", &[x, rate], &[("loss", loss)], step)?;
+            builder.seal()
+        };
+        let estimate = Trainer::estimate(&build().unwrap(), &Options::default(), sizes).unwrap();
+        assert!(estimate.total_bytes < BATCH * CHANNELS * CHANNELS, "{estimate:?}");
+    }
+}
+
+#[test]
 fn imported_models_with_derived_weights_and_with_caches() {
     for name in ["resnet", "lstm", "transformer_encoder", "sb3_cnn"] {
         let graph =
