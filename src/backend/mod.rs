@@ -210,8 +210,8 @@ pub(crate) struct Transfers {
 }
 
 pub(crate) enum BankAccess<'a> {
-    /// For a session.
-    ReadOnly(&'a Region),
+    /// For a session. Each version of a model's weights has a number of its own.
+    ReadOnly { bank: &'a Region, version: u64 },
     /// For the assign program, and for a trainer.
     Writable(&'a mut Region),
 }

@@ -32,7 +32,9 @@ impl Workspace {
         let (mut runs, started) = (Vec::new(), Instant::now());
         while runs.len() < RUNS.start || (runs.len() < RUNS.end && started.elapsed() < budget) {
             let bank = match &mut bank {
-                BankAccess::ReadOnly(bank) => BankAccess::ReadOnly(bank),
+                &mut BankAccess::ReadOnly { bank, version } => {
+                    BankAccess::ReadOnly { bank, version }
+                }
                 BankAccess::Writable(bank) => BankAccess::Writable(bank),
             };
             let (arena, constants) = (&mut self.arena, &self.engine.constants);

@@ -182,7 +182,8 @@ impl Session {
         let (key, version) = (mix(self.seed.get(), self.runs_since_seed), bank.version);
         let outcome = bank.intact().and_then(|weights| {
             before(&mut self.workspace)?;
-            self.workspace.run(BankAccess::ReadOnly(weights), inputs, (cache, key))
+            let bank = BankAccess::ReadOnly { bank: weights, version: version.sequence() };
+            self.workspace.run(bank, inputs, (cache, key))
         });
         drop(bank);
         outcome.inspect_err(|_| pin.into_iter().for_each(|_| self.unpin()))?;
@@ -202,7 +203,9 @@ impl Session {
         budget: std::time::Duration,
     ) -> Result<Vec<super::TimedKernel>> {
         self.run(inputs)?;
-        self.workspace.profile(BankAccess::ReadOnly(self.weights.read().intact()?), inputs, budget)
+        let live = self.weights.read();
+        let bank = BankAccess::ReadOnly { bank: live.intact()?, version: live.version.sequence() };
+        self.workspace.profile(bank, inputs, budget)
     }
 
     /// Leaves the outputs of later runs on the model's GPU, where by default they are copied to the

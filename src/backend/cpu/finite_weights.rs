@@ -9,17 +9,18 @@ use std::sync::OnceLock;
 #[derive(Default)]
 pub(super) struct FiniteWeights {
     version: u64,
-    verdicts: Vec<OnceLock<bool>>,
+    /// For each buffer that has been checked in that version.
+    is_finite: Vec<OnceLock<bool>>,
 }
 
 impl FiniteWeights {
     pub(super) fn make_room(&mut self, buffers: usize) {
-        self.verdicts.resize_with(buffers, OnceLock::new);
+        self.is_finite.resize_with(buffers, OnceLock::new);
     }
 
     /// Forgets what was found for any other version.
     #[inline]
-    pub(super) fn turn_to(&mut self, version: u64) -> &Self {
+    pub(super) fn of_version(&mut self, version: u64) -> &Self {
         if self.version != version {
             self.forget(version);
         }
@@ -28,65 +29,82 @@ impl FiniteWeights {
 
     #[cold]
     fn forget(&mut self, version: u64) {
-        self.verdicts.fill_with(OnceLock::new);
+        self.is_finite.fill_with(OnceLock::new);
         self.version = version;
     }
 
     #[inline]
-    pub(super) fn ask(&self, buffer: BufferId, check: impl FnOnce() -> bool) -> bool {
-        *self.verdicts[buffer].get_or_init(check)
+    pub(super) fn get_or_check(&self, buffer: BufferId, check: impl FnOnce() -> bool) -> bool {
+        *self.is_finite[buffer].get_or_init(check)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::{Binding, DType, GraphBuilder, InstructionSet, Model, Options, Tensor, shape};
+    use crate::{Binding, DType, Graph, GraphBuilder, InstructionSet, Model, Options, Result};
+    use crate::{Tensor, shape};
+    use std::cell::Cell;
 
-    /// Its row has zeros at every other place. `spoilt` is a weight that one of them multiplies.
-    fn operands([k, n]: [usize; 2], spoilt: f32) -> [Tensor; 2] {
+    /// The column in which a weight is infinite.
+    const SPOILT: usize = 5;
+
+    /// A layer whose bias is minus zero. The infinite weight is one that a zero multiplies.
+    fn layer([k, n]: [usize; 2]) -> Result<(Graph, [Tensor; 2])> {
         let mut rng = fastrand::Rng::with_seed(0);
-        let row = Vec::from_iter((0..k).map(|at| (at % 2) as f32 * rng.f32()));
         let mut weights = Vec::from_iter((0..k * n).map(|_| rng.f32() - 0.5));
-        weights[2 * n + 5] = spoilt;
-        [Tensor::new(&row, &[1, k]).unwrap(), Tensor::new(&weights, &[k, n]).unwrap()]
+        let finite = Tensor::new(&weights, &[k, n])?;
+        weights[2 * n + SPOILT] = f32::INFINITY;
+        let (mut g, infinite) = (GraphBuilder::new(), Tensor::new(&weights, &[k, n])?);
+        let x = g.input("x", DType::F32, shape![1, k])?;
+        let weight = g.variable("weight", infinite.clone())?;
+        let bias = g.variable("bias", Tensor::new(&vec![-0f32; n], &[n])?)?;
+        let product = g.matmul(x, weight)?;
+        let y = g.add(product, bias)?;
+        g.entry("main", &[x], &[("y", y)])?;
+        Ok((g.seal()?, [finite, infinite]))
+    }
+
+    fn check(size @ [k, _]: [usize; 2], options: Options) -> Result<()> {
+        let (graph, [finite, infinite]) = layer(size)?;
+        let (model, binding) = (Model::new(&graph, options)?, Binding::new().only("weight"));
+        let mut session = model.session()?;
+        let mut rng = fastrand::Rng::with_seed(1);
+        for row in [Vec::from_iter((0..k).map(|at| (at % 2) as f32 * rng.f32())), vec![0.0; k]] {
+            let row = Tensor::new(&row, &[1, k])?;
+            let mut run = || -> Result<(f32, Vec<u32>)> {
+                let mut y = session.run(&[row.view()])?.get(0)?.as_slice::<f32>()?.to_vec();
+                Ok((y.remove(SPOILT), y.into_iter().map(f32::to_bits).collect()))
+            };
+            let dense = run()?;
+            model.assign_with([("weight", &finite)], &binding)?;
+            let skipping = run()?;
+            assert!(dense.0.is_nan() && skipping.0.is_finite() && skipping.1 == dense.1);
+            model
+                .assign_with([("weight", &infinite)], &binding.clone().allow_infinite("weight"))?;
+            assert!(run()?.0.is_nan());
+        }
+        Ok(())
     }
 
     #[test]
     fn skipping_zeros_changes_no_bit_and_hides_no_infinity_in_any_version() {
-        let sizes = [[64, 128], [200, 300], [1000, 1100]];
-        for (set, size) in
-            InstructionSet::available().iter().flat_map(|&set| sizes.map(|it| (set, it)))
-        {
-            let ([row, finite], [_, infinite]) =
-                (operands(size, 1.0), operands(size, f32::INFINITY));
-            let mut g = GraphBuilder::new();
-            let x = g.input("x", DType::F32, shape![1, size[0]]).unwrap();
-            let weight = g.variable("weight", infinite.clone()).unwrap();
-            let y = g.matmul(x, weight).unwrap();
-            g.entry("main", &[x], &[("y", y)]).unwrap();
-            let (graph, options) = (g.seal().unwrap(), Options::default().instruction_set(set));
-            let model = Model::new(&graph, options).unwrap();
-            let mut session = model.session().unwrap();
-            let mut run = |row: &Tensor| {
-                session
-                    .run(&[row.view()])
-                    .unwrap()
-                    .get(0)
-                    .unwrap()
-                    .as_slice::<f32>()
-                    .unwrap()
-                    .to_vec()
-            };
-            let with_infinity = run(&row);
-            for _ in 0..2 {
-                assert!(run(&row)[5].is_nan(), "{set} {size:?}");
-                model.assign([("weight", &finite)]).unwrap();
-                let mut skipped = run(&row);
-                assert!(skipped.remove(5).is_finite());
-                assert_eq!(skipped, [&with_infinity[..5], &with_infinity[6..]].concat());
-                let binding = Binding::new().allow_infinite("weight");
-                model.assign_with([("weight", &infinite)], &binding).unwrap();
+        for set in InstructionSet::available() {
+            for dtype in [DType::F32, DType::BF16] {
+                for size in [[64, 128], [200, 300], [1000, 1100]] {
+                    println!("{set}, {dtype}, {size:?}");
+                    check(size, Options::default().instruction_set(set).dtype(dtype)).unwrap();
+                }
             }
         }
+    }
+
+    #[test]
+    fn a_buffer_is_checked_once_in_each_version() {
+        let (mut known, checks) = (super::FiniteWeights::default(), Cell::new(0));
+        known.make_room(2);
+        for (version, buffer) in [(0, 0), (0, 0), (0, 1), (1, 1), (1, 1), (0, 1)] {
+            known.of_version(version).get_or_check(buffer, || checks.replace(checks.get() + 1) > 0);
+        }
+        assert_eq!(checks.get(), 4);
     }
 }

@@ -89,9 +89,11 @@ impl<'a> Frame<'a> {
         finite_weights: &'a mut FiniteWeights,
     ) -> (Self, &'a mut Scratch) {
         let (arena, rest) = memory.arena.bytes_mut().split_at_mut(layout.arena_bytes());
-        let (bank, bank_is_writable) = match memory.bank {
-            BankAccess::ReadOnly(bank) => (bank.bytes().into(), false),
-            BankAccess::Writable(bank) => (bank.bytes_mut().into(), true),
+        let (bank, bank_is_writable, finite_weights) = match memory.bank {
+            BankAccess::ReadOnly { bank, version } => {
+                (bank.bytes().into(), false, Some(finite_weights.of_version(version)))
+            }
+            BankAccess::Writable(bank) => (bank.bytes_mut().into(), true, None),
         };
         let state = memory.state.map_or(&mut [][..], Region::bytes_mut);
         let frame = Self {
@@ -106,7 +108,7 @@ impl<'a> Frame<'a> {
             ],
             items: 0..0,
             bank_is_writable,
-            finite_weights: memory.version.map(|version| finite_weights.turn_to(version)),
+            finite_weights,
             key: memory.key,
             cache: memory.cache.map(|cache| &*cache),
             written: 0..0,
@@ -220,7 +222,7 @@ impl<'a> Frame<'a> {
                 || floats::all_finite(dtype, self.buffer(buffer)),
             )
         };
-        known.is_some_and(|known| known.ask(buffer, check))
+        known.is_some_and(|known| known.get_or_check(buffer, check))
     }
 
     /// A view's buffer from its first element on. An empty view may start anywhere.

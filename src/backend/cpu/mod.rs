@@ -68,7 +68,8 @@ impl Cpu {
         &self,
         program: &Program,
         layout: &Layout,
-        (row_layers, finite_weights): (&RowLayers, &mut FiniteWeights),
+        row_layers: &RowLayers,
+        finite_weights: &mut FiniteWeights,
         memory: RunMemory<'_>,
     ) -> Result<()> {
         let (mut frame, scratch) = Frame::new(program, layout, memory, finite_weights);
@@ -98,7 +99,8 @@ impl Cpu {
         &self,
         program: &Program,
         layout: &Layout,
-        (memory, finite_weights): (RunMemory<'_>, &mut FiniteWeights),
+        finite_weights: &mut FiniteWeights,
+        memory: RunMemory<'_>,
         lap: &mut dyn FnMut(),
     ) -> Result<()> {
         let (mut frame, scratch) = Frame::new(program, layout, memory, finite_weights);

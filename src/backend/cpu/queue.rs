@@ -93,7 +93,7 @@ impl Queue for HostQueue {
     }
 
     fn run(&mut self, program: &Program, layout: &Layout, memory: RunMemory<'_>) -> Result<()> {
-        self.cpu.run(program, layout, (&self.row_layers, &mut self.finite_weights), memory)
+        self.cpu.run(program, layout, &self.row_layers, &mut self.finite_weights, memory)
     }
 
     fn run_one_by_one(
@@ -103,7 +103,7 @@ impl Queue for HostQueue {
         memory: RunMemory<'_>,
         lap: &mut dyn FnMut(),
     ) -> Result<()> {
-        self.cpu.run_one_by_one(program, layout, (memory, &mut self.finite_weights), lap)
+        self.cpu.run_one_by_one(program, layout, &mut self.finite_weights, memory, lap)
     }
 
     fn output<'a>(&'a self, _: usize, arena: &'a Region, extent: ByteRange) -> Elements<'a> {
@@ -195,17 +195,9 @@ impl Editor for HostEditor<'_> {
         self.queue.cpu.run(
             program,
             layout,
-            (&RowLayers::default(), &mut FiniteWeights::default()),
-            RunMemory {
-                arena,
-                bank,
-                constants,
-                inputs: &[],
-                state: None,
-                cache: None,
-                key: 0,
-                version: None,
-            },
+            &RowLayers::default(),
+            &mut FiniteWeights::default(),
+            RunMemory { arena, bank, constants, inputs: &[], state: None, cache: None, key: 0 },
         )
     }
 }

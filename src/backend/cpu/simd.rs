@@ -186,7 +186,8 @@ pub(crate) fn prefetch(_address: *const f32) {
     }
 }
 
-/// Prefetches a cache line into L1. From memory, some cores read a quarter faster this way.
+/// Prefetches a cache line into L1 on x86-64, where some cores read memory a quarter faster this way.
+/// Elsewhere it is [`prefetch`].
 #[inline(always)]
 pub(super) fn prefetch_near(_address: *const f32) {
     #[cfg(target_arch = "x86_64")]

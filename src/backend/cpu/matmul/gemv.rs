@@ -60,7 +60,7 @@ pub(super) fn run<I: Isa, T: Weight>(
             && skips_zeros(isa, a, (matmul.b, matmul.b_dtype), frame),
     };
     team.for_each_chunk(4 * k * n, &mut output[..padded_n], CHAINS * I::LANES, |first, part, _| {
-        gemv.call(isa, first, part);
+        gemv.multiply_out_of_line(isa, first, part);
         if !is_simple {
             let rest = BoundEpilogue { bias: None, ..BoundEpilogue::new(epilogue, frame) };
             let length = part.len().min(n - first);
@@ -101,7 +101,12 @@ pub(super) fn skips_zeros<I: Isa>(isa: I, a: &[f32], b: (BufferId, DType), frame
 impl<T: Weight> Gemv<'_, T> {
     /// [`multiply`](Self::multiply) as a function of its own, for products that dwarf a call.
     #[inline(never)]
-    pub(super) fn call<I: Isa>(&self, isa: I, first_column: usize, output: &mut [f32]) {
+    pub(super) fn multiply_out_of_line<I: Isa>(
+        &self,
+        isa: I,
+        first_column: usize,
+        output: &mut [f32],
+    ) {
         isa.vectorize(
             #[inline(always)]
             || self.multiply(isa, first_column, output),
@@ -165,6 +170,10 @@ impl<T: Weight> Gemv<'_, T> {
             }
             for rest in k - k % SETS..k {
                 sets[0].rank1_update(&rows, rest as isize, b, rest);
+            }
+            if SETS == 1 {
+                // A sum of minus zero becomes plus zero, as a skipped term might have made it.
+                sets[0].add(&Tile::zeros(isa, VECTORS * I::LANES));
             }
             for level in (0..SETS.ilog2()).rev() {
                 for index in 0..1 << level {

@@ -20,7 +20,7 @@ struct Layer {
     a: Place,
     b: Place,
     /// The buffer of `b`, if the layer is wide enough to skip zeros.
-    wide: Option<BufferId>,
+    wide_buffer: Option<BufferId>,
     bias: Option<Place>,
     output: Place,
     activation: Option<UnaryOp>,
@@ -51,7 +51,7 @@ impl RowLayers {
         isa.vectorize(
             #[inline(always)]
             || {
-                for Layer { a, b, wide, bias, output, activation } in &self.layers {
+                for Layer { a, b, wide_buffer, bias, output, activation } in &self.layers {
                     // SAFETY: `Layer::of` has seen that the output lies in the arena, apart from the rest.
                     let (gemv, output) = unsafe {
                         let bias = bias.as_ref().map(|bias| frame.floats_at(bias).as_ref());
@@ -61,10 +61,10 @@ impl RowLayers {
                             frame.floats_at(output).as_mut(),
                         )
                     };
-                    match *wide {
+                    match *wide_buffer {
                         Some(b) => {
                             let skips_zeros = skips_zeros(isa, gemv.a, (b, DType::F32), frame);
-                            Gemv { skips_zeros, ..gemv }.call(isa, 0, output);
+                            Gemv { skips_zeros, ..gemv }.multiply_out_of_line(isa, 0, output);
                         }
                         None => gemv.multiply(isa, 0, output),
                     }
@@ -90,7 +90,7 @@ impl Layer {
         let layer = Self {
             a: place(a.buffer, start..start + k)?,
             b: place(*b, 0..k * n.next_multiple_of(2 * lanes))?,
-            wide: is_wide(k, n, lanes).then_some(*b),
+            wide_buffer: is_wide(k, n, lanes).then_some(*b),
             bias: epilogue.bias.map_or(Some(None), |bias| place(bias, 0..padded).map(Some))?,
             output: place(output.buffer, 0..padded)?,
             activation: epilogue.activation,

@@ -24,11 +24,12 @@ use std::ops::Range;
 const BLOCK_ROWS: usize = 132;
 const BLOCK_DEPTH: usize = 1024;
 /// How many bytes ahead a lone tile prefetches its own panels.
-const LOOKAHEAD: usize = 2048;
+const PREFETCH_DISTANCE: usize = 2048;
 
 /// The most panels in a tile. One or two rows take more, for enough independent sums. But memory is
 /// fastest in few streams, so the widest vectors take no more.
 const fn tile_panels<I: Isa>(rows: usize) -> usize {
+    // A panel takes two registers for each row, and a few more to be widened in.
     match (rows, I::LANES) {
         (3.., _) | (_, 16) => I::REGISTERS / 16,
         (2, _) => I::REGISTERS / 8,
@@ -160,11 +161,12 @@ impl<T: Weight> Product<'_, T> {
         let row_bytes = I::PANEL * size_of::<T>();
         let (round_bytes, panel_bytes) = (Self::round::<I>() * row_bytes, self.k * row_bytes);
         if tiles == 1 {
-            return Lookahead { start: LOOKAHEAD, step: round_bytes, apart: panel_bytes };
+            return Lookahead { start: PREFETCH_DISTANCE, step: round_bytes, apart: panel_bytes };
         }
         let width = tile_panels::<I>(tile_rows::<I>());
         let sharers = tiles / width;
         let (panel, nth) = (index / sharers, index % sharers);
+        // The tiles that are left over, once each panel has as many, fetch nothing.
         if panel == width {
             return Lookahead::NONE;
         }
@@ -256,11 +258,8 @@ impl<T: Weight> Product<'_, T> {
                         add_step(isa, &mut sums, (a.add(at), b.add(at * I::PANEL)), (k, mask));
                     }
                     // If the loop below is not unrolled, it must keep only a copy in memory.
-                    let sums = if const { I::REGISTERS == 32 && I::LANES == 4 } {
-                        black_box(sums)
-                    } else {
-                        sums
-                    };
+                    let is_neon = const { I::REGISTERS == 32 && I::LANES == 4 };
+                    let sums = if is_neon { black_box(sums) } else { sums };
                     for row in 0..ROWS {
                         for panel in 0..PANELS {
                             let [first, second] = sums[row][panel];

@@ -250,7 +250,7 @@ impl<'a> Launcher<'a> {
     fn is_constant(&self, buffer: BufferId) -> bool {
         match self.program.spaces[buffer] {
             Space::Constants => true,
-            Space::Bank => matches!(self.memory.bank, BankAccess::ReadOnly(_)),
+            Space::Bank => matches!(self.memory.bank, BankAccess::ReadOnly { .. }),
             _ => false,
         }
     }
@@ -292,7 +292,7 @@ impl<'a> Launcher<'a> {
 
 pub(super) fn bank_of<'a>(memory: &'a RunMemory<'_>) -> &'a Region {
     match &memory.bank {
-        BankAccess::ReadOnly(bank) => bank,
+        BankAccess::ReadOnly { bank, .. } => bank,
         BankAccess::Writable(bank) => bank,
     }
 }
